@@ -1,0 +1,3 @@
+from inlay.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Compiling for, and executing on, each kind of hardware."""

@@ -1,0 +1,53 @@
+"""One graph in ONNX Runtime, on whichever provider its options name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnxruntime as ort
+
+from inlay.errors import VendorError
+from inlay.graph.arrays import Array
+
+# The reference computes each quantized operator in float, as the file spells it. Left alone, ONNX Runtime swaps in
+# kernels that round the activations again, and its results would then depend on the processor.
+REFERENCE_SETTINGS = {"session.disable_quant_qdq": "1", "session.intra_op.allow_spinning": "0"}
+
+
+def session_options(settings: Mapping[str, str]) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    for key, value in settings.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+class OnnxSession:
+    def __init__(self, path: Path, options: ort.SessionOptions) -> None:
+        self._name = path.name
+        try:
+            # With fallback on, a provider that fails is replaced by the CPU with only a printed remark.
+            self._session = ort.InferenceSession(str(path), options, enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise self._failure("load", error) from None
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        self._inputs = [value.name for value in inputs]
+        self._outputs = [value.name for value in self._session.get_outputs()]
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        feeds = {name: tensors[name] for name in self._inputs}
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+        except Exception as error:
+            raise self._failure("run", error) from None
+
+    def _failure(self, action: str, error: Exception) -> VendorError:
+        return VendorError(
+            f"ONNX Runtime could not {action} {self._name}: {str(error).strip()[:400]}",
+            "build the bundle again with this installation, for this machine's chip",
+        )
+
+
+def open_on_cpu(path: Path) -> OnnxSession:
+    return OnnxSession(path, session_options(REFERENCE_SETTINGS))

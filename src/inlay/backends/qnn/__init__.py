@@ -1,0 +1,1 @@
+"""Qualcomm's QNN, through the `onnxruntime-qnn` plugin provider."""

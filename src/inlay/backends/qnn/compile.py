@@ -1,0 +1,133 @@
+"""Compile graphs with Qualcomm's compiler, in a child process, so that its crash is an ordinary error."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+
+from inlay.backends.qnn import provider
+from inlay.backends.qnn.binary import BinaryInfo
+from inlay.backends.qnn.jobs import Event, Job
+from inlay.errors import VendorError, disk_full
+from inlay.logs import vendor_log
+from inlay.progress import Advance
+from inlay.results import Placement
+from inlay.targets import Target
+
+WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
+_LEAST_FREE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Compiled:
+    placement: Placement
+    info: BinaryInfo
+
+    @property
+    def bytes_saved_by_sharing(self) -> int:
+        shared = [graph.shared_weight_bytes for graph in self.info.graphs]
+        return sum(shared) - max(shared)
+
+
+def compiler_options(target: Target) -> dict[str, str]:
+    return {**provider.htp_options(target), "htp_graph_finalization_optimization_mode": "3"}
+
+
+def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = None) -> Compiled:
+    """Run the job, advancing once a graph, then hold the binary's own metadata to what was asked for."""
+    provider.plugin()
+    npu_nodes = cpu_nodes = 0
+    info = None
+    with contextlib.closing(_events(job, log or vendor_log())) as events:
+        for event in events:
+            if event.graph:
+                npu_nodes += event.graph.npu_nodes
+                cpu_nodes += event.graph.cpu_nodes
+                advance(1)
+            info = event.binary or info
+    if info is None:
+        raise _failure(job, "ended without writing a binary")
+    _check_metadata(job, info, target)
+    return Compiled(Placement(npu_nodes, cpu_nodes), info)
+
+
+def compile_apart(graph: Path, folder: Path, target: Target, advance: Advance) -> Path:
+    """Compile one graph into a binary of its own, and return its wrapper model."""
+    job = single_graph_job(graph, folder, compiler_options(target))
+    compile_job(job, target, advance)
+    return folder / graph.name
+
+
+def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str], verbose: bool = False) -> Job:
+    graphs = {graph.name: str(graph.absolute())}
+    return Job(
+        folder=folder, graphs=graphs, binary=f"{graph.stem}.bin", provider_options=provider_options, verbose=verbose
+    )
+
+
+def _events(job: Job, log: Path) -> Generator[Event]:
+    error = None
+    with (
+        log.open("ab") as noise,
+        subprocess.Popen(WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise) as worker,
+    ):
+        assert worker.stdin
+        assert worker.stdout
+        try:
+            with contextlib.suppress(OSError), worker.stdin:  # A worker that died early is reported below.
+                worker.stdin.write(job.model_dump_json().encode())
+            for line in worker.stdout:
+                if line.startswith(b"{") and line.endswith(b"\n"):
+                    event = Event.model_validate_json(line)
+                    error = event.error or error
+                    yield event
+            status = worker.wait()
+        finally:
+            worker.kill()
+            worker.wait()
+    if error or status:
+        if log != vendor_log():
+            with log.open("rb") as source, vendor_log().open("ab") as kept:
+                shutil.copyfileobj(source, kept)
+        raise _failure(job, f"failed: {error.splitlines()[0][:400]}" if error else _crash(status))
+
+
+def _crash(status: int) -> str:
+    if status == -9:
+        return "was killed, most likely for lack of memory"
+    return f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+
+
+def _failure(job: Job, what: str) -> Exception:
+    # The compiler does not check its writes, so a full disk shows as any other failure.
+    if shutil.disk_usage(job.folder).free < _LEAST_FREE_BYTES:
+        return disk_full(job.folder)
+    return VendorError(
+        f"Qualcomm's compiler, working on {job.binary}, {what.rstrip('.')}.",
+        f"read its log, {vendor_log()}; a smaller --context-length or --prefill-length asks less of it",
+    )
+
+
+def _check_metadata(job: Job, info: BinaryInfo, target: Target) -> None:
+    """The compiler falls back to other settings without a word, so the binary is asked what it is."""
+    facts = {
+        "soc_model": ({info.soc_model}, target.soc_model),
+        "htp_arch": ({info.htp_arch}, target.htp_arch),
+        "vtcm_mb": ({graph.vtcm_mb for graph in info.graphs}, target.vtcm_mb),
+        "a graph count of": ({len(info.graphs)}, len(job.graphs)),
+    }
+    for name, (found, wanted) in facts.items():
+        if found != {wanted}:
+            raise VendorError(
+                f"{job.binary} was compiled with {name} {', '.join(map(str, sorted(found)))}, "
+                f"where {wanted} was asked for {target.name}.",
+                f"check the target's spec against the compiler's log, {vendor_log()}",
+            )
+    if len(info.graphs) > 1 and not all(graph.shared_weight_bytes for graph in info.graphs):
+        raise _failure(job, "did not share the weights between the graphs")

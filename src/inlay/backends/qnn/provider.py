@@ -1,0 +1,82 @@
+"""Find the QNN provider, and give it a target's options."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import platform
+import sys
+import threading
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import onnxruntime as ort
+
+from inlay.backends.onnx_session import session_options
+from inlay.errors import VendorError
+from inlay.targets import Target
+
+NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
+SHARE_CONTEXTS = {"ep.share_ep_contexts": "1"}
+
+_PACKAGE = "onnxruntime_qnn"
+_registering = threading.Lock()
+
+
+def plugin() -> ModuleType:
+    if not importlib.util.find_spec(_PACKAGE):
+        raise VendorError(
+            "Qualcomm's compiler and runtime (the onnxruntime-qnn package) are not installed.",
+            "install onnxruntime-qnn; it is published for Linux and Windows",
+        )
+    return importlib.import_module(_PACKAGE)
+
+
+def tool_versions() -> dict[str, str]:
+    package = plugin().build_and_package_info
+    return {"onnxruntime": ort.__version__, "onnxruntime-qnn": package.__version__, "qnn": package.qnn_version}
+
+
+def has_npu() -> bool:
+    return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(ort.OrtHardwareDeviceType.NPU))
+
+
+def has_emulator() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+def htp_options(target: Target) -> dict[str, str]:
+    return {
+        "backend_type": "htp",
+        "soc_model": str(target.soc_model),
+        "vtcm_mb": str(target.vtcm_mb),  # without it, the compiler assumes 4 MB for every chip
+        "offload_graph_io_quantization": "0",
+    }
+
+
+def qnn_session_options(provider_options: Mapping[str, str], settings: Mapping[str, str]) -> ort.SessionOptions:
+    """Options for a session that runs wholly on QNN, or fails."""
+    options = session_options({**NO_CPU_FALLBACK, **settings})
+    # With no NPU, the provider offers itself for the CPU, where it compiles and emulates.
+    devices = _devices(ort.OrtHardwareDeviceType.NPU) or _devices(ort.OrtHardwareDeviceType.CPU)
+    if not devices:
+        raise VendorError("the QNN provider finds nothing to run on in this machine.", "reinstall onnxruntime-qnn")
+    options.add_provider_for_devices(devices[:1], dict(provider_options))
+    return options
+
+
+def _devices(kind: Any) -> list[Any]:
+    package = plugin()
+    with _registering:
+        if not any(device.ep_name == package.EP_NAME for device in ort.get_ep_devices()):
+            try:
+                ort.register_execution_provider_library(package.EP_NAME, package.get_library_path())
+            except Exception as error:  # ONNX Runtime's errors have no common base.
+                raise VendorError(
+                    f"the QNN provider does not load: {str(error).strip()[:300]}",
+                    "reinstall onnxruntime-qnn (on Linux it needs glibc 2.35 or later), or run with --on cpu",
+                ) from None
+    return [
+        device for device in ort.get_ep_devices() if device.ep_name == package.EP_NAME and device.device.type == kind
+    ]

@@ -1,0 +1,1 @@
+"""The output folder and its manifest. No other package knows the format."""

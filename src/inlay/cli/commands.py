@@ -1,0 +1,183 @@
+"""The commands and their options. Each imports its work when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from inlay.cli.process import working
+from inlay.errors import InputError
+from inlay.report import terminal
+from inlay.report.documents import to_json
+from inlay.results import RunResult
+from inlay.version import __version__
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `inlay build` wrote.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+On = Annotated[
+    Literal["auto", "device", "emulator", "cpu"],
+    typer.Option(help="Where to run. auto takes the NPU if there is one, and else the reference CPU."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"inlay {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def inlay(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Put a neural network on an edge NPU, and prove that the result is right."""
+
+
+@app.command()
+def targets(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A chip's name or alias.")] = None,
+    toml: Annotated[bool, typer.Option("--toml", help="Print the spec as a file that --target takes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the chips that Inlay knows."""
+    with working(as_json=as_json, uses_vendor=False):
+        from inlay.pipeline.targets import find_targets
+
+        if toml and (name is None or as_json):
+            raise InputError("--toml prints one chip's spec, as TOML.", "run `inlay targets NAME --toml`")
+        found = find_targets(name)
+        specs = [target.model_dump() for target in found]
+        if toml:
+            print(found[0].to_toml(), end="")
+        else:
+            print(to_json({"targets": specs}) if as_json else terminal.targets_table(specs))
+
+
+@app.command()
+def build(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, or a folder with safetensors weights.")],
+    target: Annotated[str, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
+    precision: Annotated[str, typer.Option(metavar="auto|w8a16", help="Bits of weights and activations.")] = "auto",
+    calibration: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text or JSONL to calibrate on, in place of the built-in text.")
+    ] = None,
+    context_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens of prompt and answer together.  [default: 1024]")
+    ] = None,
+    prefill_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize and compile a model for a chip."""
+    with working(as_json=as_json):
+        from inlay.pipeline.build import build
+
+        result = build(
+            model,
+            target=target,
+            output=output,
+            precision=precision,
+            calibration=calibration,
+            context_length=context_length,
+            prefill_length=prefill_length,
+        )
+        _warn(result.warnings)
+        print(to_json(result) if as_json else terminal.build_summary(result))
+
+
+@app.command()
+def verify(
+    bundle: BundleFolder,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plain text to score, in place of a short built-in one.")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The float model, if not the one that the bundle names.")
+    ] = None,
+    on: On = "auto",
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="Exit with status 1 if KL is above this.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a bundle's predictions with the float model's."""
+    with working(as_json=as_json):
+        from inlay.pipeline.verify import verify
+
+        _warn_if_slow(on)
+        result = verify(bundle, text=text, tokens=tokens, reference=reference, on=on, max_kl=max_kl)
+        _warn(result.warnings)
+        print(to_json(result) if as_json else terminal.verify_summary(result))
+    if result.passed is False:
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    bundle: BundleFolder,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to ask; it goes through the chat template.")],
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
+    ] = None,
+    on: On = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Stream the model's answer to a prompt."""
+    with working(as_json=as_json):
+        from inlay.runtime.loading import WHAT_RUNS
+        from inlay.runtime.prompts import check_prompt
+        from inlay.runtime.session import Session
+
+        check_prompt(bundle, prompt)
+        _warn_if_slow(on)
+        with Session(bundle, on=on) as session:
+            print(f"running {WHAT_RUNS[session.on]}", file=sys.stderr)
+            started, answer, text = time.perf_counter(), session.generate(prompt, max_tokens=max_tokens), ""
+            for piece in answer:
+                text += piece
+                if not as_json:
+                    print(piece, end="", flush=True)
+        result = RunResult(
+            ran_on=session.on,
+            ran=WHAT_RUNS[session.on],
+            text=text,
+            prompt_tokens=len(answer.prompt_tokens),
+            tokens=tuple(answer.tokens),
+            stop_reason=answer.stop_reason,
+            seconds=round(time.perf_counter() - started, 2),
+        )
+        print(to_json(result) if as_json else "")
+        if answer.stop_reason == "context_full":
+            _warn(["The answer stops here because the context is full; build with a larger --context-length."])
+
+
+@app.command()
+def bench(bundle: BundleFolder, as_json: AsJson = False) -> None:
+    """Give the compiler's estimate of a bundle's speed on its chip."""
+    with working(as_json=as_json):
+        from inlay.pipeline.bench import bench
+
+        result = bench(bundle)
+        print(to_json(result) if as_json else terminal.bench_summary(result))
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _warn_if_slow(on: str) -> None:
+    if on == "emulator":
+        _warn(["The emulator is slow: expect many seconds for each token, even with a small model."])

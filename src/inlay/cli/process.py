@@ -1,0 +1,88 @@
+"""The process around a command: its streams, its signals and its exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import NoReturn, TextIO
+
+from inlay import progress
+from inlay.errors import InlayError, explain_os_errors
+from inlay.logs import vendor_log
+
+_INTERNAL_ERROR = 70
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM unwinds as Ctrl-C does, so that both leave nothing half written."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    from inlay.cli.commands import app
+
+    app(prog_name="inlay")
+
+
+@contextlib.contextmanager
+def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
+    """Run a command's body, with progress shown, and with any failure as one message and an exit status."""
+    try:
+        with explain_os_errors("the output"):
+            from inlay.report.bars import show_step
+
+            if uses_vendor:
+                _divert_native_output()
+            with progress.shown_on(show_step):
+                yield
+            sys.stdout.flush()
+    except InlayError as error:
+        _fail(error.cause, error.next_step, error.exit_status, as_json)
+    except KeyboardInterrupt as stop:
+        status = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+        _fail("interrupted; nothing was left half written.", "run the command again", status, as_json)
+    except MemoryError:
+        _fail("the machine ran out of memory.", "close other programs, or choose a smaller model", 2, as_json)
+    except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
+        os._exit(141)
+    except Exception as error:
+        with contextlib.suppress(OSError), vendor_log().open("a", encoding="utf-8") as log:
+            traceback.print_exc(file=log)
+        cause = f"Inlay has a fault of its own: {type(error).__name__}: {error}"
+        _fail(cause, f"please report it, with the log {vendor_log()}", _INTERNAL_ERROR, as_json)
+
+
+def _terminate(*_details: object) -> NoReturn:
+    raise _Terminated
+
+
+def _fail(cause: str, next_step: str, status: int, as_json: bool) -> NoReturn:
+    from inlay.report.documents import to_json
+
+    with contextlib.suppress(OSError):
+        print(f"error: {cause}\nnext:  {next_step}", file=sys.stderr, flush=True)
+        if as_json:
+            print(to_json({"error": cause, "next": next_step, "exit_status": status}), flush=True)
+    raise SystemExit(status)
+
+
+def _divert_native_output() -> None:
+    """Vendor libraries write to descriptors 1 and 2, even at exit. Those become the log, and Python keeps copies."""
+
+    def copy(stream: TextIO) -> TextIO:
+        stream.flush()
+        if sys.platform == "win32" and stream.isatty():
+            # Only a console opened by name takes any character, whatever its code page.
+            return open("CONOUT$", "w", encoding="utf-8", errors="replace", buffering=1)  # noqa: PTH123
+        return os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace", buffering=1)
+
+    sys.stdout, sys.stderr = copy(sys.stdout), copy(sys.stderr)
+    with vendor_log().open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    faulthandler.enable(file=2)

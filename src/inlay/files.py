@@ -1,0 +1,78 @@
+"""The one place that reads text and JSON, as editors on any system save them."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from inlay.errors import InputError, explain_os_errors
+
+MAX_TEXT_BYTES = 64 * 2**20
+MAX_JSON_DEPTH = 32
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_ENCODING_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself.", "run `git lfs pull` in its repository")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with no byte-order mark and with every line ending as a line feed."""
+    with explain_os_errors(path), path.open("rb") as file:
+        raw = file.read(MAX_TEXT_BYTES + 1)
+    if len(raw) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.", "use a shorter file")
+    refuse_lfs_pointer(path, raw)
+    encoding = next((name for mark, name in _ENCODING_MARKS if raw.startswith(mark)), "utf-8")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} of {path} is not {encoding.upper()} text.", "save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds binary data, not text.", "name a text file, saved as UTF-8")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, where: str) -> Any:
+    too_deep = InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.", "flatten it")
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{where} is not valid JSON: {error}.", "correct it, or fetch the file again") from None
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = (item for item in level if isinstance(item, dict | list))
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    if level:
+        raise too_deep
+    return document
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    document = parse_json(read_text(path), str(path))
+    if not isinstance(document, dict):
+        raise InputError(f"{path} does not hold a JSON object.", "correct it, or fetch the file again")
+    return document
+
+
+def json_bytes(document: object) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

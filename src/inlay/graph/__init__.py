@@ -1,0 +1,1 @@
+"""Helpers around `onnx_ir`, the one graph type that Inlay uses."""

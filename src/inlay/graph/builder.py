@@ -1,0 +1,67 @@
+"""Write a graph one operator at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import onnx_ir as ir
+
+OPSET = 23  # the first with RMSNormalization
+_IR_VERSION = 11
+
+Shape = Sequence[int | str]
+
+
+def constant_value(graph: ir.Graph, name: str, tensor: ir.TensorProtocol | npt.ArrayLike) -> ir.Value:
+    """The graph's initializer of this name, added on first use."""
+    if name not in graph.initializers:
+        data = tensor if isinstance(tensor, ir.ExternalTensor) else ir.tensor(np.asarray(tensor))
+        graph.register_initializer(ir.val(name, const_value=data))
+    return graph.initializers[name]
+
+
+def unbound_weights(graph: ir.Graph) -> list[ir.Value]:
+    """The weights that the graph names and does not hold."""
+    return [value for value in graph.initializers.values() if value.const_value is None]
+
+
+class GraphBuilder:
+    """Every tensor gets the name that the caller gives it, so that two graphs can share a table keyed by name."""
+
+    def __init__(self, name: str) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+
+    def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        value = ir.val(name, dtype, shape)
+        self.graph.inputs.append(value)
+        return value
+
+    def output(self, value: ir.Value, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> None:
+        value.dtype, value.shape = dtype, ir.Shape(shape)
+        self.graph.outputs.append(value)
+
+    def weight(self, name: str, shape: Shape) -> ir.Value:
+        """A float weight, by name only. Its data stays in a store, and joins the graph when that is run or saved."""
+        if name not in self.graph.initializers:
+            self.graph.initializers[name] = ir.val(name, ir.DataType.FLOAT, shape)
+        return self.graph.initializers[name]
+
+    def constant(self, name: str, tensor: ir.TensorProtocol | npt.ArrayLike) -> ir.Value:
+        return constant_value(self.graph, name, tensor)
+
+    def ints(self, *numbers: int) -> ir.Value:
+        return self.constant("ints_" + "_".join(map(str, numbers)), np.array(numbers, np.int64))
+
+    def op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return self.multi_op(op_type, [name], *inputs, **attributes)[0]
+
+    def multi_op(self, op_type: str, names: Sequence[str], *inputs: ir.Value, **attributes: Any) -> Sequence[ir.Value]:
+        outputs = [ir.Value(name=name) for name in names]
+        self.graph.append(ir.node(op_type, inputs, attributes, outputs=outputs, name=f"{names[0]}/{op_type}"))
+        return outputs
+
+    def model(self) -> ir.Model:
+        return ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="inlay")

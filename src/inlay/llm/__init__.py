@@ -1,0 +1,1 @@
+"""Decoder-only language models: their families, graphs, tokenizer, cache and generation."""

@@ -1,0 +1,72 @@
+"""Render a model's chat template. It comes with the model, so it runs in a sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from inlay.errors import InputError
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in the text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        # Jinja's own filter escapes for HTML, which is not what models were trained on.
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        try:
+            self._template = environment.from_string(source, globals={**special_tokens, "raise_exception": _refuse})
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise InputError(f"the model's chat template does not parse: {error}.", "correct the template") from None
+
+    def render(self, messages: Messages, *, open_answer: bool, now: datetime | None = None) -> str:
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=open_answer,
+                tools=None,
+                documents=None,
+                strftime_now=(now or datetime.now()).strftime,
+            )
+        except Exception as error:  # A template can raise anything that Python can.
+            raise InputError(
+                f"the model's chat template failed on these messages: {error}.",
+                "check the messages' roles and order, or correct the template",
+            ) from None
+
+
+def checked_messages(messages: object, where: str) -> Messages:
+    def is_message(message: object) -> bool:
+        return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+    if not isinstance(messages, list | tuple) or not messages or not all(map(is_message, messages)):
+        raise InputError(
+            f"{where} is not a list of chat messages.", 'give each as {"role": "user", "content": "some text"}'
+        )
+    return messages

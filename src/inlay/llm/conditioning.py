@@ -1,0 +1,88 @@
+"""Change the weights so that the model computes the same logits from values that are easier to quantize."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from inlay.graph.arrays import Floats
+from inlay.llm.config import DecoderConfig
+from inlay.llm.reference import project_heads, rms_norm
+from inlay.llm.rotation import Rotation
+from inlay.llm.weights import Layer
+
+_READS_STREAM = {"q": "attention", "k": "attention", "v": "attention", "gate": "mlp", "up": "mlp"}
+_WRITES_STREAM = ("o", "down")
+# A channel that calibration left nearly silent may not stay so.
+_MOST_UNEVEN_PEAKS = 64
+
+
+def rotate_reader(matrix: Floats, norm: Floats, rotation: Rotation) -> Floats:
+    """A matrix that reads the normalized stream, with the norm's scale folded in, for the rotated stream."""
+    return rotation(matrix * norm)
+
+
+def rotate_stream(layer: Layer, rotation: Rotation) -> None:
+    """Put the residual stream in a rotated basis. An RMS norm with no scale does not notice."""
+    for name, norm in _READS_STREAM.items():
+        layer.matrices[name] = rotate_reader(layer.matrices[name], layer.norms[norm], rotation)
+    for name in _WRITES_STREAM:
+        layer.matrices[name] = rotation(layer.matrices[name].T).T
+        if name in layer.biases:
+            layer.biases[name] = rotation(layer.biases[name])
+    del layer.norms["attention"], layer.norms["mlp"]
+
+
+def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
+    _scale_heads(layer, "q", np.full((config.heads, config.head_size), config.head_size**-0.5, np.float32))
+
+
+def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
+    """Make every key and value channel peak at 1 on `stream`, so that one 8-bit scale serves them all.
+
+    The queries and the output projection undo it. `stream` is [tokens, hidden], in the basis that `layer` reads.
+    """
+    normed, group = rms_norm(stream, config), config.heads // config.kv_heads
+
+    peaks = _key_peaks(project_heads(layer, "k", normed, config), config.rope.rotated_size)
+    if "k" in layer.norms:  # One norm serves every head, so they must share their peaks.
+        peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
+    _scale_heads(layer, "k", 1 / peaks)
+    _scale_heads(layer, "q", np.repeat(peaks, group, axis=0))
+
+    _rotate_values(layer, config.head_size)
+    peaks = _floored(np.abs(project_heads(layer, "v", normed, config)).max(axis=1))
+    _scale_heads(layer, "v", 1 / peaks)
+    layer.matrices["o"] = layer.matrices["o"] * np.repeat(peaks, group, axis=0).ravel()
+
+
+def _key_peaks(keys: Floats, rotated_size: int) -> Floats:
+    """The rotary embedding turns channels in pairs, so a pair's length bounds both of them at any position."""
+    first, second, still = np.split(keys, [rotated_size // 2, rotated_size], axis=-1)
+    lengths = np.hypot(first, second)
+    return _floored(np.concatenate([lengths, lengths, np.abs(still)], axis=-1).max(axis=1))
+
+
+def _floored(peaks: Floats) -> Floats:
+    return np.maximum(peaks, max(float(peaks.max()) / _MOST_UNEVEN_PEAKS, 1e-6))
+
+
+def _rotate_values(layer: Layer, head_size: int) -> None:
+    rotation = Rotation(head_size)
+
+    def within_heads(array: Floats) -> Floats:
+        return rotation(array.reshape(-1, head_size)).reshape(array.shape)
+
+    layer.matrices["v"] = within_heads(layer.matrices["v"].T).T
+    layer.matrices["o"] = within_heads(layer.matrices["o"])
+    if "v" in layer.biases:
+        layer.biases["v"] = within_heads(layer.biases["v"])
+
+
+def _scale_heads(layer: Layer, name: str, factors: Floats) -> None:
+    """Multiply a projection's outputs by `factors` [heads, head size], after its norm if it has one."""
+    if name in layer.norms:
+        layer.norms[name] = layer.norms[name] * factors[0]
+        return
+    layer.matrices[name] = layer.matrices[name] * factors.reshape(-1, 1)
+    if name in layer.biases:
+        layer.biases[name] = layer.biases[name] * factors.ravel()

@@ -1,0 +1,164 @@
+"""The float graph of a run of decoder layers. Prefill, decode and calibration differ only in their sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.arrays import Floats
+from inlay.graph.builder import GraphBuilder, Shape
+from inlay.llm import interface
+from inlay.llm.config import DecoderConfig
+from inlay.llm.interface import CacheTensor
+from inlay.llm.weights import Layer
+
+UNIT_SCALE = "unit_scale"
+HEAD_WEIGHT = "head.weight"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one graph computes: some layers, and the output head if it is the last."""
+
+    layers: range
+    has_head: bool
+
+
+def split_into_parts(config: DecoderConfig, most_weights: int) -> list[Part]:
+    """The fewest parts of at most `most_weights` weights each. A layer or a head that is larger stands alone."""
+    in_layer, in_head = config.weights_in_a_layer, config.vocab_size * config.hidden_size
+    beside_head = min(max(most_weights - in_head, 0) // in_layer, config.layers)
+    earlier = config.layers - beside_head
+    count = -(-earlier // max(most_weights // in_layer, 1))
+    parts = [Part(range(earlier * i // count, earlier * (i + 1) // count), has_head=False) for i in range(count)]
+    return [*parts, Part(range(earlier, config.layers), has_head=True)]
+
+
+def graph_weights(layer: Layer, index: int) -> dict[str, Floats]:
+    """A conditioned layer's weights, as the graph names and reads them."""
+    return {
+        **{f"layer{index}.{name}.weight": matrix.T for name, matrix in layer.matrices.items()},
+        **{f"layer{index}.{name}.bias": bias for name, bias in layer.biases.items()},
+        **{f"layer{index}.{name}.norm": scale for name, scale in layer.norms.items()},
+    }
+
+
+def shared_weights(config: DecoderConfig) -> dict[str, Floats]:
+    return {UNIT_SCALE: np.ones(config.hidden_size, np.float32)}
+
+
+def score_tensors(layer: int) -> tuple[str, str]:
+    """The attention scores before and after the mask is added."""
+    return f"layer{layer}.scores", f"layer{layer}.masked"
+
+
+def build_decoder(config: DecoderConfig, part: Part, tokens: int | None, context_length: int, name: str) -> ir.Model:
+    """A graph that takes `tokens` tokens (any number, for None) and a whole cache, and gives the cache's new rows.
+
+    It expects conditioned weights: norms with no scale of their own, and queries that carry the attention scale.
+    """
+    return _Decoder(config, tokens, context_length, name).build(part)
+
+
+class _Decoder:
+    def __init__(self, config: DecoderConfig, tokens: int | None, context_length: int, name: str) -> None:
+        self.config = config
+        self.graph = GraphBuilder(name)
+        self.tokens = tokens or "tokens"
+        self.cache_shape = [1, config.kv_heads, context_length, config.head_size]
+        group = config.heads // config.kv_heads
+        self.mask_shape: Shape = [1, 1, "queries", "keys"]
+        if tokens:
+            self.mask_shape = [1, 1, group * tokens, context_length + tokens]
+
+    def build(self, part: Part) -> ir.Model:
+        graph, config = self.graph, self.config
+        stream_shape = [1, self.tokens, config.hidden_size]
+        stream = graph.input(interface.stream(part.layers.start), stream_shape)
+        if part.layers:
+            self.cos = graph.input(interface.COS, [1, 1, self.tokens, config.head_size])
+            self.sin = graph.input(interface.SIN, [1, 1, self.tokens, config.head_size])
+            self.mask = graph.input(interface.MASK, self.mask_shape)
+        for layer in part.layers:
+            stream = graph.op("Add", f"layer{layer}.attended", stream, self.attention(layer, stream))
+            stream = graph.op("Add", interface.stream(layer + 1), stream, self.mlp(layer, stream))
+        if part.has_head:
+            weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
+            logits = graph.op("MatMul", interface.LOGITS, self.norm("head.input", stream), weight)
+            graph.output(logits, [1, self.tokens, config.vocab_size])
+        else:
+            graph.output(stream, stream_shape)
+        return graph.model()
+
+    def attention(self, layer: int, stream: ir.Value) -> ir.Value:
+        graph, config, at = self.graph, self.config, f"layer{layer}"
+        normed = self.norm(f"{at}.attention_input", stream)
+        queries = self.turn(f"{at}.q", self.project_heads(layer, "q", normed, config.heads))
+        keys = self.turn(f"{at}.k", self.project_heads(layer, "k", normed, config.kv_heads))
+        values = self.project_heads(layer, "v", normed, config.kv_heads)
+        keys, values = self.cached(CacheTensor("k", layer), keys), self.cached(CacheTensor("v", layer), values)
+        # The query heads that share a key head become rows of one matrix, so keys and values are never repeated.
+        queries = self.reshape(f"{at}.q.grouped", queries, 1, config.kv_heads, -1, config.head_size)
+        keys = graph.op("Transpose", f"{at}.k.columns", keys, perm=[0, 1, 3, 2])
+        scores_name, masked_name = score_tensors(layer)
+        masked = graph.op("Add", masked_name, graph.op("MatMul", scores_name, queries, keys), self.mask)
+        mixed = graph.op("MatMul", f"{at}.mixed", graph.op("Softmax", f"{at}.attention", masked, axis=-1), values)
+        if self.tokens != 1:
+            mixed = self.reshape(f"{at}.mixed.heads", mixed, 1, config.heads, -1, config.head_size)
+            mixed = graph.op("Transpose", f"{at}.mixed.tokens", mixed, perm=[0, 2, 1, 3])
+        return self.project(layer, "o", self.reshape(f"{at}.merged", mixed, 1, -1, config.heads * config.head_size))
+
+    def mlp(self, layer: int, stream: ir.Value) -> ir.Value:
+        graph, at = self.graph, f"layer{layer}"
+        normed = self.norm(f"{at}.mlp_input", stream)
+        gate = self.project(layer, "gate", normed)
+        silu = graph.op("Mul", f"{at}.silu", gate, graph.op("Sigmoid", f"{at}.sigmoid", gate))
+        return self.project(layer, "down", graph.op("Mul", f"{at}.gated", silu, self.project(layer, "up", normed)))
+
+    def cached(self, cache: CacheTensor, rows: ir.Value) -> ir.Value:
+        """Give out the new rows, and join them to the cache. The Identity is where they take the cache's encoding."""
+        graph, config = self.graph, self.config
+        new = graph.op("Identity", cache.new, rows)
+        graph.output(new, [1, config.kv_heads, self.tokens, config.head_size])
+        past = graph.input(cache.past, self.cache_shape)
+        return graph.op("Concat", f"layer{cache.layer}.{cache.kind}.all", past, new, axis=2)
+
+    def project(self, layer: int, projection: str, state: ir.Value) -> ir.Value:
+        graph, at = self.graph, f"layer{layer}.{projection}"
+        outputs, inputs = self.config.projection_shapes()[projection]
+        product = graph.op("MatMul", at, state, graph.weight(f"{at}.weight", [inputs, outputs]))
+        if projection not in self.config.biased:
+            return product
+        return graph.op("Add", f"{at}.biased", product, graph.weight(f"{at}.bias", [outputs]))
+
+    def project_heads(self, layer: int, projection: str, state: ir.Value, count: int) -> ir.Value:
+        """[1, heads, tokens, head size]"""
+        graph, size, at = self.graph, self.config.head_size, f"layer{layer}.{projection}"
+        heads = self.project(layer, projection, state)
+        if self.tokens == 1:
+            heads = self.reshape(f"{at}.heads", heads, 1, count, 1, size)
+        else:
+            heads = self.reshape(f"{at}.tokens", heads, 1, -1, count, size)
+            heads = graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
+        if self.config.family.qk_norm and projection != "v":
+            heads = self.norm(f"{at}.normed", heads, graph.weight(f"{at}.norm", [size]))
+        return heads
+
+    def turn(self, at: str, heads: ir.Value) -> ir.Value:
+        """The rotary embedding. Two full-width products cost the HTP fewer cycles than four of half the width."""
+        graph, rotated = self.graph, self.config.rope.rotated_size
+        sizes = [size for size in (rotated // 2, rotated // 2, self.config.head_size - rotated) if size]
+        names = [f"{at}.piece{i}" for i in range(len(sizes))]
+        first, second, *still = graph.multi_op("Split", names, heads, graph.ints(*sizes), axis=3)
+        swapped = graph.op("Concat", f"{at}.swapped", second, first, *still, axis=3)
+        straight = graph.op("Mul", f"{at}.times_cos", heads, self.cos)
+        return graph.op("Add", f"{at}.turned", straight, graph.op("Mul", f"{at}.times_sin", swapped, self.sin))
+
+    def norm(self, name: str, state: ir.Value, scale: ir.Value | None = None) -> ir.Value:
+        scale = self.graph.weight(UNIT_SCALE, [self.config.hidden_size]) if scale is None else scale
+        return self.graph.op("RMSNormalization", name, state, scale, axis=-1, epsilon=self.config.norm_epsilon)
+
+    def reshape(self, name: str, value: ir.Value, *shape: int) -> ir.Value:
+        return self.graph.op("Reshape", name, value, self.graph.ints(*shape))

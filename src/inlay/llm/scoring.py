@@ -1,0 +1,96 @@
+"""Compare the static graphs' predictions on a text with the float model's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inlay import progress
+from inlay.graph.arrays import Floats
+from inlay.llm.reference import FloatModel
+from inlay.llm.sequence import StaticModel, TokenSequence
+from inlay.results import Agreement
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What one context holds, and the token that follows each of its tokens."""
+
+    tokens: Sequence[int]
+    following: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Scores:
+    overall: Agreement
+    by_graph: dict[str, Agreement]
+    perplexity: float
+    reference_perplexity: float
+
+
+def cut_passages(tokens: Sequence[int], opening: Sequence[int], context_length: int, limit: int) -> list[Passage]:
+    """Up to `limit` predictions, each context starting with `opening` as the model's inputs always do."""
+    passages = []
+    room = max(context_length - len(opening), 1)
+    # After an opening the first token of the text is predicted too, so the passages need not overlap by one.
+    for start in range(0, len(tokens), room + bool(opening)):
+        run = [*opening, *tokens[start : start + room + 1]][: min(context_length, limit) + 1]
+        if len(run) < 2:
+            break
+        passages.append(Passage(run[:-1], run[1:]))
+        limit -= len(run) - 1
+    return passages
+
+
+def score(model: StaticModel, reference: FloatModel, passages: Sequence[Passage], decoded_per_window: int) -> Scores:
+    """Prefill and decode take turns, so that each reads rows of the cache that the other wrote."""
+    expected = reference.logits([passage.tokens for passage in passages])
+    graphs, rows = [], []
+    with progress.step("score the bundle", sum(len(passage.tokens) for passage in passages)) as advance:
+        for passage in passages:
+            predictions = _predict(model, passage.tokens, decoded_per_window)
+            for (graph, logits), following in zip(predictions, passage.following, strict=True):
+                graphs.append(graph)
+                rows.append(compare(logits, next(expected), following))
+                advance(1)
+    table, used = np.array(rows), np.array(graphs)
+    return Scores(
+        overall=_agreement(table),
+        by_graph={graph: _agreement(table[used == graph]) for graph in dict.fromkeys(graphs)},
+        perplexity=_perplexity(table[:, 2]),
+        reference_perplexity=_perplexity(table[:, 3]),
+    )
+
+
+def compare(logits: Floats, expected: Floats, following: int) -> tuple[float, bool, float, float]:
+    """KL(float || ours) in nats, whether the top tokens agree, and each side's loss on the token that follows."""
+    ours, theirs = _log_softmax(logits), _log_softmax(expected)
+    kl = float((np.exp(theirs) * (theirs - ours)).sum())
+    return kl, bool(ours.argmax() == theirs.argmax()), -float(ours[following]), -float(theirs[following])
+
+
+def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int) -> Iterator[tuple[str, Floats]]:
+    sequence = TokenSequence(model)
+    # The end of the text is always decoded, so that even a short one goes through both graphs.
+    last_prefilled = max(len(tokens) - decoded_per_window, 1)
+    while sequence.length < len(tokens):
+        for logits in sequence.prefill(tokens[sequence.length : last_prefilled][: model.prefill_length]):
+            yield from (("prefill", row) for row in logits)
+        for token in tokens[sequence.length :][:decoded_per_window]:
+            yield "decode", sequence.decode(token)[0]
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits.astype(np.float64) - logits.max()
+    return shifted - math.log(np.exp(shifted).sum())
+
+
+def _agreement(table: Floats) -> Agreement:
+    return Agreement(tokens=len(table), kl=float(table[:, 0].mean()), top1=float(table[:, 1].mean()))
+
+
+def _perplexity(losses: Floats) -> float:
+    return math.exp(min(float(losses.mean()), 700))  # JSON has no infinity

@@ -1,0 +1,72 @@
+"""Find a model's files, in a local folder or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from glob import escape
+from pathlib import Path
+
+from inlay import progress
+from inlay.errors import InputError, explain_os_errors
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a hub name, or a folder's absolute path
+    folder: Path
+    revision: str | None  # the hub's commit; None for a folder
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Download those of `files` that the model has, if it comes from the hub."""
+        if self.revision and not all((self.folder / file).is_file() for file in files):
+            _download(self.name, self.revision, files)
+
+
+def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: str | None = None) -> Source:
+    """Find the model and fetch `files`. A hub model is tied to one commit, whatever is fetched later."""
+    name, path = os.fspath(model), Path(model).expanduser()
+    with explain_os_errors(path):
+        if name and revision is None and path.is_dir():
+            return Source(str(path.resolve()), path, None)
+        if revision is None and path.is_file():
+            raise InputError(f"{name} is a file, not a model's folder.", "name the folder that holds config.json")
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(
+            f'"{name}" is neither a folder nor a hub name.',
+            "give a folder with config.json and safetensors weights, or a name such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+        )
+    folder = _download(name, revision, files)
+    return Source(name, folder, folder.name)
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    import huggingface_hub  # slow to import, and a local folder has no need of it
+    from huggingface_hub import constants, errors
+
+    with progress.step("download"), explain_os_errors(constants.HF_HUB_CACHE):
+        try:
+            patterns = [escape(file) for file in files]
+            return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+        except errors.GatedRepoError:
+            raise InputError(
+                f"{name} is gated on the hub.", "accept its terms on its page, then log in with `hf auth login`"
+            ) from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise InputError(
+                f"there is no folder or hub model named {name}.",
+                "check the spelling; for a private model, log in with `hf auth login`",
+            ) from None
+        except Exception as error:  # The client's network errors have no common base.
+            if isinstance(error, OSError) and error.errno:
+                raise
+            reason = str(error.__cause__ or error).strip().partition("\n")[0][:160]
+            raise InputError(
+                f"{name} is not a folder, and the hub did not give it ({reason}).",
+                "check the spelling and the network, or name a local folder",
+            ) from None

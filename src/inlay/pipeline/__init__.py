@@ -1,0 +1,1 @@
+"""The commands' steps, in order. No other package knows that order."""

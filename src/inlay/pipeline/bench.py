@@ -1,0 +1,61 @@
+"""`inlay bench`: the compiler's estimate of what a bundle costs on its chip."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from inlay import progress
+from inlay.backends.qnn.estimate import estimate_cost
+from inlay.bundle.folder import Bundle
+from inlay.results import BenchResult, Estimate
+from inlay.targets import Target, stand_in_for
+
+
+def bench(bundle: str | os.PathLike[str]) -> BenchResult:
+    opened = Bundle.open(bundle)
+    llm, target = opened.manifest.llm, opened.manifest.target
+    opened.check_files("portable")
+    stand_in = stand_in_for(target)
+    files = tuple(graph.portable for graph in llm.graphs)
+    with progress.step("compile for an estimate", len(files)) as advance:
+        costs = [estimate_cost(opened.folder / file, stand_in or target, advance) for file in files]
+    prefill, decode = costs[: len(llm.parts)], costs[len(llm.parts) :]
+    return BenchResult(
+        ran_on="not run",
+        target=target.name,
+        context_length=llm.context_length,
+        prefill_length=llm.prefill_length,
+        files=files,
+        estimate=Estimate(
+            stand_in=stand_in.name if stand_in else None,
+            prefill_cycles=_total(cost.cycles for cost in prefill),
+            decode_cycles=_total(cost.cycles for cost in decode),
+            prefill_ms=_milliseconds(cost.microseconds for cost in prefill),
+            decode_ms=_milliseconds(cost.microseconds for cost in decode),
+            prefill_bytes_read=sum(cost.bytes_read for cost in prefill),
+            decode_bytes_read=sum(cost.bytes_read for cost in decode),
+        ),
+        note=_note(target, stand_in),
+    )
+
+
+def _total(amounts: Iterable[int | None]) -> int | None:
+    listed = list(amounts)
+    return None if None in listed else sum(filter(None, listed))
+
+
+def _milliseconds(microseconds: Iterable[int | None]) -> float | None:
+    total = _total(microseconds)
+    return None if total is None else total / 1000
+
+
+def _note(target: Target, stand_in: Target | None) -> str:
+    if stand_in is None:
+        return (
+            f"No chip can stand in: the compiler has no cost model for Hexagon v{target.htp_arch}, so there is no "
+            f"estimate of cycles or time. The bytes are its figures for {target.name}. Nothing was run."
+        )
+    chip = f"Hexagon v{target.htp_arch}, {target.vtcm_mb} MB of VTCM"
+    who = target.name if stand_in.soc_model == target.soc_model else f"{stand_in.name}, standing in for {target.name}"
+    return f"The compiler's estimate for {who} ({chip}). It leaves out the CPU stages. Nothing was run."

@@ -1,0 +1,45 @@
+"""Long steps announce themselves here. They are silent unless a caller, such as the CLI, asks to show them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeVar
+
+Advance = Callable[[int], None]
+Display = Callable[[str, int | None], AbstractContextManager[Advance]]
+_Value = TypeVar("_Value")
+
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+_seconds: ContextVar[dict[str, float] | None] = ContextVar("seconds", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[_Value | None], value: _Value) -> Iterator[_Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+def shown_on(display: Display) -> AbstractContextManager[Display]:
+    return _setting(_display, display)
+
+
+def timed() -> AbstractContextManager[dict[str, float]]:
+    """Collect the seconds of the steps inside the block, by name."""
+    return _setting(_seconds, {})
+
+
+@contextmanager
+def step(name: str, total: int | None = None) -> Iterator[Advance]:
+    """Run a step of `total` units of work; call what this yields with each amount finished."""
+    display, seconds = _display.get(), _seconds.get()
+    started = time.perf_counter()
+    with display(name, total) if display else nullcontext(lambda _amount: None) as advance:
+        yield advance
+    if seconds is not None:
+        seconds[name] = round(seconds.get(name, 0.0) + time.perf_counter() - started, 2)

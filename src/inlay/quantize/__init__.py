@@ -1,0 +1,1 @@
+"""Calibration, rounding and the insertion of QuantizeLinear and DequantizeLinear nodes."""

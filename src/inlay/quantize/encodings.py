@@ -1,0 +1,73 @@
+"""Choose the scale and zero point of each activation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.arrays import Array, Floats
+from inlay.quantize.calibrate import Range
+
+# Real inputs go beyond the few thousand tokens of calibration. At 16 bits, clipping costs far more than half a bit.
+HEADROOM = 1.5
+_NARROWEST_RANGE = 1e-6
+_MOVES_DATA = frozenset({"Concat", "Reshape", "Split", "Transpose"})
+_GIVES_PROBABILITIES = frozenset({"Sigmoid", "Softmax"})
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """real = scale * (integer - zero_point). The zero point's type is the tensor's."""
+
+    scale: np.float32
+    zero_point: np.unsignedinteger[Any]
+
+    @classmethod
+    def uint16(cls, low: float, high: float) -> Encoding:
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = max(high - low, _NARROWEST_RANGE) / 65535
+        return cls(np.float32(scale), np.uint16(round(-low / scale)))
+
+    @classmethod
+    def centred_uint8(cls, peak: float) -> Encoding:
+        """The HTP multiplies by a uint8 activation accurately only if its zero point is 128."""
+        return cls(np.float32(peak / 127), np.uint8(128))
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType.from_numpy(self.zero_point.dtype)
+
+    def quantize(self, array: Floats) -> Array:
+        steps = np.rint(array / self.scale) + int(self.zero_point)
+        return np.asarray(np.clip(steps, 0, np.iinfo(self.zero_point.dtype).max), self.zero_point.dtype)
+
+
+# The one encoding that the HTP's Sigmoid and Softmax write.
+_PROBABILITY = Encoding(np.float32(2**-16), np.uint16(0))
+
+
+def with_headroom(seen: Range) -> Range:
+    return Range(seen.low * HEADROOM, seen.high * HEADROOM)
+
+
+def choose_encodings(
+    graph: ir.Graph, ranges: Mapping[str, Range], given: Mapping[str, Encoding]
+) -> dict[str, Encoding]:
+    """An encoding for every node's outputs. `given` holds those of the graph's inputs, and any that are settled."""
+    encodings = dict(given)
+    for node in graph:
+        sources = {encodings[value.name] for value in node.inputs if value is not None and value.name in encodings}
+        for name in (str(value.name) for value in node.outputs):
+            if name in encodings:
+                continue
+            if node.op_type in _MOVES_DATA and len(sources) == 1:
+                (encodings[name],) = sources
+            elif node.op_type in _GIVES_PROBABILITIES:
+                encodings[name] = _PROBABILITY
+            else:
+                encodings[name] = Encoding.uint16(*with_headroom(ranges[name]))
+    return encodings

@@ -1,0 +1,32 @@
+"""Round weights to integers and put them in a store."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.store import WeightStore
+from inlay.quantize.encodings import Encoding
+
+
+def round_per_channel(matrix: Floats, axis: int) -> tuple[Array, Floats]:
+    """Symmetric int8, with one scale for each index along `axis`."""
+    peak = np.maximum(matrix.max(axis=1 - axis, keepdims=True), -matrix.min(axis=1 - axis, keepdims=True))
+    scale = np.where(peak > 1e-30, peak / 127, 1).astype(np.float32)
+    steps = matrix / scale
+    return np.rint(steps, out=steps).astype(np.int8), scale.ravel()
+
+
+def store_weight(store: WeightStore, name: str, weight: Floats) -> Encoding | None:
+    """A matrix [inputs, outputs] becomes int8, with its outputs' scales stored beside it.
+
+    A vector (a bias, a norm's scale) meets 16-bit activations, so it becomes uint16, and its encoding is returned.
+    """
+    if weight.ndim == 2:
+        integers, scale = round_per_channel(weight, axis=1)
+        store.add(name, integers)
+        store.add(f"{name}/scale", scale)
+        return None
+    encoding = Encoding.uint16(float(weight.min()), float(weight.max()))
+    store.add(name, encoding.quantize(weight))
+    return encoding

@@ -1,0 +1,1 @@
+"""Results become terminal text and JSON."""

@@ -1,0 +1,42 @@
+"""Show long steps on stderr: a bar on a terminal, and a few plain lines in a log."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from inlay.progress import Advance
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def show_step(name: str, total: int | None) -> AbstractContextManager[Advance]:
+    return _bar(name, total) if sys.stderr.isatty() else _lines(name, total)
+
+
+@contextmanager
+def _bar(name: str, total: int | None) -> Iterator[Advance]:
+    columns = TextColumn("{task.description:<26}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(name, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _lines(name: str, total: int | None) -> Iterator[Advance]:
+    done, last_line = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            print(f"{name}: {done} of {total}", file=sys.stderr)
+
+    print(f"{name} ...", file=sys.stderr)
+    yield advance

@@ -1,0 +1,11 @@
+"""The JSON form of a result."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any
+
+
+def to_json(result: Any) -> str:
+    return json.dumps(result, default=dataclasses.asdict, indent=2, allow_nan=False)

@@ -1,0 +1,95 @@
+"""Results as a person reads them. Everything is plain text, so a name with brackets is never taken for markup."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from inlay.results import BenchResult, BuildResult, VerifyResult
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    listed = list(rows)
+    widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in listed)
+
+
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"
+
+
+def command(*words: str) -> str:
+    """A command that the user can paste into this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def targets_table(specs: Iterable[Mapping[str, Any]]) -> str:
+    rows = [
+        (
+            spec["name"],
+            ", ".join(spec["aliases"]),
+            str(spec["soc_model"]),
+            f"v{spec['htp_arch']}",
+            f"{spec['vtcm_mb']} MB",
+            "yes" if spec["fp16"] else "no",
+        )
+        for spec in specs
+    ]
+    return table([("name", "aliases", "soc_model", "Hexagon", "VTCM", "fp16"), *rows])
+
+
+def build_summary(result: BuildResult) -> str:
+    sizes, placement = result.bytes, result.placement
+    binaries = "1 context binary" if result.parts == 1 else f"{result.parts} context binaries"
+    steps = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total")
+    rows = [
+        ("built", f"{result.output}, from {result.model} for {result.target}"),
+        ("graphs", f"{result.precision}, context {result.context_length:,}, prefill {result.prefill_length}"),
+        ("placement", f"{placement.npu_nodes:,} operators on the NPU, {placement.cpu_nodes} fell back to the CPU"),
+        ("CPU stages", ", ".join(result.cpu_stages)),
+        ("device files", f"{megabytes(sizes.device)}, with {binaries} of {megabytes(sizes.binaries)}"),
+        ("sharing", f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"),
+        ("portable", f"{megabytes(sizes.portable)}, which a device does not need"),
+        ("time", f"{result.seconds['total']:.0f} s ({steps})"),
+        ("proved", "compiled, and the binary's metadata checked; not run yet"),
+        ("log", result.log),
+        ("next", command("inlay", "verify", result.output)),
+    ]
+    return table(rows)
+
+
+def verify_summary(result: VerifyResult) -> str:
+    change = result.perplexity / result.reference_perplexity - 1
+    rows = [
+        ("ran", result.ran),
+        ("reference", f"{result.reference}, in float32"),
+        ("text", f"{result.tokens:,} tokens of {result.text}"),
+        ("KL", f"{result.kl:.4f}"),
+        ("top-1", f"{result.top1:.1%} agree"),
+        ("perplexity", f"{result.perplexity:.2f}, against {result.reference_perplexity:.2f} ({change:+.2%})"),
+        *(
+            (name, f"KL {graph.kl:.4f}, top-1 {graph.top1:.1%}, on {graph.tokens:,} of the tokens")
+            for name, graph in result.graphs.items()
+        ),
+    ]
+    if result.passed is not None:
+        rows.append(("--max-kl", f"{result.max_kl:g} is {'met' if result.passed else 'MISSED'}"))
+    return table(rows)
+
+
+def bench_summary(result: BenchResult) -> str:
+    def row(name: str, tokens: int, cycles: int | None, ms: float | None, read: int) -> tuple[str, ...]:
+        if not cycles or not ms:
+            return name, "-", "-", "-", megabytes(read)
+        return name, f"{cycles / 1e6:.2f} M", f"{ms:.2f} ms", f"{tokens * 1000 / ms:,.0f}", megabytes(read)
+
+    cost, window = result.estimate, result.prefill_length
+    rows = [
+        ("estimate", "cycles", "time", "tokens/s", "bytes read"),
+        row(f"prefill window of {window}", window, cost.prefill_cycles, cost.prefill_ms, cost.prefill_bytes_read),
+        row("decoded token", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
+    ]
+    return f"{table(rows)}\n\n{result.note}"
