@@ -35,11 +35,17 @@ def timed() -> AbstractContextManager[dict[str, float]]:
 
 
 @contextmanager
-def step(name: str, total: int | None = None) -> Iterator[Advance]:
-    """Run a step of `total` units of work; call what this yields with each amount finished."""
-    display, seconds = _display.get(), _seconds.get()
-    started = time.perf_counter()
-    with display(name, total) if display else nullcontext(lambda _amount: None) as advance:
-        yield advance
+def unshown_step(name: str) -> Iterator[None]:
+    """A step that is only timed, for a library that draws bars of its own."""
+    seconds, started = _seconds.get(), time.perf_counter()
+    yield
     if seconds is not None:
         seconds[name] = round(seconds.get(name, 0.0) + time.perf_counter() - started, 2)
+
+
+@contextmanager
+def step(name: str, total: int | None = None) -> Iterator[Advance]:
+    """Run a step of `total` units of work; call what this yields with each amount finished."""
+    display = _display.get()
+    with unshown_step(name), display(name, total) if display else nullcontext(lambda _amount: None) as advance:
+        yield advance

@@ -16,7 +16,7 @@ def part_files(index: int) -> Part:
     def graph(kind: str) -> Graph:
         return Graph(portable=f"{_PORTABLE}part{index}_{kind}.onnx", compiled=f"part{index}_{kind}.onnx")
 
-    return Part(binary=f"part{index}.bin", prefill=graph("prefill"), decode=graph("decode"))
+    return Part(binary=f"part{index}_qnn.bin", prefill=graph("prefill"), decode=graph("decode"))
 
 
 def role_of(name: str) -> Role:

@@ -14,6 +14,7 @@ _READS_STREAM = {"q": "attention", "k": "attention", "v": "attention", "gate": "
 _WRITES_STREAM = ("o", "down")
 # A channel that calibration left nearly silent may not stay so.
 _MOST_UNEVEN_PEAKS = 64
+_DEVIATIONS = 4.5
 
 
 def rotate_reader(matrix: Floats, norm: Floats, rotation: Rotation) -> Floats:
@@ -37,7 +38,7 @@ def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
 
 
 def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
-    """Make every key and value channel peak at 1 on `stream`, so that one 8-bit scale serves them all.
+    """Make every key and value channel peak near 1, so that one 8-bit scale serves them all.
 
     The queries and the output projection undo it. `stream` is [tokens, hidden], in the basis that `layer` reads.
     """
@@ -50,7 +51,7 @@ def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
     _scale_heads(layer, "q", np.repeat(peaks, group, axis=0))
 
     _rotate_values(layer, config.head_size)
-    peaks = _floored(np.abs(project_heads(layer, "v", normed, config)).max(axis=1))
+    peaks = _peaks(project_heads(layer, "v", normed, config))
     _scale_heads(layer, "v", 1 / peaks)
     layer.matrices["o"] = layer.matrices["o"] * np.repeat(peaks, group, axis=0).ravel()
 
@@ -59,10 +60,13 @@ def _key_peaks(keys: Floats, rotated_size: int) -> Floats:
     """The rotary embedding turns channels in pairs, so a pair's length bounds both of them at any position."""
     first, second, still = np.split(keys, [rotated_size // 2, rotated_size], axis=-1)
     lengths = np.hypot(first, second)
-    return _floored(np.concatenate([lengths, lengths, np.abs(still)], axis=-1).max(axis=1))
+    return _peaks(np.concatenate([lengths, lengths, still], axis=-1))
 
 
-def _floored(peaks: Floats) -> Floats:
+def _peaks(heads: Floats) -> Floats:
+    """[heads, head size]. A short text leaves some channels' maxima low by chance, so their spread counts too."""
+    expected = np.abs(heads.mean(axis=1)) + _DEVIATIONS * heads.std(axis=1)
+    peaks: Floats = np.maximum(np.abs(heads).max(axis=1), expected)
     return np.maximum(peaks, max(float(peaks.max()) / _MOST_UNEVEN_PEAKS, 1e-6))
 
 

@@ -136,15 +136,13 @@ class _Decoder:
     def project_heads(self, layer: int, projection: str, state: ir.Value, count: int) -> ir.Value:
         """[1, heads, tokens, head size]"""
         graph, size, at = self.graph, self.config.head_size, f"layer{layer}.{projection}"
-        heads = self.project(layer, projection, state)
-        if self.tokens == 1:
-            heads = self.reshape(f"{at}.heads", heads, 1, count, 1, size)
-        else:
-            heads = self.reshape(f"{at}.tokens", heads, 1, -1, count, size)
-            heads = graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
+        heads = self.reshape(f"{at}.tokens", self.project(layer, projection, state), 1, -1, count, size)
         if self.config.family.qk_norm and projection != "v":
+            # Before the transpose: at some shapes the HTP miscomputes a norm that feeds a broadcast Mul.
             heads = self.norm(f"{at}.normed", heads, graph.weight(f"{at}.norm", [size]))
-        return heads
+        if self.tokens == 1:
+            return self.reshape(f"{at}.heads", heads, 1, count, 1, size)
+        return graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
 
     def turn(self, at: str, heads: ir.Value) -> ir.Value:
         """The rotary embedding. Two full-width products cost the HTP fewer cycles than four of half the width."""

@@ -54,7 +54,7 @@ class FloatModel:
 
 def rms_norm(state: Floats, config: DecoderConfig) -> Floats:
     mean_square: Floats = np.mean(state * state, axis=-1, keepdims=True)
-    return state / np.sqrt(mean_square + config.norm_epsilon)
+    return state * (mean_square + config.norm_epsilon) ** -0.5
 
 
 def project(layer: Layer, name: str, state: Floats) -> Floats:

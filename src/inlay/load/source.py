@@ -24,11 +24,12 @@ class Source:
     def fetch(self, files: Sequence[str]) -> None:
         """Download those of `files` that the model has, if it comes from the hub."""
         if self.revision and not all((self.folder / file).is_file() for file in files):
-            _download(self.name, self.revision, files)
+            with progress.unshown_step("download"):
+                _download(self.name, self.revision, files)
 
 
 def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: str | None = None) -> Source:
-    """Find the model and fetch `files`. A hub model is tied to one commit, whatever is fetched later."""
+    """Find the model and fetch `files`, which are small. Later fetches come from the same commit."""
     name, path = os.fspath(model), Path(model).expanduser()
     with explain_os_errors(path):
         if name and revision is None and path.is_dir():
@@ -41,7 +42,10 @@ def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: s
             "give a folder with config.json and safetensors weights, or a name such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct",
         )
-    folder = _download(name, revision, files)
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with progress.step("download"), disable_progress_bars():
+        folder = _download(name, revision, files)
     return Source(name, folder, folder.name)
 
 
@@ -49,7 +53,7 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
     import huggingface_hub  # slow to import, and a local folder has no need of it
     from huggingface_hub import constants, errors
 
-    with progress.step("download"), explain_os_errors(constants.HF_HUB_CACHE):
+    with explain_os_errors(constants.HF_HUB_CACHE):
         try:
             patterns = [escape(file) for file in files]
             return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))

@@ -18,8 +18,6 @@ from inlay.quantize.calibrate import Range, RangeObserver
 from inlay.quantize.encodings import Encoding, choose_encodings, with_headroom
 from inlay.quantize.weights import round_per_channel, store_weight
 
-# Every channel of the cache peaks at 1 in calibration. At 8 bits headroom is dear, so it gets less than the rest.
-_CACHE_PEAK = 1.1
 # exp(-20) is far below one step of a 16-bit probability, even summed over a long context.
 _MASK_MARGIN = 20.0
 _CLOSED_IN_CALIBRATION = np.float32(-1e30)
@@ -123,8 +121,9 @@ class _Quantizer:
 
     def _encode_cache(self, index: int) -> None:
         for cache in interface.cache_tensors(range(index, index + 1)):
-            rotary_gain = float(np.abs(self._cos).max()) if cache.kind == "k" else 1.0
-            self.encodings[cache.past] = self.encodings[cache.new] = Encoding.centred_uint8(_CACHE_PEAK * rotary_gain)
+            # Every channel was balanced to peak at 1, and some RoPE scalings then enlarge the keys.
+            peak = float(np.abs(self._cos).max()) if cache.kind == "k" else 1.0
+            self.encodings[cache.past] = self.encodings[cache.new] = Encoding.centred_uint8(peak)
 
     def _encode_scores(self, index: int, ranges: Mapping[str, Range]) -> None:
         """A masked score saturates just below the lowest open one, so the mask spends none of the 16 bits.

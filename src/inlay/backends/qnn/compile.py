@@ -13,7 +13,7 @@ from pathlib import Path
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import BinaryInfo
-from inlay.backends.qnn.jobs import Event, Job
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, Job
 from inlay.errors import VendorError, disk_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
@@ -67,7 +67,11 @@ def compile_apart(graph: Path, folder: Path, target: Target, advance: Advance) -
 def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str], verbose: bool = False) -> Job:
     graphs = {graph.name: str(graph.absolute())}
     return Job(
-        folder=folder, graphs=graphs, binary=f"{graph.stem}.bin", provider_options=provider_options, verbose=verbose
+        folder=folder,
+        graphs=graphs,
+        binary=graph.stem + BINARY_SUFFIX,
+        provider_options=provider_options,
+        verbose=verbose,
     )
 
 

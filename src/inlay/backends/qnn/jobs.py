@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from inlay.backends.qnn.binary import BinaryInfo
+
+BINARY_SUFFIX = "_qnn.bin"  # the provider's choice
 
 
 class Job(BaseModel):
@@ -14,7 +16,7 @@ class Job(BaseModel):
 
     folder: Path
     graphs: dict[str, str]  # the wrapper model to write in `folder`, and the graph's path from there
-    binary: str
+    binary: str = Field(pattern=f"{BINARY_SUFFIX}$")
     provider_options: dict[str, str]
     verbose: bool = False
 

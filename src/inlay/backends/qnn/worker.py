@@ -9,14 +9,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx_ir as ir
 import onnxruntime as ort
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.backends.qnn.jobs import Event, GraphDone, Job
-
-_BINARY_ATTRIBUTE = "ep_cache_context"
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, GraphDone, Job
 
 
 def run(job: Job) -> Iterator[Event]:
@@ -24,12 +21,14 @@ def run(job: Job) -> Iterator[Event]:
     os.chdir(job.folder)
     if job.verbose:
         ort.set_default_logger_severity(0)  # reaches the back end only if set before the provider is registered
+    # The provider names the binary after the first wrapper, so that one gets its own name only at the end.
+    first_wrapper = job.binary.removesuffix(BINARY_SUFFIX) + ".onnx"
     sessions = []  # The shared context lives only as long as they do.
     for index, (wrapper, graph) in enumerate(job.graphs.items(), start=1):
         settings = {
             "ep.context_enable": "1",
             "ep.context_embed_mode": "0",
-            "ep.context_file_path": wrapper,
+            "ep.context_file_path": first_wrapper if index == 1 else wrapper,
             "session.record_ep_graph_assignment_info": "1",
         }
         if len(job.graphs) > 1:
@@ -39,7 +38,7 @@ def run(job: Job) -> Iterator[Event]:
         sessions.append(ort.InferenceSession(graph, options, enable_fallback=False))
         yield Event(graph=_count_nodes(sessions[-1]))
     sessions.clear()
-    _rename_binary(list(job.graphs), job.binary)
+    Path(first_wrapper).replace(next(iter(job.graphs)))
     yield Event(binary=read_binary_info(Path(job.binary)))
 
 
@@ -53,21 +52,6 @@ def _count_nodes(session: ort.InferenceSession) -> GraphDone:
         else:
             done.cpu_nodes += len(operators)
     return done
-
-
-def _rename_binary(wrappers: list[str], name: str) -> None:
-    """The provider names the binary after the first graph, though it holds them all."""
-    written = set()
-    for wrapper in wrappers:
-        model = ir.load(wrapper)
-        for node in model.graph:
-            if location := node.attributes.get_string(_BINARY_ATTRIBUTE):
-                written.add(location)
-                node.attributes[_BINARY_ATTRIBUTE] = ir.AttrString(_BINARY_ATTRIBUTE, name)
-        ir.save(model, wrapper)
-    if len(written) != 1:
-        raise ValueError(f"it wrote {len(written)} context binaries, not one")
-    Path(written.pop()).replace(name)
 
 
 def main() -> None:

@@ -1,0 +1,29 @@
+import os
+import shutil
+
+import pytest
+
+import tiny
+from helpers import build
+
+
+@pytest.fixture(scope="session", autouse=True)
+def logs_in_a_scratch_folder(tmp_path_factory):
+    os.environ["INLAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny Llama that no test changes."""
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def built(model, tmp_path_factory):
+    return build(model, tmp_path_factory.mktemp("built") / "bundle")
+
+
+@pytest.fixture
+def bundle(built, tmp_path):
+    """A copy, in another place, that the test may change."""
+    return shutil.copytree(built.output, tmp_path / "bundle")

@@ -1,0 +1,75 @@
+"""What several test files need."""
+
+import hashlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import inlay
+from inlay.backends.qnn import provider
+from inlay.bundle.folder import Bundle
+from inlay.llm.sequence import TokenSequence
+from inlay.runtime.loading import load_model
+
+CONTEXT, PREFILL = 64, 8
+INLAY = (sys.executable, "-m", "inlay")
+
+needs_emulator = pytest.mark.skipif(not provider.has_emulator(), reason="the HTP emulator runs only on x86-64 Linux")
+
+
+def build(model, output, **options):
+    defaults = {"target": "snapdragon-x-elite", "context_length": CONTEXT, "prefill_length": PREFILL}
+    return inlay.build(model, output=output, **{**defaults, **options})
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*INLAY, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+
+
+def cli_json(*arguments, status=0):
+    done = cli(*arguments, "--json")
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+def snapshot(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
+
+
+def edit_json(path, change):
+    document = json.loads(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+def random_tokens(count, seed=1):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def mixed_logits(model, tokens):
+    """Every position's logits: a prompt that ends inside a window, decoding, then prefill from an odd start."""
+    sequence = TokenSequence(model)
+    first = list(sequence.prefill(tokens[:19]))
+    decoded = [sequence.decode(token) for token in tokens[19:24]]
+    return np.concatenate([*first, *decoded, *sequence.prefill(tokens[24:])]).astype(np.float32)
+
+
+def bundle_logits(folder, tokens, on="cpu"):
+    return mixed_logits(load_model(Bundle.open(folder), on).model, tokens)
+
+
+def transformers_logits(folder, tokens):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def worst_sqnr(ours, expected):
+    """In dB, of the position that is furthest off, so that a fault at one position cannot hide in the mean."""
+    return float(np.min(10 * np.log10((expected**2).sum(-1) / ((ours - expected) ** 2 + 1e-30).sum(-1))))

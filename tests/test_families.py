@@ -1,0 +1,105 @@
+"""Every family and RoPE scaling, held to `transformers`: the float model, the bundle on the CPU, and the emulator."""
+
+import numpy as np
+import pytest
+
+import tiny
+from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
+from inlay.llm.reference import FloatModel
+from inlay.load.llm import open_llm
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def longrope(pairs, kind="longrope"):
+    return {
+        "type": kind,
+        "short_factor": np.linspace(1, 2, pairs).tolist(),
+        "long_factor": np.linspace(1.5, 9, pairs).tolist(),
+    }
+
+
+# One of each form of graph.
+COMPILED = {
+    "llama3 tied": tiny.config("llama", rope_scaling=LLAMA3, tie_word_embeddings=True, rope_theta=500.0),
+    "llama biased": tiny.config("llama", attention_bias=True, mlp_bias=True, num_key_value_heads=6),
+    "mistral window": tiny.config("mistral", sliding_window=11, head_dim=32, num_key_value_heads=1),
+    "qwen2 yarn": tiny.config("qwen2", rope_scaling=YARN, sliding_window=4, use_sliding_window=False),
+    "qwen3": tiny.config("qwen3", head_dim=24, rms_norm_eps=1e-2),
+    "phi3 partial long": tiny.config(
+        "phi3", partial_rotary_factor=0.75, rope_scaling=longrope(6), original_max_position_embeddings=32
+    ),
+}
+FLOAT_ONLY = {
+    "llama": tiny.config("llama"),
+    "linear": tiny.config("llama", rope_scaling={"type": "linear", "factor": 3.0}),
+    "dynamic": tiny.config("llama", rope_scaling={"type": "dynamic", "factor": 3.0}),
+    "rope_parameters": tiny.config("llama", rope_parameters={**LLAMA3, "rope_theta": 77.0}),
+    "mistral no window": tiny.config("mistral", sliding_window=None),
+    "yarn tuned": tiny.config(
+        "qwen2", rope_scaling={**YARN, "beta_fast": 4, "beta_slow": 0.5, "truncate": False, "attention_factor": 1.3}
+    ),
+    "yarn mscale": tiny.config("qwen3", rope_scaling={**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}),
+    "qwen2 window from a layer": tiny.config("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1),
+    "qwen3 layer types": tiny.config(
+        "qwen3",
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=9,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
+    "phi3 window": tiny.config("phi3", sliding_window=13),
+    "phi3 short": tiny.config("phi3", rope_scaling=longrope(8), original_max_position_embeddings=CONTEXT),
+    "phi3 su": tiny.config("phi3", rope_scaling=longrope(8, "su"), original_max_position_embeddings=32),
+}
+TOKENS = random_tokens(CONTEXT)
+
+
+def float_logits(folder):
+    return np.array(list(FloatModel(open_llm(folder).weights(), CONTEXT).logits([TOKENS])))
+
+
+@pytest.mark.parametrize("name", [*COMPILED, *FLOAT_ONLY])
+def test_the_float_model_equals_transformers(name, tmp_path):
+    folder = tiny.write_model(tmp_path, (COMPILED | FLOAT_ONLY)[name])
+    np.testing.assert_allclose(float_logits(folder), transformers_logits(folder, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", tiny.DTYPES)
+@pytest.mark.parametrize("shards", [1, 3])
+def test_every_storage_type_sharded_or_not(dtype, shards, tmp_path):
+    folder = tiny.write_model(tmp_path, dtype=dtype, shards=shards)
+    np.testing.assert_allclose(float_logits(folder), transformers_logits(folder, TOKENS), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_folder_as_transformers_saves_it(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    folder, saved = tiny.write_model(tmp_path / "model", COMPILED[name]), tmp_path / "saved"
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(saved, max_shard_size="200KB")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(saved)
+    np.testing.assert_array_equal(float_logits(saved), float_logits(folder))
+    assert open_llm(saved).config.unread_settings == ()
+    assert open_llm(saved).tokenizer.template.source == tiny.TEMPLATE
+
+
+@pytest.fixture(scope="module", params=COMPILED)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    model = tiny.write_model(folder / "model", COMPILED[request.param])
+    result = build(model, folder / "bundle")
+    assert result.placement.cpu_nodes == 0
+    return folder / "bundle", transformers_logits(model, TOKENS)
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
+def test_the_bundle_follows_transformers_to_the_end_of_its_context(family, on):
+    bundle, expected = family
+    assert worst_sqnr(bundle_logits(bundle, TOKENS, on), expected) > 20

@@ -1,0 +1,122 @@
+"""Tiny random models in the `transformers` folder format, made with NumPy alone."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from inlay.llm.families import FAMILIES
+
+BOS, EOS = 256, 257
+TEMPLATE = (
+    "{% for message in messages %}<s>{{ message['role'][0] }}:{{ message['content'] }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+SIZES = {
+    "vocab_size": 264,
+    "hidden_size": 96,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}
+
+
+def config(model_type="llama", **settings):
+    return {
+        "model_type": model_type,
+        "architectures": [FAMILIES[model_type].architecture],
+        **SIZES,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": EOS,
+        **settings,
+    }
+
+
+def tensors(settings, seed=0):
+    """Spelled out apart from the product's own table of names, and large enough that every weight matters."""
+    random = np.random.default_rng(seed)
+    family, hidden, inner = settings["model_type"], settings["hidden_size"], settings["intermediate_size"]
+    size = settings.get("head_dim", 128 if family == "qwen3" else hidden // settings["num_attention_heads"])
+    queries, keys = settings["num_attention_heads"] * size, settings["num_key_value_heads"] * size
+    shapes = {"self_attn.o_proj": (hidden, queries), "mlp.down_proj": (hidden, inner)}
+    if family == "phi3":
+        shapes |= {"self_attn.qkv_proj": (queries + 2 * keys, hidden), "mlp.gate_up_proj": (2 * inner, hidden)}
+    else:
+        shapes |= {f"self_attn.{name}_proj": (n, hidden) for name, n in (("q", queries), ("k", keys), ("v", keys))}
+        shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if family == "qwen3":
+        norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
+
+    def matrix(outputs, inputs):
+        return random.normal(0, inputs**-0.5, (outputs, inputs))
+
+    made = {
+        "model.embed_tokens.weight": 3 * matrix(settings["vocab_size"], hidden),
+        "model.norm.weight": random.uniform(0.5, 1.5, hidden),
+    }
+    if not settings.get("tie_word_embeddings"):
+        made["lm_head.weight"] = 3 * matrix(settings["vocab_size"], hidden)
+    for layer in range(settings["num_hidden_layers"]):
+        for name, shape in shapes.items():
+            made[f"model.layers.{layer}.{name}.weight"] = matrix(*shape)
+            setting = "attention_bias" if name.startswith("self_attn") else "mlp_bias"
+            if settings.get(setting) or (family == "qwen2" and name[-7:] in (".q_proj", ".k_proj", ".v_proj")):
+                made[f"model.layers.{layer}.{name}.bias"] = random.normal(0, 0.3, shape[0])
+        for name, length in norms.items():
+            made[f"model.layers.{layer}.{name}.weight"] = random.uniform(0.5, 1.5, length)
+    return made
+
+
+def write_model(folder, settings=None, *, dtype="fp32", shards=1, change=None, seed=0):
+    settings = settings or config()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    made = tensors(settings, seed)
+    if change:
+        change(made)
+    names = ["model.safetensors"] if shards == 1 else [f"model-{i + 1}-of-{shards}.safetensors" for i in range(shards)]
+    weight_map = {name: names[index % shards] for index, name in enumerate(made)}
+    for shard in names:
+        content = {name: made[name].astype(DTYPES[dtype]) for name in made if weight_map[name] == shard}
+        save_file(content, folder / shard, metadata={"format": "pt"})
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder, *, opens_with_bos=False, **definition):
+    """One token a byte, and two special tokens."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    shifted = [byte for byte in range(256) if byte not in printable]
+    vocab = {chr(byte if byte in printable else 256 + shifted.index(byte)): byte for byte in range(256)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    marked = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    opening = {
+        "type": "TemplateProcessing",
+        "single": marked,
+        "pair": [*marked, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+    }
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": BOS, "content": "<s>", **flags}, {"id": EOS, "content": "</s>", **flags}],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": opening if opens_with_bos else None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {**vocab, "<s>": BOS, "</s>": EOS}, "merges": []},
+        **definition,
+    }
+    settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "chat_template": TEMPLATE}))
+    return folder
