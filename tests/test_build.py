@@ -11,7 +11,7 @@ import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, snapshot, worst_sqnr
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.compile import compile_apart
-from inlay.pipeline import build as build_module
+from inlay.pipeline import plan
 
 TOKENS = random_tokens(CONTEXT)
 
@@ -78,7 +78,7 @@ def test_a_moved_bundle_runs_without_its_source(tmp_path):
 
 @needs_emulator
 def test_a_model_cut_into_parts_computes_the_same(model, built, tmp_path, monkeypatch):
-    monkeypatch.setattr(build_module, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
     result = build(model, tmp_path / "cut")
     assert result.parts == 3
     assert sorted(path.name for path in (tmp_path / "cut").glob("*.bin")) == [

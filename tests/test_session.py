@@ -64,7 +64,7 @@ def test_misuse(bundle):
         session.generate("a")
 
 
-@pytest.mark.skipif(provider.has_npu(), reason="this machine has an NPU")
+@pytest.mark.skipif(provider.has_hardware("npu"), reason="this machine has an NPU")
 def test_with_no_npu(bundle):
     assert inlay.Session(bundle).on == "cpu"
     with pytest.raises(inlay.VendorError, match="no Qualcomm NPU"):

@@ -29,9 +29,12 @@ def shown_on(display: Display) -> AbstractContextManager[Display]:
     return _setting(_display, display)
 
 
-def timed() -> AbstractContextManager[dict[str, float]]:
-    """Collect the seconds of the steps inside the block, by name."""
-    return _setting(_seconds, {})
+@contextmanager
+def timed() -> Iterator[dict[str, float]]:
+    """Collect the seconds of the steps inside the block, by name, and at its end their "total"."""
+    seconds: dict[str, float] = {}
+    with _setting(_seconds, seconds), unshown_step("total"):
+        yield seconds
 
 
 @contextmanager

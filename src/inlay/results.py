@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 Place = Literal["device", "emulator", "cpu"]
+Backend = Literal["npu", "gpu"]
 
 
 @dataclass(frozen=True)
 class Placement:
     """Operators of the compiled graphs, counted from the compiler's own assignment."""
 
-    npu_nodes: int
+    npu_nodes: int  # on the back end that the bundle is for
     cpu_nodes: int
 
 
@@ -21,7 +22,7 @@ class Sizes:
     device: int  # every file that an application ships
     binaries: int
     portable: int
-    saved_by_sharing: int
+    saved_by_sharing: int | None  # None where a binary does not say, as the GPU's does not
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,27 @@ class BuildResult:
     model: str
     revision: str | None
     target: str
-    backend: str
+    backend: Backend
     precision: str
     context_length: int
     prefill_length: int
     parts: int
     calibration_tokens: int
-    placement: Placement
+    compiled: bool
+    placement: Placement | None
     cpu_stages: tuple[str, ...]
     bytes: Sizes
     seconds: dict[str, float]
     log: str
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: str
+    purpose: Literal["device", "cpu"]
+    files: tuple[str, ...]
+    bytes: int
     warnings: tuple[str, ...]
 
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from inlay.bundle.layout import MANIFEST, role_of
+from inlay import progress
+from inlay.bundle.layout import GENAI_CONFIG, MANIFEST, role_of
 from inlay.bundle.manifest import FORMAT, File, Manifest, Role, Verification
 from inlay.errors import InputError, describe_invalid, explain_os_errors
 from inlay.files import json_bytes, read_json_object, sha256
@@ -41,25 +45,42 @@ class Bundle:
         except ValidationError as error:
             raise InputError(f"in {path}, {describe_invalid(error)}.", _RESTORE) from None
 
-    def size(self, *roles: Role) -> int:
-        return sum(file.bytes for file in self.manifest.files.values() if file.role in roles)
-
     def check_files(self, *roles: Role) -> None:
         """Refuse a changed file here, with its name, before a vendor's library can crash on it."""
-        for name, file in self.manifest.files.items():
-            path = self.folder / name
-            if file.role not in roles:
-                continue
+        files = self.manifest.files
+        if "portable" in roles and not self.manifest.size("portable"):
+            raise InputError(
+                f"{self.folder} was exported for a device, and has no portable graphs.",
+                "use the bundle that it was exported from",
+            )
+        for name in (name for role in roles for name in self.manifest.needed_files(role)):
+            if name not in files or files[name].role not in roles:
+                raise InputError(f'{name} is not among the "files" of {self.folder / MANIFEST}.', _RESTORE)
+        for name in self._names(roles):
+            path, file = self.folder / name, files[name]
             with explain_os_errors(path):
                 if not path.is_file():
                     raise InputError(f"{path} is missing.", _RESTORE)
-                # Applications tune genai's config, and nothing in Inlay runs from it.
-                if name == "genai_config.json":
-                    continue
                 if (size := path.stat().st_size) != file.bytes:
                     raise InputError(f"{path} has {size:,} bytes, and was built with {file.bytes:,}.", _RESTORE)
                 if sha256(path) != file.sha256:
                     raise InputError(f"{path} has changed since it was built.", _RESTORE)
+
+    def copy_files(self, destination: Path, *roles: Role) -> None:
+        with progress.step("copy the bundle's files"):
+            self.check_files(*roles)
+            for name in self._names(roles):
+                (destination / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.folder / name, destination / name)
+
+    def genai_config(self) -> dict[str, Any]:
+        """As it is now, with the user's edits."""
+        path = self.folder / GENAI_CONFIG
+        return read_json_object(path) if path.is_file() else {}
+
+    def _names(self, roles: Collection[Role]) -> list[str]:
+        """The config is left out: it is the application's to edit, and nothing in Inlay runs from it."""
+        return [name for name, file in self.manifest.files.items() if file.role in roles and file.role != "config"]
 
     def record(self, verification: Verification) -> None:
         """Keep the latest verification for each place."""

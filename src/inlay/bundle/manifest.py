@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import PureWindowsPath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
 
-from inlay.results import Place, Placement
+from inlay.results import Backend, Place, Placement
 from inlay.targets import Target
 
 FORMAT = 1
@@ -22,7 +22,8 @@ def _stays_inside(name: str) -> str:
 
 FileName = Annotated[str, AfterValidator(_stays_inside)]
 # "host" files serve wherever the bundle runs, "compiled" ones the chip, and "portable" ones the CPU and the compiler.
-Role = Literal["host", "compiled", "portable"]
+# The "config" is onnxruntime-genai's, which applications edit.
+Role = Literal["host", "config", "compiled", "portable"]
 
 
 class _Record(BaseModel):
@@ -53,6 +54,8 @@ class Graph(_Record):
 
 
 class Part(_Record):
+    """The names hold whether or not the files are there: an export leaves out one kind."""
+
     binary: FileName
     prefill: Graph
     decode: Graph
@@ -66,7 +69,7 @@ class Llm(_Record):
     head_size: PositiveInt
     context_length: PositiveInt
     prefill_length: PositiveInt
-    cache_dtype: Literal["uint8"]
+    cache_dtype: Literal["uint8", "float16"]
     end_tokens: tuple[int, ...]
     prepare: FileName
     write: FileName
@@ -74,8 +77,9 @@ class Llm(_Record):
 
     @property
     def graphs(self) -> list[Graph]:
-        """Every prefill graph in order, then every decode graph."""
-        return [part.prefill for part in self.parts] + [part.decode for part in self.parts]
+        """Every prefill graph in order, then every decode graph. At a prefill length of 1 they are the same graphs."""
+        graphs = [part.prefill for part in self.parts] + [part.decode for part in self.parts]
+        return list({graph.portable: graph for graph in graphs}.values())
 
 
 class Verification(_Record):
@@ -89,6 +93,13 @@ class Verification(_Record):
     top1: float
     perplexity: float
     reference_perplexity: float
+    stale: bool = False  # the bundle has been compiled again since
+
+
+class Compilation(_Record):
+    tools: dict[str, str]
+    placement: Placement
+    bytes_saved_by_sharing: int | None
 
 
 class Manifest(_Record):
@@ -96,18 +107,31 @@ class Manifest(_Record):
     tools: dict[str, str]
     source: Origin
     target: Target
-    backend: Literal["npu"]
+    backend: Backend
     precision: str
-    calibration: Calibration | None
-    placement: Placement
+    calibration: Calibration
     llm: Llm
-    files: dict[FileName, File]
+    compiled: Compilation | None = None
+    files: dict[FileName, File] = {}
     verified: tuple[Verification, ...] = ()
 
-    @model_validator(mode="after")
-    def _lists_its_graphs(self) -> Self:
-        graphs = [name for graph in self.llm.graphs for name in (graph.portable, graph.compiled)]
-        for name in (self.llm.prepare, self.llm.write, *graphs):
-            if name not in self.files:
-                raise ValueError(f'{name} is not among its "files"')
-        return self
+    @property
+    def device_roles(self) -> tuple[Role, ...]:
+        """What a device needs. Given portable graphs, it compiles them at every start."""
+        return "host", "config", "compiled" if self.compiled else "portable"
+
+    def device_file(self, graph: Graph) -> str:
+        return graph.compiled if self.compiled else graph.portable
+
+    def size(self, *roles: Role) -> int:
+        return sum(file.bytes for file in self.files.values() if file.role in roles)
+
+    def needed_files(self, role: Role) -> list[str]:
+        """Those that the manifest names for the role, whether or not `files` has them."""
+        llm = self.llm
+        named = {
+            "host": [llm.prepare, llm.write],
+            "portable": [graph.portable for graph in llm.graphs],
+            "compiled": [*(graph.compiled for graph in llm.graphs), *(part.binary for part in llm.parts)],
+        }
+        return named.get(role, [])

@@ -69,8 +69,8 @@ def _check_replaceable(destination: Path) -> None:
             )
     if Path.cwd().is_relative_to(destination) or os.path.ismount(destination):
         raise InputError(
-            f"{destination} is the current folder or a mount point, and a build replaces its output folder whole.",
-            f"name a folder inside it, such as -o {destination / 'bundle'}",
+            f"{destination} is the current folder or a mount point, and a bundle's folder is replaced whole.",
+            "run the command from outside it, or name a new folder inside it",
         )
 
 

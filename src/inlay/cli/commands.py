@@ -23,7 +23,7 @@ BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 On = Annotated[
     Literal["auto", "device", "emulator", "cpu"],
-    typer.Option(help="Where to run. auto takes the NPU if there is one, and else the reference CPU."),
+    typer.Option(help="Where to run. auto takes the bundle's hardware if it is here, and else the reference CPU."),
 ]
 
 
@@ -64,10 +64,16 @@ def targets(
 
 @app.command()
 def build(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, or a folder with safetensors weights.")],
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A hub name, or a folder: safetensors, or an onnxruntime-genai export."),
+    ],
     target: Annotated[str, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
-    precision: Annotated[str, typer.Option(metavar="auto|w8a16", help="Bits of weights and activations.")] = "auto",
+    backend: Annotated[Literal["npu", "gpu"], typer.Option(help="Which of the chip's processors runs it.")] = "npu",
+    precision: Annotated[
+        str, typer.Option(metavar="NAME", help="w8a16 on the NPU; fp16 or w4a16 on the GPU.")
+    ] = "auto",
     calibration: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text or JSONL to calibrate on, in place of the built-in text.")
     ] = None,
@@ -87,6 +93,7 @@ def build(
             model,
             target=target,
             output=output,
+            backend=backend,
             precision=precision,
             calibration=calibration,
             context_length=context_length,
@@ -94,6 +101,39 @@ def build(
         )
         _warn(result.warnings)
         print(to_json(result) if as_json else terminal.build_summary(result))
+
+
+@app.command("compile")
+def compile_(
+    bundle: BundleFolder,
+    target: Annotated[str | None, typer.Option(metavar="CHIP", help="Another chip than the bundle's own.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Finish a GPU bundle on its device, or compile a bundle again without quantizing again."""
+    with working(as_json=as_json):
+        from inlay.pipeline.compile import compile_bundle
+
+        result = compile_bundle(bundle, target)
+        print(to_json(result) if as_json else terminal.build_summary(result))
+
+
+@app.command()
+def export(
+    bundle: BundleFolder,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
+    purpose: Annotated[
+        Literal["device", "cpu"],
+        typer.Option("--for", help="device: only what an application ships. cpu: the same pipeline, with no NPU."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Write a folder for onnxruntime-genai to load."""
+    with working(as_json=as_json):
+        from inlay.pipeline.export import export
+
+        result = export(bundle, output, purpose)
+        _warn(result.warnings)
+        print(to_json(result) if as_json else terminal.export_summary(result))
 
 
 @app.command()
@@ -136,14 +176,13 @@ def run(
 ) -> None:
     """Stream the model's answer to a prompt."""
     with working(as_json=as_json):
-        from inlay.runtime.loading import WHAT_RUNS
-        from inlay.runtime.prompts import check_prompt
+        from inlay.runtime.prompts import preview
         from inlay.runtime.session import Session
 
-        check_prompt(bundle, prompt)
+        ran = preview(bundle, prompt, on)
         _warn_if_slow(on)
         with Session(bundle, on=on) as session:
-            print(f"running {WHAT_RUNS[session.on]}", file=sys.stderr)
+            print(f"running {ran}", file=sys.stderr)
             started, answer, text = time.perf_counter(), session.generate(prompt, max_tokens=max_tokens), ""
             for piece in answer:
                 text += piece
@@ -151,7 +190,7 @@ def run(
                     print(piece, end="", flush=True)
         result = RunResult(
             ran_on=session.on,
-            ran=WHAT_RUNS[session.on],
+            ran=ran,
             text=text,
             prompt_tokens=len(answer.prompt_tokens),
             tokens=tuple(answer.tokens),

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 OPSET = 23  # the first with RMSNormalization
+CONTRIB_DOMAIN = "com.microsoft"
 _IR_VERSION = 11
 
 Shape = Sequence[int | str]
@@ -62,6 +63,13 @@ class GraphBuilder:
         outputs = [ir.Value(name=name) for name in names]
         self.graph.append(ir.node(op_type, inputs, attributes, outputs=outputs, name=f"{names[0]}/{op_type}"))
         return outputs
+
+    def contrib_op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        """One of ONNX Runtime's own operators."""
+        output = self.op(op_type, name, *inputs, **attributes)
+        self.graph[-1].domain = CONTRIB_DOMAIN
+        self.graph.opset_imports[CONTRIB_DOMAIN] = 1
+        return output
 
     def model(self) -> ir.Model:
         return ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="inlay")

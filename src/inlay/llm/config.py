@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.llm.families import FAMILIES, Family
-from inlay.llm.rope import SCALINGS, Rope, RopeSettings
+from inlay.llm.rope import SCALINGS, Rope, RopeSettings, TabledRope
 
 _Size = Annotated[int, Field(ge=1, le=2**24)]
 
@@ -68,7 +68,7 @@ class DecoderConfig:
     norm_epsilon: float
     tied_embeddings: bool
     biased: frozenset[str]
-    rope: Rope
+    rope: Rope | TabledRope
     # For each layer, how many positions a token sees, itself included; None for all of them.
     attention_windows: tuple[int | None, ...]
     unread_settings: tuple[str, ...]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from inlay.graph.arrays import Floats
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.store import WeightStore
 from inlay.llm import interface
@@ -12,11 +13,16 @@ from inlay.llm.config import DecoderConfig
 
 EMBEDDING = "embedding"
 EMBEDDING_SCALE = "embedding/scale"
-COS_TABLE = "cos_table"
-SIN_TABLE = "sin_table"
+_COS_TABLE = "cos_table"
+_SIN_TABLE = "sin_table"
 
 _TOKENS = "tokens"
 _INT64 = ir.DataType.INT64
+
+
+def store_rotary(store: WeightStore, rotary: tuple[Floats, Floats]) -> None:
+    store.add(_COS_TABLE, rotary[0])
+    store.add(_SIN_TABLE, rotary[1])
 
 
 def build_prepare(config: DecoderConfig, context_length: int, mask_value: float, store: WeightStore) -> ir.Model:
@@ -35,23 +41,34 @@ def build_prepare(config: DecoderConfig, context_length: int, mask_value: float,
     real_count = graph.op("ReduceSum", "real_count", is_real, keepdims=0)
     graph.output(graph.op("Add", interface.NEXT_START, start, real_count), [1], _INT64)
 
-    table = graph.constant(EMBEDDING, store[EMBEDDING])
-    rows = graph.op("Cast", "embedded", graph.op("Gather", "looked_up", table, ids), to=ir.DataType.FLOAT)
-    scales = graph.op("Gather", "row_scales", graph.constant(EMBEDDING_SCALE, store[EMBEDDING_SCALE]), ids)
-    graph.output(graph.op("Mul", interface.stream(0), rows, scales), [1, _TOKENS, config.hidden_size])
+    graph.output(_embed(graph, config, ids, store), [1, _TOKENS, config.hidden_size])
 
     offsets = graph.op("Range", "offsets", zero, graph.op("Size", "count", ids), one)
     positions = graph.op("Add", "positions", start, offsets)
     # Padding beyond the context lands on the last row, which no later token can exist to read.
     slots = graph.op("Min", "slots", positions, graph.ints(context_length - 1))
     slot_grid = graph.op("Unsqueeze", "slot_grid", slots, graph.ints(0, 1))
-    for name, rotary in ((interface.COS, COS_TABLE), (interface.SIN, SIN_TABLE)):
+    for name, rotary in ((interface.COS, _COS_TABLE), (interface.SIN, _SIN_TABLE)):
         looked_up = graph.op("Gather", name, graph.constant(rotary, store[rotary]), slot_grid)
         graph.output(looked_up, [1, 1, _TOKENS, config.head_size])
 
     graph.output(_mask(graph, config, context_length, mask_value, start, positions), [1, 1, "queries", "keys"])
     graph.output(_cache_rows(graph, config, slot_grid), [1, config.kv_heads, _TOKENS, 3], _INT64)
     return graph.model()
+
+
+def _embed(graph: GraphBuilder, config: DecoderConfig, ids: ir.Value, store: WeightStore) -> ir.Value:
+    """The table is fp16, or int8 with a scale a row, or 4-bit blocks packed into uint8."""
+    name, table = interface.stream(0), graph.constant(EMBEDDING, store[EMBEDDING])
+    # Padding reads the table's last row, as the negative index that it is.
+    if table.dtype == ir.DataType.FLOAT16:
+        return graph.op("Cast", name, graph.op("Gather", "looked_up", table, ids), to=ir.DataType.FLOAT)
+    scales = graph.constant(EMBEDDING_SCALE, store[EMBEDDING_SCALE])
+    if table.dtype == ir.DataType.UINT8:
+        block_size = config.hidden_size // store[EMBEDDING_SCALE].shape.numpy()[1]
+        return graph.contrib_op("GatherBlockQuantized", name, table, ids, scales, bits=4, block_size=block_size)
+    rows = graph.op("Cast", "embedded", graph.op("Gather", "looked_up", table, ids), to=ir.DataType.FLOAT)
+    return graph.op("Mul", name, rows, graph.op("Gather", "row_scales", scales, ids))
 
 
 def _mask(

@@ -16,6 +16,15 @@ from inlay.llm.weights import Layer
 
 UNIT_SCALE = "unit_scale"
 HEAD_WEIGHT = "head.weight"
+HEAD_NORM = "head.norm"
+
+
+@dataclass(frozen=True)
+class DecoderForm:
+    """The graph has no attention scale: it expects one folded into the queries' weights or the rotary tables."""
+
+    config: DecoderConfig
+    norms_have_scales: bool  # False once they are folded into the matrices that follow
 
 
 @dataclass(frozen=True)
@@ -36,17 +45,21 @@ def split_into_parts(config: DecoderConfig, most_weights: int) -> list[Part]:
     return [*parts, Part(range(earlier, config.layers), has_head=True)]
 
 
+def matrix_name(layer: int, projection: str) -> str:
+    return f"layer{layer}.{projection}.weight"
+
+
 def graph_weights(layer: Layer, index: int) -> dict[str, Floats]:
-    """A conditioned layer's weights, as the graph names and reads them."""
+    """A layer's weights, as the graph names and reads them."""
     return {
-        **{f"layer{index}.{name}.weight": matrix.T for name, matrix in layer.matrices.items()},
+        **{matrix_name(index, name): matrix.T for name, matrix in layer.matrices.items()},
         **{f"layer{index}.{name}.bias": bias for name, bias in layer.biases.items()},
         **{f"layer{index}.{name}.norm": scale for name, scale in layer.norms.items()},
     }
 
 
-def shared_weights(config: DecoderConfig) -> dict[str, Floats]:
-    return {UNIT_SCALE: np.ones(config.hidden_size, np.float32)}
+def shared_weights(form: DecoderForm) -> dict[str, Floats]:
+    return {} if form.norms_have_scales else {UNIT_SCALE: np.ones(form.config.hidden_size, np.float32)}
 
 
 def score_tensors(layer: int) -> tuple[str, str]:
@@ -54,17 +67,15 @@ def score_tensors(layer: int) -> tuple[str, str]:
     return f"layer{layer}.scores", f"layer{layer}.masked"
 
 
-def build_decoder(config: DecoderConfig, part: Part, tokens: int | None, context_length: int, name: str) -> ir.Model:
-    """A graph that takes `tokens` tokens (any number, for None) and a whole cache, and gives the cache's new rows.
-
-    It expects conditioned weights: norms with no scale of their own, and queries that carry the attention scale.
-    """
-    return _Decoder(config, tokens, context_length, name).build(part)
+def build_decoder(form: DecoderForm, part: Part, tokens: int | None, context_length: int, name: str) -> ir.Model:
+    """A graph that takes `tokens` tokens (any number, for None) and a whole cache, and gives the cache's new rows."""
+    return _Decoder(form, tokens, context_length, name).build(part)
 
 
 class _Decoder:
-    def __init__(self, config: DecoderConfig, tokens: int | None, context_length: int, name: str) -> None:
-        self.config = config
+    def __init__(self, form: DecoderForm, tokens: int | None, context_length: int, name: str) -> None:
+        self.form = form
+        self.config = config = form.config
         self.graph = GraphBuilder(name)
         self.tokens = tokens or "tokens"
         self.cache_shape = [1, config.kv_heads, context_length, config.head_size]
@@ -86,7 +97,7 @@ class _Decoder:
             stream = graph.op("Add", interface.stream(layer + 1), stream, self.mlp(layer, stream))
         if part.has_head:
             weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
-            logits = graph.op("MatMul", interface.LOGITS, self.norm("head.input", stream), weight)
+            logits = graph.op("MatMul", interface.LOGITS, self.stream_norm("head", stream), weight)
             graph.output(logits, [1, self.tokens, config.vocab_size])
         else:
             graph.output(stream, stream_shape)
@@ -94,7 +105,7 @@ class _Decoder:
 
     def attention(self, layer: int, stream: ir.Value) -> ir.Value:
         graph, config, at = self.graph, self.config, f"layer{layer}"
-        normed = self.norm(f"{at}.attention_input", stream)
+        normed = self.stream_norm(f"{at}.attention", stream)
         queries = self.turn(f"{at}.q", self.project_heads(layer, "q", normed, config.heads))
         keys = self.turn(f"{at}.k", self.project_heads(layer, "k", normed, config.kv_heads))
         values = self.project_heads(layer, "v", normed, config.kv_heads)
@@ -112,7 +123,7 @@ class _Decoder:
 
     def mlp(self, layer: int, stream: ir.Value) -> ir.Value:
         graph, at = self.graph, f"layer{layer}"
-        normed = self.norm(f"{at}.mlp_input", stream)
+        normed = self.stream_norm(f"{at}.mlp", stream)
         gate = self.project(layer, "gate", normed)
         silu = graph.op("Mul", f"{at}.silu", gate, graph.op("Sigmoid", f"{at}.sigmoid", gate))
         return self.project(layer, "down", graph.op("Mul", f"{at}.gated", silu, self.project(layer, "up", normed)))
@@ -128,7 +139,7 @@ class _Decoder:
     def project(self, layer: int, projection: str, state: ir.Value) -> ir.Value:
         graph, at = self.graph, f"layer{layer}.{projection}"
         outputs, inputs = self.config.projection_shapes()[projection]
-        product = graph.op("MatMul", at, state, graph.weight(f"{at}.weight", [inputs, outputs]))
+        product = graph.op("MatMul", at, state, graph.weight(matrix_name(layer, projection), [inputs, outputs]))
         if projection not in self.config.biased:
             return product
         return graph.op("Add", f"{at}.biased", product, graph.weight(f"{at}.bias", [outputs]))
@@ -154,8 +165,11 @@ class _Decoder:
         straight = graph.op("Mul", f"{at}.times_cos", heads, self.cos)
         return graph.op("Add", f"{at}.turned", straight, graph.op("Mul", f"{at}.times_sin", swapped, self.sin))
 
-    def norm(self, name: str, state: ir.Value, scale: ir.Value | None = None) -> ir.Value:
-        scale = self.graph.weight(UNIT_SCALE, [self.config.hidden_size]) if scale is None else scale
+    def stream_norm(self, at: str, stream: ir.Value) -> ir.Value:
+        scale = f"{at}.norm" if self.form.norms_have_scales else UNIT_SCALE
+        return self.norm(f"{at}.input", stream, self.graph.weight(scale, [self.config.hidden_size]))
+
+    def norm(self, name: str, state: ir.Value, scale: ir.Value) -> ir.Value:
         return self.graph.op("RMSNormalization", name, state, scale, axis=-1, epsilon=self.config.norm_epsilon)
 
     def reshape(self, name: str, value: ir.Value, *shape: int) -> ir.Value:

@@ -9,18 +9,18 @@ import numpy as np
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.llm.config import DecoderConfig
-from inlay.llm.weights import DecoderWeights, Layer
+from inlay.llm.weights import CheckpointWeights, Layer
 
 _QUERIES_AT_ONCE = 256
 
 
 class FloatModel:
-    def __init__(self, weights: DecoderWeights, context_length: int) -> None:
+    def __init__(self, weights: CheckpointWeights, context_length: int) -> None:
         self._weights = weights
         self._cos, self._sin = weights.config.rope.tables(context_length)
 
     def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
-        """The logits [vocabulary] after every token of every sequence, in order. The layers run before it returns."""
+        """The layers run before this returns, each over all the sequences; the head runs as rows are read."""
         weights, config = self._weights, self._weights.config
         embedding = weights.embedding()
         states = [embedding[list(tokens)] for tokens in sequences]

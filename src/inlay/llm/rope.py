@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from inlay.graph.arrays import Floats
 
@@ -44,10 +44,46 @@ class RopeSettings(BaseModel):
 
 
 @dataclass(frozen=True)
+class RopeTable:
+    cos: Floats  # [positions, pairs]
+    sin: Floats
+
+    def widened(self, context_length: int, head_size: int) -> tuple[Floats, Floats]:
+        """`cos` and `sin`, [context, head size], such that turned = x * cos + swap_halves(x) * sin."""
+        cos, sin = self.cos[:context_length], self.sin[:context_length]
+        still = np.ones((len(cos), head_size - 2 * cos.shape[1]))
+        return np.hstack([cos, cos, still]).astype(np.float32), np.hstack([-sin, sin, 0 * still]).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class TabledRope:
+    """As an export holds it: worked out already, in one table or in LongRoPE's two."""
+
+    head_size: int
+    short: RopeTable
+    long: RopeTable | None = None
+
+    @property
+    def rotated_size(self) -> int:
+        return 2 * int(self.short.cos.shape[1])
+
+    @property
+    def max_positions(self) -> int:
+        return len((self.long or self.short).cos)
+
+    def uses_long_factors(self, context_length: int) -> bool:
+        return self.long is not None and context_length > len(self.short.cos)
+
+    def tables(self, context_length: int) -> tuple[Floats, Floats]:
+        table = self.long if self.long and self.uses_long_factors(context_length) else self.short
+        return table.widened(context_length, self.head_size)
+
+
+@dataclass(frozen=True)
 class Rope:
     settings: RopeSettings
-    head_size: PositiveInt
-    max_positions: PositiveInt
+    head_size: int
+    max_positions: int
 
     @property
     def rotated_size(self) -> int:
@@ -60,14 +96,11 @@ class Rope:
         return settings.rope_type == "longrope" and context_length > settings.original_max_position_embeddings
 
     def tables(self, context_length: int) -> tuple[Floats, Floats]:
-        """`cos` and `sin`, [context, head size], such that turned = x * cos + swap_halves(x) * sin."""
         size = self.rotated_size
         unscaled = self.settings.rope_theta ** -(np.arange(0, size, 2) / size)
         frequencies, gain = SCALINGS[self.settings.rope_type](self, unscaled, context_length)
         angles = np.outer(np.arange(context_length), frequencies)
-        cos, sin = np.cos(angles) * gain, np.sin(angles) * gain
-        still = np.ones((context_length, self.head_size - size))
-        return np.hstack([cos, cos, still]).astype(np.float32), np.hstack([-sin, sin, 0 * still]).astype(np.float32)
+        return RopeTable(np.cos(angles) * gain, np.sin(angles) * gain).widened(context_length, self.head_size)
 
     @property
     def stretch(self) -> float:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
-from inlay.llm.reference import FloatModel
 from inlay.llm.sequence import StaticModel, TokenSequence
 from inlay.results import Agreement
+
+
+class Reference(Protocol):
+    def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
+        """The logits [vocabulary] after every token of every sequence, in order."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ def cut_passages(tokens: Sequence[int], opening: Sequence[int], context_length: 
     return passages
 
 
-def score(model: StaticModel, reference: FloatModel, passages: Sequence[Passage], decoded_per_window: int) -> Scores:
+def score(model: StaticModel, reference: Reference, passages: Sequence[Passage], decoded_per_window: int) -> Scores:
     """Prefill and decode take turns, so that each reads rows of the cache that the other wrote."""
     expected = reference.logits([passage.tokens for passage in passages])
     graphs, rows = [], []

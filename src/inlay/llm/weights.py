@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Floats
+from inlay.graph.blocks import BlockMatrix, Matrix
 from inlay.llm.config import DecoderConfig
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -44,9 +45,23 @@ class Layer:
     matrices: dict[str, Floats]  # [outputs, inputs], by projection
     biases: dict[str, Floats]  # by projection
     norms: dict[str, Floats]  # "attention" and "mlp"; "q" and "k" where heads are normalized
+    blocks: dict[str, BlockMatrix] = field(default_factory=dict)  # those matrices that the source holds quantized
 
 
-class DecoderWeights:
+class DecoderWeights(Protocol):
+    @property
+    def config(self) -> DecoderConfig: ...
+
+    def embedding(self) -> Matrix: ...
+
+    def layer(self, index: int) -> Layer: ...
+
+    def final_norm(self) -> Floats: ...
+
+    def head(self) -> Matrix: ...
+
+
+class CheckpointWeights:
     """Holds a checkpoint to its config: a tensor too few, too many or of another shape is an error."""
 
     def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, where: str) -> None:

@@ -16,13 +16,13 @@ from inlay.files import read_json_object, refuse_lfs_pointer
 from inlay.graph.arrays import Floats
 
 INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 def shard_names(folder: Path) -> list[str]:
-    if (folder / _SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
-        return [_SINGLE_FILE]
+    if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
+        return [SINGLE_FILE]
     weight_map = read_json_object(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise InputError(f'{folder / INDEX} has no "weight_map".', "fetch the file again")
@@ -64,10 +64,10 @@ class SafetensorsCheckpoint:
 
 
 def _missing(shard: str, where: str) -> InputError:
-    if shard != _SINGLE_FILE:
+    if shard != SINGLE_FILE:
         return InputError(f"{where} lacks {shard}, a shard that {INDEX} names.", "fetch the missing file")
     return InputError(
-        f"{where} has neither {_SINGLE_FILE} nor {INDEX}.",
+        f"{where} has neither {SINGLE_FILE} nor {INDEX}.",
         "save the model as safetensors; Inlay does not open pickled (.bin, .pt) or GGUF weights",
     )
 

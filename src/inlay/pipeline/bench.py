@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from inlay import progress
 from inlay.backends.qnn.estimate import estimate_cost
 from inlay.bundle.folder import Bundle
+from inlay.errors import VendorError
 from inlay.results import BenchResult, Estimate
 from inlay.targets import Target, stand_in_for
 
@@ -15,12 +16,18 @@ from inlay.targets import Target, stand_in_for
 def bench(bundle: str | os.PathLike[str]) -> BenchResult:
     opened = Bundle.open(bundle)
     llm, target = opened.manifest.llm, opened.manifest.target
+    if opened.manifest.backend != "npu":
+        raise VendorError(
+            "there is no estimate for a GPU bundle: only Qualcomm's NPU compiler has a cost model.",
+            "time `inlay run --json` on the device",
+        )
     opened.check_files("portable")
     stand_in = stand_in_for(target)
     files = tuple(graph.portable for graph in llm.graphs)
     with progress.step("compile for an estimate", len(files)) as advance:
-        costs = [estimate_cost(opened.folder / file, stand_in or target, advance) for file in files]
-    prefill, decode = costs[: len(llm.parts)], costs[len(llm.parts) :]
+        costs = {file: estimate_cost(opened.folder / file, stand_in or target, advance) for file in files}
+    prefill = [costs[part.prefill.portable] for part in llm.parts]
+    decode = [costs[part.decode.portable] for part in llm.parts]
     return BenchResult(
         ran_on="not run",
         target=target.name,

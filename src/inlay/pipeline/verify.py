@@ -9,12 +9,11 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, Verification
 from inlay.errors import InputError
 from inlay.llm.corpus import first_tokens, read_plain_text
-from inlay.llm.reference import FloatModel
 from inlay.llm.scoring import cut_passages, score
 from inlay.llm.tokenizer import Tokenizer
 from inlay.load.llm import LlmSource, open_llm
 from inlay.results import VerifyResult
-from inlay.runtime.loading import WHAT_RUNS, On, choose_place, load_model
+from inlay.runtime.loading import On, choose_place, load_model, what_runs
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 262_144
@@ -39,7 +38,7 @@ def verify(
         raise InputError(f"cannot verify on {tokens!r} tokens.", f"choose a number from 1 to {MAX_TOKENS:,}")
     if max_kl is not None and not 0 <= max_kl < float("inf"):
         raise InputError(f"the KL limit is {max_kl}.", "give a number, 0 or more")
-    place = choose_place(on)
+    place = choose_place(opened, on)
     decoded = _DECODED_ON_EMULATOR if place == "emulator" else max(llm.prefill_length // 8, 1)
     wanted = tokens or (_EMULATOR_WINDOWS * (llm.prefill_length + decoded) if place == "emulator" else DEFAULT_TOKENS)
 
@@ -50,13 +49,13 @@ def verify(
     if not passages:
         raise InputError(f"{text} is too short to predict anything from.", "give a few pages of text")
     source = _open_reference(opened, reference)
-    float_model = FloatModel(source.weights(), llm.context_length)
+    original = source.reference(llm.context_length)
     loaded = load_model(opened, place)
-    scores = score(loaded.model, float_model, passages, decoded)
+    scores = score(loaded.model, original, passages, decoded)
 
     verification = Verification(
         ran_on=place,
-        ran=WHAT_RUNS[place],
+        ran=what_runs(opened, place),
         files=loaded.files,
         reference=Origin(name=source.source.name, revision=source.source.revision),
         text=text_name,
@@ -69,14 +68,14 @@ def verify(
     warnings = []
     if tokens and verification.tokens < tokens:
         warnings.append(f"The text gave {verification.tokens:,} of the {tokens:,} tokens asked for.")
-    if opened.manifest.calibration and opened.manifest.calibration.file == text_name:
+    if opened.manifest.calibration.file == text_name:
         warnings.append(f"The bundle was calibrated on a file named {text_name}; other text is a fairer test.")
     try:
         opened.record(verification)
     except InputError as error:
         warnings.append(f"The result is not recorded in the bundle: {error.cause}")
     return VerifyResult(
-        **verification.model_dump(exclude={"reference"}),
+        **verification.model_dump(exclude={"reference", "stale"}),
         reference=source.source.name,
         graphs=scores.by_graph,
         max_kl=max_kl,
@@ -91,6 +90,8 @@ def _open_reference(bundle: Bundle, reference: str | os.PathLike[str] | None) ->
     if reference is None and origin.revision is None and not Path(origin.name).is_dir():
         raise InputError(f"the bundle was built from {origin.name}, which is not there now.", next_step)
     source = open_llm(origin.name, origin.revision) if reference is None else open_llm(reference)
+    if source.config.rope.max_positions < llm.context_length:
+        raise InputError(f"{source.source.name} has fewer positions than the bundle's context.", next_step)
     if source.config.vocab_size != llm.vocab_size:
         raise InputError(
             f"{source.source.name} has {source.config.vocab_size:,} tokens in its vocabulary, "

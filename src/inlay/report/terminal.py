@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from inlay.results import BenchResult, BuildResult, VerifyResult
+from inlay.results import BenchResult, BuildResult, ExportResult, VerifyResult
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -42,21 +42,45 @@ def targets_table(specs: Iterable[Mapping[str, Any]]) -> str:
 
 
 def build_summary(result: BuildResult) -> str:
-    sizes, placement = result.bytes, result.placement
-    binaries = "1 context binary" if result.parts == 1 else f"{result.parts} context binaries"
+    sizes, chip = result.bytes, result.backend.upper()
     steps = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total")
+    placement, device = "not known until it is compiled", megabytes(sizes.device)
+    proved, next_step = "not compiled, and not run yet", command("inlay", "verify", result.output)
+    if result.placement:
+        placement = (
+            f"{result.placement.npu_nodes:,} operators on the {chip}, {result.placement.cpu_nodes} fell back to the CPU"
+        )
+        binaries = "1 context binary" if result.parts == 1 else f"{result.parts} context binaries"
+        device += (
+            f", with {binaries} of {megabytes(sizes.binaries)}; {megabytes(sizes.portable)} more are portable graphs"
+        )
+        proved = "compiled, and not run yet"
+    else:
+        next_step += f", then on the device: {command('inlay', 'compile', result.output)}"
+    sharing = "prefill and decode share one context" if result.prefill_length > 1 else "there is only one graph"
+    if sizes.saved_by_sharing:
+        sharing = f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"
     rows = [
-        ("built", f"{result.output}, from {result.model} for {result.target}"),
+        ("bundle", f"{result.output}, from {result.model} for the {chip} of {result.target}"),
         ("graphs", f"{result.precision}, context {result.context_length:,}, prefill {result.prefill_length}"),
-        ("placement", f"{placement.npu_nodes:,} operators on the NPU, {placement.cpu_nodes} fell back to the CPU"),
+        ("placement", placement),
         ("CPU stages", ", ".join(result.cpu_stages)),
-        ("device files", f"{megabytes(sizes.device)}, with {binaries} of {megabytes(sizes.binaries)}"),
-        ("sharing", f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"),
-        ("portable", f"{megabytes(sizes.portable)}, which a device does not need"),
+        ("device files", device),
+        ("sharing", sharing),
         ("time", f"{result.seconds['total']:.0f} s ({steps})"),
-        ("proved", "compiled, and the binary's metadata checked; not run yet"),
+        ("proved", proved),
         ("log", result.log),
-        ("next", command("inlay", "verify", result.output)),
+        ("next", next_step),
+    ]
+    return table(rows)
+
+
+def export_summary(result: ExportResult) -> str:
+    where = "on the CPU" if result.purpose == "cpu" else "on the device, with the QNN provider registered"
+    rows = [
+        ("exported", f"{result.output}, {megabytes(result.bytes)}"),
+        ("files", " ".join(result.files)),
+        ("next", f"load the folder with onnxruntime-genai {where}"),
     ]
     return table(rows)
 
@@ -65,7 +89,7 @@ def verify_summary(result: VerifyResult) -> str:
     change = result.perplexity / result.reference_perplexity - 1
     rows = [
         ("ran", result.ran),
-        ("reference", f"{result.reference}, in float32"),
+        ("reference", result.reference),
         ("text", f"{result.tokens:,} tokens of {result.text}"),
         ("KL", f"{result.kl:.4f}"),
         ("top-1", f"{result.top1:.1%} agree"),

@@ -15,13 +15,6 @@ from inlay.results import Place
 
 On = Literal["auto", "device", "emulator", "cpu"]
 
-WHAT_RUNS: dict[Place, str] = {
-    "device": "the shared context binaries, on this machine's NPU",
-    "emulator": "the portable graphs, each compiled apart, on Qualcomm's HTP emulator "
-    "(it cannot load the shared binary, which was not run)",
-    "cpu": "the portable quantized graphs, on the reference CPU (the compiled binary was not run)",
-}
-
 
 @dataclass(frozen=True)
 class Loaded:
@@ -29,33 +22,53 @@ class Loaded:
     files: tuple[str, ...]
 
 
-def choose_place(on: On) -> Place:
+def choose_place(bundle: Bundle, on: On) -> Place:
+    backend = bundle.manifest.backend
     if on not in get_args(On):
         raise InputError(f"there is no place {on!r} to run on.", f"choose one of {', '.join(get_args(On))}")
     if on == "auto":
-        return "device" if provider.has_npu() else "cpu"
-    if on == "device" and not provider.has_npu():
-        raise VendorError("this machine has no Qualcomm NPU.", "use --on cpu or --on emulator")
+        return "device" if provider.has_hardware(backend) else "cpu"
+    if on == "device" and not provider.has_hardware(backend):
+        raise VendorError(f"this machine has no Qualcomm {backend.upper()}.", "use --on cpu")
+    if on == "emulator" and backend == "gpu":
+        raise VendorError("Qualcomm has no emulator of its GPU.", "use --on cpu, or --on device on a Snapdragon")
     if on == "emulator" and not provider.has_emulator():
         raise VendorError("Qualcomm's emulator runs only on x86-64 Linux.", "use --on cpu or --on device")
     return on
 
 
+def what_runs(bundle: Bundle, place: Place) -> str:
+    manifest = bundle.manifest
+    if place == "device":
+        graphs = "context binaries" if manifest.compiled else "portable graphs"
+        return f"the {graphs}, on this machine's {manifest.backend.upper()}"
+    if place == "emulator":
+        return (
+            "the portable graphs, each compiled apart, on Qualcomm's HTP emulator "
+            "(it cannot load a shared binary, so the bundle's own was not run)"
+        )
+    return f"the portable graphs, on the reference CPU (nothing ran on the {manifest.backend.upper()})"
+
+
 def load_model(bundle: Bundle, place: Place) -> Loaded:
-    llm, target = bundle.manifest.llm, bundle.manifest.target
-    files = [graph.compiled if place == "device" else graph.portable for graph in llm.graphs]
+    manifest, llm = bundle.manifest, bundle.manifest.llm
+    files = [manifest.device_file(graph) if place == "device" else graph.portable for graph in llm.graphs]
     paths = [bundle.folder / name for name in files]
     with progress.step("check the bundle's files"):
-        bundle.check_files("host", "compiled" if place == "device" else "portable")
+        bundle.check_files(*(manifest.device_roles if place == "device" else ("host", "portable")))
     if place == "emulator":
-        sessions = execute.open_on_emulator(paths, target)
+        sessions = execute.open_on_emulator(paths, manifest.target)
+    elif place == "device":
+        with progress.step("load the graphs"):
+            sessions = execute.open_on_device(paths, manifest.backend, manifest.target)
     else:
         with progress.step("load the graphs"):
-            sessions = execute.open_on_device(paths, target) if place == "device" else list(map(open_on_cpu, paths))
+            sessions = [open_on_cpu(path) for path in paths]
+    opened = dict(zip((graph.portable for graph in llm.graphs), sessions, strict=True))
     model = StaticModel(
         prepare=open_on_cpu(bundle.folder / llm.prepare),
-        prefill=sessions[: len(llm.parts)],
-        decode=sessions[len(llm.parts) :],
+        prefill=[opened[part.prefill.portable] for part in llm.parts],
+        decode=[opened[part.decode.portable] for part in llm.parts],
         prefill_length=llm.prefill_length,
         layers=llm.layers,
         cache_shape=(1, llm.kv_heads, llm.context_length, llm.head_size),

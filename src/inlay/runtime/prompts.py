@@ -8,6 +8,7 @@ from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.llm.chat import Messages, checked_messages
 from inlay.llm.tokenizer import Tokenizer
+from inlay.runtime.loading import On, choose_place, what_runs
 
 Prompt = str | Messages
 
@@ -26,8 +27,9 @@ def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context_length: int) -> 
     return tokens
 
 
-def check_prompt(folder: str | os.PathLike[str], prompt: Prompt) -> None:
-    """Refuse a prompt at once, where opening the bundle's graphs first could take minutes."""
+def preview(folder: str | os.PathLike[str], prompt: Prompt, on: On) -> str:
+    """Say what would run, or refuse the prompt at once: opening the bundle's graphs first could take minutes."""
     bundle = Bundle.open(folder)
     bundle.check_files("host")
     encode_prompt(prompt, Tokenizer(bundle.folder), bundle.manifest.llm.context_length)
+    return what_runs(bundle, choose_place(bundle, on))

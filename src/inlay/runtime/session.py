@@ -16,11 +16,11 @@ from inlay.runtime.prompts import Prompt, encode_prompt
 
 
 class Session:
-    """An open bundle. `on="auto"` takes the NPU where there is one, and else the reference CPU."""
+    """An open bundle. `on="auto"` takes the bundle's hardware where the machine has it, and else the reference CPU."""
 
     def __init__(self, bundle: str | os.PathLike[str], *, on: On = "auto") -> None:
         opened = Bundle.open(bundle)
-        self._place = choose_place(on)
+        self._place = choose_place(opened, on)
         self._model: StaticModel | None = load_model(opened, self._place).model
         self._tokenizer = Tokenizer(opened.folder)
         self._end_tokens = frozenset(opened.manifest.llm.end_tokens)

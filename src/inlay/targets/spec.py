@@ -32,6 +32,7 @@ class Target(BaseModel):
     htp_arch: int = Field(strict=True, ge=68, le=999)
     vtcm_mb: int = Field(strict=True, ge=1, le=64)
     fp16: StrictBool
+    windows: StrictBool = False
 
     @classmethod
     def load(cls, name_or_file: str | os.PathLike[str]) -> Target:

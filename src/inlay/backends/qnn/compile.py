@@ -17,7 +17,7 @@ from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, Job
 from inlay.errors import VendorError, disk_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
-from inlay.results import Placement
+from inlay.results import Backend, Placement
 from inlay.targets import Target
 
 WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
@@ -27,20 +27,16 @@ _LEAST_FREE_BYTES = 2**20
 @dataclass(frozen=True)
 class Compiled:
     placement: Placement
-    info: BinaryInfo
-
-    @property
-    def bytes_saved_by_sharing(self) -> int:
-        shared = [graph.shared_weight_bytes for graph in self.info.graphs]
-        return sum(shared) - max(shared)
+    bytes_saved_by_sharing: int | None
 
 
-def compiler_options(target: Target) -> dict[str, str]:
-    return {**provider.htp_options(target), "htp_graph_finalization_optimization_mode": "3"}
+def compiler_options(backend: Backend, target: Target) -> dict[str, str]:
+    tuning = {"htp_graph_finalization_optimization_mode": "3"} if backend == "npu" else {}
+    return provider.provider_options(backend, target) | tuning
 
 
 def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = None) -> Compiled:
-    """Run the job, advancing once a graph, then hold the binary's own metadata to what was asked for."""
+    """Run the job, advancing once a graph, then hold an HTP binary's own metadata to what was asked for."""
     provider.plugin()
     npu_nodes = cpu_nodes = 0
     info = None
@@ -51,15 +47,18 @@ def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = N
                 cpu_nodes += event.graph.cpu_nodes
                 advance(1)
             info = event.binary or info
-    if info is None:
+    if not all((job.folder / name).is_file() for name in (job.binary, *job.graphs)):
         raise _failure(job, "ended without writing a binary")
+    if info is None:
+        return Compiled(Placement(npu_nodes, cpu_nodes), None)
     _check_metadata(job, info, target)
-    return Compiled(Placement(npu_nodes, cpu_nodes), info)
+    shared = [graph.shared_weight_bytes for graph in info.graphs]
+    return Compiled(Placement(npu_nodes, cpu_nodes), sum(shared) - max(shared))
 
 
 def compile_apart(graph: Path, folder: Path, target: Target, advance: Advance) -> Path:
     """Compile one graph into a binary of its own, and return its wrapper model."""
-    job = single_graph_job(graph, folder, compiler_options(target))
+    job = single_graph_job(graph, folder, compiler_options("npu", target))
     compile_job(job, target, advance)
     return folder / graph.name
 

@@ -26,7 +26,7 @@ class Cost:
 
 def estimate_cost(graph: Path, chip: Target, advance: Advance) -> Cost:
     """Cycles and time are None unless the compiler has a cost model for this very chip."""
-    options = {**compiler_options(chip), "profiling_level": "basic", "profiling_file_path": _PROFILE}
+    options = {**compiler_options("npu", chip), "profiling_level": "basic", "profiling_file_path": _PROFILE}
     with explain_os_errors(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
         folder = Path(scratch)
         log = folder / "verbose.log"

@@ -1,4 +1,4 @@
-"""Open graphs on a Hexagon NPU, or on Qualcomm's emulator of one."""
+"""Open graphs on a Snapdragon's NPU or GPU, or on Qualcomm's emulator of the NPU."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from inlay.backends.onnx_session import OnnxSession
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.compile import compile_apart
 from inlay.errors import explain_os_errors
+from inlay.results import Backend
 from inlay.targets import Target
 
 
-def open_on_device(wrappers: Sequence[Path], target: Target) -> list[OnnxSession]:
+def open_on_device(wrappers: Sequence[Path], backend: Backend, target: Target) -> list[OnnxSession]:
     """The first wrapper of a binary loads it, and the others find their graphs already there."""
-    options = provider.htp_options(target)
+    options = provider.provider_options(backend, target)
     return [OnnxSession(path, provider.qnn_session_options(options, provider.SHARE_CONTEXTS)) for path in wrappers]
 
 
 def open_on_emulator(graphs: Sequence[Path], target: Target) -> list[OnnxSession]:
     """The emulator crashes on a binary that holds two graphs, so each portable graph is compiled by itself."""
-    sessions = []
+    sessions, options = [], provider.provider_options("npu", target)
     with progress.step("compile for the emulator", len(graphs)) as advance, explain_os_errors(tempfile.gettempdir()):
         for graph in graphs:
             with tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True) as folder:
                 wrapper = compile_apart(graph, Path(folder), target, advance)
-                sessions.append(OnnxSession(wrapper, provider.qnn_session_options(provider.htp_options(target), {})))
+                sessions.append(OnnxSession(wrapper, provider.qnn_session_options(options, {})))
     return sessions

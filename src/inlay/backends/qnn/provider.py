@@ -15,10 +15,19 @@ import onnxruntime as ort
 
 from inlay.backends.onnx_session import session_options
 from inlay.errors import VendorError
+from inlay.results import Backend
 from inlay.targets import Target
 
 NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 SHARE_CONTEXTS = {"ep.share_ep_contexts": "1"}
+OPTION_NAMES = (
+    "backend_type",
+    "backend_path",
+    "soc_model",
+    "vtcm_mb",
+    "offload_graph_io_quantization",
+    "enable_dx12_shared_memory_allocator",
+)
 
 _PACKAGE = "onnxruntime_qnn"
 _registering = threading.Lock()
@@ -38,15 +47,26 @@ def tool_versions() -> dict[str, str]:
     return {"onnxruntime": ort.__version__, "onnxruntime-qnn": package.__version__, "qnn": package.qnn_version}
 
 
-def has_npu() -> bool:
-    return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(ort.OrtHardwareDeviceType.NPU))
+def has_hardware(backend: Backend) -> bool:
+    return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(backend.upper()))
 
 
 def has_emulator() -> bool:
     return sys.platform == "linux" and platform.machine() == "x86_64"
 
 
-def htp_options(target: Target) -> dict[str, str]:
+def require_compiler(backend: Backend) -> None:
+    plugin()
+    if backend == "gpu" and not has_hardware(backend):
+        raise VendorError(
+            "Qualcomm's GPU compiler needs an Adreno GPU, and this machine has none. The bundle is unchanged.",
+            "copy the bundle to the device, and run `inlay compile` there",
+        )
+
+
+def provider_options(backend: Backend, target: Target) -> dict[str, str]:
+    if backend == "gpu":
+        return {"backend_type": "gpu", **({"enable_dx12_shared_memory_allocator": "1"} if target.windows else {})}
     return {
         "backend_type": "htp",
         "soc_model": str(target.soc_model),
@@ -55,18 +75,22 @@ def htp_options(target: Target) -> dict[str, str]:
     }
 
 
-def qnn_session_options(provider_options: Mapping[str, str], settings: Mapping[str, str]) -> ort.SessionOptions:
+def is_htp(options: Mapping[str, str]) -> bool:
+    return options["backend_type"] == "htp"
+
+
+def qnn_session_options(options: Mapping[str, str], settings: Mapping[str, str]) -> ort.SessionOptions:
     """Options for a session that runs wholly on QNN, or fails."""
-    options = session_options({**NO_CPU_FALLBACK, **settings})
-    # With no NPU, the provider offers itself for the CPU, where it compiles and emulates.
-    devices = _devices(ort.OrtHardwareDeviceType.NPU) or _devices(ort.OrtHardwareDeviceType.CPU)
+    session = session_options({**NO_CPU_FALLBACK, **settings})
+    # With no such hardware, the provider offers itself for the CPU, where it compiles and emulates the HTP.
+    devices = _devices("NPU" if is_htp(options) else "GPU") or _devices("CPU")
     if not devices:
         raise VendorError("the QNN provider finds nothing to run on in this machine.", "reinstall onnxruntime-qnn")
-    options.add_provider_for_devices(devices[:1], dict(provider_options))
-    return options
+    session.add_provider_for_devices(devices[:1], dict(options))
+    return session
 
 
-def _devices(kind: Any) -> list[Any]:
+def _devices(kind: str) -> list[Any]:
     package = plugin()
     with _registering:
         if not any(device.ep_name == package.EP_NAME for device in ort.get_ep_devices()):
@@ -78,5 +102,7 @@ def _devices(kind: Any) -> list[Any]:
                     "reinstall onnxruntime-qnn (on Linux it needs glibc 2.35 or later), or run with --on cpu",
                 ) from None
     return [
-        device for device in ort.get_ep_devices() if device.ep_name == package.EP_NAME and device.device.type == kind
+        device
+        for device in ort.get_ep_devices()
+        if device.ep_name == package.EP_NAME and device.device.type.name == kind
     ]

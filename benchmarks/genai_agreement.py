@@ -1,0 +1,62 @@
+"""Check that stock onnxruntime-genai, on a bundle's CPU export, gives Inlay's own greedy tokens.
+
+python benchmarks/genai_agreement.py BUNDLE...
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import inlay
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from genai_chat import Chat
+
+MAX_TOKENS = 32
+TURNS = ("What is the capital of France?", "Which river runs through it?", "Name one museum there.")
+FILLER = "the quick brown fox ran past the old mill and down to the river where it stopped to drink"
+
+
+def command(*arguments: object) -> dict:
+    words = [sys.executable, "-m", "inlay", *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=True).stdout)
+
+
+def prompt_of_length(session: inlay.Session, tokens: int) -> str:
+    """A request that is exactly this long once it is in the chat template."""
+    words = ["Repeat this:", *FILLER.split() * tokens]
+    prompts = (" ".join(words[:count]) for count in range(1, len(words)))
+    return next(prompt for prompt in prompts if len(session.generate(prompt).prompt_tokens) == tokens)
+
+
+def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Each case's name, Inlay's tokens and genai's."""
+    with tempfile.TemporaryDirectory() as scratch, inlay.Session(bundle, on="cpu") as session:
+        command("export", bundle, "-o", Path(scratch) / "cpu", "--for", "cpu")
+        chat = Chat(Path(scratch) / "cpu")
+        for length in (chat.window * 3 // 4, chat.window, chat.window * 3 + 5):
+            prompt = prompt_of_length(session, length)
+            ours = command("run", bundle, "--prompt", prompt, "--max-tokens", MAX_TOKENS, "--on", "cpu")["tokens"]
+            chat.restart()
+            yield f"a prompt of {length} tokens", ours, chat.ask([{"role": "user", "content": prompt}], MAX_TOKENS)
+        chat.restart()
+        history, generator = [], chat.generator
+        for number, question in enumerate(TURNS, start=1):
+            history.append({"role": "user", "content": question})
+            answer = session.generate(history, max_tokens=MAX_TOKENS)
+            text, theirs = "".join(answer), chat.ask(history, MAX_TOKENS)
+            cache = "cache kept" if chat.generator is generator else "cache rebuilt"
+            yield f"chat turn {number} ({cache})", answer.tokens, theirs
+            history.append({"role": "assistant", "content": text})
+
+
+if __name__ == "__main__":
+    agreed = True
+    for folder in sys.argv[1:]:
+        for name, ours, theirs in comparisons(Path(folder)):
+            print(f"{folder}: {name}: {len(ours)} tokens, {'equal' if ours == theirs else f'DIFFER {ours} {theirs}'}")
+            agreed &= ours == theirs
+    sys.exit(0 if agreed else 1)

@@ -1,0 +1,52 @@
+"""A matrix quantized in blocks along its rows, as MatMulNBits and GatherBlockQuantized hold one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from inlay.graph.arrays import Array, Floats
+
+
+@dataclass(frozen=True)
+class BlockMatrix:
+    """real = scale * (code - zero point). Codes are unpacked, one a byte."""
+
+    codes: Array  # [rows, blocks, block size]; the last block may be padded
+    scales: Floats  # [rows, blocks]
+    zero_points: Array  # [rows, blocks]
+    bits: int
+    columns: int
+
+    @property
+    def block_size(self) -> int:
+        return int(self.codes.shape[2])
+
+    def take_rows(self, rows: slice) -> BlockMatrix:
+        return BlockMatrix(self.codes[rows], self.scales[rows], self.zero_points[rows], self.bits, self.columns)
+
+    def dequantize(self) -> Floats:
+        real = self.codes.astype(np.float32)
+        real -= self.zero_points[..., None]
+        real *= self.scales[..., None]
+        return real.reshape(len(real), -1)[:, : self.columns]
+
+    def packed_nibbles(self) -> Array:
+        """[rows, blocks, block size / 2], the earlier code in the low half of each byte."""
+        packed: Array = self.codes[..., 0::2] | (self.codes[..., 1::2] << 4)
+        return packed
+
+
+Matrix = Floats | BlockMatrix
+
+
+def as_floats(matrix: Matrix) -> Floats:
+    return matrix.dequantize() if isinstance(matrix, BlockMatrix) else matrix
+
+
+def unpack(packed: Array, bits: int) -> Array:
+    """Spread the last axis of a uint8 array into codes of `bits` bits, lowest first."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    codes: Array = (packed[..., None] >> shifts) & np.uint8(2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], -1)

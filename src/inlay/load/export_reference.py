@@ -1,0 +1,74 @@
+"""Run an export itself, as the original that a bundle made from it is held to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from inlay import progress
+from inlay.errors import InputError
+from inlay.graph.arrays import Array, Floats
+from inlay.llm.config import DecoderConfig
+from inlay.load.export_graph import recognize
+from inlay.load.onnx_file import read_model
+
+
+class ExportReference:
+    def __init__(self, path: Path, logits: str, config: DecoderConfig, context_length: int) -> None:
+        self._path, self._logits, self._config = path, logits, config
+        self._context_length = context_length
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
+        with progress.step("load the export"):
+            model = self._scorable_model()
+            options = ort.SessionOptions()
+            options.log_severity_level = 4
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            folder = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(folder, str(self._path.parent.absolute()))
+            try:
+                serialized = ir.to_proto(model).SerializeToString()
+                session = ort.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
+            except Exception as error:  # ONNX Runtime's errors have no common base.
+                raise self._failure(error) from None
+        return (row for tokens in sequences for row in self._run(session, model.graph, tokens))
+
+    def _scorable_model(self) -> ir.Model:
+        """In memory only: logits for every token, a plain cache, and products that do not round their inputs."""
+        model = read_model(self._path)
+        output = next(value for value in model.graph.outputs if value.name == self._logits)
+        found = recognize(output)
+        found.head.matrix.node.replace_input_with(0, found.head_input)
+        for node in model.graph:
+            node.attributes.pop("accuracy_level", None)
+            node.attributes.pop("sliding_window_cache", None)
+        for value in (*found.head.matrix.node.outputs, output):
+            value.shape = None
+        return model
+
+    def _run(self, session: ort.InferenceSession, graph: ir.Graph, tokens: Sequence[int]) -> Floats:
+        feeds = {str(value.name): self._feed(value, tokens) for value in graph.inputs if not value.is_initializer()}
+        try:
+            return np.asarray(session.run([self._logits], feeds)[0][0], np.float32)
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def _feed(self, value: ir.Value, tokens: Sequence[int]) -> Array:
+        dtype, name = (value.dtype or ir.DataType.FLOAT).numpy(), str(value.name)
+        if value.shape is not None and len(value.shape) == 4:
+            return np.zeros((1, self._config.kv_heads, 0, self._config.head_size), dtype)
+        if "mask" in name:
+            # The mask's length chooses between LongRoPE's tables, and the bundle chose by its context.
+            long = self._config.rope.uses_long_factors(self._context_length)
+            return (np.arange(self._context_length if long else len(tokens)) < len(tokens))[None].astype(dtype)
+        return np.array([range(len(tokens)) if "position" in name else tokens], dtype)
+
+    def _failure(self, error: Exception) -> InputError:
+        return InputError(
+            f"ONNX Runtime cannot run {self._path} on the CPU: {str(error).strip()[:300]}",
+            "name the safetensors model, or an export for the CPU, with --reference",
+        )

@@ -1,0 +1,83 @@
+"""Open an ONNX file whose weights may lie in external data, without reading them yet."""
+
+from __future__ import annotations
+
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.errors import InputError, explain_os_errors
+from inlay.files import refuse_lfs_pointer
+from inlay.graph.arrays import Array
+
+_EXPORT_AGAIN = "copy the folder again, or export the model again"
+
+
+def inside(folder: Path, name: object, named_by: Path) -> Path:
+    """The file that `named_by` calls `name`, which must not lead out of `folder`, by its spelling or by a link."""
+    spelled = PureWindowsPath(str(name))  # reads both kinds of slash, and drives
+    if (
+        isinstance(name, str)
+        and "\0" not in name
+        and spelled.parts
+        and not spelled.anchor
+        and ".." not in spelled.parts
+    ):
+        path = folder.joinpath(*spelled.parts)
+        # A hub cache links every file of a model into one folder of blobs.
+        if any(path.resolve().is_relative_to(home) for home in (folder.resolve(), named_by.resolve().parent)):
+            return path
+    raise InputError(
+        f"{named_by} names the file {name!r}, which is outside the model's folder.",
+        "keep a model's files in its own folder, and name them by relative paths",
+    )
+
+
+def read_model(path: Path) -> ir.Model:
+    with explain_os_errors(path), path.open("rb") as file:
+        refuse_lfs_pointer(path, file.read(64))
+    try:
+        return ir.load(path, format="protobuf")
+    except Exception as error:  # Protobuf's errors and the IR's have no common base.
+        raise InputError(f"{path} is truncated, or is not an ONNX model ({error}).", _EXPORT_AGAIN) from None
+
+
+def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
+    attached = [a.value for node in nodes for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR]
+    initializers = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    return [tensor for tensor in (*initializers, *attached) if isinstance(tensor, ir.ExternalTensor)]
+
+
+def data_files(model: ir.Model, path: Path) -> dict[Path, int]:
+    """Each external data file, and the size that it must have at least."""
+    ends: dict[str, int] = {}
+    for tensor in external_tensors(model):
+        start, location = tensor.offset or 0, str(tensor.location)
+        if start < 0 or tensor.length not in (None, tensor.nbytes):
+            raise InputError(f'tensor "{tensor.name}" of {path} has an impossible offset or length.', _EXPORT_AGAIN)
+        ends[location] = max(ends.get(location, 0), start + tensor.nbytes)
+    return {inside(path.parent, location, path): end for location, end in ends.items()}
+
+
+def check_data_files(model: ir.Model, path: Path) -> None:
+    for data, needed in data_files(model, path).items():
+        if not data.is_file():
+            raise InputError(f"{data} is missing; it holds the weights of {path.name}.", _EXPORT_AGAIN)
+        if (size := data.stat().st_size) < needed:
+            raise InputError(
+                f"{data} is short: it has {size:,} bytes, and {path.name} needs {needed:,}.", _EXPORT_AGAIN
+            )
+
+
+def read_tensor(tensor: ir.TensorProtocol) -> Array:
+    """A copy. Mapped pages would count against memory until the model is closed."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return np.array(tensor.numpy())
+    path = Path(tensor.base_dir).joinpath(*PureWindowsPath(tensor.location).parts)
+    with explain_os_errors(path):
+        raw = np.fromfile(path, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
+    if tensor.dtype.bitwidth < 8:
+        return np.asarray(ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape).numpy())
+    return raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())

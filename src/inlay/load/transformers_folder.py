@@ -1,0 +1,51 @@
+"""Open a model in the `transformers` format. What is quick to check comes before what is slow to download."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from inlay.errors import InputError
+from inlay.files import read_json_object
+from inlay.llm.config import DecoderConfig, parse_config
+from inlay.llm.reference import FloatModel
+from inlay.llm.tokenizer import Tokenizer
+from inlay.llm.weights import CheckpointWeights
+from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
+from inlay.load.source import Source
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class TransformersFolder:
+    source: Source
+    config: DecoderConfig
+    tokenizer: Tokenizer
+    end_tokens: tuple[int, ...]
+    genai_config: Mapping[str, Any] = field(default_factory=dict)
+    is_quantized: bool = False
+
+    def weights(self) -> CheckpointWeights:
+        source = self.source
+        source.fetch(shard_names(source.folder))
+        return CheckpointWeights(self.config, SafetensorsCheckpoint(source.folder, source.name), source.name)
+
+    def reference(self, context_length: int) -> FloatModel:
+        return FloatModel(self.weights(), context_length)
+
+
+def open_transformers_folder(source: Source) -> TransformersFolder:
+    raw = read_json_object(source.folder / CONFIG)
+    config, tokenizer = parse_config(raw, source.name), Tokenizer(source.folder)
+    generation_path = source.folder / GENERATION_CONFIG
+    generation = read_json_object(generation_path) if generation_path.is_file() else {}
+    # Chat models often name their end-of-turn token in only one of the three.
+    given = (generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token)
+    named = [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+    if not all(type(token) is int for token in named):
+        raise InputError(f'"eos_token_id" of {source.name} is not a token id or a list of them.', "correct it")
+    ends = tuple(dict.fromkeys(token for token in named if 0 <= token < config.vocab_size))
+    return TransformersFolder(source, config, tokenizer, ends)

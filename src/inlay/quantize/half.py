@@ -1,0 +1,119 @@
+"""The form that Qualcomm's GPU takes: fp16 activations, and weights in fp16 or in 4-bit blocks."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Floats
+from inlay.graph.blocks import BlockMatrix
+from inlay.graph.builder import CONTRIB_DOMAIN, constant_value, unbound_weights
+from inlay.graph.store import WeightStore
+
+BITS = 4
+BLOCK_SIZE = 32
+LARGEST = float(np.finfo(np.float16).max)
+_ZERO_POINT = 8
+_HALF = ir.DataType.FLOAT16
+# What a block's largest weight may become, in steps. Beyond 8 it is clipped, which makes every step finer.
+_PEAK_STEPS = (7.0, 7.5, 8.0, 8.5, 9.0)
+_WEIGHTS_AT_ONCE = 2**16
+
+
+def why_not_for_gpu(matrix: BlockMatrix) -> str | None:
+    """The GPU back end takes one form of MatMulNBits."""
+    if matrix.bits != BITS:
+        return f"{matrix.bits}-bit weights"
+    if matrix.block_size != BLOCK_SIZE:
+        return f"blocks of {matrix.block_size}"
+    if (matrix.zero_points != _ZERO_POINT).any():
+        return "asymmetric zero points"
+    if matrix.columns % BLOCK_SIZE:
+        return f"{matrix.columns} inputs, which do not fill whole blocks"
+    return None
+
+
+def round_in_blocks(matrix: Floats) -> BlockMatrix:
+    """Round each block to the nearest codes, at the best of a few scales. The columns must fill whole blocks."""
+    blocks = matrix.reshape(-1, BLOCK_SIZE)
+    codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float16)
+    for start in range(0, len(blocks), _WEIGHTS_AT_ONCE // BLOCK_SIZE):  # in pieces that stay in the CPU's cache
+        piece = slice(start, start + _WEIGHTS_AT_ONCE // BLOCK_SIZE)
+        scales[piece] = _best_scales(blocks[piece])
+        codes[piece] = _steps(blocks[piece], scales[piece].astype(np.float32)) + _ZERO_POINT
+    shape = (len(matrix), matrix.shape[1] // BLOCK_SIZE)
+    zero_points = np.full(shape, _ZERO_POINT, np.uint8)
+    return BlockMatrix(codes.reshape(*shape, BLOCK_SIZE), scales.reshape(shape), zero_points, BITS, matrix.shape[1])
+
+
+def _best_scales(blocks: Floats) -> Floats:
+    # Codes run from -8 to 7, so the scale's sign puts the largest weight on the longer side.
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1)[:, 0]
+    candidates = np.stack([(-peaks / steps).astype(np.float16) for steps in _PEAK_STEPS]).astype(np.float32)
+    errors = [np.square(_steps(blocks, scales) * scales[:, None] - blocks).sum(axis=1) for scales in candidates]
+    return np.choose(np.argmin(errors, axis=0), candidates).astype(np.float32)
+
+
+def _steps(blocks: Floats, scales: Floats) -> Floats:
+    steps: Floats = np.rint(blocks / np.where(scales == 0, np.float32(1), scales)[:, None])
+    return steps.clip(-_ZERO_POINT, _ZERO_POINT - 1)
+
+
+def store_half(store: WeightStore, name: str, weight: Floats | BlockMatrix) -> None:
+    floats = weight.scales if isinstance(weight, BlockMatrix) else weight
+    if (peak := float(np.abs(floats).max())) > LARGEST:
+        raise beyond_half(name, peak)
+    if isinstance(weight, BlockMatrix):
+        store.add(name, weight.packed_nibbles())
+        name = f"{name}/scale"
+    store.add(name, floats.astype(np.float16))
+
+
+def beyond_half(name: str, peak: float) -> InputError:
+    return InputError(
+        f'tensor "{name}" reaches {peak:,.0f}, and the GPU\'s fp16 ends at {LARGEST:,.0f}.',
+        "build for the NPU, whose ranges follow the model's",
+    )
+
+
+def convert_to_half(model: ir.Model, store: WeightStore) -> None:
+    """Make a float graph fp16, and bind each weight to what `store_half` stored for it."""
+    graph = model.graph
+    for value in (*graph.inputs, *graph.outputs):
+        value.dtype = _HALF
+    for weight in unbound_weights(graph):
+        stored = store[str(weight.name)]
+        weight.const_value, weight.dtype, weight.shape = stored, stored.dtype, stored.shape
+        if stored.dtype == ir.DataType.UINT8:
+            _multiply_in_blocks(graph, weight, store)
+    for node in list(graph):
+        if node.op_type == "Identity":  # marks a change of encoding, and fp16 has none
+            _replace(graph, node, [], node.inputs[0])
+
+
+def cast_outputs_to_half(model: ir.Model) -> None:
+    graph = model.graph
+    for index, value in enumerate(list(graph.outputs)):
+        if value.dtype == ir.DataType.FLOAT:
+            name, value.name = value.name, f"{value.name}/exact"
+            half = ir.val(name, _HALF, value.shape)
+            graph.append(ir.node("Cast", [value], {"to": _HALF}, outputs=[half], name=f"{name}/to_half"))
+            graph.outputs[index] = half
+
+
+def _multiply_in_blocks(graph: ir.Graph, weight: ir.Value, store: WeightStore) -> None:
+    rows, blocks, _ = store[str(weight.name)].shape.numpy()
+    scales = constant_value(graph, f"{weight.name}/scale", store[f"{weight.name}/scale"])
+    attributes = {"K": blocks * BLOCK_SIZE, "N": rows, "bits": BITS, "block_size": BLOCK_SIZE}
+    graph.opset_imports[CONTRIB_DOMAIN] = 1
+    for matmul in weight.consumers():
+        inputs = [matmul.inputs[0], weight, scales]
+        node = ir.node("MatMulNBits", inputs, attributes, domain=CONTRIB_DOMAIN, name=f"{matmul.name}NBits")
+        _replace(graph, matmul, [node], node.outputs[0])
+
+
+def _replace(graph: ir.Graph, old: ir.Node, new: list[ir.Node], output: ir.Value | None) -> None:
+    """`output` takes over the old node's readers, and its output's name and type."""
+    assert output is not None
+    ir.convenience.replace_nodes_and_values(graph, old, [old], new, old.outputs, [output])
