@@ -42,6 +42,8 @@ class Chat:
             new = tokens
         if not self.fits(new):
             raise ValueError("the conversation does not fit the context")
+        if self.window == 1 and len(tokens) == 1:
+            raise ValueError("at a prefill length of 1, genai crashes on a first prompt of one token")
         self.generator.append_tokens(new)
         self.cached = list(tokens)
         answer: list[int] = []

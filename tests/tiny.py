@@ -10,7 +10,8 @@ from inlay.llm.families import FAMILIES
 
 BOS, EOS = 256, 257
 TEMPLATE = (
-    "{% for message in messages %}<s>{{ message['role'][0] }}:{{ message['content'] }}</s>{% endfor %}"
+    "{% for message in messages %}<s>{{ 'u' if message['role'] == 'user' else 'a' }}:"
+    "{{ message['content'] }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 SIZES = {

@@ -16,10 +16,12 @@ from inlay.load.onnx_file import read_tensor
 
 _NORM = "SimplifiedLayerNormalization"
 _SKIP_NORM = "SkipSimplifiedLayerNormalization"
-_ANY = object()
+_FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Each attribute that a node may have: its type, or the one value that we implement.
+_BLOCK_ATTRIBUTES = {"bits": int, "block_size": int}
 _GQA_ATTRIBUTES = {
-    **dict.fromkeys(("num_heads", "kv_num_heads", "scale", "local_window_size", "do_rotary"), _ANY),
-    **dict.fromkeys(("qk_norm_epsilon", "sliding_window_cache"), _ANY),
+    **dict.fromkeys(("num_heads", "kv_num_heads", "local_window_size", "do_rotary", "sliding_window_cache"), int),
+    **dict.fromkeys(("scale", "qk_norm_epsilon"), float),
     "softcap": 0,
     "rotary_interleaved": 0,
 }
@@ -85,8 +87,9 @@ def _input(node: ir.Node, index: int) -> ir.Value:
 def _uncast(value: ir.Value) -> ir.Value:
     """Exports for some providers change between float types around norms and logits."""
     node = value.producer()
-    to = node.attributes.get_int("to") if node and node.op_type == "Cast" else None
-    return _input(node, 0) if node and to and ir.DataType(to).is_floating_point() else value
+    if node is None or node.op_type != "Cast" or _attributes(node, {"to": int}).get("to") not in _FLOAT_TYPES:
+        return value
+    return _input(node, 0)
 
 
 def _made_by(value: ir.Value, *op_types: str) -> ir.Node:
@@ -104,7 +107,7 @@ def _is(value: ir.Value, op_type: str) -> bool:
 def _attributes(node: ir.Node, allowed: Mapping[str, object]) -> dict[str, Any]:
     values = {name: attribute.value for name, attribute in node.attributes.items()}
     for name, value in values.items():
-        if name not in allowed or allowed[name] not in (_ANY, value):
+        if name not in allowed or allowed[name] not in (type(value), value):
             raise unexpected(node, f'sets "{name}" to {value!r}, which Inlay does not implement')
     return values
 
@@ -129,12 +132,12 @@ def _norm(value: ir.Value, epsilons: set[float]) -> tuple[ir.Node, ir.TensorProt
         return _stream(_input(node, 0)), _plain_norm_scale(node, epsilons)
     if _uncast(value).index() != 0 or optional_input(node, 3) is not None:
         raise unexpected(node, "has a bias, or is read at the wrong output")
-    epsilons.add(_attributes(node, {"epsilon": _ANY}).get("epsilon", 1e-12))
+    epsilons.add(_attributes(node, {"epsilon": float}).get("epsilon", 1e-12))
     return node, constant_input(node, 2)
 
 
 def _plain_norm_scale(node: ir.Node, epsilons: set[float]) -> ir.TensorProtocol:
-    epsilons.add(_attributes(node, {"epsilon": _ANY, "axis": -1, "stash_type": _ANY}).get("epsilon", 1e-5))
+    epsilons.add(_attributes(node, {"epsilon": float, "axis": -1, "stash_type": int}).get("epsilon", 1e-5))
     return constant_input(node, 1)
 
 
@@ -143,7 +146,7 @@ def _projection(value: ir.Value) -> tuple[Projection, ir.Value]:
     if _is(value, "Split"):
         split, piece = _made_by(value, "Split"), _uncast(value).index() or 0
         whole, read = _whole_projection(_input(split, 0))
-        if split.attributes.get_int("axis") not in (-1, 2):
+        if _attributes(split, {"axis": int, "num_outputs": int}).get("axis") not in (-1, 2):
             raise unexpected(split, "does not cut the last axis")
         sizes = [len(whole.rows) // len(split.outputs)] * len(split.outputs)
         if optional_input(split, 1) is not None:
@@ -165,8 +168,9 @@ def _whole_projection(value: ir.Value) -> tuple[Projection, ir.Value]:
         columns, rows = _matrix_shape(node, data)
         matrix = StoredMatrix(node, data, rows, columns, transposed=True)
     else:
-        allowed = {**dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), _ANY), "weight_prepacked": 0}
-        given = _attributes(node, allowed)
+        given = _attributes(
+            node, {**_BLOCK_ATTRIBUTES, "K": int, "N": int, "accuracy_level": int, "weight_prepacked": 0}
+        )
         if optional_input(node, 4) is not None:
             raise unexpected(node, "reorders its blocks (g_idx)")
         if optional_input(node, 5) is not None:
@@ -241,7 +245,7 @@ def _attention(output: ir.Value, layer: ExportLayer, found: ExportGraph) -> ir.V
             value = _input(node, index)
             if name != "v" and not given.get("do_rotary"):
                 rotary = _made_by(value, "RotaryEmbedding")
-                _attributes(rotary, {"interleaved": 0, "num_heads": _ANY, "rotary_embedding_dim": _ANY})
+                _attributes(rotary, {"interleaved": 0, "num_heads": int, "rotary_embedding_dim": int})
                 tables.add((_input(rotary, 2), _input(rotary, 3)))
                 value = _input(rotary, 0)
             if name != "v" and _is(value, "Reshape"):
@@ -274,6 +278,6 @@ def _embedding(node: ir.Node) -> StoredMatrix:
         transposed = _is(table, tie)
         rows, columns = _matrix_shape(node, data)[:: -1 if transposed else 1]
         return StoredMatrix(node, data, rows, columns, transposed)
-    given = _attributes(node, {"bits": _ANY, "block_size": _ANY, "gather_axis": 0, "quantize_axis": 1})
+    given = _attributes(node, {**_BLOCK_ATTRIBUTES, "gather_axis": 0, "quantize_axis": 1})
     rows = max(data.shape.numpy()[0], 1) if len(data.shape) else 1
     return _in_blocks(node, data, rows, data.nbytes * 8 // max(given.get("bits", 4), 1) // rows)

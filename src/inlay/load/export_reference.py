@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import onnxruntime as ort
 from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
+from inlay.graph.builder import constant_value
 from inlay.llm.config import DecoderConfig
 from inlay.load.export_graph import recognize
-from inlay.load.onnx_file import read_model
+from inlay.load.onnx_file import data_files, inside, read_model
 
 
 class ExportReference:
@@ -28,8 +30,8 @@ class ExportReference:
             options = ort.SessionOptions()
             options.log_severity_level = 4
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-            folder = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(folder, str(self._path.parent.absolute()))
+            data_folder = _point_past_links(model, self._path)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(data_folder))
             try:
                 serialized = ir.to_proto(model).SerializeToString()
                 session = ort.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
@@ -46,6 +48,9 @@ class ExportReference:
         for node in model.graph:
             node.attributes.pop("accuracy_level", None)
             node.attributes.pop("sliding_window_cache", None)
+            if node.op_type == "If":  # LongRoPE's table follows the bundle's context, not the text's length.
+                is_long = self._config.rope.uses_long_factors(self._context_length)
+                node.replace_input_with(0, constant_value(model.graph, "uses_long_factors", is_long))
         for value in (*found.head.matrix.node.outputs, output):
             value.shape = None
         return model
@@ -62,9 +67,7 @@ class ExportReference:
         if value.shape is not None and len(value.shape) == 4:
             return np.zeros((1, self._config.kv_heads, 0, self._config.head_size), dtype)
         if "mask" in name:
-            # The mask's length chooses between LongRoPE's tables, and the bundle chose by its context.
-            long = self._config.rope.uses_long_factors(self._context_length)
-            return (np.arange(self._context_length if long else len(tokens)) < len(tokens))[None].astype(dtype)
+            return np.ones((1, len(tokens)), dtype)
         return np.array([range(len(tokens)) if "position" in name else tokens], dtype)
 
     def _failure(self, error: Exception) -> InputError:
@@ -72,3 +75,15 @@ class ExportReference:
             f"ONNX Runtime cannot run {self._path} on the CPU: {str(error).strip()[:300]}",
             "name the safetensors model, or an export for the CPU, with --reference",
         )
+
+
+def _point_past_links(model: ir.Model, path: Path) -> Path:
+    """Name each data file from the folder where it really is: ONNX Runtime will not follow a hub cache's links."""
+    folder = Path(os.path.commonpath([data.resolve().parent for data in data_files(model, path)] or [path.parent]))
+    for value in model.graph.initializers.values():
+        if isinstance(old := value.const_value, ir.ExternalTensor):
+            location = inside(path.parent, str(old.location), path).resolve().relative_to(folder)
+            value.const_value = ir.ExternalTensor(
+                location, old.offset, old.length, old.dtype, shape=old.shape, name=str(value.name)
+            )
+    return folder

@@ -16,9 +16,6 @@ BLOCK_SIZE = 32
 LARGEST = float(np.finfo(np.float16).max)
 _ZERO_POINT = 8
 _HALF = ir.DataType.FLOAT16
-# What a block's largest weight may become, in steps. Beyond 8 it is clipped, which makes every step finer.
-_PEAK_STEPS = (7.0, 7.5, 8.0, 8.5, 9.0)
-_WEIGHTS_AT_ONCE = 2**16
 
 
 def why_not_for_gpu(matrix: BlockMatrix) -> str | None:
@@ -35,29 +32,14 @@ def why_not_for_gpu(matrix: BlockMatrix) -> str | None:
 
 
 def round_in_blocks(matrix: Floats) -> BlockMatrix:
-    """Round each block to the nearest codes, at the best of a few scales. The columns must fill whole blocks."""
-    blocks = matrix.reshape(-1, BLOCK_SIZE)
-    codes, scales = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), np.float16)
-    for start in range(0, len(blocks), _WEIGHTS_AT_ONCE // BLOCK_SIZE):  # in pieces that stay in the CPU's cache
-        piece = slice(start, start + _WEIGHTS_AT_ONCE // BLOCK_SIZE)
-        scales[piece] = _best_scales(blocks[piece])
-        codes[piece] = _steps(blocks[piece], scales[piece].astype(np.float32)) + _ZERO_POINT
-    shape = (len(matrix), matrix.shape[1] // BLOCK_SIZE)
-    zero_points = np.full(shape, _ZERO_POINT, np.uint8)
-    return BlockMatrix(codes.reshape(*shape, BLOCK_SIZE), scales.reshape(shape), zero_points, BITS, matrix.shape[1])
-
-
-def _best_scales(blocks: Floats) -> Floats:
-    # Codes run from -8 to 7, so the scale's sign puts the largest weight on the longer side.
-    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1)[:, 0]
-    candidates = np.stack([(-peaks / steps).astype(np.float16) for steps in _PEAK_STEPS]).astype(np.float32)
-    errors = [np.square(_steps(blocks, scales) * scales[:, None] - blocks).sum(axis=1) for scales in candidates]
-    return np.choose(np.argmin(errors, axis=0), candidates).astype(np.float32)
-
-
-def _steps(blocks: Floats, scales: Floats) -> Floats:
-    steps: Floats = np.rint(blocks / np.where(scales == 0, np.float32(1), scales)[:, None])
-    return steps.clip(-_ZERO_POINT, _ZERO_POINT - 1)
+    """Round to the nearest codes. The columns must fill whole blocks."""
+    blocks = matrix.reshape(len(matrix), -1, BLOCK_SIZE)
+    # Steps run from -8 to 7, so the scale takes the sign that puts the block's largest weight on the longer side.
+    low, high = blocks.min(axis=2), blocks.max(axis=2)
+    scales = (np.where(high > -low, high, low) / -_ZERO_POINT).astype(np.float16).astype(np.float32)
+    steps = blocks / np.where(scales == 0, np.float32(1), scales)[..., None]
+    codes = (np.rint(steps, out=steps).clip(-_ZERO_POINT, _ZERO_POINT - 1, out=steps) + _ZERO_POINT).astype(np.uint8)
+    return BlockMatrix(codes, scales, np.full(scales.shape, _ZERO_POINT, np.uint8), BITS, matrix.shape[1])
 
 
 def store_half(store: WeightStore, name: str, weight: Floats | BlockMatrix) -> None:
