@@ -26,7 +26,9 @@ def build(model, output, **options):
 
 
 def cli(*arguments, **options):
-    return subprocess.run([*INLAY, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+    done = subprocess.run([*INLAY, *map(str, arguments)], capture_output=True, **options)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()  # text mode would change a model's "\r"
+    return done
 
 
 def cli_json(*arguments, status=0):

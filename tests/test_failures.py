@@ -36,7 +36,7 @@ def compiling(model, earlier):
         assert any(line.startswith("compile") for line in parent.stderr)
         while not (workers := [child for child in parent.children() if "-m" in child.cmdline()[:3]]):
             assert parent.poll() is None
-        while "inlay.backends.qnn.worker" not in workers[0].cmdline():
+        while not workers[0].cwd().endswith(".inlay-new"):  # It goes there once it has its job.
             assert parent.poll() is None
         yield parent, workers[0]
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnx_ir as ir
 import pytest
+from onnx_ir.passes.common import ShapeInferencePass
 
 import inlay
 import tiny
@@ -31,9 +32,7 @@ GPU_OPERATORS = {
 
 
 def graphs(bundle):
-    import onnx_ir.passes.common
-
-    infer = onnx_ir.passes.common.ShapeInferencePass()
+    infer = ShapeInferencePass()
     return [infer(ir.load(path)).model.graph for path in sorted((bundle / "portable").glob("*.onnx"))]
 
 
