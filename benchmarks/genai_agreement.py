@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import inlay
+from inlay.bundle.folder import Bundle
+from inlay.llm.sequence import TokenSequence
+from inlay.runtime.loading import load_model
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from genai_chat import Chat
@@ -42,15 +45,33 @@ def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
             ours = command("run", bundle, "--prompt", prompt, "--max-tokens", MAX_TOKENS, "--on", "cpu")["tokens"]
             chat.restart()
             yield f"a prompt of {length} tokens", ours, chat.ask([{"role": "user", "content": prompt}], MAX_TOKENS)
-        chat.restart()
-        history, generator = [], chat.generator
+        history = []
         for number, question in enumerate(TURNS, start=1):
             history.append({"role": "user", "content": question})
             answer = session.generate(history, max_tokens=MAX_TOKENS)
-            text, theirs = "".join(answer), chat.ask(history, MAX_TOKENS)
-            cache = "cache kept" if chat.generator is generator else "cache rebuilt"
-            yield f"chat turn {number} ({cache})", answer.tokens, theirs
+            text = "".join(answer)
+            chat.restart()
+            yield f"chat turn {number}, read afresh", answer.tokens, chat.ask(history, MAX_TOKENS)
             history.append({"role": "assistant", "content": text})
+        yield from turns_on_one_cache(bundle, chat)
+
+
+def turns_on_one_cache(bundle: Path, chat: Chat) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Prefill and decode round differently, which can turn a near tie. So here both sides keep their cache."""
+    sequence, history = TokenSequence(load_model(Bundle.open(bundle), "cpu").model), []
+    chat.restart()
+    for number, question in enumerate(TURNS, start=1):
+        history.append({"role": "user", "content": question})
+        theirs, ours = chat.ask(history, MAX_TOKENS), []
+        prompt = chat.tokenizer.encode(chat.tokenizer.apply_chat_template(json.dumps(history))).tolist()
+        *_, logits = sequence.prefill(prompt[sequence.length :])
+        while (token := int(logits[-1].argmax())) not in chat.end_tokens:
+            ours.append(token)
+            if len(ours) == MAX_TOKENS:
+                break
+            logits = sequence.decode(token)
+        yield f"chat turn {number}, on one cache", ours, theirs
+        history.append({"role": "assistant", "content": chat.tokenizer.decode(theirs)})
 
 
 if __name__ == "__main__":
