@@ -11,7 +11,7 @@ import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, snapshot, worst_sqnr
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.compile import compile_apart
-from inlay.pipeline import plan
+from inlay.pipeline.llm import plan
 
 TOKENS = random_tokens(CONTEXT)
 

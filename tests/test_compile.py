@@ -17,8 +17,7 @@ from helpers import (
     snapshot,
     worst_sqnr,
 )
-from inlay.backends.qnn import compile as qnn_compile
-from inlay.backends.qnn import provider
+from inlay.backends.qnn import child, provider
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
@@ -67,7 +66,7 @@ def test_verification_goes_stale_and_the_users_settings_stay(bundle):
 
 def test_a_failed_compile_changes_nothing(bundle, monkeypatch):
     before = snapshot(bundle)
-    monkeypatch.setattr(qnn_compile, "WORKER_COMMAND", (sys.executable, "-c", "raise SystemExit(9)"))
+    monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", "raise SystemExit(9)"))
     with pytest.raises(inlay.VendorError, match="exit status 9"):
         compile_bundle(bundle, "SM8650")
     assert snapshot(bundle) == before

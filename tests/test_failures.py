@@ -13,7 +13,7 @@ import pytest
 
 import inlay
 from helpers import INLAY, build, snapshot
-from inlay.backends.qnn import compile as qnn_compile
+from inlay.backends.qnn import child
 from inlay.bundle import staging
 from inlay.graph.store import WeightStore
 
@@ -68,7 +68,7 @@ def test_a_crash_in_the_compiler(compiling, cause, message):
 
 
 def test_a_compiler_that_ends_quietly_with_nothing(model, earlier, monkeypatch):
-    monkeypatch.setattr(qnn_compile, "WORKER_COMMAND", (sys.executable, "-c", "print('chatter')"))
+    monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", "print('chatter')"))
     with pytest.raises(inlay.VendorError, match="without writing a binary"):
         build(model, earlier)
 

@@ -13,8 +13,8 @@ from helpers import PREFILL, build, cli, cli_json, edit_json, needs_emulator, ra
 from inlay.bundle.folder import Bundle
 from inlay.llm.generation import Generation
 from inlay.llm.tokenizer import Tokenizer
-from inlay.pipeline import plan
 from inlay.pipeline.export import export
+from inlay.pipeline.llm import plan
 from inlay.runtime.loading import load_model
 
 pytest.importorskip("onnxruntime_genai")

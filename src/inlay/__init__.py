@@ -9,11 +9,12 @@ from inlay.version import __version__
 
 if TYPE_CHECKING:
     from inlay.pipeline.build import build
+    from inlay.pipeline.network.check import check
     from inlay.pipeline.verify import verify
     from inlay.runtime.session import Session
     from inlay.targets import Target
 
-__all__ = ["InlayError", "InputError", "Session", "Target", "VendorError", "__version__", "build", "verify"]
+__all__ = ["InlayError", "InputError", "Session", "Target", "VendorError", "__version__", "build", "check", "verify"]
 
 # ONNX Runtime reads this when it is imported. Using Inlay should not report to a third party.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -23,6 +24,7 @@ _HOMES = {
     "Session": "inlay.runtime.session",
     "Target": "inlay.targets",
     "build": "inlay.pipeline.build",
+    "check": "inlay.pipeline.network.check",
     "verify": "inlay.pipeline.verify",
 }
 

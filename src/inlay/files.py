@@ -1,10 +1,14 @@
-"""The one place that reads text and JSON, as editors on any system save them."""
+"""Read text, JSON and TOML as editors on any system save them, and write a file whole or not at all."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
 import hashlib
 import json
+import os
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +73,35 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return document
 
 
+def read_toml(path: Path, next_step: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.", next_step) from None
+
+
 def json_bytes(document: object) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
+
+
+@contextlib.contextmanager
+def written_whole(path: Path, unless_it_is: Path | None = None) -> Iterator[Path]:
+    """Yield a draft beside `path`, which takes its place if the block ends well."""
+    with explain_os_errors(path):
+        destination = path.expanduser().resolve()
+        if destination.is_dir() or (unless_it_is and destination == unless_it_is.expanduser().resolve()):
+            raise InputError(f"{path} is a folder, or is the input.", "name another file to write")
+        if destination.exists() and not destination.is_file():  # a pipe or a device, which cannot be replaced
+            yield path
+            return
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        draft = destination.with_name(f".{destination.name}.{os.getpid()}")
+        try:
+            draft.touch()
+            yield draft
+            draft.replace(destination)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def sha256(path: Path) -> str:

@@ -7,6 +7,18 @@ from typing import Literal
 
 Place = Literal["device", "emulator", "cpu"]
 Backend = Literal["npu", "gpu"]
+Precision = Literal["w8a8", "w8a16", "fp16"]  # of one operator on the NPU
+
+
+@dataclass(frozen=True)
+class NodeVerdict:
+    name: str
+    op: str
+    place: Literal["npu", "cpu", "folded"]  # A folded node is worked out when the model is built, and never runs.
+    reason: str | None = None
+    advice: str | None = None
+    rule: str | None = None
+    repair: str | None = None  # how `build` gets it onto the NPU
 
 
 @dataclass(frozen=True)
@@ -15,6 +27,8 @@ class Placement:
 
     npu_nodes: int  # on the back end that the bundle is for
     cpu_nodes: int
+    partitions: int | None = None  # the most that one run of an ONNX model passes through
+    fallbacks: tuple[NodeVerdict, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,4 +128,144 @@ class BenchResult:
     prefill_length: int
     files: tuple[str, ...]
     estimate: Estimate
+    note: str
+
+
+@dataclass(frozen=True)
+class Reason:
+    """One reason, and all the nodes that it keeps off the NPU."""
+
+    rule: str
+    sentence: str
+    advice: str
+    repair: str | None
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """Where the model stands once `build` has rewritten it."""
+
+    partitions: int
+    npu_share: float
+    fallbacks: tuple[NodeVerdict, ...]
+    rewrites: dict[str, int]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    model: str
+    target: str
+    precision: str
+    decided_by: Literal["rules", "rules and compiler"]
+    nodes: tuple[NodeVerdict, ...]
+    edges: tuple[tuple[int, int], ...]  # from a node to its reader, as indices into `nodes`
+    partitions: int
+    npu_share: float  # of the multiply-adds, from 0 to 1
+    reasons: tuple[Reason, ...]
+    after_build: Outlook
+    passed: bool | None  # None unless every node was required to run on the NPU
+
+
+@dataclass(frozen=True)
+class OutputScore:
+    name: str
+    sqnr_db: float
+    cosine: float
+    top1: float | None  # None where there is nothing to choose between
+    graph: str
+
+
+@dataclass(frozen=True)
+class SampleRun:
+    """The check with which a build ends. Where there are CPU stages, it scores what the NPU hands to them."""
+
+    ran_on: Place
+    data: str
+    outputs: tuple[OutputScore, ...]
+    on_reference_cpu: tuple[OutputScore, ...]
+    agrees: bool | None  # None if only the reference CPU ran
+
+
+@dataclass(frozen=True)
+class GraphSummary:
+    name: str
+    inputs: dict[str, tuple[int | None, ...] | None]
+    stages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NetworkBuildResult:
+    output: str
+    model: str
+    revision: str | None
+    target: str
+    backend: Backend
+    precision: str
+    operators: dict[Precision, int]
+    graphs: tuple[GraphSummary, ...]
+    calibration_samples: int
+    compiled: bool
+    placement: Placement
+    rewrites: dict[str, int]
+    sample: SampleRun | None
+    bytes: Sizes
+    seconds: dict[str, float]
+    log: str
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LayerScore:
+    name: str
+    op: str
+    graph: str
+    position: int
+    sqnr_db: float  # of its result, with all the error that came before
+    added_db: float  # the noise that it adds to its inputs' own, against its result; -20 is much, and -60 little
+
+
+@dataclass(frozen=True)
+class NetworkVerifyResult:
+    ran_on: Place
+    ran: str
+    files: tuple[str, ...]
+    reference: str
+    data: str
+    samples: int
+    outputs: tuple[OutputScore, ...]
+    layers: tuple[LayerScore, ...]  # worst first
+    layers_ran_on: Place
+    min_sqnr: float | None
+    passed: bool | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NetworkRunResult:
+    ran_on: Place
+    ran: str
+    graph: str
+    samples: int
+    output: str
+    outputs: dict[str, tuple[int, ...]]
+    seconds: float
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class GraphEstimate:
+    stand_in: str | None
+    cycles: int | None
+    ms: float | None
+    bytes_read: int
+
+
+@dataclass(frozen=True)
+class NetworkBenchResult:
+    ran_on: Literal["not run"]
+    target: str
+    files: tuple[str, ...]
+    estimate: GraphEstimate  # of the first graph
+    graphs: dict[str, GraphEstimate]
     note: str

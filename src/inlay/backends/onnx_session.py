@@ -33,6 +33,7 @@ class OnnxSession:
             raise self._failure("load", error) from None
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self._inputs = [value.name for value in inputs]
+        self.input_shapes = {value.name: value.shape for value in inputs}
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from inlay import progress
 from inlay.bundle.layout import GENAI_CONFIG, MANIFEST, role_of
-from inlay.bundle.manifest import FORMAT, File, Manifest, Role, Verification
+from inlay.bundle.manifest import FORMAT, File, Manifest, NetworkVerification, Role, Verification
 from inlay.errors import InputError, describe_invalid, explain_os_errors
-from inlay.files import json_bytes, read_json_object, sha256
+from inlay.files import json_bytes, read_json_object, sha256, written_whole
 
 _RESTORE = "copy the bundle again, or run `inlay build` again"
 
@@ -48,7 +48,7 @@ class Bundle:
     def check_files(self, *roles: Role) -> None:
         """Refuse a changed file here, with its name, before a vendor's library can crash on it."""
         files = self.manifest.files
-        if "portable" in roles and not self.manifest.size("portable"):
+        if "portable" in roles and self.manifest.binaries and not self.manifest.size("portable"):
             raise InputError(
                 f"{self.folder} was exported for a device, and has no portable graphs.",
                 "use the bundle that it was exported from",
@@ -79,10 +79,10 @@ class Bundle:
         return read_json_object(path) if path.is_file() else {}
 
     def _names(self, roles: Collection[Role]) -> list[str]:
-        """The config is left out: it is the application's to edit, and nothing in Inlay runs from it."""
+        """Config files are left out: they are the user's to edit, and nothing in Inlay runs from them."""
         return [name for name, file in self.manifest.files.items() if file.role in roles and file.role != "config"]
 
-    def record(self, verification: Verification) -> None:
+    def record(self, verification: Verification | NetworkVerification) -> None:
         """Keep the latest verification for each place."""
         manifest = Bundle.open(self.folder).manifest
         if manifest.files != self.manifest.files:
@@ -101,10 +101,5 @@ def list_files(folder: Path) -> dict[str, File]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    draft = folder / f".{MANIFEST}.{os.getpid()}"
-    with explain_os_errors(folder):
-        try:
-            draft.write_bytes(json_bytes(manifest.model_dump(mode="json")))
-            draft.replace(folder / MANIFEST)
-        finally:
-            draft.unlink(missing_ok=True)
+    with written_whole(folder / MANIFEST) as draft:
+        draft.write_bytes(json_bytes(manifest.model_dump(mode="json")))

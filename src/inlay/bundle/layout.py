@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+from collections.abc import Collection
+
 from inlay.bundle.manifest import Graph, Part, Role
 
 MANIFEST = "inlay.json"
 GENAI_CONFIG = "genai_config.json"
+RECIPE = "recipe.toml"
+NETWORK_BINARY = "npu_qnn.bin"
+CPU_DATA = "cpu.data"
 PREPARE = "prepare.onnx"
 PREPARE_DATA = "prepare.data"
 WRITE = "write.onnx"
@@ -22,9 +29,22 @@ def part_files(index: int, *, single_graph: bool) -> Part:
     )
 
 
+def graph_name(wanted: str, taken: Collection[str]) -> str:
+    """One that any file system can hold, and that differs from the others even where case is ignored."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", wanted)[:60] or "model"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name.lower() not in map(str.lower, taken))
+
+
+def stage_files(graph: str, index: int | None, *, on_npu: bool) -> Graph | str:
+    """`index` is None for a graph that is one stage."""
+    name = f"{graph}.onnx" if index is None else f"{graph}.{index}.onnx"
+    return Graph(portable=f"{_PORTABLE}npu_{name}", compiled=f"npu_{name}") if on_npu else f"cpu_{name}"
+
+
 def role_of(name: str) -> Role:
-    if name == GENAI_CONFIG:
+    if name in (GENAI_CONFIG, RECIPE):
         return "config"
     if name.startswith(_PORTABLE):
         return "portable"
-    return "compiled" if name.startswith("part") else "host"
+    return "compiled" if name.startswith(("part", "npu_")) else "host"

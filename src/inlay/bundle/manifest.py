@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from pathlib import PureWindowsPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-from inlay.results import Backend, Place, Placement
+from inlay.errors import InputError
+from inlay.graph.tensors import TensorSpec
+from inlay.results import Backend, NodeVerdict, OutputScore, Place, Placement, Precision
 from inlay.targets import Target
 
 FORMAT = 1
@@ -22,13 +24,13 @@ def _stays_inside(name: str) -> str:
 
 FileName = Annotated[str, AfterValidator(_stays_inside)]
 # "host" files serve wherever the bundle runs, "compiled" ones the chip, and "portable" ones the CPU and the compiler.
-# The "config" is onnxruntime-genai's, which applications edit.
+# "config" files are the user's to edit: onnxruntime-genai's, and the recipe.
 Role = Literal["host", "config", "compiled", "portable"]
 
 
 class _Record(BaseModel):
     # Fields that a later release added survive when this one records a verification.
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="allow", serialize_by_alias=True)
 
 
 class File(_Record):
@@ -44,8 +46,9 @@ class Origin(_Record):
 
 class Calibration(_Record):
     file: str | None
-    tokens: int
-    sha256: str  # of the token ids
+    tokens: int = 0
+    samples: int = 0
+    sha256: str  # of the token ids, or of the samples
 
 
 class Graph(_Record):
@@ -82,18 +85,53 @@ class Llm(_Record):
         return list({graph.portable: graph for graph in graphs}.values())
 
 
-class Verification(_Record):
+class NetworkGraph(_Record):
+    """One model at one set of shapes. Its stages run in order; one that is only a file name runs on the CPU."""
+
+    name: str
+    source: Origin
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    stages: tuple[Graph | FileName, ...] = Field(min_length=1)
+
+    @property
+    def npu_stages(self) -> list[Graph]:
+        return [stage for stage in self.stages if isinstance(stage, Graph)]
+
+
+class Network(_Record):
+    graphs: tuple[NetworkGraph, ...] = Field(min_length=1)
+    binary: FileName
+    operators: dict[Precision, int]
+    fallbacks: tuple[NodeVerdict, ...]
+    rewrites: dict[str, int]
+
+    @property
+    def npu_stages(self) -> list[Graph]:
+        return [stage for graph in self.graphs for stage in graph.npu_stages]
+
+
+class _Verification(_Record):
     ran_on: Place
     ran: str
     files: tuple[str, ...]
     reference: Origin
+    stale: bool = False  # the bundle has been compiled again since
+
+
+class Verification(_Verification):
     text: str
     tokens: int
     kl: float
     top1: float
     perplexity: float
     reference_perplexity: float
-    stale: bool = False  # the bundle has been compiled again since
+
+
+class NetworkVerification(_Verification):
+    data: str
+    samples: int
+    outputs: tuple[OutputScore, ...]
 
 
 class Compilation(_Record):
@@ -110,10 +148,42 @@ class Manifest(_Record):
     backend: Backend
     precision: str
     calibration: Calibration
-    llm: Llm
+    recipe: dict[str, Any] = {}
+    held_llm: Llm | None = Field(default=None, alias="llm")
+    held_network: Network | None = Field(default=None, alias="network")
     compiled: Compilation | None = None
     files: dict[FileName, File] = {}
-    verified: tuple[Verification, ...] = ()
+    verified: tuple[Verification | NetworkVerification, ...] = ()
+
+    @model_validator(mode="after")
+    def _holds_one_kind(self) -> Self:
+        if (self.held_llm is None) == (self.held_network is None):
+            raise ValueError('a bundle holds either "llm" or "network"')
+        return self
+
+    @property
+    def llm(self) -> Llm:
+        if self.held_llm is None:
+            raise InputError(
+                "the bundle is of an ONNX model, which takes arrays, not text.", "give it --input, or call `run`"
+            )
+        return self.held_llm
+
+    @property
+    def network(self) -> Network:
+        if self.held_network is None:
+            raise InputError(
+                "the bundle is of a language model, which takes text, not arrays.",
+                "give it --prompt or --text, or call `generate`",
+            )
+        return self.held_network
+
+    @property
+    def binaries(self) -> dict[str, list[Graph]]:
+        """The graphs that go into each."""
+        if self.held_llm:
+            return {part.binary: [part.prefill, part.decode] for part in self.llm.parts}
+        return {self.network.binary: self.network.npu_stages} if self.network.npu_stages else {}
 
     @property
     def device_roles(self) -> tuple[Role, ...]:
@@ -128,10 +198,11 @@ class Manifest(_Record):
 
     def needed_files(self, role: Role) -> list[str]:
         """Those that the manifest names for the role, whether or not `files` has them."""
-        llm = self.llm
+        graphs = [graph for listed in self.binaries.values() for graph in listed]
+        stages = [stage for graph in self.network.graphs for stage in graph.stages] if self.held_network else []
         named = {
-            "host": [llm.prepare, llm.write],
-            "portable": [graph.portable for graph in llm.graphs],
-            "compiled": [*(graph.compiled for graph in llm.graphs), *(part.binary for part in llm.parts)],
+            "host": [self.llm.prepare, self.llm.write] if self.held_llm else [s for s in stages if isinstance(s, str)],
+            "portable": [graph.portable for graph in graphs],
+            "compiled": [*(graph.compiled for graph in graphs), *self.binaries],
         }
         return named.get(role, [])

@@ -14,6 +14,7 @@ from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report import terminal
 from inlay.report.documents import to_json
+from inlay.report.summaries import summary
 from inlay.results import RunResult
 from inlay.version import __version__
 
@@ -24,6 +25,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, a
 On = Annotated[
     Literal["auto", "device", "emulator", "cpu"],
     typer.Option(help="Where to run. auto takes the bundle's hardware if it is here, and else the reference CPU."),
+]
+Chip = Annotated[str | None, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=1,3,224,224", help="The shape of a dynamic input, or the size of a named dimension."),
+]
+RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Options, and choices for single nodes.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
+Samples = Annotated[
+    Path | None, typer.Option("--input", metavar="PATH", help="An .npz, or a folder of .npy files or of images.")
 ]
 
 
@@ -63,20 +74,73 @@ def targets(
 
 
 @app.command()
+def check(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An .onnx file, or a hub name.")] = None,
+    target: Chip = None,
+    shape: Shapes = None,
+    precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
+    recipe: RecipeFile = None,
+    html: Html = None,
+    require_npu: Annotated[
+        bool, typer.Option("--require-npu", help="Exit with status 1 if `build` would leave a node on the CPU.")
+    ] = False,
+    ask_compiler: Annotated[
+        bool, typer.Option("--ask-compiler", help="Also compile the repaired graph, and name any node that fails it.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say where each node of an ONNX model runs, and why."""
+    with working(as_json=as_json):
+        from inlay.pipeline.network.check import check
+        from inlay.report import pages
+
+        with pages.written(html) as page:
+            result = check(
+                model,
+                target=target,
+                shape=shape,
+                precision=precision,
+                recipe=recipe,
+                require_npu=require_npu,
+                ask_compiler=ask_compiler,
+            )
+            page(result)
+        _show(result, as_json)
+    if result.passed is False:
+        raise typer.Exit(1)
+
+
+@app.command()
 def build(
     model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A hub name, or a folder: safetensors, or an onnxruntime-genai export."),
-    ],
-    target: Annotated[str, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")],
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")],
-    backend: Annotated[Literal["npu", "gpu"], typer.Option(help="Which of the chip's processors runs it.")] = "npu",
-    precision: Annotated[
-        str, typer.Option(metavar="NAME", help="w8a16 on the NPU; fp16 or w4a16 on the GPU.")
-    ] = "auto",
-    calibration: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Text or JSONL to calibrate on, in place of the built-in text.")
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="ONNX files, or a language model's hub name or folder."),
     ] = None,
+    target: Chip = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
+    backend: Annotated[
+        Literal["npu", "gpu"] | None, typer.Option(help="Which of the chip's processors runs it.  [default: npu]")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="For an ONNX model w8a8, w8a16 or fp16. For a language model w8a16, or on the GPU fp16 or w4a16."
+            "  [default: auto]",
+        ),
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            help="An .npz, or a folder of .npy files or of images. For a language model, text or JSONL.",
+        ),
+    ] = None,
+    shape: Shapes = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
+    ] = None,
+    recipe: RecipeFile = None,
     context_length: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens of prompt and answer together.  [default: 1024]")
     ] = None,
@@ -96,11 +160,13 @@ def build(
             backend=backend,
             precision=precision,
             calibration=calibration,
+            shape=shape,
+            min_sqnr=min_sqnr,
+            recipe=recipe,
             context_length=context_length,
             prefill_length=prefill_length,
         )
-        _warn(result.warnings)
-        print(to_json(result) if as_json else terminal.build_summary(result))
+        _show(result, as_json)
 
 
 @app.command("compile")
@@ -114,7 +180,7 @@ def compile_(
         from inlay.pipeline.compile import compile_bundle
 
         result = compile_bundle(bundle, target)
-        print(to_json(result) if as_json else terminal.build_summary(result))
+        _show(result, as_json)
 
 
 @app.command()
@@ -127,13 +193,12 @@ def export(
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Write a folder for onnxruntime-genai to load."""
+    """Write a folder for an application to load."""
     with working(as_json=as_json):
         from inlay.pipeline.export import export
 
         result = export(bundle, output, purpose)
-        _warn(result.warnings)
-        print(to_json(result) if as_json else terminal.export_summary(result))
+        _show(result, as_json)
 
 
 @app.command()
@@ -145,21 +210,37 @@ def verify(
     tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")
     ] = None,
+    samples: Samples = None,
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The float model, if not the one that the bundle names.")
     ] = None,
     on: On = "auto",
     max_kl: Annotated[float | None, typer.Option(metavar="X", help="Exit with status 1 if KL is above this.")] = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")
+    ] = None,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a bundle's predictions with the float model's."""
+    """Compare a bundle's results with the float model's."""
     with working(as_json=as_json):
         from inlay.pipeline.verify import verify
+        from inlay.report import pages
 
         _warn_if_slow(on)
-        result = verify(bundle, text=text, tokens=tokens, reference=reference, on=on, max_kl=max_kl)
-        _warn(result.warnings)
-        print(to_json(result) if as_json else terminal.verify_summary(result))
+        with pages.written(html) as page:
+            result = verify(
+                bundle,
+                text=text,
+                tokens=tokens,
+                input=samples,
+                reference=reference,
+                on=on,
+                max_kl=max_kl,
+                min_sqnr=min_sqnr,
+            )
+            page(result)
+        _show(result, as_json)
     if result.passed is False:
         raise typer.Exit(1)
 
@@ -167,39 +248,59 @@ def verify(
 @app.command()
 def run(
     bundle: BundleFolder,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to ask; it goes through the chat template.")],
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What to ask; it goes through the chat template.")
+    ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
     ] = None,
+    samples: Samples = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write an ONNX model's outputs.")
+    ] = None,
+    graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     on: On = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Stream the model's answer to a prompt."""
+    """Stream a language model's answer to a prompt, or run an ONNX model on samples."""
     with working(as_json=as_json):
-        from inlay.runtime.prompts import preview
-        from inlay.runtime.session import Session
+        if prompt is not None and (samples, output, graph) == (None, None, None):
+            _answer(bundle, prompt, max_tokens, on, as_json)
+        elif samples and output and (prompt, max_tokens) == (None, None):
+            from inlay.pipeline.network.run import run_samples
 
-        ran = preview(bundle, prompt, on)
-        _warn_if_slow(on)
-        with Session(bundle, on=on) as session:
-            print(f"running {ran}", file=sys.stderr)
-            started, answer, text = time.perf_counter(), session.generate(prompt, max_tokens=max_tokens), ""
-            for piece in answer:
-                text += piece
-                if not as_json:
-                    print(piece, end="", flush=True)
-        result = RunResult(
-            ran_on=session.on,
-            ran=ran,
-            text=text,
-            prompt_tokens=len(answer.prompt_tokens),
-            tokens=tuple(answer.tokens),
-            stop_reason=answer.stop_reason,
-            seconds=round(time.perf_counter() - started, 2),
-        )
-        print(to_json(result) if as_json else "")
-        if answer.stop_reason == "context_full":
-            _warn(["The answer stops here because the context is full; build with a larger --context-length."])
+            _show(run_samples(bundle, samples, output, on, graph), as_json)
+        else:
+            raise InputError(
+                "run takes either a prompt, or samples.", "give --prompt TEXT, or --input PATH --output FILE.npz"
+            )
+
+
+def _answer(bundle: Path, prompt: str, max_tokens: int | None, on: On, as_json: bool) -> None:
+    from inlay.runtime.prompts import preview
+    from inlay.runtime.session import Session
+
+    ran = preview(bundle, prompt, on)
+    _warn_if_slow(on)
+    with Session(bundle, on=on) as session:
+        print(f"running {ran}", file=sys.stderr)
+        started, answer, text = time.perf_counter(), session.generate(prompt, max_tokens=max_tokens), ""
+        for piece in answer:
+            text += piece
+            if not as_json:
+                print(piece, end="", flush=True)
+    result = RunResult(
+        ran_on=session.on,
+        ran=ran,
+        text=text,
+        prompt_tokens=len(answer.prompt_tokens),
+        tokens=tuple(answer.tokens),
+        stop_reason=answer.stop_reason,
+        seconds=round(time.perf_counter() - started, 2),
+    )
+    print(to_json(result) if as_json else "")
+    if answer.stop_reason == "context_full":
+        _warn(["The answer stops here because the context is full; build with a larger --context-length."])
 
 
 @app.command()
@@ -209,14 +310,20 @@ def bench(bundle: BundleFolder, as_json: AsJson = False) -> None:
         from inlay.pipeline.bench import bench
 
         result = bench(bundle)
-        print(to_json(result) if as_json else terminal.bench_summary(result))
+        _show(result, as_json)
+
+
+def _show(result: object, as_json: bool) -> None:
+    """Warnings come last, where they are seen."""
+    print(to_json(result) if as_json else summary(result), flush=True)
+    _warn(getattr(result, "warnings", ()))
 
 
 def _warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {terminal.printable(warning)}", file=sys.stderr)
 
 
 def _warn_if_slow(on: str) -> None:
     if on == "emulator":
-        _warn(["The emulator is slow: expect many seconds for each token, even with a small model."])
+        _warn(["The emulator is slow: expect about a second for every billion multiply-adds."])

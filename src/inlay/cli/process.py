@@ -63,9 +63,10 @@ def _terminate(*_details: object) -> NoReturn:
 
 def _fail(cause: str, next_step: str, status: int, as_json: bool) -> NoReturn:
     from inlay.report.documents import to_json
+    from inlay.report.terminal import printable
 
     with contextlib.suppress(OSError):
-        print(f"error: {cause}\nnext:  {next_step}", file=sys.stderr, flush=True)
+        print(f"error: {printable(cause)}\nnext:  {printable(next_step)}", file=sys.stderr, flush=True)
         if as_json:
             print(to_json({"error": cause, "next": next_step, "exit_status": status}), flush=True)
     raise SystemExit(status)

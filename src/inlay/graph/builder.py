@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 OPSET = 23  # the first with RMSNormalization
 CONTRIB_DOMAIN = "com.microsoft"
-_IR_VERSION = 11
+IR_VERSION = 11
 
 Shape = Sequence[int | str]
 
@@ -72,4 +72,4 @@ class GraphBuilder:
         return output
 
     def model(self) -> ir.Model:
-        return ir.Model(self.graph, ir_version=_IR_VERSION, producer_name="inlay")
+        return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="inlay")

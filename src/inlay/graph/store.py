@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 _PAGE = 4096
+_LEAST_STORED_BYTES = 1024  # Smaller constants stay in the graph, where shape inference may need them.
 
 
 class WeightStore:
@@ -36,6 +38,23 @@ class WeightStore:
             name=name,
             base_dir=self._path.parent,
         )
+
+    def take_weights(self, graph: ir.Graph) -> None:
+        """Name each of the graph's larger constants by its content, so that equal ones are stored once."""
+        for name, value in list(graph.initializers.items()):
+            tensor = value.const_value
+            if tensor is None or tensor.dtype.bitwidth < 8 or tensor.nbytes < _LEAST_STORED_BYTES:
+                continue
+            array = np.ascontiguousarray(tensor.numpy())
+            digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.data)
+            shared = f"weight_{digest.hexdigest()[:24]}"
+            if shared not in self._tensors:
+                self.add(shared, array)
+            del graph.initializers[name]
+            if shared not in graph.initializers:
+                graph.register_initializer(ir.val(shared, const_value=self._tensors[shared]))
+            value.replace_all_uses_with(graph.initializers[shared])
 
     def __getitem__(self, name: str) -> ir.ExternalTensor:
         return self._tensors[name]

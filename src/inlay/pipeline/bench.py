@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from inlay import progress
-from inlay.backends.qnn.estimate import estimate_cost
+from inlay.backends.qnn.estimate import Cost, estimate_cost
 from inlay.bundle.folder import Bundle
 from inlay.errors import VendorError
-from inlay.results import BenchResult, Estimate
+from inlay.results import BenchResult, Estimate, GraphEstimate, NetworkBenchResult
 from inlay.targets import Target, stand_in_for
 
 
-def bench(bundle: str | os.PathLike[str]) -> BenchResult:
+def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
     opened = Bundle.open(bundle)
-    llm, target = opened.manifest.llm, opened.manifest.target
-    if opened.manifest.backend != "npu":
+    manifest, target = opened.manifest, opened.manifest.target
+    if manifest.backend != "npu":
         raise VendorError(
             "there is no estimate for a GPU bundle: only Qualcomm's NPU compiler has a cost model.",
             "time `inlay run --json` on the device",
         )
     opened.check_files("portable")
     stand_in = stand_in_for(target)
-    files = tuple(graph.portable for graph in llm.graphs)
+    files = tuple(
+        graph.portable for graph in (manifest.llm.graphs if manifest.held_llm else manifest.network.npu_stages)
+    )
     with progress.step("compile for an estimate", len(files)) as advance:
         costs = {file: estimate_cost(opened.folder / file, stand_in or target, advance) for file in files}
+    if manifest.held_network:
+        graphs = {
+            graph.name: _added([costs[stage.portable] for stage in graph.npu_stages], stand_in)
+            for graph in manifest.network.graphs
+        }
+        return NetworkBenchResult(
+            "not run", target.name, files, next(iter(graphs.values())), graphs, _note(target, stand_in)
+        )
+    llm = manifest.llm
     prefill = [costs[part.prefill.portable] for part in llm.parts]
     decode = [costs[part.decode.portable] for part in llm.parts]
     return BenchResult(
@@ -44,6 +55,15 @@ def bench(bundle: str | os.PathLike[str]) -> BenchResult:
             decode_bytes_read=sum(cost.bytes_read for cost in decode),
         ),
         note=_note(target, stand_in),
+    )
+
+
+def _added(costs: Sequence[Cost], stand_in: Target | None) -> GraphEstimate:
+    return GraphEstimate(
+        stand_in=stand_in.name if stand_in else None,
+        cycles=_total(cost.cycles for cost in costs),
+        ms=_milliseconds(cost.microseconds for cost in costs),
+        bytes_read=sum(cost.bytes_read for cost in costs),
     )
 
 

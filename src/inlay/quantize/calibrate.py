@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.graph.builder import unbound_weights
+from inlay.graph.builder import constant_value
+from inlay.graph.cpu import CpuModel
 
 
 class Range(NamedTuple):
     low: float
     high: float
+
+    def union(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
+
+
+def _without_large(graph: ir.Graph, value: ir.Value, limit: float) -> list[ir.Node]:
+    size = ir.node("Abs", [value])
+    is_small = ir.node("Less", [size.outputs[0], constant_value(graph, f"{value.name}/limit", np.float32(limit))])
+    kept = ir.node("Where", [is_small.outputs[0], value, constant_value(graph, f"{value.name}/zero", np.float32(0))])
+    for node in (size, is_small, kept):
+        node.outputs[0].name = f"{value.name}/open/{node.op_type}"
+    return [size, is_small, kept]
 
 
 class RangeObserver:
@@ -25,36 +37,36 @@ class RangeObserver:
     It takes `model` over and changes it.
     """
 
-    def __init__(self, model: ir.Model, weights: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        weights: Mapping[str, Array],
+        only: Collection[str] | None = None,
+        ignored_beyond: Mapping[str, float] | None = None,
+    ) -> None:
         graph = model.graph
         self._outputs = [str(value.name) for value in graph.outputs]
-        watched = [value for node in graph for value in node.outputs]
+        made = [value for node in graph for value in node.outputs]
+        watched = made if only is None else [value for value in (*graph.inputs, *made) if value.name in only]
         self._watched = [str(value.name) for value in watched]
         for value in watched:
+            steps = (
+                _without_large(graph, value, limit) if (limit := (ignored_beyond or {}).get(str(value.name))) else []
+            )
+            seen = steps[-1].outputs[0] if steps else value
             for op_type in ("ReduceMin", "ReduceMax"):
-                extreme = ir.val(f"{value.name}/{op_type}", ir.DataType.FLOAT, [])
-                graph.append(ir.node(op_type, [value], {"keepdims": 0}, outputs=[extreme]))
+                extreme = ir.val(f"{value.name}/extreme/{op_type}", ir.DataType.FLOAT, [])
+                steps.append(ir.node(op_type, [seen], {"keepdims": 0}, outputs=[extreme]))
                 graph.outputs.append(extreme)
-        # Fed as inputs, weights are never copied into a protobuf, which could not hold more than 2 GiB.
-        self._weights = {}
-        for weight in unbound_weights(graph):
-            name = str(weight.name)
-            graph.inputs.append(graph.initializers.pop(name))
-            self._weights[name] = np.ascontiguousarray(weights[name])
-        options = ort.SessionOptions()
-        options.log_severity_level = 3
-        options.enable_cpu_mem_arena = False
-        # Idle threads that spin would take the cores from NumPy between runs.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = ort.InferenceSession(
-            ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+            graph.insert_after(value.producer() or graph[0], steps)
+        self._model = CpuModel(model, weights)
         self._low = np.full(len(watched), np.inf)
         self._high = np.full(len(watched), -np.inf)
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        results = self._session.run(None, {**feeds, **self._weights})
+        results = list(self._model.run(feeds).values())
         extremes = np.array(results[len(self._outputs) :]).reshape(-1, 2)
+        extremes[extremes[:, 0] > extremes[:, 1]] = 0  # an empty tensor
         broken = np.flatnonzero(~np.isfinite(extremes).all(axis=1))
         if broken.size:
             raise InputError(

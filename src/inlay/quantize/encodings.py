@@ -24,13 +24,31 @@ class Encoding:
     """real = scale * (integer - zero_point). The zero point's type is the tensor's."""
 
     scale: np.float32
-    zero_point: np.unsignedinteger[Any]
+    zero_point: np.integer[Any]
+
+    @classmethod
+    def unsigned(cls, bits: int, low: float, high: float) -> Encoding:
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = max(high - low, _NARROWEST_RANGE) / (2**bits - 1)
+        return cls(np.float32(scale), (np.uint8 if bits == 8 else np.uint16)(round(-low / scale)))
 
     @classmethod
     def uint16(cls, low: float, high: float) -> Encoding:
-        low, high = min(low, 0.0), max(high, 0.0)
-        scale = max(high - low, _NARROWEST_RANGE) / 65535
-        return cls(np.float32(scale), np.uint16(round(-low / scale)))
+        return cls.unsigned(16, low, high)
+
+    @classmethod
+    def signed(cls, bits: int, peak: float) -> Encoding:
+        scale = max(peak, _NARROWEST_RANGE) / (2 ** (bits - 1) - 1)
+        return cls(np.float32(scale), (np.int8 if bits == 8 else np.int16)(0))
+
+    @classmethod
+    def for_whole_numbers(cls, bits: int, low: float, high: float) -> Encoding | None:
+        """One that holds each of them exactly, and as many more as it can, if they fit."""
+        kind, half = np.uint8 if bits == 8 else np.uint16, 2 ** (bits - 1)
+        for scale in (1 / 16, 1) if bits == 16 else (1,):
+            if max(-low, high) < half * scale:
+                return cls(np.float32(scale), kind(half))
+        return cls(np.float32(1), kind(0)) if low >= 0 and high < 2 * half else None
 
     @classmethod
     def centred_uint8(cls, peak: float) -> Encoding:
@@ -41,9 +59,18 @@ class Encoding:
     def dtype(self) -> ir.DataType:
         return ir.DataType.from_numpy(self.zero_point.dtype)
 
+    @property
+    def bits(self) -> int:
+        return self.dtype.bitwidth
+
+    @property
+    def span(self) -> Range:
+        limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
+        return Range(float(self.scale) * (limits.min - zero), float(self.scale) * (limits.max - zero))
+
     def quantize(self, array: Floats) -> Array:
-        steps = np.rint(array / self.scale) + int(self.zero_point)
-        return np.asarray(np.clip(steps, 0, np.iinfo(self.zero_point.dtype).max), self.zero_point.dtype)
+        steps, limits = np.rint(array / self.scale) + int(self.zero_point), np.iinfo(self.zero_point.dtype)
+        return np.asarray(np.clip(steps, limits.min, limits.max), self.zero_point.dtype)
 
 
 # The one encoding that the HTP's Sigmoid and Softmax write.

@@ -1,1 +1,1 @@
-"""Results become terminal text and JSON."""
+"""Results become terminal text, JSON and HTML."""

@@ -11,8 +11,13 @@ from typing import Any
 from inlay.results import BenchResult, BuildResult, ExportResult, VerifyResult
 
 
+def printable(text: str) -> str:
+    """A name from a model cannot move the cursor, or start a line of its own."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def table(rows: Iterable[Sequence[str]]) -> str:
-    listed = list(rows)
+    listed = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in listed)
 
@@ -77,10 +82,11 @@ def build_summary(result: BuildResult) -> str:
 
 def export_summary(result: ExportResult) -> str:
     where = "on the CPU" if result.purpose == "cpu" else "on the device, with the QNN provider registered"
+    loader = "onnxruntime-genai" if "genai_config.json" in result.files else "inlay.Session or ONNX Runtime"
     rows = [
         ("exported", f"{result.output}, {megabytes(result.bytes)}"),
         ("files", " ".join(result.files)),
-        ("next", f"load the folder with onnxruntime-genai {where}"),
+        ("next", f"load the folder with {loader} {where}"),
     ]
     return table(rows)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from inlay import progress
-from inlay.backends.onnx_session import open_on_cpu
+from inlay.backends.onnx_session import OnnxSession, open_on_cpu
 from inlay.backends.qnn import execute, provider
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Graph
 from inlay.errors import InputError, VendorError
 from inlay.llm.sequence import StaticModel
 from inlay.results import Place
+from inlay.runtime.network import LoadedNetwork
 
 On = Literal["auto", "device", "emulator", "cpu"]
 
@@ -42,6 +45,8 @@ def what_runs(bundle: Bundle, place: Place) -> str:
     if place == "device":
         graphs = "context binaries" if manifest.compiled else "portable graphs"
         return f"the {graphs}, on this machine's {manifest.backend.upper()}"
+    if place == "emulator" and _emulates_own_binary(bundle):
+        return "the bundle's context binary, on Qualcomm's HTP emulator"
     if place == "emulator":
         return (
             "the portable graphs, each compiled apart, on Qualcomm's HTP emulator "
@@ -50,21 +55,44 @@ def what_runs(bundle: Bundle, place: Place) -> str:
     return f"the portable graphs, on the reference CPU (nothing ran on the {manifest.backend.upper()})"
 
 
-def load_model(bundle: Bundle, place: Place) -> Loaded:
-    manifest, llm = bundle.manifest, bundle.manifest.llm
-    files = [manifest.device_file(graph) if place == "device" else graph.portable for graph in llm.graphs]
+def _emulates_own_binary(bundle: Bundle) -> bool:
+    """The emulator loads a binary only if it holds one graph."""
+    manifest = bundle.manifest
+    return bool(manifest.held_network and manifest.compiled and len(manifest.network.npu_stages) == 1)
+
+
+def _open_graphs(bundle: Bundle, graphs: Sequence[Graph], place: Place) -> tuple[list[str], dict[str, OnnxSession]]:
+    """The files that were opened, and their sessions by each graph's portable file."""
+    manifest = bundle.manifest
+    as_shipped = place == "device" or (place == "emulator" and _emulates_own_binary(bundle))
+    files = [manifest.device_file(graph) if as_shipped else graph.portable for graph in graphs]
     paths = [bundle.folder / name for name in files]
     with progress.step("check the bundle's files"):
-        bundle.check_files(*(manifest.device_roles if place == "device" else ("host", "portable")))
-    if place == "emulator":
+        bundle.check_files(*(manifest.device_roles if as_shipped else ("host", "portable")))
+    if place == "emulator" and not as_shipped:
         sessions = execute.open_on_emulator(paths, manifest.target)
-    elif place == "device":
-        with progress.step("load the graphs"):
-            sessions = execute.open_on_device(paths, manifest.backend, manifest.target)
     else:
         with progress.step("load the graphs"):
-            sessions = [open_on_cpu(path) for path in paths]
-    opened = dict(zip((graph.portable for graph in llm.graphs), sessions, strict=True))
+            if place == "cpu":
+                sessions = [open_on_cpu(path) for path in paths]
+            else:
+                shared = len(paths) > 1 or manifest.held_llm is not None
+                sessions = execute.open_as_shipped(paths, manifest.backend, manifest.target, shared=shared)
+    return files, dict(zip((graph.portable for graph in graphs), sessions, strict=True))
+
+
+def load_network(bundle: Bundle, place: Place) -> tuple[LoadedNetwork, list[str]]:
+    """With the files that it runs."""
+    network = bundle.manifest.network
+    files, opened = _open_graphs(bundle, network.npu_stages, place)
+    on_cpu = [stage for graph in network.graphs for stage in graph.stages if isinstance(stage, str)]
+    opened |= {file: open_on_cpu(bundle.folder / file) for file in on_cpu}
+    return LoadedNetwork(network.graphs, opened), files + on_cpu
+
+
+def load_model(bundle: Bundle, place: Place) -> Loaded:
+    llm = bundle.manifest.llm
+    files, opened = _open_graphs(bundle, llm.graphs, place)
     model = StaticModel(
         prepare=open_on_cpu(bundle.folder / llm.prepare),
         prefill=[opened[part.prefill.portable] for part in llm.parts],

@@ -30,6 +30,7 @@ def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context_length: int) -> 
 def preview(folder: str | os.PathLike[str], prompt: Prompt, on: On) -> str:
     """Say what would run, or refuse the prompt at once: opening the bundle's graphs first could take minutes."""
     bundle = Bundle.open(folder)
+    context_length = bundle.manifest.llm.context_length
     bundle.check_files("host")
-    encode_prompt(prompt, Tokenizer(bundle.folder), bundle.manifest.llm.context_length)
+    encode_prompt(prompt, Tokenizer(bundle.folder), context_length)
     return what_runs(bundle, choose_place(bundle, on))

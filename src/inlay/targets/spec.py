@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from inlay.errors import InputError, describe_invalid
-from inlay.files import read_text
+from inlay.files import read_toml
 
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ._+-]{0,63}$")]
 
@@ -33,6 +33,10 @@ class Target(BaseModel):
     vtcm_mb: int = Field(strict=True, ge=1, le=64)
     fp16: StrictBool
     windows: StrictBool = False
+
+    @property
+    def has_16_bit_weights(self) -> bool:
+        return self.htp_arch >= 73
 
     @classmethod
     def load(cls, name_or_file: str | os.PathLike[str]) -> Target:
@@ -69,8 +73,6 @@ def _key(name: str) -> str:
 def _read_spec(path: Path) -> Target:
     next_step = "start from the spec that `inlay targets NAME --toml` prints"
     try:
-        return Target.model_validate(tomllib.loads(read_text(path)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.", next_step) from None
+        return Target.model_validate(read_toml(path, next_step))
     except ValidationError as error:
         raise InputError(f"in {path}, {describe_invalid(error)}.", next_step) from None

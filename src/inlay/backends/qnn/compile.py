@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import signal
-import subprocess
-import sys
-from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import BinaryInfo
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, Job
+from inlay.backends.qnn.child import WorkerError, events
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, Job
 from inlay.errors import VendorError, disk_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
 from inlay.results import Backend, Placement
 from inlay.targets import Target
 
-WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
 _LEAST_FREE_BYTES = 2**20
 
 
@@ -40,13 +36,16 @@ def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = N
     provider.plugin()
     npu_nodes = cpu_nodes = 0
     info = None
-    with contextlib.closing(_events(job, log or vendor_log())) as events:
-        for event in events:
-            if event.graph:
-                npu_nodes += event.graph.npu_nodes
-                cpu_nodes += event.graph.cpu_nodes
-                advance(1)
-            info = event.binary or info
+    try:
+        with contextlib.closing(events(job, log or vendor_log())) as answers:
+            for event in answers:
+                if event.graph:
+                    npu_nodes += event.graph.npu_nodes
+                    cpu_nodes += event.graph.cpu_nodes
+                    advance(1)
+                info = event.binary or info
+    except WorkerError as failure:
+        raise _failure(job, str(failure)) from None
     if not all((job.folder / name).is_file() for name in (job.binary, *job.graphs)):
         raise _failure(job, "ended without writing a binary")
     if info is None:
@@ -74,46 +73,13 @@ def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str]
     )
 
 
-def _events(job: Job, log: Path) -> Generator[Event]:
-    error = None
-    with (
-        log.open("ab") as noise,
-        subprocess.Popen(WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise) as worker,
-    ):
-        assert worker.stdin
-        assert worker.stdout
-        try:
-            with contextlib.suppress(OSError), worker.stdin:  # A worker that died early is reported below.
-                worker.stdin.write(job.model_dump_json().encode())
-            for line in worker.stdout:
-                if line.startswith(b"{") and line.endswith(b"\n"):
-                    event = Event.model_validate_json(line)
-                    error = event.error or error
-                    yield event
-            status = worker.wait()
-        finally:
-            worker.kill()
-            worker.wait()
-    if error or status:
-        if log != vendor_log():
-            with log.open("rb") as source, vendor_log().open("ab") as kept:
-                shutil.copyfileobj(source, kept)
-        raise _failure(job, f"failed: {error.splitlines()[0][:400]}" if error else _crash(status))
-
-
-def _crash(status: int) -> str:
-    if status == -9:
-        return "was killed, most likely for lack of memory"
-    return f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
-
-
 def _failure(job: Job, what: str) -> Exception:
     # The compiler does not check its writes, so a full disk shows as any other failure.
     if shutil.disk_usage(job.folder).free < _LEAST_FREE_BYTES:
         return disk_full(job.folder)
     return VendorError(
         f"Qualcomm's compiler, working on {job.binary}, {what.rstrip('.')}.",
-        f"read its log, {vendor_log()}; a smaller --context-length or --prefill-length asks less of it",
+        f"read its log, {vendor_log()}; a smaller --shape, --context-length or --prefill-length asks less of it",
     )
 
 
@@ -132,5 +98,5 @@ def _check_metadata(job: Job, info: BinaryInfo, target: Target) -> None:
                 f"where {wanted} was asked for {target.name}.",
                 f"check the target's spec against the compiler's log, {vendor_log()}",
             )
-    if len(info.graphs) > 1 and not all(graph.shared_weight_bytes for graph in info.graphs):
+    if job.must_share and len(info.graphs) > 1 and not all(graph.shared_weight_bytes for graph in info.graphs):
         raise _failure(job, "did not share the weights between the graphs")

@@ -15,10 +15,10 @@ from inlay.results import Backend
 from inlay.targets import Target
 
 
-def open_on_device(wrappers: Sequence[Path], backend: Backend, target: Target) -> list[OnnxSession]:
-    """The first wrapper of a binary loads it, and the others find their graphs already there."""
-    options = provider.provider_options(backend, target)
-    return [OnnxSession(path, provider.qnn_session_options(options, provider.SHARE_CONTEXTS)) for path in wrappers]
+def open_as_shipped(wrappers: Sequence[Path], backend: Backend, target: Target, *, shared: bool) -> list[OnnxSession]:
+    """The first wrapper of a shared binary loads it, and the others find their graphs already there."""
+    options, settings = provider.provider_options(backend, target), provider.SHARE_CONTEXTS if shared else {}
+    return [OnnxSession(path, provider.qnn_session_options(options, settings)) for path in wrappers]
 
 
 def open_on_emulator(graphs: Sequence[Path], target: Target) -> list[OnnxSession]:

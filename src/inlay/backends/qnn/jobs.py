@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -9,6 +10,12 @@ from pydantic import BaseModel, Field
 from inlay.backends.qnn.binary import BinaryInfo
 
 BINARY_SUFFIX = "_qnn.bin"  # the provider's choice
+
+
+class Trial(BaseModel):
+    graph: str
+    inputs: str | None = None  # an .npz of samples for the emulator, its arrays in the order of the graph's inputs
+    outputs: str | None = None  # the .npz to write, likewise
 
 
 class Job(BaseModel):
@@ -19,6 +26,19 @@ class Job(BaseModel):
     binary: str = Field(pattern=f"{BINARY_SUFFIX}$")
     provider_options: dict[str, str]
     verbose: bool = False
+    must_share: bool = True  # Unrelated models may have no weight in common.
+    runs: dict[str, Trial] = {}  # by wrapper. A session that has just compiled can run, even into a shared binary.
+
+
+class TrialJob(BaseModel):
+    folder: Path
+    trials: Sequence[Trial]
+    provider_options: dict[str, str]
+
+
+class Outcome(BaseModel):
+    refused: dict[str, str] = {}  # the nodes left to the CPU, each with the provider's reason
+    error: str | None = None  # why the graph as a whole failed
 
 
 class GraphDone(BaseModel):
@@ -31,4 +51,5 @@ class Event(BaseModel):
 
     graph: GraphDone | None = None
     binary: BinaryInfo | None = None
+    outcome: Outcome | None = None
     error: str | None = None

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import faulthandler
+import json
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
+from pydantic import TypeAdapter
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, GraphDone, Job
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, GraphDone, Job, Outcome, Trial, TrialJob
+
+_RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
 
 
 def run(job: Job) -> Iterator[Event]:
@@ -30,7 +36,7 @@ def run(job: Job) -> Iterator[Event]:
             "ep.context_enable": "1",
             "ep.context_embed_mode": "0",
             "ep.context_file_path": first_wrapper if index == 1 else wrapper,
-            "session.record_ep_graph_assignment_info": "1",
+            **_RECORD_PLACEMENT,
         }
         if len(job.graphs) > 1:
             settings |= {**provider.SHARE_CONTEXTS, "ep.stop_share_ep_contexts": str(int(index == len(job.graphs)))}
@@ -38,12 +44,59 @@ def run(job: Job) -> Iterator[Event]:
         options.log_severity_level = 0 if job.verbose else 2
         sessions.append(ort.InferenceSession(graph, options, enable_fallback=False))
         yield Event(graph=_count_nodes(sessions[-1]))
+    for wrapper, session in zip(job.graphs, sessions, strict=True):
+        if wrapper in job.runs:
+            _run_samples(session, job.runs[wrapper])
+    del session
     sessions.clear()
     Path(first_wrapper).replace(next(iter(job.graphs)))
     if strays := {path.name for path in Path().glob("*.bin")} - binaries - {job.binary}:
         raise ValueError(f"it did not share one context between the graphs, and also wrote {', '.join(strays)}")
     if provider.is_htp(job.provider_options):  # The records that say most are the HTP's own.
         yield Event(binary=read_binary_info(Path(job.binary)))
+
+
+def run_trials(job: TrialJob) -> Iterator[Event]:
+    os.chdir(job.folder)
+    for trial in job.trials:
+        with tempfile.TemporaryDirectory(prefix="inlay-") as traces:
+            try:
+                yield Event(outcome=_try(trial, job.provider_options, Path(traces)))
+            except Exception as error:  # ONNX Runtime's errors have no common base.
+                yield Event(outcome=Outcome(error=str(error).strip()[-300:]))
+
+
+def _try(trial: Trial, provider_options: dict[str, str], traces: Path) -> Outcome:
+    traced = {**provider_options, "enable_framework_op_trace": "1", "framework_op_trace_dir": str(traces)}
+    options = provider.qnn_session_options(
+        traced, {**_RECORD_PLACEMENT, **dict.fromkeys(provider.NO_CPU_FALLBACK, "0")}
+    )
+    session = ort.InferenceSession(trial.graph, options, enable_fallback=False)
+    reasons = {
+        node["node_name"]: node["reason"]
+        for trace in traces.glob("*.json")
+        for node in json.loads(trace.read_bytes()).get("unsupported_nodes", [])
+    }
+    on_cpu = (
+        each for each in session.get_provider_graph_assignment_info() if each.ep_name != provider.plugin().EP_NAME
+    )
+    refused = {node.name: reasons.get(node.name, "") for subgraph in on_cpu for node in subgraph.get_nodes()}
+    if trial.inputs and not refused:
+        _run_samples(session, trial)
+    return Outcome(refused=refused)
+
+
+def _run_samples(session: ort.InferenceSession, trial: Trial) -> None:
+    assert trial.inputs
+    assert trial.outputs
+    with np.load(trial.inputs) as stored:
+        arrays = [stored[name] for name in stored]
+    names = [value.name for value in session.get_inputs()]
+    runs = [
+        session.run(None, dict(zip(names, map(np.asarray, sample), strict=True)))
+        for sample in zip(*arrays, strict=True)
+    ]
+    np.savez(trial.outputs, *map(np.stack, zip(*runs, strict=True)))
 
 
 def _count_nodes(session: ort.InferenceSession) -> GraphDone:
@@ -64,7 +117,8 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1) as events:
         os.dup2(2, 1)
         try:
-            for event in run(Job.model_validate_json(sys.stdin.buffer.read())):
+            job: Job | TrialJob = TypeAdapter(Job | TrialJob).validate_json(sys.stdin.buffer.read())
+            for event in run(job) if isinstance(job, Job) else run_trials(job):
                 print(event.model_dump_json(), file=events)
         except Exception as error:  # Whatever it is, the parent reports it.
             print(Event(error=str(error).strip() or repr(error)).model_dump_json(), file=events)

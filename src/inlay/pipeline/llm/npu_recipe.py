@@ -13,7 +13,7 @@ from inlay.graph.store import WeightStore
 from inlay.llm import conditioning, cpu_stages, decoder, interface
 from inlay.llm.rotation import Rotation
 from inlay.llm.weights import DecoderWeights
-from inlay.pipeline.layerwise import LayerwiseRun
+from inlay.pipeline.llm.layerwise import LayerwiseRun
 from inlay.quantize.calibrate import Range
 from inlay.quantize.encodings import Encoding, choose_encodings, with_headroom
 from inlay.quantize.qdq import insert_qdq, quantize_outputs

@@ -55,12 +55,14 @@ class Plan:
         )
 
 
-def check_precision(backend: Backend, precision: str) -> None:
-    if backend not in _PRECISIONS:
-        raise InputError(f'there is no back end "{backend}".', f"use {' or '.join(_PRECISIONS)}")
+def checked_backend(name: str, precision: str) -> Backend:
+    backend = next((each for each in _PRECISIONS if each == name), None)
+    if backend is None:
+        raise InputError(f'there is no back end "{name}".', f"use {' or '.join(_PRECISIONS)}")
     if precision not in ("auto", *_PRECISIONS[backend]):
         choices = "; ".join(f"{' or '.join(names)} with --backend {name}" for name, names in _PRECISIONS.items())
         raise InputError(f'Inlay cannot build for the {backend.upper()} at precision "{precision}".', f"use {choices}")
+    return backend
 
 
 def make_plan(source: LlmSource, backend: Backend, precision: str, context: int | None, prefill: int | None) -> Plan:

@@ -14,9 +14,9 @@ from inlay.bundle.manifest import Llm
 from inlay.graph.store import WeightStore
 from inlay.llm import cpu_stages, decoder
 from inlay.load.llm import LlmSource
-from inlay.pipeline.gpu_recipe import GpuRecipe
-from inlay.pipeline.npu_recipe import NpuRecipe
-from inlay.pipeline.plan import Plan
+from inlay.pipeline.llm.gpu_recipe import GpuRecipe
+from inlay.pipeline.llm.npu_recipe import NpuRecipe
+from inlay.pipeline.llm.plan import Plan
 
 
 def write_graphs(folder: Path, source: LlmSource, plan: Plan, llm: Llm, sequences: Sequence[Sequence[int]]) -> None:

@@ -12,7 +12,7 @@ from inlay.graph.blocks import BlockMatrix, Matrix, as_floats
 from inlay.graph.store import WeightStore
 from inlay.llm import cpu_stages, decoder
 from inlay.llm.weights import DecoderWeights
-from inlay.pipeline.layerwise import LayerwiseRun
+from inlay.pipeline.llm.layerwise import LayerwiseRun
 from inlay.quantize import half
 from inlay.quantize.weights import round_per_channel
 

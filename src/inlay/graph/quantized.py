@@ -1,0 +1,57 @@
+"""Integers that stand for real numbers: real = scale * (integer - zero point)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.values import attribute, axis_of, constant, optional, scalar
+
+Parameters = tuple[np.float32, np.integer[Any]]  # one scale and one zero point for a whole tensor
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    integers: Array
+    scale: Floats
+    zero_point: Array
+    axis: int | None = None  # along which the scale varies
+
+    def real(self) -> Floats:
+        shape = [-1 if axis == self.axis else 1 for axis in range(self.integers.ndim)]
+        steps = self.integers.astype(np.float32) - self.zero_point.astype(np.float32).reshape(shape)
+        return np.asarray(steps * self.scale.reshape(shape), np.float32)
+
+    def transposed(self, permutation: list[int]) -> QuantizedWeight:
+        axis = None if self.axis is None else permutation.index(self.axis)
+        return replace(self, integers=self.integers.transpose(permutation), axis=axis)
+
+    def reshaped(self, shape: tuple[int, ...]) -> QuantizedWeight | None:
+        return replace(self, integers=self.integers.reshape(shape)) if self.axis is None else None
+
+
+def quantized_weight(node: ir.Node) -> QuantizedWeight | None:
+    """What a DequantizeLinear node restores, if that is a constant with one scale, or one a channel."""
+    if node.op_type != "DequantizeLinear" or any(value and value.const_value is None for value in node.inputs):
+        return None
+    integers, scale, zero_point = (constant(optional(node, index)) for index in range(3))
+    if integers is None or scale is None or integers.dtype.kind not in "iu" or attribute(node, "block_size", 0):
+        return None
+    zero_point = np.zeros(scale.shape, integers.dtype) if zero_point is None else zero_point
+    if scale.size == 1:
+        return QuantizedWeight(integers, scale.astype(np.float32).reshape(()), zero_point.reshape(()))
+    return QuantizedWeight(integers, scale.astype(np.float32), zero_point, axis_of(node, 1))
+
+
+def tensor_parameters(node: ir.Node) -> Parameters | None:
+    """Those of a QuantizeLinear or DequantizeLinear node, if it has one constant pair, for 8 or 16 bits."""
+    quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    scale, dtype = scalar(optional(node, 1)), quantized and quantized.dtype
+    zero_point = 0 if optional(node, 2) is None else scalar(optional(node, 2))
+    if scale is None or zero_point is None or not dtype or not dtype.is_integer() or dtype.bitwidth not in (8, 16):
+        return None
+    return np.float32(scale), dtype.numpy().type(zero_point)

@@ -1,0 +1,60 @@
+"""What a model's inputs and outputs must look like."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str  # NumPy's name
+    shape: tuple[int | None, ...] | None  # None for what only a run can tell
+
+    def __str__(self) -> str:
+        return f'"{self.name}" {self.dtype}{spelled(self.shape)}'
+
+    def check_type(self, dtype: np.dtype[np.generic], where: str) -> None:
+        """Floats of any width stand for each other, and so do integers and booleans."""
+        if dtype.kind not in ("f" if np.dtype(self.dtype).kind == "f" else "biu"):
+            raise InputError(
+                f'"{self.name}" of {where} is {dtype}, and the model takes {self.dtype}.',
+                f"preprocess it as the model expects, into {self.dtype}",
+            )
+
+    def converted(self, array: Array, where: str) -> Array:
+        if array.dtype == self.dtype:
+            return array
+        self.check_type(array.dtype, where)
+        with np.errstate(over="ignore"):
+            result = array.astype(self.dtype)
+        if array.dtype.kind != "f" and not np.array_equal(result, array):
+            raise InputError(
+                f'"{self.name}" of {where} has values that do not fit the model\'s {self.dtype}.', "check its values"
+            )
+        return result
+
+    def shaped(self, array: Array) -> Array:
+        """A graph holds an output that has too many axes for the NPU as a matrix."""
+        is_flat = self.shape is not None and array.ndim < len(self.shape) and None not in self.shape
+        return array.reshape([size or 0 for size in self.shape or ()]) if is_flat else array
+
+
+def fed_as(shapes: Mapping[str, Sequence[object]], tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The tensors that a graph reads. It takes an input that has too many axes for the NPU as a matrix."""
+    return {
+        name: tensors[name].reshape(-1, tensors[name].shape[-1])
+        if len(shape) == 2 < tensors[name].ndim
+        else tensors[name]
+        for name, shape in shapes.items()
+    }
+
+
+def spelled(shape: Sequence[int | str | None] | None) -> str:
+    return "[?]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

@@ -1,0 +1,146 @@
+"""Find and open a plain ONNX model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from inlay.errors import InputError, explain_os_errors
+from inlay.files import read_json_object
+from inlay.graph.values import name_of
+from inlay.llm import genai
+from inlay.llm.families import FAMILIES
+from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
+from inlay.load.source import Source, open_source
+from inlay.load.transformers_folder import CONFIG
+
+MAX_NODES = 200_000
+_USUAL_FILES = ("model.onnx", "onnx/model.onnx")
+_PARTS_OF_AN_LLM = (".json", ".safetensors")
+_EXPORT_AGAIN = "export the model again"
+
+
+@dataclass(frozen=True)
+class NetworkFile:
+    name: str  # an absolute path, or a hub name followed by the file's path there
+    path: Path
+    revision: str | None = None
+    hub: Source | None = None
+
+
+def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
+    """None if `model` is to be opened as a language model."""
+    name, path = os.fspath(model), Path(model).expanduser()
+    with explain_os_errors(path):
+        if revision is None and path.is_file():
+            return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
+        if path.suffix.lower() == ".onnx" and not path.is_dir():
+            return _on_the_hub(name, revision)
+    source = open_source(model, (CONFIG, genai.CONFIG), revision)
+    config = source.folder / CONFIG
+    family = read_json_object(config).get("model_type") if config.is_file() else None
+    if (source.folder / genai.CONFIG).is_file() or (isinstance(family, str) and family in FAMILIES):
+        return None
+    for file in _USUAL_FILES:
+        source.fetch([file])
+        if (source.folder / file).is_file():
+            return _file_of(source, file)
+    others = [] if source.revision else sorted(path.name for path in source.folder.glob("*.onnx"))
+    if len(others) > 1:
+        raise InputError(f"{name} holds several ONNX files: {', '.join(others[:5])}.", "name the file itself")
+    return _file_of(source, others[0]) if others else None
+
+
+def _on_the_hub(name: str, revision: str | None) -> NetworkFile:
+    parts = PurePosixPath(name).parts
+    if len(parts) < 3 or name.startswith((".", "/", "~")) or (revision is None and Path(parts[0]).exists()):
+        raise InputError(f"there is no file {name}.", "check the path")
+    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+    source = open_source(repository, [file], revision)
+    if not (source.folder / file).is_file():
+        raise InputError(f"{repository} has no file {file}.", "check the list of files on the model's page")
+    return _file_of(source, file)
+
+
+def _file_of(source: Source, file: str) -> NetworkFile:
+    name = f"{source.name}/{file}" if source.revision else str(Path(source.name, file))
+    return NetworkFile(name, source.folder / file, source.revision, source)
+
+
+def open_network(file: NetworkFile) -> ir.Model:
+    """The model as its file has it, but with its functions inlined, and its nodes named and in order."""
+    path = file.path
+    model = read_model(path)
+    if not len(model.graph) or not model.graph.outputs or not model.opset_imports:
+        raise InputError(f"{path} is empty, is truncated, or is not an ONNX model.", _EXPORT_AGAIN)
+    if file.hub:
+        file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_files(model, path)])
+    check_data_files(model, path)
+    try:
+        _read_weights(model, path)
+        if model.functions:
+            InlinePass()(model)
+        _check_structure(model, path)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, RuntimeError, NotImplementedError) as error:
+        raise InputError(f"{path} is damaged: {str(error)[:200].rstrip('.')}.", _EXPORT_AGAIN) from None
+    model.graph.name = path.name
+    _name_nodes(model.graph)
+    return model
+
+
+def _read_weights(model: ir.Model, path: Path) -> None:
+    external = set(map(id, external_tensors(model)))
+
+    def checked(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+        array = read_tensor(tensor) if id(tensor) in external else tensor.numpy()
+        if tensor.dtype.is_floating_point() and array.size and np.isnan(array.max()):
+            raise InputError(f'weight "{name}" of {path} holds NaN.', "export the model again, from sound weights")
+        return tensor if tensor.dtype == ir.DataType.STRING else ir.Tensor(array, tensor.dtype, name=name)
+
+    for graph in model.graphs():
+        for name, value in graph.initializers.items():
+            if value.const_value is not None:
+                value.const_value = checked(value.const_value, name)
+                value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+        for node in graph:
+            for key, found in list(node.attributes.items()):
+                if found.type == ir.AttributeType.TENSOR:
+                    node.attributes.add(ir.AttrTensor(key, checked(found.value, name_of(node.outputs[0]))))
+
+
+def _check_structure(model: ir.Model, path: Path) -> None:
+    graph = model.graph
+    if len(graph) > MAX_NODES:
+        raise InputError(f"{path} has {len(graph):,} nodes, and the limit is {MAX_NODES:,}.", "export it in parts")
+    # Old exporters list the weights among the inputs.
+    graph.inputs[:] = [value for value in graph.inputs if value.const_value is None]
+    nodes = list(ir.traversal.RecursiveGraphIterator(graph))
+    for node in nodes:
+        if not node.outputs or node.domain not in model.opset_imports:
+            raise ValueError(f'node "{node.name}" has no output, or its domain "{node.domain}" is not imported')
+    for value in (*(value for node in nodes for value in node.inputs if value), *graph.outputs):
+        if value.producer() is None and value.const_value is None and not value.is_graph_input():
+            raise ValueError(f'nothing makes the tensor "{value.name}"')
+    named = [*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
+    texts = [graph.name, *map(name_of, named), *map(name_of, nodes), *(node.op_type for node in nodes)]
+    if any(isinstance(text, bytes) for text in (*texts, *model.opset_imports)):
+        raise ValueError("a name in it is not UTF-8 text")
+    graph.sort()
+
+
+def _name_nodes(graph: ir.Graph) -> None:
+    """A node that has no name, or another's, is called after its operator and its output."""
+    taken: set[str] = set()
+    for node in graph:
+        if not node.name or node.name in taken:
+            node.name = f"{node.op_type}:{node.outputs[0].name}"
+        while node.name in taken:
+            node.name += "_"
+        taken.add(node.name)

@@ -1,0 +1,1 @@
+"""The steps for a plain ONNX model."""

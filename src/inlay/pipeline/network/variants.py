@@ -1,0 +1,129 @@
+"""Open each model at each set of shapes, and rewrite it for a chip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx_ir as ir
+
+from inlay.bundle.layout import graph_name
+from inlay.errors import InputError
+from inlay.graph.tensors import TensorSpec
+from inlay.graph.values import KEPT, name_of, origin, reads
+from inlay.load.network import NetworkFile, open_network
+from inlay.load.recipe import Recipe
+from inlay.place.verdicts import Wishes
+from inlay.quantize.encodings import Encoding
+from inlay.results import Precision
+from inlay.rewrite.driver import History, rewrite_for
+from inlay.rewrite.flat_edges import flatten_edges
+from inlay.rewrite.fold import compute_in_float32
+from inlay.rewrite.given_encodings import lift_encodings
+from inlay.rewrite.masks import Mask, tame_masks
+from inlay.rewrite.normalize import cut, normalize
+from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
+from inlay.targets import Target
+from inlay.targets.rules import most_axes
+
+MAX_GRAPHS = 64
+
+
+@dataclass
+class Variant:
+    """One model at one set of shapes."""
+
+    name: str
+    file: NetworkFile
+    original: ir.Model
+    reference: ir.Model  # what results are held to: the file's own graph, unless the recipe cuts it
+    model: ir.Model
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    given: dict[str, Encoding]
+    choices: dict[str, Precision | Literal["cpu"]]
+    history: History = field(default_factory=History)
+    masks: list[Mask] = field(default_factory=list)
+
+    def wishes(self, default: tuple[Precision, ...]) -> Wishes:
+        return Wishes(default, self.choices)
+
+    def rewrite(self, target: Target, wishes: Wishes) -> None:
+        graph = self.model.graph
+        flatten_edges(graph, most_axes(target))
+        for node in graph:  # No fusion may join nodes that the recipe tells apart.
+            for value in reads(node):
+                if (maker := value.producer()) and wishes(maker) != wishes(node):
+                    value.meta[KEPT] = True
+        self.history = rewrite_for(graph, target, wishes)
+        self.masks = tame_masks(graph)
+        if self.masks:
+            self.history.counts["masks"] = len(self.masks)
+        self.history.counts += rewrite_for(graph, target, wishes, rounds=1).counts
+
+
+def open_variants(files: Sequence[NetworkFile], recipe: Recipe) -> list[Variant]:
+    originals, sets = [open_network(file) for file in files], parse_shapes(recipe.shape)
+    if len(files) * len(sets) > MAX_GRAPHS:
+        raise InputError(f"that makes {len(files) * len(sets)} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
+    refuse_unknown_names(sets[0], dict.fromkeys(name for model in originals for name in shape_names(model.graph)))
+    _refuse_unmatched(recipe, originals)
+    variants: list[Variant] = []
+    for file, original in zip(files, originals, strict=True):
+        own = [{name: shapes[name] for name in shape_names(original.graph) if name in shapes} for shapes in sets]
+        for shapes in (each for index, each in enumerate(own) if each not in own[:index]):
+            name = graph_name(file.path.stem, [variant.name for variant in variants])
+            variants.append(_open(name, file, original, shapes, recipe))
+    return variants
+
+
+def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, recipe: Recipe) -> Variant:
+    tensors = _tensor_names(original)
+    starts, ends = ([each for each in side if each in tensors] for side in (recipe.cut.inputs, recipe.cut.outputs))
+    model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at})
+    if starts or ends:
+        model = cut(model, starts, ends)
+    reference = (model if starts or ends else original).clone()
+    compute_in_float32(reference)
+    graph = model.graph
+    given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(graph).items()}
+    operators = {name_of(node): node.op_type for node in original.graph}
+    choices = {
+        origin(node): choice.precision or choice.place or "cpu"
+        for choice in recipe.nodes
+        for node in graph
+        if choice.covers(origin(node), operators.get(origin(node), node.op_type))
+    }
+    inputs, outputs = (tuple(map(_spec, side)) for side in (graph.inputs, graph.outputs))
+    return Variant(name, file, original, reference, model, inputs, outputs, given, choices)
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+        raise InputError(
+            f'output "{value.name}" is not a tensor of numbers.',
+            "end the model before it, with outputs under [cut] in a --recipe",
+        )
+    shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+    return TensorSpec(name_of(value), value.type.dtype.numpy().name, shape)
+
+
+def _tensor_names(model: ir.Model) -> set[str]:
+    return {name_of(value) for value in (*model.graph.inputs, *(each for node in model.graph for each in node.outputs))}
+
+
+def _refuse_unmatched(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
+    nodes = [node for model in originals for node in model.graph]
+    for choice in recipe.nodes:
+        if not any(choice.covers(name_of(node), node.op_type) for node in nodes):
+            kind = f"{choice.op} node" if choice.op else "node"
+            raise InputError(
+                f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`"
+            )
+    tensors = set().union(*map(_tensor_names, originals))
+    for name in (*recipe.cut.inputs, *recipe.cut.outputs, *recipe.cut.at):
+        if name not in tensors:
+            node = next((node for node in nodes if node.name == name), None)
+            next_step = f'that is a node; its output is "{node.outputs[0].name}"' if node else "check its spelling"
+            raise InputError(f'the recipe cuts at "{name}", and the model has no such tensor.', next_step)

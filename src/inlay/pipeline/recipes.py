@@ -1,0 +1,67 @@
+"""Join a recipe file and a caller's options, and record the recipe that rebuilds a bundle."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from inlay.bundle.manifest import Origin
+from inlay.errors import InputError, describe_invalid
+from inlay.load.recipe import Recipe
+from inlay.targets import Target
+
+PathLike = str | os.PathLike[str]
+TargetOption = PathLike | Target
+Shape = str | Sequence[str] | Mapping[str, Sequence[int] | int]
+
+
+def gather(file: PathLike | None, **options: object) -> Recipe:
+    """The options override the file."""
+    recipe = (Recipe() if file is None else Recipe.read(Path(file).expanduser())).overridden(
+        **{name: _plain(value) for name, value in options.items()}
+    )
+    if not recipe.model:
+        raise InputError("no model is named.", "name an .onnx file, a folder or a hub model, here or in the recipe")
+    return recipe
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Target):
+        return value.model_dump()
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def target_of(recipe: Recipe) -> Target:
+    if recipe.target is None:
+        raise InputError("no target is named.", "add --target CHIP; `inlay targets` lists them")
+    if isinstance(recipe.target, str):
+        return Target.load(recipe.target)
+    try:
+        return Target.model_validate(recipe.target)
+    except ValidationError as error:
+        raise InputError(f"in the recipe's target, {describe_invalid(error)}.", "correct it") from None
+
+
+def recorded(recipe: Recipe, sources: Sequence[Origin]) -> dict[str, Any]:
+    """It works from any folder, and pins each hub model's commit. The target is added when it is written."""
+    revisions = tuple(source.revision or "" for source in sources)
+    settled = {
+        "model": tuple(source.name for source in sources),
+        "revision": revisions if any(revisions) else (),
+        "calibration": tuple(str(Path(name).expanduser().resolve()) for name in recipe.calibration),
+    }
+    document = recipe.model_copy(update=settled).model_dump(
+        mode="json", exclude_defaults=True, exclude={"output", "target"}
+    )
+    # Defaults may change, so those that shaped this bundle are spelled out.
+    return (
+        document
+        | {"precision": recipe.precision}
+        | ({"images": recipe.images.model_dump(mode="json")} if recipe.images else {})
+    )

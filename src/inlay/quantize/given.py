@@ -1,0 +1,37 @@
+"""What a model that came quantized says about its other tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from inlay.graph.operators import MOVES_DATA, data_tensors
+from inlay.graph.values import is_float, is_private, name_of, operand, results
+from inlay.quantize.encodings import Encoding
+from inlay.quantize.scheme import clamp_limits
+from inlay.results import Precision
+
+
+def implied_encodings(graph: ir.Graph, given: Mapping[str, Encoding]) -> dict[str, Encoding]:
+    """The given ones, carried down through nodes that only move data, and up through those and clamps."""
+    known = dict(given)
+    for node in reversed(graph):
+        passes = node.op_type in ("Reshape", "Transpose", "Identity") or clamp_limits(node)
+        if passes and node.outputs[0].name in known and is_private(operand(node)):
+            known.setdefault(name_of(operand(node)), known[name_of(node.outputs[0])])
+    for node in graph:
+        if (node.op_type in MOVES_DATA or clamp_limits(node)) and operand(node).name in known:
+            for value in filter(is_float, results(node)):
+                known.setdefault(name_of(value), known[name_of(operand(node))])
+    return known
+
+
+def unencoded(node: ir.Node, known: Mapping[str, object]) -> list[ir.Value]:
+    return [v for v in data_tensors(node) if is_float(v) and v.const_value is None and v.name not in known]
+
+
+def settled_precision(node: ir.Node, known: Mapping[str, Encoding]) -> Precision | None:
+    """That of a node whose tensors all have their encodings."""
+    widths = [known[name_of(value)].bits for value in data_tensors(node) if value.name in known]
+    return None if not widths or unencoded(node, known) else "w8a16" if widths[-1] == 16 else "w8a8"

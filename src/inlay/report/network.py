@@ -1,0 +1,162 @@
+"""An ONNX model's results, as a person reads them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from inlay.graph.tensors import spelled
+from inlay.report.terminal import command, megabytes, printable, table
+from inlay.results import (
+    CheckResult,
+    NetworkBenchResult,
+    NetworkBuildResult,
+    NetworkRunResult,
+    NetworkVerifyResult,
+    NodeVerdict,
+    OutputScore,
+)
+
+_EXAMPLES, _WORST_LAYERS = 3, 8
+PLACES = {"device": "the device", "emulator": "Qualcomm's emulator", "cpu": "the reference CPU"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(fraction: float) -> str:
+    """It says 100% only if that is so."""
+    return "100%" if fraction == 1 else f"{min(fraction, 0.999):.1%}"
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common()) or "none"
+
+
+def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
+    """Nodes with the same rule and the same way out make one paragraph."""
+    groups: dict[tuple[str | None, str | None], list[NodeVerdict]] = {}
+    for verdict in verdicts:
+        groups.setdefault((verdict.rule, verdict.repair), []).append(verdict)
+    paragraphs = []
+    for (rule, repair), members in sorted(groups.items(), key=lambda item: (bool(item[0][1]), -len(item[1]))):
+        lines = [f"{_tally(Counter(each.op for each in members))}  [{rule}]"]
+        lines += [f"  {each.name}: {each.reason}" for each in members[:_EXAMPLES]]
+        lines += [f"  and {len(members) - _EXAMPLES:,} more"] * (len(members) > _EXAMPLES)
+        lines.append(f"  -> build repairs this ({repair})" if repair else f"  -> stays on the CPU; {members[0].advice}")
+        paragraphs.append("\n".join(map(printable, lines)))
+    return paragraphs
+
+
+def check_summary(result: CheckResult) -> str:
+    places, after = Counter(node.place for node in result.nodes), result.after_build
+    head = table(
+        [
+            ("model", result.model),
+            ("target", f"{result.target}, at precision {result.precision}"),
+            ("nodes", f"{places['npu']:,} on the NPU, {places['cpu']:,} on the CPU, {places['folded']:,} folded away"),
+            ("decided by", f"the {result.decided_by}; nothing was run"),
+        ]
+    )
+    states = table(
+        [
+            ("", "CPU nodes", "NPU partitions", "multiply-adds on the NPU"),
+            ("as it is", f"{places['cpu']:,}", f"{result.partitions:,}", share(result.npu_share)),
+            ("after build", f"{len(after.fallbacks):,}", f"{after.partitions:,}", share(after.npu_share)),
+        ]
+    )
+    on_cpu = {node.name: node for node in result.nodes if node.place == "cpu"}
+    reasons = _reasons((on_cpu | {node.name: node for node in after.fallbacks}).values())
+    verdict = [] if result.passed is None else [f"--require-npu is {'met' if result.passed else 'MISSED'}"]
+    return "\n\n".join([head, *reasons, states, *verdict])
+
+
+def _outputs(scores: Sequence[OutputScore]) -> str:
+    several = len({score.graph for score in scores}) > 1
+    rows = [
+        (
+            f"{score.graph}: {score.name}" if several else score.name,
+            f"{score.sqnr_db:.1f} dB",
+            f"{score.cosine:.5f}",
+            "-" if score.top1 is None else f"{score.top1:.1%}",
+        )
+        for score in scores
+    ]
+    return table([("output", "SQNR", "cosine", "top-1"), *rows])
+
+
+def build_summary(result: NetworkBuildResult) -> str:
+    sizes, placement, sample = result.bytes, result.placement, result.sample
+    steps = ", ".join(
+        f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total" and seconds >= 0.5
+    )
+    proved = "compiled, and not run"
+    if sample:
+        worst = min(sample.outputs, key=lambda score: score.sqnr_db)
+        proved = (
+            f'{worst.sqnr_db:.1f} dB against float at "{worst.name}", on {PLACES[sample.ran_on]}, with {sample.data}'
+        )
+        proved += "; THAT PARTS FROM THE REFERENCE CPU" * (sample.agrees is False)
+    rows = [
+        ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
+        *(
+            ("graph", f"{graph.name}: " + ", ".join(f"{name} {spelled(shape)}" for name, shape in graph.inputs.items()))
+            for graph in result.graphs
+        ),
+        ("operators", _tally({str(name): count for name, count in result.operators.items()})),
+        (
+            "placement",
+            f"{counted(placement.partitions or 0, 'NPU partition')}, {counted(placement.cpu_nodes, 'node')} on the CPU",
+        ),
+        ("rewrites", _tally(result.rewrites)),
+        ("calibration", counted(result.calibration_samples, "sample") if result.calibration_samples else "none"),
+        ("device files", f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"),
+        *([("sharing", f"{megabytes(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
+        ("time", f"{result.seconds['total']:.0f} s" + (f" ({steps})" if steps else "")),
+        ("proved", proved),
+        ("log", result.log),
+        ("next", command("inlay", "verify", result.output, "--input", "SAMPLES")),
+    ]
+    return "\n\n".join([*_reasons(placement.fallbacks), table(rows)])
+
+
+def verify_summary(result: NetworkVerifyResult) -> str:
+    rows = [
+        ("ran", result.ran),
+        ("reference", result.reference),
+        ("data", f"{counted(result.samples, 'sample')} of {result.data}"),
+    ]
+    parts = [table(rows), _outputs(result.outputs)]
+    if result.layers:
+        worst = [
+            (each.name, each.op, f"{each.added_db:.1f} dB", f"{each.sqnr_db:.1f} dB")
+            for each in result.layers[:_WORST_LAYERS]
+        ]
+        parts.append(
+            table(
+                [(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", "noise added", "SQNR after"), *worst]
+            )
+        )
+    if result.passed is not None:
+        parts.append(f"--min-sqnr {result.min_sqnr:g} is {'met' if result.passed else 'MISSED'}")
+    return "\n\n".join(parts)
+
+
+def run_summary(result: NetworkRunResult) -> str:
+    arrays = ", ".join(f"{name} {spelled(shape)}" for name, shape in result.outputs.items())
+    ran = f"{counted(result.samples, 'sample')} through {result.graph}, in {result.seconds:g} s"
+    return table([("ran", result.ran), ("samples", ran), ("wrote", f"{result.output}: {arrays}")])
+
+
+def bench_summary(result: NetworkBenchResult) -> str:
+    rows = [
+        (
+            name,
+            "-" if cost.cycles is None else f"{cost.cycles:,}",
+            "-" if cost.ms is None else f"{cost.ms:.2f} ms",
+            megabytes(cost.bytes_read),
+        )
+        for name, cost in result.graphs.items()
+    ]
+    return f"{table([('estimate', 'cycles', 'time', 'bytes read'), *rows])}\n\n{result.note}"

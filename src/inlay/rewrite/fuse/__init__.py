@@ -1,0 +1,1 @@
+"""Rewrites that make a graph cheaper or more accurate once it is quantized. They are tried on every node."""

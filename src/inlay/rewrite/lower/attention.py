@@ -1,0 +1,128 @@
+"""Spell out attention: ONNX's own operator, and ONNX Runtime's fused ones."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.values import (
+    attribute,
+    dims,
+    is_float,
+    is_used,
+    operand,
+    optional,
+    rank,
+)
+from inlay.rewrite.editor import Editor, Replacement
+
+_MASKED = float(np.finfo(np.float32).min)
+
+
+def lower(node: ir.Node, edit: Editor) -> Replacement:
+    if node.domain == "":
+        return _standard(node, edit)
+    if any(map(is_used, node.outputs[1:])) or attribute(node, "do_rotary", 0):
+        return None
+    return _packed(node, edit) if node.op_type == "Attention" else _multi_head(node, edit)
+
+
+def _standard(node: ir.Node, edit: Editor) -> Replacement:
+    if optional(node, 6) or any(map(is_used, node.outputs[3:])):
+        return None
+    counts = [attribute(node, name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
+    query, key, value = (_heads(operand(node, index), count, edit) for index, count in enumerate(counts))
+    earlier = dims(past)[2] if (past := optional(node, 4)) else 0
+    if past:
+        key, value = edit.concat([past, key], 2), edit.concat([optional(node, 5), value], 2)
+    biases, mask = [], optional(node, 3)
+    if mask is not None:
+        if dims(mask)[-1] not in (1, dims(key)[2]):
+            return None
+        biases.append(mask if is_float(mask) else edit.op("Where", mask, 0.0, _MASKED))
+    if attribute(node, "is_causal", 0):
+        biases.append(_causal(query, key, earlier, _MASKED, edit))
+    context = _attend(node, query, key, value, biases, edit)
+    return [context if rank(operand(node)) == 4 else _flat(context, edit), key, value]
+
+
+def _packed(node: ir.Node, edit: Editor) -> Replacement:
+    weight, bias = operand(node, 1), optional(node, 2)
+    if optional(node, 4):
+        return None
+    sizes = attribute(node, "qkv_hidden_sizes") or [dims(weight)[1] // 3] * 3
+    projections = [edit.op("MatMul", operand(node), part) for part in edit.split(weight, 1, sizes)]
+    return _with_padding(node, projections, bias, optional(node, 3), optional(node, 5), edit)
+
+
+def _multi_head(node: ir.Node, edit: Editor) -> Replacement:
+    projections = [value for value in node.inputs[:3] if value is not None]
+    if len(projections) != 3 or optional(node, 6):
+        return None
+    return _with_padding(node, projections, optional(node, 3), optional(node, 4), optional(node, 5), edit)
+
+
+def _with_padding(
+    node: ir.Node,
+    projections: list[ir.Value],
+    bias: ir.Value | None,
+    mask: ir.Value | None,
+    score_bias: ir.Value | None,
+    edit: Editor,
+) -> Replacement:
+    if bias is not None:
+        if any(rank(value) != 3 for value in projections):
+            return None
+        parts = edit.split(bias, 0, [dims(value)[2] for value in projections])
+        projections = [edit.op("Add", value, part) for value, part in zip(projections, parts, strict=True)]
+    query, key, value = (_heads(each, attribute(node, "num_heads"), edit) for each in projections)
+    (batch, _, keys, _), masked = dims(key), attribute(node, "mask_filter_value", -10000.0)
+    biases = [] if score_bias is None else [score_bias]
+    if mask is not None:
+        if dims(mask) == (batch,):  # each sequence's length
+            allowed = edit.op("Less", np.arange(keys, dtype=np.int32), edit.reshape(mask, [batch, 1]))
+        elif rank(mask) in (2, 3):
+            allowed = edit.op("Greater", mask, np.int32(0))
+        else:
+            return None
+        shape = [batch, 1, math.prod(dims(allowed)) // (batch * keys), keys]
+        biases.append(edit.op("Where", edit.reshape(allowed, shape), 0.0, masked))
+    if attribute(node, "unidirectional", 0):
+        biases.append(_causal(query, key, 0, _MASKED, edit))
+    return _flat(_attend(node, query, key, value, biases, edit), edit)
+
+
+def _heads(value: ir.Value, count: int, edit: Editor) -> ir.Value:
+    """[batch, heads, positions, head size]"""
+    if rank(value) == 4:
+        return value
+    batch, length, width = dims(value)
+    return edit.transpose(edit.reshape(value, [batch, length, count, width // count]), [0, 2, 1, 3])
+
+
+def _flat(value: ir.Value, edit: Editor) -> ir.Value:
+    batch, count, length, size = dims(value)
+    return edit.reshape(edit.transpose(value, [0, 2, 1, 3]), [batch, length, count * size])
+
+
+def _causal(query: ir.Value, key: ir.Value, earlier: int, masked: float, edit: Editor) -> ir.Value:
+    return edit.constant(np.triu(np.full((dims(query)[2], dims(key)[2]), masked, np.float32), earlier + 1))
+
+
+def _attend(
+    node: ir.Node, query: ir.Value, key: ir.Value, value: ir.Value, biases: list[ir.Value], edit: Editor
+) -> ir.Value:
+    batch, count, length, size = dims(query)
+    _, kv_count, keys, _ = dims(key)
+    # The queries that share a key head are stacked, so that keys and values need not be repeated.
+    stacked = edit.reshape(query, [batch, kv_count, count // kv_count * length, size])
+    scores = edit.op("MatMul", stacked, edit.transpose(key, [0, 1, 3, 2]))
+    scores = edit.op("Mul", edit.reshape(scores, [batch, count, length, keys]), attribute(node, "scale") or size**-0.5)
+    if cap := attribute(node, "softcap", 0):
+        scores = edit.op("Mul", edit.op("Tanh", edit.op("Mul", scores, 1 / cap)), cap)
+    for bias in biases:
+        scores = edit.op("Add", scores, bias)
+    weights = edit.reshape(edit.op("Softmax", scores, axis=-1), [*dims(stacked)[:3], keys])
+    return edit.reshape(edit.op("MatMul", weights, value), [batch, count, length, dims(value)[3]])

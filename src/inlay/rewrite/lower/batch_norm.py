@@ -1,0 +1,23 @@
+"""BatchNormalization becomes a Mul and an Add, which a convolution before it then takes in."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.graph.values import (
+    attribute,
+    dims,
+    is_used,
+    operands,
+    rank,
+)
+from inlay.rewrite.editor import Editor, Replacement
+
+
+def lower(node: ir.Node, edit: Editor) -> Replacement:
+    if attribute(node, "training_mode", 0) or any(map(is_used, node.outputs[1:])):
+        return None
+    x, scale, bias, mean, variance = operands(node)
+    factor = edit.op("Div", scale, edit.op("Sqrt", edit.op("Add", variance, attribute(node, "epsilon", 1e-5))))
+    shift, shape = edit.op("Sub", bias, edit.op("Mul", mean, factor)), [dims(scale)[0]] + [1] * (rank(x) - 2)
+    return edit.op("Add", edit.op("Mul", x, edit.reshape(factor, shape)), edit.reshape(shift, shape))

@@ -1,0 +1,74 @@
+"""The first rewrites of every model, whatever the chip: one opset, fixed shapes, and nothing constant left to do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.builder import CONTRIB_DOMAIN, IR_VERSION
+from inlay.graph.extract import ancestors, extract
+from inlay.graph.values import KEPT, ORIGIN, is_static, is_used, name_of
+from inlay.rewrite.editor import remove_dead, unique_name
+from inlay.rewrite.fold import compute_in_float32, fold_constants
+from inlay.rewrite.opset import upgrade_opset
+from inlay.rewrite.shapes import Shapes, fix_shapes
+
+
+def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir.Model:
+    """A copy, on the same weights. `kept` tensors keep their names."""
+    users_nodes = set(map(name_of, model.graph))
+    model = model.clone()
+    fix_shapes(model.graph, shapes)
+    model = upgrade_opset(model)
+    model.ir_version = IR_VERSION
+    compute_in_float32(model)
+    graph = model.graph
+    _give_each_output_a_node(graph)
+    for node in graph:
+        node.name = node.name or unique_name(graph, node.op_type)
+        if node.domain == CONTRIB_DOMAIN and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            node.domain = ""  # They are from before the standard ones had 16 bits.
+        for value in node.outputs:
+            value.meta[KEPT] = value.name in kept
+    remove_dead(graph, graph)
+    fold_constants(graph)
+    for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
+        del graph.initializers[name]
+    for node in graph:
+        source = name_of(node)
+        while source and source not in users_nodes:  # What was added for a node is named "node/more".
+            source = source.rpartition("/")[0]
+        node.meta[ORIGIN] = source or node.name
+    return model
+
+
+def _give_each_output_a_node(graph: ir.Graph) -> None:
+    for index, value in enumerate(list(graph.outputs)):
+        if value.const_value is not None:
+            name, value.name = value.name, unique_name(graph, f"{value.name}/constant")
+            copy = ir.node("Identity", [value], outputs=[ir.Value(name=name)], name=unique_name(graph, "Identity"))
+            graph.append(copy)
+            graph.outputs[index] = copy.outputs[0]
+
+
+def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
+    """The part of a normalized model that lies between these tensors. Either side defaults to the model's own."""
+    graph = model.graph
+    values = {name_of(value): value for value in (*graph.inputs, *(each for node in graph for each in node.outputs))}
+    for name in (*inputs, *outputs):
+        if name not in values or (name in inputs and not is_static(values[name])):
+            raise InputError(
+                f'"{name}" is a constant, or has no fixed shape, so {graph.name} cannot be cut there.',
+                "choose another tensor",
+            )
+    ends = [values[name] for name in outputs] or list(graph.outputs)
+    needed = ancestors(ends, {values[name] for name in inputs})
+    if not needed or any(value.producer() not in needed for value in ends):
+        raise InputError(f"the cut leaves nothing to compute for an output of {graph.name}.", "move the cut")
+    part = extract([node for node in graph if node in needed], graph.name or "", ends)
+    for node in part.graph:
+        for value in node.outputs:
+            value.meta[KEPT] = value.name and values[value.name].meta.get(KEPT)
+    return part

@@ -1,0 +1,130 @@
+"""Bring a model to the one opset that the rules and rewrites are written for."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.builder import IR_VERSION, OPSET
+from inlay.graph.infer import schema_of
+from inlay.graph.values import attribute, constant, name_of, optional
+
+# ONNX Runtime has no kernel for these operators' later versions.
+_OLDER_OPSET = 21
+_RUN_ONLY_AT_THE_OLDER = {
+    *("GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+_ASIDE = "inlay.aside"
+_MOST_SETTING_ELEMENTS = 256
+_FLATTENED_BEFORE_13 = ("Softmax", "LogSoftmax", "Hardmax")
+
+
+def upgrade_opset(model: ir.Model) -> ir.Model:
+    """ONNX's converter does the work, but for the operators whose meaning it would change."""
+    version, graph = model.opset_imports.get("", OPSET), model.graph
+    model.opset_imports[""] = version
+    operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(graph)}
+    wanted = _OLDER_OPSET if operators & _RUN_ONLY_AT_THE_OLDER else OPSET
+    if version >= wanted:
+        return model
+    names = {value.name: node.name for node in graph for value in node.outputs}
+    for node in list(ir.traversal.RecursiveGraphIterator(graph)):
+        if node.domain == "" and _set_aside(node, version):
+            node.domain, model.opset_imports[_ASIDE] = _ASIDE, 1
+    weights = {name: value.const_value for name, value in graph.initializers.items()}
+    large = {name: tensor for name, tensor in weights.items() if tensor and tensor.size > _MOST_SETTING_ELEMENTS}
+    for name in large:
+        graph.inputs.append(graph.initializers.pop(name))
+    model.ir_version = IR_VERSION
+    try:
+        upgraded = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), wanted))
+    except Exception as error:  # The converter's errors have no common base.
+        raise InputError(
+            f"{graph.name} cannot be upgraded from opset {version}: {str(error).strip()[-240:]}",
+            "export it again with opset 17 or later",
+        ) from None
+    _restore(upgraded, large, names)
+    return upgraded
+
+
+def _set_aside(node: ir.Node, version: int) -> bool:
+    if node.op_type in ("Upsample", "Resize") and version < 11:
+        _as_modern_resize(node)
+    elif node.op_type == "GroupNormalization" and version < 21:
+        _give_each_channel_its_scale(node)
+    elif node.op_type not in _FLATTENED_BEFORE_13 or version >= 13:
+        return schema_of("", node.op_type, version) is None
+    return True
+
+
+def _as_modern_resize(node: ir.Node) -> None:
+    """Before opset 11, positions were "asymmetric"."""
+    assert node.graph is not None
+    scales = optional(node, 1)
+    if scales is None:
+        listed = np.array(node.attributes.pop("scales").value, np.float32)
+        scales = ir.val(f"{node.name}/scales", const_value=ir.tensor(listed))
+        node.graph.register_initializer(scales)
+    known = constant(scales)
+    node.op_type = "Resize"
+    node.resize_inputs(3)
+    node.replace_input_with(1, None)
+    node.replace_input_with(2, scales)
+    shrinks = known is not None and bool((known < 1).any())
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+
+
+def _give_each_channel_its_scale(node: ir.Node) -> None:
+    """Before opset 21 there was one scale and bias a group, which is InstanceNormalization over the groups."""
+    assert node.graph is not None
+    grouped = np.array([0, attribute(node, "num_groups"), -1], np.int64)
+    shape = ir.val(f"{node.name}/groups", const_value=ir.tensor(grouped))
+    node.graph.register_initializer(shape)
+    node.op_type = "InstanceNormalization"
+    for name in set(node.attributes) - {"epsilon"}:
+        del node.attributes[name]
+    _wrap(node, ir.node("Reshape", [node.inputs[0], shape], name=f"{node.name}/group"))
+
+
+def _wrap(node: ir.Node, reshape: ir.Node) -> None:
+    """Let the node work on `reshape`'s output, and give its result the input's shape again."""
+    assert node.graph is not None
+    source, result = node.inputs[0], node.outputs[0]
+    shape = ir.node("Shape", [source], name=f"{node.name}/shape")
+    back = ir.node("Reshape", [None, shape.outputs[0]], name=f"{node.name}/back")
+    result.replace_all_uses_with(back.outputs[0], replace_graph_outputs=True)
+    back.outputs[0].name, back.outputs[0].type, back.outputs[0].shape = result.name, result.type, result.shape
+    result.name, result.shape = f"{result.name}/flat", None
+    back.replace_input_with(0, result)
+    node.replace_input_with(0, reshape.outputs[0])
+    for added in (reshape, shape):
+        added.outputs[0].name = f"{added.name}/out"
+    node.graph.insert_before(node, [reshape, shape])
+    node.graph.insert_after(node, back)
+
+
+def _restore(model: ir.Model, weights: dict[str, ir.TensorProtocol], names: dict[str | None, str | None]) -> None:
+    graph = model.graph
+    fed = [value for value in graph.inputs if value.name in weights]
+    graph.inputs[:] = [value for value in graph.inputs if value.name not in weights]
+    for value in fed:
+        value.const_value = weights[name_of(value)]
+        graph.register_initializer(value)
+    for node in list(ir.traversal.RecursiveGraphIterator(graph)):
+        node.name = node.name or names.get(node.outputs[0].name)
+        if node.domain == _ASIDE:
+            node.domain = ""
+            if node.op_type in _FLATTENED_BEFORE_13:
+                _flatten_from_axis(node)
+    model.opset_imports.pop(_ASIDE, None)
+
+
+def _flatten_from_axis(node: ir.Node) -> None:
+    axis, source = attribute(node, "axis", 1), node.inputs[0]
+    node.attributes.add(ir.AttrInt64("axis", -1))
+    if axis != -1 and not (source and source.shape is not None and axis == len(source.shape) - 1):
+        _wrap(node, ir.node("Flatten", [source], {"axis": axis}, name=f"{node.name}/flatten"))

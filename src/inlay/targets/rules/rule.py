@@ -1,0 +1,45 @@
+"""A rule is a small named predicate with a sentence. It places a node, explains it, and documents itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from inlay.results import Precision
+from inlay.targets.spec import Target
+
+# What happens to a node that breaks a rule: the compiler leaves it to the CPU, fails the whole graph with a bare code,
+# takes it and may compute it wrongly, or takes it in a poorer form than it could. The last is still on the NPU.
+Effect = Literal["refused", "fails", "wrong", "slow"]
+# It returns what it saw, with the node's real numbers, or nothing if the node is in order.
+Test = Callable[[ir.Node, Target, Precision], str | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    sentence: str
+    advice: str
+    effect: Effect = "refused"
+    repair: str | None = None  # a file of `inlay.rewrite.lower`
+    operators: frozenset[str] = frozenset()  # empty for every operator
+    test: Test = lambda _node, _target, _precision: None
+
+
+@dataclass(frozen=True)
+class Objection:
+    rule: Rule
+    seen: str
+
+    def __str__(self) -> str:
+        return f"{self.rule.sentence} Here {self.seen}." if self.seen else self.rule.sentence
+
+
+def rule(
+    operators: str | Iterable[str], sentence: str, advice: str, *, effect: Effect = "refused", repair: str | None = None
+) -> Callable[[Test], Rule]:
+    listed = frozenset(operators.split() if isinstance(operators, str) else operators)
+    return lambda test: Rule(test.__name__, sentence, advice, effect, repair, listed, test)

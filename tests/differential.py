@@ -1,0 +1,107 @@
+"""Hold the rules to the real compiler's placement, and to the emulator's values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.backends.qnn.compile import compiler_options
+from inlay.backends.qnn.jobs import Trial
+from inlay.backends.qnn.trial import try_graphs
+from inlay.graph.values import attributes, is_float
+from inlay.pipeline.network.sample_run import CLOSE_DB, MARGIN_DB
+from inlay.quantize.calibrate import RangeObserver
+from inlay.quantize.lowering import lower
+from inlay.quantize.scheme import Scheme
+from inlay.targets.rules import objections
+from instances import SAMPLES, run
+
+
+@dataclass
+class Finding:
+    verdict: str  # "right", "wrong", "refused" or "fails"
+    detail: str = ""
+
+
+def describe(model):
+    def tensor(value):
+        if value is None:
+            return "-"
+        if (
+            value.const_value is not None
+            and value.const_value.size <= 12
+            and not (is_float(value) and value.const_value.size > 5)
+        ):
+            return str(np.round(value.const_value.numpy() + np.int64(0), 2).tolist()).replace(" ", "")
+        kind = "" if is_float(value) else value.dtype.short_name()
+        return f"{'const ' if value.const_value is not None else ''}{kind}{value.shape}"
+
+    return " > ".join(
+        f"{node.op_type}({', '.join([*map(tensor, node.inputs), *(f'{k}={v}' for k, v in attributes(node).items())])})"
+        for node in model.graph
+    )
+
+
+def sqnr(ours, expected):
+    """Of the worst output. For integers, the share that differs counts as noise."""
+    ratios = []
+    for mine, theirs in zip(ours, expected, strict=True):
+        if theirs.dtype.kind == "f":
+            signal, noise = np.square(theirs, dtype=float).sum(), np.square(mine.astype(float) - theirs).sum()
+        else:
+            signal, noise = theirs.size * 10.0, (mine != theirs).sum()
+        ratios.append(10 * np.log10((signal + 1e-9) / (noise + 1e-12)))
+    return float(np.nan_to_num(min(ratios), nan=-99))
+
+
+def quantized(model, samples, precision, target):
+    floats = {
+        value.name for node in model.graph for value in (*node.inputs, *node.outputs) if value and is_float(value)
+    }
+    observer = RangeObserver(model.clone(), {}, floats)
+    for index in range(SAMPLES):
+        observer.run({name: np.asarray(array[index]) for name, array in samples.items()})
+    copy = model.clone()
+    lower(
+        copy,
+        Scheme(target, {node.name: node.meta.get("precision", precision) for node in model.graph}, observer.ranges),
+    )
+    return copy
+
+
+def ask_the_vendor(cases, target, folder):
+    """`cases` are (model, samples, precision), and are compiled as they stand, with no repair."""
+    trials, lowered = [], []
+    for index, (model, samples, precision) in enumerate(cases):
+        lowered.append(quantized(model, samples, precision, target))
+        ir.save(lowered[-1], folder / f"{index}.onnx")
+        np.savez(folder / f"{index}.in.npz", *(samples[value.name] for value in model.graph.inputs))
+        trials.append(Trial(graph=f"{index}.onnx", inputs=f"{index}.in.npz", outputs=f"{index}.out.npz"))
+    outcomes = try_graphs(trials, compiler_options("npu", target), folder)
+    for (model, samples, precision), graph, trial, outcome in zip(cases, lowered, trials, outcomes, strict=True):
+        if outcome.error:
+            yield Finding("fails", outcome.error)
+        elif outcome.refused:
+            yield Finding("refused", "; ".join(dict.fromkeys(filter(None, outcome.refused.values()))))
+        else:
+            expected = run(model, samples)
+            with np.load(folder / trial.outputs) as stored:
+                emulated = sqnr(list(stored.values()), expected)
+            # ONNX Runtime lacks some fp16 kernels, and fp16 is close to float anyway.
+            reference = np.inf if precision == "fp16" else sqnr(run(graph, samples), expected)
+            wrong = emulated < min(reference - MARGIN_DB, CLOSE_DB)
+            yield Finding("wrong" if wrong else "right", f"{emulated:.0f} dB, and {reference:.0f} on the reference CPU")
+
+
+def ask_the_rules(model, precision, target):
+    found = [each for node in model.graph for each in objections(node, target, precision) if each.rule.effect != "slow"]
+    effects = {each.rule.effect for each in found}
+    verdict = "refused" if effects & {"refused", "fails"} else "wrong" if effects else "right"
+    return Finding(verdict, ", ".join(each.rule.name for each in found))
+
+
+def compare(rules, vendor):
+    """A rule is "cautious" where it says that a form can be wrong, and this instance came out right."""
+    if rules == "wrong":
+        return "cautious" if vendor == "right" else "differ" if vendor == "refused" else "agree"
+    return "agree" if rules == vendor or (rules, vendor) == ("refused", "fails") else "differ"
