@@ -4,41 +4,13 @@ python benchmarks/build.py [MODEL] [--target CHIP] [-o DIR]
 """
 
 import argparse
-import contextlib
-import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
-
-import psutil
 
 from inlay.backends.qnn.compile import compile_apart
 from inlay.bundle.folder import Bundle
-
-
-def resident_bytes(process: psutil.Process) -> int:
-    total = 0
-    with contextlib.suppress(psutil.Error):  # Any of them may end at any moment.
-        for member in (process, *process.children(recursive=True)):
-            total += member.memory_info().rss
-    return total
-
-
-def measured_build(model: str, target: str, output: Path) -> tuple[dict, float, int]:
-    """The build's own report, its wall-clock seconds and its peak bytes, sampled every 50 ms."""
-    command = [sys.executable, "-m", "inlay", "build", model, "--target", target, "-o", str(output), "--json"]
-    started, peak = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.PIPE) as build:
-        while build.poll() is None:
-            peak = max(peak, resident_bytes(build))
-            time.sleep(0.05)
-        report = json.load(build.stdout)
-    if "error" in report:
-        sys.exit(report["exit_status"])
-    return report, time.perf_counter() - started, peak
+from measure import inlay
 
 
 def bytes_compiled_apart(bundle: Bundle, scratch: Path) -> int:
@@ -55,7 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         output = arguments.output or Path(scratch) / "bundle"
-        report, wall, peak = measured_build(arguments.model, arguments.target, output)
+        report, wall, peak = inlay("build", arguments.model, "--target", arguments.target, "-o", output)
         apart = bytes_compiled_apart(Bundle.open(output), Path(scratch))
 
     steps, shared = report["seconds"], report["bytes"]["binaries"]

@@ -1,0 +1,143 @@
+"""Export four well-known models as their users would, and make samples for them.
+
+python benchmarks/network_models.py FOLDER [--exporter dynamo|torchscript]
+
+Each model gets NAME.onnx, NAME.calibration.npz and NAME.test.npz, whose sources do not overlap. The photographs are
+scikit-image's, the sentences are those that Inlay verifies language models on, and espeak-ng speaks them.
+"""
+
+import argparse
+import io
+import re
+import shutil
+import subprocess
+from importlib import resources
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+from PIL import Image
+
+CALIBRATION, TEST = 16, 4
+SHAPES = {"minilm": ["batch_size=1", "sequence_length=128"]}
+PHOTOGRAPHS = {
+    "calibration": [
+        "astronaut.png",
+        "coffee.png",
+        "rocket.jpg",
+        "ihc.png",
+        "brick.png",
+        "coins.png",
+        "grass.png",
+        "retina.jpg",
+    ],
+    "test": ["chelsea.png", "motorcycle_left.png", "camera.png", "hubble_deep_field.jpg"],
+}
+
+
+def passages() -> dict[str, list[str]]:
+    text = resources.files("inlay.llm").joinpath("texts/verification.txt").read_text(encoding="utf-8")
+    sentences = re.split(r"(?<=[.?!])\s+", text)
+    half = len(sentences) // 2
+    sources = {"calibration": (sentences[:half], CALIBRATION), "test": (sentences[half:], TEST)}
+    # Of one to four sentences, so that the padding varies.
+    return {
+        split: [" ".join(own[index * len(own) // count :][: 1 + index % 4]) for index in range(count)]
+        for split, (own, count) in sources.items()
+    }
+
+
+def crops() -> dict[str, list[Image.Image]]:
+    random, found = np.random.default_rng(0), {}
+    for split, count in (("calibration", CALIBRATION), ("test", TEST)):
+        found[split] = []
+        for index in range(count):
+            name = PHOTOGRAPHS[split][index % len(PHOTOGRAPHS[split])]
+            image = Image.open(str(resources.files("skimage") / "data" / name)).convert("RGB")
+            side = int(min(image.size) * random.uniform(0.6, 1))
+            left, top = (int(random.integers(size - side + 1)) for size in image.size)
+            found[split].append(image.crop((left, top, left + side, top + side)))
+    return found
+
+
+def spoken(text: str, voice: str) -> np.ndarray:
+    from scipy import signal
+    from scipy.io import wavfile
+
+    speech = subprocess.run(
+        ["espeak-ng", "-v", voice, "--stdout"], input=text.encode(), capture_output=True, check=True
+    )
+    rate, wave = wavfile.read(io.BytesIO(speech.stdout))
+    return signal.resample_poly(wave / 32768, 16000, rate).astype(np.float32)
+
+
+def save(path: Path, samples: dict[str, dict[str, np.ndarray]]) -> None:
+    for split, arrays in samples.items():
+        np.savez(path.with_suffix(f".{split}.npz"), **{name: array[:, None] for name, array in arrays.items()})
+
+
+def export(module, path: Path, samples: dict[str, dict[str, np.ndarray]], output: str, exporter: str) -> None:
+    import torch
+
+    save(path, samples)
+    ((name, array),) = samples["test"].items()
+    example = (torch.from_numpy(array[:1]),)
+    torch.onnx.export(
+        module.eval(), example, path, input_names=[name], output_names=[output], dynamo=exporter == "dynamo"
+    )
+
+
+def minilm(path: Path, _exporter: str) -> None:
+    import transformers
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    shutil.copyfile(huggingface_hub.hf_hub_download(name, "onnx/model.onnx"), path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    options = {"padding": "max_length", "max_length": 128, "truncation": True, "return_tensors": "np"}
+    save(path, {split: dict(tokenizer(texts, **options)) for split, texts in passages().items()})
+
+
+def classifier(name: str):
+    def write(path: Path, exporter: str) -> None:
+        import transformers
+
+        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+        samples = {split: dict(processor(images, return_tensors="np")) for split, images in crops().items()}
+        export(transformers.AutoModelForImageClassification.from_pretrained(name), path, samples, "logits", exporter)
+
+    return write
+
+
+def whisper(path: Path, exporter: str) -> None:
+    import transformers
+
+    name, voices = "openai/whisper-tiny", ("en-us", "en-gb+f3", "en-gb-scotland", "en-us+f2")
+    features = transformers.AutoFeatureExtractor.from_pretrained(name)
+    waves = {
+        split: [spoken(text, voices[i // 2 % 4]) for i, text in enumerate(texts)] for split, texts in passages().items()
+    }
+    samples = {split: dict(features(each, sampling_rate=16000, return_tensors="np")) for split, each in waves.items()}
+    export(transformers.WhisperModel.from_pretrained(name).encoder, path, samples, "last_hidden_state", exporter)
+
+
+MODELS = {
+    "minilm": minilm,
+    "resnet50": classifier("microsoft/resnet-50"),
+    "vit": classifier("google/vit-base-patch16-224"),
+    "whisper": whisper,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--exporter", choices=("dynamo", "torchscript"), default="dynamo")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name, write in MODELS.items():
+        if not (path := arguments.folder / f"{name}.onnx").exists():
+            write(path, arguments.exporter)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Each rewrite computes what the node did, on drawn instances, with ONNX Runtime as the judge."""
+
+import pkgutil
+
+import numpy as np
+import pytest
+
+import rewrite_instances  # noqa: F401
+from differential import describe, sqnr
+from inlay.graph.values import name_of
+from inlay.rewrite import fuse, lower
+from inlay.rewrite.driver import FUSIONS, fusion, repair
+from inlay.rewrite.editor import apply
+from inlay.targets.rules import hexagon
+from instances import instance, run
+
+DRAWS = 12
+REPAIRS = {
+    "activations": "rare_activation Elu Erf HardSigmoid HardSwish LeakyRelu PRelu Reciprocal Selu Softplus Tan Clip",
+    "attention": "Attention cached_attention packed_attention MultiHeadAttention",
+    "average_pool": "AveragePool LpPool",
+    "batch_norm": "BatchNormalization",
+    "conv_transpose": "ConvTranspose",
+    "cumsum": "CumSum",
+    "definition": "composite",
+    "dilation": "Conv ConvTranspose",
+    "einsum": "Einsum any_einsum",
+    "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
+    "gemm": "Gemm",
+    "max_pool": "MaxPool",
+    "norm_axes": "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization",
+    "pad": "Pad",
+    "rank": "many_axes",
+    "recurrence": "RNN GRU LSTM",
+    "reductions": "composite_reduction LogSoftmax LpNormalization ReduceProd GlobalMaxPool",
+    "resize": "Resize",
+    "stft": "STFT",
+    "trilu": "Trilu",
+    "variadic": "Sum Mean",
+}
+FUSED = {
+    "affine": "scaled_layer",
+    "equalize": "outlier_channel",
+    "gelu": "spelled_gelu",
+    "no_ops": "no_op",
+    "norms": "spelled_norm",
+    "pad_into_conv": "padded_conv",
+    "scale_upstream": "scaled_scores",
+}
+
+
+def rewritten(model, rewrite):
+    """None if the rewrite applies nowhere."""
+    copy = model.clone()
+    changes = [apply(rewrite, node) for node in list(copy.graph) if node.graph is not None]
+    return copy if any(changes) else None
+
+
+def assert_equivalent(kind, rewrite, least_applied, draws=DRAWS):
+    applied = 0
+    for seed in range(draws):
+        model, samples = instance(kind, seed)
+        if (copy := rewritten(model, rewrite)) is None:
+            continue
+        applied += 1
+        ours, expected = run(copy, samples), run(model, samples)
+        assert [array.shape for array in ours] == [array.shape for array in expected], describe(model)
+        assert list(map(name_of, copy.graph.outputs)) == list(map(name_of, model.graph.outputs))
+        assert sqnr(ours, expected) > 75, f"seed {seed}: {describe(model)}"
+    assert applied >= least_applied * draws
+
+
+@pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, kinds in REPAIRS.items() for kind in kinds.split()])
+def test_a_repair_is_equivalent(name, kind):
+    assert_equivalent(kind, repair(name), 0.5, DRAWS * (1 if kind[0].isupper() else 4))
+
+
+@pytest.mark.parametrize(("name", "kind"), FUSED.items())
+def test_a_fusion_is_equivalent(name, kind):
+    assert_equivalent(kind, fusion(name), 0.75, 4 * DRAWS)
+
+
+@pytest.mark.parametrize("kind", ["near_gelu", "near_norm"])
+def test_what_only_resembles_a_pattern_is_left_alone(kind):
+    for seed in range(DRAWS):
+        model, _ = instance(kind, seed)
+        assert rewritten(model, fusion("gelu" if kind == "near_gelu" else "norms")) is None
+
+
+def test_lowered_ranks_are_within_the_limit():
+    for seed in range(4 * DRAWS):
+        graph = rewritten(instance("many_axes", seed)[0], repair("rank")).graph
+        working = [node for node in graph if node.op_type not in ("Reshape", "Identity")]
+        assert max((len(value.shape) for node in working for value in node.outputs), default=0) <= 4
+
+
+def test_equalizing_narrows_the_tensor_between_the_layers():
+    model, samples = instance("outlier_channel", 0)
+    peaks = []
+    for each in (model.clone(), rewritten(model, fusion("equalize"))):
+        each.graph.outputs[:] = [each.graph[-1].inputs[0]]
+        peaks.append(np.abs(run(each, samples)[0]).max())
+    assert peaks[1] < peaks[0] / 5
+
+
+def test_every_rewrite_has_a_test_and_a_use():
+    files = {package: {module.name for module in pkgutil.iter_modules(package.__path__)} for package in (fuse, lower)}
+    assert files[fuse] == set(FUSED) == set(FUSIONS)
+    assert files[lower] == set(REPAIRS) == {rule.repair for rule in (*hexagon.GATES, *hexagon.RULES)} - {None}
