@@ -8,6 +8,7 @@ import onnx_ir as ir
 from inlay.backends.qnn.compile import compiler_options
 from inlay.backends.qnn.jobs import Trial
 from inlay.backends.qnn.trial import try_graphs
+from inlay.errors import InputError
 from inlay.graph.values import attributes, is_float
 from inlay.pipeline.network.sample_run import CLOSE_DB, MARGIN_DB
 from inlay.quantize.calibrate import RangeObserver
@@ -50,7 +51,7 @@ def sqnr(ours, expected):
             signal, noise = np.square(theirs, dtype=float).sum(), np.square(mine.astype(float) - theirs).sum()
         else:
             signal, noise = theirs.size * 10.0, (mine != theirs).sum()
-        ratios.append(10 * np.log10((signal + 1e-9) / (noise + 1e-12)))
+        ratios.append(10 * np.log10((signal + 1e-12) / (noise + 1e-24)))
     return float(np.nan_to_num(min(ratios), nan=-99))
 
 
@@ -78,7 +79,7 @@ def ask_the_vendor(cases, target, folder):
         np.savez(folder / f"{index}.in.npz", *(samples[value.name] for value in model.graph.inputs))
         trials.append(Trial(graph=f"{index}.onnx", inputs=f"{index}.in.npz", outputs=f"{index}.out.npz"))
     outcomes = try_graphs(trials, compiler_options("npu", target), folder)
-    for (model, samples, precision), graph, trial, outcome in zip(cases, lowered, trials, outcomes, strict=True):
+    for (model, samples, _), graph, trial, outcome in zip(cases, lowered, trials, outcomes, strict=True):
         if outcome.error:
             yield Finding("fails", outcome.error)
         elif outcome.refused:
@@ -87,8 +88,10 @@ def ask_the_vendor(cases, target, folder):
             expected = run(model, samples)
             with np.load(folder / trial.outputs) as stored:
                 emulated = sqnr(list(stored.values()), expected)
-            # ONNX Runtime lacks some fp16 kernels, and fp16 is close to float anyway.
-            reference = np.inf if precision == "fp16" else sqnr(run(graph, samples), expected)
+            try:
+                reference = sqnr(run(graph, samples), expected)
+            except InputError:  # ONNX Runtime lacks some fp16 kernels.
+                reference = np.inf
             wrong = emulated < min(reference - MARGIN_DB, CLOSE_DB)
             yield Finding("wrong" if wrong else "right", f"{emulated:.0f} dB, and {reference:.0f} on the reference CPU")
 

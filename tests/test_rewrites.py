@@ -25,6 +25,7 @@ REPAIRS = {
     "definition": "composite",
     "dilation": "Conv ConvTranspose",
     "einsum": "Einsum any_einsum",
+    "explicit_pads": "Conv",
     "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
     "gemm": "Gemm",
     "max_pool": "MaxPool",

@@ -52,7 +52,7 @@ def rewrite_for(graph: ir.Graph, target: Target, wanted: Wanted, rounds: int = 2
         return FUSIONS if is_standard(node) else ()
 
     def repairs(node: ir.Node) -> Iterable[str]:
-        found = (each for precision in wanted(node) for each in objections(node, target, precision))
+        found = objections(node, target, wanted(node)[-1])  # Given a choice, a node can always take the highest.
         return dict.fromkeys(each.rule.repair for each in found if each.rule.repair)
 
     def sweep(choose: Callable[[ir.Node], Iterable[str]], find: Callable[[str], Rewrite]) -> None:

@@ -11,6 +11,7 @@ from inlay.graph.tensors import spelled
 from inlay.graph.values import (
     attribute,
     axis_of,
+    constant,
     dims,
     is_float,
     is_used,
@@ -18,6 +19,7 @@ from inlay.graph.values import (
     operands,
     optional,
     rank,
+    reduced_axes,
 )
 from inlay.results import Precision
 from inlay.targets.rules.rule import rule
@@ -33,7 +35,8 @@ def plain_gemm(node: ir.Node, target: Target, precision: Precision) -> str | Non
     if alpha != 1 or beta not in (0, 1):
         return f"alpha is {alpha:g} and beta {beta:g}"
     has_rows = bias is not None and rank(bias) == 2 and dims(bias)[0] > 1 and precision != "fp16"
-    return f"the bias has shape {spelled(dims(bias))}" if bias and has_rows else None
+    is_spread = bias is not None and dims(bias)[-1:] != dims(node.outputs[0])[-1:] and constant(node.inputs[1]) is None
+    return f"the bias has shape {spelled(dims(bias))}" if bias and (has_rows or is_spread) else None
 
 
 @rule(
@@ -46,6 +49,31 @@ def plain_gemm(node: ir.Node, target: Target, precision: Precision) -> str | Non
 def matmul_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
     shapes = " by ".join(spelled(dims(value)) for value in operands(node))
     return f"it multiplies {shapes}" if max(map(rank, operands(node))) == 5 else None
+
+
+@rule("MatMul", "A tensor with 5 axes cannot meet a quantized matrix.", matmul_axes.advice, repair="rank")
+def matmul_weight_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    is_weight = precision != "fp16" and rank(operand(node, 1)) == 2 and constant(node.inputs[1]) is not None
+    return matmul_axes.test(node, target, precision) if is_weight else None
+
+
+@rule(
+    "ReduceMax ReduceMin",
+    "Over the last two axes, of which the last has size 1, the result is wrong.",
+    "leave that axis out",
+    effect="wrong",
+    repair="rank",
+)
+def reduced_unit_axis(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    shape = dims(operand(node))
+    is_exposed = reduced_axes(node) == [len(shape) - 2, len(shape) - 1] and shape[-1] == 1
+    return f"the input is {spelled(shape)}" if is_exposed else None
+
+
+@rule("GRU", "At 8 bits the result can be wrong.", "use w8a16", effect="wrong", repair="recurrence")
+def narrow_recurrence(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    is_exposed = precision == "w8a8" and attribute(node, "linear_before_reset", 0)
+    return "linear_before_reset is 1" if is_exposed else None
 
 
 @rule("Einsum", "The equation must be a plain or batched matrix product.", _AS_MATMUL, repair="einsum")

@@ -81,6 +81,10 @@ def resize_positions(node: ir.Node, target: Target, precision: Precision) -> str
             (_htp_pixels(*axis[:2], positions) != _onnx_pixels(*axis, positions, rounding)).any()
             for axis in _axes(node)
         )
+    elif mode == "nearest":
+        differs = _has_inexact_scale(node) or (positions != "asymmetric" and rounding == "floor")
+    elif mode == "cubic" and positions == "align_corners":
+        differs = True
     else:
         differs = (_has_inexact_scale(node) and positions != "align_corners") or attribute(node, "exclude_outside", 0)
     return _described(node) if differs or (precision == "fp16" and rank(operand(node)) == 5) else None

@@ -7,11 +7,14 @@ import onnx_ir as ir
 from inlay.graph.operators import (
     BROADCASTS,
     MOVES_DATA,
+    REDUCTIONS,
     data_tensors,
 )
 from inlay.graph.quantized import tensor_parameters
 from inlay.graph.tensors import spelled
 from inlay.graph.values import (
+    attribute,
+    axis_of,
     dims,
     is_float,
     operand,
@@ -24,9 +27,9 @@ from inlay.targets.spec import Target
 
 MOST_AXES = 5
 _FOUR_AXES = (
-    "And ArgMax ArgMin Asin Atan BatchNormalization Ceil Cos Elu Floor GatherElements Gelu LayerNormalization Log "
+    "And ArgMax ArgMin Asin Atan BatchNormalization Ceil Cos CumSum Elu Floor Gelu HardSwish LayerNormalization Log "
     "LogSoftmax LpNormalization Mod Neg Not Or RMSNormalization Round ScatterElements Selu Sign Sin Softplus Sqrt Tan "
-    "TopK Xor"
+    "Tanh TopK Xor"
 )
 _TAKE_INTEGERS = (BROADCASTS | MOVES_DATA) - {"GlobalMaxPool", "MaxPool", "PRelu", "Pow"} | {
     *("Abs", "ArgMax", "ArgMin", "Cast", "Concat", "CumSum", "DequantizeLinear", "Not", "OneHot", "Pad"),
@@ -48,12 +51,38 @@ def most_axes(node: ir.Node, target: Target, precision: Precision) -> str | None
 
 @rule(_FOUR_AXES, "This operator takes 4 axes at most.", _MERGE_AXES, repair="rank")
 def four_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return None if _beyond(data_tensors(node), MOST_AXES) else _beyond(data_tensors(node), 4)
+    is_exception = node.op_type == "Gelu" and precision == "fp16"
+    return None if is_exception or _beyond(data_tensors(node), MOST_AXES) else _beyond(data_tensors(node), 4)
+
+
+@rule("HardSigmoid ReduceMax ReduceMin", "In fp16 this operator takes 4 axes at most.", _MERGE_AXES, repair="rank")
+def four_axes_in_half(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    return four_axes.test(node, target, precision) if precision == "fp16" else None
+
+
+@rule(
+    "Gather",
+    "A table of indices cannot make 5 axes along the first.",
+    "flatten the indices",
+    effect="fails",
+    repair="rank",
+)
+def gathered_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    is_exposed = rank(operand(node, 1)) > 1 and rank(operand(node)) > 1 and axis_of(node, 0) == 0
+    return four_axes.test(node, target, precision) if is_exposed else None
+
+
+@rule("OneHot", "The indices may have 2 axes at most.", "flatten them")
+def one_hot_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    return _beyond([operand(node)], 2)
 
 
 @rule("GlobalMaxPool ReduceL2", four_axes.sentence, _MERGE_AXES, repair="reductions")
 def four_axes_reduced(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _beyond(data_tensors(node), 4)
+    is_exception = (
+        node.op_type == "ReduceL2" and target.fp16 and (precision == "fp16" or not attribute(node, "keepdims", 1))
+    )
+    return None if is_exception else _beyond(data_tensors(node), 4)
 
 
 @rule("GroupNormalization InstanceNormalization", four_axes.sentence, _MERGE_AXES, repair="norm_axes")
@@ -61,16 +90,21 @@ def four_axes_normed(node: ir.Node, target: Target, precision: Precision) -> str
     return _beyond(data_tensors(node), 4)
 
 
-@rule("GatherND", four_axes.sentence, _MERGE_AXES)
+@rule("GatherElements GatherND", four_axes.sentence, _MERGE_AXES)
 def four_axes_gathered(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _beyond(data_tensors(node), 4)
+    is_exception = node.op_type == "GatherElements" and target.htp_arch < 73 and precision == "w8a16"
+    return None if is_exception else _beyond(data_tensors(node), 4)
 
 
 @rule((), "Integers may have 4 axes at most.", _MERGE_AXES, effect="fails", repair="rank")
 def integer_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
     if _beyond(data_tensors(node), MOST_AXES):
         return None
-    kinds = (ir.DataType.INT64, ir.DataType.INT32) if node.op_type in ("Tile", "Transpose") else (ir.DataType.INT64,)
+    kinds = (
+        (ir.DataType.INT64, ir.DataType.INT32)
+        if node.op_type in ("Tile", "Transpose", *REDUCTIONS)
+        else (ir.DataType.INT64,)
+    )
     return _beyond([value for value in data_tensors(node) if value.dtype in kinds and value.const_value is None], 4)
 
 

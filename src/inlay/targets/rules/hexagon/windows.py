@@ -63,7 +63,7 @@ def dilated_stride(node: ir.Node, target: Target, precision: Precision) -> str |
     axes, (outputs, inputs, *_) = windows(node), dims(operand(node, 1))
     is_depthwise = inputs == 1 and outputs == attribute(node, "group", 1)
     is_exception = precision != "fp16" and len(axes) == 2 and all(axis.stride == axis.dilation == 2 for axis in axes)
-    is_strided = any(axis.stride > 1 for axis in axes) and not is_exception
+    is_strided = any(axis.stride > 1 for axis in axes[-2:]) and not is_exception
     return _numbers(node) if _is_dilated(node) and is_strided and (is_depthwise or len(axes) == 3) else None
 
 
@@ -71,6 +71,17 @@ def dilated_stride(node: ir.Node, target: Target, precision: Precision) -> str |
 def single_channel_stride(node: ir.Node, target: Target, precision: Precision) -> str | None:
     is_single = precision == "fp16" and dims(operand(node, 1))[:2] == (1, 1)
     return _numbers(node) if is_single and 3 in attribute(node, "strides", ()) else None
+
+
+@rule(
+    "Conv",
+    "SAME padding that leaves the input's end unread aborts the compiler.",
+    "give pads",
+    effect="fails",
+    repair="explicit_pads",
+)
+def unread_end(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    return _numbers(node) if _skips_the_end(node) else None
 
 
 @rule("ConvTranspose", "Dilations must be 1.", "fill the kernel's gaps with zeros", repair="dilation")
@@ -87,6 +98,18 @@ def dilated_transpose(node: ir.Node, target: Target, precision: Precision) -> st
 )
 def transpose_in_3d(node: ir.Node, target: Target, precision: Precision) -> str | None:
     return _numbers(node) if len(windows(node)) == 3 else None
+
+
+@rule(
+    "ConvTranspose",
+    "With a stride of 3 or more, output padding can give a wrong result.",
+    transpose_in_3d.advice,
+    effect="wrong",
+    repair="conv_transpose",
+)
+def output_padding(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    pairs = zip(windows(node), attribute(node, "output_padding", ()), strict=False)
+    return _numbers(node) if any(axis.stride > 2 and extra for axis, extra in pairs) else None
 
 
 @rule("Conv ConvTranspose", "There may be 3 spatial axes at most.", "merge some of them")
@@ -140,7 +163,7 @@ def plain_lp_pool(node: ir.Node, target: Target, precision: Precision) -> str | 
 )
 def overhanging_window(node: ir.Node, target: Target, precision: Precision) -> str | None:
     overhangs = any(axis.needed_after > axis.after for axis in windows(node))
-    return _numbers(node) if (overhangs and attribute(node, "count_include_pad", 0)) or _skips_the_end(node) else None
+    return _numbers(node) if overhangs or _skips_the_end(node) else None
 
 
 @rule(
