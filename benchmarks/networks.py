@@ -45,7 +45,7 @@ def cells(found: dict) -> tuple[str, ...]:
         str(found["partitions"]),
         f"{found['sqnr_db']:.1f} dB",
         f"{found['cosine']:.4f}",
-        f"{found['cycles'] / 1e6:.2f} M",
+        f"{found['cycles'] / 1e6:.3f} M",
         f"{found['seconds']:.0f} s",
         f"{found['peak'] / 2**30:.2f} GiB",
     )

@@ -11,10 +11,14 @@ from inlay.backends.qnn.trial import try_graphs
 from inlay.errors import InputError
 from inlay.graph.values import attributes, is_float
 from inlay.pipeline.network.sample_run import CLOSE_DB, MARGIN_DB
+from inlay.place.verdicts import Wishes, decide_all
 from inlay.quantize.calibrate import RangeObserver
 from inlay.quantize.lowering import lower
-from inlay.quantize.scheme import Scheme
-from inlay.targets.rules import objections
+from inlay.quantize.scheme import Scheme, whole_number_tensors
+from inlay.rewrite.driver import rewrite_for
+from inlay.rewrite.flat_edges import flatten_edges
+from inlay.rewrite.normalize import normalize
+from inlay.targets.rules import most_axes, objections
 from instances import SAMPLES, run
 
 
@@ -63,20 +67,29 @@ def quantized(model, samples, precision, target):
     for index in range(SAMPLES):
         observer.run({name: np.asarray(array[index]) for name, array in samples.items()})
     copy = model.clone()
-    lower(
-        copy,
-        Scheme(target, {node.name: node.meta.get("precision", precision) for node in model.graph}, observer.ranges),
-    )
+    precisions = {node.name: node.meta.get("precision", precision) for node in model.graph}
+    lower(copy, Scheme(target, precisions, observer.ranges, whole_numbers=whole_number_tensors(model.graph)))
     return copy
 
 
+def repaired(model, precision, target):
+    """The model as `build` leaves it, or None if some of it stays on the CPU."""
+    model, wishes = normalize(model, {}), Wishes((precision,))
+    flatten_edges(model.graph, most_axes(target))
+    rewrite_for(model.graph, target, wishes)
+    decisions = decide_all(model.graph, target, wishes, {})
+    for node, decision in decisions.items():
+        node.meta["precision"] = decision.precisions and decision.precisions[0]
+    return model if all(decision.precisions for decision in decisions.values()) else None
+
+
 def ask_the_vendor(cases, target, folder):
-    """`cases` are (model, samples, precision), and are compiled as they stand, with no repair."""
+    """`cases` are (model, samples, precision), and are compiled as they stand."""
     trials, lowered = [], []
     for index, (model, samples, precision) in enumerate(cases):
         lowered.append(quantized(model, samples, precision, target))
         ir.save(lowered[-1], folder / f"{index}.onnx")
-        np.savez(folder / f"{index}.in.npz", *(samples[value.name] for value in model.graph.inputs))
+        np.savez(folder / f"{index}.in.npz", *(samples[v.name].reshape(SAMPLES, *v.shape) for v in model.graph.inputs))
         trials.append(Trial(graph=f"{index}.onnx", inputs=f"{index}.in.npz", outputs=f"{index}.out.npz"))
     outcomes = try_graphs(trials, compiler_options("npu", target), folder)
     for (model, samples, _), graph, trial, outcome in zip(cases, lowered, trials, outcomes, strict=True):

@@ -15,10 +15,10 @@ MAKERS = {}
 class Sketch:
     """A graph in the making, with samples for its inputs."""
 
-    def __init__(self, seed, opset=OPSET):
+    def __init__(self, seed, opset=OPSET, count=SAMPLES):
         self.rng = np.random.default_rng(seed)
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="sketch")
-        self.samples = {}
+        self.samples, self.count = {}, count
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -43,7 +43,7 @@ class Sketch:
 
     def input(self, shape=None, dtype=np.float32, low=None, high=None):
         shape, name = self.shape() if shape is None else list(shape), f"x{len(self.samples)}"
-        size = (SAMPLES, *shape)
+        size = (self.count, *shape)
         if dtype == np.float32:
             array = self.rng.normal(size=size) if low is None else self.rng.uniform(low, high, size)
         else:

@@ -419,3 +419,11 @@ def pair(s, _kind):
 
 
 KINDS = sorted(MAKERS)
+_MANY_FORMS = {"pair": 8, "Resize": 6, "Pad": 5, "AveragePool": 4, "Conv": 4, "ConvTranspose": 4}
+_MANY_FORMS |= dict.fromkeys(("Gemm", "MatMul", "MaxPool"), 3) | dict.fromkeys(("Attention", "Einsum", "Gather"), 2)
+
+
+def draws(first, count):
+    """Kinds and seeds: `count` of each kind, and more of those with many forms."""
+    times = {kind: _MANY_FORMS.get(kind, 1) for kind in KINDS}
+    return [(kind, seed) for kind in KINDS for seed in range(first * times[kind], (first + count) * times[kind])]

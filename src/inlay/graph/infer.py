@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from inlay.graph.values import (
     name_of,
     operand,
     operands,
+    origin,
     rank,
     results,
     subgraphs,
@@ -48,6 +51,20 @@ def schema_of(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | N
 def is_known(node: ir.Node) -> bool:
     """Whether ONNX Runtime has a definition of the node's operator."""
     return (node.domain, node.op_type) in _runtime_operators()
+
+
+@contextlib.contextmanager
+def working_on(node: ir.Node) -> Iterator[None]:
+    """Rules and rewrites assume a valid node, and ONNX's own checks let many an invalid one through."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f'node "{origin(node)}" ({node.op_type}) has attributes or inputs that make no sense ({error!r}).',
+            'export the model again; if it does run, report this, and give the node place = "cpu" in a --recipe',
+        ) from error
 
 
 def has_definition(node: ir.Node) -> bool:

@@ -154,7 +154,13 @@ def multiply_adds(node: ir.Node) -> int:
     """Of the operators that hold nearly all of a network's arithmetic; 0 for the others."""
     if not has_static_shapes(node) or not results(node):
         return 0
-    shapes = [dims(value) for value in operands(node)]
+    try:
+        return _multiply_adds(node, [dims(value) for value in operands(node)])
+    except IndexError:  # An invalid node, which is explained where it is placed.
+        return 0
+
+
+def _multiply_adds(node: ir.Node, shapes: list[tuple[int, ...]]) -> int:
     size = math.prod(dims(results(node)[0]))
     match node.op_type:
         case "Conv" | "FusedConv" | "ConvInteger":

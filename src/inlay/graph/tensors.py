@@ -10,6 +10,8 @@ import numpy as np
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 
+MAX_ELEMENTS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class TensorSpec:

@@ -31,11 +31,10 @@ def round_constant(
         return given
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
         return _bias(array, input_scales[0] * input_scales[1])
-    least_scale = _least_scale(node, input_scales[0]) if index == 1 else np.zeros((), np.float32)
     if index == 1 and node.op_type in MULTIPLIES:
-        return _weight(array, _channel_axis(node, array), least_scale)
+        return _weight(array, _channel_axis(node, array), _least_scale(node, input_scales[0]))
     if index == 1 and node.op_type in (*NORMS, "RMSNormalization"):
-        return _norm_scale(array, bits if wide_scales else 8, float(least_scale.max()))
+        return _norm_scale(array, bits if wide_scales else 8, float(_least_scale(node, input_scales[0]).max()))
     if node.op_type == "PRelu" and index == 1 and array.size > 1:  # The HTP fails on 16-bit slopes for each channel.
         bits = 8
     if array.size == 1 and 0 < abs(number := array.item()) < np.inf:  # Exact, however small.

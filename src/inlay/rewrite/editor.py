@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
-from inlay.graph.infer import evaluate, infer_types, permutation
+from inlay.graph.infer import evaluate, infer_types, permutation, working_on
 from inlay.graph.operators import RESHAPES
 from inlay.graph.values import (
     GIVEN_WEIGHT,
@@ -196,6 +196,7 @@ class Editor:
 def apply(rewrite: Rewrite, node: ir.Node) -> Change | None:
     """None if the rewrite does not apply to the node."""
     editor = Editor(node)
-    replacement = rewrite(node, editor)
-    change = editor.finish(replacement)
+    with working_on(node):
+        replacement = rewrite(node, editor)
+        change = editor.finish(replacement)
     return None if replacement is None else change

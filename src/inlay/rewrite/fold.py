@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
+from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.infer import infer_types
 from inlay.graph.quantized import quantized_weight
-from inlay.graph.values import GIVEN_WEIGHT, constant, name_of, operand, scalar
+from inlay.graph.tensors import MAX_ELEMENTS, spelled
+from inlay.graph.values import GIVEN_WEIGHT, constant, dims, is_static, name_of, operand, scalar
 from inlay.rewrite.editor import Editor, Replacement, apply, unique_name
 
 _OTHER_FLOATS = (ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -21,8 +25,19 @@ def fold_constants(graph: ir.Graph) -> None:
             _take_branch(graph, node)
             continue
         infer_types(node)
+        _refuse_impossible_sizes(node)
         if not (node.op_type == "Identity" and node.outputs[0].is_graph_output()):
             apply(_fold, node)
+
+
+def _refuse_impossible_sizes(node: ir.Node) -> None:
+    for value in filter(is_static, node.outputs):
+        if min(dims(value), default=0) < 0 or math.prod(size or 1 for size in dims(value)) > MAX_ELEMENTS:
+            raise InputError(
+                f'node "{node.name}" makes a tensor of shape {spelled(dims(value))}, '
+                f"and a tensor holds from 0 to {MAX_ELEMENTS:,} elements.",
+                "check any --shape; if that is right, export the model again",
+            )
 
 
 def _fold(node: ir.Node, edit: Editor) -> Replacement:

@@ -8,11 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx_ir as ir
 
 from inlay.errors import InputError
-from inlay.graph.tensors import spelled
+from inlay.graph.tensors import MAX_ELEMENTS, spelled
 from inlay.graph.values import is_static, name_of
 
 Shapes = Mapping[str, tuple[int, ...]]  # by the name of an input, or of a dynamic dimension
-MAX_INPUT_ELEMENTS = 2**31 - 1
 
 
 def parse_shapes(texts: Sequence[str]) -> list[Shapes]:
@@ -81,9 +80,9 @@ def _refuse_open_shapes(graph: ir.Graph) -> None:
             f"add {' '.join(options)}, with the sizes that you will use",
         )
     for value in graph.inputs:
-        if value.shape is not None and (count := math.prod(value.shape.numpy())) > MAX_INPUT_ELEMENTS:
+        if value.shape is not None and (count := math.prod(value.shape.numpy())) > MAX_ELEMENTS:
             raise InputError(
-                f'input "{value.name}" has {count:,} elements, and the limit is {MAX_INPUT_ELEMENTS:,}.',
+                f'input "{value.name}" has {count:,} elements, and the limit is {MAX_ELEMENTS:,}.',
                 "give a smaller --shape",
             )
 

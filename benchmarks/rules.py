@@ -1,0 +1,59 @@
+"""Hold the rules to Qualcomm's compiler and emulator, on generated operators and pairs of them.
+
+python benchmarks/rules.py [CHIP:PRECISION...] [--draws N] [--seed N] [--repaired]
+
+With --repaired, each instance is first rewritten as `build` would, and must then compile and come out right.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
+from inlay import Target
+from instances import instance
+from operator_instances import draws
+
+DEFAULT = ("8cx-gen-3:w8a16", "x-elite:w8a16", "x-elite:w8a8", "8-elite-gen-5:fp16")
+
+
+def hold(chip: Target, precision: str, drawn: list[tuple[str, int]], *, repair: bool) -> Counter:
+    tally, cases = Counter(), []
+    for kind, seed in drawn:
+        model, samples = instance(kind, seed)
+        if tried := repaired(model, precision, chip) if repair else model:
+            cases.append((describe(model), tried, samples))
+        else:
+            tally["left on the CPU"] += 1
+    with tempfile.TemporaryDirectory() as scratch:
+        findings = ask_the_vendor([(model, samples, precision) for _, model, samples in cases], chip, Path(scratch))
+        for (description, model, _), vendor in zip(cases, findings, strict=True):
+            rules = "right" if repair else ask_the_rules(model, precision, chip).verdict
+            tally[compare(rules, vendor.verdict)] += 1
+            if compare(rules, vendor.verdict) == "differ":
+                print(f"  {description}: the rules say {rules}; {vendor.verdict} ({vendor.detail[-60:]})", flush=True)
+    return tally
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("settings", nargs="*", default=DEFAULT)
+    parser.add_argument("--draws", type=int, default=4, help="of each operator; those with many attributes get more")
+    parser.add_argument("--seed", type=int, default=1000)
+    parser.add_argument("--repaired", action="store_true")
+    arguments = parser.parse_args()
+    for index, setting in enumerate(arguments.settings):
+        name, _, precision = setting.partition(":")
+        print(f"{name} at {precision}", flush=True)
+        drawn = draws(arguments.seed + index * arguments.draws, arguments.draws)
+        tally = hold(Target.load(name), precision, drawn, repair=arguments.repaired)
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.most_common())
+        print(f"  {len(drawn):,} instances: {counts}; {1 - tally['differ'] / len(drawn):.1%} do not differ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
