@@ -199,6 +199,11 @@ def scaled_scores(s, _kind):
     return s.op(s.pick("Mul", "Div"), s.op("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1])), s.pick(0.3, -8.0))
 
 
+@makes("conv_1d")
+def conv_1d(s, _kind):
+    return convolution(s, "Conv", s.input([s.pick(1, 2), s.pick(1, 6), s.number(9, 70)]))
+
+
 @makes("padded_conv")
 def padded_conv(s, _kind):
     x = s.image()

@@ -73,7 +73,11 @@ def test_a_moved_bundle_runs_without_its_source(tmp_path):
     moved = (tmp_path / "first").rename(tmp_path / "second")
     np.testing.assert_array_equal(bundle_logits(moved, TOKENS), before)
     for path in moved.rglob("*"):
-        assert path.name == "inlay.json" or path.is_dir() or str(tmp_path).encode() not in path.read_bytes()
+        assert (
+            path.name in ("inlay.json", "recipe.toml")
+            or path.is_dir()
+            or str(tmp_path).encode() not in path.read_bytes()
+        )
 
 
 @needs_emulator

@@ -114,7 +114,7 @@ def test_auto_raises_only_the_sensitive_nodes(tmp_path):
     model = saved(with_one_sensitive_tensor, tmp_path)
     narrow = build(model, precision="w8a8")
     assert "FAR FROM FLOAT" in narrow.warnings[0]
-    assert inlay.verify(narrow.output).layers[0].name in ("Add2", "Sub3")
+    assert inlay.verify(narrow.output).layers[0].name == "Add2"
     mixed = build(model, precision="auto", min_sqnr=25)
     assert worst_sqnr(mixed, on="cpu") >= 25
     assert 2 <= mixed.operators["w8a16"] < mixed.operators["w8a8"]

@@ -26,6 +26,7 @@ REPAIRS = {
     "dilation": "Conv ConvTranspose",
     "einsum": "Einsum any_einsum",
     "explicit_pads": "Conv",
+    "fold_rows": "conv_1d",
     "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
     "gemm": "Gemm",
     "max_pool": "MaxPool",

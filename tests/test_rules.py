@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import inlay
@@ -29,7 +30,10 @@ WRONG = {
         lambda s: s.op("Resize", s.input([1, 3, 9, 9]), None, [1.0, 1.0, 0.7, 0.7], mode="linear"),
     ),
     "reduced_unit_axis": ("w8a16", lambda s: s.op("ReduceMax", s.input([8, 3, 1]), [1, 2], keepdims=0)),
-    "transpose_in_3d": ("w8a16", lambda s: s.op("ConvTranspose", s.input([1, 4, 5, 5, 5]), s.weight(4, 2, 3, 2, 2))),
+    "transpose_in_3d": (
+        "w8a16",
+        lambda s: s.op("ConvTranspose", s.input([1, 4, 5, 5, 5]), s.weight(4, 2, 5, 2, 2), pads=[2, 0, 0, 2, 0, 1]),
+    ),
     "rms_rows": ("w8a8", lambda s: s.op("RMSNormalization", s.input([9, 14, 32]), s.weight(32, mean=1))),
     "edge_in_half": ("fp16", lambda s: s.op("Pad", s.input([5, 7, 13]), [1, 0, 1, 1, 0, 1], mode="edge")),
 }
@@ -64,15 +68,17 @@ def test_each_wrong_form_is_wrong_and_its_repair_is_right(tmp_path):
 
 
 @needs_emulator
-def test_log_and_prelu_get_encodings_that_the_htp_computes_rightly(tmp_path):
-    cases = []
-    for make in (
+def test_the_quantizer_avoids_encodings_that_the_htp_gets_wrong(tmp_path):
+    faint = np.where(np.arange(16) == 3, np.float32(1e-6), np.float32(1))
+    makers = [
         lambda s: s.op("Log", s.input([40], low=0.5, high=1)),
         lambda s: s.op("PRelu", s.input([1, 4, 8, 8]), s.weight(4, 1, 1)),
-    ):
-        sketch = Sketch(0)
-        cases.append((sketch.model(make(sketch)), sketch.samples, "w8a16"))
-    assert [finding.verdict for finding in ask_the_vendor(cases, NEW, tmp_path)] == ["right", "right"]
+        lambda s: s.op("MatMul", s.input([9, 32]), s.weight(32, 16) * faint),
+        lambda s: s.op("Gemm", s.input([9, 32]), s.weight(32, 16, spread=0.01), 3e4 * (faint == 1).astype(np.float32)),
+    ]
+    sketches = [Sketch(0) for _ in makers]
+    cases = [(s.model(make(s)), s.samples, "w8a16") for s, make in zip(sketches, makers, strict=True)]
+    assert [finding.verdict for finding in ask_the_vendor(cases, NEW, tmp_path)] == ["right"] * 4
 
 
 def test_a_rule_reads_the_spec_and_gives_the_real_numbers():

@@ -63,6 +63,8 @@ def describe_invalid(error: ValidationError) -> str:
             faults.append(f'"{field}" is missing')
         elif fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             faults.append(f'"{field}" is not a setting that Inlay knows')
+        elif not field:
+            faults.append(fault["msg"].removeprefix("Value error, "))
         else:
             faults.append(f'"{field}" is {repr(fault["input"])[:40]} ({fault["msg"].removeprefix("Value error, ")})')
     return "; ".join(faults)

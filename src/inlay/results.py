@@ -222,7 +222,8 @@ class LayerScore:
     graph: str
     position: int
     sqnr_db: float  # of its result, with all the error that came before
-    added_db: float  # the noise that it adds to its inputs' own, against its result; -20 is much, and -60 little
+    own_db: float  # of its result, against the float layer's for the same inputs
+    output_db: float | None  # of the worst output, if this layer's error were the only one; None if not measured
 
 
 @dataclass(frozen=True)

@@ -158,7 +158,7 @@ class Manifest(_Record):
     @model_validator(mode="after")
     def _holds_one_kind(self) -> Self:
         if (self.held_llm is None) == (self.held_network is None):
-            raise ValueError('a bundle holds either "llm" or "network"')
+            raise ValueError('"llm" is missing and so is "network", or both are there')
         return self
 
     @property

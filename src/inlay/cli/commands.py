@@ -14,7 +14,6 @@ from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report import terminal
 from inlay.report.documents import to_json
-from inlay.report.summaries import summary
 from inlay.results import RunResult
 from inlay.version import __version__
 
@@ -315,6 +314,8 @@ def bench(bundle: BundleFolder, as_json: AsJson = False) -> None:
 
 def _show(result: object, as_json: bool) -> None:
     """Warnings come last, where they are seen."""
+    from inlay.report.summaries import summary
+
     print(to_json(result) if as_json else summary(result), flush=True)
     _warn(getattr(result, "warnings", ()))
 

@@ -59,6 +59,8 @@ _FIRST_SETTING = {
     **dict.fromkeys(("OneHot", "Squeeze", "Tile", "TopK", "Unsqueeze", "DequantizeLinear", "QuantizeLinear"), 1),
     "NonMaxSuppression": 2,
 }
+# Within a millionth.
+_FLAT_BEYOND = {"Gelu": (-5.5, math.inf), "HardSwish": (-3.0, math.inf), "Sigmoid": (-14.0, 14.0), "Tanh": (-7.5, 7.5)}
 
 
 def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
@@ -76,6 +78,17 @@ def data_tensors(node: ir.Node) -> list[ir.Value]:
 
 def has_static_shapes(node: ir.Node) -> bool:
     return all(map(is_static, (*operands(node), *results(node))))
+
+
+def telling_range(value: ir.Value) -> tuple[float, float]:
+    """Beyond this range, the tensor's values are all the same to whatever reads it."""
+    spans = [(-math.inf, math.inf)] if value.is_graph_output() or not value.uses() else []
+    for reader in value.consumers():
+        passes = reader.op_type in (*RESHAPES, "Transpose", "QuantizeLinear", "DequantizeLinear")
+        spans.append(
+            telling_range(reader.outputs[0]) if passes else _FLAT_BEYOND.get(reader.op_type, (-math.inf, math.inf))
+        )
+    return min(low for low, _ in spans), max(high for _, high in spans)
 
 
 def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:

@@ -8,8 +8,8 @@ from inlay.errors import InputError
 from inlay.llm import genai, tokenizer
 from inlay.load.checkpoint import INDEX, SINGLE_FILE
 from inlay.load.genai_export import GenaiExport, open_export
-from inlay.load.source import open_source
-from inlay.load.transformers_folder import CONFIG, GENERATION_CONFIG, TransformersFolder, open_transformers_folder
+from inlay.load.source import CONFIG, open_source
+from inlay.load.transformers_folder import GENERATION_CONFIG, TransformersFolder, open_transformers_folder
 
 LlmSource = TransformersFolder | GenaiExport
 

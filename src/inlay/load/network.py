@@ -16,8 +16,7 @@ from inlay.graph.values import name_of
 from inlay.llm import genai
 from inlay.llm.families import FAMILIES
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
-from inlay.load.source import Source, open_source
-from inlay.load.transformers_folder import CONFIG
+from inlay.load.source import CONFIG, Source, open_source
 
 MAX_NODES = 200_000
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
@@ -46,8 +45,8 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     family = read_json_object(config).get("model_type") if config.is_file() else None
     if (source.folder / genai.CONFIG).is_file() or (isinstance(family, str) and family in FAMILIES):
         return None
+    source.fetch(_USUAL_FILES)
     for file in _USUAL_FILES:
-        source.fetch([file])
         if (source.folder / file).is_file():
             return _file_of(source, file)
     others = [] if source.revision else sorted(path.name for path in source.folder.glob("*.onnx"))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from inlay.errors import InputError, explain_os_errors
@@ -37,10 +40,17 @@ def inside(folder: Path, name: object, named_by: Path) -> Path:
 def read_model(path: Path) -> ir.Model:
     with explain_os_errors(path), path.open("rb") as file:
         refuse_lfs_pointer(path, file.read(64))
-    try:
-        return ir.load(path, format="protobuf")
-    except Exception as error:  # Protobuf's errors and the IR's have no common base.
-        raise InputError(f"{path} is truncated, or is not an ONNX model ({error}).", _EXPORT_AGAIN) from None
+        proto = onnx.ModelProto()
+        try:
+            if os.fstat(file.fileno()).st_size:  # Mapped, a large file is copied once, not twice.
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped, memoryview(mapped) as content:
+                    proto.ParseFromString(content)
+            model = ir.serde.deserialize_model(proto)
+        except Exception as error:  # Protobuf's errors and the IR's have no common base.
+            raise InputError(f"{path} is truncated, or is not an ONNX model ({error}).", _EXPORT_AGAIN) from None
+    for tensor in external_tensors(model):
+        tensor.base_dir = path.parent
+    return model
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:

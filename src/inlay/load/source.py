@@ -12,6 +12,7 @@ from pathlib import Path
 from inlay import progress
 from inlay.errors import InputError, explain_os_errors
 
+CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 

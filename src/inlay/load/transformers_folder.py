@@ -13,9 +13,8 @@ from inlay.llm.reference import FloatModel
 from inlay.llm.tokenizer import Tokenizer
 from inlay.llm.weights import CheckpointWeights
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
-from inlay.load.source import Source
+from inlay.load.source import CONFIG, Source
 
-CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 
 

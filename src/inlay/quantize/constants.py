@@ -12,6 +12,7 @@ from inlay.graph.arrays import Floats
 from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, optional, origin
 from inlay.quantize.encodings import Encoding
+from inlay.quantize.weights import least_weight_scale
 
 MULTIPLIES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
@@ -19,7 +20,7 @@ _LARGEST_BIAS = 2**30  # half of int32, which leaves room for the products
 
 
 def round_constant(
-    node: ir.Node, index: int, bits: int, input_scales: list[Floats], wide_scales: bool
+    node: ir.Node, index: int, bits: int, input_scales: list[Floats], output_scale: float, wide_scales: bool
 ) -> QuantizedWeight:
     """`input_scales` are those of the operands before this one."""
     value = node.inputs[index]
@@ -32,7 +33,8 @@ def round_constant(
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
         return _bias(array, input_scales[0] * input_scales[1])
     if index == 1 and node.op_type in MULTIPLIES:
-        return _weight(array, _channel_axis(node, array), _least_scale(node, input_scales[0]))
+        least = np.maximum(_least_scale(node, input_scales[0]), least_weight_scale(input_scales[0].min(), output_scale))
+        return _weight(array, _channel_axis(node, array), least)
     if index == 1 and node.op_type in (*NORMS, "RMSNormalization"):
         return _norm_scale(array, bits if wide_scales else 8, float(_least_scale(node, input_scales[0]).max()))
     if node.op_type == "PRelu" and index == 1 and array.size > 1:  # The HTP fails on 16-bit slopes for each channel.
@@ -79,8 +81,7 @@ def _least_scale(node: ir.Node, input_scale: Floats) -> Floats:
 def _weight(array: Floats, axis: int | None, least_scale: Floats) -> QuantizedWeight:
     others = tuple(each for each in range(array.ndim) if each != axis)
     peak = np.maximum(array.max(axis=others), -array.min(axis=others))
-    # The HTP loses accuracy on every channel when one has a scale far from the others', as a dead one would.
-    scale = np.where(peak > 1e-30, peak, max(float(peak.max()), 1e-6)) / np.float32(127)
+    scale = peak / np.float32(127)
     scale = np.asarray(np.maximum(scale, least_scale if least_scale.shape == scale.shape else least_scale.max()))
     steps = array / np.expand_dims(scale, others)
     integers = np.rint(steps, out=steps).astype(np.int8)

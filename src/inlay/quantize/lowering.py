@@ -64,7 +64,9 @@ class _Lowering:
             self._compute_in_half(node, floats)
             forms = ["half"] * len(outputs)
         else:
-            kept = self._read_quantized(node, floats, BITS[precision])
+            result = outputs[0][1] if outputs and node.op_type in MULTIPLIES else None
+            planned = result and (scheme.given.get(name_of(result)) or scheme.encoding(result, BITS[precision]))
+            kept = self._read_quantized(node, floats, BITS[precision], float(planned.scale) if planned else 0)
             bits = kept.bits if kept else BITS[precision]
             forms = [scheme.given.get(name_of(meant)) or kept or scheme.encoding(meant, bits) for _, meant in outputs]
         for (value, meant), form in zip(outputs, forms, strict=True):
@@ -85,7 +87,9 @@ class _Lowering:
         if attribute(node, "to") == ir.DataType.FLOAT:
             node.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT16))
 
-    def _read_quantized(self, node: ir.Node, floats: list[tuple[int, ir.Value]], bits: int) -> Encoding | None:
+    def _read_quantized(
+        self, node: ir.Node, floats: list[tuple[int, ir.Value]], bits: int, output_scale: float
+    ) -> Encoding | None:
         """Returns the encoding of the node's results, if its operands' settles that."""
         scales: list[Floats] = []
         kept = None
@@ -95,7 +99,7 @@ class _Lowering:
                 node.replace_input_with(index, self._read(value, encoding))
                 scales.append(np.asarray(encoding.scale))
             else:
-                weight = round_constant(node, index, bits, scales, self._scheme.target.has_16_bit_weights)
+                weight = round_constant(node, index, bits, scales, output_scale, self._scheme.target.has_16_bit_weights)
                 node.replace_input_with(index, self._restore(weight))
                 scales.append(weight.scale)
                 encoding = Encoding(np.float32(weight.scale.max()), weight.zero_point.max())

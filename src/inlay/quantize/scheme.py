@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.operators import MOVES_DATA, data_inputs
+from inlay.graph.operators import MOVES_DATA, data_inputs, telling_range
 from inlay.graph.values import constant, is_float, is_private, name_of, optional, scalar
 from inlay.quantize.calibrate import Range
 from inlay.quantize.encodings import Encoding, with_headroom
@@ -60,7 +60,9 @@ class Scheme:
             return exact
         low, high = with_headroom(self.ranges[name]) if bits == 16 else self.ranges[name]
         least, most = clamp_limits(producer) or (-np.inf, np.inf)
-        return Encoding.unsigned(bits, max(low, least), min(high, most))
+        # The HTP spreads a function's table over its input's range, so a narrower range is also a finer table.
+        first, last = telling_range(value)
+        return Encoding.unsigned(bits, max(low, least, first), min(high, most, last))
 
     def logarithm(self, argument: Encoding) -> Encoding:
         """The HTP's 16-bit Log overflows unless its result has room for the logarithm of every step."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,6 +20,11 @@ from inlay.results import (
 
 _EXAMPLES, _WORST_LAYERS = 3, 8
 PLACES = {"device": "the device", "emulator": "Qualcomm's emulator", "cpu": "the reference CPU"}
+LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far")
+
+
+def decibels(level: float | None) -> str:
+    return "-" if level is None else f"{level:.1f} dB"
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,15 +42,18 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
     """Nodes with the same rule and the same way out make one paragraph."""
-    groups: dict[tuple[str | None, str | None], list[NodeVerdict]] = {}
+    groups: dict[tuple[str | None, bool], list[NodeVerdict]] = {}
     for verdict in verdicts:
-        groups.setdefault((verdict.rule, verdict.repair), []).append(verdict)
+        groups.setdefault((verdict.rule, bool(verdict.repair)), []).append(verdict)
     paragraphs = []
-    for (rule, repair), members in sorted(groups.items(), key=lambda item: (bool(item[0][1]), -len(item[1]))):
+    for (rule, is_repaired), members in sorted(groups.items(), key=lambda item: (item[0][1], -len(item[1]))):
         lines = [f"{_tally(Counter(each.op for each in members))}  [{rule}]"]
         lines += [f"  {each.name}: {each.reason}" for each in members[:_EXAMPLES]]
         lines += [f"  and {len(members) - _EXAMPLES:,} more"] * (len(members) > _EXAMPLES)
-        lines.append(f"  -> build repairs this ({repair})" if repair else f"  -> stays on the CPU; {members[0].advice}")
+        repair = statistics.mode(each.repair for each in members)
+        lines.append(
+            f"  -> build repairs this ({repair})" if is_repaired else f"  -> stays on the CPU; {members[0].advice}"
+        )
         paragraphs.append("\n".join(map(printable, lines)))
     return paragraphs
 
@@ -130,14 +139,10 @@ def verify_summary(result: NetworkVerifyResult) -> str:
     parts = [table(rows), _outputs(result.outputs)]
     if result.layers:
         worst = [
-            (each.name, each.op, f"{each.added_db:.1f} dB", f"{each.sqnr_db:.1f} dB")
+            (each.name, each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
             for each in result.layers[:_WORST_LAYERS]
         ]
-        parts.append(
-            table(
-                [(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", "noise added", "SQNR after"), *worst]
-            )
-        )
+        parts.append(table([(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", *LAYER_COLUMNS), *worst]))
     if result.passed is not None:
         parts.append(f"--min-sqnr {result.min_sqnr:g} is {'met' if result.passed else 'MISSED'}")
     return "\n\n".join(parts)

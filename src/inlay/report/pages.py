@@ -41,7 +41,13 @@ def page(result: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"counted": network.counted, "share": network.share, "places": network.PLACES}
+    templates.globals |= {
+        "counted": network.counted,
+        "share": network.share,
+        "places": network.PLACES,
+        "decibels": network.decibels,
+        "layer_columns": network.LAYER_COLUMNS,
+    }
     if isinstance(result, CheckResult):
         return templates.get_template("check.html").render(result=result, **_drawing(result))
     if isinstance(result, NetworkVerifyResult):

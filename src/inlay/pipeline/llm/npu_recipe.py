@@ -10,6 +10,7 @@ import onnx_ir as ir
 from inlay.graph.arrays import Floats
 from inlay.graph.blocks import as_floats
 from inlay.graph.store import WeightStore
+from inlay.graph.values import name_of, operand
 from inlay.llm import conditioning, cpu_stages, decoder, interface
 from inlay.llm.rotation import Rotation
 from inlay.llm.weights import DecoderWeights
@@ -17,7 +18,7 @@ from inlay.pipeline.llm.layerwise import LayerwiseRun
 from inlay.quantize.calibrate import Range
 from inlay.quantize.encodings import Encoding, choose_encodings, with_headroom
 from inlay.quantize.qdq import insert_qdq, quantize_outputs
-from inlay.quantize.weights import round_per_channel, store_weight
+from inlay.quantize.weights import least_weight_scale, round_per_channel, store_weight
 
 # exp(-20) is far below one step of a 16-bit probability, even summed over a long context.
 _MASK_MARGIN = 20.0
@@ -36,7 +37,7 @@ class NpuRecipe:
         cpu_stages.store_rotary(tables, rotary)
         self._rotary_gain = gain = float(np.abs(rotary[0]).max())
         self._encodings[interface.COS] = self._encodings[interface.SIN] = Encoding.uint16(-gain, gain)
-        self._store_weights(decoder.shared_weights(self.form))
+        self._store_weights(decoder.shared_weights(self.form), {})
 
         embedding = self._rotation(as_floats(self._weights.embedding()))
         self._run = LayerwiseRun(self.form, embedding, rotary, sequences)
@@ -89,10 +90,16 @@ class NpuRecipe:
         self._encodings[interface.MASK] = Encoding.uint16(self.mask_value, 0.0)
 
     def _finish(self, index: int, named: Mapping[str, Floats], ranges: Mapping[str, Range]) -> None:
-        self._store_weights(named)
-        self._encodings = choose_encodings(self._run.graph(index).graph, ranges, self._encodings)
+        graph = self._run.graph(index).graph
+        self._encodings = choose_encodings(graph, ranges, self._encodings)
+        least_scales = {}
+        for node in graph:
+            if node.op_type == "MatMul" and (weight := name_of(operand(node, 1))) in named:
+                read, made = (float(self._encodings[name_of(each)].scale) for each in (operand(node), node.outputs[0]))
+                least_scales[weight] = least_weight_scale(read, made)
+        self._store_weights(named, least_scales)
 
-    def _store_weights(self, named: Mapping[str, Floats]) -> None:
+    def _store_weights(self, named: Mapping[str, Floats], least_scales: Mapping[str, float]) -> None:
         for name, weight in named.items():
-            if encoding := store_weight(self._store, name, weight):
+            if encoding := store_weight(self._store, name, weight, least_scales.get(name, 1e-30)):
                 self._encodings[name] = encoding

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -24,6 +27,19 @@ from inlay.results import CheckResult, NodeVerdict, Outlook, Reason
 from inlay.targets.rules import Rule
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The collector would walk the whole graph again and again, and find next to nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collections()
 def check(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -107,13 +123,19 @@ def _with_repairs(verdicts: Sequence[NodeVerdict], plan: Plan, staying: set[str]
 
 
 def _grouped(nodes: Sequence[NodeVerdict], rules: Mapping[str, Rule]) -> tuple[Reason, ...]:
-    groups: dict[tuple[str, str | None], list[NodeVerdict]] = {}
+    groups: dict[tuple[str, bool], list[NodeVerdict]] = {}
     for verdict in nodes:
         if verdict.rule:
-            groups.setdefault((verdict.rule, verdict.repair), []).append(verdict)
+            groups.setdefault((verdict.rule, verdict.repair is None), []).append(verdict)
     reasons = (
-        Reason(rule, rules[rule].sentence, members[0].advice or "", repair, tuple(each.name for each in members))
-        for (rule, repair), members in groups.items()
+        Reason(
+            rule,
+            rules[rule].sentence,
+            members[0].advice or "",
+            statistics.mode(each.repair for each in members),
+            tuple(each.name for each in members),
+        )
+        for (rule, _), members in groups.items()
     )
     return tuple(sorted(reasons, key=lambda reason: (reason.repair is not None, -len(reason.nodes))))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,47 +16,97 @@ from inlay.backends.qnn.execute import open_on_emulator
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import NetworkGraph
 from inlay.errors import explain_os_errors
-from inlay.graph.closeness import Closeness, decibels
-from inlay.graph.cpu import CpuModel
+from inlay.graph.arrays import Array
+from inlay.graph.closeness import Closeness
+from inlay.graph.operators import multiply_adds, telling_range
+from inlay.graph.probe import Probe
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import is_float, name_of, reads, results
+from inlay.graph.values import is_float, is_static, name_of, operands, results
 from inlay.load.samples import Sample
 from inlay.pipeline.network.variants import Variant
+from inlay.quantize.constants import MULTIPLIES
 from inlay.results import LayerScore, Place
 from inlay.rewrite.masks import TAME_DEPTH
+from inlay.rewrite.opset import upgrade_opset
+
+# Each layer's effect on the outputs takes a run of the float model. A large model gets that for its noisiest only.
+_LEAST_TRACED, _MOST_TRACED, _MULTIPLY_ADDS = 24, 256, 2e11
+_HARMLESS_DB = 70
 
 
 def score_layers(
-    bundle: Bundle, graph: NetworkGraph, variant: Variant, samples: Sequence[Sample], place: Place
+    bundle: Bundle, graph: NetworkGraph, variant: Variant, sample: Sample, place: Place
 ) -> list[LayerScore]:
     """A rewrite keeps a tensor's name only where it keeps its value, so equal names are compared."""
-    floats = {name_of(value) for node in variant.model.graph for value in results(node) if is_float(value)}
+    floats = {name_of(v) for node in variant.model.graph for v in results(node) if is_float(v) and is_static(v)}
+    makers = {name_of(v): node for node in variant.reference.graph for v in node.outputs if v.name in floats}
+    ours, limits = _tensors_of(bundle, graph, set(makers), sample, place)
+    names = [name for name in makers if name in ours]
+    probe = Probe(_with_where(variant), set(names))
+    exact = probe.with_noise(sample, {})
+    ours = {name: ours[name].reshape(exact[name].shape) for name in names}
+    alone = probe.stepwise(sample, ours)
+    errors, layers = dict[str, Array](), dict[str, LayerScore]()
+    for name in names:
+        ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
+        is_open = np.abs(exact[name]) < TAME_DEPTH / 2  # A mask is meant to differ.
+        errors[name] = np.where(is_open, ours[name] - np.where(is_open, step, 0), np.float32(0))
+        total, own = (_sqnr(ours[name][is_open], each[is_open]) for each in (whole, step))
+        node = _heart_of(makers[name], ours)
+        layers[name] = LayerScore(name_of(node), node.op_type, graph.name, len(layers), total, own, None)
+    outputs = [spec.name for spec in graph.outputs]
+    affordable = int(_MULTIPLY_ADDS / max(sum(map(multiply_adds, variant.model.graph)), 1))
+    for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:
+        disturbed = probe.with_noise(sample, {name: errors[name]})
+        disturbed[name] = exact[name] + errors[name]
+        layers[name] = replace(layers[name], output_db=min(_sqnr(disturbed[each], exact[each]) for each in outputs))
+    return list(layers.values())
+
+
+def _heart_of(last: ir.Node, probed: Collection[str]) -> ir.Node:
+    """Where nodes were fused, the error is put down to the one that has the weights, not to a bias or Relu after it."""
+    node: ir.Node | None = last
+    while node and node.op_type not in MULTIPLIES:
+        makers = (value.producer() for value in operands(node) if value.name not in probed)
+        node = next((maker for maker in makers if maker and maker.op_type != "Constant"), None)
+    return node or last
+
+
+def _most_suspect(layers: Mapping[str, LayerScore]) -> list[str]:
+    """The noisiest layer of each operator, then the next of each, and so on: equal noise can do unequal harm."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for name in sorted(layers, key=lambda name: layers[name].own_db):
+        turns[name] = seen[layers[name].op] + (len(layers) if layers[name].own_db > _HARMLESS_DB else 0)
+        seen[layers[name].op] += 1
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _with_where(variant: Variant) -> ir.Model:
+    """The probe needs Where, which came with opset 9."""
     reference = variant.reference.clone()
-    wanted = floats & {name_of(value) for node in reference.graph for value in node.outputs}
-    stages, held = [], set()
+    return upgrade_opset(reference) if reference.opset_imports.get("", 9) < 9 else reference
+
+
+def _sqnr(ours: Array, expected: Array) -> float:
+    score = Closeness()
+    score.add(ours, expected)
+    return score.sqnr_db
+
+
+def _tensors_of(
+    bundle: Bundle, graph: NetworkGraph, wanted: set[str], sample: Sample, place: Place
+) -> tuple[Sample, dict[str, tuple[float, float]]]:
+    """Their values, and the range within which each matters."""
+    tensors, limits = dict(sample), dict[str, tuple[float, float]]()
     for stage in graph.stages:
-        is_emulated = place == "emulator" and not isinstance(stage, str)
         model = ir.load(bundle.folder / (stage if isinstance(stage, str) else stage.portable))
-        held |= _expose(model, wanted)
-        stages.append(_opened(model, bundle, is_emulated=is_emulated))
-    _expose(reference, held)
-    runner, scores = CpuModel(reference), {name: Closeness() for name in held}
-    for sample in samples:
-        expected, tensors = runner.run(sample), dict(sample)
-        for session in stages:
-            tensors |= session.run(fed_as(session.input_shapes, tensors))
-        for name, score in scores.items():
-            ours, theirs = tensors[name].ravel(), expected[name].ravel()
-            if ours.size == theirs.size:
-                is_open = np.abs(theirs) < TAME_DEPTH / 2  # A mask is meant to differ.
-                score.add(*((ours[is_open], theirs[is_open]) if is_open.any() else (ours[:0], theirs[:0])))
-    return _by_layer(variant.reference.graph, scores, graph.name)
-
-
-def _expose(model: ir.Model, names: set[str]) -> set[str]:
-    found = [value for node in model.graph for value in node.outputs if value.name in names]
-    model.graph.outputs.extend([value for value in found if not value.is_graph_output()])
-    return set(map(name_of, found))
+        made = [value for node in model.graph for value in node.outputs]
+        limits |= {name_of(value): telling_range(value) for value in made if value.name in wanted}
+        model.graph.outputs.extend([value for value in made if value.name in wanted and not value.is_graph_output()])
+        session = _opened(model, bundle, is_emulated=place == "emulator" and not isinstance(stage, str))
+        tensors |= session.run(fed_as(session.input_shapes, tensors))
+    return tensors, limits
 
 
 def _opened(model: ir.Model, bundle: Bundle, *, is_emulated: bool) -> OnnxSession:
@@ -65,18 +117,3 @@ def _opened(model: ir.Model, bundle: Bundle, *, is_emulated: bool) -> OnnxSessio
         path = Path(scratch, "layers.onnx")
         ir.save(model, path, external_data="layers.data")
         return open_on_emulator([path], bundle.manifest.target)[0] if is_emulated else open_on_cpu(path)
-
-
-def _by_layer(graph: ir.Graph, scores: Mapping[str, Closeness], name: str) -> list[LayerScore]:
-    """A layer's share is the noise in its result, less that in the noisiest tensor that it reads."""
-    noise: dict[ir.Value, float] = {}
-    layers: list[LayerScore] = []
-    for node in graph:
-        inherited = max((noise.get(value, 0.0) for value in reads(node)), default=0.0)
-        for value in results(node):
-            score = scores.get(name_of(value))
-            noise[value] = score.noise / score.signal if score and score.signal else inherited
-            if score and score.signal:
-                added = round(-decibels(1, max(noise[value] - inherited, 0)), 2)
-                layers.append(LayerScore(name_of(node), node.op_type, name, len(layers), score.sqnr_db, added))
-    return layers

@@ -27,8 +27,6 @@ from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
 from inlay.runtime.loading import On, choose_place, load_network, what_runs
 from inlay.runtime.network import LoadedNetwork
 
-_SAMPLES_FOR_LAYERS = 4
-
 
 def verify_network(
     bundle: Bundle,
@@ -54,8 +52,7 @@ def verify_network(
             layers_ran_on = "emulator"
         for graph, each in samples.items():
             with progress.step("find where the error enters"):
-                first = list(itertools.islice(each, _SAMPLES_FOR_LAYERS))
-                layers += score_layers(bundle, graph, variants[graph.name], first, layers_ran_on)
+                layers += score_layers(bundle, graph, variants[graph.name], next(iter(each)), layers_ran_on)
     source = next(iter(variants.values())).file
     verification = NetworkVerification(
         ran_on=place,
@@ -74,7 +71,7 @@ def verify_network(
         **verification.model_dump(exclude={"reference", "stale", "outputs"}),
         reference=", ".join(dict.fromkeys(variants[graph.name].file.name for graph in samples)),
         outputs=verification.outputs,
-        layers=tuple(sorted(layers, key=lambda layer: -layer.added_db)),
+        layers=tuple(sorted(layers, key=lambda layer: (layer.output_db is None, layer.output_db, layer.own_db))),
         layers_ran_on=layers_ran_on,
         min_sqnr=min_sqnr,
         passed=None if min_sqnr is None else all(score.sqnr_db >= min_sqnr for score in outputs),

@@ -60,12 +60,13 @@ def edge_in_half(node: ir.Node, target: Target, precision: Precision) -> str | N
 
 @rule(
     "ScatterElements ScatterND",
-    "Scattered values can replace, add or multiply, and no more.",
+    "Scattered values can replace, and in most cases add or multiply.",
     "use Max or Min afterwards",
 )
 def scatter_reduction(node: ir.Node, target: Target, precision: Precision) -> str | None:
     reduction = attribute(node, "reduction", "none")
     is_taken = reduction in ("none", "add", "mul") or (reduction, node.op_type) == ("max", "ScatterElements")
+    is_taken &= reduction == "none" or (node.op_type, precision) != ("ScatterElements", "fp16")
     return None if is_taken else f'the reduction is "{reduction}"'
 
 

@@ -87,7 +87,7 @@ def resize_positions(node: ir.Node, target: Target, precision: Precision) -> str
         differs = True
     else:
         differs = (_has_inexact_scale(node) and positions != "align_corners") or attribute(node, "exclude_outside", 0)
-    return _described(node) if differs or (precision == "fp16" and rank(operand(node)) == 5) else None
+    return _described(node) if differs or rank(operand(node)) == 5 else None
 
 
 def _htp_pixels(size: int, output: int, positions: str) -> Array:

@@ -14,7 +14,6 @@ from inlay.graph.quantized import tensor_parameters
 from inlay.graph.tensors import spelled
 from inlay.graph.values import (
     attribute,
-    axis_of,
     dims,
     is_float,
     operand,
@@ -62,13 +61,13 @@ def four_axes_in_half(node: ir.Node, target: Target, precision: Precision) -> st
 
 @rule(
     "Gather",
-    "A table of indices cannot make 5 axes along the first.",
+    "A table of indices that makes 5 axes can fail the graph, or come out wrong.",
     "flatten the indices",
-    effect="fails",
+    effect="wrong",
     repair="rank",
 )
 def gathered_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    is_exposed = rank(operand(node, 1)) > 1 and rank(operand(node)) > 1 and axis_of(node, 0) == 0
+    is_exposed = rank(operand(node, 1)) > 1 and rank(operand(node)) > 1
     return four_axes.test(node, target, precision) if is_exposed else None
 
 
@@ -102,7 +101,7 @@ def integer_axes(node: ir.Node, target: Target, precision: Precision) -> str | N
         return None
     kinds = (
         (ir.DataType.INT64, ir.DataType.INT32)
-        if node.op_type in ("Tile", "Transpose", *REDUCTIONS)
+        if node.op_type in ("Slice", "Tile", "Transpose", *REDUCTIONS)
         else (ir.DataType.INT64,)
     )
     return _beyond([value for value in data_tensors(node) if value.dtype in kinds and value.const_value is None], 4)

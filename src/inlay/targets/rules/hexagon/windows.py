@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
 from inlay.graph.operators import (
@@ -84,6 +86,20 @@ def unread_end(node: ir.Node, target: Target, precision: Precision) -> str | Non
     return _numbers(node) if _skips_the_end(node) else None
 
 
+@rule(
+    "Conv",
+    "The HTP works on tiles of 8 rows, so a long 1-D signal, which is one row, overflows its fast memory.",
+    "fold it into rows",
+    effect="slow",
+    repair="fold_rows",
+)
+def one_long_row(node: ir.Node, target: Target, precision: Precision) -> str | None:
+    largest = max(dims(operand(node)), dims(node.outputs[0]), key=math.prod)
+    tiled_bytes = math.prod(largest[1:]) * 8 * (1 if precision == "w8a8" else 2)
+    is_long = len(largest) == 3 and dims(node.outputs[0])[2] >= 256 and tiled_bytes >= target.vtcm_mb * 10**6 / 2
+    return f"{spelled(largest)} takes {tiled_bytes / 1e6:.0f} MB of {target.vtcm_mb}" if is_long else None
+
+
 @rule("ConvTranspose", "Dilations must be 1.", "fill the kernel's gaps with zeros", repair="dilation")
 def dilated_transpose(node: ir.Node, target: Target, precision: Precision) -> str | None:
     return _numbers(node) if _is_dilated(node) else None
@@ -91,7 +107,7 @@ def dilated_transpose(node: ir.Node, target: Target, precision: Precision) -> st
 
 @rule(
     "ConvTranspose",
-    "In 3-D the result is wrong.",
+    "In 3-D the result can be wrong.",
     "insert zeros, and use a Conv",
     effect="wrong",
     repair="conv_transpose",

@@ -1,0 +1,46 @@
+"""Run a float model with some of its tensors read, replaced or disturbed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.arrays import Array
+from inlay.graph.cpu import CpuModel
+from inlay.graph.values import name_of
+
+_REPLACES = "probe/replaces"
+
+
+class Probe:
+    """It takes `model` over and changes it. Every run returns the probed tensors as they are made, and the outputs."""
+
+    def __init__(self, model: ir.Model, names: Collection[str]) -> None:
+        graph, self._names = model.graph, names
+        replaces = ir.val(_REPLACES, ir.DataType.BOOL, [])
+        graph.inputs.append(replaces)
+        for maker, value in [(node, value) for node in graph for value in node.outputs if value.name in names]:
+            given, readers = ir.val(f"probe/{name_of(value)}", ir.DataType.FLOAT), list(value.uses())
+            disturbed = ir.node("Add", [value, given], outputs=[ir.Value(name=f"{given.name}/added")])
+            chosen = ir.node(
+                "Where", [replaces, given, *disturbed.outputs], outputs=[ir.Value(name=f"{given.name}/read")]
+            )
+            graph.insert_after(maker, [disturbed, chosen])
+            graph.inputs.append(given)
+            if not value.is_graph_output():
+                graph.outputs.append(value)
+            for reader, index in readers:
+                reader.replace_input_with(index, chosen.outputs[0])
+        self._model = CpuModel(model)
+
+    def with_noise(self, inputs: Mapping[str, Array], noise: Mapping[str, Array]) -> dict[str, Array]:
+        """Readers of a tensor get it with the noise added."""
+        given = {f"probe/{name}": noise.get(name, np.zeros((), np.float32)) for name in self._names}
+        return self._model.run({**inputs, **given, _REPLACES: np.array(False)})
+
+    def stepwise(self, inputs: Mapping[str, Array], tensors: Mapping[str, Array]) -> dict[str, Array]:
+        """Readers get `tensors` in place of the model's own, so each result holds one step's work alone."""
+        given = {f"probe/{name}": tensors[name] for name in self._names}
+        return self._model.run({**inputs, **given, _REPLACES: np.array(True)})
