@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+import networks
 import tiny
 from helpers import build
 
@@ -21,6 +22,13 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def built(model, tmp_path_factory):
     return build(model, tmp_path_factory.mktemp("built") / "bundle")
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    """A tiny ONNX model's bundle that no test changes, and its samples."""
+    model = networks.saved(networks.perceptron, tmp_path_factory.mktemp("network"))
+    return networks.build(model).output, networks.all_samples(model)
 
 
 @pytest.fixture

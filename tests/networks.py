@@ -25,9 +25,13 @@ def worst_sqnr(built, samples=None, on=BEST_PLACE):
     return min(score.sqnr_db for score in inlay.verify(built.output, input=samples, on=on).outputs)
 
 
-def first_sample(model):
+def all_samples(model):
     with np.load(model.with_suffix(".npz")) as stored:
-        return {name: array[0] for name, array in stored.items()}
+        return [dict(zip(stored, arrays, strict=True)) for arrays in zip(*stored.values(), strict=True)]
+
+
+def first_sample(model):
+    return all_samples(model)[0]
 
 
 def with_dynamic_axes(path, *axes):

@@ -29,6 +29,10 @@ def shown_on(display: Display) -> AbstractContextManager[Display]:
     return _setting(_display, display)
 
 
+def silenced() -> AbstractContextManager[Display]:
+    return shown_on(lambda _name, _total: nullcontext(lambda _amount: None))
+
+
 @contextmanager
 def timed() -> Iterator[dict[str, float]]:
     """Collect the seconds of the steps inside the block, by name, and at its end their "total"."""

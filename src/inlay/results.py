@@ -270,3 +270,45 @@ class NetworkBenchResult:
     estimate: GraphEstimate  # of the first graph
     graphs: dict[str, GraphEstimate]
     note: str
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds."""
+
+    p50: float
+    p90: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    power: str
+    graph: str | None  # of an ONNX model
+    latency_ms: Latency  # of a run, or of a decoded token
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class MeasuredResult:
+    ran_on: Place
+    ran: str
+    runs: int
+    timings: tuple[Timing, ...]
+    note: str
+
+
+@dataclass(frozen=True)
+class Ability:
+    name: str
+    available: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    machine: dict[str, str]
+    packages: dict[str, str | None]
+    abilities: tuple[Ability, ...]
+    log: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
@@ -28,25 +29,32 @@ class OnnxSession:
         self._name = path.name
         try:
             # With fallback on, a provider that fails is replaced by the CPU with only a printed remark.
-            self._session = ort.InferenceSession(str(path), options, enable_fallback=False)
+            self._session: Any = ort.InferenceSession(str(path), options, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise self._failure("load", error) from None
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        self._inputs = [value.name for value in inputs]
         self.input_shapes = {value.name: value.shape for value in inputs}
         self._outputs = [value.name for value in self._session.get_outputs()]
 
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        feeds = {name: tensors[name] for name in self._inputs}
+    def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
+        feeds = {name: tensors[name] for name in self.input_shapes}
+        return dict(zip(self._outputs, self._call("run", "run", self._outputs, feeds, options), strict=True))
+
+    def close(self) -> None:
+        """Frees the graph at once, as nothing else refers to it."""
+        self._session = None
+
+    def _call(self, action: str, method: str, *arguments: object) -> Any:
         try:
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+            return getattr(self._session, method)(*arguments)
         except Exception as error:
-            raise self._failure("run", error) from None
+            failure = self._failure(action, error)
+        raise failure  # From out here, no traceback keeps the graph alive after `close`.
 
     def _failure(self, action: str, error: Exception) -> VendorError:
         return VendorError(
             f"ONNX Runtime could not {action} {self._name}: {str(error).strip()[:400]}",
-            "build the bundle again with this installation, for this machine's chip",
+            "check the inputs' values, and build the bundle again with this installation, for this machine's chip",
         )
 
 

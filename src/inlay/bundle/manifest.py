@@ -138,6 +138,7 @@ class Compilation(_Record):
     tools: dict[str, str]
     placement: Placement
     bytes_saved_by_sharing: int | None
+    soc_model: int | None = None
 
 
 class Manifest(_Record):
@@ -164,19 +165,20 @@ class Manifest(_Record):
     @property
     def llm(self) -> Llm:
         if self.held_llm is None:
-            raise InputError(
-                "the bundle is of an ONNX model, which takes arrays, not text.", "give it --input, or call `run`"
-            )
+            raise self.other_kind()
         return self.held_llm
 
     @property
     def network(self) -> Network:
         if self.held_network is None:
-            raise InputError(
-                "the bundle is of a language model, which takes text, not arrays.",
-                "give it --prompt or --text, or call `generate`",
-            )
+            raise self.other_kind()
         return self.held_network
+
+    def other_kind(self) -> InputError:
+        """For a caller that took the bundle for the kind that it is not."""
+        if self.held_llm:
+            return InputError("the bundle is of a language model, which takes text.", "use --prompt, or `generate`")
+        return InputError("the bundle is of an ONNX model, which takes arrays.", "use --input and --output, or `run`")
 
     @property
     def binaries(self) -> dict[str, list[Graph]]:

@@ -18,7 +18,7 @@ from inlay.logs import vendor_log
 _INTERNAL_ERROR = 70
 
 
-class _Terminated(KeyboardInterrupt):
+class Terminated(KeyboardInterrupt):
     """SIGTERM unwinds as Ctrl-C does, so that both leave nothing half written."""
 
 
@@ -44,7 +44,7 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
     except InlayError as error:
         _fail(error.cause, error.next_step, error.exit_status, as_json)
     except KeyboardInterrupt as stop:
-        status = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+        status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
         _fail("interrupted; nothing was left half written.", "run the command again", status, as_json)
     except MemoryError:
         _fail("the machine ran out of memory.", "close other programs, or choose a smaller model", 2, as_json)
@@ -58,7 +58,7 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
 
 
 def _terminate(*_details: object) -> NoReturn:
-    raise _Terminated
+    raise Terminated
 
 
 def _fail(cause: str, next_step: str, status: int, as_json: bool) -> NoReturn:

@@ -73,6 +73,17 @@ def open_samples(place: str | os.PathLike[str], inputs: Sequence[TensorSpec], im
     return Samples(path.name, min(counts.values()), read_arrays, is_stacked=is_stacked)
 
 
+def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
+    """Only for checks that say so, never for calibration. Integers may be indices or masks, so they are all 1."""
+    random = np.random.default_rng(0)
+    shapes = {spec: [size or 0 for size in spec.shape or ()] for spec in inputs}
+    sample = {
+        spec.name: np.asarray(random.random(shape) if spec.dtype == "float32" else np.ones(shape), spec.dtype)
+        for spec, shape in shapes.items()
+    }
+    return Samples("a made-up sample, as no data was given", 1, lambda: iter([sample]))
+
+
 def _chained(spec: TensorSpec, arrays: Sequence[_Stored]) -> Iterator[Array]:
     for array in arrays:
         yield from array.samples(spec)

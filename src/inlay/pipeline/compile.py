@@ -60,6 +60,7 @@ def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] |
     saved = [part.bytes_saved_by_sharing for part in parts]
     compilation = Compilation(
         tools=provider.tool_versions(),
+        soc_model=manifest.target.soc_model,
         placement=Placement(
             npu_nodes=sum(part.placement.npu_nodes for part in parts),
             cpu_nodes=sum(part.placement.cpu_nodes for part in parts),

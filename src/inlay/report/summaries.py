@@ -11,6 +11,8 @@ from inlay.report import network, terminal
 _SUMMARIES: dict[type, Callable[[Any], str]] = {
     results.BenchResult: terminal.bench_summary,
     results.BuildResult: terminal.build_summary,
+    results.DoctorResult: terminal.doctor_summary,
+    results.MeasuredResult: terminal.measured_summary,
     results.ExportResult: terminal.export_summary,
     results.VerifyResult: terminal.verify_summary,
     results.CheckResult: network.check_summary,

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from inlay.results import BenchResult, BuildResult, ExportResult, VerifyResult
+from inlay.results import BenchResult, BuildResult, DoctorResult, ExportResult, MeasuredResult, VerifyResult
 
 
 def printable(text: str) -> str:
@@ -123,3 +123,24 @@ def bench_summary(result: BenchResult) -> str:
         row("decoded token", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
     ]
     return f"{table(rows)}\n\n{result.note}"
+
+
+def measured_summary(result: MeasuredResult) -> str:
+    is_llm = result.timings[0].graph is None
+    header = ("power", *(("first token", "tokens/s") if is_llm else ("graph",)), "p50", "p90", "p99")
+    rows = [
+        (
+            each.power,
+            *((f"{each.first_token_ms:,.1f} ms", f"{each.tokens_per_second:,.1f}") if is_llm else (each.graph or "",)),
+            *(f"{ms:,.3f} ms" for ms in (each.latency_ms.p50, each.latency_ms.p90, each.latency_ms.p99)),
+        )
+        for each in result.timings
+    ]
+    return f"{table([header, *rows])}\n\nRan {result.ran}. {result.note}"
+
+
+def doctor_summary(result: DoctorResult) -> str:
+    facts = [*result.machine.items(), ("log", result.log)]
+    packages = [(name, version or "not installed") for name, version in result.packages.items()]
+    abilities = [(each.name, "yes" if each.available else "NO", each.detail) for each in result.abilities]
+    return "\n\n".join([table(facts), table(packages), table(abilities)])

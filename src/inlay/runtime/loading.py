@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Generic, Literal, TypeVar, get_args
 
 from inlay import progress
 from inlay.backends.onnx_session import OnnxSession, open_on_cpu
@@ -14,15 +14,20 @@ from inlay.bundle.manifest import Graph
 from inlay.errors import InputError, VendorError
 from inlay.llm.sequence import StaticModel
 from inlay.results import Place
+from inlay.runtime.compatibility import check_binaries
 from inlay.runtime.network import LoadedNetwork
 
 On = Literal["auto", "device", "emulator", "cpu"]
 
 
+Model = TypeVar("Model", covariant=True)
+
+
 @dataclass(frozen=True)
-class Loaded:
-    model: StaticModel
+class Loaded(Generic[Model]):
+    model: Model
     files: tuple[str, ...]
+    sessions: tuple[OnnxSession, ...]
 
 
 def choose_place(bundle: Bundle, on: On) -> Place:
@@ -61,40 +66,50 @@ def _emulates_own_binary(bundle: Bundle) -> bool:
     return bool(manifest.held_network and manifest.compiled and len(manifest.network.npu_stages) == 1)
 
 
-def _open_graphs(bundle: Bundle, graphs: Sequence[Graph], place: Place) -> tuple[list[str], dict[str, OnnxSession]]:
+def _open_graphs(
+    bundle: Bundle, graphs: Sequence[Graph], place: Place, rpc_latency: int | None
+) -> tuple[list[str], dict[str, OnnxSession]]:
     """The files that were opened, and their sessions by each graph's portable file."""
     manifest = bundle.manifest
     as_shipped = place == "device" or (place == "emulator" and _emulates_own_binary(bundle))
     files = [manifest.device_file(graph) if as_shipped else graph.portable for graph in graphs]
     paths = [bundle.folder / name for name in files]
+    if as_shipped:
+        check_binaries(bundle, place)
     with progress.step("check the bundle's files"):
         bundle.check_files(*(manifest.device_roles if as_shipped else ("host", "portable")))
     if place == "emulator" and not as_shipped:
-        sessions = execute.open_on_emulator(paths, manifest.target)
+        sessions = execute.open_on_emulator(paths, manifest.target, rpc_latency)
     else:
         with progress.step("load the graphs"):
             if place == "cpu":
                 sessions = [open_on_cpu(path) for path in paths]
             else:
                 shared = len(paths) > 1 or manifest.held_llm is not None
-                sessions = execute.open_as_shipped(paths, manifest.backend, manifest.target, shared=shared)
+                sessions = execute.open_as_shipped(
+                    paths, manifest.backend, manifest.target, shared=shared, rpc_latency=rpc_latency
+                )
     return files, dict(zip((graph.portable for graph in graphs), sessions, strict=True))
 
 
-def load_network(bundle: Bundle, place: Place) -> tuple[LoadedNetwork, list[str]]:
-    """With the files that it runs."""
+def load(bundle: Bundle, place: Place, rpc_latency: int | None) -> Loaded[StaticModel | LoadedNetwork]:
+    return (load_model if bundle.manifest.held_llm else load_network)(bundle, place, rpc_latency)
+
+
+def load_network(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[LoadedNetwork]:
     network = bundle.manifest.network
-    files, opened = _open_graphs(bundle, network.npu_stages, place)
+    files, opened = _open_graphs(bundle, network.npu_stages, place, rpc_latency)
     on_cpu = [stage for graph in network.graphs for stage in graph.stages if isinstance(stage, str)]
     opened |= {file: open_on_cpu(bundle.folder / file) for file in on_cpu}
-    return LoadedNetwork(network.graphs, opened), files + on_cpu
+    return Loaded(LoadedNetwork(network.graphs, opened), (*files, *on_cpu), tuple(opened.values()))
 
 
-def load_model(bundle: Bundle, place: Place) -> Loaded:
+def load_model(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[StaticModel]:
     llm = bundle.manifest.llm
-    files, opened = _open_graphs(bundle, llm.graphs, place)
+    files, opened = _open_graphs(bundle, llm.graphs, place, rpc_latency)
+    opened[llm.prepare] = open_on_cpu(bundle.folder / llm.prepare)
     model = StaticModel(
-        prepare=open_on_cpu(bundle.folder / llm.prepare),
+        prepare=opened[llm.prepare],
         prefill=[opened[part.prefill.portable] for part in llm.parts],
         decode=[opened[part.decode.portable] for part in llm.parts],
         prefill_length=llm.prefill_length,
@@ -102,4 +117,4 @@ def load_model(bundle: Bundle, place: Place) -> Loaded:
         cache_shape=(1, llm.kv_heads, llm.context_length, llm.head_size),
         cache_dtype=llm.cache_dtype,
     )
-    return Loaded(model, (llm.prepare, *files))
+    return Loaded(model, (llm.prepare, *files), tuple(opened.values()))

@@ -14,37 +14,52 @@ from inlay.graph.arrays import Array
 from inlay.graph.tensors import fed_as, spelled
 
 
+class LoadedGraph:
+    def __init__(self, graph: NetworkGraph, stages: Sequence[OnnxSession]) -> None:
+        self.graph, self._stages = graph, stages
+        self.dtypes = [(spec, np.dtype(spec.dtype)) for spec in graph.inputs]
+
+    def run(self, tensors: dict[str, Array]) -> dict[str, Array]:
+        for stage in self._stages:
+            tensors |= stage.run(fed_as(stage.input_shapes, tensors))
+        return {spec.name: spec.shaped(tensors[spec.name]) for spec in self.graph.outputs}
+
+
 class LoadedNetwork:
     def __init__(self, graphs: Sequence[NetworkGraph], sessions: Mapping[str, OnnxSession]) -> None:
         self._graphs = graphs
-        self._stages = {
-            graph.name: [sessions[stage if isinstance(stage, str) else stage.portable] for stage in graph.stages]
-            for graph in graphs
-        }
-        self._by_shapes: dict[frozenset[tuple[str, object]], list[NetworkGraph]] = {}
+        self._by_shapes: dict[frozenset[tuple[str, object]], list[LoadedGraph]] = {}
         for graph in graphs:
-            self._by_shapes.setdefault(frozenset((spec.name, spec.shape) for spec in graph.inputs), []).append(graph)
+            stages = [sessions[stage if isinstance(stage, str) else stage.portable] for stage in graph.stages]
+            shapes = frozenset((spec.name, spec.shape) for spec in graph.inputs)
+            self._by_shapes.setdefault(shapes, []).append(LoadedGraph(graph, stages))
+
+    def accept(self, inputs: Mapping[str, ArrayLike], name: str | None) -> tuple[LoadedGraph, dict[str, Array]]:
+        """The graph that fits, and the inputs in its types."""
+        try:
+            arrays = {key: np.asarray(value) for key, value in inputs.items()}
+        except (AttributeError, TypeError, ValueError):
+            example = ", ".join(f'"{spec.name}": array' for spec in self._graphs[0].inputs)
+            raise InputError("the inputs are not arrays by name.", f"pass them as {{{example}}}") from None
+        fitting = self._by_shapes.get(frozenset([(key, array.shape) for key, array in arrays.items()]), [])
+        if name is not None:
+            fitting = [each for each in fitting if each.graph.name == name]
+        if len(fitting) != 1:
+            refuse_several([each.graph for each in fitting])
+            raise self._misfit(arrays, name)
+        for spec, dtype in fitting[0].dtypes:
+            if arrays[spec.name].dtype != dtype:
+                arrays[spec.name] = spec.converted(arrays[spec.name], "the inputs")
+        return fitting[0], arrays
 
     def run(self, inputs: Mapping[str, ArrayLike], name: str | None = None) -> dict[str, Array]:
-        if not isinstance(inputs, Mapping):
-            example = ", ".join(f'"{spec.name}": array' for spec in self._graphs[0].inputs)
-            raise InputError("the inputs have no names.", f"pass them as {{{example}}}")
-        arrays = {key: np.asarray(value) for key, value in inputs.items()}
-        graph = self._choose(arrays, name)
-        tensors = {spec.name: spec.converted(arrays[spec.name], "the inputs") for spec in graph.inputs}
-        for stage in self._stages[graph.name]:
-            tensors |= stage.run(fed_as(stage.input_shapes, tensors))
-        return {spec.name: spec.shaped(tensors[spec.name]) for spec in graph.outputs}
+        graph, tensors = self.accept(inputs, name)
+        return graph.run(tensors)
 
-    def _choose(self, arrays: Mapping[str, Array], name: str | None) -> NetworkGraph:
-        fitting = self._by_shapes.get(frozenset((key, array.shape) for key, array in arrays.items()), [])
-        fitting = [graph for graph in fitting if name in (None, graph.name)]
-        if len(fitting) == 1:
-            return fitting[0]
-        refuse_several(fitting)
+    def _misfit(self, arrays: Mapping[str, Array], name: str | None) -> InputError:
         given = ", ".join(f'"{key}" {spelled(array.shape)}' for key, array in arrays.items()) or "none"
         taken = "; or ".join(", ".join(map(str, graph.inputs)) for graph in graphs_named(self._graphs, name))
-        raise InputError(
+        return InputError(
             f"the inputs are {given}, and the bundle takes {taken}.",
             "give exactly those, or build again with a --shape that fits",
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
@@ -10,27 +11,45 @@ from inlay.llm.chat import Messages, checked_messages
 from inlay.llm.tokenizer import Tokenizer
 from inlay.runtime.loading import On, choose_place, what_runs
 
-Prompt = str | Messages
+
+class PromptTooLongError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class PlainText:
+    """To be continued as it stands, with no chat template."""
+
+    text: str
+
+
+Prompt = str | Messages | PlainText
 
 
 def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context_length: int) -> list[int]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    tokens = tokenizer.encode_chat(checked_messages(messages, "the prompt"), open_answer=True)
+    if isinstance(prompt, PlainText):
+        if not isinstance(prompt.text, str):
+            raise InputError(f"the text to continue is a {type(prompt.text).__name__}.", "give a str")
+        tokens = tokenizer.opening + tokenizer.encode(prompt.text)
+    else:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        tokens = tokenizer.encode_chat(checked_messages(messages, "the prompt"), open_answer=True)
     if not tokens:
         raise InputError("the prompt is empty.", "give the model some text to continue")
     if len(tokens) > context_length:
-        raise InputError(
-            f"the prompt is {len(tokens):,} tokens long with its chat template, "
+        raise PromptTooLongError(
+            f"the prompt is {len(tokens):,} tokens long, any chat template included, "
             f"and the bundle's context holds {context_length:,}.",
             "shorten the prompt, or build again with a larger --context-length",
         )
     return tokens
 
 
-def preview(folder: str | os.PathLike[str], prompt: Prompt, on: On) -> str:
+def preview(folder: str | os.PathLike[str], prompt: Prompt | None, on: On) -> str:
     """Say what would run, or refuse the prompt at once: opening the bundle's graphs first could take minutes."""
     bundle = Bundle.open(folder)
     context_length = bundle.manifest.llm.context_length
     bundle.check_files("host")
-    encode_prompt(prompt, Tokenizer(bundle.folder), context_length)
+    if prompt is not None:
+        encode_prompt(prompt, Tokenizer(bundle.folder), context_length)
     return what_runs(bundle, choose_place(bundle, on))

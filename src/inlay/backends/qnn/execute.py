@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import onnxruntime as ort
 
 from inlay import progress
 from inlay.backends.onnx_session import OnnxSession
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.compile import compile_apart
+from inlay.backends.qnn.power import HtpSession
 from inlay.errors import explain_os_errors
 from inlay.results import Backend
 from inlay.targets import Target
 
+# The provider parks a shared binary's graphs in one list for the whole process, where another session could take them.
+_opening = threading.Lock()
 
-def open_as_shipped(wrappers: Sequence[Path], backend: Backend, target: Target, *, shared: bool) -> list[OnnxSession]:
+
+def open_as_shipped(
+    wrappers: Sequence[Path], backend: Backend, target: Target, *, shared: bool, rpc_latency: int | None = None
+) -> list[OnnxSession]:
     """The first wrapper of a shared binary loads it, and the others find their graphs already there."""
-    options, settings = provider.provider_options(backend, target), provider.SHARE_CONTEXTS if shared else {}
-    return [OnnxSession(path, provider.qnn_session_options(options, settings)) for path in wrappers]
+    with _opening:
+        return [
+            _open(path, backend, target, provider.SHARE_CONTEXTS if shared else {}, rpc_latency) for path in wrappers
+        ]
 
 
-def open_on_emulator(graphs: Sequence[Path], target: Target) -> list[OnnxSession]:
+def open_on_emulator(graphs: Sequence[Path], target: Target, rpc_latency: int | None = None) -> list[OnnxSession]:
     """The emulator crashes on a binary that holds two graphs, so each portable graph is compiled by itself."""
-    sessions, options = [], provider.provider_options("npu", target)
+    sessions = []
     with progress.step("compile for the emulator", len(graphs)) as advance, explain_os_errors(tempfile.gettempdir()):
         for graph in graphs:
             with tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True) as folder:
                 wrapper = compile_apart(graph, Path(folder), target, advance)
-                sessions.append(OnnxSession(wrapper, provider.qnn_session_options(options, {})))
+                sessions += open_as_shipped([wrapper], "npu", target, shared=False, rpc_latency=rpc_latency)
     return sessions
+
+
+def _open(
+    path: Path, backend: Backend, target: Target, settings: Mapping[str, str], rpc_latency: int | None
+) -> OnnxSession:
+    latency = {"rpc_control_latency": str(rpc_latency)} if rpc_latency and backend == "npu" else {}
+    if is_verbose := bool(os.environ.get("INLAY_PROVIDER_LOG")):
+        ort.set_default_logger_severity(0)
+    options = provider.qnn_session_options(provider.provider_options(backend, target) | latency, settings)
+    options.intra_op_num_threads = 1  # Nothing runs on the CPU, so a pool would only hold threads.
+    if is_verbose:
+        options.log_severity_level = 0
+    return HtpSession(path, options, rpc_latency) if backend == "npu" else OnnxSession(path, options)

@@ -23,14 +23,14 @@ from inlay.graph.values import origin
 from inlay.load.images import Preprocessing
 from inlay.load.network import NetworkFile
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Samples
+from inlay.load.samples import Samples, made_up_sample
 from inlay.pipeline.compile import compile_graphs
 from inlay.pipeline.finish import Built
 from inlay.pipeline.network import options
 from inlay.pipeline.network.calibration import find_samples, read_through
 from inlay.pipeline.network.diagnose import MOST_ROUNDS, learn_refusals
 from inlay.pipeline.network.plans import Plan, calibrate, choose_precisions
-from inlay.pipeline.network.sample_run import SampleCheck, made_up_sample
+from inlay.pipeline.network.sample_run import SampleCheck
 from inlay.pipeline.network.variants import Variant, open_variants
 from inlay.targets import Target
 from inlay.version import __version__

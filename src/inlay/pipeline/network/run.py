@@ -14,23 +14,23 @@ from inlay.files import written_whole
 from inlay.graph.arrays import Array
 from inlay.pipeline.network.verify import fitting_samples, recipe_of
 from inlay.results import NetworkRunResult
-from inlay.runtime.loading import On, choose_place, load_network, what_runs
+from inlay.runtime.loading import On, choose_place, what_runs
 from inlay.runtime.network import graphs_named, refuse_several
+from inlay.runtime.session import Session
 
 
-def run_samples(folder: Path, data: Path, output: Path, on: On, name: str | None) -> NetworkRunResult:
+def run_samples(folder: Path, data: Path, output: Path, on: On, name: str | None, power: str) -> NetworkRunResult:
     bundle = Bundle.open(folder)
     found = fitting_samples(graphs_named(bundle.manifest.network.graphs, name), [data], recipe_of(bundle))
     # Where batch sizes differ, the graph that takes the samples as they are stacked is the one that was meant.
     found = {graph: samples for graph, samples in found.items() if samples.is_stacked} or found
     refuse_several(list(found))
     ((graph, samples),), place, warnings = found.items(), choose_place(bundle, on), []
-    with written_whole(output, unless_it_is=data) as draft:
-        loaded, _ = load_network(bundle, place)
+    with written_whole(output, unless_it_is=data) as draft, Session(folder, on=place, power=power) as session:
         started, runs = time.perf_counter(), []
         with progress.step("run", samples.count) as advance:
             for sample in samples:
-                runs.append(loaded.run(sample, graph.name))
+                runs.append(session.run(sample, graph=graph.name))
                 advance(1)
         seconds, arrays = round(time.perf_counter() - started, 2), dict[str, Array]()
         for spec in graph.outputs:

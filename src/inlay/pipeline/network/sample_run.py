@@ -15,7 +15,7 @@ from inlay.bundle.manifest import Graph, NetworkGraph
 from inlay.graph.closeness import Closeness
 from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import extract
-from inlay.graph.tensors import TensorSpec, fed_as
+from inlay.graph.tensors import fed_as
 from inlay.load.samples import Sample, Samples
 from inlay.pipeline.network.plans import Plan
 from inlay.results import OutputScore, SampleRun
@@ -25,17 +25,6 @@ MARGIN_DB, CLOSE_DB = 8.0, 30.0
 POOR_DB = 15.0
 _SAME_IN_FLOAT_DB = 50.0
 _COUNTS, _MULTIPLY_ADDS = range(1, 9), 1e9  # about a second of the emulator's time
-
-
-def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
-    """Only ever for this check, never for calibration. Integers may be indices or masks, so they are all 1."""
-    random = np.random.default_rng(0)
-    shapes = {spec: [size or 0 for size in spec.shape or ()] for spec in inputs}
-    sample = {
-        spec.name: np.asarray(random.random(shape) if spec.dtype == "float32" else np.ones(shape), spec.dtype)
-        for spec, shape in shapes.items()
-    }
-    return Samples("a made-up sample, as no data was given", 1, lambda: iter([sample]))
 
 
 def parts_from(emulated: OutputScore, reference: OutputScore) -> bool:

@@ -19,9 +19,9 @@ from inlay.graph.cpu import CpuModel
 from inlay.load.images import Preprocessing
 from inlay.load.network import find_network
 from inlay.load.recipe import Recipe
-from inlay.load.samples import MisfitError, Samples, open_samples
+from inlay.load.samples import MisfitError, Samples, made_up_sample, open_samples
 from inlay.pipeline.network.layers import score_layers
-from inlay.pipeline.network.sample_run import made_up_sample, parts_from
+from inlay.pipeline.network.sample_run import parts_from
 from inlay.pipeline.network.variants import Variant, open_variants
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
 from inlay.runtime.loading import On, choose_place, load_network, what_runs
@@ -41,8 +41,10 @@ def verify_network(
     samples = _find_samples(bundle, recipe, data, warnings)
     with progress.step("read the float model"):
         variants = _open_references(bundle, recipe, reference)
-    loaded, files = load_network(bundle, place)
-    outputs = [score for graph, each in samples.items() for score in _score(loaded, graph, variants[graph.name], each)]
+    loaded = load_network(bundle, place)
+    outputs = [
+        score for graph, each in samples.items() for score in _score(loaded.model, graph, variants[graph.name], each)
+    ]
 
     layers: list[LayerScore] = []
     layers_ran_on: Place = "cpu"
@@ -57,7 +59,7 @@ def verify_network(
     verification = NetworkVerification(
         ran_on=place,
         ran=what_runs(bundle, place),
-        files=tuple(files),
+        files=loaded.files,
         reference=Origin(name=source.name, revision=source.revision),
         data=", ".join(dict.fromkeys(each.name for each in samples.values())),
         samples=sum(each.count for each in samples.values()),
@@ -159,6 +161,8 @@ def _score(loaded: LoadedNetwork, graph: NetworkGraph, variant: Variant, samples
 def _parts_from_the_reference(
     bundle: Bundle, samples: dict[NetworkGraph, Samples], variants: dict[str, Variant], emulated: Sequence[OutputScore]
 ) -> bool:
-    loaded, _ = load_network(bundle, "cpu")
-    on_cpu = [score for graph, each in samples.items() for score in _score(loaded, graph, variants[graph.name], each)]
+    loaded = load_network(bundle, "cpu")
+    on_cpu = [
+        score for graph, each in samples.items() for score in _score(loaded.model, graph, variants[graph.name], each)
+    ]
     return any(map(parts_from, emulated, on_cpu))

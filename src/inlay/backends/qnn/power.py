@@ -1,0 +1,43 @@
+"""A graph on the HTP, whose one power-configuration id lives as long as it does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import onnxruntime as ort
+
+from inlay.backends.onnx_session import OnnxSession
+from inlay.graph.arrays import Array
+
+
+class HtpSession(OnnxSession):
+    """The provider sets a mode at once, but a latency only as a run starts, and setting a mode resets the latency.
+
+    Its own record of both has no lock. So every change happens under `power_lock`, and a plain run carries none.
+    """
+
+    def __init__(self, path: Path, options: ort.SessionOptions, rpc_latency: int | None) -> None:
+        super().__init__(path, options)
+        self.power_lock: AbstractContextManager[object] = threading.RLock()
+        self._mode = "default"
+        self._opening_latency = self._latency = self._wanted_latency = rpc_latency
+
+    def set_power(self, mode: str, rpc_latency: int | None) -> None:
+        """Call it under `power_lock`, with a mode that the provider knows: any other aborts the process."""
+        self._wanted_latency = rpc_latency
+        if mode != self._mode or rpc_latency == self._opening_latency != self._latency:
+            self._call("set the power of", "set_ep_dynamic_options", {"ep.dynamic.qnn_htp_performance_mode": mode})
+            self._mode, self._latency = mode, self._opening_latency
+
+    def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
+        if self._wanted_latency != self._latency:
+            with self.power_lock:
+                if (latency := self._wanted_latency) != self._latency:
+                    options = ort.RunOptions()
+                    options.add_run_config_entry("qnn.rpc_control_latency", str(latency))
+                    self._latency = latency
+                    return super().run(tensors, options)
+        return super().run(tensors, options)

@@ -1,0 +1,200 @@
+"""The commands that make and prove a bundle. Each imports its work when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from inlay.cli.common import AsJson, BundleFolder, Chip, Html, On, RecipeFile, Samples, Shapes, show, warn_if_slow
+from inlay.cli.process import working
+from inlay.errors import InputError
+from inlay.report import terminal
+from inlay.report.documents import to_json
+
+
+def targets(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A chip's name or alias.")] = None,
+    toml: Annotated[bool, typer.Option("--toml", help="Print the spec as a file that --target takes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the chips that Inlay knows."""
+    with working(as_json=as_json, uses_vendor=False):
+        from inlay.pipeline.targets import find_targets
+
+        if toml and (name is None or as_json):
+            raise InputError("--toml prints one chip's spec, as TOML.", "run `inlay targets NAME --toml`")
+        found = find_targets(name)
+        specs = [target.model_dump() for target in found]
+        if toml:
+            print(found[0].to_toml(), end="")
+        else:
+            print(to_json({"targets": specs}) if as_json else terminal.targets_table(specs))
+
+
+def check(
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An .onnx file, or a hub name.")] = None,
+    target: Chip = None,
+    shape: Shapes = None,
+    precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
+    recipe: RecipeFile = None,
+    html: Html = None,
+    require_npu: Annotated[
+        bool, typer.Option("--require-npu", help="Exit with status 1 if `build` would leave a node on the CPU.")
+    ] = False,
+    ask_compiler: Annotated[
+        bool, typer.Option("--ask-compiler", help="Also compile the repaired graph, and name any node that fails it.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say where each node of an ONNX model runs, and why."""
+    with working(as_json=as_json):
+        from inlay.pipeline.network.check import check
+        from inlay.report import pages
+
+        with pages.written(html) as page:
+            result = check(
+                model,
+                target=target,
+                shape=shape,
+                precision=precision,
+                recipe=recipe,
+                require_npu=require_npu,
+                ask_compiler=ask_compiler,
+            )
+            page(result)
+        show(result, as_json)
+    if result.passed is False:
+        raise typer.Exit(1)
+
+
+def build(
+    model: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="ONNX files, or a language model's hub name or folder."),
+    ] = None,
+    target: Chip = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
+    backend: Annotated[
+        Literal["npu", "gpu"] | None, typer.Option(help="Which of the chip's processors runs it.  [default: npu]")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="For an ONNX model w8a8, w8a16 or fp16. For a language model w8a16, or on the GPU fp16 or w4a16."
+            "  [default: auto]",
+        ),
+    ] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH",
+            help="An .npz, or a folder of .npy files or of images. For a language model, text or JSONL.",
+        ),
+    ] = None,
+    shape: Shapes = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
+    ] = None,
+    recipe: RecipeFile = None,
+    context_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens of prompt and answer together.  [default: 1024]")
+    ] = None,
+    prefill_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize and compile a model for a chip."""
+    with working(as_json=as_json):
+        from inlay.pipeline.build import build
+
+        result = build(
+            model,
+            target=target,
+            output=output,
+            backend=backend,
+            precision=precision,
+            calibration=calibration,
+            shape=shape,
+            min_sqnr=min_sqnr,
+            recipe=recipe,
+            context_length=context_length,
+            prefill_length=prefill_length,
+        )
+        show(result, as_json)
+
+
+def compile_(
+    bundle: BundleFolder,
+    target: Annotated[str | None, typer.Option(metavar="CHIP", help="Another chip than the bundle's own.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Finish a GPU bundle on its device, or compile a bundle again without quantizing again."""
+    with working(as_json=as_json):
+        from inlay.pipeline.compile import compile_bundle
+
+        result = compile_bundle(bundle, target)
+        show(result, as_json)
+
+
+def export(
+    bundle: BundleFolder,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help="The folder to write.")],
+    purpose: Annotated[
+        Literal["device", "cpu"],
+        typer.Option("--for", help="device: only what an application ships. cpu: the same pipeline, with no NPU."),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Write a folder for an application to load."""
+    with working(as_json=as_json):
+        from inlay.pipeline.export import export
+
+        result = export(bundle, output, purpose)
+        show(result, as_json)
+
+
+def verify(
+    bundle: BundleFolder,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Plain text to score, in place of a short built-in one.")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")
+    ] = None,
+    samples: Samples = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The float model, if not the one that the bundle names.")
+    ] = None,
+    on: On = "auto",
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="Exit with status 1 if KL is above this.")] = None,
+    min_sqnr: Annotated[
+        float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")
+    ] = None,
+    html: Html = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a bundle's results with the float model's."""
+    with working(as_json=as_json):
+        from inlay.pipeline.verify import verify
+        from inlay.report import pages
+
+        warn_if_slow(on)
+        with pages.written(html) as page:
+            result = verify(
+                bundle,
+                text=text,
+                tokens=tokens,
+                input=samples,
+                reference=reference,
+                on=on,
+                max_kl=max_kl,
+                min_sqnr=min_sqnr,
+            )
+            page(result)
+        show(result, as_json)
+    if result.passed is False:
+        raise typer.Exit(1)

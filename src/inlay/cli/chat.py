@@ -1,0 +1,86 @@
+"""`inlay run` for a language model: one answer, or a chat."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from inlay import progress
+from inlay.cli.common import warn, warn_if_slow
+from inlay.cli.process import Terminated
+from inlay.errors import InputError
+from inlay.llm.generation import Generation
+from inlay.llm.sampling import Sampling
+from inlay.report.documents import to_json
+from inlay.results import RunResult
+from inlay.runtime.loading import On
+from inlay.runtime.options import GenerationOptions
+from inlay.runtime.prompts import PromptTooLongError, preview
+from inlay.runtime.session import Session
+
+_HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+
+
+def talk(
+    bundle: Path, prompt: str | None, system: str | None, options: GenerationOptions, on: On, power: str, as_json: bool
+) -> None:
+    if prompt is None and as_json:
+        raise InputError("a chat is not one JSON document.", "add --prompt TEXT, or --input PATH --output FILE.npz")
+    settings: dict[str, Any] = dict(options)
+    Sampling(**settings)  # A bad option is refused now, not after the graphs have loaded.
+    ran = preview(bundle, prompt, on)
+    warn_if_slow(on)
+    with Session(bundle, on=on, power=power) as session:
+        print(f"running {ran}", file=sys.stderr)
+        if prompt is None:
+            _chat(session, system, options)
+            return
+        started, answer = time.perf_counter(), session.conversation(system).generate(prompt, **options)
+        _read(answer, silently=as_json)
+    if as_json:
+        seconds, count = round(time.perf_counter() - started, 2), len(answer.prompt_tokens)
+        print(
+            to_json(RunResult(session.on, ran, answer.text, count, tuple(answer.tokens), answer.stop_reason, seconds))
+        )
+    if answer.stop_reason == "context_full":
+        warn(["The answer stops here because the context is full; build with a larger --context-length."])
+
+
+def _read(answer: Generation, *, silently: bool = False) -> None:
+    try:
+        for piece in answer:
+            if not silently:
+                print(piece, end="", flush=True)
+    finally:
+        if not silently:
+            print(flush=True)
+
+
+def _chat(session: Session, system: str | None, options: GenerationOptions) -> None:
+    """Questions come from stdin, a line each. Only the answers go to stdout."""
+    conversation, is_typed = session.conversation(system), sys.stdin.isatty()
+    if is_typed:
+        print(_HELP, file=sys.stderr)
+    while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):
+        if line == "/reset":
+            conversation = session.conversation(system)
+        elif line:
+            try:
+                with progress.silenced():
+                    _read(answer := conversation.generate(line, **options))
+                if answer.stop_reason == "context_full":
+                    warn(["The context is full; /reset starts afresh."])
+            except InputError as error:
+                warn([error.cause + (" /reset starts afresh." if isinstance(error, PromptTooLongError) else "")])
+            except KeyboardInterrupt as stop:
+                if isinstance(stop, Terminated) or not is_typed:
+                    raise
+
+
+def _next_line(*, is_typed: bool) -> str | None:
+    if is_typed:
+        print("> ", end="", file=sys.stderr, flush=True)
+    line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
+    return line.strip().lstrip("\ufeff") if line else None

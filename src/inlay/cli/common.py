@@ -1,0 +1,48 @@
+"""The options that several commands take, and how a result is shown."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from inlay.report import terminal
+from inlay.report.documents import to_json
+
+BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `inlay build` wrote.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+On = Annotated[
+    Literal["auto", "device", "emulator", "cpu"],
+    typer.Option(help="Where to run. auto takes the bundle's hardware if it is here, and else the reference CPU."),
+]
+Chip = Annotated[str | None, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=1,3,224,224", help="The shape of a dynamic input, or the size of a named dimension."),
+]
+RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Options, and choices for single nodes.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
+Samples = Annotated[
+    Path | None, typer.Option("--input", metavar="PATH", help="An .npz, or a folder of .npy files or of images.")
+]
+
+
+def show(result: object, as_json: bool) -> None:
+    """Warnings come last, where they are seen."""
+    from inlay.report.summaries import summary
+
+    print(to_json(result) if as_json else summary(result), flush=True)
+    warn(getattr(result, "warnings", ()))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {terminal.printable(warning)}", file=sys.stderr)
+
+
+def warn_if_slow(on: str) -> None:
+    if on == "emulator":
+        warn(["The emulator is slow: expect about a second for every billion multiply-adds."])

@@ -1,0 +1,127 @@
+"""The commands that run a bundle. Each imports its work when it runs, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inlay.cli.common import AsJson, BundleFolder, On, Samples, show
+from inlay.cli.process import working
+from inlay.errors import InputError
+from inlay.report.documents import to_json
+from inlay.runtime.options import GenerationOptions
+
+Power = Annotated[str, typer.Option(metavar="MODE", help="The NPU's power mode, from extreme_power_saver to burst.")]
+
+
+def run(
+    bundle: BundleFolder,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What to ask. With no prompt and no samples, a chat starts.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to put first.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
+    ] = None,
+    temperature: Annotated[float | None, typer.Option(metavar="X", help="Sample.  [default: greedy]")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="N", help="Sample from the N likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="X", help="Sample from the likeliest that add up to X.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
+    samples: Samples = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write an ONNX model's outputs.")
+    ] = None,
+    graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
+    on: On = "auto",
+    power: Power = "balanced",
+    as_json: AsJson = False,
+) -> None:
+    """Chat with a language model or stream one answer, or run an ONNX model on samples."""
+    options = GenerationOptions(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or None
+    )
+    with working(as_json=as_json):
+        if (samples, output, graph) == (None, None, None):
+            from inlay.cli.chat import talk
+
+            talk(bundle, prompt, system, options, on, power, as_json)
+        elif samples and output and all(value is None for value in (prompt, system, *options.values())):
+            from inlay.pipeline.network.run import run_samples
+
+            show(run_samples(bundle, samples, output, on, graph, power), as_json)
+        else:
+            raise InputError(
+                "run takes either text, or samples and a file for the outputs.",
+                "give --prompt TEXT, or --input PATH --output FILE.npz",
+            )
+
+
+def bench(
+    bundle: BundleFolder,
+    on: On = "auto",
+    power: Annotated[
+        list[str] | None, typer.Option(metavar="MODE", help="A mode to measure.  [default: on a device, every one]")
+    ] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For each mode.  [default: 100, or 3 answers]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a bundle on its device. Elsewhere, give the compiler's estimate."""
+    with working(as_json=as_json):
+        from inlay.pipeline.measure import measure_or_estimate
+
+        show(measure_or_estimate(bundle, on, power or (), runs), as_json)
+
+
+def serve(
+    bundle: BundleFolder,
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="INLAY_API_KEY", help="What clients must send.")
+    ] = None,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Answers made at once.")] = 2,
+    queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 16,
+    on: On = "auto",
+    power: Power = "balanced",
+    idle_power: Annotated[
+        str | None, typer.Option(metavar="MODE", help="The mode between answers.  [default: that of --power]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a language model through OpenAI's API."""
+
+    def announce(facts: dict[str, str]) -> None:
+        print(f"running {facts['ran']}", file=sys.stderr)
+        print(to_json(facts) if as_json else f"serving {facts['model']} at {facts['url']}", flush=True)
+
+    with working(as_json=as_json):
+        from inlay.runtime.server.serve import serve
+
+        serve(
+            bundle,
+            host=host,
+            port=port,
+            api_key=api_key,
+            parallel=parallel,
+            waiting=queue,
+            on=on,
+            power=power,
+            idle_power=idle_power,
+            announce=announce,
+        )
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Say what is installed, and what this machine can do."""
+    with working(as_json=as_json):
+        from inlay.pipeline.doctor import examine
+
+        show(examine(), as_json)

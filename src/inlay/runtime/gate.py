@@ -1,0 +1,37 @@
+"""Let runs in until the session closes, and let closing wait for those that are in."""
+
+from __future__ import annotations
+
+import threading
+
+from inlay.errors import InputError
+
+
+class Gate:
+    """A context manager around each run."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._emptied = threading.Condition(self._lock)
+        self._inside = 0
+        self._is_closed = False
+
+    def refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise InputError("the session is closed.", "open a new Session")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.refuse_if_closed()
+            self._inside += 1
+
+    def __exit__(self, *_exception: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._is_closed:
+                self._emptied.notify_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._emptied.wait_for(lambda: not self._inside)

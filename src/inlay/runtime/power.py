@@ -1,0 +1,151 @@
+"""One power configuration for a session, whatever the number of threads that have wishes for it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from inlay.errors import InputError
+
+# From the least demanding to the most, by the voltage that each asks for. "default" asks for none.
+MODES = (
+    "extreme_power_saver",
+    "low_power_saver",
+    "power_saver",
+    "high_power_saver",
+    "low_balanced",
+    "default",
+    "balanced",
+    "high_performance",
+    "sustained_high_performance",
+    "burst",
+)
+MAX_RPC_LATENCY = 65_535
+_DEMAND = {mode: rank for rank, mode in enumerate(MODES)}
+# Asked to go back to "default", the provider aborts the process.
+_FOR_DEFAULT = "balanced"
+
+
+class Setting(NamedTuple):
+    mode: str
+    rpc_latency: int | None = None  # microseconds; less is more demanding
+
+
+@dataclass(frozen=True)
+class PowerState:
+    mode: str  # in force now
+    rpc_latency: int | None
+    default: str  # for a run that names none
+    idle: str  # between runs
+    wishes: tuple[str, ...]  # of the runs in flight, the most demanding first
+    changes: int  # how often the setting has changed since the session opened
+    applied: bool  # False on the CPU and the GPU, which have no such modes
+
+
+def checked_mode(mode: object) -> str:
+    if isinstance(mode, str) and mode in _DEMAND:
+        return mode
+    nearest = difflib.get_close_matches(str(mode).lower(), MODES, n=1)
+    raise InputError(
+        f"there is no power mode {mode!r}." + (f' The nearest is "{nearest[0]}".' if nearest else ""),
+        f"use one of {', '.join(reversed(MODES))}",
+    )
+
+
+def checked_latency(latency: object) -> int | None:
+    if latency is None or (type(latency) is int and 1 <= latency <= MAX_RPC_LATENCY):
+        return latency
+    raise InputError(f"the RPC latency is {latency!r}.", f"give whole microseconds, from 1 to {MAX_RPC_LATENCY:,}")
+
+
+class Governor:
+    """The most demanding wish holds, and with none the idle setting. `send` is called under the lock, for changes only.
+
+    The lock must be reentrant: the collector can end an abandoned generation's wish in the middle of any call.
+    """
+
+    def __init__(
+        self,
+        default: Setting,
+        idle_mode: str,
+        send: Callable[[Setting], None] | None,
+        lock: AbstractContextManager[object],
+    ) -> None:
+        self._default, self._idle = default, default._replace(mode=idle_mode)
+        self._send, self._lock, self._is_applied = send, lock, send is not None
+        self._wishes: dict[Setting, int] = {}
+        self._in_force: Setting | None = default._replace(mode="default")  # as the provider opens
+        self._changes, self._is_settling, self._is_closed = 0, False, False
+        self._settle()
+        self._changes = 0
+
+    def wish(self, mode: str | None, rpc_latency: int | None) -> Setting:
+        """What a run with these overrides asks for."""
+        if mode is None and rpc_latency is None:
+            return self._default
+        mode = self._default.mode if mode is None else checked_mode(mode)
+        return Setting(mode, checked_latency(rpc_latency) or self._default.rpc_latency)
+
+    def begin(self, wish: Setting) -> None:
+        """When this returns, at least the wish is in force, and stays so until `end`."""
+        with self._lock:
+            self._wishes[wish] = self._wishes.get(wish, 0) + 1
+            if wish != self._in_force or len(self._wishes) > 1:
+                try:
+                    self._settle()
+                except BaseException:
+                    self._drop(wish)
+                    raise
+
+    def end(self, wish: Setting) -> None:
+        with self._lock:
+            self._drop(wish)
+            if self._wishes or self._in_force != self._idle:
+                self._settle()
+
+    def close(self) -> None:
+        """Fall back to idle for good, whatever wishes are left."""
+        with self._lock:
+            self._is_closed = True
+            try:
+                self._settle()
+            finally:
+                self._send = None
+
+    @property
+    def state(self) -> PowerState:
+        with self._lock:
+            wishes = [wish.mode for wish, count in list(self._wishes.items()) for _ in range(count)]
+            listed = () if self._is_closed else tuple(sorted(wishes, key=_DEMAND.__getitem__, reverse=True))
+            mode, latency = self._in_force or self._wanted()
+            return PowerState(
+                mode, latency, self._default.mode, self._idle.mode, listed, self._changes, self._is_applied
+            )
+
+    def _drop(self, wish: Setting) -> None:
+        self._wishes[wish] -= 1
+        if not self._wishes[wish]:
+            del self._wishes[wish]
+
+    def _wanted(self) -> Setting:
+        wishes = [] if self._is_closed else list(self._wishes)
+        mode = max((wish.mode for wish in wishes), key=_DEMAND.__getitem__, default=self._idle.mode)
+        latencies = (wish.rpc_latency for wish in wishes or [self._idle] if wish.rpc_latency)
+        wanted = Setting(mode, min(latencies, default=None))
+        return wanted._replace(mode=_FOR_DEFAULT) if mode == "default" and wanted != self._in_force else wanted
+
+    def _settle(self) -> None:
+        if self._is_settling:  # The call that was interrupted goes round again.
+            return
+        self._is_settling = True
+        try:
+            while (wanted := self._wanted()) != self._in_force:
+                self._in_force = None  # If sending fails, nothing is known, and the next change sends it all.
+                if self._send:
+                    self._send(wanted)
+                self._in_force, self._changes = wanted, self._changes + 1
+        finally:
+            self._is_settling = False

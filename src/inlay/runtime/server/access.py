@@ -1,0 +1,73 @@
+"""Who may ask, how much, and how many at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import ipaddress
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from inlay.runtime.server.requests import ApiError
+
+MAX_REQUEST_BYTES = 2**20
+SECONDS_FOR_A_BODY = 30
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_caller(request: Request, api_key: str | None) -> None:
+    if api_key:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
+            raise ApiError(401, "the API key is missing or wrong.", "invalid_api_key")
+        return
+    # With no key, a web page in the user's browser could call too: directly, or by a name that it points here.
+    for address in (f"//{request.headers.get('host', 'localhost')}", request.headers.get("origin", "//localhost")):
+        with contextlib.suppress(ValueError):
+            if is_loopback(urlsplit(address).hostname or ""):
+                continue
+        raise ApiError(403, "with no API key, this server answers only to localhost; start it with --api-key.")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(
+        413, f"the request is larger than the limit of {MAX_REQUEST_BYTES:,} bytes.", "request_too_large"
+    )
+    body = bytearray()
+    try:
+        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the request did not arrive within {SECONDS_FOR_A_BODY} seconds.") from None
+    return bytes(body)
+
+
+class Queue:
+    """`parallel` answers are made at once, and `waiting` more requests may wait, first come first served."""
+
+    def __init__(self, parallel: int, waiting: int) -> None:
+        self.turn, self._room, self._admitted = asyncio.Semaphore(parallel), parallel + waiting, 0
+
+    @contextlib.contextmanager
+    def place(self) -> Iterator[None]:
+        if self._admitted == self._room:
+            raise ApiError(
+                429, f"the server already has {self._room} requests; try again shortly.", "rate_limit_exceeded"
+            )
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1

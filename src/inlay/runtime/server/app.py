@@ -1,0 +1,151 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from inlay.errors import InlayError, InputError
+from inlay.llm.generation import Generation
+from inlay.runtime.prompts import PromptTooLongError
+from inlay.runtime.server.access import Queue, check_caller, read_body
+from inlay.runtime.server.replies import LAST_EVENT, Reply, event
+from inlay.runtime.server.requests import AnyRequest, ApiError, ChatRequest, CompletionRequest, parse_request
+from inlay.runtime.session import Session
+
+SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_log = logging.getLogger("uvicorn.error")
+
+
+def make_app(session: Session, model: str, *, api_key: str | None, parallel: int, waiting: int) -> Starlette:
+    queue, card = (
+        Queue(parallel, waiting),
+        {"id": model, "object": "model", "created": int(time.time()), "owned_by": "inlay"},
+    )
+
+    async def models(request: Request) -> Response:
+        check_caller(request, api_key)
+        wanted = request.path_params.get("model")
+        if wanted not in (None, model):
+            raise ApiError(404, f'this server has only the model "{model}".', "model_not_found", "model")
+        return _json(card if wanted else {"object": "list", "data": [card]})
+
+    routes = [
+        Route("/v1/models", models),
+        Route("/v1/models/{model:path}", models),
+        Route("/v1/chat/completions", _Answering(session, model, api_key, queue, ChatRequest), methods=["POST"]),
+        Route("/v1/completions", _Answering(session, model, api_key, queue, CompletionRequest), methods=["POST"]),
+    ]
+    return Starlette(
+        routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, InlayError, Exception), _refusal)
+    )
+
+
+def _json(document: object, status: int = 200) -> Response:
+    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(status)
+    return Response(json.dumps(document), status, headers, media_type="application/json")
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, f"{error.detail}; the routes are under /v1.")
+    if isinstance(error, InputError):
+        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        return ApiError(400, f"{error.cause} Next: {error.next_step}.", code)
+    _log.error("%s", error)
+    return ApiError(500, "the model could not be run; the server's log has the cause.")
+
+
+async def _refusal(_request: Request, error: Exception) -> Response:
+    refusal = _as_api_error(error)
+    return _json(refusal.document, refusal.status)
+
+
+@dataclass(frozen=True)
+class _Answering:
+    """An ASGI endpoint, so that it can listen for the client's leaving while it waits and works."""
+
+    session: Session
+    model: str
+    api_key: str | None
+    queue: Queue
+    kind: type[ChatRequest | CompletionRequest]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        check_caller(request, self.api_key)
+        try:
+            asked = parse_request(await read_body(request), self.kind)
+        except ClientDisconnect:
+            return
+        with self.queue.place():
+            generation = await asyncio.to_thread(self._start, asked)
+            await _unless_the_client_leaves(self._answer(asked, generation, request, send), receive)
+
+    def _start(self, asked: ChatRequest | CompletionRequest) -> Generation:
+        if isinstance(asked, ChatRequest):
+            return self.session.generate([message.plain() for message in asked.messages], **asked.options())
+        prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
+        if len(prompts) != 1:
+            raise ApiError(400, "a request takes one prompt.", "unsupported_parameter", "prompt")
+        return self.session.complete(prompts[0], **asked.options())
+
+    async def _answer(self, asked: AnyRequest, generation: Generation, request: Request, send: Send) -> None:
+        reply = Reply(generation, self.model, is_chat=isinstance(asked, ChatRequest))
+        async with self.queue.turn:
+            try:
+                if asked.stream:
+                    await _stream(reply, bool(asked.stream_options and asked.stream_options.include_usage), send)
+                    return
+                document = await reply.whole()
+            finally:  # The turn passes on only once the step in hand has ended.
+                generation.cancel()
+                await asyncio.to_thread(generation.close)
+        await _json(document)(request.scope, request.receive, send)
+
+
+async def _stream(reply: Reply, with_usage: bool, send: Send) -> None:
+    async def write(body: bytes, *, more: bool = True) -> None:
+        async with asyncio.timeout(SECONDS_FOR_A_READER):
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        async for chunk in reply.chunks(with_usage=with_usage):
+            await write(event(chunk))
+    except TimeoutError:
+        return
+    except InlayError as error:
+        await write(event(_as_api_error(error).document))
+    await write(LAST_EVENT, more=False)
+
+
+async def _unless_the_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    async def leaving() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, listening = tasks = asyncio.create_task(work), asyncio.create_task(leaving())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listening.cancel()
+        working.cancel()
+        await asyncio.wait(tasks)
+    if not working.cancelled():
+        working.result()

@@ -1,0 +1,76 @@
+"""`inlay serve`: listen, open the bundle, and answer until a signal comes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+
+from inlay import progress
+from inlay.bundle.folder import Bundle
+from inlay.errors import InputError
+from inlay.runtime.loading import On, what_runs
+from inlay.runtime.server.access import is_loopback
+from inlay.runtime.server.app import make_app
+from inlay.runtime.session import Session
+
+_SECONDS_TO_FINISH = 5
+
+
+def serve(
+    folder: Path,
+    *,
+    host: str,
+    port: int,
+    api_key: str | None,
+    parallel: int,
+    waiting: int,
+    on: On,
+    power: str,
+    idle_power: str | None,
+    announce: Callable[[dict[str, str]], None],
+) -> None:
+    if not api_key and not is_loopback(host):
+        raise InputError(
+            f"{host or 'that address'} can be reached from other machines, so it needs an API key.",
+            "set INLAY_API_KEY, or add --api-key",
+        )
+    bundle = Bundle.open(folder)
+    if bundle.manifest.held_llm is None:
+        raise InputError(f"{folder} is of an ONNX model, and only language models are served.", "use `inlay run`")
+    name = bundle.folder.resolve().name
+    with _bound(host, port) as listener, Session(folder, on=on, power=power, idle_power=idle_power) as session:
+        app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting)
+        config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+        listener.listen()
+        address = f"[{host}]" if ":" in host else host
+        # Once it has finished the answers in hand, uvicorn raises the signal that stopped it.
+        with progress.silenced(), contextlib.suppress(KeyboardInterrupt):
+            announce(
+                {
+                    "url": f"http://{address}:{listener.getsockname()[1]}/v1",
+                    "model": name,
+                    "ran_on": session.on,
+                    "ran": what_runs(bundle, session.on),
+                }
+            )
+            uvicorn.Server(config).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the bundle is opened, which can take minutes."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {error.strerror}.", "choose another --port or --host"
+        ) from None
+    return listener
