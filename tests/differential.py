@@ -15,7 +15,7 @@ from inlay.place.verdicts import Wishes, decide_all
 from inlay.quantize.calibrate import RangeObserver
 from inlay.quantize.lowering import lower
 from inlay.quantize.scheme import Scheme, whole_number_tensors
-from inlay.rewrite.driver import rewrite_for
+from inlay.rewrite.driver import History, rewrite_for
 from inlay.rewrite.flat_edges import flatten_edges
 from inlay.rewrite.normalize import normalize
 from inlay.targets.rules import most_axes, objections
@@ -76,7 +76,7 @@ def repaired(model, precision, target):
     """The model as `build` leaves it, or None if some of it stays on the CPU."""
     model, wishes = normalize(model, {}), Wishes((precision,))
     flatten_edges(model.graph, most_axes(target))
-    rewrite_for(model.graph, target, wishes)
+    rewrite_for(model.graph, target, wishes, History())
     decisions = decide_all(model.graph, target, wishes, {})
     for node, decision in decisions.items():
         node.meta["precision"] = decision.precisions and decision.precisions[0]

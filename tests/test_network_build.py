@@ -31,7 +31,7 @@ from networks import (
 @pytest.fixture
 def without_rules(monkeypatch):
     """The rules as if they knew no limit, so that only the compiler and the emulator can object."""
-    monkeypatch.setattr(rules, "_rules_for", lambda _op_type: [])
+    monkeypatch.setattr(rules, "_rules_for", lambda *_: [])
 
 
 def test_the_commands_from_build_to_export(tmp_path):

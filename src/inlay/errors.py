@@ -35,6 +35,12 @@ class VendorError(InlayError):
     exit_status = 3
 
 
+def needs_micro_extra(what: str) -> VendorError:
+    return VendorError(
+        f"{what}, which is not installed.", 'install Inlay with its "micro" extra: pip install ".[micro]"'
+    )
+
+
 def disk_full(place: object) -> InputError:
     return InputError(f"the disk that holds {place} is full.", "free some space, or write to another disk")
 

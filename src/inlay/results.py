@@ -67,6 +67,7 @@ class ExportResult:
     files: tuple[str, ...]
     bytes: int
     warnings: tuple[str, ...]
+    operators: tuple[str, ...] = ()  # that firmware must register
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,30 @@ class BenchResult:
 
 
 @dataclass(frozen=True)
+class GraphEstimate:
+    """None for what the chip's tools do not give. The sizes of memory are a microcontroller's."""
+
+    stand_in: str | None
+    cycles: int | None
+    ms: float | None
+    bytes_read: int | None
+    sram_bytes: int | None = None
+    flash_bytes: int | None = None
+    dram_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a repair adds to each run, and to the model."""
+
+    multiply_adds: int
+    weights: int
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.multiply_adds + other.multiply_adds, self.weights + other.weights)
+
+
+@dataclass(frozen=True)
 class Reason:
     """One reason, and all the nodes that it keeps off the NPU."""
 
@@ -150,6 +175,8 @@ class Outlook:
     npu_share: float
     fallbacks: tuple[NodeVerdict, ...]
     rewrites: dict[str, int]
+    repair_costs: dict[str, Cost]
+    estimate: GraphEstimate | None
 
 
 @dataclass(frozen=True)
@@ -165,6 +192,17 @@ class CheckResult:
     reasons: tuple[Reason, ...]
     after_build: Outlook
     passed: bool | None  # None unless every node was required to run on the NPU
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One model's check on each of several chips."""
+
+    model: str
+    targets: tuple[CheckResult, ...]
+    passed: bool | None
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -208,7 +246,9 @@ class NetworkBuildResult:
     compiled: bool
     placement: Placement
     rewrites: dict[str, int]
+    repair_costs: dict[str, Cost]
     sample: SampleRun | None
+    estimate: GraphEstimate | None  # of the first graph, for a microcontroller
     bytes: Sizes
     seconds: dict[str, float]
     log: str
@@ -255,14 +295,6 @@ class NetworkRunResult:
 
 
 @dataclass(frozen=True)
-class GraphEstimate:
-    stand_in: str | None
-    cycles: int | None
-    ms: float | None
-    bytes_read: int
-
-
-@dataclass(frozen=True)
 class NetworkBenchResult:
     ran_on: Literal["not run"]
     target: str
@@ -270,6 +302,7 @@ class NetworkBenchResult:
     estimate: GraphEstimate  # of the first graph
     graphs: dict[str, GraphEstimate]
     note: str
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

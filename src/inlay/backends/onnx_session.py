@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import onnxruntime as ort
 
@@ -22,6 +22,14 @@ def session_options(settings: Mapping[str, str]) -> ort.SessionOptions:
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
     return options
+
+
+class GraphSession(Protocol):
+    input_shapes: dict[str, Any]
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]: ...
+
+    def close(self) -> None: ...
 
 
 class OnnxSession:

@@ -42,7 +42,13 @@ def stage_files(graph: str, index: int | None, *, on_npu: bool) -> Graph | str:
     return Graph(portable=f"{_PORTABLE}npu_{name}", compiled=f"npu_{name}") if on_npu else f"cpu_{name}"
 
 
+def tflite_files(graph: str) -> Graph:
+    return Graph(portable=f"{_PORTABLE}{graph}.tflite", compiled=f"npu_{graph}.tflite")
+
+
 def role_of(name: str) -> Role:
+    if name.endswith((".c", ".h")):
+        return "firmware"
     if name in (GENAI_CONFIG, RECIPE):
         return "config"
     if name.startswith(_PORTABLE):

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, 
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.results import Backend, NodeVerdict, OutputScore, Place, Placement, Precision
-from inlay.targets import Target
+from inlay.results import Backend, Cost, GraphEstimate, NodeVerdict, OutputScore, Place, Placement, Precision
+from inlay.targets import Chip, Hexagon
 
 FORMAT = 1
 
@@ -24,8 +24,8 @@ def _stays_inside(name: str) -> str:
 
 FileName = Annotated[str, AfterValidator(_stays_inside)]
 # "host" files serve wherever the bundle runs, "compiled" ones the chip, and "portable" ones the CPU and the compiler.
-# "config" files are the user's to edit: onnxruntime-genai's, and the recipe.
-Role = Literal["host", "config", "compiled", "portable"]
+# "config" files are the user's to edit: onnxruntime-genai's, and the recipe. "firmware" is a device's file, as C.
+Role = Literal["host", "config", "compiled", "portable", "firmware"]
 
 
 class _Record(BaseModel):
@@ -85,6 +85,17 @@ class Llm(_Record):
         return list({graph.portable: graph for graph in graphs}.values())
 
 
+class Int8File(_Record):
+    """What a microcontroller's TFLite file does not say of itself."""
+
+    channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the model is their last there
+    origins: dict[str, tuple[str, str]]  # the user's node and operator behind each operator, by its output
+    npu_operators: int
+    partitions: int
+    fallbacks: tuple[NodeVerdict, ...]
+    estimate: GraphEstimate | None = None
+
+
 class NetworkGraph(_Record):
     """One model at one set of shapes. Its stages run in order; one that is only a file name runs on the CPU."""
 
@@ -93,6 +104,15 @@ class NetworkGraph(_Record):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     stages: tuple[Graph | FileName, ...] = Field(min_length=1)
+    tflite: Int8File | None = None  # It then has one stage, which holds its CPU operators too.
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def int8(self) -> Int8File:
+        assert self.tflite is not None
+        return self.tflite
 
     @property
     def npu_stages(self) -> list[Graph]:
@@ -101,10 +121,11 @@ class NetworkGraph(_Record):
 
 class Network(_Record):
     graphs: tuple[NetworkGraph, ...] = Field(min_length=1)
-    binary: FileName
+    binary: FileName | None  # None where each compiled file is whole
     operators: dict[Precision, int]
     fallbacks: tuple[NodeVerdict, ...]
     rewrites: dict[str, int]
+    repair_costs: dict[str, Cost] = {}
 
     @property
     def npu_stages(self) -> list[Graph]:
@@ -145,7 +166,7 @@ class Manifest(_Record):
     format: int = FORMAT
     tools: dict[str, str]
     source: Origin
-    target: Target
+    target: Annotated[Chip, Field(discriminator="family")]
     backend: Backend
     precision: str
     calibration: Calibration
@@ -160,7 +181,21 @@ class Manifest(_Record):
     def _holds_one_kind(self) -> Self:
         if (self.held_llm is None) == (self.held_network is None):
             raise ValueError('"llm" is missing and so is "network", or both are there')
+        graphs = self.held_network.graphs if self.held_network else ()
+        if ({bool(each.tflite and len(each.stages) == len(each.npu_stages) == 1) for each in graphs} or {False}) != {
+            self.is_micro
+        }:
+            raise ValueError("its graphs are not for its target's family")
         return self
+
+    @property
+    def is_micro(self) -> bool:
+        return not isinstance(self.target, Hexagon)
+
+    @property
+    def hexagon(self) -> Hexagon:
+        assert isinstance(self.target, Hexagon)
+        return self.target
 
     @property
     def llm(self) -> Llm:
@@ -178,13 +213,17 @@ class Manifest(_Record):
         """For a caller that took the bundle for the kind that it is not."""
         if self.held_llm:
             return InputError("the bundle is of a language model, which takes text.", "use --prompt, or `generate`")
-        return InputError("the bundle is of an ONNX model, which takes arrays.", "use --input and --output, or `run`")
+        return InputError(
+            "the bundle is of an ONNX or TFLite model, which takes arrays.", "use --input and --output, or `run`"
+        )
 
     @property
     def binaries(self) -> dict[str, list[Graph]]:
         """The graphs that go into each."""
         if self.held_llm:
             return {part.binary: [part.prefill, part.decode] for part in self.llm.parts}
+        if self.network.binary is None:
+            return {stage.compiled: [stage] for stage in self.network.npu_stages}
         return {self.network.binary: self.network.npu_stages} if self.network.npu_stages else {}
 
     @property

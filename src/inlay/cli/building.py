@@ -34,8 +34,13 @@ def targets(
 
 
 def check(
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An .onnx file, or a hub name.")] = None,
-    target: Chip = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="An .onnx or .tflite file, or a hub name.")
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file. Repeat it to compare chips."),
+    ] = None,
     shape: Shapes = None,
     precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
     recipe: RecipeFile = None,
@@ -48,15 +53,16 @@ def check(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say where each node of an ONNX model runs, and why."""
+    """Say where each node of an ONNX or TFLite model runs, and why."""
     with working(as_json=as_json):
         from inlay.pipeline.network.check import check
         from inlay.report import pages
 
+        chips = target[0] if target and len(target) == 1 else target or None
         with pages.written(html) as page:
             result = check(
                 model,
-                target=target,
+                target=chips,
                 shape=shape,
                 precision=precision,
                 recipe=recipe,
@@ -72,7 +78,7 @@ def check(
 def build(
     model: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help="ONNX files, or a language model's hub name or folder."),
+        typer.Argument(metavar="MODEL...", help="ONNX or TFLite files, or a language model's hub name or folder."),
     ] = None,
     target: Chip = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
@@ -132,7 +138,7 @@ def compile_(
     target: Annotated[str | None, typer.Option(metavar="CHIP", help="Another chip than the bundle's own.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Finish a GPU bundle on its device, or compile a bundle again without quantizing again."""
+    """Finish a GPU or Neutron bundle where its compiler is, or compile again without quantizing again."""
     with working(as_json=as_json):
         from inlay.pipeline.compile import compile_bundle
 

@@ -19,6 +19,7 @@ from inlay.graph.values import (
     optional,
     rank,
     results,
+    scalar,
 )
 
 RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -91,6 +92,18 @@ def telling_range(value: ir.Value) -> tuple[float, float]:
     return min(low for low, _ in spans), max(high for _, high in spans)
 
 
+def clamp_limits(node: ir.Node | None) -> tuple[float, float] | None:
+    if node is None or node.op_type not in ("Relu", "Clip"):
+        return None
+    if node.op_type == "Relu":
+        return 0, math.inf
+    low, high = (
+        unbounded if optional(node, index) is None else scalar(optional(node, index))
+        for index, unbounded in ((1, -math.inf), (2, math.inf))
+    )
+    return None if low is None or high is None else (low, high)
+
+
 def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:
     """What a Pad node adds before and after each axis. None if that is not constant."""
     count, pads = rank(operand(node)), integers(operand(node, 1))
@@ -139,6 +152,16 @@ class Window:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
+    def is_same(self) -> bool:
+        """Whether its padding is what TensorFlow calls SAME."""
+        total = max((self.output - 1) * self.stride + self.span - self.size, 0)
+        return self.output == -(-self.size // self.stride) and self.before == total // 2
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.before or self.needed_after)
+
+    @property
     def needed_after(self) -> int:
         """How far the last window reaches past the input. With `ceil_mode`, that can be more than the padding."""
         return max((self.output - 1) * self.stride + self.span - self.size - self.before, 0)
@@ -161,6 +184,11 @@ def windows(node: ir.Node) -> list[Window]:
             after = total - before
         found.append(Window(size, output, kernel, stride, dilations[axis], before, after))
     return found
+
+
+def is_depthwise(node: ir.Node) -> bool:
+    """A Conv with one kernel for each channel, and no more."""
+    return node.op_type == "Conv" and dims(operand(node, 1))[:2] == (attribute(node, "group", 1), 1)
 
 
 def multiply_adds(node: ir.Node) -> int:

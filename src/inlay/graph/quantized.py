@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +33,15 @@ class QuantizedWeight:
 
     def reshaped(self, shape: tuple[int, ...]) -> QuantizedWeight | None:
         return replace(self, integers=self.integers.reshape(shape)) if self.axis is None else None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """All that turns a float graph into an int8 one."""
+
+    encodings: Mapping[str, Parameters]  # by tensor
+    layers: Mapping[str, tuple[QuantizedWeight, QuantizedWeight]]  # weights and bias, by node
+    operands: Mapping[tuple[str, int], Parameters]  # where a node reads an operand in another encoding than its own
 
 
 def quantized_weight(node: ir.Node) -> QuantizedWeight | None:

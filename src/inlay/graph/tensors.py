@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,16 +14,28 @@ MAX_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
+class Integers:
+    """How a quantized TFLite file takes a float input: real = scale * (integer - zero_point)."""
+
+    dtype: str
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     name: str
     dtype: str  # NumPy's name
     shape: tuple[int | None, ...] | None  # None for what only a run can tell
+    integers: Integers | None = field(default=None, compare=False)  # It may also be given as these.
 
     def __str__(self) -> str:
         return f'"{self.name}" {self.dtype}{spelled(self.shape)}'
 
     def check_type(self, dtype: np.dtype[np.generic], where: str) -> None:
         """Floats of any width stand for each other, and so do integers and booleans."""
+        if self.integers and dtype == self.integers.dtype:
+            return
         if dtype.kind not in ("f" if np.dtype(self.dtype).kind == "f" else "biu"):
             raise InputError(
                 f'"{self.name}" of {where} is {dtype}, and the model takes {self.dtype}.',
@@ -34,6 +46,8 @@ class TensorSpec:
         if array.dtype == self.dtype:
             return array
         self.check_type(array.dtype, where)
+        if self.integers and array.dtype.kind != "f":
+            return (array.astype(np.float32) - self.integers.zero_point) * np.float32(self.integers.scale)
         with np.errstate(over="ignore"):
             result = array.astype(self.dtype)
         if array.dtype.kind != "f" and not np.array_equal(result, array):

@@ -12,7 +12,9 @@ from inlay.graph.arrays import Array
 # Keys of `meta`. A kept tensor survives every rewrite under its name: the user cuts there, or gave it an encoding.
 KEPT = "kept"
 GIVEN_WEIGHT = "given_weight"
+GIVEN_ZERO_POINT = "given_zero_point"
 ORIGIN = "origin"
+USERS_OPERATOR = "users_operator"  # where the user's file calls it otherwise
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -62,6 +64,11 @@ def name_of(item: ir.Value | ir.Node) -> str:
 def origin(node: ir.Node) -> str:
     """The name of the user's node that this one came from."""
     return str(node.meta.get(ORIGIN, node.name))
+
+
+def users_operators(original: ir.Graph) -> dict[str, str]:
+    """The user's nodes, each with its operator. Several nodes here can stand for one of a TFLite file."""
+    return {origin(node): node.meta.get(USERS_OPERATOR, node.op_type) for node in original}
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -1,7 +1,8 @@
-"""Find and open a plain ONNX model."""
+"""Find and open a plain ONNX or TFLite model."""
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,8 +18,11 @@ from inlay.llm import genai
 from inlay.llm.families import FAMILIES
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
 from inlay.load.source import CONFIG, Source, open_source
+from inlay.tflite.flatbuffer import is_tflite
+from inlay.tflite.read import read_tflite
 
 MAX_NODES = 200_000
+_SUFFIXES = (".onnx", ".tflite")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 _PARTS_OF_AN_LLM = (".json", ".safetensors")
 _EXPORT_AGAIN = "export the model again"
@@ -31,6 +35,10 @@ class NetworkFile:
     revision: str | None = None
     hub: Source | None = None
 
+    @functools.cached_property
+    def is_tflite(self) -> bool:
+        return is_tflite(self.path)
+
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
     """None if `model` is to be opened as a language model."""
@@ -38,7 +46,7 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     with explain_os_errors(path):
         if revision is None and path.is_file():
             return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
-        if path.suffix.lower() == ".onnx" and not path.is_dir():
+        if path.suffix.lower() in _SUFFIXES and not path.is_dir():
             return _on_the_hub(name, revision)
     source = open_source(model, (CONFIG, genai.CONFIG), revision)
     config = source.folder / CONFIG
@@ -49,9 +57,11 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     for file in _USUAL_FILES:
         if (source.folder / file).is_file():
             return _file_of(source, file)
-    others = [] if source.revision else sorted(path.name for path in source.folder.glob("*.onnx"))
+    others = (
+        [] if source.revision else sorted(path.name for path in source.folder.iterdir() if path.suffix in _SUFFIXES)
+    )
     if len(others) > 1:
-        raise InputError(f"{name} holds several ONNX files: {', '.join(others[:5])}.", "name the file itself")
+        raise InputError(f"{name} holds several model files: {', '.join(others[:5])}.", "name the file itself")
     return _file_of(source, others[0]) if others else None
 
 
@@ -74,6 +84,8 @@ def _file_of(source: Source, file: str) -> NetworkFile:
 def open_network(file: NetworkFile) -> ir.Model:
     """The model as its file has it, but with its functions inlined, and its nodes named and in order."""
     path = file.path
+    if file.is_tflite:
+        return read_tflite(path)
     model = read_model(path)
     if not len(model.graph) or not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{path} is empty, is truncated, or is not an ONNX model.", _EXPORT_AGAIN)

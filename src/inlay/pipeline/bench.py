@@ -8,14 +8,18 @@ from collections.abc import Iterable, Sequence
 from inlay import progress
 from inlay.backends.qnn.estimate import Cost, estimate_cost
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest
 from inlay.errors import VendorError
+from inlay.pipeline.micro.compile import cpu_warnings
 from inlay.results import BenchResult, Estimate, GraphEstimate, NetworkBenchResult
-from inlay.targets import Target, stand_in_for
+from inlay.targets import EthosU, Hexagon, Micro, stand_in_for
 
 
 def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
     opened = Bundle.open(bundle)
     manifest, target = opened.manifest, opened.manifest.target
+    if not isinstance(target, Hexagon):
+        return _as_recorded(manifest, target)
     if manifest.backend != "npu":
         raise VendorError(
             "there is no estimate for a GPU bundle: only Qualcomm's NPU compiler has a cost model.",
@@ -58,7 +62,19 @@ def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
     )
 
 
-def _added(costs: Sequence[Cost], stand_in: Target | None) -> GraphEstimate:
+def _as_recorded(manifest: Manifest, target: Micro) -> NetworkBenchResult:
+    """A microcontroller's estimate is made when it is compiled."""
+    network = manifest.network
+    graphs = {graph.name: graph.int8.estimate or GraphEstimate(None, None, None, None) for graph in network.graphs}
+    first, files = next(iter(graphs.values())), tuple(map(manifest.device_file, network.npu_stages))
+    note = "There is no estimate of cycles for Neutron. SRAM is the activations' peak, and flash the file's size."
+    if isinstance(target, EthosU):
+        note = f"Vela's estimate for {target.name} ({target.system_config}, {target.memory_mode})."
+    warnings = tuple(cpu_warnings(len(network.fallbacks), first))
+    return NetworkBenchResult("not run", target.name, files, first, graphs, f"{note} Nothing was run.", warnings)
+
+
+def _added(costs: Sequence[Cost], stand_in: Hexagon | None) -> GraphEstimate:
     return GraphEstimate(
         stand_in=stand_in.name if stand_in else None,
         cycles=_total(cost.cycles for cost in costs),
@@ -77,7 +93,7 @@ def _milliseconds(microseconds: Iterable[int | None]) -> float | None:
     return None if total is None else total / 1000
 
 
-def _note(target: Target, stand_in: Target | None) -> str:
+def _note(target: Hexagon, stand_in: Hexagon | None) -> str:
     if stand_in is None:
         return (
             f"No chip can stand in: the compiler has no cost model for Hexagon v{target.htp_arch}, so there is no "

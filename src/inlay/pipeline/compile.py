@@ -16,34 +16,57 @@ from inlay.bundle.manifest import Compilation, Manifest
 from inlay.bundle.staging import require_space, staged
 from inlay.errors import InputError
 from inlay.pipeline.finish import seal, summarize
+from inlay.pipeline.micro import compile as micro
+from inlay.pipeline.micro.build import placement_warnings
+from inlay.pipeline.targets import find_target
 from inlay.results import BuildResult, NetworkBuildResult, Placement
-from inlay.targets import Target
+from inlay.targets import Chip, Hexagon
 
 
 def compile_bundle(folder: str | os.PathLike[str], target: str | None = None) -> BuildResult | NetworkBuildResult:
-    """`inlay compile`: finish a GPU bundle, or move a bundle to another chip or QNN release. All or nothing."""
+    """`inlay compile`: finish a bundle, or move it to another chip or compiler release. All or nothing."""
     bundle = Bundle.open(folder)
-    chip = Target.load(target) if target else bundle.manifest.target
-    provider.require_compiler(bundle.manifest.backend)
-    if bundle.manifest.held_network and not chip.fp16 and "fp16" in bundle.manifest.network.operators:
-        raise InputError(
-            f"the bundle has fp16 operators, and the NPU of {chip.name} has no fp16.",
-            f"build it again for that chip, with --recipe {bundle.folder / RECIPE} --target {chip.name}",
-        )
+    chip = find_target(target) if target else bundle.manifest.target
+    _check_chip(bundle, chip)
     with progress.timed() as seconds, staged(bundle.folder) as new:
         bundle = Bundle.open(folder)  # now that no other build can replace it
         earlier = bundle.manifest
         require_space(new, earlier.size("host") + 2 * earlier.size("portable"), bundle.folder)
         bundle.copy_files(new, "host", "portable")
         stale = tuple(entry.model_copy(update={"stale": True}) for entry in earlier.verified)
-        manifest = compile_graphs(new, earlier.model_copy(update={"target": chip, "verified": stale}))
+        manifest = earlier.model_copy(update={"target": chip, "verified": stale})
+        if isinstance(chip, Hexagon):
+            manifest = compile_graphs(new, manifest)
+        else:
+            manifest = micro.compile_files(new, manifest if chip == earlier.target else _unplaced(manifest), chip)
         manifest = seal(new, manifest, bundle.genai_config())
-    return summarize(folder, manifest, seconds)
+    return summarize(folder, manifest, seconds, placement_warnings(manifest) if manifest.is_micro else ())
+
+
+def _check_chip(bundle: Bundle, chip: Chip) -> None:
+    manifest, again = bundle.manifest, f"build it again, with --recipe {bundle.folder / RECIPE} --target {chip.name}"
+    if isinstance(chip, Hexagon) == manifest.is_micro:
+        raise InputError(f"{chip.name} takes another kind of file than {manifest.target.name}.", again)
+    if not isinstance(chip, Hexagon):
+        micro.require_compiler(chip)
+        return
+    provider.require_compiler(manifest.backend)
+    if manifest.held_network and not chip.fp16 and "fp16" in manifest.network.operators:
+        raise InputError(f"the bundle has fp16 operators, and the NPU of {chip.name} has no fp16.", again)
+
+
+def _unplaced(manifest: Manifest) -> Manifest:
+    """One chip's reasons do not explain another's."""
+    graphs = tuple(
+        graph.model_copy(update={"tflite": graph.int8.model_copy(update={"fallbacks": ()})})
+        for graph in manifest.network.graphs
+    )
+    return manifest.model_copy(update={"held_network": manifest.network.model_copy(update={"graphs": graphs})})
 
 
 def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] | None = None) -> Manifest:
     """`runs` are samples for the emulator, by compiled file."""
-    options = compiler_options(manifest.backend, manifest.target)
+    options = compiler_options(manifest.backend, manifest.hexagon)
     jobs = [
         Job(
             folder=folder,
@@ -56,11 +79,11 @@ def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] |
         for binary, graphs in manifest.binaries.items()
     ]
     with progress.step("compile and emulate" if runs else "compile", sum(len(job.graphs) for job in jobs)) as advance:
-        parts = [compile_job(job, manifest.target, advance) for job in jobs]
+        parts = [compile_job(job, manifest.hexagon, advance) for job in jobs]
     saved = [part.bytes_saved_by_sharing for part in parts]
     compilation = Compilation(
         tools=provider.tool_versions(),
-        soc_model=manifest.target.soc_model,
+        soc_model=manifest.hexagon.soc_model,
         placement=Placement(
             npu_nodes=sum(part.placement.npu_nodes for part in parts),
             cpu_nodes=sum(part.placement.cpu_nodes for part in parts),

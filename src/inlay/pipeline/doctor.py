@@ -17,6 +17,7 @@ from inlay.results import Ability, DoctorResult
 from inlay.version import __version__
 
 _PACKAGES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-qnn", "onnxruntime-genai", "tokenizers")
+_MICRO_PACKAGES = ("ai-edge-litert", "ethos-u-vela")
 
 
 def examine() -> DoctorResult:
@@ -27,10 +28,11 @@ def examine() -> DoctorResult:
         "cores": str(os.cpu_count()),
         "free disk": f"{shutil.disk_usage(Path.cwd()).free / 1e9:,.1f} GB here",
     }
-    packages = {"inlay": __version__, **{name: _version(name) for name in _PACKAGES}}
+    packages = {"inlay": __version__, **{name: _version(name) for name in (*_PACKAGES, *_MICRO_PACKAGES)}}
     abilities: list[Ability] = []
     try:
         abilities.extend(_try_qualcomm())
+        abilities.extend(_try_microcontrollers())
     except ImportError as error:  # A broken installation is what this command is for.
         abilities.append(Ability("run anything", False, f"{error}; reinstall Inlay"))
     return DoctorResult(machine, packages, tuple(abilities), str(vendor_log()))
@@ -53,8 +55,9 @@ def _try_qualcomm() -> Iterator[Ability]:
     from inlay.backends.qnn.jobs import Trial
     from inlay.backends.qnn.trial import try_graphs
     from inlay.graph.builder import GraphBuilder
-    from inlay.targets import built_in_targets
+    from inlay.targets import Hexagon, built_in_targets
 
+    any_chip = next(each for each in built_in_targets() if isinstance(each, Hexagon))
     builder, x = GraphBuilder("doctor"), np.arange(-4, 4, dtype=np.float32)[None]
     encoding = builder.constant("scale", np.float32(1)), builder.constant("zero", np.uint8(128))
 
@@ -73,7 +76,7 @@ def _try_qualcomm() -> Iterator[Ability]:
             has_npu, has_gpu, chip = provider.has_hardware("npu"), provider.has_hardware("gpu"), machine.this_chip()
             can_run = has_npu or provider.has_emulator()
             trial = Trial(graph="tiny.onnx", inputs="in.npz" if can_run else None, outputs="out.npz")
-            (outcome,) = try_graphs([trial], compiler_options("npu", chip or built_in_targets()[0]), folder)
+            (outcome,) = try_graphs([trial], compiler_options("npu", chip or any_chip), folder)
         except InlayError as error:
             yield Ability("compile for Hexagon", False, f"{error.cause} Next: {error.next_step}")
             return
@@ -97,3 +100,29 @@ def _try_qualcomm() -> Iterator[Ability]:
     yield Ability(
         "compile and run for an Adreno GPU", has_gpu, "found, and not tried" if has_gpu else "there is none here"
     )
+
+
+def _try_microcontrollers() -> Iterator[Ability]:
+    import numpy as np
+    import onnx_ir as ir
+
+    from inlay import progress
+    from inlay.graph.builder import GraphBuilder
+    from inlay.pipeline.build import build
+    from inlay.targets import built_in_targets
+
+    builder, x = GraphBuilder("doctor"), np.arange(-4, 4, dtype=np.float32)[None]
+    builder.output(builder.op("Abs", "y", builder.input("x", x.shape)), x.shape)
+    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch, progress.silenced():
+        model, samples = Path(scratch, "tiny.onnx"), Path(scratch, "x.npy")
+        ir.save(builder.model(), model)
+        np.save(samples, x)
+        for family, name in (("ethos-u", "compile for Ethos-U"), ("neutron", "compile for Neutron")):
+            chip = next(each for each in built_in_targets() if each.family == family)
+            try:
+                result = build(model, target=chip, calibration=samples, output=Path(scratch, family))
+            except InlayError as error:
+                yield Ability(name, False, f"{error.cause} Next: {error.next_step}")
+            else:
+                missing = "NXP's converter is not installed; the int8 file can still be written and run"
+                yield Ability(name, result.compiled, "tried with a tiny model" if result.compiled else missing)

@@ -11,6 +11,7 @@ from inlay.bundle.manifest import Role
 from inlay.bundle.staging import require_space, staged
 from inlay.errors import InputError
 from inlay.pipeline.finish import seal
+from inlay.pipeline.micro.firmware import write_firmware
 from inlay.results import ExportResult
 
 
@@ -18,17 +19,19 @@ def export(folder: str | os.PathLike[str], output: Path, purpose: Literal["devic
     bundle = Bundle.open(folder)
     if output.expanduser().resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{output} is the bundle's own folder, or lies inside it.", "choose another folder with -o")
-    manifest, warnings = bundle.manifest, []
+    manifest, warnings, operators = bundle.manifest, [], list[str]()
     roles: tuple[Role, ...] = manifest.device_roles
     if purpose == "cpu":
         manifest, roles = manifest.model_copy(update={"compiled": None}), ("host", "portable")
-    elif manifest.compiled is None:
+    elif manifest.compiled is None and not manifest.is_micro:
         warnings.append(
             "The bundle is not compiled, so the device will compile it at every start; see `inlay compile`."
         )
     with staged(output) as new:
         require_space(new, manifest.size(*roles), output)
         bundle.copy_files(new, *roles)
+        if manifest.is_micro and purpose == "device":
+            operators, warnings = write_firmware(new, manifest)
         manifest = seal(new, manifest, bundle.genai_config(), for_cpu=purpose == "cpu")
     return ExportResult(
         output=str(output),
@@ -36,4 +39,5 @@ def export(folder: str | os.PathLike[str], output: Path, purpose: Literal["devic
         files=tuple(manifest.files),
         bytes=sum(file.bytes for file in manifest.files.values()),
         warnings=tuple(warnings),
+        operators=tuple(operators),
     )

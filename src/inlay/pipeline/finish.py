@@ -88,6 +88,7 @@ def summarize(
             cpu_stages=_CPU_STAGES,
         )
     network = manifest.network
+    records = [graph.tflite for graph in network.graphs if graph.tflite]
     return NetworkBuildResult(
         **common,
         model=", ".join(dict.fromkeys(graph.source.name for graph in network.graphs)),
@@ -102,11 +103,13 @@ def summarize(
         ),
         calibration_samples=manifest.calibration.samples,
         placement=Placement(
-            npu_nodes=compiled.placement.npu_nodes if compiled else 0,
+            npu_nodes=compiled.placement.npu_nodes if compiled else sum(each.npu_operators for each in records),
             cpu_nodes=len(network.fallbacks),
-            partitions=max(len(graph.npu_stages) for graph in network.graphs),
+            partitions=max(each.tflite.partitions if each.tflite else len(each.npu_stages) for each in network.graphs),
             fallbacks=network.fallbacks,
         ),
         rewrites=network.rewrites,
+        repair_costs=network.repair_costs,
         sample=sample,
+        estimate=records[0].estimate if records else None,
     )

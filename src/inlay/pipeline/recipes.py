@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from inlay.bundle.manifest import Origin
-from inlay.errors import InputError, describe_invalid
+from inlay.errors import InputError
 from inlay.load.recipe import Recipe
-from inlay.targets import Target
+from inlay.pipeline.targets import find_target
+from inlay.targets import Chip, Target
+from inlay.targets.spec import parse_spec
 
 PathLike = str | os.PathLike[str]
 TargetOption = PathLike | Target
@@ -37,15 +37,12 @@ def _plain(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def target_of(recipe: Recipe) -> Target:
+def target_of(recipe: Recipe) -> Chip:
     if recipe.target is None:
         raise InputError("no target is named.", "add --target CHIP; `inlay targets` lists them")
     if isinstance(recipe.target, str):
-        return Target.load(recipe.target)
-    try:
-        return Target.model_validate(recipe.target)
-    except ValidationError as error:
-        raise InputError(f"in the recipe's target, {describe_invalid(error)}.", "correct it") from None
+        return find_target(recipe.target)
+    return parse_spec(recipe.target, "the recipe's target")
 
 
 def recorded(recipe: Recipe, sources: Sequence[Origin]) -> dict[str, Any]:

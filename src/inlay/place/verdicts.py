@@ -11,7 +11,7 @@ import onnx_ir as ir
 from inlay.graph.operators import multiply_adds
 from inlay.graph.values import name_of, origin
 from inlay.results import NodeVerdict, Precision
-from inlay.targets import Target
+from inlay.targets import Chip
 from inlay.targets.rules import Objection, Rule, objections
 
 _CHOSEN = Rule("recipe", "The recipe keeps it on the CPU.", "remove its [[nodes]] entry to let it run on the NPU")
@@ -49,7 +49,7 @@ class Decision:
 Refusals = Mapping[tuple[str, Precision], str]  # the compiler's words, by node and precision
 
 
-def decide(node: ir.Node, target: Target, wanted: Sequence[Precision], refusals: Refusals | None = None) -> Decision:
+def decide(node: ir.Node, target: Chip, wanted: Sequence[Precision], refusals: Refusals | None = None) -> Decision:
     if not wanted:
         return Decision((), (Objection(_CHOSEN, ""),))
     found = {
@@ -63,7 +63,7 @@ def decide(node: ir.Node, target: Target, wanted: Sequence[Precision], refusals:
     return Decision(taken, () if taken else tuple(found[wanted[-1]]))
 
 
-def decide_all(graph: ir.Graph, target: Target, wishes: Wishes, refusals: Refusals) -> dict[ir.Node, Decision]:
+def decide_all(graph: ir.Graph, target: Chip, wishes: Wishes, refusals: Refusals) -> dict[ir.Node, Decision]:
     """What the NPU will not run at the wanted precision, it runs at a higher one if it can."""
     decisions = {}
     for node in graph:

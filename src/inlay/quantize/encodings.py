@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
+from inlay.graph.quantized import Parameters
 from inlay.quantize.calibrate import Range
 
 # Real inputs go beyond the few thousand tokens of calibration. At 16 bits, clipping costs far more than half a bit.
@@ -54,6 +55,10 @@ class Encoding:
     def centred_uint8(cls, peak: float) -> Encoding:
         """The HTP multiplies by a uint8 activation accurately only if its zero point is 128."""
         return cls(np.float32(peak / 127), np.uint8(128))
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.scale, self.zero_point
 
     @property
     def dtype(self) -> ir.DataType:

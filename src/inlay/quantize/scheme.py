@@ -10,12 +10,12 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.operators import MOVES_DATA, data_inputs, telling_range
-from inlay.graph.values import constant, is_float, is_private, name_of, optional, scalar
+from inlay.graph.operators import MOVES_DATA, clamp_limits, data_inputs, telling_range
+from inlay.graph.values import constant, is_float, is_private, name_of
 from inlay.quantize.calibrate import Range
 from inlay.quantize.encodings import Encoding, with_headroom
 from inlay.results import Precision
-from inlay.targets import Target
+from inlay.targets import Hexagon
 
 Form = Encoding | Literal["float", "half"]
 BITS: dict[Precision, int] = {"w8a8": 8, "w8a16": 16}
@@ -39,7 +39,7 @@ _SATURATE_THEIR_OUTPUT = ("Add", "Conv", "ConvTranspose", "Gemm", "MatMul")
 
 @dataclass(frozen=True)
 class Scheme:
-    target: Target
+    target: Hexagon
     precisions: Mapping[str, Precision]  # by node; one that is absent runs in float, on the CPU
     ranges: Mapping[str, Range]
     given: Mapping[str, Encoding] = field(default_factory=dict)  # those of a model that came quantized
@@ -105,15 +105,3 @@ def whole_number_tensors(graph: ir.Graph) -> set[str]:
         if node.op_type in ("Ceil", "Floor", "Round") or (keeps and all(is_whole(v) for _, v in data_inputs(node))):
             found.update(name_of(value) for value in node.outputs if is_float(value))
     return found
-
-
-def clamp_limits(node: ir.Node | None) -> tuple[float, float] | None:
-    if node is None or node.op_type not in ("Relu", "Clip"):
-        return None
-    if node.op_type == "Relu":
-        return 0, np.inf
-    low, high = (
-        unbounded if optional(node, index) is None else scalar(optional(node, index))
-        for index, unbounded in ((1, -np.inf), (2, np.inf))
-    )
-    return None if low is None or high is None else (low, high)

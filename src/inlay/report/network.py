@@ -1,4 +1,4 @@
-"""An ONNX model's results, as a person reads them."""
+"""An ONNX or TFLite model's results, as a person reads them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from inlay.graph.tensors import spelled
-from inlay.report.terminal import command, megabytes, printable, table
+from inlay.report.terminal import command, kibibytes, megabytes, printable, table
 from inlay.results import (
     CheckResult,
+    Comparison,
+    Cost,
+    GraphEstimate,
     NetworkBenchResult,
     NetworkBuildResult,
     NetworkRunResult,
@@ -58,6 +61,57 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
     return paragraphs
 
 
+def _repair_costs(costs: Mapping[str, Cost]) -> list[str]:
+    rows = [(name, f"{cost.multiply_adds:+,}", f"{cost.weights:+,}") for name, cost in costs.items()]
+    return [table([("repair", "multiply-adds", "weights"), *rows])] if rows else []
+
+
+def _figures(estimate: GraphEstimate | None) -> dict[str, str]:
+    """Those that it has."""
+    if estimate is None:
+        return {}
+    sizes = {"SRAM": estimate.sram_bytes, "flash": estimate.flash_bytes, "DRAM": estimate.dram_bytes}
+    timed = {} if estimate.cycles is None else {"cycles": f"{estimate.cycles:,}", "time": f"{estimate.ms or 0:.2f} ms"}
+    return timed | {name: kibibytes(size) for name, size in sizes.items() if size}
+
+
+def _estimate_rows(estimate: GraphEstimate | None) -> list[tuple[str, str]]:
+    return [("estimate", ", ".join(map(" ".join, _figures(estimate).items())))] if _figures(estimate) else []
+
+
+def comparison_summary(result: Comparison) -> str:
+    def place(check: CheckResult, name: str) -> str:
+        node = on_cpu[check.target].get(name)
+        return "npu" if node is None else f"repaired ({node.repair})" if node.repair else f"CPU [{node.rule}]"
+
+    checks = result.targets
+    on_cpu = {
+        each.target: {node.name: node for node in (*each.nodes, *each.after_build.fallbacks) if node.place == "cpu"}
+        for each in checks
+    }
+    columns = [
+        {
+            "decided by": each.decided_by,
+            "CPU nodes as it is": f"{sum(node.place == 'cpu' for node in each.nodes):,}",
+            "CPU nodes after build": f"{len(each.after_build.fallbacks):,}",
+            "NPU partitions": f"{each.after_build.partitions:,}",
+            "multiply-adds on the NPU": share(each.after_build.npu_share),
+            **{f"estimated {name}": text for name, text in _figures(each.after_build.estimate).items()},
+        }
+        for each in checks
+    ]
+    labels = dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column)
+    rows = [(label, *(column.get(label, "-") for column in columns)) for label in labels]
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, op in {node.name: node.op for nodes in on_cpu.values() for node in nodes.values()}.items():
+        alike.setdefault((op, *(place(each, name) for each in checks)), []).append(name)
+    for (op, *places), names in alike.items():
+        rows.append((f"{op} {names[0][:40]}" + f" and {len(names) - 1:,} more" * (len(names) > 1), *places))
+    verdict = [] if result.passed is None else [f"--require-npu is {'met' if result.passed else 'MISSED'}"]
+    note = f"{printable(result.model)}; nothing was run. One --target alone gives each node's reason."
+    return "\n\n".join([table([("", *(each.target for each in checks)), *rows]), note, *verdict])
+
+
 def check_summary(result: CheckResult) -> str:
     places, after = Counter(node.place for node in result.nodes), result.after_build
     head = table(
@@ -66,6 +120,7 @@ def check_summary(result: CheckResult) -> str:
             ("target", f"{result.target}, at precision {result.precision}"),
             ("nodes", f"{places['npu']:,} on the NPU, {places['cpu']:,} on the CPU, {places['folded']:,} folded away"),
             ("decided by", f"the {result.decided_by}; nothing was run"),
+            *_estimate_rows(after.estimate),
         ]
     )
     states = table(
@@ -78,7 +133,7 @@ def check_summary(result: CheckResult) -> str:
     on_cpu = {node.name: node for node in result.nodes if node.place == "cpu"}
     reasons = _reasons((on_cpu | {node.name: node for node in after.fallbacks}).values())
     verdict = [] if result.passed is None else [f"--require-npu is {'met' if result.passed else 'MISSED'}"]
-    return "\n\n".join([head, *reasons, states, *verdict])
+    return "\n\n".join([head, *reasons, *_repair_costs(after.repair_costs), states, *verdict])
 
 
 def _outputs(scores: Sequence[OutputScore]) -> str:
@@ -101,11 +156,11 @@ def build_summary(result: NetworkBuildResult) -> str:
         f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total" and seconds >= 0.5
     )
     proved = "compiled, and not run"
+    files = f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"
     if sample:
         worst = min(sample.outputs, key=lambda score: score.sqnr_db)
-        proved = (
-            f'{worst.sqnr_db:.1f} dB against float at "{worst.name}", on {PLACES[sample.ran_on]}, with {sample.data}'
-        )
+        proved = f'{worst.sqnr_db:.1f} dB against the original at "{worst.name}", '
+        proved += f"on {PLACES[sample.ran_on]}, with {sample.data}"
         proved += "; THAT PARTS FROM THE REFERENCE CPU" * (sample.agrees is False)
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
@@ -120,14 +175,15 @@ def build_summary(result: NetworkBuildResult) -> str:
         ),
         ("rewrites", _tally(result.rewrites)),
         ("calibration", counted(result.calibration_samples, "sample") if result.calibration_samples else "none"),
-        ("device files", f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"),
+        *(_estimate_rows(result.estimate) or [("device files", files)]),
+        *([] if result.compiled else [("compiled", f"no; finish with {command('inlay', 'compile', result.output)}")]),
         *([("sharing", f"{megabytes(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
         ("time", f"{result.seconds['total']:.0f} s" + (f" ({steps})" if steps else "")),
         ("proved", proved),
         ("log", result.log),
         ("next", command("inlay", "verify", result.output, "--input", "SAMPLES")),
     ]
-    return "\n\n".join([*_reasons(placement.fallbacks), table(rows)])
+    return "\n\n".join([*_reasons(placement.fallbacks), *_repair_costs(result.repair_costs), table(rows)])
 
 
 def verify_summary(result: NetworkVerifyResult) -> str:
@@ -155,13 +211,12 @@ def run_summary(result: NetworkRunResult) -> str:
 
 
 def bench_summary(result: NetworkBenchResult) -> str:
-    rows = [
-        (
-            name,
-            "-" if cost.cycles is None else f"{cost.cycles:,}",
-            "-" if cost.ms is None else f"{cost.ms:.2f} ms",
-            megabytes(cost.bytes_read),
-        )
+    columns = {
+        name: {"cycles": "-", "time": "-"}
+        | _figures(cost)
+        | ({} if cost.sram_bytes else {"bytes read": megabytes(cost.bytes_read or 0)})
         for name, cost in result.graphs.items()
-    ]
-    return f"{table([('estimate', 'cycles', 'time', 'bytes read'), *rows])}\n\n{result.note}"
+    }
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    rows = [(name, *(column.get(label, "-") for label in labels)) for name, column in columns.items()]
+    return f"{table([('estimate', *labels), *rows])}\n\n{result.note}"

@@ -27,7 +27,7 @@ def written(path: Path | None) -> Iterator[Callable[[object], object]]:
     if path is None:
         yield lambda _result: None
         return
-    if path.suffix.lower() in (".onnx", ".npz", ".npy", ".toml", ".json"):
+    if path.suffix.lower() in (".onnx", ".tflite", ".npz", ".npy", ".toml", ".json"):
         raise InputError(f"{path} is not a name for a page.", "end it in .html")
     with written_whole(path) as draft:
         yield lambda result: draft.write_bytes(page(result).encode(errors="replace"))

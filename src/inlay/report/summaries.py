@@ -16,6 +16,7 @@ _SUMMARIES: dict[type, Callable[[Any], str]] = {
     results.ExportResult: terminal.export_summary,
     results.VerifyResult: terminal.verify_summary,
     results.CheckResult: network.check_summary,
+    results.Comparison: network.comparison_summary,
     results.NetworkBenchResult: network.bench_summary,
     results.NetworkBuildResult: network.build_summary,
     results.NetworkRunResult: network.run_summary,

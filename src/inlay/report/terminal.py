@@ -31,19 +31,45 @@ def command(*words: str) -> str:
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
+def kibibytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 1024:,.1f} KiB"
+
+
+_MEMORY = {"SRAM": "{sram_kb:,} KiB", "flash": "{flash_kb:,} KiB"}
+_TARGET_COLUMNS = {
+    "hexagon": {
+        "aliases": "{aliases}",
+        "soc_model": "{soc_model}",
+        "Hexagon": "v{htp_arch}",
+        "VTCM": "{vtcm_mb} MB",
+        "fp16": "{fp16}",
+    },
+    "neutron": {
+        "Neutron": "{variant} {hw_version}",
+        "units": "{num_units}",
+        "pipes": "{num_pipes}",
+        "MACs": "{num_macs}",
+        "converter": "{converter_version}",
+        **_MEMORY,
+    },
+    "ethos-u": {
+        "Ethos": "{core}",
+        "MACs": "{num_macs}",
+        "system": "{system_config}",
+        "memory mode": "{memory_mode}",
+        **_MEMORY,
+    },
+}
+
+
 def targets_table(specs: Iterable[Mapping[str, Any]]) -> str:
-    rows = [
-        (
-            spec["name"],
-            ", ".join(spec["aliases"]),
-            str(spec["soc_model"]),
-            f"v{spec['htp_arch']}",
-            f"{spec['vtcm_mb']} MB",
-            "yes" if spec["fp16"] else "no",
-        )
-        for spec in specs
-    ]
-    return table([("name", "aliases", "soc_model", "Hexagon", "VTCM", "fp16"), *rows])
+    """One table for each family."""
+    tables: dict[str, list[Sequence[str]]] = {}
+    for spec in specs:
+        columns = {"name": "{name}", **_TARGET_COLUMNS[spec["family"]]}
+        shown = {**spec, "aliases": ", ".join(spec["aliases"]), "fp16": "yes" if spec.get("fp16") else "no"}
+        tables.setdefault(spec["family"], [list(columns)]).append([each.format_map(shown) for each in columns.values()])
+    return "\n\n".join(map(table, tables.values()))
 
 
 def build_summary(result: BuildResult) -> str:
@@ -83,11 +109,16 @@ def build_summary(result: BuildResult) -> str:
 def export_summary(result: ExportResult) -> str:
     where = "on the CPU" if result.purpose == "cpu" else "on the device, with the QNN provider registered"
     loader = "onnxruntime-genai" if "genai_config.json" in result.files else "inlay.Session or ONNX Runtime"
-    rows = [
-        ("exported", f"{result.output}, {megabytes(result.bytes)}"),
-        ("files", " ".join(result.files)),
-        ("next", f"load the folder with {loader} {where}"),
-    ]
+    rows = [("exported", f"{result.output}, {megabytes(result.bytes)}"), ("files", " ".join(result.files))]
+    if result.operators:
+        rows += [
+            ("operators", " ".join(result.operators)),
+            ("next", "link the .c file; the .h file registers those operators"),
+        ]
+    elif any(name.endswith(".tflite") for name in result.files):
+        rows.append(("next", "load the folder with inlay.Session, or the .tflite file with LiteRT"))
+    else:
+        rows.append(("next", f"load the folder with {loader} {where}"))
     return table(rows)
 
 

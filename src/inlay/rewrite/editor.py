@@ -11,16 +11,18 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Array
 from inlay.graph.infer import evaluate, infer_types, permutation, working_on
-from inlay.graph.operators import RESHAPES
+from inlay.graph.operators import RESHAPES, multiply_adds
 from inlay.graph.values import (
     GIVEN_WEIGHT,
     KEPT,
     ORIGIN,
     dims,
+    is_float,
     is_static,
     is_used,
     name_of,
     operand,
+    operands,
     origin,
     privately_made_by,
     rank,
@@ -32,7 +34,7 @@ Operand = ir.Value | Array | np.generic | float | Sequence[int] | None
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 # It returns what stands for the node's outputs, or None if it does not apply.
 Rewrite = Callable[[ir.Node, "Editor"], Replacement]
-_NAMES = "names"
+_NAMES, _WORK = "names", "work"
 
 
 def unique_name(graph: ir.Graph, wanted: str) -> str:
@@ -53,6 +55,18 @@ class Change(NamedTuple):
     removed: list[ir.Node]
 
 
+def work_added(graph: ir.Graph) -> tuple[int, int]:
+    """The multiply-adds and the weights that editors have added to the graph so far, less those that they removed."""
+    counts: tuple[int, int] = graph.meta.get(_WORK, (0, 0))
+    return counts
+
+
+def _count(graph: ir.Graph, node: ir.Node, sign: int) -> None:
+    work, held = work_added(graph)
+    own = sum(value.const_value.size for value in operands(node) if value.const_value is not None and is_float(value))
+    graph.meta[_WORK] = work + sign * multiply_adds(node), held + sign * own
+
+
 def remove_dead(graph: ir.Graph, nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """Remove those of `nodes` that nothing reads, and whatever only they read."""
     waiting, removed = list(nodes), []
@@ -61,6 +75,7 @@ def remove_dead(graph: ir.Graph, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         if node.graph is not graph or any(map(is_used, node.outputs)):
             continue
         read = reads(node)
+        _count(graph, node, -1)
         for inner in ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node])):
             for index in range(len(inner.inputs)):
                 inner.replace_input_with(index, None)
@@ -105,6 +120,7 @@ class Editor:
         self.graph.insert_before(self._node, node)
         self._added.append(node)
         infer_types(node)
+        _count(self.graph, node, 1)
 
     def folded(self, node: ir.Node) -> list[ir.Value] | None:
         """Constants for the node's results, if they are the same at every run."""

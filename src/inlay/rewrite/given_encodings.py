@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.graph.quantized import Parameters, tensor_parameters
-from inlay.graph.values import KEPT, name_of, operand
+from inlay.graph.values import GIVEN_ZERO_POINT, KEPT, name_of, operand
 from inlay.rewrite.editor import Editor
 
 
@@ -26,10 +26,14 @@ def lift_encodings(graph: ir.Graph) -> dict[str, Parameters]:
         for reader in list(node.outputs[0].consumers()):
             if reader.op_type == "DequantizeLinear" and tensor_parameters(reader) == parameters:
                 restored = reader.outputs[0]
-                if not is_own or restored.is_graph_output():
+                if not is_own or restored.is_graph_output() or restored.meta.get(KEPT):
                     given[name_of(restored)], restored.meta[KEPT] = parameters, True
                 Editor(reader).finish(source)
     for node in graph:
         if node.op_type == "DequantizeLinear" and (parameters := tensor_parameters(node)) is not None:
             given[name_of(node.outputs[0])], node.outputs[0].meta[KEPT] = parameters, True
+    for value in (*graph.inputs, *(each for node in graph for each in node.outputs)):
+        if value.name in given:
+            zero_point = given[value.name][1]
+            value.meta[GIVEN_ZERO_POINT] = int(zero_point) - 128 * (zero_point.dtype.kind == "u")
     return given

@@ -40,7 +40,7 @@ def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir
         source = name_of(node)
         while source and source not in users_nodes:  # What was added for a node is named "node/more".
             source = source.rpartition("/")[0]
-        node.meta[ORIGIN] = source or node.name
+        node.meta.setdefault(ORIGIN, source or node.name)
     return model
 
 

@@ -21,14 +21,14 @@ def check_binaries(bundle: Bundle, place: Place) -> None:
             f"{bundle.folder} was compiled with QNN {built}, and this installation has QNN {installed}.",
             f"install onnxruntime-qnn {package}, or run `inlay compile {source}`{again}",
         )
-    chip = machine.this_chip(manifest.target) if place == "device" else None
-    if chip and chip.soc_model != manifest.target.soc_model:
+    chip = machine.this_chip(manifest.hexagon) if place == "device" else None
+    if chip and chip.soc_model != manifest.hexagon.soc_model:
         raise InputError(
-            f"{bundle.folder} was compiled for {manifest.target.name}, and this machine is a {chip.name}.",
+            f"{bundle.folder} was compiled for {manifest.hexagon.name}, and this machine is a {chip.name}.",
             f"run `inlay compile {source} --target {chip.name}`{again}",
         )
-    if manifest.compiled.soc_model not in (None, manifest.target.soc_model):
+    if manifest.compiled.soc_model not in (None, manifest.hexagon.soc_model):
         raise InputError(
-            f"{bundle.folder} names {manifest.target.name} as its target, and was compiled for another chip.",
+            f"{bundle.folder} names {manifest.hexagon.name} as its target, and was compiled for another chip.",
             f"run `inlay compile {source}`{again}",
         )

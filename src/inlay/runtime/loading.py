@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Generic, Literal, TypeVar, get_args
 
 from inlay import progress
-from inlay.backends.onnx_session import OnnxSession, open_on_cpu
+from inlay.backends.litert_session import LiteRtSession
+from inlay.backends.onnx_session import GraphSession, OnnxSession, open_on_cpu
 from inlay.backends.qnn import execute, provider
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Graph
+from inlay.bundle.manifest import Graph, NetworkGraph
 from inlay.errors import InputError, VendorError
 from inlay.llm.sequence import StaticModel
 from inlay.results import Place
@@ -27,13 +29,20 @@ Model = TypeVar("Model", covariant=True)
 class Loaded(Generic[Model]):
     model: Model
     files: tuple[str, ...]
-    sessions: tuple[OnnxSession, ...]
+    sessions: tuple[GraphSession, ...]
 
 
 def choose_place(bundle: Bundle, on: On) -> Place:
     backend = bundle.manifest.backend
     if on not in get_args(On):
         raise InputError(f"there is no place {on!r} to run on.", f"choose one of {', '.join(get_args(On))}")
+    if bundle.manifest.is_micro:
+        if on not in ("auto", "cpu"):
+            raise VendorError(
+                f"only a board, or its maker's simulator, can run a file compiled for {bundle.manifest.target.name}.",
+                "use --on cpu for the int8 file that it came from, or `inlay export --for device`",
+            )
+        return "cpu"
     if on == "auto":
         return "device" if provider.has_hardware(backend) else "cpu"
     if on == "device" and not provider.has_hardware(backend):
@@ -47,6 +56,8 @@ def choose_place(bundle: Bundle, on: On) -> Place:
 
 def what_runs(bundle: Bundle, place: Place) -> str:
     manifest = bundle.manifest
+    if manifest.is_micro:
+        return "the int8 TFLite file, on LiteRT's reference kernels on the CPU (nothing ran on the NPU)"
     if place == "device":
         graphs = "context binaries" if manifest.compiled else "portable graphs"
         return f"the {graphs}, on this machine's {manifest.backend.upper()}"
@@ -79,7 +90,7 @@ def _open_graphs(
     with progress.step("check the bundle's files"):
         bundle.check_files(*(manifest.device_roles if as_shipped else ("host", "portable")))
     if place == "emulator" and not as_shipped:
-        sessions = execute.open_on_emulator(paths, manifest.target, rpc_latency)
+        sessions = execute.open_on_emulator(paths, manifest.hexagon, rpc_latency)
     else:
         with progress.step("load the graphs"):
             if place == "cpu":
@@ -87,7 +98,7 @@ def _open_graphs(
             else:
                 shared = len(paths) > 1 or manifest.held_llm is not None
                 sessions = execute.open_as_shipped(
-                    paths, manifest.backend, manifest.target, shared=shared, rpc_latency=rpc_latency
+                    paths, manifest.backend, manifest.hexagon, shared=shared, rpc_latency=rpc_latency
                 )
     return files, dict(zip((graph.portable for graph in graphs), sessions, strict=True))
 
@@ -98,10 +109,20 @@ def load(bundle: Bundle, place: Place, rpc_latency: int | None) -> Loaded[Static
 
 def load_network(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[LoadedNetwork]:
     network = bundle.manifest.network
+    if bundle.manifest.is_micro:
+        bundle.check_files("portable")
+        sessions = {graph.npu_stages[0].portable: open_int8_file(bundle.folder, graph) for graph in network.graphs}
+        return Loaded(LoadedNetwork(network.graphs, sessions), tuple(sessions), tuple(sessions.values()))
     files, opened = _open_graphs(bundle, network.npu_stages, place, rpc_latency)
     on_cpu = [stage for graph in network.graphs for stage in graph.stages if isinstance(stage, str)]
     opened |= {file: open_on_cpu(bundle.folder / file) for file in on_cpu}
     return Loaded(LoadedNetwork(network.graphs, opened), (*files, *on_cpu), tuple(opened.values()))
+
+
+def open_int8_file(folder: Path, graph: NetworkGraph, *, probed: bool = False) -> LiteRtSession:
+    """If it is `probed`, a run gives every tensor."""
+    file, types = graph.npu_stages[0].portable, {spec.name: spec.dtype for spec in graph.outputs}
+    return LiteRtSession(file, (folder / file).read_bytes(), graph.int8.channels_last, types, probed=probed)
 
 
 def load_model(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[StaticModel]:

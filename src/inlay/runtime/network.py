@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inlay.backends.onnx_session import OnnxSession
+from inlay.backends.onnx_session import GraphSession
 from inlay.bundle.manifest import NetworkGraph
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
@@ -15,7 +15,7 @@ from inlay.graph.tensors import fed_as, spelled
 
 
 class LoadedGraph:
-    def __init__(self, graph: NetworkGraph, stages: Sequence[OnnxSession]) -> None:
+    def __init__(self, graph: NetworkGraph, stages: Sequence[GraphSession]) -> None:
         self.graph, self._stages = graph, stages
         self.dtypes = [(spec, np.dtype(spec.dtype)) for spec in graph.inputs]
 
@@ -26,7 +26,7 @@ class LoadedGraph:
 
 
 class LoadedNetwork:
-    def __init__(self, graphs: Sequence[NetworkGraph], sessions: Mapping[str, OnnxSession]) -> None:
+    def __init__(self, graphs: Sequence[NetworkGraph], sessions: Mapping[str, GraphSession]) -> None:
         self._graphs = graphs
         self._by_shapes: dict[frozenset[tuple[str, object]], list[LoadedGraph]] = {}
         for graph in graphs:

@@ -12,7 +12,7 @@ from typing import Any, Self, Unpack
 
 from numpy.typing import ArrayLike
 
-from inlay.backends.onnx_session import OnnxSession
+from inlay.backends.onnx_session import GraphSession
 from inlay.backends.qnn.power import HtpSession
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
@@ -158,7 +158,7 @@ class Session:
         await asyncio.to_thread(self.close)
 
 
-def governor_of(sessions: Sequence[OnnxSession], default: Setting, idle: str) -> Governor:
+def governor_of(sessions: Sequence[GraphSession], default: Setting, idle: str) -> Governor:
     """The provider gives each graph an id of its own, and all get the same setting."""
     graphs, lock = [each for each in sessions if isinstance(each, HtpSession)], threading.RLock()
     for graph in graphs:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Generator
 from pathlib import Path
 
 from inlay.backends.qnn.jobs import Event, Job, TrialJob
+from inlay.backends.tool import crash
 from inlay.logs import vendor_log
 
 WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
@@ -44,10 +44,4 @@ def events(job: Job | TrialJob, log: Path) -> Generator[Event]:
         if log != vendor_log():
             with log.open("rb") as source, vendor_log().open("ab") as kept:
                 shutil.copyfileobj(source, kept)
-        raise WorkerError(f"failed: {error.splitlines()[0][:400]}" if error else _crash(status))
-
-
-def _crash(status: int) -> str:
-    if status == -9:
-        return "was killed, most likely for lack of memory"
-    return f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+        raise WorkerError(f"failed: {error.splitlines()[0][:400]}" if error else crash(status))

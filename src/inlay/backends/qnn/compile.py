@@ -15,7 +15,7 @@ from inlay.errors import VendorError, disk_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
 from inlay.results import Backend, Placement
-from inlay.targets import Target
+from inlay.targets import Hexagon
 
 _LEAST_FREE_BYTES = 2**20
 
@@ -26,12 +26,12 @@ class Compiled:
     bytes_saved_by_sharing: int | None
 
 
-def compiler_options(backend: Backend, target: Target) -> dict[str, str]:
+def compiler_options(backend: Backend, target: Hexagon) -> dict[str, str]:
     tuning = {"htp_graph_finalization_optimization_mode": "3"} if backend == "npu" else {}
     return provider.provider_options(backend, target) | tuning
 
 
-def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = None) -> Compiled:
+def compile_job(job: Job, target: Hexagon, advance: Advance, log: Path | None = None) -> Compiled:
     """Run the job, advancing once a graph, then hold an HTP binary's own metadata to what was asked for."""
     provider.plugin()
     npu_nodes = cpu_nodes = 0
@@ -55,7 +55,7 @@ def compile_job(job: Job, target: Target, advance: Advance, log: Path | None = N
     return Compiled(Placement(npu_nodes, cpu_nodes), sum(shared) - max(shared))
 
 
-def compile_apart(graph: Path, folder: Path, target: Target, advance: Advance) -> Path:
+def compile_apart(graph: Path, folder: Path, target: Hexagon, advance: Advance) -> Path:
     """Compile one graph into a binary of its own, and return its wrapper model."""
     job = single_graph_job(graph, folder, compiler_options("npu", target))
     compile_job(job, target, advance)
@@ -83,7 +83,7 @@ def _failure(job: Job, what: str) -> Exception:
     )
 
 
-def _check_metadata(job: Job, info: BinaryInfo, target: Target) -> None:
+def _check_metadata(job: Job, info: BinaryInfo, target: Hexagon) -> None:
     """The compiler falls back to other settings without a word, so the binary is asked what it is."""
     facts = {
         "soc_model": ({info.soc_model}, target.soc_model),

@@ -11,7 +11,7 @@ from pathlib import Path
 from inlay.backends.qnn.compile import compile_job, compiler_options, single_graph_job
 from inlay.errors import VendorError, explain_os_errors
 from inlay.progress import Advance
-from inlay.targets import Target
+from inlay.targets import Hexagon
 
 _PROFILE = "profile.csv"
 _BYTES_READ = re.compile(rb"read_total_bytes=(\d+)")
@@ -24,7 +24,7 @@ class Cost:
     bytes_read: int
 
 
-def estimate_cost(graph: Path, chip: Target, advance: Advance) -> Cost:
+def estimate_cost(graph: Path, chip: Hexagon, advance: Advance) -> Cost:
     """Cycles and time are None unless the compiler has a cost model for this very chip."""
     options = {**compiler_options("npu", chip), "profiling_level": "basic", "profiling_file_path": _PROFILE}
     with explain_os_errors(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="inlay-") as scratch:

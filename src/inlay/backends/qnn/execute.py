@@ -17,14 +17,14 @@ from inlay.backends.qnn.compile import compile_apart
 from inlay.backends.qnn.power import HtpSession
 from inlay.errors import explain_os_errors
 from inlay.results import Backend
-from inlay.targets import Target
+from inlay.targets import Hexagon
 
 # The provider parks a shared binary's graphs in one list for the whole process, where another session could take them.
 _opening = threading.Lock()
 
 
 def open_as_shipped(
-    wrappers: Sequence[Path], backend: Backend, target: Target, *, shared: bool, rpc_latency: int | None = None
+    wrappers: Sequence[Path], backend: Backend, target: Hexagon, *, shared: bool, rpc_latency: int | None = None
 ) -> list[OnnxSession]:
     """The first wrapper of a shared binary loads it, and the others find their graphs already there."""
     with _opening:
@@ -33,7 +33,7 @@ def open_as_shipped(
         ]
 
 
-def open_on_emulator(graphs: Sequence[Path], target: Target, rpc_latency: int | None = None) -> list[OnnxSession]:
+def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int | None = None) -> list[OnnxSession]:
     """The emulator crashes on a binary that holds two graphs, so each portable graph is compiled by itself."""
     sessions = []
     with progress.step("compile for the emulator", len(graphs)) as advance, explain_os_errors(tempfile.gettempdir()):
@@ -45,7 +45,7 @@ def open_on_emulator(graphs: Sequence[Path], target: Target, rpc_latency: int | 
 
 
 def _open(
-    path: Path, backend: Backend, target: Target, settings: Mapping[str, str], rpc_latency: int | None
+    path: Path, backend: Backend, target: Hexagon, settings: Mapping[str, str], rpc_latency: int | None
 ) -> OnnxSession:
     latency = {"rpc_control_latency": str(rpc_latency)} if rpc_latency and backend == "npu" else {}
     if is_verbose := bool(os.environ.get("INLAY_PROVIDER_LOG")):

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from inlay.targets import Target, built_in_targets
+from inlay.targets import Hexagon, built_in_targets
 
 _SOC_FILE = Path("/sys/devices/soc0/machine")
 
@@ -23,10 +23,10 @@ def processor_name() -> str:
     return ""
 
 
-def this_chip(*others: Target) -> Target | None:
+def this_chip(*others: Hexagon) -> Hexagon | None:
     """None if the name is of no chip that Inlay knows. The longest name that fits wins."""
     words = _words(processor_name())
-    chips = (*others, *built_in_targets())
+    chips = (*others, *(chip for chip in built_in_targets() if isinstance(chip, Hexagon)))
     matches = [(len(name), chip) for chip in chips for name in (chip.name, *chip.aliases) if _words(name) in words]
     return max(matches, key=lambda match: match[0])[1] if matches else None
 

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from inlay.backends.onnx_session import session_options
 from inlay.errors import VendorError
 from inlay.results import Backend
-from inlay.targets import Target
+from inlay.targets import Hexagon
 
 NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 SHARE_CONTEXTS = {"ep.share_ep_contexts": "1"}
@@ -64,7 +64,7 @@ def require_compiler(backend: Backend) -> None:
         )
 
 
-def provider_options(backend: Backend, target: Target) -> dict[str, str]:
+def provider_options(backend: Backend, target: Hexagon) -> dict[str, str]:
     if backend == "gpu":
         return {"backend_type": "gpu", **({"enable_dx12_shared_memory_allocator": "1"} if target.windows else {})}
     return {

@@ -16,14 +16,14 @@ from inlay.pipeline.compile import compile_graphs
 from inlay.pipeline.finish import Built
 from inlay.pipeline.llm.plan import checked_backend, make_plan
 from inlay.pipeline.llm.write_graphs import write_graphs
-from inlay.targets import Target
+from inlay.targets import Hexagon
 from inlay.version import __version__
 
 _FEW_CALIBRATION_TOKENS = 1000
 _ONLY_FOR_ONNX = {"cut", "images", "min_sqnr", "nodes", "shape"}
 
 
-def build_llm(recipe: Recipe, target: Target, folder: Path) -> Built:
+def build_llm(recipe: Recipe, target: Hexagon, folder: Path) -> Built:
     backend = checked_backend(recipe.backend, recipe.precision)
     if backend == "npu":
         provider.require_compiler(backend)

@@ -33,7 +33,7 @@ def write_genai_config(folder: Path, manifest: Manifest, earlier: Mapping[str, A
     stages.append(stage("both", llm.write, uses_qnn=False))
     pipeline = genai.Pipeline(
         stages,
-        qnn_options=None if for_cpu else provider.provider_options(manifest.backend, manifest.target),
+        qnn_options=None if for_cpu else provider.provider_options(manifest.backend, manifest.hexagon),
         managed_keys=frozenset((*REFERENCE_SETTINGS, *provider.NO_CPU_FALLBACK, *provider.OPTION_NAMES)),
         vocab_size=llm.vocab_size,
         layers=llm.layers,

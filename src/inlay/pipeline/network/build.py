@@ -1,10 +1,9 @@
-"""From ONNX models to a bundle."""
+"""From ONNX or TFLite models to a bundle for Hexagon."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,42 +13,31 @@ import onnx_ir as ir
 from inlay import progress
 from inlay.backends.qnn import provider
 from inlay.bundle import layout
-from inlay.bundle.manifest import Graph, Manifest, Network, NetworkGraph, Origin
-from inlay.bundle.staging import require_space
-from inlay.errors import InputError, VendorError
-from inlay.graph.infer import is_known
+from inlay.bundle.manifest import Graph, Manifest, Network
+from inlay.errors import VendorError
 from inlay.graph.store import WeightStore
 from inlay.graph.values import origin
-from inlay.load.images import Preprocessing
 from inlay.load.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples, made_up_sample
 from inlay.pipeline.compile import compile_graphs
 from inlay.pipeline.finish import Built
 from inlay.pipeline.network import options
-from inlay.pipeline.network.calibration import find_samples, read_through
 from inlay.pipeline.network.diagnose import MOST_ROUNDS, learn_refusals
-from inlay.pipeline.network.plans import Plan, calibrate, choose_precisions
+from inlay.pipeline.network.htp_plans import HtpPlan, choose_precisions
+from inlay.pipeline.network.plans import calibrate
 from inlay.pipeline.network.sample_run import SampleCheck
-from inlay.pipeline.network.variants import Variant, open_variants
-from inlay.targets import Target
-from inlay.version import __version__
+from inlay.pipeline.network.start import describe, describe_graph, start
+from inlay.pipeline.network.variants import Variant
+from inlay.targets import Hexagon
 
 DEFAULT_MIN_SQNR = 30.0
 
 
-def build_network(files: Sequence[NetworkFile], recipe: Recipe, target: Target, folder: Path) -> Built:
-    options.check_options(recipe, target)
+def build_network(files: Sequence[NetworkFile], recipe: Recipe, target: Hexagon, folder: Path) -> Built:
     provider.require_compiler("npu")
-    warnings: list[str] = []
-    with progress.step("read the model"):
-        variants = open_variants(files, recipe)
-        for variant in variants:
-            _refuse_unknown_operators(variant)
-        samples = find_samples(variants, recipe, warnings)
-        calibration = read_through(list(samples.values()))
-    weights = {id(v.const_value): v.const_value for each in variants for v in each.original.graph.initializers.values()}
-    require_space(folder, 2 * sum(tensor.size for tensor in weights.values() if tensor), Path(recipe.output or ""))
+    started = start(files, recipe, target, folder)
+    variants, samples, warnings = started.variants, started.samples, started.warnings
     with progress.step("rewrite"):
         plans = [_rewritten(variant, recipe, target, has_data=bool(samples)) for variant in variants]
     if samples and any(plan.wishes.mentioned != {"fp16"} for plan in plans):
@@ -62,62 +50,32 @@ def build_network(files: Sequence[NetworkFile], recipe: Recipe, target: Target, 
         warnings.append(
             "With no --calibration data the model is fp16. With data it is quantized, and smaller and faster."
         )
-    manifest = Manifest(
-        tools={"inlay": __version__},
-        source=Origin(name=files[0].name, revision=files[0].revision),
-        target=target,
-        backend="npu",
-        precision="",
-        calibration=calibration,
-        network=_describe(plans),
-    )
-    built = _write_and_compile(plans, samples, manifest, folder)
-    has_images = any(each.preprocessing for each in samples.values())
-    settled = recipe.overridden(images=(recipe.images or Preprocessing()).model_dump()) if has_images else recipe
-    return replace(built, warnings=list(dict.fromkeys((*warnings, *built.warnings))), recipe=settled)
+    built = _write_and_compile(plans, samples, started.manifest, folder)
+    return replace(built, warnings=list(dict.fromkeys((*warnings, *built.warnings))), recipe=started.recipe)
 
 
-def _refuse_unknown_operators(variant: Variant) -> None:
-    for node in ir.traversal.RecursiveGraphIterator(variant.model.graph):
-        if not is_known(node):
-            raise InputError(
-                f'node "{origin(node)}" of {variant.file.path.name} is a {node.op_type} of the domain '
-                f'"{node.domain or "ai.onnx"}", which neither the NPU nor ONNX Runtime has.',
-                "export it with standard operators, or leave it out with [cut] in a --recipe",
-            )
-
-
-def _rewritten(variant: Variant, recipe: Recipe, target: Target, *, has_data: bool) -> Plan:
+def _rewritten(variant: Variant, recipe: Recipe, target: Hexagon, *, has_data: bool) -> HtpPlan:
     if has_data or variant.given:
         wishes = variant.wishes(options.wanted_precisions(recipe.precision))
     else:
         wishes = variant.wishes(options.precisions_without_data(recipe.precision, target))
     variant.rewrite(target, wishes)
-    return Plan(variant, target, wishes, recipe.cut.at)
+    return HtpPlan(variant, target, wishes, recipe.cut.at)
 
 
-def _describe(plans: Sequence[Plan]) -> Network:
+def _describe(plans: Sequence[HtpPlan]) -> Network:
     graphs = []
     for plan in plans:
         variant, stages = plan.variant, plan.stages()
         numbers = range(len(stages)) if len(stages) > 1 else [None]
         files = [layout.stage_files(variant.name, n, on_npu=s.on_npu) for n, s in zip(numbers, stages, strict=True)]
-        source = Origin(name=variant.file.name, revision=variant.file.revision)
-        graphs.append(
-            NetworkGraph(
-                name=variant.name, source=source, inputs=variant.inputs, outputs=variant.outputs, stages=tuple(files)
-            )
-        )
-    return Network(
-        graphs=tuple(graphs),
-        binary=layout.NETWORK_BINARY,
-        operators=Counter(precision for plan in plans for precision in plan.precisions().values()),
-        fallbacks=tuple(dict.fromkeys(verdict for plan in plans for verdict in plan.fallbacks())),
-        rewrites=sum((plan.variant.history.counts for plan in plans), Counter[str]()),
-    )
+        graphs.append(describe_graph(plan, files))
+    return describe(plans, graphs, layout.NETWORK_BINARY)
 
 
-def _write_and_compile(plans: Sequence[Plan], samples: dict[str, Samples], manifest: Manifest, folder: Path) -> Built:
+def _write_and_compile(
+    plans: Sequence[HtpPlan], samples: dict[str, Samples], manifest: Manifest, folder: Path
+) -> Built:
     """The compiler has the last word: a node that it refuses is placed again, and the bundle is written anew."""
     warnings: list[str] = []
     while True:
@@ -150,7 +108,7 @@ def _write_and_compile(plans: Sequence[Plan], samples: dict[str, Samples], manif
         return Built(manifest, warnings + findings, sample)
 
 
-def _write_stages(plans: Sequence[Plan], network: Network, folder: Path) -> None:
+def _write_stages(plans: Sequence[HtpPlan], network: Network, folder: Path) -> None:
     stores: dict[str, WeightStore] = {}
     for plan, graph in zip(plans, network.graphs, strict=True):
         for stage, files in zip(plan.stages(), graph.stages, strict=True):

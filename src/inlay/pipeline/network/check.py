@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,17 +12,20 @@ import onnx_ir as ir
 
 from inlay.backends.qnn import provider
 from inlay.errors import InputError
-from inlay.graph.values import is_float, name_of, origin, reads
+from inlay.graph.values import name_of, origin, reads, users_operators
 from inlay.load.network import find_network
+from inlay.load.recipe import Recipe
+from inlay.pipeline.micro.trial import foresee
 from inlay.pipeline.network import options
 from inlay.pipeline.network.diagnose import MOST_ROUNDS, learn_refusals
+from inlay.pipeline.network.htp_plans import HtpPlan
 from inlay.pipeline.network.plans import Plan
 from inlay.pipeline.network.variants import open_variants
-from inlay.pipeline.recipes import Shape, TargetOption, gather, target_of
+from inlay.pipeline.recipes import PathLike, Shape, TargetOption, gather, target_of
 from inlay.place.stages import count_partitions, split_into_stages
 from inlay.place.verdicts import Decision, decide, npu_share
-from inlay.quantize.calibrate import Range
-from inlay.results import CheckResult, NodeVerdict, Outlook, Reason
+from inlay.results import CheckResult, Comparison, NodeVerdict, Outlook, Reason
+from inlay.targets import Chip, Hexagon
 from inlay.targets.rules import Rule
 
 
@@ -39,32 +41,42 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
 def check(
-    model: str | os.PathLike[str] | None = None,
+    model: PathLike | None = None,
     *,
-    target: TargetOption | None = None,
+    target: TargetOption | Sequence[TargetOption] | None = None,
     shape: Shape | None = None,
     precision: str | None = None,
-    recipe: str | os.PathLike[str] | None = None,
+    recipe: PathLike | None = None,
     require_npu: bool = False,
     ask_compiler: bool = False,
-) -> CheckResult:
-    """Explain an ONNX model as it stands, and as `build` will leave it when it has calibration data."""
-    settings = gather(recipe, model=model, target=target, shape=shape, precision=precision)
-    chip = target_of(settings)
+) -> CheckResult | Comparison:
+    """Explain a model as it stands, and as `build` will leave it when it has data. A list of chips compares them."""
+    targets: Sequence[object] = (target or [None]) if isinstance(target, list | tuple) else [target]
+    recipes = [gather(recipe, model=model, target=each, shape=shape, precision=precision) for each in targets]
+    chips = list(map(target_of, recipes))
+    results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
+    if not isinstance(target, list | tuple):
+        return results[0]
+    warnings = tuple(f"{result.target}: {warning}" for result in results for warning in result.warnings)
+    passed = all(result.passed for result in results) if require_npu else None
+    return Comparison(results[0].model, tuple(results), passed, warnings)
+
+
+@_without_collections()
+def _check(settings: Recipe, chip: Chip, require_npu: bool, ask_compiler: bool) -> CheckResult:
     files = [find_network(name, settings.revision_of(index)) for index, name in enumerate(settings.model)]
     if files[0] is None:
         raise InputError(
-            f"{settings.model[0]} is not an ONNX model.",
-            "name an .onnx file; a language model needs no check, as `inlay build` writes its graphs for the NPU",
+            f"{settings.model[0]} is not an ONNX or TFLite model.",
+            "name such a file; a language model needs no check, as `inlay build` writes its graphs for the NPU",
         )
     options.check_options(settings, chip)
     variant, *others = open_variants([file for file in files if file], settings)
     if others:
         raise InputError("check explains one model at one set of shapes.", "check each by itself")
-    graph, wishes = variant.model.graph, variant.wishes(options.wanted_precisions(settings.precision))
-    users = {name_of(node): node for node in variant.original.graph}
+    wanted = options.wanted_precisions(settings.precision if isinstance(chip, Hexagon) else "w8a8")
+    graph, wishes, users = variant.model.graph, variant.wishes(wanted), users_operators(variant.original.graph)
     decisions = {node: decide(node, chip, wishes(node)) for node in graph}
     on_npu = {node for node, decision in decisions.items() if decision.precisions}
     partitions = count_partitions(split_into_stages(graph, on_npu, settings.cut.at))
@@ -73,12 +85,18 @@ def check(
     links = [(origin(maker), origin(node)) for node in graph for value in reads(node) if (maker := value.producer())]
 
     variant.rewrite(chip, wishes)
-    plan = Plan(variant, chip, wishes, settings.cut.at)
-    plan.keep_given_encodings(has_data=True)
-    if ask_compiler:
-        _ask_compiler(plan)
-    fallbacks = plan.fallbacks()
-    nodes = _with_repairs(verdicts, plan, {verdict.name for verdict in fallbacks})
+    plan, estimate, warnings = Plan(variant, chip, wishes, settings.cut.at), None, list[str]()
+    if isinstance(chip, Hexagon):
+        plan, record = _plan_for_hexagon(HtpPlan(variant, chip, wishes, settings.cut.at), ask_compiler), None
+    else:
+        record, ask_compiler, warnings = foresee(plan, chip, ask_compiler=ask_compiler)
+        estimate = record.estimate if record else None
+    fallbacks = list(record.fallbacks) if record else plan.fallbacks()
+    staying = {verdict.name: verdict for verdict in fallbacks}
+    if record and ask_compiler:
+        verdicts = _overruled(verdicts, plan, staying)
+    nodes = _with_repairs(verdicts, plan, set(staying))
+    on_npu = {n for n, each in plan.decisions.items() if origin(n) not in staying or (each.precisions and not record)}
     index = {verdict.name: number for number, verdict in enumerate(nodes)}
     return CheckResult(
         model=variant.file.name,
@@ -91,23 +109,32 @@ def check(
         npu_share=share,
         reasons=_grouped(nodes, rules),
         after_build=Outlook(
-            partitions=count_partitions(plan.stages()),
-            npu_share=npu_share((node, bool(decision.precisions)) for node, decision in plan.decisions.items()),
+            partitions=record.partitions if record else count_partitions(plan.stages()),
+            npu_share=npu_share((node, node in on_npu) for node in plan.decisions),
             fallbacks=tuple(fallbacks),
             rewrites=dict(variant.history.counts),
+            repair_costs=variant.history.costs,
+            estimate=estimate,
         ),
         passed=not fallbacks if require_npu else None,
+        warnings=tuple(warnings),
     )
 
 
-def _verdicts(users: Mapping[str, ir.Node], decisions: Mapping[ir.Node, Decision]) -> list[NodeVerdict]:
+def _verdicts(users: Mapping[str, str], decisions: Mapping[ir.Node, Decision]) -> list[NodeVerdict]:
     """Where the opset's upgrade made several nodes of one, it is on the CPU if any of them is."""
-    found = {name: NodeVerdict(name, node.op_type, "folded") for name, node in users.items()}
+    found = {name: NodeVerdict(name, op, "folded") for name, op in users.items()}
     for node, decision in decisions.items():
         earlier = found.get(origin(node))
         if earlier is None or earlier.place != "cpu":
             found[origin(node)] = decision.verdict(node, earlier.op if earlier else None)
     return list(found.values())
+
+
+def _overruled(verdicts: Sequence[NodeVerdict], plan: Plan, staying: Mapping[str, NodeVerdict]) -> list[NodeVerdict]:
+    """By the compiler, in either direction."""
+    taken = {each.name: NodeVerdict(each.name, each.op, "npu") for each in plan.fallbacks()}
+    return [staying.get(each.name) or taken.get(each.name, each) for each in verdicts]
 
 
 def _with_repairs(verdicts: Sequence[NodeVerdict], plan: Plan, staying: set[str]) -> list[NodeVerdict]:
@@ -130,7 +157,7 @@ def _grouped(nodes: Sequence[NodeVerdict], rules: Mapping[str, Rule]) -> tuple[R
     reasons = (
         Reason(
             rule,
-            rules[rule].sentence,
+            rules[rule].sentence if rule in rules else members[0].reason or "",
             members[0].advice or "",
             statistics.mode(each.repair for each in members),
             tuple(each.name for each in members),
@@ -140,12 +167,12 @@ def _grouped(nodes: Sequence[NodeVerdict], rules: Mapping[str, Rule]) -> tuple[R
     return tuple(sorted(reasons, key=lambda reason: (reason.repair is not None, -len(reason.nodes))))
 
 
-def _ask_compiler(plan: Plan) -> None:
-    """Only placement is asked, so any ranges will do."""
-    provider.require_compiler("npu")
-    graph = plan.variant.model.graph
-    floats = filter(is_float, (*graph.inputs, *(value for node in graph for value in node.outputs)))
-    plan.ranges = dict.fromkeys(map(name_of, floats), Range(-4, 4)) | plan.ranges
-    for _ in range(MOST_ROUNDS):
-        if not learn_refusals(plan):
-            return
+def _plan_for_hexagon(plan: HtpPlan, ask_compiler: bool) -> Plan:
+    plan.keep_given_encodings(has_data=True)
+    if ask_compiler:
+        provider.require_compiler("npu")
+        plan.assume_ranges()
+        for _ in range(MOST_ROUNDS):
+            if not learn_refusals(plan):
+                break
+    return plan

@@ -16,13 +16,13 @@ from inlay.backends.qnn.trial import try_graphs
 from inlay.errors import explain_os_errors
 from inlay.graph.store import WeightStore
 from inlay.graph.values import name_of
-from inlay.pipeline.network.plans import Plan
+from inlay.pipeline.network.htp_plans import HtpPlan
 from inlay.quantize.lowering import OWNER
 
 MOST_ROUNDS = 12
 
 
-def learn_refusals(plan: Plan) -> list[ir.Node]:
+def learn_refusals(plan: HtpPlan) -> list[ir.Node]:
     """Ask about each NPU stage, and decide again without what it refuses. Returns those nodes."""
     found: dict[ir.Node, str] = {}
     with progress.step("ask the compiler about each node"):
@@ -35,7 +35,7 @@ def learn_refusals(plan: Plan) -> list[ir.Node]:
     return list(found)
 
 
-def _culprits(plan: Plan, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
+def _culprits(plan: HtpPlan, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
     outcome, refused = _try(plan, nodes)
     if refused or not (outcome.error or outcome.refused):
         return refused
@@ -52,7 +52,7 @@ def _culprits(plan: Plan, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
     return {nodes[fails - 1]: f"the graph compiles up to this node, and fails with it ({words})"}
 
 
-def _try(plan: Plan, nodes: Sequence[ir.Node]) -> tuple[Outcome, dict[ir.Node, str]]:
+def _try(plan: HtpPlan, nodes: Sequence[ir.Node]) -> tuple[Outcome, dict[ir.Node, str]]:
     model = plan.quantized(nodes, "trial")
     with (
         explain_os_errors(tempfile.gettempdir()),

@@ -21,13 +21,14 @@ from inlay.graph.closeness import Closeness
 from inlay.graph.operators import multiply_adds, telling_range
 from inlay.graph.probe import Probe
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import is_float, is_static, name_of, operands, results
+from inlay.graph.values import is_float, is_static, name_of, operands, origin, results, users_operators
 from inlay.load.samples import Sample
 from inlay.pipeline.network.variants import Variant
 from inlay.quantize.constants import MULTIPLIES
 from inlay.results import LayerScore, Place
 from inlay.rewrite.masks import TAME_DEPTH
 from inlay.rewrite.opset import upgrade_opset
+from inlay.runtime.loading import open_int8_file
 
 # Each layer's effect on the outputs takes a run of the float model. A large model gets that for its noisiest only.
 _LEAST_TRACED, _MOST_TRACED, _MULTIPLY_ADDS = 24, 256, 2e11
@@ -40,12 +41,18 @@ def score_layers(
     """A rewrite keeps a tensor's name only where it keeps its value, so equal names are compared."""
     floats = {name_of(v) for node in variant.model.graph for v in results(node) if is_float(v) and is_static(v)}
     makers = {name_of(v): node for node in variant.reference.graph for v in node.outputs if v.name in floats}
-    ours, limits = _tensors_of(bundle, graph, set(makers), sample, place)
+    if graph.tflite:
+        session = open_int8_file(bundle.folder, graph, probed=True)
+        ours = session.run(fed_as(session.input_shapes, sample))
+        limits = {name_of(v): telling_range(v) for node in variant.model.graph for v in node.outputs}
+    else:
+        ours, limits = _tensors_of(bundle, graph, set(makers), sample, place)
     names = [name for name in makers if name in ours]
     probe = Probe(_with_where(variant), set(names))
     exact = probe.with_noise(sample, {})
     ours = {name: ours[name].reshape(exact[name].shape) for name in names}
     alone = probe.stepwise(sample, ours)
+    operators = users_operators(variant.reference.graph)
     errors, layers = dict[str, Array](), dict[str, LayerScore]()
     for name in names:
         ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
@@ -53,7 +60,7 @@ def score_layers(
         errors[name] = np.where(is_open, ours[name] - np.where(is_open, step, 0), np.float32(0))
         total, own = (_sqnr(ours[name][is_open], each[is_open]) for each in (whole, step))
         node = _heart_of(makers[name], ours)
-        layers[name] = LayerScore(name_of(node), node.op_type, graph.name, len(layers), total, own, None)
+        layers[name] = LayerScore(origin(node), operators[origin(node)], graph.name, len(layers), total, own, None)
     outputs = [spec.name for spec in graph.outputs]
     affordable = int(_MULTIPLY_ADDS / max(sum(map(multiply_adds, variant.model.graph)), 1))
     for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:
@@ -116,4 +123,4 @@ def _opened(model: ir.Model, bundle: Bundle, *, is_emulated: bool) -> OnnxSessio
     ):
         path = Path(scratch, "layers.onnx")
         ir.save(model, path, external_data="layers.data")
-        return open_on_emulator([path], bundle.manifest.target)[0] if is_emulated else open_on_cpu(path)
+        return open_on_emulator([path], bundle.manifest.hexagon)[0] if is_emulated else open_on_cpu(path)

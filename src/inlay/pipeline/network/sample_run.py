@@ -18,6 +18,7 @@ from inlay.graph.extract import extract
 from inlay.graph.tensors import fed_as
 from inlay.load.samples import Sample, Samples
 from inlay.pipeline.network.plans import Plan
+from inlay.pipeline.network.variants import Variant
 from inlay.results import OutputScore, SampleRun
 
 # The emulator parts from the reference CPU when it is this much further from float, and is not close anyway.
@@ -39,6 +40,24 @@ def scored(graph: str, ours: Sequence[Sample], expected: Sequence[Sample]) -> li
     return [OutputScore(name, each.sqnr_db, each.cosine, each.top1, graph) for name, each in scores.items()]
 
 
+def closing_samples(plan: Plan, data: Samples) -> list[Sample]:
+    return plan.samples_worth(data, _MULTIPLY_ADDS, _COUNTS)
+
+
+def changed_by_rewriting(variant: Variant, samples: Sequence[Sample], original: Sequence[Sample]) -> list[str]:
+    """Warnings. A quantized original rounds where the rewritten float graph does not, so it gets none."""
+    if variant.given:
+        return []
+    runs = map(CpuModel(variant.model.clone()).run, samples)
+    rewritten = [{spec.name: spec.shaped(run[spec.name]) for spec in variant.outputs} for run in runs]
+    return [
+        f'THE REWRITTEN MODEL DIFFERS: in float, "{score.name}" of {variant.name} is {score.sqnr_db:.1f} dB '
+        "from the original. Unless the model draws random numbers, that is a fault of Inlay's."
+        for score in scored(variant.name, rewritten, original)
+        if score.sqnr_db < _SAME_IN_FLOAT_DB
+    ]
+
+
 @dataclass(frozen=True)
 class _Run:
     graph: str
@@ -58,21 +77,13 @@ class SampleCheck:
 
     def add(self, plan: Plan, graph: NetworkGraph, data: Samples) -> None:
         self._sources.append(data.name)
-        tensors = plan.samples_worth(data, _MULTIPLY_ADDS, _COUNTS)
-        original = list(map(CpuModel(plan.variant.reference.clone()).run, tensors))
+        tensors = closing_samples(plan, data)
+        self._warnings += changed_by_rewriting(plan.variant, tensors, list(map(plan.variant.open_reference(), tensors)))
         for stage, files in zip(plan.stages(), graph.stages, strict=True):
             expected = list(map(CpuModel(extract(stage.nodes, graph.name)).run, tensors))
             if isinstance(files, Graph):
                 self._add_stage(graph.name, files, tensors, expected)
             tensors = [known | made for known, made in zip(tensors, expected, strict=True)]
-        rewritten = [{spec.name: spec.shaped(each[spec.name]) for spec in graph.outputs} for each in tensors]
-        # A quantized original rounds where the rewritten float graph does not.
-        for score in () if plan.variant.given else scored(graph.name, rewritten, original):
-            if score.sqnr_db < _SAME_IN_FLOAT_DB:
-                self._warnings.append(
-                    f'THE REWRITTEN MODEL DIFFERS: in float, "{score.name}" of {graph.name} is {score.sqnr_db:.1f} dB '
-                    "from the original. Unless the model draws random numbers, that is a fault of Inlay's."
-                )
 
     def _add_stage(self, graph: str, files: Graph, tensors: Sequence[Sample], expected: list[Sample]) -> None:
         session = open_on_cpu(self._folder / files.portable)

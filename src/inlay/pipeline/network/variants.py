@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import onnx_ir as ir
 
+from inlay.backends.litert_session import LiteRtSession
 from inlay.bundle.layout import graph_name
 from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.graph.cpu import CpuModel
 from inlay.graph.tensors import TensorSpec
-from inlay.graph.values import KEPT, name_of, origin, reads
+from inlay.graph.values import KEPT, name_of, origin, reads, users_operators
 from inlay.load.network import NetworkFile, open_network
 from inlay.load.recipe import Recipe
 from inlay.place.verdicts import Wishes
@@ -24,8 +27,10 @@ from inlay.rewrite.given_encodings import lift_encodings
 from inlay.rewrite.masks import Mask, tame_masks
 from inlay.rewrite.normalize import cut, normalize
 from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
-from inlay.targets import Target
+from inlay.targets import Chip, Hexagon
 from inlay.targets.rules import most_axes
+from inlay.tflite.flatbuffer import load, to_bytes
+from inlay.tflite.read import INTEGERS, as_reference
 
 MAX_GRAPHS = 64
 
@@ -43,24 +48,33 @@ class Variant:
     outputs: tuple[TensorSpec, ...]
     given: dict[str, Encoding]
     choices: dict[str, Precision | Literal["cpu"]]
+    is_cut: bool
     history: History = field(default_factory=History)
     masks: list[Mask] = field(default_factory=list)
 
     def wishes(self, default: tuple[Precision, ...]) -> Wishes:
         return Wishes(default, self.choices)
 
-    def rewrite(self, target: Target, wishes: Wishes) -> None:
+    def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+        """A whole TFLite file runs on LiteRT, so that the reference owes nothing to how Inlay reads it."""
+        if self.file.is_tflite and not self.is_cut:
+            return LiteRtSession(self.file.path.name, to_bytes(as_reference(load(self.file.path)))).run
+        return CpuModel(self.reference.clone()).run
+
+    def rewrite(self, target: Chip, wishes: Wishes) -> None:
         graph = self.model.graph
         flatten_edges(graph, most_axes(target))
         for node in graph:  # No fusion may join nodes that the recipe tells apart.
             for value in reads(node):
                 if (maker := value.producer()) and wishes(maker) != wishes(node):
                     value.meta[KEPT] = True
-        self.history = rewrite_for(graph, target, wishes)
+        # Any change to an int8 model that stays int8 could change its bits.
+        sparingly = bool(self.given) and not isinstance(target, Hexagon)
+        rewrite_for(graph, target, wishes, self.history, sparingly=sparingly)
         self.masks = tame_masks(graph)
         if self.masks:
             self.history.counts["masks"] = len(self.masks)
-        self.history.counts += rewrite_for(graph, target, wishes, rounds=1).counts
+        rewrite_for(graph, target, wishes, self.history, rounds=1, sparingly=sparingly)
 
 
 def open_variants(files: Sequence[NetworkFile], recipe: Recipe) -> list[Variant]:
@@ -82,13 +96,12 @@ def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, reci
     tensors = _tensor_names(original)
     starts, ends = ([each for each in side if each in tensors] for side in (recipe.cut.inputs, recipe.cut.outputs))
     model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at})
-    if starts or ends:
-        model = cut(model, starts, ends)
-    reference = (model if starts or ends else original).clone()
+    is_cut = bool(starts or ends)
+    reference = cut(model, starts, ends) if is_cut else original.clone()
     compute_in_float32(reference)
-    graph = model.graph
-    given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(graph).items()}
-    operators = {name_of(node): node.op_type for node in original.graph}
+    given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
+    model = cut(model, starts, ends) if is_cut else model
+    graph, operators = model.graph, users_operators(original.graph)
     choices = {
         origin(node): choice.precision or choice.place or "cpu"
         for choice in recipe.nodes
@@ -96,7 +109,7 @@ def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, reci
         if choice.covers(origin(node), operators.get(origin(node), node.op_type))
     }
     inputs, outputs = (tuple(map(_spec, side)) for side in (graph.inputs, graph.outputs))
-    return Variant(name, file, original, reference, model, inputs, outputs, given, choices)
+    return Variant(name, file, original, reference, model, inputs, outputs, given, choices, is_cut)
 
 
 def _spec(value: ir.Value) -> TensorSpec:
@@ -106,7 +119,7 @@ def _spec(value: ir.Value) -> TensorSpec:
             "end the model before it, with outputs under [cut] in a --recipe",
         )
     shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
-    return TensorSpec(name_of(value), value.type.dtype.numpy().name, shape)
+    return TensorSpec(name_of(value), value.type.dtype.numpy().name, shape, value.meta.get(INTEGERS))
 
 
 def _tensor_names(model: ir.Model) -> set[str]:
@@ -115,8 +128,9 @@ def _tensor_names(model: ir.Model) -> set[str]:
 
 def _refuse_unmatched(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
     nodes = [node for model in originals for node in model.graph]
+    users = [each for model in originals for each in users_operators(model.graph).items()]
     for choice in recipe.nodes:
-        if not any(choice.covers(name_of(node), node.op_type) for node in nodes):
+        if not any(choice.covers(*each) for each in users):
             kind = f"{choice.op} node" if choice.op else "node"
             raise InputError(
                 f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`"

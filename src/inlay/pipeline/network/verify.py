@@ -15,7 +15,6 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import NetworkGraph, NetworkVerification, Origin
 from inlay.errors import InputError, describe_invalid
 from inlay.graph.closeness import Closeness
-from inlay.graph.cpu import CpuModel
 from inlay.load.images import Preprocessing
 from inlay.load.network import find_network
 from inlay.load.recipe import Recipe
@@ -148,10 +147,10 @@ def _open_references(bundle: Bundle, recipe: Recipe, reference: str | os.PathLik
 
 
 def _score(loaded: LoadedNetwork, graph: NetworkGraph, variant: Variant, samples: Samples) -> list[OutputScore]:
-    original, scores = CpuModel(variant.reference.clone()), {spec.name: Closeness() for spec in graph.outputs}
+    original, scores = variant.open_reference(), {spec.name: Closeness() for spec in graph.outputs}
     with progress.step("compare", samples.count) as advance:
         for sample in samples:
-            expected, ours = original.run(sample), loaded.run(sample, graph.name)
+            expected, ours = original(sample), loaded.run(sample, graph.name)
             for name, score in scores.items():
                 score.add(ours[name], expected[name])
             advance(1)

@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from inlay.graph.values import (
     attribute,
+    constant,
     is_float,
+    made_by,
     operand,
     optional,
     scalar,
@@ -24,7 +26,9 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     if node.op_type == "Neg" and x.dtype is not None and not is_float(x):
         return op("Sub", np.zeros((), x.dtype.numpy()), x)
     if node.op_type == "Pow" and (exponent := scalar(node.inputs[1])) is not None and is_float(x):
-        return op("Pow", x, exponent)
+        if exponent in (2, 3) and is_float(operand(node, 1)):
+            return op("Mul", x, x if exponent == 2 else op("Mul", x, x))
+        return None if is_float(operand(node, 1)) else op("Pow", x, exponent)
     if not is_float(x) and node.op_type != "Clip":
         return None
     match node.op_type:
@@ -58,8 +62,11 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
         case "Clip":
             x = x if optional(node, 1) is None else op("Max", x, optional(node, 1))
             return x if optional(node, 2) is None else op("Min", x, optional(node, 2))
+        case "Div":
+            return None if constant(node.inputs[1]) is None else op("Mul", x, op("Reciprocal", node.inputs[1]))
         case "Reciprocal":
-            return op("Div", 1.0, x)
+            root = made_by(x, "Sqrt")
+            return op("Pow", operand(root), -0.5) if root else op("Div", 1.0, x)
         case "Tan":
             return op("Div", op("Sin", x), op("Cos", x))
         case "Sinh" | "Cosh":

@@ -1,4 +1,4 @@
-"""A convolution's `auto_pad` becomes the pads that it stands for."""
+"""`auto_pad` and `ceil_mode` become the pads that they stand for, in a convolution or a MaxPool."""
 
 from __future__ import annotations
 
@@ -11,5 +11,6 @@ from inlay.rewrite.editor import Editor, Replacement
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     axes = windows(node)
-    pads = [axis.before for axis in axes] + [axis.after for axis in axes]
-    return edit.op("Conv", *node.inputs, **{**attributes(node), "auto_pad": None, "pads": pads})
+    pads = [axis.before for axis in axes] + [axis.needed_after for axis in axes]
+    options = attributes(node) | {"auto_pad": None, "ceil_mode": None, "pads": pads}
+    return edit.multi_op(node.op_type, len(node.outputs), *node.inputs, **options)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal
+from types import ModuleType
+from typing import Any, Literal
 
 import onnx_ir as ir
 
 from inlay.results import Precision
-from inlay.targets.spec import Target
 
 # What happens to a node that breaks a rule: the compiler leaves it to the CPU, fails the whole graph with a bare code,
 # takes it and may compute it wrongly, or takes it in a poorer form than it could. The last is still on the NPU.
-Effect = Literal["refused", "fails", "wrong", "slow"]
-# It returns what it saw, with the node's real numbers, or nothing if the node is in order.
-Test = Callable[[ir.Node, Target, Precision], str | None]
+# An "unwritable" one cannot be put in the compiler's file format at all, even for the CPU.
+Effect = Literal["refused", "fails", "wrong", "slow", "unwritable"]
+# It reads its family's spec, and returns what it saw, with the node's real numbers, or nothing if all is in order.
+Test = Callable[[ir.Node, Any, Precision], str | None]
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,7 @@ def rule(
 ) -> Callable[[Test], Rule]:
     listed = frozenset(operators.split() if isinstance(operators, str) else operators)
     return lambda test: Rule(test.__name__, sentence, advice, effect, repair, listed, test)
+
+
+def rules_in(*modules: ModuleType) -> list[Rule]:
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Rule)]

@@ -3,9 +3,9 @@
 from inlay.targets.rules.hexagon import algebra, movement, resize, tensors, windows
 from inlay.targets.rules.hexagon.operators import BY_PRECISION, GATES, SUPPORTED
 from inlay.targets.rules.hexagon.tensors import MOST_AXES
-from inlay.targets.rules.rule import Rule
+from inlay.targets.rules.rule import rules_in
 
 __all__ = ["GATES", "MOST_AXES", "RULES", "SUPPORTED"]
 
 _MODULES = (algebra, windows, resize, movement, tensors)
-RULES = [*BY_PRECISION, *(each for module in _MODULES for each in vars(module).values() if isinstance(each, Rule))]
+RULES = [*BY_PRECISION, *rules_in(*_MODULES)]

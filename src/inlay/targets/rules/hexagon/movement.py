@@ -18,20 +18,16 @@ from inlay.graph.values import (
 )
 from inlay.results import Precision
 from inlay.targets.rules.rule import rule
-from inlay.targets.spec import Target
+from inlay.targets.rules.seen import pad_numbers
+from inlay.targets.spec import Hexagon
 
 _BY_CONCAT = "use Concat"
 
 
-def _pads(node: ir.Node) -> str:
-    amounts = ", ".join(f"{before}+{after}" for before, after in pad_amounts(node) or [])
-    return f"{spelled(dims(operand(node)))} gets {attribute(node, 'mode', 'constant')} padding of [{amounts}]"
-
-
 @rule("Pad", 'There is no "wrap" mode, and with 5 axes only "constant".', _BY_CONCAT, repair="pad")
-def pad_mode(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def pad_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     mode = attribute(node, "mode", "constant")
-    return _pads(node) if mode == "wrap" or (mode != "constant" and rank(operand(node)) == 5) else None
+    return pad_numbers(node) if mode == "wrap" or (mode != "constant" and rank(operand(node)) == 5) else None
 
 
 @rule(
@@ -41,20 +37,22 @@ def pad_mode(node: ir.Node, target: Target, precision: Precision) -> str | None:
     effect="wrong",
     repair="pad",
 )
-def pad_at_the_ends(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def pad_at_the_ends(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     amounts = pad_amounts(node) or []
     if precision == "fp16" or attribute(node, "mode", "constant") != "constant" or len(amounts) < 3:
         return None
     # Next to a convolution the provider moves the channels last, so either axis can be the innermost.
     innermost = [amounts[-1], *amounts[1:2] * (len(amounts) == 4)]
     ends = sum(after > 0 for _, after in amounts)
-    return _pads(node) if ends > 1 and any(before <= 0 < after for before, after in innermost) else None
+    return pad_numbers(node) if ends > 1 and any(before <= 0 < after for before, after in innermost) else None
 
 
 @rule("Pad", 'In fp16, "edge" padding is wrong.', _BY_CONCAT, effect="wrong", repair="pad")
-def edge_in_half(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def edge_in_half(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return (
-        _pads(node) if precision == "fp16" and attribute(node, "mode") == "edge" and is_float(operand(node)) else None
+        pad_numbers(node)
+        if precision == "fp16" and attribute(node, "mode") == "edge" and is_float(operand(node))
+        else None
     )
 
 
@@ -63,7 +61,7 @@ def edge_in_half(node: ir.Node, target: Target, precision: Precision) -> str | N
     "Scattered values can replace, and in most cases add or multiply.",
     "use Max or Min afterwards",
 )
-def scatter_reduction(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def scatter_reduction(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     reduction = attribute(node, "reduction", "none")
     is_taken = reduction in ("none", "add", "mul") or (reduction, node.op_type) == ("max", "ScatterElements")
     is_taken &= reduction == "none" or (node.op_type, precision) != ("ScatterElements", "fp16")
@@ -71,11 +69,11 @@ def scatter_reduction(node: ir.Node, target: Target, precision: Precision) -> st
 
 
 @rule("ScatterElements", "Quantized, the result can be wrong.", "use ScatterND", effect="wrong")
-def scatter_elements(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def scatter_elements(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     is_quantized = precision != "fp16" and is_float(operand(node))
     return f"it scatters along axis {axis_of(node, 0)} of {spelled(dims(operand(node)))}" if is_quantized else None
 
 
 @rule("TopK", "A negative axis must be -1.", "count the axis from the front", repair="rank")
-def top_k_axis(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def top_k_axis(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return f"the axis is {attribute(node, 'axis')}" if attribute(node, "axis", -1) < -1 else None

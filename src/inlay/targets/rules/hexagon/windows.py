@@ -19,27 +19,11 @@ from inlay.graph.values import (
 )
 from inlay.results import Precision
 from inlay.targets.rules.rule import rule
-from inlay.targets.spec import Target
+from inlay.targets.rules.seen import is_dilated, window_numbers
+from inlay.targets.spec import Hexagon
 
 _POOLS = "AveragePool LpPool"
 _AS_CONV = "use a depthwise Conv"
-
-
-def _numbers(node: ir.Node) -> str:
-    axes = windows(node)
-    parts = {
-        "input": [axis.size for axis in axes],
-        "kernel": [axis.kernel for axis in axes],
-        "strides": [axis.stride for axis in axes],
-        "dilations": [axis.dilation for axis in axes] if _is_dilated(node) else [],
-        "pads": [*(axis.before for axis in axes), *(axis.after for axis in axes)],
-    }
-    listed = ", ".join(f"{name} {spelled(numbers)}" for name, numbers in parts.items() if numbers)
-    return f"it has {listed}" + (", and ceil_mode" if attribute(node, "ceil_mode", 0) else "")
-
-
-def _is_dilated(node: ir.Node) -> bool:
-    return any(dilation > 1 for dilation in attribute(node, "dilations", ()))
 
 
 def _drops_a_window(node: ir.Node) -> bool:
@@ -61,18 +45,18 @@ def _skips_the_end(node: ir.Node) -> bool:
     effect="fails",
     repair="dilation",
 )
-def dilated_stride(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def dilated_stride(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     axes, (outputs, inputs, *_) = windows(node), dims(operand(node, 1))
     is_depthwise = inputs == 1 and outputs == attribute(node, "group", 1)
     is_exception = precision != "fp16" and len(axes) == 2 and all(axis.stride == axis.dilation == 2 for axis in axes)
     is_strided = any(axis.stride > 1 for axis in axes[-2:]) and not is_exception
-    return _numbers(node) if _is_dilated(node) and is_strided and (is_depthwise or len(axes) == 3) else None
+    return window_numbers(node) if is_dilated(node) and is_strided and (is_depthwise or len(axes) == 3) else None
 
 
 @rule("Conv", "In fp16, one channel with a stride of 3 comes out wrong.", "quantize it", effect="wrong")
-def single_channel_stride(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def single_channel_stride(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     is_single = precision == "fp16" and dims(operand(node, 1))[:2] == (1, 1)
-    return _numbers(node) if is_single and 3 in attribute(node, "strides", ()) else None
+    return window_numbers(node) if is_single and 3 in attribute(node, "strides", ()) else None
 
 
 @rule(
@@ -82,8 +66,8 @@ def single_channel_stride(node: ir.Node, target: Target, precision: Precision) -
     effect="fails",
     repair="explicit_pads",
 )
-def unread_end(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _skips_the_end(node) else None
+def unread_end(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if _skips_the_end(node) else None
 
 
 @rule(
@@ -93,7 +77,7 @@ def unread_end(node: ir.Node, target: Target, precision: Precision) -> str | Non
     effect="slow",
     repair="fold_rows",
 )
-def one_long_row(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def one_long_row(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     largest = max(dims(operand(node)), dims(node.outputs[0]), key=math.prod)
     tiled_bytes = math.prod(largest[1:]) * 8 * (1 if precision == "w8a8" else 2)
     is_long = len(largest) == 3 and dims(node.outputs[0])[2] >= 256 and tiled_bytes >= target.vtcm_mb * 10**6 / 2
@@ -101,8 +85,8 @@ def one_long_row(node: ir.Node, target: Target, precision: Precision) -> str | N
 
 
 @rule("ConvTranspose", "Dilations must be 1.", "fill the kernel's gaps with zeros", repair="dilation")
-def dilated_transpose(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _is_dilated(node) else None
+def dilated_transpose(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if is_dilated(node) else None
 
 
 @rule(
@@ -112,8 +96,8 @@ def dilated_transpose(node: ir.Node, target: Target, precision: Precision) -> st
     effect="wrong",
     repair="conv_transpose",
 )
-def transpose_in_3d(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if len(windows(node)) == 3 else None
+def transpose_in_3d(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if len(windows(node)) == 3 else None
 
 
 @rule(
@@ -123,23 +107,23 @@ def transpose_in_3d(node: ir.Node, target: Target, precision: Precision) -> str 
     effect="wrong",
     repair="conv_transpose",
 )
-def output_padding(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def output_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     pairs = zip(windows(node), attribute(node, "output_padding", ()), strict=False)
-    return _numbers(node) if any(axis.stride > 2 and extra for axis, extra in pairs) else None
+    return window_numbers(node) if any(axis.stride > 2 and extra for axis, extra in pairs) else None
 
 
 @rule("Conv ConvTranspose", "There may be 3 spatial axes at most.", "merge some of them")
-def spatial_axes(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if len(windows(node)) > 3 else None
+def spatial_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if len(windows(node)) > 3 else None
 
 
 @rule("MaxPool", "It must be 1-D or 2-D, with dilations of 1.", "pool each axis in turn", repair="max_pool")
-def plain_max_pool(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _is_dilated(node) or len(windows(node)) > 2 else None
+def plain_max_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if is_dilated(node) or len(windows(node)) > 2 else None
 
 
 @rule("MaxPool", "The places of the maxima cannot be an output.", "use ArgMax, or do without them")
-def max_pool_indices(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def max_pool_indices(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return next((f'"{value.name}" is used' for value in node.outputs[1:] if is_used(value)), None)
 
 
@@ -150,24 +134,24 @@ def max_pool_indices(node: ir.Node, target: Target, precision: Precision) -> str
     effect="fails",
     repair="max_pool",
 )
-def max_pool_windows(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _drops_a_window(node) else None
+def max_pool_windows(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if _drops_a_window(node) else None
 
 
 @rule(_POOLS, max_pool_windows.sentence, _AS_CONV, effect="fails", repair="average_pool")
-def pool_windows(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _drops_a_window(node) else None
+def pool_windows(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if _drops_a_window(node) else None
 
 
 @rule(_POOLS, "Dilations must be 1.", _AS_CONV, repair="average_pool")
-def dilated_pool(node: ir.Node, target: Target, precision: Precision) -> str | None:
-    return _numbers(node) if _is_dilated(node) else None
+def dilated_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return window_numbers(node) if is_dilated(node) else None
 
 
 @rule("LpPool", "It must be 1-D or 2-D, with p of 2 and no ceil_mode.", _AS_CONV, repair="average_pool")
-def plain_lp_pool(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def plain_lp_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     is_odd = len(windows(node)) > 2 or attribute(node, "ceil_mode", 0) or attribute(node, "p", 2) != 2
-    return _numbers(node) if is_odd else None
+    return window_numbers(node) if is_odd else None
 
 
 @rule(
@@ -177,9 +161,9 @@ def plain_lp_pool(node: ir.Node, target: Target, precision: Precision) -> str | 
     effect="wrong",
     repair="average_pool",
 )
-def overhanging_window(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def overhanging_window(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     overhangs = any(axis.needed_after > axis.after for axis in windows(node))
-    return _numbers(node) if overhangs or _skips_the_end(node) else None
+    return window_numbers(node) if overhangs or _skips_the_end(node) else None
 
 
 @rule(
@@ -189,7 +173,7 @@ def overhanging_window(node: ir.Node, target: Target, precision: Precision) -> s
     effect="wrong",
     repair="average_pool",
 )
-def uneven_padding(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def uneven_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     axes, counts_padding = windows(node), attribute(node, "count_include_pad", 0)
     is_centred = all(2 * axis.before + 1 == 2 * axis.after + 1 == axis.kernel for axis in axes)
     if node.op_type == "LpPool" or len(axes) == 3 or (precision == "fp16" and not is_centred):
@@ -198,20 +182,20 @@ def uneven_padding(node: ir.Node, target: Target, precision: Precision) -> str |
         is_exposed = any(axis.before and axis.kernel <= axis.stride for axis in axes)
     else:
         is_exposed = len(axes) == 2 and not is_centred and any(axis.before for axis in axes)
-    return _numbers(node) if is_exposed else None
+    return window_numbers(node) if is_exposed else None
 
 
 @rule("GridSample", "It must be 2-D, and linear or nearest.", "use linear sampling")
-def grid_mode(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def grid_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     mode, count = attribute(node, "mode", "linear"), rank(operand(node)) - 2
     return f"it is {count}-D and {mode}" if mode == "cubic" or count != 2 else None
 
 
 @rule("RoiAlign", "Only averaging is taken.", 'use mode "avg"')
-def roi_mode(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def roi_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return 'the mode is "max"' if attribute(node, "mode") == "max" else None
 
 
 @rule("RoiAlign", "With no fixed sampling ratio, the result can be wrong.", "set sampling_ratio", effect="wrong")
-def roi_sampling(node: ir.Node, target: Target, precision: Precision) -> str | None:
+def roi_sampling(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return "sampling_ratio is 0" if not attribute(node, "sampling_ratio", 0) and precision != "fp16" else None

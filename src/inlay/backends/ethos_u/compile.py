@@ -1,0 +1,79 @@
+"""Compile an int8 TFLite file with Vela, and read its estimate and its reasons."""
+
+from __future__ import annotations
+
+import configparser
+import csv
+import importlib.metadata
+import importlib.util
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from inlay.backends.tool import run_module
+from inlay.errors import InputError, needs_micro_extra
+from inlay.results import GraphEstimate
+from inlay.targets import EthosU
+
+PACKAGE = "ethos-u-vela"
+_REASON = re.compile(r"Warning \(supported operators\)[^\n]*? ofm: '([^\n]*)'\s*\n\s*Reason: ([^\n]*(?:\n +[^\n]+)*)")
+
+
+def version() -> str | None:
+    try:
+        return importlib.metadata.version(PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def require(target: EthosU) -> None:
+    spec = importlib.util.find_spec("ethosu") if version() else None
+    if spec is None:
+        raise needs_micro_extra("compiling for an Ethos-U needs Vela")
+    systems = configparser.ConfigParser()
+    systems.read(Path(each, "config_files", "Arm", "vela.ini") for each in spec.submodule_search_locations or ())
+    for field, prefix in (("system_config", "System_Config."), ("memory_mode", "Memory_Mode.")):
+        known = [name.removeprefix(prefix) for name in systems.sections() if name.startswith(prefix)]
+        if getattr(target, field) not in known:
+            raise InputError(
+                f'"{field}" of {target.name} is "{getattr(target, field)}", which Vela does not have.',
+                f"use one of {', '.join(known)}",
+            )
+
+
+def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[GraphEstimate, dict[str, str]]:
+    """The estimate, and why each operator that stays on the CPU does, by the name of its output."""
+    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
+        folder = Path(scratch)
+        shutil.copyfile(source, folder / "model.tflite")
+        options = {
+            "accelerator-config": f"ethos-{target.core}-{target.num_macs}",
+            "config": Path("Arm", "vela.ini"),
+            "system-config": target.system_config,
+            "memory-mode": target.memory_mode,
+            "arena-cache-size": target.sram_kb * 1024,
+            "output-dir": ".",
+        }
+        arguments = ["model.tflite", *(f"--{name}={value}" for name, value in options.items())]
+        printed = run_module("Vela", "ethosu.vela", arguments, folder)
+        shutil.copyfile(folder / "model_vela.tflite", destination)
+        with (folder / f"model_summary_{target.system_config}.csv").open(encoding="utf-8", newline="") as file:
+            summary = next(csv.DictReader(file))
+
+    def used(*memories: str) -> int:
+        return round(1024 * sum(float(summary[f"{memory}_memory_used"]) for memory in memories))
+
+    cycles = round(float(summary["cycles_total"]))
+    estimate = GraphEstimate(
+        stand_in=None,
+        cycles=cycles,
+        ms=round(1000 * cycles / float(summary["core_clock"]), 4),
+        bytes_read=sum(
+            round(float(n)) for key, n in summary.items() if key.endswith("_read_bytes") and "sram" not in key
+        ),
+        sram_bytes=used("sram"),
+        flash_bytes=used("on_chip_flash", "off_chip_flash"),
+        dram_bytes=used("dram"),
+    )
+    return estimate, {name: " ".join(words.split()) for name, words in _REASON.findall(printed.replace("\r", ""))}

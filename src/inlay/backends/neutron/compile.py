@@ -1,0 +1,59 @@
+"""NXP's converter, where it is installed: a chip's spec, and a compiled file."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import pkgutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from inlay.backends.tool import run_module
+from inlay.errors import InputError, VendorError
+from inlay.targets import Neutron
+
+PACKAGE = "eiq_neutron_sdk"
+INSTALL = f"install {PACKAGE} from NXP's own package index"
+_EARLIER = "neutron_converter_"  # and then its version, such as SDK_25_09
+_TOOL = "NXP's converter"
+
+
+def _package() -> str | None:
+    names = {module.name for module in pkgutil.iter_modules()}
+    return PACKAGE if PACKAGE in names else max((name for name in names if name.startswith(_EARLIER)), default=None)
+
+
+def version() -> str | None:
+    package = _package()
+    if package != PACKAGE:
+        return package and package.removeprefix(_EARLIER)
+    try:
+        return importlib.metadata.version(PACKAGE)
+    except importlib.metadata.PackageNotFoundError:
+        raise VendorError(f"{PACKAGE} is there, and does not say its version.", INSTALL) from None
+
+
+def _run(action: str, *arguments: object) -> bytes:
+    if (package := _package()) is None:
+        raise VendorError(f"{_TOOL} is not installed.", INSTALL)
+    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
+        output = Path(scratch, "output")
+        run_module(_TOOL, "inlay.backends.neutron.worker", [package, action, output, *arguments], output.parent)
+        if not output.is_file():
+            raise VendorError(f"{_TOOL} stopped with no result.", "see its output in the log")
+        return output.read_bytes()
+
+
+def read_spec(names: Sequence[str]) -> dict[str, Any] | None:
+    """The fields that the converter has for the first of these names that it knows."""
+    spec: dict[str, Any] | None = json.loads(_run("spec", *names))
+    return spec and spec | {"converter_version": version()}
+
+
+def compile_file(source: Path, destination: Path, target: Neutron, *, fetches_weights: bool) -> None:
+    """`fetches_weights` is for a model whose weights do not fit in SRAM."""
+    if (spec := read_spec([target.name, *target.aliases])) is None:
+        raise InputError(f'{_TOOL} has no chip "{target.name}".', 'add its name there to "aliases" in the target file')
+    destination.write_bytes(_run("fetch" if fetches_weights else "compile", spec["name"], source.absolute()))

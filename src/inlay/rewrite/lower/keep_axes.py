@@ -1,0 +1,20 @@
+"""A reduction keeps its axes, and a reshape then drops them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.graph.values import (
+    attribute,
+    attributes,
+    dims,
+)
+from inlay.rewrite.editor import Editor, Replacement
+
+
+def lower(node: ir.Node, edit: Editor) -> Replacement:
+    if attribute(node, "keepdims", 1):
+        return None
+    return edit.reshape(
+        edit.op(node.op_type, *node.inputs, **attributes(node) | {"keepdims": 1}), dims(node.outputs[0])
+    )

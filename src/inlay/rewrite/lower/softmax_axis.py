@@ -1,0 +1,16 @@
+"""A Softmax works on the last axis, between two transposes."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.graph.values import (
+    axis_of,
+    operand,
+)
+from inlay.rewrite.editor import Editor, Replacement
+
+
+def lower(node: ir.Node, edit: Editor) -> Replacement:
+    axis = axis_of(node, -1)
+    return edit.move_axis(edit.op("Softmax", edit.move_axis(operand(node), axis, -1), axis=-1), -1, axis)

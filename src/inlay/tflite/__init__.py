@@ -1,0 +1,1 @@
+"""TFLite files to graphs and back, without TensorFlow."""

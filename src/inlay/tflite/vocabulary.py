@@ -1,0 +1,32 @@
+"""What TFLite calls ONNX's operators, and the numbers that its options hold."""
+
+import math
+
+SAME, VALID = 0, 1
+UNARY = {
+    "Abs": "ABS",
+    "Elu": "ELU",
+    "Exp": "EXP",
+    "HardSwish": "HARD_SWISH",
+    "Log": "LOG",
+    "Sigmoid": "LOGISTIC",
+    "Sqrt": "SQRT",
+    "Tanh": "TANH",
+}
+BINARY = {"Add": "ADD", "Div": "DIV", "Max": "MAXIMUM", "Min": "MINIMUM", "Mul": "MUL", "PRelu": "PRELU", "Sub": "SUB"}
+REDUCTIONS = {"ReduceMax": "REDUCE_MAX", "ReduceMean": "MEAN", "ReduceMin": "REDUCE_MIN", "ReduceSum": "SUM"}
+CLAMPS: dict[tuple[float, float], str] = {
+    (0, math.inf): "RELU",
+    (-1, 1): "RELU_N1_TO_1",
+    (0, 6): "RELU6",
+    (0, 1): "RELU_0_TO_1",
+}
+FUSED_CLAMPS: dict[tuple[float, float], int] = {(0, math.inf): 1, (-1, 1): 2, (0, 6): 3}
+# The first version of each operator that takes int8, where that is not 2.
+INT8_VERSIONS = {
+    **dict.fromkeys(("DEPTH_TO_SPACE", "ELU", "HARD_SWISH", "LEAKY_RELU", "PRELU", "QUANTIZE", "RELU_0_TO_1"), 1),
+    **dict.fromkeys(("RELU_N1_TO_1", "RESHAPE"), 1),
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "MUL", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TILE"), 3),
+    "FULLY_CONNECTED": 5,
+    "TRANSPOSE_CONV": 3,
+}
