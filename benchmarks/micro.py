@@ -81,8 +81,9 @@ def resnet(folder: Path, scratch: Path) -> bool:
     (score,) = inlay.verify(bundle, input=model.with_suffix(".test.npz")).outputs
     transposes = [each.code for each in load(bundle / "portable/resnet18.tflite").operators].count("TRANSPOSE")
     print(
-        f"ResNet-18 from ONNX, imx93: {built.placement.cpu_nodes} on the CPU, {transposes} transposes, {score.sqnr_db:.1f} "
-        f"dB, cosine {score.cosine:.4f}, {built.estimate.cycles:,} cycles, built in {built.seconds['total']:.0f} s"
+        f"ResNet-18 from ONNX, imx93: {built.placement.cpu_nodes} on the CPU, {transposes} transposes, "
+        f"{score.sqnr_db:.1f} dB, cosine {score.cosine:.4f}, {built.estimate.cycles:,} cycles, "
+        f"built in {built.seconds['total']:.0f} s"
     )
     return not built.placement.cpu_nodes
 

@@ -108,6 +108,32 @@ def classifier(name: str):
     return write
 
 
+def resnet18(path: Path) -> None:
+    """timm's weights, in the same network as `transformers` builds it."""
+    import safetensors.torch
+    import transformers
+
+    sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic", "num_labels": 1000}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    renames = {
+        r"^(conv|bn)1": r"resnet.embedder.embedder.\1",
+        r"^layer(\d)": lambda match: f"resnet.encoder.stages.{int(match[1]) - 1}.layers",
+        r"(conv|bn)(\d)": lambda match: f"layer.{int(match[2]) - 1}.{match[1]}",
+        r"downsample.0": "shortcut.conv",
+        r"downsample.1": "shortcut.bn",
+        r"\bconv\b": "convolution",
+        r"\bbn\b": "normalization",
+        r"^fc": "classifier.1",
+    }
+    weights = safetensors.torch.load_file(huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+    for old, new in renames.items():
+        weights = {re.sub(old, new, name): tensor for name, tensor in weights.items()}
+    model.load_state_dict(weights)
+    processor = transformers.AutoImageProcessor.from_pretrained("microsoft/resnet-50", backend="pil")
+    samples = {split: dict(processor(images, return_tensors="np")) for split, images in crops().items()}
+    export(model, path, samples, "logits", "dynamo")
+
+
 def whisper(path: Path, exporter: str) -> None:
     import transformers
 

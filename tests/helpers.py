@@ -13,11 +13,13 @@ from inlay.backends.qnn import provider
 from inlay.bundle.folder import Bundle
 from inlay.llm.sequence import TokenSequence
 from inlay.runtime.loading import load_model
+from inlay.tflite.flatbuffer import has_litert
 
 CONTEXT, PREFILL = 64, 8
 INLAY = (sys.executable, "-m", "inlay")
 
 needs_emulator = pytest.mark.skipif(not provider.has_emulator(), reason="the HTP emulator runs only on x86-64 Linux")
+needs_micro = pytest.mark.skipif(not has_litert(), reason='needs the "micro" extra')
 
 
 def build(model, output, **options):

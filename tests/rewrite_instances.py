@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from instances import makes
-from operator_instances import axis, broadcast, convolution, dims
+from operator_instances import axis, broadcast, convolution, dims, pool
 
 MS = "com.microsoft"
 
@@ -237,3 +237,67 @@ def no_op(s, _kind):
         lambda: s.op("Transpose", s.op("Transpose", x, perm=order), perm=s.pick(order, np.argsort(order).tolist())),
     )()
     return s.pick([y], [y, x], [s.op("Neg", y)])
+
+
+@makes("window_1d")
+def window_1d(s, _kind):
+    kind = s.pick("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+    return (convolution if "Conv" in kind else pool)(s, kind, s.image(3))
+
+
+@makes("broadcast_constant quotient")
+def broadcast_constant(s, kind):
+    x = s.input(s.shape(2, 3, 4, least=2))
+    return s.op("Div" if kind == "quotient" else s.pick("Add", "Mul", "Sub"), x, s.weight(dims(x)[-1], mean=2))
+
+
+@makes("dropped_axes")
+def dropped_axes(s, _kind):
+    return s.op("ReduceMean", s.image(4), s.pick([2, 3], [1]), keepdims=0)
+
+
+@makes("grouped_conv wide_conv")
+def grouped_conv(s, kind):
+    groups = s.pick(2, 3, 12) if kind == "grouped_conv" else s.pick(1, 1, 5)
+    inputs, outputs = (1, 1) if groups == 5 else (s.pick(2, 3, 4), s.pick(1, 2))
+    weights = s.weight(groups * outputs, inputs, 3, 2), s.pick(None, s.weight(groups * outputs))
+    return s.op("Conv", s.input([1, groups * inputs, 6, 7]), *weights, group=groups, pads=[1, 0, 0, 1])
+
+
+@makes("batched_product")
+def batched_product(s, _kind):
+    batch = s.pick([], [2, 3], [1, 4])
+    return s.op("MatMul", s.input([*batch, 3, 5]), s.input([*batch, 5, 4]))
+
+
+@makes("odd_channels")
+def odd_channels(s, _kind):
+    """Between two layers with weights."""
+    x, count = s.input([1, 3, 8, 8]), s.pick(3, 5, 10)
+
+    def layer():
+        return s.op(s.pick("Relu", "Sigmoid"), s.op("Conv", x, s.weight(count, 3, 3, 3), s.weight(count), pads=[1] * 4))
+
+    y = s.pick(
+        layer,
+        lambda: s.op("Add", layer(), layer()),
+        lambda: s.op("Conv", layer(), s.weight(count, 1, 3, 3), s.weight(count), group=count),
+        lambda: s.op("Concat", layer(), s.op("Conv", x, s.weight(2, 3, 1, 1)), axis=1),
+    )()
+    y = s.pick(
+        lambda: s.op("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2]),
+        lambda: s.op("GlobalAveragePool", y),
+        lambda: s.op("PRelu", y, s.weight(dims(y)[1], 1, 1)),
+        lambda: s.op("Resize", y, None, [1.0, 1.0, 2.0, 2.0]),
+    )()
+    if s.pick(0, 1):
+        return s.op("Conv", y, s.weight(8, dims(y)[1], 1, 1))
+    return s.op("Gemm", s.op("Flatten", y), s.weight(math.prod(dims(y)), 7))
+
+
+@makes("late_clamp")
+def late_clamp(s, _kind):
+    x = s.input([1, 3, 5, 5])
+    y = s.op("Concat", *(s.op("Conv", x, s.weight(2, 3, 2, 2)) for _ in range(s.number(1, 3))), axis=s.pick(1, 2))
+    y = s.op("Reshape", y, [2, -1]) if s.pick(0, 1) else y
+    return s.op("Relu", y) if s.pick(0, 1) else s.op("Clip", y, s.pick(None, -1.0), 0.5)

@@ -5,18 +5,23 @@ import pkgutil
 import numpy as np
 import pytest
 
+import inlay
 import rewrite_instances  # noqa: F401
 from differential import describe, sqnr
 from inlay.graph.values import name_of
 from inlay.rewrite import fuse, lower
-from inlay.rewrite.driver import FUSIONS, fusion, repair
+from inlay.rewrite.channels import CHANNEL_MULTIPLE, PLACES
+from inlay.rewrite.driver import FUSIONS, History, fusion, repair, rewrite_for
 from inlay.rewrite.editor import apply
-from inlay.targets.rules import hexagon
-from instances import instance, run
+from inlay.rewrite.normalize import normalize
+from inlay.targets.rules import RULE_SETS
+from instances import Sketch, instance, run
 
 DRAWS = 12
 REPAIRS = {
-    "activations": "rare_activation Elu Erf HardSigmoid HardSwish LeakyRelu PRelu Reciprocal Selu Softplus Tan Clip",
+    "activations": "rare_activation Elu Erf HardSigmoid HardSwish LeakyRelu PRelu Reciprocal Selu Softplus Tan Clip "
+    "quotient",
+    "as_2d": "window_1d",
     "attention": "Attention cached_attention packed_attention MultiHeadAttention",
     "average_pool": "AveragePool LpPool",
     "batch_norm": "BatchNormalization",
@@ -25,23 +30,32 @@ REPAIRS = {
     "definition": "composite",
     "dilation": "Conv ConvTranspose",
     "einsum": "Einsum any_einsum",
-    "explicit_pads": "Conv",
+    "expand_constant": "broadcast_constant",
+    "explicit_pads": "Conv MaxPool",
     "fold_rows": "conv_1d",
     "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
     "gemm": "Gemm",
+    "keep_axes": "dropped_axes",
     "max_pool": "MaxPool",
     "norm_axes": "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization",
     "pad": "Pad",
+    "pad_channels": "odd_channels",
     "rank": "many_axes",
     "recurrence": "RNN GRU LSTM",
     "reductions": "composite_reduction LogSoftmax LpNormalization ReduceProd GlobalMaxPool",
     "resize": "Resize",
+    "softmax_axis": "Softmax",
+    "spelled_norm": "LayerNormalization RMSNormalization",
+    "split_groups": "grouped_conv",
+    "split_inputs": "wide_conv",
     "stft": "STFT",
+    "three_axes": "batched_product",
     "trilu": "Trilu",
     "variadic": "Sum Mean",
 }
 FUSED = {
     "affine": "scaled_layer",
+    "clamp_upstream": "late_clamp",
     "equalize": "outlier_channel",
     "gelu": "spelled_gelu",
     "no_ops": "no_op",
@@ -54,6 +68,7 @@ FUSED = {
 def rewritten(model, rewrite):
     """None if the rewrite applies nowhere."""
     copy = model.clone()
+    copy.graph.meta[CHANNEL_MULTIPLE] = 4
     changes = [apply(rewrite, node) for node in list(copy.graph) if node.graph is not None]
     return copy if any(changes) else None
 
@@ -105,7 +120,24 @@ def test_equalizing_narrows_the_tensor_between_the_layers():
     assert peaks[1] < peaks[0] / 5
 
 
+def test_padded_channels_are_dropped_exactly_further_down():
+    for seed in range(4 * DRAWS):
+        model, samples = instance("odd_channels", seed)
+        copy = normalize(model, {})
+        old_flow = inlay.Target.load("imxrt700").model_copy(update={"converter_version": "3.0.0"})
+        rewrite_for(copy.graph, old_flow, lambda _: ["w8a8"], History())
+        assert sqnr(run(copy, samples), run(model, samples)) > 75, describe(model)
+        assert not any(PLACES in node.meta for node in copy.graph), describe(model)
+
+
+def test_mostly_dead_channels_do_not_set_the_level_for_equalizing():
+    s, gains = Sketch(0), np.where(np.arange(8) < 3, np.float32(1), np.float32(1e-30))[:, None, None, None]
+    y = s.op("Relu", s.op("Conv", s.input([1, 4, 6, 6]), s.weight(8, 4, 1, 1) * gains))
+    assert rewritten(s.model(s.op("Conv", y, s.weight(8, 1, 3, 3), group=8)), fusion("equalize")) is None
+
+
 def test_every_rewrite_has_a_test_and_a_use():
     files = {package: {module.name for module in pkgutil.iter_modules(package.__path__)} for package in (fuse, lower)}
-    assert files[fuse] == set(FUSED) == set(FUSIONS)
-    assert files[lower] == set(REPAIRS) == {rule.repair for rule in (*hexagon.GATES, *hexagon.RULES)} - {None}
+    assert files[fuse] == {*FUSED, "narrowing"} == set(FUSIONS)
+    used = {rule.repair for gates, rules in RULE_SETS.values() for rule in (*gates, *rules)}
+    assert files[lower] == set(REPAIRS) == used - {None}

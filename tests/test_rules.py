@@ -95,4 +95,5 @@ def test_every_supported_operator_is_drawn():
 
 def test_the_operators_page_is_up_to_date():
     script = runpy.run_path(str(Path(__file__).parents[1] / "scripts/operators.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run scripts/operators.py"
+    for path, text in script["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run scripts/operators.py"

@@ -12,8 +12,13 @@ import numpy as np
 
 from inlay.errors import VendorError, needs_micro_extra
 from inlay.graph.arrays import Array
+from inlay.graph.tensors import TensorSpec
 
 _Details = Mapping[str, Any]
+
+
+class RunError(VendorError):
+    """A kernel refused its values, as a division does a zero."""
 
 
 class LiteRtSession:
@@ -24,7 +29,7 @@ class LiteRtSession:
         name: str,
         content: bytes,
         channels_last: Collection[str] = (),
-        output_types: Mapping[str, str] | None = None,
+        outputs: Collection[TensorSpec] = (),
         *,
         probed: bool = False,
     ) -> None:
@@ -33,7 +38,7 @@ class LiteRtSession:
         except ImportError:
             raise needs_micro_extra("running a TFLite file needs LiteRT") from None
         self._name, self._channels_last, self._lock = name, frozenset(channels_last), threading.Lock()
-        self._output_types = output_types or {}
+        self._specs = {spec.name: spec for spec in outputs}
         try:
             with warnings.catch_warnings(action="ignore"):
                 self._interpreter: Any = litert.Interpreter(
@@ -74,11 +79,13 @@ class LiteRtSession:
         elif scale and array.dtype == np.uint8 != details["dtype"]:
             array = array.astype(np.int16) - 128
         array = np.moveaxis(array, 1, -1) if details["name"] in self._channels_last else array
-        return np.array(array, details["dtype"], order="C")
+        return np.array(array, details["dtype"], order="C").reshape(details["shape"])
 
     def _real(self, array: Array, details: _Details) -> Array:
         scale, zero_point = details["quantization"]
-        dtype = self._output_types.get(details["name"], "float32" if scale else array.dtype)
+        spec = self._specs.get(details["name"])
+        dtype = spec.dtype if spec else "float32" if scale else array.dtype
+        array = array.reshape(()) if spec and spec.shape == () else array
         if scale and dtype == "float32":
             array = (array.astype(np.float32) - zero_point) * np.float32(scale)
         elif scale and dtype == "uint8" != array.dtype:
@@ -88,7 +95,7 @@ class LiteRtSession:
         )
 
     def _failure(self, action: str, error: Exception) -> VendorError:
-        return VendorError(
+        return (RunError if action == "run" else VendorError)(
             f"LiteRT could not {action} {self._name}: {' '.join(str(error).split())[:400]}",
             "check the inputs' values; if they are sound, please report it",
         )

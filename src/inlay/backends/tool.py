@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,9 @@ def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path
     if done.returncode < 0:
         raise VendorError(f"{tool} {crash(done.returncode)}.", next_step)
     if done.returncode:
-        last = "".join(printed.strip().splitlines()[-1:])[:400] or f"exit status {done.returncode}"
+        lines = printed.strip().splitlines() or [f"exit status {done.returncode}"]
+        start = max((index for index, line in enumerate(lines) if re.match(r"[\w.]*Error\b", line)), default=-1)
+        last = " ".join(" ".join(lines[start:]).split())[:400]
         raise VendorError(f"{tool} failed: {last}", next_step)
     return printed
 

@@ -5,20 +5,17 @@ from __future__ import annotations
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from inlay import progress
 from inlay.cli.common import warn, warn_if_slow
 from inlay.cli.process import Terminated
 from inlay.errors import InputError
-from inlay.llm.generation import Generation
-from inlay.llm.sampling import Sampling
 from inlay.report.documents import to_json
 from inlay.results import RunResult
 from inlay.runtime.loading import On
 from inlay.runtime.options import GenerationOptions
 from inlay.runtime.prompts import PromptTooLongError, preview
-from inlay.runtime.session import Session
+from inlay.runtime.session import Generation, Session, check_options
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -28,8 +25,7 @@ def talk(
 ) -> None:
     if prompt is None and as_json:
         raise InputError("a chat is not one JSON document.", "add --prompt TEXT, or --input PATH --output FILE.npz")
-    settings: dict[str, Any] = dict(options)
-    Sampling(**settings)  # A bad option is refused now, not after the graphs have loaded.
+    check_options(options)  # A bad option is refused now, not after the graphs have loaded.
     ran = preview(bundle, prompt, on)
     warn_if_slow(on)
     with Session(bundle, on=on, power=power) as session:

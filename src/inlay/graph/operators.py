@@ -132,7 +132,10 @@ def slice_spans(node: ir.Node) -> dict[int, range] | None:
         return None
     shape, (starts, ends, axes, steps) = dims(operand(node)), (integers(optional(node, i)) or [] for i in range(1, 5))
     spans = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
-    return {axis % len(shape): range(shape[axis])[start:end:step] for start, end, axis, step in spans}
+    # Going backwards from before the first element, ONNX takes that element, and Python nothing.
+    return {
+        axis % len(shape): range(shape[axis])[max(start, -shape[axis]) : end : step] for start, end, axis, step in spans
+    }
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,11 @@ def share(fraction: float) -> str:
     return "100%" if fraction == 1 else f"{min(fraction, 0.999):.1%}"
 
 
+def _short(name: str, length: int = 80) -> str:
+    """TensorFlow names a fused operator after all its parts. `--json` has the whole name."""
+    return name if len(name) <= length else f"{name[: length - 3]}..."
+
+
 def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common()) or "none"
 
@@ -51,7 +56,7 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
     paragraphs = []
     for (rule, is_repaired), members in sorted(groups.items(), key=lambda item: (item[0][1], -len(item[1]))):
         lines = [f"{_tally(Counter(each.op for each in members))}  [{rule}]"]
-        lines += [f"  {each.name}: {each.reason}" for each in members[:_EXAMPLES]]
+        lines += [f"  {_short(each.name)}: {each.reason}" for each in members[:_EXAMPLES]]
         lines += [f"  and {len(members) - _EXAMPLES:,} more"] * (len(members) > _EXAMPLES)
         repair = statistics.mode(each.repair for each in members)
         lines.append(
@@ -106,7 +111,7 @@ def comparison_summary(result: Comparison) -> str:
     for name, op in {node.name: node.op for nodes in on_cpu.values() for node in nodes.values()}.items():
         alike.setdefault((op, *(place(each, name) for each in checks)), []).append(name)
     for (op, *places), names in alike.items():
-        rows.append((f"{op} {names[0][:40]}" + f" and {len(names) - 1:,} more" * (len(names) > 1), *places))
+        rows.append((f"{op} {_short(names[0], 40)}" + f" and {len(names) - 1:,} more" * (len(names) > 1), *places))
     verdict = [] if result.passed is None else [f"--require-npu is {'met' if result.passed else 'MISSED'}"]
     note = f"{printable(result.model)}; nothing was run. One --target alone gives each node's reason."
     return "\n\n".join([table([("", *(each.target for each in checks)), *rows]), note, *verdict])
@@ -195,7 +200,7 @@ def verify_summary(result: NetworkVerifyResult) -> str:
     parts = [table(rows), _outputs(result.outputs)]
     if result.layers:
         worst = [
-            (each.name, each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
+            (_short(each.name), each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
             for each in result.layers[:_WORST_LAYERS]
         ]
         parts.append(table([(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", *LAYER_COLUMNS), *worst]))

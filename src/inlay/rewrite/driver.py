@@ -17,7 +17,17 @@ from inlay.rewrite.editor import Change, Rewrite, apply, work_added
 from inlay.targets import Chip, Neutron
 from inlay.targets.rules import objections
 
-FUSIONS = ("narrowing", "no_ops", "norms", "gelu", "pad_into_conv", "affine", "scale_upstream", "equalize")
+FUSIONS = (
+    "narrowing",
+    "no_ops",
+    "norms",
+    "gelu",
+    "pad_into_conv",
+    "affine",
+    "scale_upstream",
+    "clamp_upstream",
+    "equalize",
+)
 # A repair's own nodes may need repairs. None needs this many in a row, so the limit only guards against a circle.
 _MOST_IN_A_ROW = 8
 _PART_OF = {"narrowing": "pad_channels"}
@@ -85,6 +95,7 @@ def rewrite_for(
                     break
 
     loaded: dict[str, Rewrite] = {}
+    sweep(lambda node: repairs(node) if node.op_type == "BatchNormalization" else (), repair)  # for a fusion to fold
     for _ in range(rounds):
         sweep(fusions, fusion)
         sweep(repairs, repair)

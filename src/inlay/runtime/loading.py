@@ -121,8 +121,8 @@ def load_network(bundle: Bundle, place: Place, rpc_latency: int | None = None) -
 
 def open_int8_file(folder: Path, graph: NetworkGraph, *, probed: bool = False) -> LiteRtSession:
     """If it is `probed`, a run gives every tensor."""
-    file, types = graph.npu_stages[0].portable, {spec.name: spec.dtype for spec in graph.outputs}
-    return LiteRtSession(file, (folder / file).read_bytes(), graph.int8.channels_last, types, probed=probed)
+    file = graph.npu_stages[0].portable
+    return LiteRtSession(file, (folder / file).read_bytes(), graph.int8.channels_last, graph.outputs, probed=probed)
 
 
 def load_model(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[StaticModel]:

@@ -30,6 +30,8 @@ from inlay.runtime.options import GenerationOptions
 from inlay.runtime.power import Governor, PowerState, Setting, checked_latency, checked_mode
 from inlay.runtime.prompts import PlainText, Prompt, encode_prompt
 
+__all__ = ["Generation", "Session", "check_options", "governor_of"]
+
 
 class Session:
     """An open bundle, for any number of threads. It owns its power configuration; a run only states a wish.
@@ -156,6 +158,10 @@ class Session:
 
     async def __aexit__(self, *_exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    Sampling(**options)
 
 
 def governor_of(sessions: Sequence[GraphSession], default: Setting, idle: str) -> Governor:

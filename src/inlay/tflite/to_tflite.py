@@ -228,13 +228,19 @@ def _reduction(node: ir.Node, w: Writer) -> None:
         code, axes = "MEAN" if node.op_type == "GlobalAveragePool" else "REDUCE_MAX", list(range(2, len(order)))
     kept = [axis for axis in order if axis not in axes]
     lying = order if keeps else tuple(map(sorted(kept).index, kept))
+    keeps = keeps and code != "ARG_MAX"
+    if code == "ARG_MAX" and len(order) == 4 and axes[0] == order[-1]:  # Vela fails on a batch.
+        x = w.reshaped(x, [1, x.shape[0] * x.shape[1], *x.shape[2:]])
+    if not kept and not keeps:  # The result would have no axes.
+        x, order, kept, axes = w.reshaped(x, [1, math.prod(x.shape)]), (0, 1), [0], [1]
+    shape = [size if axis in kept else 1 for axis, size in zip(order, x.shape, strict=False) if axis in kept or keeps]
     if code == "ARG_MAX":
-        made = w.tensor([dims(operand(node))[axis] for axis in kept], None)
-        x = w.op(code, [x, w.integers(order.index(axes[0]))], made, "ArgMax", outputType=_INT32)
+        x = w.op(code, [x, w.integers(order.index(axes[0]))], w.tensor(shape, None), "ArgMax", outputType=_INT32)
     elif axes:
         encoding = w.encoding(result) if code in ("MEAN", "SUM") else parameters_of(x)
-        inputs = x, w.integers(sorted(map(order.index, axes)))
-        x = w.op(code, inputs, w.tensor(held_shape(result, lying), encoding), "Reducer", keepDims=keeps)
+        x = w.op(
+            code, (x, w.integers(sorted(map(order.index, axes)))), w.tensor(shape, encoding), "Reducer", keepDims=keeps
+        )
     w.define(result, x, lying)
 
 
@@ -315,9 +321,12 @@ def _tile(node: ir.Node, w: Writer) -> None:
 def _gather(node: ir.Node, w: Writer) -> None:
     (table, picks), axis = operands(node), axis_of(node, 0)
     fixed = constant(picks)
-    indices = w.read(picks, plain(rank(picks))) if fixed is None else w.integers(fixed % dims(table)[axis])
-    inputs = w.read(table, plain(rank(table))), indices
-    _move(node, w, plain(rank(node.outputs[0])), "GATHER", inputs, "Gather", axis=axis)
+    indices = (
+        w.read(picks, plain(rank(picks))) if fixed is None else w.integers(np.atleast_1d(fixed % dims(table)[axis]))
+    )
+    x = w.read(table, plain(rank(table)))
+    made = w.like(x, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+    w.define(node.outputs[0], w.op("GATHER", [x, indices], made, "Gather", axis=axis), plain(rank(node.outputs[0])))
 
 
 @_translates("DepthToSpace", "SpaceToDepth")

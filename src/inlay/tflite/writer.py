@@ -38,6 +38,8 @@ class Writer:
         return self.quantization.encodings[name_of(value)] if is_float(value) else None
 
     def tensor(self, shape: Sequence[int], encoding: Parameters | None, label: str = "out") -> Tensor:
+        """A scalar gets one axis, as Vela leaves a tensor with none to the CPU."""
+        shape = shape or (1,)
         name = wanted = f"{self.node.name}/{label}"
         while name in self._taken:
             self._taken[wanted] += 1
@@ -49,12 +51,14 @@ class Writer:
 
     def integers(self, numbers: Any) -> Tensor:
         tensor = self.tensor(np.shape(numbers), None, "setting")
-        tensor.data = np.array(numbers, np.int32)
+        tensor.data, tensor.shape = np.array(numbers, np.int32), np.shape(numbers)
         return tensor
 
     def rounded(self, array: Floats, encoding: Parameters) -> Tensor:
         tensor = self.tensor(array.shape, encoding, "constant")
-        tensor.data = np.asarray(np.clip(np.rint(array / encoding[0]) + int(encoding[1]), -128, 127), np.int8)
+        tensor.data = np.asarray(np.clip(np.rint(array / encoding[0]) + int(encoding[1]), -128, 127), np.int8).reshape(
+            tensor.shape
+        )
         return tensor
 
     def weight(self, weight: QuantizedWeight, label: str) -> Tensor:
@@ -69,7 +73,9 @@ class Writer:
     def multi_op(
         self, code: str, inputs: Sequence[Tensor | None], results: list[Tensor], kind: str = "", **options: Any
     ) -> None:
-        operator = Operator(code, list(inputs), results, f"{kind}Options" if kind else None, options, INT8_VERSIONS.get(code, 2))
+        operator = Operator(
+            code, list(inputs), results, f"{kind}Options" if kind else None, options, INT8_VERSIONS.get(code, 2)
+        )
         self.operators[operator] = self.node
 
     def like(self, source: Tensor, shape: Sequence[int]) -> Tensor:
@@ -92,7 +98,7 @@ class Writer:
 
     def reshaped(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         """A reshape of a reshape goes back to the first's input."""
-        shape = tuple(shape)
+        shape = tuple(shape) or (1,)
         assert math.prod(shape) == math.prod(tensor.shape)
         tensor = self._derived.get((tensor, "source"), tensor)
         if tensor.shape == shape:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from inlay import progress
+from inlay.backends.litert_session import RunError
+from inlay.backends.litert_trial import require_runnable
 from inlay.bundle import layout
 from inlay.bundle.manifest import Manifest, NetworkGraph
 from inlay.graph.closeness import EXACT_DB
@@ -48,13 +50,18 @@ def build_micro(files: Sequence[NetworkFile], recipe: Recipe, target: Micro, fol
         graphs.append(describe_graph(plan, [stage]).model_copy(update={"tflite": record}))
         warnings += int8_file.requantized(plan)
         with progress.step("run the reference"):
-            scores += _run_samples(plan, graphs[-1], data[plan.variant.name], folder, warnings)
+            try:
+                scores += _run_samples(plan, graphs[-1], data[plan.variant.name], folder, warnings)
+            except RunError as error:
+                if samples:
+                    raise
+                warnings.append(f"Nothing was proved, as a made-up sample does not suit the model. {error.cause}")
     operators = {"w8a8": sum(len(graph.int8.origins) for graph in graphs)}
     network = describe(plans, graphs, None).model_copy(update={"operators": operators})
     manifest = started.manifest.model_copy(update={"held_network": network, "precision": "w8a8"})
     manifest = compile_files(folder, manifest, target)
     sources = ", ".join(dict.fromkeys(each.name for each in data.values()))
-    sample = SampleRun("cpu", sources, tuple(scores), tuple(scores), agrees=None)
+    sample = SampleRun("cpu", sources, tuple(scores), tuple(scores), agrees=None) if scores else None
     return Built(
         manifest, list(dict.fromkeys((*warnings, *placement_warnings(manifest)))), sample, recipe=started.recipe
     )
@@ -78,6 +85,8 @@ def _run_samples(
 ) -> list[OutputScore]:
     variant, tensors = plan.variant, closing_samples(plan, data)
     original = list(map(variant.open_reference(), tensors))
+    if variant.given:
+        require_runnable(variant.file.path.name, (folder / graph.npu_stages[0].portable).read_bytes())
     loaded = LoadedGraph(graph, [open_int8_file(folder, graph)])
     ours = [loaded.run(dict(sample)) for sample in tensors]
     warnings += changed_by_rewriting(variant, tensors, original)

@@ -111,8 +111,8 @@ def too_large(estimate: GraphEstimate, target: Micro) -> Iterator[str]:
         + (estimate.dram_bytes or 0),
     }
     for (memory, field), size in needs.items():
-        if size > getattr(target, field) * 1024:
-            yield f'needs {size / 1024:,.0f} KiB of {memory}, and "{field}" of {target.name} is {getattr(target, field):,}'
+        if size > (limit := getattr(target, field)) * 1024:
+            yield f'needs {size / 1024:,.0f} KiB of {memory}, and "{field}" of {target.name} is {limit:,}'
 
 
 def cpu_warnings(fallbacks: int, estimate: GraphEstimate | None) -> list[str]:

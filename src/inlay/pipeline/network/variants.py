@@ -9,6 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from inlay.backends.litert_session import LiteRtSession
+from inlay.backends.litert_trial import require_runnable
 from inlay.bundle.layout import graph_name
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
@@ -58,10 +59,13 @@ class Variant:
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         """A whole TFLite file runs on LiteRT, so that the reference owes nothing to how Inlay reads it."""
         if self.file.is_tflite and not self.is_cut:
-            return LiteRtSession(self.file.path.name, to_bytes(as_reference(load(self.file.path)))).run
+            name, content = self.file.path.name, to_bytes(as_reference(load(self.file.path)))
+            if self.given:
+                require_runnable(name, content)
+            return LiteRtSession(name, content).run
         return CpuModel(self.reference.clone()).run
 
-    def rewrite(self, target: Chip, wishes: Wishes) -> None:
+    def rewrite(self, target: Chip, wishes: Wishes, *, sparingly: bool = False) -> None:
         graph = self.model.graph
         flatten_edges(graph, most_axes(target))
         for node in graph:  # No fusion may join nodes that the recipe tells apart.
@@ -69,7 +73,7 @@ class Variant:
                 if (maker := value.producer()) and wishes(maker) != wishes(node):
                     value.meta[KEPT] = True
         # Any change to an int8 model that stays int8 could change its bits.
-        sparingly = bool(self.given) and not isinstance(target, Hexagon)
+        sparingly |= bool(self.given) and not isinstance(target, Hexagon)
         rewrite_for(graph, target, wishes, self.history, sparingly=sparingly)
         self.masks = tame_masks(graph)
         if self.masks:

@@ -24,6 +24,7 @@ _LAYERS = ("Conv", "Gemm", "MatMul")
 # These commute with a positive factor on a channel.
 _PASS_FACTORS = ("Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool")
 _TOLERATED_RATIO = 8
+_DEAD = 1e-5  # of the largest weight. Training can leave most channels far below it, and they say nothing of the rest.
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
@@ -45,7 +46,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
     ):
         return None
     made, read = np.abs(writer).max(axis=(2, 3)).ravel(), np.abs(reader).max(axis=(1, 3)).ravel()
-    alive = (made > 0) & (read > 0)
+    made = made if bias is None or bias.size != made.size else np.maximum(made, np.abs(bias).ravel())
+    alive = (made > _DEAD * made.max()) & (read > _DEAD * read.max())
     if not alive.any():
         return None
     # A channel is out of line only if it is made too large and read too small, or the other way round.

@@ -59,25 +59,16 @@ def long_stride(node: ir.Node, target: EthosU, precision: Precision) -> str | No
     )
 
 
-@rule("Conv", "Groups must have one input channel each.", "split it", repair="split_groups")
-def groups(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    count = attribute(node, "group", 1)
-    return (
-        None
-        if count == 1 or dims(operand(node, 1))[1] == 1
-        else f"{dims(operand(node))[1]} channels are in {count} groups"
-    )
-
-
 @rule(
     "ConvTranspose",
-    "On U55 and U65, strides must be both 1 or both 2, but for a single row or column.",
+    "On U55 and U65, strides must be both 1 or both 2, but for a single row or column, and within the kernel.",
     "insert zeros, and use a Conv",
     repair="conv_transpose",
 )
 def transposed_stride(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
     strides = {axis.stride for axis in windows(node) if (axis.size, axis.kernel, axis.stride) != (1, 1, 1)}
-    return window_numbers(node) if _is_older(target) and strides not in (set(), {1}, {2}) else None
+    is_taken = strides in (set(), {1}, {2}) and all(axis.stride <= axis.kernel for axis in windows(node))
+    return window_numbers(node) if _is_older(target) and not is_taken else None
 
 
 @rule(
@@ -136,7 +127,9 @@ def softmax_rows(node: ir.Node, target: EthosU, precision: Precision) -> str | N
 def slice_steps(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
     spatial, spans = order_of(node.outputs[0])[-3:-1], slice_spans(node) or {}
     odd = [
-        (axis, span.step) for axis, span in spans.items() if span.step < 0 or (span.step > 1 and axis not in spatial)
+        (axis, span.step)
+        for axis, span in spans.items()
+        if len(span) > 1 and (span.step < 0 or (span.step > 1 and axis not in spatial))
     ]
     return "axis {} has a step of {}".format(*odd[0]) if odd else None
 
@@ -158,3 +151,11 @@ def resize_factors(node: ir.Node, target: EthosU, precision: Precision) -> str |
     else:
         is_taken = not is_linear or all(factor >= 1 and math.log2(factor).is_integer() for factor in factors)
     return None if is_taken else resize_numbers(node)
+
+
+@rule(
+    "Resize", "On U55 and U65, a bilinear one needs a batch of 1.", "use a batch of 1", effect="fails", repair="resize"
+)
+def resize_batch(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    is_limited = _is_older(target) and resize_modes(node)[0] == "linear"
+    return resize_numbers(node) if is_limited and dims(operand(node))[0] > 1 else None

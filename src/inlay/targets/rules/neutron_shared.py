@@ -29,12 +29,12 @@ from inlay.targets.rules.rule import Rule, rule
 from inlay.targets.rules.seen import shapes, window_numbers
 from inlay.targets.spec import Neutron
 
-_IN_BOTH = RESHAPES | {
+IN_BOTH = RESHAPES | {
     *("Abs", "Add", "AveragePool", "Cast", "Clip", "Concat", "Conv", "ConvTranspose", "DequantizeLinear", "Gemm"),
     *("GlobalAveragePool", "LeakyRelu", "MatMul", "MaxPool", "Mul", "Neg", "PRelu", "Pad", "QuantizeLinear"),
     *("ReduceMean", "Relu", "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Sub", "Tanh", "Transpose"),
 }
-_ONLY_IN_THE_NEW = {
+ONLY_IN_THE_NEW = {
     "Exp",
     "GlobalMaxPool",
     "HardSwish",
@@ -59,7 +59,7 @@ def scales(node: ir.Node) -> list[float]:
 
 @rule((), "Neutron has no such operator in this flow of the converter.", IN_OTHERS)
 def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    is_there = node.op_type in _IN_BOTH or (target.has_new_flow and node.op_type in _ONLY_IN_THE_NEW)
+    is_there = node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW)
     return None if is_there else f"it is {node.op_type}, and the converter is {target.converter_version}"
 
 

@@ -62,11 +62,13 @@ def quantized_tensors(node: ir.Node, target: Micro, precision: Precision) -> str
         is_edge = operand(node).is_graph_input() or node.outputs[0].is_graph_output()
         is_written = is_edge and (parameters := tensor_parameters(node)) and parameters[1].itemsize == 1
         return None if is_written else "its integers are inside the model, or have several scales or 16 bits"
-    if node.op_type == "Cast":
+    if node.op_type == "Cast" or (node.op_type in RESHAPES and not is_float(operand(node))):
         kinds = {value.dtype for value in data_tensors(node)}
         is_index = kinds <= {ir.DataType.INT32, ir.DataType.INT64} and operand(node).const_value is None
         return (
-            None if is_index else f"it casts {str(operand(node).dtype).lower()} to {str(node.outputs[0].dtype).lower()}"
+            None
+            if is_index
+            else f"it makes {str(node.outputs[0].dtype).lower()} from {str(operand(node).dtype).lower()}"
         )
     checked = [operand(node)] if node.op_type in ("ArgMax", "Gather") else data_tensors(node)
     if all(value.const_value is not None for _, value in data_inputs(node)):

@@ -1,0 +1,55 @@
+"""Hold the Ethos-U rules to Vela on drawn operators, and list where they differ.
+
+python benchmarks/vela_rules.py [--first SEED] [--count N]
+"""
+
+import argparse
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+import inlay
+from differential import describe
+from instances import instance
+from micro_differential import both_verdicts, written
+from operator_instances import draws
+
+TARGETS = ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
+
+
+def compare(target: inlay.Target, kind: str, seed: int) -> str | None:
+    """Empty if they agree, and None if int8 TFLite cannot hold it."""
+    model, samples = instance(kind, seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        if (file := written(model, samples, target, Path(scratch), repaired=False)) is None:
+            return None
+        try:
+            rules, vela = both_verdicts(file, target)
+        except inlay.VendorError as error:
+            return f"{describe(model)}\n  {error.cause}"
+    return (
+        ""
+        if set(rules) == set(vela)
+        else f"{describe(model)}\n  rules: {[*rules.values()]}\n  Vela: {[*vela.values()]}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--first", type=int, default=100)
+    parser.add_argument("--count", type=int, default=4)
+    arguments = parser.parse_args()
+    for index, target in enumerate(map(inlay.Target.load, TARGETS)):
+        drawn = draws(arguments.first + index * arguments.count, arguments.count)
+        with ThreadPoolExecutor(2) as pool:
+            found = [
+                each for each in pool.map(compare, [target] * len(drawn), *zip(*drawn, strict=True)) if each is not None
+            ]
+        print(*filter(None, found), f"{target.name}: {found.count('')} of {len(found)} agree", sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""LiteRT aborts on scales that make no sense together. A file that came quantized is first tried in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from inlay.backends.litert_session import LiteRtSession, RunError
+from inlay.backends.tool import run_module
+from inlay.errors import InputError, VendorError
+
+
+def require_runnable(name: str, content: bytes) -> None:
+    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
+        Path(scratch, "trial.tflite").write_bytes(content)
+        try:
+            run_module("LiteRT", "inlay.backends.litert_trial", ["trial.tflite"], Path(scratch))
+        except VendorError as error:
+            raise InputError(
+                f"{name} is damaged, or its scales do not fit together: {error.cause}", "quantize the float model again"
+            ) from None
+
+
+if __name__ == "__main__":
+    try:
+        session = LiteRtSession("it", Path(sys.argv[1]).read_bytes())
+    except VendorError as failure:
+        sys.exit(failure.cause)
+    with contextlib.suppress(RunError):
+        session.run({name: np.zeros(shape, np.float32) for name, shape in session.input_shapes.items()})
