@@ -9,8 +9,17 @@ from helpers import build
 
 
 @pytest.fixture(scope="session", autouse=True)
-def logs_in_a_scratch_folder(tmp_path_factory):
+def logs_and_cache_in_scratch_folders(tmp_path_factory):
     os.environ["INLAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
+    os.environ["INLAY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path_factory, monkeypatch):
+    """For a test that needs a build to do its work, and not to find it done."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("INLAY_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -57,13 +57,13 @@ def random_tokens(count, seed=1):
 def mixed_logits(model, tokens):
     """Every position's logits: a prompt that ends inside a window, decoding, then prefill from an odd start."""
     sequence = TokenSequence(model)
-    first = list(sequence.prefill(tokens[:19]))
+    first = list(sequence.prefill(tokens[:19], every_position=True))
     decoded = [sequence.decode(token) for token in tokens[19:24]]
-    return np.concatenate([*first, *decoded, *sequence.prefill(tokens[24:])]).astype(np.float32)
+    return np.concatenate([*first, *decoded, *sequence.prefill(tokens[24:], every_position=True)]).astype(np.float32)
 
 
 def bundle_logits(folder, tokens, on="cpu"):
-    return mixed_logits(load_model(Bundle.open(folder), on).model, tokens)
+    return mixed_logits(load_model(Bundle.open(folder), on, for_scoring=True).model, tokens)
 
 
 def transformers_logits(folder, tokens):

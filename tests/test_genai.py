@@ -1,5 +1,6 @@
 """Stock onnxruntime-genai drives the exported pipelines, and gives Inlay's tokens."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import tiny
 from helpers import PREFILL, build, cli, cli_json, edit_json, needs_emulator, random_tokens, snapshot
 from inlay.bundle.folder import Bundle
 from inlay.llm.generation import Generation
+from inlay.llm.sampling import Sampling
+from inlay.llm.sequence import TokenSequence
 from inlay.llm.tokenizer import Tokenizer
 from inlay.pipeline.export import export
 from inlay.pipeline.llm import plan
@@ -57,7 +60,8 @@ def inlay_answers(folder, on):
     for turns in CONVERSATIONS:
         history = []
         for turn in turns:
-            generation = Generation(model, Tokenizer(folder), history + turn, {tiny.EOS}, ANSWER)
+            lease = contextlib.nullcontext(TokenSequence(model))
+            generation = Generation(lease, Tokenizer(folder), history + turn, {tiny.EOS}, Sampling(max_tokens=ANSWER))
             list(generation)
             answers.append(generation.tokens)
             history += turn + generation.tokens

@@ -220,7 +220,7 @@ def test_graphs_with_the_same_inputs_are_chosen_by_name(tmp_path):
     assert list(session.run(first_sample(models[0]), graph="model-2")) == ["Abs0_0"]
     with pytest.raises(ValueError, match="int64, and the model takes float32"):
         session.run({"x0": np.zeros((4, 64), np.int64)}, graph="model")
-    with pytest.raises(ValueError, match="ONNX model"):
+    with pytest.raises(ValueError, match="takes arrays"):
         session.generate("hello")
 
 

@@ -58,6 +58,18 @@ class BuildResult:
     seconds: dict[str, float]
     log: str
     warnings: tuple[str, ...]
+    context_lengths: tuple[int, ...]  # from the shortest to `context_length`
+    bits_per_weight: float | None  # where a budget was spent
+    reused_steps: int  # that the build cache already held
+
+
+@dataclass(frozen=True)
+class CacheResult:
+    folder: str
+    entries: int
+    bytes: int
+    limit_bytes: int
+    freed_bytes: int
 
 
 @dataclass(frozen=True)
@@ -130,6 +142,7 @@ class BenchResult:
     files: tuple[str, ...]
     estimate: Estimate
     note: str
+    shorter_contexts: dict[int, Estimate]
 
 
 @dataclass(frozen=True)

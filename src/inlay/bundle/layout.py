@@ -18,11 +18,15 @@ PREPARE_DATA = "prepare.data"
 WRITE = "write.onnx"
 _PORTABLE = "portable/"
 PORTABLE_DATA = f"{_PORTABLE}weights.data"
+WINDOW_HEAD = f"{_PORTABLE}window_head.onnx"
 
 
-def part_files(index: int, *, single_graph: bool) -> Part:
+def part_files(index: int, context: int | None, *, single_graph: bool) -> Part:
+    """`context` is None for the longest."""
+
     def graph(kind: str) -> Graph:
-        return Graph(portable=f"{_PORTABLE}part{index}_{kind}.onnx", compiled=f"part{index}_{kind}.onnx")
+        name = f"part{index}_{kind}{f'_{context}' if context else ''}.onnx"
+        return Graph(portable=_PORTABLE + name, compiled=name)
 
     return Part(
         binary=f"part{index}_qnn.bin", prefill=graph("decode" if single_graph else "prefill"), decode=graph("decode")

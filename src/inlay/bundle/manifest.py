@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
@@ -76,13 +77,32 @@ class Llm(_Record):
     end_tokens: tuple[int, ...]
     prepare: FileName
     write: FileName
-    parts: tuple[Part, ...] = Field(min_length=1)
+    parts: tuple[Part, ...] = Field(min_length=1)  # of the longest context
+    shorter_contexts: dict[PositiveInt, tuple[Part, ...]] = {}
+    window_head: FileName | None = None  # the head for every position of a window, which only `verify` needs
+    keys_are_columns: bool = False
+    bits_per_weight: float | None = None
+
+    @model_validator(mode="after")
+    def _contexts_match(self) -> Self:
+        for length, parts in self.shorter_contexts.items():
+            if length >= self.context_length or [p.binary for p in parts] != [p.binary for p in self.parts]:
+                raise ValueError(f"the context of {length} does not match the longest")
+        return self
+
+    @property
+    def contexts(self) -> dict[int, tuple[Part, ...]]:
+        return dict(sorted(self.shorter_contexts.items())) | {self.context_length: self.parts}
 
     @property
     def graphs(self) -> list[Graph]:
-        """Every prefill graph in order, then every decode graph. At a prefill length of 1 they are the same graphs."""
-        graphs = [part.prefill for part in self.parts] + [part.decode for part in self.parts]
-        return list({graph.portable: graph for graph in graphs}.values())
+        return [graph for parts in reversed(self.contexts.values()) for graph in graphs_of(parts)]
+
+
+def graphs_of(parts: Sequence[Part]) -> list[Graph]:
+    """Every prefill graph in order, then every decode graph. At a prefill length of 1 they are the same graphs."""
+    graphs = [part.prefill for part in parts] + [part.decode for part in parts]
+    return list({graph.portable: graph for graph in graphs}.values())
 
 
 class Int8File(_Record):
@@ -221,7 +241,8 @@ class Manifest(_Record):
     def binaries(self) -> dict[str, list[Graph]]:
         """The graphs that go into each."""
         if self.held_llm:
-            return {part.binary: [part.prefill, part.decode] for part in self.llm.parts}
+            alike = zip(*reversed(self.llm.contexts.values()), strict=True)
+            return {parts[0].binary: graphs_of(parts) for parts in alike}
         if self.network.binary is None:
             return {stage.compiled: [stage] for stage in self.network.npu_stages}
         return {self.network.binary: self.network.npu_stages} if self.network.npu_stages else {}
@@ -241,9 +262,13 @@ class Manifest(_Record):
         """Those that the manifest names for the role, whether or not `files` has them."""
         graphs = [graph for listed in self.binaries.values() for graph in listed]
         stages = [stage for graph in self.network.graphs for stage in graph.stages] if self.held_network else []
+        heads = [self.llm.window_head] if self.held_llm and self.llm.window_head else []
         named = {
             "host": [self.llm.prepare, self.llm.write] if self.held_llm else [s for s in stages if isinstance(s, str)],
-            "portable": [graph.portable for graph in graphs],
+            "portable": [
+                *(graph.portable for graph in graphs),
+                *heads,
+            ],
             "compiled": [*(graph.compiled for graph in graphs), *self.binaries],
         }
         return named.get(role, [])

@@ -89,7 +89,7 @@ def build(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="For an ONNX model w8a8, w8a16 or fp16. For a language model w8a16, or on the GPU fp16 or w4a16."
+            help="For an ONNX model w8a8, w8a16 or fp16. For a language model w4a16, or w8a16 (fp16 on the GPU)."
             "  [default: auto]",
         ),
     ] = None,
@@ -105,8 +105,15 @@ def build(
         float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
     ] = None,
     recipe: RecipeFile = None,
+    bits_per_weight: Annotated[
+        float | None, typer.Option(metavar="X", help="What w4a16 may spend on the NPU, from 4 to 8.  [default: 4.6]")
+    ] = None,
     context_length: Annotated[
-        int | None, typer.Option(metavar="N", help="Tokens of prompt and answer together.  [default: 1024]")
+        list[int] | None,
+        typer.Option(
+            metavar="N",
+            help="Tokens of prompt and answer together. Repeat it for shorter, faster ones.  [default: 1024]",
+        ),
     ] = None,
     prefill_length: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64]")
@@ -127,6 +134,7 @@ def build(
             shape=shape,
             min_sqnr=min_sqnr,
             recipe=recipe,
+            bits_per_weight=bits_per_weight,
             context_length=context_length,
             prefill_length=prefill_length,
         )
@@ -144,6 +152,17 @@ def compile_(
 
         result = compile_bundle(bundle, target)
         show(result, as_json)
+
+
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running build is using.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the cache of finished build steps."""
+    with working(as_json=as_json, uses_vendor=False):
+        from inlay.pipeline.cache import describe
+
+        show(describe(clear=clear), as_json)
 
 
 def export(

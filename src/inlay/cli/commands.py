@@ -37,6 +37,7 @@ for command in (
     running.bench,
     building.export,
     running.serve,
+    building.cache,
     running.doctor,
 ):
     app.command(command.__name__.rstrip("_"))(command)

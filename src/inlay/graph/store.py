@@ -24,16 +24,18 @@ class WeightStore:
         path.write_bytes(b"")
 
     def add(self, name: str, array: npt.NDArray[Any]) -> None:
+        dtype, content = ir.DataType.from_numpy(array.dtype), np.ascontiguousarray(array)
+        packed = np.frombuffer(ir.tensor(content).tobytes(), np.uint8) if dtype.bitwidth < 8 else content
         with self._path.open("ab") as file:
             # Tensors of some size start on a page, so that a runtime can map them.
-            file.write(bytes(-file.tell() % (_PAGE if array.nbytes >= 16 * _PAGE else 64)))
+            file.write(bytes(-file.tell() % (_PAGE if packed.nbytes >= 16 * _PAGE else 64)))
             offset = file.tell()
-            file.write(np.ascontiguousarray(array).data)
+            file.write(packed.data)
         self._tensors[name] = ir.ExternalTensor(
             self._path.name,
             offset,
-            array.nbytes,
-            ir.DataType.from_numpy(array.dtype),
+            packed.nbytes,
+            dtype,
             shape=ir.Shape(array.shape),
             name=name,
             base_dir=self._path.parent,

@@ -18,7 +18,7 @@ from inlay.llm.tokenizer import Tokenizer
 Sample = str | Messages
 
 MIN_CALIBRATION_TOKENS = 64
-MAX_CALIBRATION_TOKENS = 8192
+MAX_CALIBRATION_TOKENS = 12288
 _LONGEST_CALIBRATION_SEQUENCE = 512
 # Some templates print today's date, and the same inputs must give the same bundle tomorrow.
 _CALIBRATION_DATE = datetime(2025, 1, 1)
@@ -37,10 +37,12 @@ def first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
     return tokenizer.encode(text[: (count + 8) * _MOST_CHARACTERS_A_TOKEN])[:count]
 
 
-def calibration_sequences(path: Path | None, tokenizer: Tokenizer, context_length: int) -> list[list[int]]:
+def calibration_sequences(
+    path: Path | None, tokenizer: Tokenizer, context_length: int, *, for_rounding: bool = False
+) -> list[list[int]]:
     """The first `MAX_CALIBRATION_TOKENS` tokens of the samples, as sequences that each start an empty context."""
     longest = min(context_length, _LONGEST_CALIBRATION_SEQUENCE)
-    samples = _read_samples(path) if path else _built_in_samples()
+    samples = _read_samples(path) if path else _built_in_samples(for_rounding)
     sequences, room = [], MAX_CALIBRATION_TOKENS
     for sequence in itertools.chain.from_iterable(_sequences(sample, tokenizer, longest) for sample in samples):
         sequences.append(sequence[:room])
@@ -75,8 +77,9 @@ def _packaged(name: str) -> str:
     return resources.files(__package__).joinpath("texts", name).read_text(encoding="utf-8")
 
 
-def _built_in_samples() -> list[Sample]:
-    return [_sample(record, "the built-in text") for record in tomllib.loads(_packaged("calibration.toml"))["sample"]]
+def _built_in_samples(for_rounding: bool) -> list[Sample]:
+    names = ["calibration.toml", *(["rounding.toml"] if for_rounding else [])]
+    return [_sample(record, name) for name in names for record in tomllib.loads(_packaged(name))["sample"]]
 
 
 def _read_samples(path: Path) -> list[Sample]:

@@ -41,6 +41,9 @@ def build_prepare(config: DecoderConfig, context_length: int, mask_value: float,
     real_count = graph.op("ReduceSum", "real_count", is_real, keepdims=0)
     graph.output(graph.op("Add", interface.NEXT_START, start, real_count), [1], _INT64)
 
+    before_end = graph.op("Sub", "before_end", graph.op("Max", "some", real_count, one), graph.ints(1))
+    graph.output(graph.op("Cast", interface.LAST, before_end, to=ir.DataType.INT32), [1], ir.DataType.INT32)
+
     graph.output(_embed(graph, config, ids, store), [1, _TOKENS, config.hidden_size])
 
     offsets = graph.op("Range", "offsets", zero, graph.op("Size", "count", ids), one)
@@ -106,13 +109,26 @@ def _cache_rows(graph: GraphBuilder, config: DecoderConfig, slot_grid: ir.Value)
     return graph.op("Add", interface.ROWS, graph.constant("head_indices", heads), positions)
 
 
-def build_write(config: DecoderConfig, context_length: int, dtype: ir.DataType) -> ir.Model:
+def _key_cells(graph: GraphBuilder, config: DecoderConfig, context_length: int, rows: ir.Value) -> ir.Value:
+    """ScatterND's indices for each value of each new key, where a head's keys lie as columns."""
+    size = graph.ints(config.head_size)
+    each_row = graph.op("Unsqueeze", "each_row", rows, graph.ints(3))
+    head, position = graph.multi_op("Split", ["head", "position"], each_row, graph.ints(2, 1), axis=4)
+    channels = graph.constant("channel_starts", np.arange(config.head_size, dtype=np.int64)[:, None] * context_length)
+    flat = graph.op("Add", "flat", position, channels)
+    heads = graph.op("Tile", "heads", head, graph.ints(1, 1, 1, config.head_size, 1))
+    cell = graph.op("Div", "cell_row", flat, size), graph.op("Mod", "cell_column", flat, size)
+    return graph.op("Concat", "key_cells", heads, *cell, axis=4)
+
+
+def build_write(config: DecoderConfig, context_length: int, dtype: ir.DataType, *, keys_are_columns: bool) -> ir.Model:
     """Where past and present share a buffer, as in onnxruntime-genai, this writes in place."""
     graph = GraphBuilder("write")
     rows = graph.input(interface.ROWS, [1, config.kv_heads, _TOKENS, 3], _INT64)
     whole = [1, config.kv_heads, context_length, config.head_size]
+    indices = {"k": _key_cells(graph, config, context_length, rows) if keys_are_columns else rows, "v": rows}
     for cache in interface.cache_tensors(range(config.layers)):
         past = graph.input(cache.past, whole, dtype)
         new = graph.input(cache.new, [1, config.kv_heads, _TOKENS, config.head_size], dtype)
-        graph.output(graph.op("ScatterND", cache.present, past, rows, new), whole, dtype)
+        graph.output(graph.op("ScatterND", cache.present, past, indices[cache.kind], new), whole, dtype)
     return graph.model()

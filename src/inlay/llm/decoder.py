@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +27,7 @@ class DecoderForm:
 
     config: DecoderConfig
     norms_have_scales: bool  # False once they are folded into the matrices that follow
+    head_cuts: tuple[int, ...] = ()  # the token ids at which the head is cut into matrices of their own
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,26 @@ def graph_weights(layer: Layer, index: int) -> dict[str, Floats]:
     }
 
 
+def layer_of(weights: Mapping[str, Floats], index: int) -> Layer:
+    """The reverse of `graph_weights`."""
+    layer = Layer({}, {}, {})
+    for key, weight in weights.items():
+        name, kind = key.removeprefix(f"layer{index}.").split(".")
+        {"weight": layer.matrices, "bias": layer.biases, "norm": layer.norms}[kind][name] = weight.T
+    return layer
+
+
+def head_piece(index: int) -> str:
+    return f"{HEAD_WEIGHT}#{index}"
+
+
 def shared_weights(form: DecoderForm) -> dict[str, Floats]:
     return {} if form.norms_have_scales else {UNIT_SCALE: np.ones(form.config.hidden_size, np.float32)}
+
+
+def stream_tensors(layer: int) -> tuple[str, str]:
+    """The residual stream after the layer's attention, and after its MLP."""
+    return f"layer{layer}.attended", interface.stream(layer + 1)
 
 
 def score_tensors(layer: int) -> tuple[str, str]:
@@ -67,12 +88,9 @@ def score_tensors(layer: int) -> tuple[str, str]:
     return f"layer{layer}.scores", f"layer{layer}.masked"
 
 
-def build_decoder(form: DecoderForm, part: Part, tokens: int | None, context_length: int, name: str) -> ir.Model:
+class Decoder:
     """A graph that takes `tokens` tokens (any number, for None) and a whole cache, and gives the cache's new rows."""
-    return _Decoder(form, tokens, context_length, name).build(part)
 
-
-class _Decoder:
     def __init__(self, form: DecoderForm, tokens: int | None, context_length: int, name: str) -> None:
         self.form = form
         self.config = config = form.config
@@ -84,7 +102,8 @@ class _Decoder:
         if tokens:
             self.mask_shape = [1, 1, group * tokens, context_length + tokens]
 
-    def build(self, part: Part) -> ir.Model:
+    def build(self, part: Part, *, last_only: bool = False) -> ir.Model:
+        """With `last_only` the head reads one position, and the stream goes out too, for scoring the others."""
         graph, config = self.graph, self.config
         stream_shape = [1, self.tokens, config.hidden_size]
         stream = graph.input(interface.stream(part.layers.start), stream_shape)
@@ -93,15 +112,28 @@ class _Decoder:
             self.sin = graph.input(interface.SIN, [1, 1, self.tokens, config.head_size])
             self.mask = graph.input(interface.MASK, self.mask_shape)
         for layer in part.layers:
-            stream = graph.op("Add", f"layer{layer}.attended", stream, self.attention(layer, stream))
-            stream = graph.op("Add", interface.stream(layer + 1), stream, self.mlp(layer, stream))
-        if part.has_head:
-            weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
-            logits = graph.op("MatMul", interface.LOGITS, self.stream_norm("head", stream), weight)
-            graph.output(logits, [1, self.tokens, config.vocab_size])
-        else:
+            attended, following = stream_tensors(layer)
+            stream = graph.op("Add", attended, stream, self.attention(layer, stream))
+            stream = graph.op("Add", following, stream, self.mlp(layer, stream))
+        if part.layers and (last_only or not part.has_head):
             graph.output(stream, stream_shape)
+        if part.has_head:
+            if last_only:
+                last = graph.input(interface.LAST, [1], ir.DataType.INT32)
+                stream = graph.op("Gather", f"{stream.name}#last", stream, last, axis=1)
+            graph.output(self.head(stream), [1, 1 if last_only else self.tokens, config.vocab_size])
         return graph.model()
+
+    def head(self, stream: ir.Value) -> ir.Value:
+        graph, config, normed = self.graph, self.config, self.stream_norm("head", stream)
+        if not self.form.head_cuts:
+            weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
+            return graph.op("MatMul", interface.LOGITS, normed, weight)
+        pieces = []
+        for index, (start, end) in enumerate(itertools.pairwise((0, *self.form.head_cuts, config.vocab_size))):
+            weight = graph.weight(head_piece(index), [config.hidden_size, end - start])
+            pieces.append(graph.op("MatMul", f"{interface.LOGITS}#{index}", normed, weight))
+        return graph.op("Concat", interface.LOGITS, *pieces, axis=2)
 
     def attention(self, layer: int, stream: ir.Value) -> ir.Value:
         graph, config, at = self.graph, self.config, f"layer{layer}"
@@ -129,12 +161,13 @@ class _Decoder:
         return self.project(layer, "down", graph.op("Mul", f"{at}.gated", silu, self.project(layer, "up", normed)))
 
     def cached(self, cache: CacheTensor, rows: ir.Value) -> ir.Value:
-        """Give out the new rows, and join them to the cache. The Identity is where they take the cache's encoding."""
-        graph, config = self.graph, self.config
-        new = graph.op("Identity", cache.new, rows)
-        graph.output(new, [1, config.kv_heads, self.tokens, config.head_size])
-        past = graph.input(cache.past, self.cache_shape)
-        return graph.op("Concat", f"layer{cache.layer}.{cache.kind}.all", past, new, axis=2)
+        """Join the new rows to the cache. The Identity is where they take the cache's encoding."""
+        new, past = self.cache_edges(cache, self.graph.op("Identity", cache.new, rows))
+        return self.graph.op("Concat", f"layer{cache.layer}.{cache.kind}.all", past, new, axis=2)
+
+    def cache_edges(self, cache: CacheTensor, new: ir.Value) -> tuple[ir.Value, ir.Value]:
+        self.graph.output(new, [1, self.config.kv_heads, self.tokens, self.config.head_size])
+        return new, self.graph.input(cache.past, self.cache_shape)
 
     def project(self, layer: int, projection: str, state: ir.Value) -> ir.Value:
         graph, at = self.graph, f"layer{layer}.{projection}"
@@ -155,15 +188,16 @@ class _Decoder:
             return self.reshape(f"{at}.heads", heads, 1, count, 1, size)
         return graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
 
-    def turn(self, at: str, heads: ir.Value) -> ir.Value:
+    def turn(self, at: str, heads: ir.Value, suffix: str = "") -> ir.Value:
         """The rotary embedding. Two full-width products cost the HTP fewer cycles than four of half the width."""
         graph, rotated = self.graph, self.config.rope.rotated_size
         sizes = [size for size in (rotated // 2, rotated // 2, self.config.head_size - rotated) if size]
-        names = [f"{at}.piece{i}" for i in range(len(sizes))]
+        names = [f"{at}.piece{i}{suffix}" for i in range(len(sizes))]
         first, second, *still = graph.multi_op("Split", names, heads, graph.ints(*sizes), axis=3)
-        swapped = graph.op("Concat", f"{at}.swapped", second, first, *still, axis=3)
-        straight = graph.op("Mul", f"{at}.times_cos", heads, self.cos)
-        return graph.op("Add", f"{at}.turned", straight, graph.op("Mul", f"{at}.times_sin", swapped, self.sin))
+        swapped = graph.op("Concat", f"{at}.swapped{suffix}", second, first, *still, axis=3)
+        straight = graph.op("Mul", f"{at}.times_cos{suffix}", heads, self.cos)
+        crossed = graph.op("Mul", f"{at}.times_sin{suffix}", swapped, self.sin)
+        return graph.op("Add", f"{at}.turned{suffix}", straight, crossed)
 
     def stream_norm(self, at: str, stream: ir.Value) -> ir.Value:
         scale = f"{at}.norm" if self.form.norms_have_scales else UNIT_SCALE

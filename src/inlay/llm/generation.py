@@ -133,8 +133,10 @@ def _tokens(answer: Answer, lease: Lease, end_tokens: Collection[int], sampling:
     with lease as sequence:
         answer.cached_tokens = sequence.length
         with progress.step("read the prompt", len(answer.prompt) - sequence.length) as advance:
-            for logits in sequence.prefill(answer.prompt[sequence.length :]):
-                advance(len(logits))
+            read = sequence.length
+            for logits in sequence.prefill(answer.prompt[read:]):  # noqa: B007  (the last window's are used below)
+                advance(sequence.length - read)
+                read = sequence.length
                 if answer.is_cancelled:
                     break
         while not answer.is_cancelled and (token := choose(logits[-1])) not in end_tokens:

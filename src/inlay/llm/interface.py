@@ -11,6 +11,7 @@ COS = "cos"
 SIN = "sin"
 MASK = "mask"
 ROWS = "rows"
+LAST = "last"  # the place in the window of its last real token
 LOGITS = "logits"
 
 # Every real token id can occur in a prompt, a model's own padding id included.

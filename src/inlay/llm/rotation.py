@@ -8,6 +8,8 @@ import numpy as np
 
 from inlay.graph.arrays import Floats
 
+_ROWS_AT_ONCE = 1024
+
 
 class Rotation:
     """Random signs, then the Kronecker product of two small orthogonal matrices with entries of nearly one size.
@@ -29,6 +31,12 @@ class Rotation:
         if outer > 1:
             mixed = self._outer @ mixed.reshape(-1, outer, inner)
         return mixed.reshape(vectors.shape)
+
+    def in_place(self, rows: Floats) -> Floats:
+        """For a table so large that copies of it would set the build's peak memory."""
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            rows[start : start + _ROWS_AT_ONCE] = self(rows[start : start + _ROWS_AT_ONCE])
+        return rows
 
 
 def _flat_orthogonal(size: int) -> Floats:

@@ -82,7 +82,8 @@ def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int)
     # The end of the text is always decoded, so that even a short one goes through both graphs.
     last_prefilled = max(len(tokens) - decoded_per_window, 1)
     while sequence.length < len(tokens):
-        for logits in sequence.prefill(tokens[sequence.length : last_prefilled][: model.prefill_length]):
+        window = tokens[sequence.length : last_prefilled][: model.prefill_length]
+        for logits in sequence.prefill(window, every_position=True):
             yield from (("prefill", row) for row in logits)
         for token in tokens[sequence.length :][:decoded_per_window]:
             yield "decode", sequence.decode(token)[0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from inlay.graph.arrays import Array, Floats
 from inlay.llm import interface
+from inlay.llm.cache import Cache, CacheLayout
 
 
 class Executor(Protocol):
@@ -19,28 +20,30 @@ class Executor(Protocol):
 
 
 @dataclass(frozen=True)
-class StaticModel:
-    prepare: Executor
+class Graphs:
+    """Those of one context length, part by part."""
+
     prefill: Sequence[Executor]
     decode: Sequence[Executor]
+
+
+@dataclass(frozen=True)
+class StaticModel:
+    prepare: Executor
+    contexts: Mapping[int, Graphs]
     prefill_length: int
-    layers: int
-    cache_shape: tuple[int, int, int, int]  # 1, KV heads, context length, head size
-    cache_dtype: str
+    cache: CacheLayout
+    head: Executor | None = None  # gives the logits of a whole window, where prefill gives its last token's
     guard: AbstractContextManager[object] = field(default_factory=nullcontext)  # around each step
 
     @property
     def context_length(self) -> int:
-        return self.cache_shape[2]
+        return max(self.contexts)
 
 
 class TokenSequence:
     def __init__(self, model: StaticModel) -> None:
-        self._model = model
-        names = interface.cache_tensors(range(model.layers))
-        self._block = np.zeros((len(names), *model.cache_shape), model.cache_dtype)
-        self._cache = {cache.past: rows for cache, rows in zip(names, self._block, strict=True)}
-        self._new_rows = [cache.new for cache in names]
+        self._model, self._cache = model, Cache(model.cache, min(model.contexts))
         self._tokens: list[int] = []
         self._prefilled = 0  # the leading tokens that went through prefill in windows counted from the start
 
@@ -63,36 +66,51 @@ class TokenSequence:
         return min(self.shared_with(prompt), self._prefilled) // size * size
 
     def rewind(self, length: int) -> None:
-        self._block[..., length : self.length, :] = 0
+        self._cache.clear(length, self.length)
         self._prefilled = min(self._prefilled, length)
         del self._tokens[length:]
 
-    def prefill(self, tokens: Sequence[int]) -> Iterator[Floats]:
-        """Append any number of tokens, a window at a time. Yields each window's logits, [tokens, vocabulary]."""
+    def prefill(self, tokens: Sequence[int], *, every_position: bool = False) -> Iterator[Floats]:
+        """Append any number of tokens, a window at a time. Yields each window's last logits, [1, vocabulary], or with
+        `every_position` all of them."""
         size = self._model.prefill_length
         for start in range(0, len(tokens), size):
             is_aligned = self._prefilled == self.length and not self.length % size
-            logits = self._step(self._model.prefill, tokens[start : start + size], size)
+            logits = self._step(tokens[start : start + size], is_prompt=True, every_position=every_position)
             self._prefilled = self.length if is_aligned else self._prefilled
             yield logits
 
     def decode(self, token: int) -> Floats:
         """Append one token. Returns its logits, [1, vocabulary]."""
-        return self._step(self._model.decode, [token], 1)
+        return self._step([token], is_prompt=False)
 
-    def _step(self, parts: Sequence[Executor], tokens: Sequence[int], size: int) -> Floats:
-        start, count = self.length, len(tokens)
-        if start + count > self._model.context_length:
-            raise IndexError(f"{start + count} tokens do not fit a context of {self._model.context_length}")
-        ids = np.full((1, size), interface.PAD_TOKEN, np.int64)
+    def _step(self, tokens: Sequence[int], *, is_prompt: bool, every_position: bool = False) -> Floats:
+        model, start, count = self._model, self.length, len(tokens)
+        longest = model.context_length
+        if start + count > longest:
+            raise IndexError(f"{start + count} tokens do not fit a context of {longest}")
+        context = min(length for length in model.contexts if length >= start + count)
+        parts = model.contexts[context].prefill if is_prompt else model.contexts[context].decode
+        self._cache.resize(context)
+        ids = np.full((1, model.prefill_length if is_prompt else 1), interface.PAD_TOKEN, np.int64)
         ids[0, :count] = tokens
-        with self._model.guard:
-            feeds = {interface.INPUT_IDS: ids, interface.START: np.array([start], np.int64)}
-            tensors = self._model.prepare.run(feeds) | self._cache
+        with model.guard:
+            tensors = model.prepare.run({interface.INPUT_IDS: ids, interface.START: np.array([start], np.int64)})
+            tensors |= self._cache.tensors
+            if context < longest:
+                tensors[interface.MASK] = np.delete(tensors[interface.MASK], slice(context, longest), axis=-1)
             for part in parts:
                 tensors |= part.run(tensors)
-        self._block[..., start : start + count, :] = np.array([tensors[name] for name in self._new_rows])[
-            ..., :count, :
-        ]
+            logits: Floats = tensors[interface.LOGITS][0]
+            if every_position and count > 1:
+                logits = np.concatenate([self._earlier_logits(parts[-1], tensors, count - 1), logits])
+        self._cache.write(tensors, start, count)
         self._tokens += tokens
-        return tensors[interface.LOGITS][0, :count]
+        return logits
+
+    def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:
+        """A device has no graph for a whole window's head, and is fast enough to be asked for each position."""
+        if self._model.head:
+            return self._model.head.run(tensors)[interface.LOGITS][0, :count]
+        asked = (tensors | {interface.LAST: np.array([place], np.int32)} for place in range(count))
+        return np.concatenate([last_part.run(each)[interface.LOGITS][0] for each in asked])

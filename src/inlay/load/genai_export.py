@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class GenaiExport:
     genai_config: Mapping[str, Any]
     _weights: ExportWeights
     _decoder: _Decoder
+    _files: tuple[Path, ...]
 
     @property
     def config(self) -> DecoderConfig:
@@ -71,6 +73,9 @@ class GenaiExport:
 
     def weights(self) -> ExportWeights:
         return self._weights
+
+    def model_files(self) -> list[Path]:
+        return list(self._files)
 
     def reference(self, context_length: int) -> ExportReference:
         path = self.source.folder / self._decoder.filename
@@ -97,7 +102,8 @@ def open_export(source: Source) -> GenaiExport:
     _check_declared(declared, config, source.name)
     ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
-    return GenaiExport(source, Tokenizer(source.folder), tuple(ends), raw, weights, declared.decoder)
+    files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
+    return GenaiExport(source, Tokenizer(source.folder), tuple(ends), raw, weights, declared.decoder, files)
 
 
 def _declared(raw: Mapping[str, Any], where: str) -> _Model:

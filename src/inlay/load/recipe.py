@@ -18,6 +18,10 @@ def _listed(given: object) -> object:
     return [given] if isinstance(given, str) else given
 
 
+def _numbers(given: object) -> object:
+    return given if isinstance(given, list | tuple) else [given]
+
+
 def _shape_texts(given: object) -> object:
     """A table of names and sizes becomes what `--shape` takes."""
     if not isinstance(given, dict):
@@ -65,7 +69,8 @@ class Recipe(_Table):
     min_sqnr: FiniteFloat | None = None
     calibration: _Texts = ()
     shape: Annotated[tuple[str, ...], BeforeValidator(_shape_texts)] = ()
-    context_length: StrictInt | None = None
+    bits_per_weight: FiniteFloat | None = None
+    context_length: Annotated[tuple[StrictInt, ...], BeforeValidator(_numbers)] = ()
     prefill_length: StrictInt | None = None
     images: Preprocessing | None = None
     cut: Cut = Cut()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
@@ -31,6 +32,10 @@ class TransformersFolder:
         source = self.source
         source.fetch(shard_names(source.folder))
         return CheckpointWeights(self.config, SafetensorsCheckpoint(source.folder, source.name), source.name)
+
+    def model_files(self) -> list[Path]:
+        """All that decides what the model computes."""
+        return [self.source.folder / name for name in (CONFIG, *shard_names(self.source.folder))]
 
     def reference(self, context_length: int) -> FloatModel:
         return FloatModel(self.weights(), context_length)

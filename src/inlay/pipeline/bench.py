@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from inlay import progress
+from inlay.backends.qnn.child import side_by_side
 from inlay.backends.qnn.estimate import Cost, estimate_cost
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest
+from inlay.bundle.manifest import Manifest, Part
 from inlay.errors import VendorError
+from inlay.pipeline import machine
+from inlay.pipeline.llm.compile_parts import compiler_memory, weights_in
 from inlay.pipeline.micro.compile import cpu_warnings
 from inlay.results import BenchResult, Estimate, GraphEstimate, NetworkBenchResult
 from inlay.targets import EthosU, Hexagon, Micro, stand_in_for
@@ -31,7 +35,10 @@ def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
         graph.portable for graph in (manifest.llm.graphs if manifest.held_llm else manifest.network.npu_stages)
     )
     with progress.step("compile for an estimate", len(files)) as advance:
-        costs = {file: estimate_cost(opened.folder / file, stand_in or target, advance) for file in files}
+        paths = [opened.folder / file for file in files]
+        tasks = [functools.partial(estimate_cost, path, stand_in or target, advance) for path in paths]
+        at_once = machine.jobs_at_once(max((compiler_memory(weights_in(path), 1) for path in paths), default=1))
+        costs = dict(zip(files, side_by_side(tasks, at_once), strict=True))
     if manifest.held_network:
         graphs = {
             graph.name: _added([costs[stage.portable] for stage in graph.npu_stages], stand_in)
@@ -41,24 +48,30 @@ def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
             "not run", target.name, files, next(iter(graphs.values())), graphs, _note(target, stand_in)
         )
     llm = manifest.llm
-    prefill = [costs[part.prefill.portable] for part in llm.parts]
-    decode = [costs[part.decode.portable] for part in llm.parts]
+    estimates = {length: _of_context(parts, costs, stand_in) for length, parts in llm.contexts.items()}
     return BenchResult(
         ran_on="not run",
         target=target.name,
         context_length=llm.context_length,
         prefill_length=llm.prefill_length,
         files=files,
-        estimate=Estimate(
-            stand_in=stand_in.name if stand_in else None,
-            prefill_cycles=_total(cost.cycles for cost in prefill),
-            decode_cycles=_total(cost.cycles for cost in decode),
-            prefill_ms=_milliseconds(cost.microseconds for cost in prefill),
-            decode_ms=_milliseconds(cost.microseconds for cost in decode),
-            prefill_bytes_read=sum(cost.bytes_read for cost in prefill),
-            decode_bytes_read=sum(cost.bytes_read for cost in decode),
-        ),
+        estimate=estimates.pop(llm.context_length),
         note=_note(target, stand_in),
+        shorter_contexts=estimates,
+    )
+
+
+def _of_context(parts: Sequence[Part], costs: Mapping[str, Cost], stand_in: Hexagon | None) -> Estimate:
+    prefill = _added([costs[part.prefill.portable] for part in parts], stand_in)
+    decode = _added([costs[part.decode.portable] for part in parts], stand_in)
+    return Estimate(
+        stand_in=prefill.stand_in,
+        prefill_cycles=prefill.cycles,
+        decode_cycles=decode.cycles,
+        prefill_ms=prefill.ms,
+        decode_ms=decode.ms,
+        prefill_bytes_read=prefill.bytes_read or 0,
+        decode_bytes_read=decode.bytes_read or 0,
     )
 
 

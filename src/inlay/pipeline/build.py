@@ -29,7 +29,8 @@ def build(
     calibration: PathLike | Sequence[PathLike] | None = None,
     shape: Shape | None = None,
     min_sqnr: float | None = None,
-    context_length: int | None = None,
+    bits_per_weight: float | None = None,
+    context_length: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
     recipe: PathLike | None = None,
 ) -> BuildResult | NetworkBuildResult:
@@ -48,6 +49,7 @@ def build(
         calibration=calibration,
         shape=shape,
         min_sqnr=min_sqnr,
+        bits_per_weight=bits_per_weight,
         context_length=context_length,
         prefill_length=prefill_length,
     )
@@ -71,4 +73,4 @@ def build(
         sources = [Origin(name=file.name, revision=file.revision) if file else built.manifest.source for file in files]
         manifest = built.manifest.model_copy(update={"recipe": recorded(built.recipe or settings, sources)})
         manifest = seal(folder, manifest, built.genai_config)
-    return summarize(settings.output, manifest, seconds, built.warnings, built.sample)
+    return summarize(settings.output, manifest, seconds, built.warnings, built.sample, built.reused_steps)

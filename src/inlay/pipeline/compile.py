@@ -16,6 +16,7 @@ from inlay.bundle.manifest import Compilation, Manifest
 from inlay.bundle.staging import require_space, staged
 from inlay.errors import InputError
 from inlay.pipeline.finish import seal, summarize
+from inlay.pipeline.llm.compile_parts import compile_parts
 from inlay.pipeline.micro import compile as micro
 from inlay.pipeline.micro.build import placement_warnings
 from inlay.pipeline.targets import find_target
@@ -66,6 +67,11 @@ def _unplaced(manifest: Manifest) -> Manifest:
 
 def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] | None = None) -> Manifest:
     """`runs` are samples for the emulator, by compiled file."""
+    return compile_counting(folder, manifest, runs)[0]
+
+
+def compile_counting(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] | None = None) -> tuple[Manifest, int]:
+    """Also says how many of the binaries the build cache held."""
     options = compiler_options(manifest.backend, manifest.hexagon)
     jobs = [
         Job(
@@ -79,7 +85,10 @@ def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] |
         for binary, graphs in manifest.binaries.items()
     ]
     with progress.step("compile and emulate" if runs else "compile", sum(len(job.graphs) for job in jobs)) as advance:
-        parts = [compile_job(job, manifest.hexagon, advance) for job in jobs]
+        if manifest.held_llm and manifest.backend == "npu":
+            parts, reused = compile_parts(jobs, manifest.hexagon, advance)
+        else:
+            parts, reused = [compile_job(job, manifest.hexagon, advance) for job in jobs], 0
     saved = [part.bytes_saved_by_sharing for part in parts]
     compilation = Compilation(
         tools=provider.tool_versions(),
@@ -90,4 +99,4 @@ def compile_graphs(folder: Path, manifest: Manifest, runs: Mapping[str, Trial] |
         ),
         bytes_saved_by_sharing=None if None in saved else sum(filter(None, saved)),
     )
-    return manifest.model_copy(update={"compiled": compilation})
+    return manifest.model_copy(update={"compiled": compilation}), reused

@@ -32,6 +32,7 @@ class Built:
     sample: SampleRun | None = None
     genai_config: Mapping[str, Any] = field(default_factory=dict)
     recipe: Recipe | None = None  # with the defaults that the build settled
+    reused_steps: int = 0
 
 
 def seal(folder: Path, manifest: Manifest, genai_config: Mapping[str, Any], *, for_cpu: bool = False) -> Manifest:
@@ -56,9 +57,10 @@ def summarize(
     seconds: dict[str, float],
     warnings: Sequence[str] = (),
     sample: SampleRun | None = None,
+    reused_steps: int = 0,
 ) -> BuildResult | NetworkBuildResult:
     llm, compiled = manifest.held_llm, manifest.compiled
-    shared_data = manifest.files[layout.PORTABLE_DATA].bytes if llm and llm.prefill_length > 1 else 0
+    shared_data = manifest.files[layout.PORTABLE_DATA].bytes * (len(llm.graphs) // len(llm.parts) - 1) if llm else 0
     common: dict[str, Any] = {
         "output": os.fspath(output),
         "revision": manifest.source.revision,
@@ -86,6 +88,9 @@ def summarize(
             calibration_tokens=manifest.calibration.tokens,
             placement=compiled.placement if compiled else None,
             cpu_stages=_CPU_STAGES,
+            context_lengths=tuple(llm.contexts),
+            bits_per_weight=llm.bits_per_weight,
+            reused_steps=reused_steps,
         )
     network = manifest.network
     records = [graph.tflite for graph in network.graphs if graph.tflite]

@@ -56,6 +56,10 @@ class Encoding:
         """The HTP multiplies by a uint8 activation accurately only if its zero point is 128."""
         return cls(np.float32(peak / 127), np.uint8(128))
 
+    @classmethod
+    def centred_uint16(cls, peak: float) -> Encoding:
+        return cls(np.float32(max(peak, _NARROWEST_RANGE) / 32767), np.uint16(32768))
+
     @property
     def parameters(self) -> Parameters:
         return self.scale, self.zero_point

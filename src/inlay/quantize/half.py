@@ -6,10 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.errors import InputError
-from inlay.graph.arrays import Floats
+from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix
 from inlay.graph.builder import CONTRIB_DOMAIN, constant_value, unbound_weights
 from inlay.graph.store import WeightStore
+from inlay.quantize.compensated import Compensation, round_blocks
 
 BITS = 4
 BLOCK_SIZE = 32
@@ -31,25 +32,20 @@ def why_not_for_gpu(matrix: BlockMatrix) -> str | None:
     return None
 
 
-def round_in_blocks(matrix: Floats) -> BlockMatrix:
-    """Round to the nearest codes. The columns must fill whole blocks."""
-    blocks = matrix.reshape(len(matrix), -1, BLOCK_SIZE)
-    # Steps run from -8 to 7, so the scale takes the sign that puts the block's largest weight on the longer side.
-    low, high = blocks.min(axis=2), blocks.max(axis=2)
-    scales = (np.where(high > -low, high, low) / -_ZERO_POINT).astype(np.float16).astype(np.float32)
-    steps = blocks / np.where(scales == 0, np.float32(1), scales)[..., None]
-    codes = (np.rint(steps, out=steps).clip(-_ZERO_POINT, _ZERO_POINT - 1, out=steps) + _ZERO_POINT).astype(np.uint8)
+def round_in_blocks(matrix: Floats, compensation: Compensation) -> BlockMatrix:
+    """The columns must fill whole blocks."""
+    signed, scales = round_blocks(matrix, compensation, BLOCK_SIZE)
+    codes = (signed + _ZERO_POINT).view(np.uint8).reshape(len(matrix), -1, BLOCK_SIZE)
     return BlockMatrix(codes, scales, np.full(scales.shape, _ZERO_POINT, np.uint8), BITS, matrix.shape[1])
 
 
-def store_half(store: WeightStore, name: str, weight: Floats | BlockMatrix) -> None:
+def stored_arrays(name: str, weight: Floats | BlockMatrix) -> dict[str, Array]:
     floats = weight.scales if isinstance(weight, BlockMatrix) else weight
-    if (peak := float(np.abs(floats).max())) > LARGEST:
+    if (peak := float(max(floats.max(), -floats.min()))) > LARGEST:
         raise beyond_half(name, peak)
     if isinstance(weight, BlockMatrix):
-        store.add(name, weight.packed_nibbles())
-        name = f"{name}/scale"
-    store.add(name, floats.astype(np.float16))
+        return {name: weight.packed_nibbles(), f"{name}/scale": floats.astype(np.float16)}
+    return {name: floats.astype(np.float16)}
 
 
 def beyond_half(name: str, peak: float) -> InputError:
@@ -60,10 +56,11 @@ def beyond_half(name: str, peak: float) -> InputError:
 
 
 def convert_to_half(model: ir.Model, store: WeightStore) -> None:
-    """Make a float graph fp16, and bind each weight to what `store_half` stored for it."""
+    """Make a float graph fp16, and bind each weight to its `stored_arrays`."""
     graph = model.graph
     for value in (*graph.inputs, *graph.outputs):
-        value.dtype = _HALF
+        if value.dtype == ir.DataType.FLOAT:
+            value.dtype = _HALF
     for weight in unbound_weights(graph):
         stored = store[str(weight.name)]
         weight.const_value, weight.dtype, weight.shape = stored, stored.dtype, stored.shape

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.builder import constant_value, unbound_weights
@@ -17,7 +19,8 @@ def insert_qdq(
     """Quantize every activation, and bind every weight to its integers in `store`.
 
     Inputs and outputs keep their names and become integers, but for `float_outputs`: converting at the edge of every
-    graph would cost more than some of the layers do. An Identity node stands for a change of encoding.
+    graph would cost more than some of the layers do. An Identity node stands for a change of encoding. A tensor named
+    "a#b" is a piece of "a", and takes its encoding.
     """
     graph = model.graph
     float_nodes = list(graph)
@@ -28,9 +31,8 @@ def insert_qdq(
         if name in encodings:
             graph.insert_before(first, _dequantize(weight, _parameters(graph, name, encodings[name])))
         else:
-            scale = constant_value(graph, f"{name}/scale", store[f"{name}/scale"])
-            graph.insert_before(first, _dequantize(weight, [scale], axis=1))
-    for value in graph.inputs:
+            graph.insert_before(first, _dequantize(weight, _channel_parameters(graph, name, store), axis=1))
+    for value in (value for value in graph.inputs if value.dtype == ir.DataType.FLOAT):
         name = str(value.name)
         value.dtype = encodings[name].dtype
         graph.insert_before(first, _dequantize(value, _parameters(graph, name, encodings[name])))
@@ -38,7 +40,8 @@ def insert_qdq(
         for value in node.outputs:
             name = str(value.name)
             readers = list(value.uses())
-            parameters = _parameters(graph, name, encodings[name])
+            whole = name.partition("#")[0]
+            parameters = _parameters(graph, whole, encodings[whole])
             quantized = _quantize(graph, value, parameters)
             if readers or name in float_outputs:
                 restore = _restoring_node(quantized, parameters)
@@ -48,7 +51,7 @@ def insert_qdq(
                 if name in float_outputs:
                     quantized.name, restore.outputs[0].name = f"{name}/integer", name
                     _replace_output(graph, value, restore.outputs[0], ir.DataType.FLOAT)
-            _replace_output(graph, value, quantized, encodings[name].dtype)
+            _replace_output(graph, value, quantized, encodings[whole].dtype)
         if node.op_type == "Identity":
             ir.convenience.replace_all_uses_with(node.outputs, [value for value in node.inputs if value is not None])
             graph.remove(node, safe=True)
@@ -69,6 +72,15 @@ def _parameters(graph: ir.Graph, name: str, encoding: Encoding) -> list[ir.Value
         constant_value(graph, f"{name}/scale", encoding.scale),
         constant_value(graph, f"{name}/zero", encoding.zero_point),
     ]
+
+
+def _channel_parameters(graph: ir.Graph, name: str, store: WeightStore) -> list[ir.Value]:
+    scale = constant_value(graph, f"{name}/scale", store[f"{name}/scale"])
+    if store[name].dtype != ir.DataType.INT4:
+        return [scale]
+    # Without a zero point of their own type, the compiler stores 4-bit weights at 8 bits, and does not say so.
+    channels = store[name].shape.numpy()[1]
+    return [scale, constant_value(graph, f"int4_zeros{channels}", np.zeros(channels, ml_dtypes.int4))]
 
 
 def _producer(value: ir.Value) -> ir.Node:

@@ -11,6 +11,7 @@ from inlay.report import network, terminal
 _SUMMARIES: dict[type, Callable[[Any], str]] = {
     results.BenchResult: terminal.bench_summary,
     results.BuildResult: terminal.build_summary,
+    results.CacheResult: terminal.cache_summary,
     results.DoctorResult: terminal.doctor_summary,
     results.MeasuredResult: terminal.measured_summary,
     results.ExportResult: terminal.export_summary,

@@ -8,7 +8,15 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from inlay.results import BenchResult, BuildResult, DoctorResult, ExportResult, MeasuredResult, VerifyResult
+from inlay.results import (
+    BenchResult,
+    BuildResult,
+    CacheResult,
+    DoctorResult,
+    ExportResult,
+    MeasuredResult,
+    VerifyResult,
+)
 
 
 def printable(text: str) -> str:
@@ -88,22 +96,35 @@ def build_summary(result: BuildResult) -> str:
         proved = "compiled, and not run yet"
     else:
         next_step += f", then on the device: {command('inlay', 'compile', result.output)}"
-    sharing = "prefill and decode share one context" if result.prefill_length > 1 else "there is only one graph"
+    sharing = (
+        "prefill and decode share one context"
+        if result.prefill_length > 1 or result.context_lengths[1:]
+        else "there is only one graph"
+    )
     if sizes.saved_by_sharing:
         sharing = f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"
+    bits = f" at {result.bits_per_weight:.2f} bits a weight" if result.bits_per_weight else ""
+    contexts = " and ".join(f"{length:,}" for length in result.context_lengths)
+    reused = f"; {result.reused_steps} steps came from the build cache" if result.reused_steps else ""
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the {chip} of {result.target}"),
-        ("graphs", f"{result.precision}, context {result.context_length:,}, prefill {result.prefill_length}"),
+        ("graphs", f"{result.precision}{bits}, context {contexts}, prefill {result.prefill_length}"),
         ("placement", placement),
         ("CPU stages", ", ".join(result.cpu_stages)),
         ("device files", device),
         ("sharing", sharing),
-        ("time", f"{result.seconds['total']:.0f} s ({steps})"),
+        ("time", f"{result.seconds['total']:.0f} s ({steps}){reused}"),
         ("proved", proved),
         ("log", result.log),
         ("next", next_step),
     ]
     return table(rows)
+
+
+def cache_summary(result: CacheResult) -> str:
+    held = f"{megabytes(result.bytes)} in {result.entries} entries, of at most {result.limit_bytes / 1e9:g} GB"
+    freed = [("freed", megabytes(result.freed_bytes))] if result.freed_bytes else []
+    return table([("folder", result.folder), ("holds", held), *freed])
 
 
 def export_summary(result: ExportResult) -> str:
@@ -147,12 +168,16 @@ def bench_summary(result: BenchResult) -> str:
             return name, "-", "-", "-", megabytes(read)
         return name, f"{cycles / 1e6:.2f} M", f"{ms:.2f} ms", f"{tokens * 1000 / ms:,.0f}", megabytes(read)
 
-    cost, window = result.estimate, result.prefill_length
-    rows = [
-        ("estimate", "cycles", "time", "tokens/s", "bytes read"),
-        row(f"prefill window of {window}", window, cost.prefill_cycles, cost.prefill_ms, cost.prefill_bytes_read),
-        row("decoded token", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
-    ]
+    window = result.prefill_length
+    rows: list[tuple[str, ...]] = [("estimate", "cycles", "time", "tokens/s", "bytes read")]
+    for length, cost in {**result.shorter_contexts, result.context_length: result.estimate}.items():
+        at = f", context {length:,}" if result.shorter_contexts else ""
+        rows += [
+            row(
+                f"prefill window of {window}{at}", window, cost.prefill_cycles, cost.prefill_ms, cost.prefill_bytes_read
+            ),
+            row(f"decoded token{at}", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
+        ]
     return f"{table(rows)}\n\n{result.note}"
 
 

@@ -14,7 +14,8 @@ from inlay.backends.qnn import execute, provider
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Graph, NetworkGraph
 from inlay.errors import InputError, VendorError
-from inlay.llm.sequence import StaticModel
+from inlay.llm.cache import CacheLayout
+from inlay.llm.sequence import Graphs, StaticModel
 from inlay.results import Place
 from inlay.runtime.compatibility import check_binaries
 from inlay.runtime.network import LoadedNetwork
@@ -125,17 +126,24 @@ def open_int8_file(folder: Path, graph: NetworkGraph, *, probed: bool = False) -
     return LiteRtSession(file, (folder / file).read_bytes(), graph.int8.channels_last, graph.outputs, probed=probed)
 
 
-def load_model(bundle: Bundle, place: Place, rpc_latency: int | None = None) -> Loaded[StaticModel]:
+def load_model(
+    bundle: Bundle, place: Place, rpc_latency: int | None = None, *, for_scoring: bool = False
+) -> Loaded[StaticModel]:
     llm = bundle.manifest.llm
-    files, opened = _open_graphs(bundle, llm.graphs, place, rpc_latency)
+    head = llm.window_head if for_scoring and place != "device" else None
+    graphs = [*llm.graphs, *([Graph(portable=head, compiled=head)] if head else [])]
+    files, opened = _open_graphs(bundle, graphs, place, rpc_latency)
     opened[llm.prepare] = open_on_cpu(bundle.folder / llm.prepare)
     model = StaticModel(
         prepare=opened[llm.prepare],
-        prefill=[opened[part.prefill.portable] for part in llm.parts],
-        decode=[opened[part.decode.portable] for part in llm.parts],
+        contexts={
+            length: Graphs(
+                [opened[part.prefill.portable] for part in parts], [opened[part.decode.portable] for part in parts]
+            )
+            for length, parts in llm.contexts.items()
+        },
         prefill_length=llm.prefill_length,
-        layers=llm.layers,
-        cache_shape=(1, llm.kv_heads, llm.context_length, llm.head_size),
-        cache_dtype=llm.cache_dtype,
+        cache=CacheLayout(llm.layers, llm.kv_heads, llm.head_size, llm.cache_dtype, llm.keys_are_columns),
+        head=opened[head] if head else None,
     )
     return Loaded(model, (llm.prepare, *files), tuple(opened.values()))

@@ -16,7 +16,7 @@ from inlay.backends.onnx_session import GraphSession
 from inlay.backends.qnn.power import HtpSession
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
-from inlay.llm.caches import CachePool
+from inlay.llm.cache_pool import CachePool
 from inlay.llm.generation import Answer, Generation, Lease
 from inlay.llm.sampling import Sampling
 from inlay.llm.sequence import StaticModel, TokenSequence

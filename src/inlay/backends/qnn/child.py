@@ -6,8 +6,11 @@ import contextlib
 import shutil
 import subprocess
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar
 
 from inlay.backends.qnn.jobs import Event, Job, TrialJob
 from inlay.backends.tool import crash
@@ -20,6 +23,46 @@ class WorkerError(Exception):
     """Its text completes a sentence that begins with the compiler."""
 
 
+class Team:
+    """The workers that several threads have started, so that one thread can end them all."""
+
+    def __init__(self) -> None:
+        self._workers: list[subprocess.Popen[bytes]] = []
+        self._is_dismissed = False
+
+    def join(self, worker: subprocess.Popen[bytes]) -> None:
+        self._workers.append(worker)
+        if self._is_dismissed:
+            worker.kill()
+
+    def dismiss(self) -> None:
+        self._is_dismissed = True
+        for worker in self._workers:
+            worker.kill()
+
+
+_team: ContextVar[Team | None] = ContextVar("team", default=None)
+_Result = TypeVar("_Result")
+
+
+def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
+    """Run tasks that wait on workers. The first failure, or an interrupt, ends every worker."""
+    if min(at_once, len(tasks)) < 2:
+        return [task() for task in tasks]
+    team = Team()
+    with ThreadPoolExecutor(at_once, initializer=_team.set, initargs=(team,)) as pool:
+        try:
+            futures = [pool.submit(task) for task in tasks]
+            # Windows delivers no Ctrl-C to a wait that has no end.
+            while (state := wait(futures, timeout=0.5, return_when=FIRST_EXCEPTION)).not_done:
+                for future in state.done:
+                    future.result()
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            team.dismiss()
+
+
 def events(job: Job | TrialJob, log: Path) -> Generator[Event]:
     error = None
     with (
@@ -29,6 +72,8 @@ def events(job: Job | TrialJob, log: Path) -> Generator[Event]:
         assert worker.stdin
         assert worker.stdout
         try:
+            if team := _team.get():
+                team.join(worker)
             with contextlib.suppress(OSError), worker.stdin:  # A worker that died early is reported below.
                 worker.stdin.write(job.model_dump_json().encode())
             for line in worker.stdout:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from inlay.backends.onnx_session import REFERENCE_SETTINGS
 from inlay.backends.qnn import provider
-from inlay.bundle.manifest import Manifest
+from inlay.bundle.manifest import Manifest, graphs_of
 from inlay.files import json_bytes
 from inlay.llm import genai
 
@@ -26,7 +26,7 @@ def write_genai_config(folder: Path, manifest: Manifest, earlier: Mapping[str, A
         return genai.Stage(Path(file).stem, runs_on, file, inputs, outputs, settings, uses_qnn)
 
     stages = [stage("both", llm.prepare, uses_qnn=False)]
-    for graph in llm.graphs:
+    for graph in graphs_of(llm.parts):  # genai knows one context length
         prefills, decodes = (any(graph == getattr(part, kind) for part in llm.parts) for kind in ("prefill", "decode"))
         runs_on: genai.RunsOn = "both" if prefills and decodes else "prompt" if prefills else "token"
         stages.append(stage(runs_on, manifest.device_file(graph), uses_qnn=not for_cpu))

@@ -48,7 +48,7 @@ def verify_llm(
         raise InputError(f"{text} is too short to predict anything from.", "give a few pages of text")
     source = _open_reference(opened, reference)
     original = source.reference(llm.context_length)
-    loaded = load_model(opened, place)
+    loaded = load_model(opened, place, for_scoring=True)
     scores = score(loaded.model, original, passages, decoded)
 
     verification = Verification(

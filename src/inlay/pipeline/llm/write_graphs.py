@@ -2,48 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay import progress
-from inlay.bundle import layout
 from inlay.bundle.manifest import Llm
-from inlay.graph.store import WeightStore
-from inlay.llm import cpu_stages, decoder
-from inlay.load.llm import LlmSource
-from inlay.pipeline.llm.gpu_recipe import GpuRecipe
-from inlay.pipeline.llm.npu_recipe import NpuRecipe
+from inlay.llm import cpu_stages
+from inlay.llm.decoder import Part
 from inlay.pipeline.llm.plan import Plan
+from inlay.pipeline.llm.quantization import Assembly
 
 
-def write_graphs(folder: Path, source: LlmSource, plan: Plan, llm: Llm, sequences: Sequence[Sequence[int]]) -> None:
-    weights, config, context = source.weights(), source.config, llm.context_length
-    store, tables = WeightStore(folder / layout.PORTABLE_DATA), WeightStore(folder / layout.PREPARE_DATA)
-    recipe = (
-        NpuRecipe(weights, store)
-        if plan.backend == "npu"
-        else GpuRecipe(weights, store, four_bit=plan.precision == "w4a16", source_is_quantized=source.is_quantized)
-    )
-    with progress.step("calibrate and quantize", config.layers + 2) as advance:
-        recipe.start(sequences, context, tables)
-        advance(1)
-        for index in range(config.layers):
-            recipe.add_layer(index)
-            advance(1)
-        recipe.add_head()
-        advance(1)
-    with progress.step("write the graphs", len(plan.parts)) as advance:
-        prepare = cpu_stages.build_prepare(config, context, recipe.mask_value, tables)
-        recipe.lower_prepare(prepare)
+def write_graphs(folder: Path, assembly: Assembly, plan: Plan, llm: Llm) -> None:
+    config, longest = assembly.form.config, llm.context_length
+
+    def write(file: str, part: Part, tokens: int, context: int, *, last_only: bool = False) -> None:
+        model = assembly.builder(assembly.form, tokens, context, Path(file).stem).build(part, last_only=last_only)
+        assembly.lower_decoder(model)
+        ir.save(model, folder / file)
+
+    with progress.step("write the graphs", len(plan.parts) * len(llm.contexts)) as advance:
+        prepare = cpu_stages.build_prepare(config, longest, assembly.mask_value, assembly.tables)
+        assembly.lower_prepare(prepare)
         ir.save(prepare, folder / llm.prepare)
-        cache_dtype = ir.DataType.from_numpy(np.dtype(llm.cache_dtype))
-        ir.save(cpu_stages.build_write(config, context, cache_dtype), folder / llm.write)
-        for part, files in zip(plan.parts, llm.parts, strict=True):
-            for file, tokens in {files.prefill.portable: llm.prefill_length, files.decode.portable: 1}.items():
-                model = decoder.build_decoder(recipe.form, part, tokens, context, Path(file).stem)
-                recipe.lower_decoder(model)
-                ir.save(model, folder / file)
-            advance(1)
+        dtype = ir.DataType.from_numpy(np.dtype(llm.cache_dtype))
+        writer = cpu_stages.build_write(config, longest, dtype, keys_are_columns=llm.keys_are_columns)
+        ir.save(writer, folder / llm.write)
+        if llm.window_head:
+            write(llm.window_head, Part(range(config.layers, config.layers), has_head=True), llm.prefill_length, 0)
+        for context, parts in llm.contexts.items():
+            for part, files in zip(plan.parts, parts, strict=True):
+                write(files.decode.portable, part, 1, context)
+                if files.prefill != files.decode:
+                    write(files.prefill.portable, part, llm.prefill_length, context, last_only=True)
+                advance(1)

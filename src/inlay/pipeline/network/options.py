@@ -21,7 +21,9 @@ def check_options(recipe: Recipe, target: Chip) -> None:
         raise InputError(
             f'Inlay cannot build an ONNX model at precision "{recipe.precision}".', f"use auto, {', '.join(precisions)}"
         )
-    if recipe.context_length is not None or recipe.prefill_length is not None:
+    if recipe.bits_per_weight is not None:
+        raise InputError("a budget of bits is for language models.", "leave out --bits-per-weight")
+    if recipe.context_length or recipe.prefill_length is not None:
         raise InputError("context and prefill lengths are for language models.", "fix an ONNX model's with --shape")
     if not isinstance(target, Hexagon):
         _check_micro_options(recipe, target.name)

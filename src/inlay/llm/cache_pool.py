@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from inlay.llm.sequence import StaticModel, TokenSequence
 
@@ -19,7 +16,7 @@ class CachePool:
     on what came before it."""
 
     def __init__(self, model: StaticModel) -> None:
-        size = 2 * model.layers * math.prod(model.cache_shape) * np.dtype(model.cache_dtype).itemsize
+        size = model.cache.bytes_a_token * model.context_length
         self._model, self._room = model, min(max(MOST_KEPT_BYTES // size, 1), MOST_KEPT)
         self._idle: list[TokenSequence] = []  # the longest unused first
         self._lock = threading.RLock()  # The collector can hand back an abandoned answer's cache at any moment.

@@ -1,0 +1,42 @@
+"""The cores and memory that this process may use."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+
+from inlay.errors import InputError
+
+# A container's limit, and what it holds that cannot be dropped, under each version of Linux's control groups.
+_CONTROL_GROUPS = (
+    (Path("/sys/fs/cgroup/memory.max"), "anon"),
+    (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
+)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory(*, with_swap: bool = False) -> int:
+    free = int(psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0))
+    for limit, held in _CONTROL_GROUPS:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            counts = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+            free = min(free, int(limit.read_text()) - int(counts[held]))
+    return free
+
+
+def require_memory(needed: int, purpose: str) -> None:
+    if (free := free_memory(with_swap=True)) < needed:
+        raise InputError(
+            f"{purpose} needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free.",
+            "close other programs, or use a larger machine, a smaller model or fewer context lengths",
+        )
+
+
+def jobs_at_once(memory_each: int) -> int:
+    return max(min(cores(), free_memory() // memory_each), 1)

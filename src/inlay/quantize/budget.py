@@ -1,0 +1,35 @@
+"""Spend a budget of bits where it buys the most accuracy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+NARROW, WIDE = 4, 8
+_SCALE_BITS = 32
+
+
+class Candidate(NamedTuple):
+    outputs: int
+    inputs: int
+    loss: float  # what holding it at 4 bits adds to the KL divergence
+
+    def bits(self, width: int) -> int:
+        return self.outputs * (self.inputs * width + _SCALE_BITS)
+
+
+def widened(candidates: Mapping[str, Candidate], bits_per_weight: float) -> set[str]:
+    """The matrices to hold at 8 bits. Their scales count against the budget too."""
+    weights = sum(each.outputs * each.inputs for each in candidates.values())
+    room, chosen = bits_per_weight * weights - sum(each.bits(NARROW) for each in candidates.values()), set()
+    extra = {name: each.bits(WIDE) - each.bits(NARROW) for name, each in candidates.items()}
+    for name in sorted(candidates, key=lambda name: -candidates[name].loss / extra[name]):
+        if extra[name] <= room:
+            room -= extra[name]
+            chosen.add(name)
+    return chosen
+
+
+def bits_spent(candidates: Mapping[str, Candidate], wide: set[str]) -> float:
+    bits = sum(each.bits(WIDE if name in wide else NARROW) for name, each in candidates.items())
+    return bits / sum(each.outputs * each.inputs for each in candidates.values())
