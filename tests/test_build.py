@@ -45,13 +45,14 @@ def test_a_short_binary_is_noticed(bundle):
 def test_sharing_halves_the_binary_and_the_summary_says_by_how_much(tmp_path):
     model = tiny.write_model(tmp_path / "model", tiny.config(hidden_size=384, intermediate_size=2048))
     result = build(model, tmp_path / "bundle")
-    for graph in (tmp_path / "bundle" / "portable").glob("*.onnx"):
+    for graph in (tmp_path / "bundle" / "portable").glob("part*.onnx"):
         compile_apart(graph, tmp_path, inlay.Target.load(result.target), lambda amount: None)
     apart = sum(path.stat().st_size for path in tmp_path.glob("*.bin"))
     assert result.bytes.binaries <= 0.55 * apart
     assert result.bytes.saved_by_sharing == pytest.approx(apart - result.bytes.binaries, rel=0.1)
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_the_same_inputs_give_the_same_bundle_in_any_folder(model, built, tmp_path):
     build(model, tmp_path / "deep" / "é [other] name")
     assert snapshot(tmp_path / "deep" / "é [other] name") == snapshot(Path(built.output))

@@ -19,6 +19,7 @@ from helpers import (
 )
 from inlay.backends.qnn import child, provider
 from inlay.backends.qnn.binary import read_binary_info
+from inlay.pipeline import cache
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 
@@ -37,11 +38,13 @@ def htp_for_the_hardware(monkeypatch):
     monkeypatch.setattr(provider, "provider_options", lambda backend, target: real_options("npu", target))
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_another_chip_gets_the_bundle_that_a_build_for_it_would(model, bundle, tmp_path):
     report = cli_json("compile", bundle, "--target", "SM8750")
     assert (report["target"], report["placement"]["cpu_nodes"]) == ("snapdragon-8-elite", 0)
     assert "calibrate and quantize" not in report["seconds"]
     assert read_binary_info(bundle / "part0_qnn.bin").htp_arch == 79
+    assert cache.describe(clear=True).freed_bytes
     build(model, tmp_path / "direct", target="SM8750")
     assert snapshot(bundle) == snapshot(tmp_path / "direct")
 
@@ -64,6 +67,7 @@ def test_verification_goes_stale_and_the_users_settings_stay(bundle):
     assert [entry["stale"] for entry in read(bundle / "inlay.json")["verified"]] == [False]
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_a_failed_compile_changes_nothing(bundle, monkeypatch):
     before = snapshot(bundle)
     monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", "raise SystemExit(9)"))

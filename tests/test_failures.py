@@ -17,6 +17,7 @@ from inlay.backends.qnn import child
 from inlay.bundle import staging
 from inlay.graph.store import WeightStore
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 

@@ -99,7 +99,7 @@ def test_genai_on_the_emulator_gives_our_tokens(bundle, tmp_path):
     from inlay.backends.qnn.compile import compile_apart
 
     export(bundle, tmp_path / "device", "device")
-    for graph in (bundle / "portable").glob("*.onnx"):
+    for graph in (bundle / "portable").glob("part*.onnx"):
         (tmp_path / "device" / graph.name).unlink()
         compile_apart(graph, tmp_path / "device", inlay.Target.load("SC8380XP"), lambda amount: None)
     (tmp_path / "device" / "part0_qnn.bin").unlink()

@@ -1,8 +1,8 @@
 """GPU bundles. No Adreno is here, so these hold their form to the provider's rules and run them on the CPU."""
 
 import json
+import re
 
-import numpy as np
 import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import ShapeInferencePass
@@ -11,7 +11,7 @@ import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, cli, random_tokens, snapshot, transformers_logits, worst_sqnr
 from inlay.backends.qnn import provider
-from inlay.quantize.half import round_in_blocks, why_not_for_gpu
+from inlay.graph.blocks import unpack
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
@@ -19,6 +19,7 @@ TOKENS = random_tokens(CONTEXT)
 GPU_OPERATORS = {
     "Add",
     "Concat",
+    "Gather",
     "MatMul",
     "MatMulNBits",
     "Mul",
@@ -33,12 +34,12 @@ GPU_OPERATORS = {
 
 def graphs(bundle):
     infer = ShapeInferencePass()
-    return [infer(ir.load(path)).model.graph for path in sorted((bundle / "portable").glob("*.onnx"))]
+    return [infer(ir.load(path)).model.graph for path in sorted((bundle / "portable").glob("part*.onnx"))]
 
 
 def assert_the_gpu_takes(graph):
     for value in (*graph.inputs, *graph.outputs):
-        assert value.dtype == ir.DataType.FLOAT16
+        assert value.dtype == (ir.DataType.INT32 if value.name == "last" else ir.DataType.FLOAT16)
         assert value.shape.is_static()
     for node in graph:
         assert node.op_type in GPU_OPERATORS
@@ -65,27 +66,23 @@ def test_fp16_follows_transformers_closely_with_operators_that_the_gpu_takes(nam
         assert_the_gpu_takes(graph)
 
 
-def test_four_bits_compute_what_the_rounded_model_does(tmp_path):
+def test_four_bits_compute_what_the_stored_codes_say(tmp_path):
+    build(tiny.write_model(tmp_path / "model"), tmp_path / "bundle", backend="gpu", precision="w4a16")
+    held = graphs(tmp_path / "bundle")[0].initializers
+
     def rounded(made):
         for name, weight in made.items():
             if weight.ndim == 2 and "embed" not in name:
-                made[name] = round_in_blocks(weight.astype(np.float32)).dequantize()
+                ours = re.sub(r"model.layers.(\d).\w+.(\w+)_proj", r"layer\1.\2", name).removeprefix("lm_")
+                codes, scales = (held[key].const_value.numpy() for key in (ours, f"{ours}/scale"))
+                made[name] = ((unpack(codes, 4) - 8.0) * scales[..., None]).reshape(weight.shape)
+                assert 15 < worst_sqnr(made[name].ravel(), weight.ravel()) < 25
 
-    build(tiny.write_model(tmp_path / "model"), tmp_path / "bundle", backend="gpu", precision="w4a16")
     expected = transformers_logits(tiny.write_model(tmp_path / "rounded", change=rounded), TOKENS)
     assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), expected) > 30  # the embedding has 8 bits
     for graph in graphs(tmp_path / "bundle"):
         assert_the_gpu_takes(graph)
         assert sum(node.op_type == "MatMulNBits" for node in graph) == 2 * 7 + 1
-
-
-def test_rounding_in_blocks():
-    matrix = np.random.default_rng(0).normal(size=(300, 256)).astype(np.float32)
-    matrix[0] = 0
-    blocks = round_in_blocks(matrix)
-    assert why_not_for_gpu(blocks) is None
-    assert not blocks.dequantize()[0].any()
-    assert worst_sqnr(blocks.dequantize()[1:], matrix[1:]) > 19
 
 
 @pytest.mark.parametrize(("precision", "bytes_a_weight"), [("fp16", 2), ("w4a16", 0.5 + 2 / 32)])
@@ -130,7 +127,7 @@ def test_what_the_gpu_cannot_hold_is_refused(tmp_path):
     odd = tiny.write_model(tmp_path / "odd", tiny.config(intermediate_size=100))
     with pytest.raises(inlay.InputError, match=r"down.* has 100 inputs"):
         build(odd, tmp_path / "bundle", backend="gpu", precision="w4a16")
-    with pytest.raises(inlay.InputError, match="w8a16 with --backend npu; fp16 or w4a16 with --backend gpu"):
+    with pytest.raises(inlay.InputError, match="w8a16 or w4a16 with --backend npu; fp16 or w4a16 with --backend gpu"):
         build(odd, tmp_path / "bundle", backend="gpu", precision="w8a16")
 
 

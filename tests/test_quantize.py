@@ -91,4 +91,4 @@ def test_the_graphs_are_static_with_an_8_bit_cache_and_float_logits(bundle):
         assert edge["stream0"] == ("UINT16", [1, tokens, 96])
         assert edge["past_k1"] == edge["past_v1"] == ("UINT8", [1, 2, CONTEXT, 16])
         assert edge["new_k1"] == edge["new_v1"] == ("UINT8", [1, 2, tokens, 16])
-        assert edge["logits"] == ("FLOAT", [1, tokens, 264])
+        assert edge["logits"] == ("FLOAT", [1, 1, 264])

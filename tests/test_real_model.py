@@ -41,5 +41,5 @@ def test_accuracy_on_text_that_calibration_never_saw(smol):
 
 def test_the_compilers_estimate(smol):
     estimate = cli_json("bench", smol["output"])["estimate"]
-    assert estimate["decode_cycles"] <= 6e6
-    assert estimate["prefill_cycles"] <= 15e6
+    assert estimate["decode_cycles"] <= 5.2e6
+    assert estimate["prefill_cycles"] <= 11e6

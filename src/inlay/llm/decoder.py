@@ -108,8 +108,8 @@ class Decoder:
         stream_shape = [1, self.tokens, config.hidden_size]
         stream = graph.input(interface.stream(part.layers.start), stream_shape)
         if part.layers:
-            self.cos = graph.input(interface.COS, [1, 1, self.tokens, config.head_size])
-            self.sin = graph.input(interface.SIN, [1, 1, self.tokens, config.head_size])
+            shape = [1, 1, self.tokens, config.head_size]
+            self._rotary = {1: [graph.input(name, shape) for name in (interface.COS, interface.SIN)]}
             self.mask = graph.input(interface.MASK, self.mask_shape)
         for layer in part.layers:
             attended, following = stream_tensors(layer)
@@ -188,15 +188,24 @@ class Decoder:
             return self.reshape(f"{at}.heads", heads, 1, count, 1, size)
         return graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
 
-    def turn(self, at: str, heads: ir.Value, suffix: str = "") -> ir.Value:
-        """The rotary embedding. Two full-width products cost the HTP fewer cycles than four of half the width."""
+    def turn(self, at: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
+        """The rotary embedding, of `count` heads side by side in the last axis.
+
+        Two full-width products cost the HTP fewer cycles than four of half the width.
+        """
         graph, rotated = self.graph, self.config.rope.rotated_size
         sizes = [size for size in (rotated // 2, rotated // 2, self.config.head_size - rotated) if size]
-        names = [f"{at}.piece{i}{suffix}" for i in range(len(sizes))]
-        first, second, *still = graph.multi_op("Split", names, heads, graph.ints(*sizes), axis=3)
-        swapped = graph.op("Concat", f"{at}.swapped{suffix}", second, first, *still, axis=3)
-        straight = graph.op("Mul", f"{at}.times_cos{suffix}", heads, self.cos)
-        crossed = graph.op("Mul", f"{at}.times_sin{suffix}", swapped, self.sin)
+        names = [f"{at}.swapped#piece{i}{suffix}" for i in range(count * len(sizes))]
+        pieces = list(graph.multi_op("Split", names, heads, graph.ints(*sizes * count), axis=3))
+        pieces[0 :: len(sizes)], pieces[1 :: len(sizes)] = pieces[1 :: len(sizes)], pieces[0 :: len(sizes)]
+        swapped = graph.op("Concat", f"{at}.swapped{suffix}", *pieces, axis=3)
+        if count not in self._rotary:
+            self._rotary[count] = [
+                graph.op("Concat", f"{table.name}#{count}", *[table] * count, axis=3) for table in self._rotary[1]
+            ]
+        cos, sin = self._rotary[count]
+        straight = graph.op("Mul", f"{at}.times_cos{suffix}", heads, cos)
+        crossed = graph.op("Mul", f"{at}.times_sin{suffix}", swapped, sin)
         return graph.op("Add", f"{at}.turned{suffix}", straight, crossed)
 
     def stream_norm(self, at: str, stream: ir.Value) -> ir.Value:

@@ -51,13 +51,16 @@ class HtpDecoder(Decoder):
     def turned_heads(self, layer: int, projection: str, state: ir.Value) -> list[ir.Value]:
         """Each is [1, 1, tokens, head size]."""
         size, at = self.config.head_size, f"layer{layer}.{projection}"
-        width = self.config.projection_shapes()[projection][0]
+        count = self.config.heads if projection == "q" else self.config.kv_heads
         rows, name = self.project(layer, projection, state), f"{at}.tokens"
         if self.config.family.qk_norm:
-            heads, name = self.reshape(name, rows, 1, -1, width // size, size), f"{at}.normed"
+            heads, name = self.reshape(name, rows, 1, -1, count, size), f"{at}.normed"
             rows = self.norm(name, heads, self.graph.weight(f"{at}.norm", [size]))
-        each = self.cut(f"{name}#", self.reshape(f"{name}#rows", rows, 1, 1, -1, width), width // size, 3)
-        return [self.turn(at, head, f"#{index}") for index, head in enumerate(each)]
+        rows = self.reshape(f"{name}#rows", rows, 1, 1, -1, count * size)
+        if projection == "q" or self.tokens == 1:
+            return list(self.cut(f"{at}.turned#", self.turn(at, rows, count), count, 3))
+        # A window's keys are the one case that is cheaper head by head.
+        return [self.turn(at, head, 1, f"#{i}") for i, head in enumerate(self.cut(f"{name}#", rows, count, 3))]
 
     def stream_norm(self, at: str, stream: ir.Value) -> ir.Value:
         """The HTP's LayerNorm is so much faster than its RMSNorm that it pays to double the input. A row beside its

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 import psutil
@@ -36,6 +38,12 @@ def require_memory(needed: int, purpose: str) -> None:
             f"{purpose} needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free.",
             "close other programs, or use a larger machine, a smaller model or fewer context lengths",
         )
+
+
+def release_memory() -> None:
+    """glibc keeps what was freed for later, though it is a child process that needs it next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def jobs_at_once(memory_each: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class RangeObserver:
         weights: Mapping[str, Array],
         only: Collection[str] | None = None,
         ignored_beyond: Mapping[str, float] | None = None,
+        threads: int = 0,
     ) -> None:
         graph = model.graph
         self._outputs = [str(value.name) for value in graph.outputs]
@@ -59,7 +61,8 @@ class RangeObserver:
                 steps.append(ir.node(op_type, [seen], {"keepdims": 0}, outputs=[extreme]))
                 graph.outputs.append(extreme)
             graph.insert_after(value.producer() or graph[0], steps)
-        self._model = CpuModel(model, weights)
+        self._model = CpuModel(model, weights, threads=threads)
+        self._updating = threading.Lock()
         self._low = np.full(len(watched), np.inf)
         self._high = np.full(len(watched), -np.inf)
 
@@ -73,8 +76,9 @@ class RangeObserver:
                 f'tensor "{self._watched[broken[0]]}" overflows or is NaN when the float model runs.',
                 "check that the model's weights are whole, and that it runs in float32",
             )
-        self._low = np.minimum(self._low, extremes[:, 0])
-        self._high = np.maximum(self._high, extremes[:, 1])
+        with self._updating:
+            self._low = np.minimum(self._low, extremes[:, 0])
+            self._high = np.maximum(self._high, extremes[:, 1])
         return dict(zip(self._outputs, results, strict=False))
 
     @property

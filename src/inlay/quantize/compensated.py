@@ -20,7 +20,7 @@ _LOUDEST = 4.0
 _FIRST_TOKEN_WEIGHT = 30.0
 _CLIPPING = np.linspace(0.3, 1, 8, dtype=np.float32)
 # Compensation spreads the weights beyond what plain rounding sees, so it is tried around the best range for that.
-_TRIALS = (0.98, 1.07, 1.17)
+_TRIALS = (1.0, 1.12)
 _BLOCK_CLIPPING = np.linspace(0.75, 1.05, 5, dtype=np.float32)
 _COLUMNS_AT_ONCE = 64
 _ENTRIES_AT_ONCE = 2**21
@@ -36,8 +36,8 @@ class Compensation:
         self.order = np.argsort(-energy, kind="stable")
         moments[np.diag_indices_from(moments)] += _DAMPING * (energy + energy.mean()) / 2 + 1e-20
         backwards = self.order[::-1]
-        moments = moments[np.ix_(backwards, backwards)]
-        factor = np.linalg.cholesky(moments)[::-1, ::-1]
+        moments = moments.take(backwards, axis=0).take(backwards, axis=1)
+        factor = np.linalg.cholesky(moments.T)[::-1, ::-1]
         del moments
         pivots = factor.diagonal()
         self.feedback = np.ascontiguousarray((factor / pivots).T)  # [column, earlier column], in `order`
@@ -102,8 +102,10 @@ def _second_moments(sequences: Sequence[Floats]) -> Floats:
     weights = [np.minimum(loudest / each, 1) for each in lengths]
     for each in weights:
         each[0] *= first
-    weighted = np.concatenate(sequences)
-    weighted *= np.sqrt(np.concatenate(weights))[:, None]
+    weighted = np.empty((sum(map(len, sequences)), sequences[0].shape[1]), np.float32)
+    places = np.split(weighted, np.cumsum([len(rows) for rows in sequences[:-1]], dtype=int))
+    for rows, each, place in zip(sequences, weights, places, strict=True):
+        np.multiply(rows, np.sqrt(each)[:, None], out=place)
     return weighted.T @ weighted
 
 

@@ -29,7 +29,6 @@ def run(job: Job) -> Iterator[Event]:
         ort.set_default_logger_severity(0)  # reaches the back end only if set before the provider is registered
     # The provider names the binary after the first wrapper, so that one gets its own name only at the end.
     first_wrapper = job.binary.removesuffix(BINARY_SUFFIX) + ".onnx"
-    binaries = {path.name for path in Path().glob("*.bin")}
     sessions = []  # The shared context lives only as long as they do.
     for index, (wrapper, graph) in enumerate(job.graphs.items(), start=1):
         settings = {
@@ -50,7 +49,8 @@ def run(job: Job) -> Iterator[Event]:
     del session
     sessions.clear()
     Path(first_wrapper).replace(next(iter(job.graphs)))
-    if strays := {path.name for path in Path().glob("*.bin")} - binaries - {job.binary}:
+    unshared = (wrapper.removesuffix(".onnx") + BINARY_SUFFIX for wrapper in job.graphs)
+    if strays := [name for name in unshared if name != job.binary and Path(name).exists()]:
         raise ValueError(f"it did not share one context between the graphs, and also wrote {', '.join(strays)}")
     if provider.is_htp(job.provider_options):  # The records that say most are the HTP's own.
         yield Event(binary=read_binary_info(Path(job.binary)))

@@ -39,6 +39,7 @@ def compile_parts(jobs: Sequence[Job], chip: Hexagon, advance: Advance) -> tuple
     memory = max(compiler_memory(weights_in(folder / next(iter(job.graphs.values()))), len(job.graphs)) for job in jobs)
     weights = sha256(folder / PORTABLE_DATA)
     tasks = [functools.partial(_compile_or_restore, job, chip, weights, advance) for job in jobs]
+    machine.release_memory()
     results = side_by_side(tasks, machine.jobs_at_once(memory))
     return [compiled for compiled, _ in results], sum(was_kept for _, was_kept in results)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,11 @@ import onnx_ir as ir
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.values import name_of, operand
 from inlay.llm import decoder, interface
+from inlay.pipeline import machine
 from inlay.quantize.calibrate import Range, RangeObserver
 from inlay.quantize.compensated import Compensation
 
+SEQUENCES_AT_ONCE = 4
 _CLOSED = np.float32(-1e30)
 
 
@@ -57,12 +60,17 @@ class LayerwiseRun:
                     model.graph.outputs.append(operand(node))
         is_head = index == self._config.layers
         wanted = [*(readers if keep_inputs else ()), *([] if is_head else [interface.stream(index + 1)])]
-        observer = RangeObserver(model, {**weights, **decoder.shared_weights(self._form)})
-        kept: dict[str, list[Floats]] = {name: [] for name in wanted}
-        for stream in self.sequences():
+        # Short sequences keep the cores busier side by side than one at a time.
+        at_once = min(machine.cores(), SEQUENCES_AT_ONCE)
+        named = {**weights, **decoder.shared_weights(self._form)}
+        observer = RangeObserver(model, named, threads=machine.cores() // at_once)
+
+        def observe(stream: Floats) -> list[Floats]:
             results = observer.run(self._feeds(index, stream))
-            for name in wanted:
-                kept[name].append(results[name][0])
+            return [results[name][0] for name in wanted]
+
+        with ThreadPoolExecutor(at_once) as pool:
+            kept = dict(zip(wanted, map(list, zip(*pool.map(observe, self.sequences()), strict=True)), strict=True))
         if not is_head:
             self.stream = np.concatenate(kept.pop(interface.stream(index + 1)))
         return Measured(self._graph(index).graph, observer.ranges, readers, kept)

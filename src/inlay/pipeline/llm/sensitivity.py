@@ -19,7 +19,7 @@ from inlay.pipeline.llm.layerwise import LayerwiseRun
 from inlay.pipeline.llm.npu_step import NpuStep
 from inlay.progress import Advance
 
-_TOKENS, _LONGEST = 1280, 160
+_TOKENS, _LONGEST = 1024, 128
 _FIRST_HEAD_RANGE, _HEAD_OUTPUTS_AT_ONCE = 1024, 8192
 
 

@@ -1,0 +1,216 @@
+"""The figures of language models: building, accuracy, cycles, scale, resuming, and Olive beside Inlay.
+
+python benchmarks/llm.py WORK [SECTION...] --text FILE [--olive SCRIPT]
+
+Bundles stay in WORK, and later sections and runs use them again. Every timed build starts from an empty build cache.
+SCRIPT takes a folder and the text, runs Olive, and prints each pass's seconds and GiB, then "olive: ... KL x".
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.backends.qnn.compile import compile_apart
+from inlay.backends.qnn.estimate import estimate_cost
+from inlay.bundle.folder import Bundle
+from inlay.graph.builder import GraphBuilder
+from inlay.graph.store import WeightStore
+from inlay.llm.corpus import first_tokens, read_plain_text
+from inlay.llm.reference import FloatModel
+from inlay.llm.scoring import Passage, compare, cut_passages, score
+from inlay.load.llm import open_llm
+from inlay.quantize.encodings import Encoding
+from inlay.quantize.qdq import insert_qdq
+from inlay.runtime.loading import load_model
+from inlay.targets import Target, stand_in_for
+from llm_models import RoundedByOnnxRuntime, write_large_llama
+from measure import INLAY, inlay
+
+SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 66
+
+
+class Figures:
+    def __init__(self, work: Path, text: Path, olive: Path | None) -> None:
+        self.work, self.text, self.olive_script = work, text, olive
+
+    def built(self, model: str, precision: str, backend: str = "npu", *, again: bool = False) -> dict:
+        folder = self.work / f"{Path(model).name}-{backend}-{precision}"
+        record = folder.with_name(f"{folder.name}.json")
+        if again or not record.exists():
+            open_llm(model).weights()  # The download is not the build's time.
+            with tempfile.TemporaryDirectory(dir=self.work) as os.environ["INLAY_CACHE_DIR"]:
+                options = "--target", TARGET, "--backend", backend, "--precision", precision
+                report, wall, peak = inlay("build", model, *options, "-o", folder)
+            compiling = report["seconds"].get("compile", 0)
+            before = wall - compiling - report["seconds"]["write the bundle"]
+            record.write_text(json.dumps(report | {"wall": wall, "before": before, "peak": peak / 2**30}))
+        return json.loads(record.read_text())
+
+    def building(self) -> None:
+        for model in (SMALL, MEDIUM):
+            for precision in ("w8a16", "w4a16"):
+                show_build(self.built(model, precision))
+            wide, narrow = (self.built(model, each)["bytes"]["device"] for each in ("w8a16", "w4a16"))
+            print(f"  device files at 4 bits are {narrow / wide:.3f} times those at 8")
+
+    def sharing(self) -> None:
+        report = self.built(SMALL, "w8a16")
+        bundle, shared = Bundle.open(report["output"]), report["bytes"]["binaries"]
+        with tempfile.TemporaryDirectory() as scratch:
+            for graph in bundle.manifest.llm.graphs:
+                compile_apart(bundle.folder / graph.portable, Path(scratch), bundle.manifest.hexagon, lambda _: None)
+            apart = sum(path.stat().st_size for path in Path(scratch).glob("*.bin"))
+        print(f"shared {shared / 1e6:.1f} MB, compiled apart {apart / 1e6:.1f} MB: {shared / apart:.3f}")
+
+    def accuracy(self) -> None:
+        for bundle in ((SMALL, "w8a16"), (SMALL, "w4a16"), (MEDIUM, "w4a16"), (SMALL, "w4a16", "gpu")):
+            self.verify(self.built(*bundle), "cpu", TOKENS)
+
+    def emulator(self) -> None:
+        for bundle in ((SMALL, "w4a16"), (MEDIUM, "w4a16"), (SMALL, "w8a16")):
+            for place in ("emulator", "cpu"):
+                self.verify(self.built(*bundle), place, EMULATED_TOKENS)
+
+    def verify(self, report: dict, place: str, tokens: int) -> None:
+        got, *_ = inlay("verify", report["output"], "--text", self.text, "--tokens", tokens, "--on", place)
+        print(
+            f"{Path(report['output']).name} on the {place}, {got['tokens']} tokens: KL {got['kl']:.4f}, "
+            f"top-1 {got['top1']:.1%}, perplexity {got['perplexity']:.2f} against {got['reference_perplexity']:.2f}"
+        )
+
+    def onnxruntime(self) -> None:
+        for model in (SMALL, MEDIUM):
+            source = open_llm(model)
+            ids = first_tokens(source.tokenizer, read_plain_text(self.text), TOKENS + 1)
+            passages = cut_passages(ids, source.tokenizer.opening, 1024, TOKENS)
+            ours, theirs = (
+                FloatModel(weights, 1024).logits([passage.tokens for passage in passages])
+                for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
+            )
+            following = [token for passage in passages for token in passage.following]
+            kl, top1, loss, _ = np.mean([compare(*row) for row in zip(ours, theirs, following, strict=True)], axis=0)
+            print(f"{model}, ONNX Runtime's 4 bits: KL {kl:.4f}, top-1 {top1:.1%}, perplexity {np.exp(loss):.2f}")
+
+    def cycles(self) -> None:
+        rate = cycles_a_byte()
+        print(f"reading memory costs {rate * 1000:.1f} cycles a kB")
+        for precision in ("w8a16", "w4a16"):
+            folder = Path(self.built(SMALL, precision)["output"])
+            cost, llm = inlay("bench", folder)[0]["estimate"], Bundle.open(folder).manifest.llm
+            cache = 2 * llm.layers * llm.kv_heads * llm.head_size * llm.context_length
+            once = (folder / "portable/weights.data").stat().st_size + cache
+            steps = (
+                f"{kind} {cost[f'{kind}_cycles'] / 1e6:.2f} M cycles, {cost[f'{kind}_ms']:.2f} ms, "
+                f"{cost[f'{kind}_bytes_read'] / 1e6:.1f} MB read"
+                for kind in ("prefill", "decode")
+            )
+            print(f"{precision}: {'; '.join(steps)}; {once / 1e6:.1f} MB read once {once * rate / 1e6:.2f} M cycles")
+
+    def scale(self) -> None:
+        large = self.work / "random-llama"
+        if not (large / "config.json").exists():
+            write_large_llama(large, like=SMALL)
+        rates = []
+        for model in (SMALL, str(large)):
+            config, report = open_llm(model).config, self.built(model, "w8a16")
+            count = config.layers * config.weights_in_a_layer + config.vocab_size * config.hidden_size
+            rates.append(report["wall"] / count)
+            show_build(report)
+            print(f"  {count / 1e6:,.0f} M parameters, {rates[-1] * 1e6:.2f} s a million")
+        print(f"time a parameter: {rates[1] / rates[0]:.2f} times the small model's")
+
+    def resume(self) -> None:
+        whole, folder = Bundle.open(self.built(SMALL, "w8a16")["output"]), self.work / "resumed"
+        shutil.rmtree(folder, ignore_errors=True)
+        arguments = "build", SMALL, "--target", TARGET, "--precision", "w8a16", "-o", folder
+        with tempfile.TemporaryDirectory(dir=self.work) as cache:
+            os.environ["INLAY_CACHE_DIR"] = cache
+            with subprocess.Popen([*INLAY, *arguments]) as build:
+                while build.poll() is None and not list(Path(cache).rglob("layer14.npz")):
+                    time.sleep(0.05)
+                build.kill()
+            for attempt in ("after the kill", "once more"):
+                report, wall, _ = inlay(*arguments)
+                same = Bundle.open(folder).manifest == whole.manifest.model_copy(update={"verified": ()})
+                print(f"{attempt}: {report['reused_steps']} steps reused, {wall:.0f} s, the same bundle: {same}")
+
+    def olive(self) -> None:
+        assert self.olive_script, "this section needs --olive"
+        shutil.rmtree(self.work / "olive" / "cache", ignore_errors=True)
+        command = ["bash", self.olive_script, self.work / "olive", self.text]
+        printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        passes = re.findall(r"^(\S+) +([\d.]+) s +([\d.]+) GiB", printed, re.MULTILINE)
+        compiler = next(index for index, (name, *_) in enumerate(passes) if "context" in name.lower())
+        theirs = {
+            "seconds before the compiler": sum(float(seconds) for _, seconds, _ in passes[:compiler]),
+            "seconds in all": sum(float(seconds) for _, seconds, _ in passes),
+            "peak GiB": max(float(peak) for *_, peak in passes),
+            "KL": float(re.findall(r"^olive: .*KL ([\d.]+)", printed, re.MULTILINE)[0]),
+        }
+        report, source = self.built(SMALL, "w4a16", again=True), open_llm(SMALL)
+        ids = source.tokenizer.encode(self.text.read_text(encoding="utf-8")[-20000:])  # the tokens that it scores
+        passages = [Passage(ids[start : start + 256], ids[start + 1 : start + 257]) for start in range(0, 1024, 256)]
+        model = load_model(Bundle.open(report["output"]), "cpu", for_scoring=True).model
+        scores = score(model, source.reference(1024), passages, 8)
+        print(f"{printed}Inlay's perplexity {scores.perplexity:.2f}, float {scores.reference_perplexity:.2f}")
+        ours = report["before"], report["wall"], report["peak"], scores.overall.kl
+        for (name, figure), our in zip(theirs.items(), ours, strict=True):
+            print(f"{name}: Inlay {our:.4g}, Olive {figure:.4g}, ratio {our / figure:.2f}")
+
+
+def show_build(report: dict) -> None:
+    sizes = report["bytes"]
+    print(
+        f"{Path(report['output']).name}: {report['before']:.0f} s before the compiler, "
+        f"{report['seconds']['compile']:.0f} s in it, {report['wall']:.0f} s in all, {report['peak']:.2f} GiB, "
+        f"{report['parts']} parts, binaries {sizes['binaries'] / 1e6:.1f} MB, device {sizes['device'] / 1e6:.1f} MB"
+    )
+
+
+def cycles_a_byte() -> float:
+    """The slope between two products of one row with a large matrix, which do little but read it."""
+    cycles, sizes = [], (4096, 8192)
+    with tempfile.TemporaryDirectory() as scratch:
+        for outputs in sizes:
+            graph, store = GraphBuilder("read"), WeightStore(Path(scratch) / "weights")
+            store.add("w", np.random.default_rng(0).integers(-127, 128, (2048, outputs), np.int8))
+            store.add("w/scale", np.full(outputs, 1e-3, np.float32))
+            product = graph.op("MatMul", "y", graph.input("x", [1, 1, 2048]), graph.weight("w", [2048, outputs]))
+            graph.output(product, [1, 1, outputs])
+            insert_qdq(model := graph.model(), dict.fromkeys("xy", Encoding.uint16(-8, 8)), store)
+            ir.save(model, path := Path(scratch) / "read.onnx")
+            cycles.append(estimate_cost(path, stand_in_for(Target.load(TARGET)), lambda _: None).cycles)
+    return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
+
+
+SECTIONS = ("olive", "building", "sharing", "accuracy", "onnxruntime", "emulator", "cycles", "scale", "resume")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
+    parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--olive", type=Path)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    figures = Figures(arguments.work.absolute(), arguments.text, arguments.olive)
+    for section in arguments.sections or SECTIONS[not arguments.olive :]:
+        print(f"== {section}", flush=True)
+        getattr(figures, section)()
+
+
+if __name__ == "__main__":
+    main()
