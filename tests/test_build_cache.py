@@ -14,8 +14,9 @@ import pytest
 import inlay
 import tiny
 from helpers import CONTEXT, PREFILL, build, cli_json, edit_json, snapshot
+from inlay import resources
 from inlay.backends.qnn import child
-from inlay.pipeline import cache, machine
+from inlay.pipeline import cache
 from inlay.pipeline.llm import compile_parts, plan
 from inlay.pipeline.llm.npu_recipe import NpuRecipe
 
@@ -117,8 +118,8 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
         raise inlay.VendorError("enough", "")
 
     monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
-    monkeypatch.setattr(machine, "cores", lambda: 2)
-    monkeypatch.setattr(machine, "free_memory", lambda **_: memory)
+    monkeypatch.setattr(resources, "cores", lambda: 2)
+    monkeypatch.setattr(resources, "free_memory", lambda **_: memory)
     monkeypatch.setattr(compile_parts, "compile_job", stand_in)
     with pytest.raises(inlay.VendorError, match="enough"):
         build(model, tmp_path / "bundle")
@@ -128,7 +129,7 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
 def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
     script = "import sys, time; sys.exit(7) if 'part1_qnn' in sys.stdin.read() else time.sleep(600)"
     monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
-    monkeypatch.setattr(machine, "cores", lambda: 2)
+    monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", script))
     with pytest.raises(inlay.VendorError, match=r"part1_qnn.*exit status 7"):
         build(model, tmp_path / "bundle")
@@ -136,7 +137,7 @@ def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
 
 
 def test_too_little_memory_is_said_before_any_work(model, tmp_path, layers_run, monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda **_: 100 * 2**20)
+    monkeypatch.setattr(resources, "free_memory", lambda **_: 100 * 2**20)
     with pytest.raises(inlay.InputError, match=r"compiling this model needs about 0\.\d GiB .* 0\.1 GiB are free"):
         build(model, tmp_path / "bundle")
     assert (layers_run, list(tmp_path.iterdir())) == ([], [])
@@ -144,11 +145,11 @@ def test_too_little_memory_is_said_before_any_work(model, tmp_path, layers_run, 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 5000\n")
-    monkeypatch.setattr(machine, "_CONTROL_GROUPS", [(tmp_path / "memory.max", "anon")])
+    monkeypatch.setattr(resources, "_CONTROL_GROUPS", [(tmp_path / "memory.max", "anon")])
     (tmp_path / "memory.max").write_text("9000\n")
-    assert machine.free_memory() == 8000
+    assert resources.free_memory() == 8000
     (tmp_path / "memory.max").write_text("max\n")
-    assert machine.free_memory() > 2**20
+    assert resources.free_memory() > 2**20
 
 
 def test_a_full_disk_under_the_cache_is_said_before_any_work(model, tmp_path, layers_run, empty_cache, monkeypatch):

@@ -6,13 +6,12 @@ import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from inlay import progress
+from inlay import progress, resources
 from inlay.backends.qnn.child import side_by_side
 from inlay.backends.qnn.estimate import Cost, estimate_cost
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Part
 from inlay.errors import VendorError
-from inlay.pipeline import machine
 from inlay.pipeline.llm.compile_parts import compiler_memory, weights_in
 from inlay.pipeline.micro.compile import cpu_warnings
 from inlay.results import BenchResult, Estimate, GraphEstimate, NetworkBenchResult
@@ -37,7 +36,7 @@ def bench(bundle: str | os.PathLike[str]) -> BenchResult | NetworkBenchResult:
     with progress.step("compile for an estimate", len(files)) as advance:
         paths = [opened.folder / file for file in files]
         tasks = [functools.partial(estimate_cost, path, stand_in or target, advance) for path in paths]
-        at_once = machine.jobs_at_once(max((compiler_memory(weights_in(path), 1) for path in paths), default=1))
+        at_once = resources.jobs_at_once(max((compiler_memory(weights_in(path), 1) for path in paths), default=1))
         costs = dict(zip(files, side_by_side(tasks, at_once), strict=True))
     if manifest.held_network:
         graphs = {

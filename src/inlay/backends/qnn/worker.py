@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime as ort
 from pydantic import TypeAdapter
 
+from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, GraphDone, Job, Outcome, Trial, TrialJob
@@ -43,6 +44,7 @@ def run(job: Job) -> Iterator[Event]:
         options.log_severity_level = 0 if job.verbose else 2
         sessions.append(ort.InferenceSession(graph, options, enable_fallback=False))
         yield Event(graph=_count_nodes(sessions[-1]))
+        resources.release_memory()
     for wrapper, session in zip(job.graphs, sessions, strict=True):
         if wrapper in job.runs:
             _run_samples(session, job.runs[wrapper])

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import side_by_side
 from inlay.backends.qnn.compile import Compiled, compile_job
 from inlay.backends.qnn.jobs import Job
 from inlay.bundle.layout import PORTABLE_DATA
 from inlay.files import sha256
-from inlay.pipeline import cache, machine
+from inlay.pipeline import cache
 from inlay.progress import Advance
 from inlay.results import Placement
 from inlay.targets import Hexagon
@@ -39,8 +40,8 @@ def compile_parts(jobs: Sequence[Job], chip: Hexagon, advance: Advance) -> tuple
     memory = max(compiler_memory(weights_in(folder / next(iter(job.graphs.values()))), len(job.graphs)) for job in jobs)
     weights = sha256(folder / PORTABLE_DATA)
     tasks = [functools.partial(_compile_or_restore, job, chip, weights, advance) for job in jobs]
-    machine.release_memory()
-    results = side_by_side(tasks, machine.jobs_at_once(memory))
+    resources.release_memory()
+    results = side_by_side(tasks, resources.jobs_at_once(memory))
     return [compiled for compiled, _ in results], sum(was_kept for _, was_kept in results)
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from inlay import resources
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.values import name_of, operand
 from inlay.llm import decoder, interface
-from inlay.pipeline import machine
 from inlay.quantize.calibrate import Range, RangeObserver
 from inlay.quantize.compensated import Compensation
 
@@ -61,9 +61,9 @@ class LayerwiseRun:
         is_head = index == self._config.layers
         wanted = [*(readers if keep_inputs else ()), *([] if is_head else [interface.stream(index + 1)])]
         # Short sequences keep the cores busier side by side than one at a time.
-        at_once = min(machine.cores(), SEQUENCES_AT_ONCE)
+        at_once = min(resources.cores(), SEQUENCES_AT_ONCE)
         named = {**weights, **decoder.shared_weights(self._form)}
-        observer = RangeObserver(model, named, threads=machine.cores() // at_once)
+        observer = RangeObserver(model, named, threads=resources.cores() // at_once)
 
         def observe(stream: Floats) -> list[Floats]:
             results = observer.run(self._feeds(index, stream))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from inlay import resources
 from inlay.bundle.staging import require_space
 from inlay.errors import InputError
 from inlay.llm.config import DecoderConfig
-from inlay.pipeline import cache, machine
+from inlay.pipeline import cache
 from inlay.pipeline.llm.compile_parts import compiler_memory
 from inlay.pipeline.llm.plan import Plan
 
@@ -16,12 +17,12 @@ _FLOAT = 4
 
 
 def require_memory(config: DecoderConfig, plan: Plan, tokens: int) -> None:
-    machine.require_memory(_quantizing_memory(config, plan, tokens), "quantizing this model")
+    resources.require_memory(_quantizing_memory(config, plan, tokens), "quantizing this model")
     if plan.backend == "npu":
         table = config.vocab_size * config.hidden_size
         largest = max(len(part.layers) * config.weights_in_a_layer + part.has_head * table for part in plan.parts)
         graphs = len(plan.context_lengths) * (1 + (plan.prefill_length > 1))
-        machine.require_memory(compiler_memory(largest, graphs), "compiling this model")
+        resources.require_memory(compiler_memory(largest, graphs), "compiling this model")
 
 
 def require_disk(config: DecoderConfig, plan: Plan, folder: Path, output: Path, kept: cache.Entry) -> None:

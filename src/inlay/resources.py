@@ -41,7 +41,7 @@ def require_memory(needed: int, purpose: str) -> None:
 
 
 def release_memory() -> None:
-    """glibc keeps what was freed for later, though it is a child process that needs it next."""
+    """glibc keeps what was freed for later, in pieces that the next step cannot use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
