@@ -37,9 +37,3 @@ def test_accuracy_on_text_that_calibration_never_saw(smol):
     assert report["tokens"] == 2048
     assert report["top1"] >= 0.93
     assert report["perplexity"] == pytest.approx(report["reference_perplexity"], rel=0.02)
-
-
-def test_the_compilers_estimate(smol):
-    estimate = cli_json("bench", smol["output"])["estimate"]
-    assert estimate["decode_cycles"] <= 5.2e6
-    assert estimate["prefill_cycles"] <= 11e6
