@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from pathlib import Path
@@ -41,7 +42,8 @@ def require_memory(needed: int, purpose: str) -> None:
 
 
 def release_memory() -> None:
-    """glibc keeps what was freed for later, in pieces that the next step cannot use."""
+    """Graphs are cycles, which wait for the collector, and glibc keeps what was freed for later."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -64,10 +65,13 @@ def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_
 
 
 def events(job: Job | TrialJob, log: Path) -> Generator[Event]:
-    error = None
+    # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
+    error, environment = None, {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}
     with (
         log.open("ab") as noise,
-        subprocess.Popen(WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise) as worker,
+        subprocess.Popen(
+            WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise, env=environment
+        ) as worker,
     ):
         assert worker.stdin
         assert worker.stdout

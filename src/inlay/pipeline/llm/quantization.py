@@ -59,6 +59,7 @@ class Quantization:
                 del arrays
                 kept.drop(_stream_into(step))
                 advance(1)
+        recipe.run.stream = recipe.run.stream[:0].copy()
 
     def assemble(self, folder: Path) -> Assembly:
         recipe, (first, *others) = self._recipe, self._steps
