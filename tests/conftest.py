@@ -8,11 +8,6 @@ import tiny
 from helpers import build
 
 
-def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that no worker is left to finish it alone."""
-    items.sort(key=lambda item: item.path.name != "test_real_model.py")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def logs_and_cache_in_scratch_folders(tmp_path_factory):
     os.environ["INLAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))

@@ -19,6 +19,7 @@ def test_targets(tmp_path):
     assert cli_json("targets", tmp_path / "chip.toml")["targets"][0]["htp_arch"] == 75
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_build_prints_a_summary_and_keeps_vendor_noise_in_the_log(model, tmp_path):
     done = cli("build", model, "--target", "SC8380XP", "-o", "my [red] bundle", *SMALL, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -71,7 +72,7 @@ def test_bench_names_the_chip_that_stood_in(model, target, stand_in, tmp_path):
     report = cli_json("bench", tmp_path / "bundle")
     estimate = report["estimate"]
     assert (report["ran_on"], estimate["stand_in"]) == ("not run", stand_in)
-    assert 0 < estimate["decode_cycles"] < estimate["prefill_cycles"]
+    assert all(1e4 < estimate[key] < 1e6 for key in ("decode_cycles", "prefill_cycles"))
     assert 0 < estimate["decode_ms"] < estimate["prefill_ms"]
     assert estimate["decode_bytes_read"] > (tmp_path / "bundle/portable/weights.data").stat().st_size
 

@@ -210,6 +210,7 @@ def test_where_the_converter_is_installed_the_spec_is_read_from_it(monkeypatch, 
     assert "there is no target" in cli("targets", "imx1").stderr
 
 
+@pytest.mark.real_models
 @pytest.mark.skipif(not MLPERF.is_dir(), reason="needs MLPerf Tiny's files")
 def test_mlperf_tiny_is_as_good_as_its_published_files():
     done = subprocess.run(
