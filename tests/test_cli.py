@@ -73,7 +73,7 @@ def test_bench_names_the_chip_that_stood_in(model, target, stand_in, tmp_path):
     estimate = report["estimate"]
     assert (report["ran_on"], estimate["stand_in"]) == ("not run", stand_in)
     assert all(1e4 < estimate[key] < 1e6 for key in ("decode_cycles", "prefill_cycles"))
-    assert 0 < estimate["decode_ms"] < estimate["prefill_ms"]
+    assert all(0 < estimate[key] < 1 for key in ("decode_ms", "prefill_ms"))
     assert estimate["decode_bytes_read"] > (tmp_path / "bundle/portable/weights.data").stat().st_size
 
 

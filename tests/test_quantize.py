@@ -92,3 +92,13 @@ def test_the_graphs_are_static_with_an_8_bit_cache_and_float_logits(bundle):
         assert edge["past_k1"] == edge["past_v1"] == ("UINT8", [1, 2, CONTEXT, 16])
         assert edge["new_k1"] == edge["new_v1"] == ("UINT8", [1, 2, tokens, 16])
         assert edge["logits"] == ("FLOAT", [1, 1, 264])
+
+
+@needs_emulator
+def test_the_widest_streams_are_normalized_rightly(tmp_path):
+    """The HTP's norm sees twice the width, here that of a 70B model."""
+    settings = tiny.config(hidden_size=8192, head_dim=16, intermediate_size=32, num_hidden_layers=1)
+    model = tiny.write_model(tmp_path / "model", settings)
+    (tmp_path / "text.txt").write_text("".join(map(chr, range(33, 127))) * 3)
+    build(model, tmp_path / "bundle", target="qcs6490", calibration=tmp_path / "text.txt")
+    assert worst_sqnr(*(bundle_logits(tmp_path / "bundle", TOKENS[:26], on) for on in ("emulator", "cpu"))) > 25
