@@ -36,7 +36,7 @@ from llm_models import RoundedByOnnxRuntime, write_large_llama
 from measure import INLAY, inlay
 
 SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 66
+TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 264
 
 
 class Figures:
