@@ -16,6 +16,7 @@ ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="there is no folder of
 
 @needs_emulator
 @pytest.mark.parametrize("name", list(CASES) or [ABSENT])
+@pytest.mark.slow
 def test_a_case(name, tmp_path):
     built = build(FOLDER / f"{name}.onnx", output=tmp_path / "bundle", shape=CASES[name].get("shape"))
     assert worst_sqnr(built) >= 30

@@ -77,6 +77,7 @@ def test_bench_names_the_chip_that_stood_in(model, target, stand_in, tmp_path):
     assert estimate["decode_bytes_read"] > (tmp_path / "bundle/portable/weights.data").stat().st_size
 
 
+@pytest.mark.slow
 def test_bench_says_when_no_chip_can_stand_in(model, tmp_path):
     build(model, tmp_path / "bundle", target="SM8650")
     assert "No chip can stand in" in cli("bench", tmp_path / "bundle").stdout

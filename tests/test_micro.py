@@ -38,6 +38,7 @@ def model(tmp_path):
     return saved(classifier, tmp_path)
 
 
+@pytest.mark.slow
 def test_every_command_works_on_an_ethos_u(model, tmp_path):
     bundle, data = tmp_path / "bundle", model.with_suffix(".npz")
     checked = cli_json("check", model, "--target", "ethos-u55-128", "--require-npu")
@@ -210,7 +211,7 @@ def test_where_the_converter_is_installed_the_spec_is_read_from_it(monkeypatch, 
     assert "there is no target" in cli("targets", "imx1").stderr
 
 
-@pytest.mark.real_models
+@pytest.mark.slow
 @pytest.mark.skipif(not MLPERF.is_dir(), reason="needs MLPerf Tiny's files")
 def test_mlperf_tiny_is_as_good_as_its_published_files():
     done = subprocess.run(

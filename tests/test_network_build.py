@@ -166,6 +166,7 @@ def test_a_wrong_result_on_the_emulator_is_said_loudly_and_traced(tmp_path, with
     assert (verified.layers_ran_on, verified.layers[0].op) == ("emulator", "AveragePool")
 
 
+@pytest.mark.slow
 def test_a_node_that_fails_the_whole_graph_is_found_by_bisection(tmp_path, without_rules):
     def make(s):
         y = s.input([1, 3, 3, 7, 5])

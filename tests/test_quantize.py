@@ -95,6 +95,7 @@ def test_the_graphs_are_static_with_an_8_bit_cache_and_float_logits(bundle):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_the_widest_streams_are_normalized_rightly(tmp_path):
     """The HTP's norm sees twice the width, here that of a 70B model."""
     settings = tiny.config(hidden_size=8192, head_dim=16, intermediate_size=32, num_hidden_layers=1)

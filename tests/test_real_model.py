@@ -8,7 +8,7 @@ from helpers import cli, cli_json
 from inlay import InputError
 from inlay.load.llm import open_llm
 
-pytestmark = pytest.mark.real_models
+pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIKITEXT = Path(__file__).parents[2] / "shared" / "data" / "wikitext2-valid.txt"
