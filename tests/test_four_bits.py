@@ -80,6 +80,7 @@ def test_a_budget_goes_to_the_most_loss_for_each_bit():
     candidates = {"large": Candidate(8, 512, 3.0), "small": Candidate(1, 512, 1.0), "idle": Candidate(7, 512, 0.0)}
     assert widened(candidates, 4.4) == {"small"}
     assert widened(candidates, 6.35) == {"small", "large"}
+    assert widened(candidates, 6.1) == {"large"}
 
 
 @pytest.mark.parametrize("name", COMPILED)
@@ -118,7 +119,7 @@ def four_bits(tmp_path_factory):
     model = tiny.write_model(folder / "model", tiny.config("qwen2", vocab_size=4099), change=uneven)
     (folder / "text.txt").write_text("".join(map(chr, np.random.default_rng(0).integers(33, 127, 1500))))
     options = {"precision": "w4a16", "calibration": folder / "text.txt"}
-    return model, build(model, folder / "bundle", bits_per_weight=5.8, **options), options
+    return model, build(model, folder / "bundle", bits_per_weight=5.6, **options), options
 
 
 def widths(result):
@@ -134,7 +135,7 @@ def test_the_bits_go_where_they_matter(four_bits):
     assert not {"head.weight#0", "layer0.v.weight"} & narrow
     stored = sum(8 * tensor.nbytes + 32 * tensor.shape[1] for tensor in matrices.values())
     assert result.bits_per_weight == pytest.approx(stored / sum(each.size for each in matrices.values()), abs=1e-3)
-    assert 5.6 < result.bits_per_weight <= 5.8
+    assert 5.4 < result.bits_per_weight <= 5.6
     assert result.placement.cpu_nodes == 0
     assert "saw only 1,500 tokens" in result.warnings[0]
 

@@ -19,15 +19,26 @@ class Candidate(NamedTuple):
 
 
 def widened(candidates: Mapping[str, Candidate], bits_per_weight: float) -> set[str]:
-    """The matrices to hold at 8 bits. Their scales count against the budget too."""
+    """The matrices to hold at 8 bits: those that save the most loss for each bit. Scales count against the budget."""
     weights = sum(each.outputs * each.inputs for each in candidates.values())
-    room, chosen = bits_per_weight * weights - sum(each.bits(NARROW) for each in candidates.values()), set()
+    spare_bits = bits_per_weight * weights - sum(each.bits(NARROW) for each in candidates.values())
     extra = {name: each.bits(WIDE) - each.bits(NARROW) for name, each in candidates.items()}
-    for name in sorted(candidates, key=lambda name: -candidates[name].loss / extra[name]):
-        if extra[name] <= room:
-            room -= extra[name]
-            chosen.add(name)
-    return chosen
+    ranked = sorted(candidates, key=lambda name: -candidates[name].loss / extra[name])
+
+    def filled(order: list[str]) -> set[str]:
+        room = spare_bits
+        chosen = set()
+        for name in dict.fromkeys(order):
+            if extra[name] <= room:
+                room -= extra[name]
+                chosen.add(name)
+        return chosen
+
+    # A large matrix that just misses the room left can be worth more than the small ones that it would displace.
+    greedy = filled(ranked)
+    first_left_out = [name for name in ranked if name not in greedy][:1]
+    choices = greedy, filled(first_left_out + ranked)
+    return max(choices, key=lambda chosen: sum(candidates[name].loss for name in ranked if name in chosen))
 
 
 def bits_spent(candidates: Mapping[str, Candidate], wide: set[str]) -> float:
