@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import inlay
+import tiny
 from helpers import build, cli, cli_json, needs_emulator
 
 SMALL = ("--context-length", 64, "--prefill-length", 8)
@@ -67,13 +68,15 @@ def test_run_puts_only_the_answer_on_stdout_and_says_where_it_ran(bundle):
 
 
 @pytest.mark.parametrize(("target", "stand_in"), [("SC8380XP", "qcs9100"), ("SM8850", "sa8797")])
-def test_bench_names_the_chip_that_stood_in(model, target, stand_in, tmp_path):
+def test_bench_names_the_chip_that_stood_in(target, stand_in, tmp_path):
+    # In a smaller model each operator's fixed cost outweighs its work, and a window can cost less than a token.
+    model = tiny.write_model(tmp_path / "model", tiny.config(hidden_size=384, intermediate_size=1024))
     build(model, tmp_path / "bundle", target=target, prefill_length=32)
     report = cli_json("bench", tmp_path / "bundle")
     estimate = report["estimate"]
     assert (report["ran_on"], estimate["stand_in"]) == ("not run", stand_in)
-    assert all(1e4 < estimate[key] < 1e6 for key in ("decode_cycles", "prefill_cycles"))
-    assert all(0 < estimate[key] < 1 for key in ("decode_ms", "prefill_ms"))
+    assert 1e4 < estimate["decode_cycles"] < estimate["prefill_cycles"] < 1e6
+    assert 0 < estimate["decode_ms"] < estimate["prefill_ms"] < 1
     assert estimate["decode_bytes_read"] > (tmp_path / "bundle/portable/weights.data").stat().st_size
 
 

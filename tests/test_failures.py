@@ -33,7 +33,11 @@ def earlier(bundle):
 def compiling(model, earlier):
     """A real `inlay build` over the earlier bundle, and its compiler process, once that has started."""
     command = [*INLAY, "build", str(model), "--target", "SM8650", "-o", str(earlier)]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as parent:
+    # A suite that was started in the background ignores SIGINT, and its children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    parent = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, handler)
+    with parent:
         assert any(line.startswith("compile") for line in parent.stderr)
         while not (workers := [child for child in parent.children() if "-m" in child.cmdline()[:3]]):
             assert parent.poll() is None

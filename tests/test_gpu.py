@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import ShapeInferencePass
@@ -12,6 +13,8 @@ import tiny
 from helpers import CONTEXT, build, bundle_logits, cli, random_tokens, snapshot, transformers_logits, worst_sqnr
 from inlay.backends.qnn import provider
 from inlay.graph.blocks import unpack
+from inlay.quantize.compensated import Compensation
+from inlay.quantize.half import round_in_blocks, why_not_for_gpu
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
@@ -83,6 +86,15 @@ def test_four_bits_compute_what_the_stored_codes_say(tmp_path):
     for graph in graphs(tmp_path / "bundle"):
         assert_the_gpu_takes(graph)
         assert sum(node.op_type == "MatMulNBits" for node in graph) == 2 * 7 + 1
+
+
+def test_rounding_in_blocks():
+    matrix = np.random.default_rng(0).normal(size=(300, 256)).astype(np.float32)
+    matrix[0] = 0
+    blocks = round_in_blocks(matrix, Compensation([np.eye(256, dtype=np.float32)]))
+    assert why_not_for_gpu(blocks) is None
+    assert not blocks.dequantize()[0].any()
+    assert worst_sqnr(blocks.dequantize()[1:], matrix[1:]) > 19
 
 
 @pytest.mark.parametrize(("precision", "bytes_a_weight"), [("fp16", 2), ("w4a16", 0.5 + 2 / 32)])

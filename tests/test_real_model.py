@@ -14,14 +14,25 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIKITEXT = Path(__file__).parents[2] / "shared" / "data" / "wikitext2-valid.txt"
 
 
-@pytest.fixture(scope="module")
-def smol(tmp_path_factory):
+needs_wikitext = pytest.mark.skipif(not WIKITEXT.exists(), reason="WikiText-2 is not beside the checkout")
+
+
+def built(folder, *options):
     try:
         open_llm(MODEL).weights()
     except InputError as error:
         pytest.skip(f"the hub is not available: {error.cause}")
-    output = tmp_path_factory.mktemp("real") / "smol"
-    return cli_json("build", MODEL, "--target", "snapdragon-x-elite", "-o", output)
+    return cli_json("build", MODEL, "--target", "snapdragon-x-elite", "-o", folder / "smol", *options)
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("8 bits"))
+
+
+@pytest.fixture(scope="module")
+def smol_at_4_bits(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("4 bits"), "--precision", "w4a16")
 
 
 def test_all_of_it_is_on_the_npu_with_one_copy_of_the_weights(smol):
@@ -33,9 +44,26 @@ def test_it_names_paris(smol):
     assert "Paris" in cli("run", smol["output"], "--prompt", "What is the capital of France?").stdout
 
 
-@pytest.mark.skipif(not WIKITEXT.exists(), reason="WikiText-2 is not beside the checkout")
+@needs_wikitext
 def test_accuracy_on_text_that_calibration_never_saw(smol):
     report = cli_json("verify", smol["output"], "--text", WIKITEXT, "--max-kl", 0.01)
     assert report["tokens"] == 2048
     assert report["top1"] >= 0.93
     assert report["perplexity"] == pytest.approx(report["reference_perplexity"], rel=0.02)
+
+
+def test_the_compilers_estimate(smol):
+    estimate = cli_json("bench", smol["output"])["estimate"]
+    assert estimate["decode_cycles"] <= 5.2e6
+    assert estimate["prefill_cycles"] <= 11e6
+
+
+def test_4_bits_keep_their_budget_and_are_smaller_and_faster(smol, smol_at_4_bits):
+    assert 4.55 < smol_at_4_bits["bits_per_weight"] <= 4.6
+    assert smol_at_4_bits["bytes"]["device"] <= 0.68 * smol["bytes"]["device"]
+    assert cli_json("bench", smol_at_4_bits["output"])["estimate"]["decode_cycles"] <= 3.7e6
+
+
+@needs_wikitext
+def test_accuracy_at_4_bits(smol_at_4_bits):
+    assert cli_json("verify", smol_at_4_bits["output"], "--text", WIKITEXT, "--tokens", 4096)["kl"] <= 0.09

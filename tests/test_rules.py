@@ -49,7 +49,7 @@ def test_the_rules_agree_with_the_compiler(target, precision, seed, tmp_path):
         for (model, _, _), vendor in zip(cases, findings, strict=True)
         if compare(ask_the_rules(model, precision, target).verdict, vendor.verdict) == "differ"
     ]
-    assert len(differing) <= 1, differing
+    assert differing == []
     assert {"right", "refused", "fails"} <= {vendor.verdict for vendor in findings}
 
 
