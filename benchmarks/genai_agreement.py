@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import inlay
+from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.llm.sequence import TokenSequence
-from inlay.runtime.loading import load_model
+from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.sequence import TokenSequence
+from inlay.tasks.text_generation.settings import settings_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from genai_chat import Chat
@@ -58,7 +60,9 @@ def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
 
 def turns_on_one_cache(bundle: Path, chat: Chat) -> Iterator[tuple[str, list[int], list[int]]]:
     """Prefill and decode round differently, which can turn a near tie. So here both sides keep their cache."""
-    sequence, history = TokenSequence(load_model(Bundle.open(bundle), "cpu").model), []
+    opened = Bundle.open(bundle)
+    sequence = TokenSequence(static_model(settings_of(opened), loader_for(opened).load("cpu")))
+    history = []
     chat.restart()
     for number, question in enumerate(TURNS, start=1):
         history.append({"role": "user", "content": question})

@@ -7,6 +7,7 @@ SCRIPT takes a folder and the text, runs Olive, and prints each pass's seconds a
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -20,18 +21,21 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.backends.qnn.compile import compile_apart
-from inlay.backends.qnn.estimate import estimate_cost
+from inlay.backends.qnn.estimate import estimate_graph
+from inlay.backends.qnn.spec import stand_in_for
+from inlay.backends.registry import Target, chip_of, loader_for
 from inlay.bundle.folder import Bundle
 from inlay.graph.builder import GraphBuilder
+from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
-from inlay.llm.corpus import first_tokens, read_plain_text
-from inlay.llm.reference import FloatModel
-from inlay.llm.scoring import Passage, compare, cut_passages, score
 from inlay.load.llm import open_llm
-from inlay.quantize.encodings import Encoding
-from inlay.quantize.qdq import insert_qdq
-from inlay.runtime.loading import load_model
-from inlay.targets import Target, stand_in_for
+from inlay.models.reference import FloatModel
+from inlay.quantize.decoder_table import DecoderTable
+from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text
+from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.scoring import Passage, compare, cut_passages, score
+from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasks.text_generation.verify import load_for_scoring
 from llm_models import RoundedByOnnxRuntime, write_large_llama
 from measure import INLAY, inlay
 
@@ -67,8 +71,8 @@ class Figures:
         report = self.built(SMALL, "w8a16")
         bundle, shared = Bundle.open(report["output"]), report["bytes"]["binaries"]
         with tempfile.TemporaryDirectory() as scratch:
-            for graph in bundle.manifest.llm.graphs:
-                compile_apart(bundle.folder / graph.portable, Path(scratch), bundle.manifest.hexagon, lambda _: None)
+            for stage in itertools.chain(*bundle.manifest.binaries.values()):
+                compile_apart(bundle.folder / stage.portable, Path(scratch), chip_of(bundle), lambda _: None)
             apart = sum(path.stat().st_size for path in Path(scratch).glob("*.bin"))
         print(f"shared {shared / 1e6:.1f} MB, compiled apart {apart / 1e6:.1f} MB: {shared / apart:.3f}")
 
@@ -94,7 +98,7 @@ class Figures:
             ids = first_tokens(source.tokenizer, read_plain_text(self.text), TOKENS + 1)
             passages = cut_passages(ids, source.tokenizer.opening, 1024, TOKENS)
             ours, theirs = (
-                FloatModel(weights, 1024).logits([passage.tokens for passage in passages])
+                FloatModel(weights).logits([passage.tokens for passage in passages])
                 for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
             )
             following = [token for passage in passages for token in passage.following]
@@ -106,7 +110,7 @@ class Figures:
         print(f"reading memory costs {rate * 1000:.1f} cycles a kB")
         for precision in ("w8a16", "w4a16"):
             folder = Path(self.built(SMALL, precision)["output"])
-            cost, llm = inlay("bench", folder)[0]["estimate"], Bundle.open(folder).manifest.llm
+            cost, llm = inlay("bench", folder)[0]["estimate"], settings_of(Bundle.open(folder))
             cache = 2 * llm.layers * llm.kv_heads * llm.head_size * llm.context_length
             once = (folder / "portable/weights.data").stat().st_size + cache
             steps = (
@@ -160,8 +164,9 @@ class Figures:
         report, source = self.built(SMALL, "w4a16", again=True), open_llm(SMALL)
         ids = source.tokenizer.encode(self.text.read_text(encoding="utf-8")[-20000:])  # the tokens that it scores
         passages = [Passage(ids[start : start + 256], ids[start + 1 : start + 257]) for start in range(0, 1024, 256)]
-        model = load_model(Bundle.open(report["output"]), "cpu", for_scoring=True).model
-        scores = score(model, source.reference(1024), passages, 8)
+        bundle = Bundle.open(report["output"])
+        model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), "cpu"))
+        scores = score(model, source.reference(), passages, 8)
         print(f"{printed}Inlay's perplexity {scores.perplexity:.2f}, float {scores.reference_perplexity:.2f}")
         ours = report["before"], report["wall"], report["peak"], scores.overall.kl
         for (name, figure), our in zip(theirs.items(), ours, strict=True):
@@ -182,14 +187,17 @@ def cycles_a_byte() -> float:
     cycles, sizes = [], (4096, 8192)
     with tempfile.TemporaryDirectory() as scratch:
         for outputs in sizes:
-            graph, store = GraphBuilder("read"), WeightStore(Path(scratch) / "weights")
+            graph = GraphBuilder("read")
+            store = WeightStore(Path(scratch) / "weights")
             store.add("w", np.random.default_rng(0).integers(-127, 128, (2048, outputs), np.int8))
             store.add("w/scale", np.full(outputs, 1e-3, np.float32))
             product = graph.op("MatMul", "y", graph.input("x", [1, 1, 2048]), graph.weight("w", [2048, outputs]))
             graph.output(product, [1, 1, outputs])
-            insert_qdq(model := graph.model(), dict.fromkeys("xy", Encoding.uint16(-8, 8)), store)
+            table = DecoderTable(open_llm(SMALL).config, store)
+            table.encodings |= dict.fromkeys("xy", Encoding.uint16(-8, 8))
+            table.quantize_graph(model := graph.model())
             ir.save(model, path := Path(scratch) / "read.onnx")
-            cycles.append(estimate_cost(path, stand_in_for(Target.load(TARGET)), lambda _: None).cycles)
+            cycles.append(estimate_graph(path, stand_in_for(Target.load(TARGET)), lambda _: None).cycles)
     return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
 
 

@@ -11,9 +11,10 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from safetensors.numpy import save_file
 
 from inlay.graph.blocks import BlockMatrix, unpack
-from inlay.llm.config import parse_config
-from inlay.llm.weights import EMBEDDING, FINAL_NORM, CheckpointWeights, Layer
 from inlay.load.llm import open_llm
+from inlay.models.config import parse_config
+from inlay.models.layer import Layer
+from inlay.models.weights import EMBEDDING, FINAL_NORM, CheckpointWeights
 
 LARGE = {
     "hidden_size": 2048,

@@ -36,7 +36,7 @@ PHOTOGRAPHS = {
 
 
 def passages() -> dict[str, list[str]]:
-    text = resources.files("inlay.llm").joinpath("texts/verification.txt").read_text(encoding="utf-8")
+    text = resources.files("inlay.tasks.text_generation").joinpath("texts/verification.txt").read_text(encoding="utf-8")
     sentences = re.split(r"(?<=[.?!])\s+", text)
     half = len(sentences) // 2
     sources = {"calibration": (sentences[:half], CALIBRATION), "test": (sentences[half:], TEST)}

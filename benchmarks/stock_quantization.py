@@ -17,8 +17,9 @@ from onnxruntime.tools.onnx_model_utils import make_input_shape_fixed
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.compile import compiler_options
+from inlay.backends.qnn.spec import stand_in_for
+from inlay.backends.registry import Target
 from inlay.graph.closeness import Closeness
-from inlay.targets import Target, stand_in_for
 
 
 def samples(model: Path, split: str) -> list[dict[str, np.ndarray]]:

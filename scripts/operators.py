@@ -2,8 +2,13 @@
 
 from pathlib import Path
 
-from inlay.targets.rules import RULE_SETS, Rule, hexagon, neutron_shared, tflite_forms
+from inlay.backends.ethos_u import rules as ethos_u
+from inlay.backends.micro import rules as tflite_forms
+from inlay.backends.neutron.rules import both_flows, new_flow, old_flow
+from inlay.backends.qnn import rules as hexagon
+from inlay.targets.rule import Rule, rules_in
 
+MICRO_RULES = {"Neutron, new flow": new_flow.RULES, "Neutron, old flow": old_flow.RULES, "Ethos-U": rules_in(ethos_u)}
 DOCS = Path(__file__).parents[1] / "docs"
 EFFECTS = {
     "refused": "CPU",
@@ -37,7 +42,7 @@ NEUTRON = f"""
 ## Neutron, both flows
 
 These follow ExecuTorch's published checks, and were not confirmed by NXP's converter. Both flows take
-{", ".join(sorted(neutron_shared.IN_BOTH))}. The new one adds {", ".join(sorted(neutron_shared.ONLY_IN_THE_NEW))}.
+{", ".join(sorted(both_flows.IN_BOTH))}. The new one adds {", ".join(sorted(both_flows.ONLY_IN_THE_NEW))}.
 """
 
 
@@ -54,10 +59,9 @@ def table(rules: list[Rule], supported: set[str] = tflite_forms.WRITTEN) -> str:
 
 
 def pages() -> dict[Path, str]:
-    micro = MICRO + table(tflite_forms.GATES) + NEUTRON + table(neutron_shared.SHARED)
-    for name, (_, rules) in RULE_SETS.items():
-        if name != "Hexagon":
-            micro += f"\n## {name}\n" + table([rule for rule in rules if rule not in neutron_shared.SHARED])
+    micro = MICRO + table(tflite_forms.GATES) + NEUTRON + table(both_flows.SHARED)
+    for name, rules in MICRO_RULES.items():
+        micro += f"\n## {name}\n" + table([rule for rule in rules if rule not in both_flows.SHARED])
     return {
         DOCS / "operators.md": HEXAGON + table([*hexagon.GATES, *hexagon.RULES], hexagon.SUPPORTED),
         DOCS / "operators-micro.md": micro,

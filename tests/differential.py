@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from helpers import rules_of
 from inlay.backends.qnn.compile import compiler_options
 from inlay.backends.qnn.jobs import Trial
+from inlay.backends.qnn.scheme import HtpScheme, whole_number_tensors
 from inlay.backends.qnn.trial import try_graphs
 from inlay.errors import InputError
 from inlay.graph.values import attributes, is_float
-from inlay.pipeline.network.sample_run import CLOSE_DB, MARGIN_DB
-from inlay.place.verdicts import Wishes, decide_all
+from inlay.place.verdicts import PrecisionRequests, decide_all
 from inlay.quantize.calibrate import RangeObserver
-from inlay.quantize.lowering import lower
-from inlay.quantize.scheme import Scheme, whole_number_tensors
-from inlay.rewrite.driver import History, rewrite_for
+from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
+from inlay.quantize.qdq import write_qdq
+from inlay.rewrite.driver import History, fuse_and_repair
 from inlay.rewrite.flat_edges import flatten_edges
 from inlay.rewrite.normalize import normalize
-from inlay.targets.rules import most_axes, objections
 from instances import SAMPLES, run
 
 
@@ -68,16 +68,18 @@ def quantized(model, samples, precision, target):
         observer.run({name: np.asarray(array[index]) for name, array in samples.items()})
     copy = model.clone()
     precisions = {node.name: node.meta.get("precision", precision) for node in model.graph}
-    lower(copy, Scheme(target, precisions, observer.ranges, whole_numbers=whole_number_tensors(model.graph)))
+    write_qdq(copy, HtpScheme(target, precisions, observer.ranges, whole_numbers=whole_number_tensors(model.graph)))
     return copy
 
 
 def repaired(model, precision, target):
     """The model as `build` leaves it, or None if some of it stays on the CPU."""
-    model, wishes = normalize(model, {}), Wishes((precision,))
-    flatten_edges(model.graph, most_axes(target))
-    rewrite_for(model.graph, target, wishes, History())
-    decisions = decide_all(model.graph, target, wishes, {})
+    model = normalize(model, {})
+    rules = rules_of(target)
+    requests = PrecisionRequests((precision,))
+    flatten_edges(model.graph, rules.most_axes)
+    fuse_and_repair(model.graph, rules, requests, History())
+    decisions = decide_all(model.graph, rules, requests, {})
     for node, decision in decisions.items():
         node.meta["precision"] = decision.precisions and decision.precisions[0]
     return model if all(decision.precisions for decision in decisions.values()) else None
@@ -110,7 +112,8 @@ def ask_the_vendor(cases, target, folder):
 
 
 def ask_the_rules(model, precision, target):
-    found = [each for node in model.graph for each in objections(node, target, precision) if each.rule.effect != "slow"]
+    rules = rules_of(target)
+    found = [each for node in model.graph for each in rules.objections(node, precision) if each.rule.effect != "slow"]
     effects = {each.rule.effect for each in found}
     verdict = "refused" if effects & {"refused", "fails"} else "wrong" if effects else "right"
     return Finding(verdict, ", ".join(each.rule.name for each in found))

@@ -10,9 +10,12 @@ import pytest
 
 import inlay
 from inlay.backends.qnn import provider
+from inlay.backends.registry import loader_for, toolchain_for
 from inlay.bundle.folder import Bundle
-from inlay.llm.sequence import TokenSequence
-from inlay.runtime.loading import load_model
+from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.sequence import TokenSequence
+from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasks.text_generation.verify import load_for_scoring
 from inlay.tflite.flatbuffer import has_litert
 
 CONTEXT, PREFILL = 64, 8
@@ -62,8 +65,17 @@ def mixed_logits(model, tokens):
     return np.concatenate([*first, *decoded, *sequence.prefill(tokens[24:], every_position=True)]).astype(np.float32)
 
 
+def load_model(folder, on="cpu"):
+    bundle = Bundle.open(folder)
+    return static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), on))
+
+
 def bundle_logits(folder, tokens, on="cpu"):
-    return mixed_logits(load_model(Bundle.open(folder), on, for_scoring=True).model, tokens)
+    return mixed_logits(load_model(folder, on), tokens)
+
+
+def rules_of(target):
+    return toolchain_for(target).rules
 
 
 def transformers_logits(folder, tokens):

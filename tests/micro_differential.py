@@ -1,28 +1,33 @@
 """Write drawn graphs as int8 TFLite. Hold their values to the float graph's, and the rules to Vela's placement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from differential import sqnr
 from inlay.backends.litert_session import LiteRtSession
-from inlay.bundle.manifest import Int8File
+from inlay.backends.micro.int8_file import write_int8_file
+from inlay.backends.micro.loader import Int8Layout
+from inlay.backends.registry import toolchain_for
 from inlay.graph.tensors import fed_as
 from inlay.load.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
-from inlay.pipeline.micro import int8_file
-from inlay.pipeline.micro.compile import compile_file
-from inlay.pipeline.network.plans import Plan, calibrate
-from inlay.pipeline.network.variants import open_variants
+from inlay.place.plan import Plan
+from inlay.place.verdicts import PrecisionRequests
+from inlay.quantize.calibrate import calibrate
+from inlay.results import Placement
+from inlay.rewrite.driver import rewrite_graph
+from inlay.tasks.tensors.components import open_components
 from instances import SAMPLES, run
 
 
 @dataclass
-class Written:
+class DrawnFile:
     plan: Plan
-    record: Int8File
+    layout: Int8Layout
+    placement: Placement
     path: object
 
 
@@ -33,16 +38,18 @@ def one_by_one(samples):
 def written(model, samples, target, folder, *, repaired=True):
     """None if int8 TFLite cannot hold it. Unless `repaired`, it keeps every form that the file can."""
     ir.save(model, source := folder / "drawn.onnx")
-    (variant,) = open_variants([NetworkFile("drawn", source)], Recipe())
-    wishes = variant.wishes(("w8a8",))
-    variant.rewrite(target, wishes, sparingly=not repaired)
-    plan = Plan(variant, target, wishes, ())
+    (component,) = open_components([NetworkFile("drawn", source)], Recipe())
+    toolchain = toolchain_for(target)
+    requests = PrecisionRequests(("w8a8",))
+    history = rewrite_graph(component.model.graph, toolchain.rules, requests, sparingly=not repaired)
+    plan = Plan(component, toolchain.rules, requests, history)
     plan.decide()
-    if int8_file.unwritable(plan):
+    if plan.fallbacks("unwritable"):
         return None
-    calibrate([plan], {variant.name: Samples("drawn", SAMPLES, lambda: iter(one_by_one(samples)))})
+    component.samples = Samples("drawn", SAMPLES, lambda: iter(one_by_one(samples)))
+    calibrate([plan])
     path = folder / "drawn.tflite"
-    return Written(plan, int8_file.write_int8_file(plan, int8_file.quantize(plan, target), path), path)
+    return DrawnFile(plan, *write_int8_file(plan, toolchain.policy, path), path)
 
 
 def on_litert(path, samples, channels_last=()):
@@ -53,7 +60,7 @@ def on_litert(path, samples, channels_last=()):
 
 def sqnr_on_litert(file, model, samples):
     expected = run(model, samples)
-    ours = on_litert(file.path, samples, file.record.channels_last)
+    ours = on_litert(file.path, samples, file.layout.channels_last)
     assert all(
         mine.shape == theirs.shape or theirs.ndim not in range(2, 6)
         for mine, theirs in zip(ours, expected, strict=True)
@@ -63,6 +70,6 @@ def sqnr_on_litert(file, model, samples):
 
 def both_verdicts(file, target):
     """The nodes that the rules leave on the CPU, and those that Vela does, each with the reason."""
-    unplaced = file.record.model_copy(update={"fallbacks": ()})
-    compiled = compile_file(file.path, file.path.with_stem("compiled"), unplaced, target)
-    return tuple({each.name: each.reason for each in record.fallbacks} for record in (file.record, compiled))
+    unplaced = replace(file.placement, fallbacks=())
+    compiled, _ = toolchain_for(target).compile_file(file.path, file.path.with_stem("compiled"), file.layout, unplaced)
+    return tuple({each.name: each.reason for each in placement.fallbacks} for placement in (file.placement, compiled))

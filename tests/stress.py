@@ -31,8 +31,8 @@ def stress(bundle, samples, *, on, sessions, threads, runs, runs_a_thread=8, see
     def work(dice, verdicts):
         for _ in range(runs_a_thread):
             index = dice.randrange(len(samples))
-            wish = {"power": dice.choice((None, *MODES)), "rpc_latency": dice.choice((None, None, None, 50, 500))}
-            outputs = dice.choice(pool).run(samples[index], **wish)
+            request = {"power": dice.choice((None, *MODES)), "rpc_latency": dice.choice((None, None, None, 50, 500))}
+            outputs = dice.choice(pool).run(samples[index], **request)
             verdicts.append(all(np.array_equal(outputs[name], array) for name, array in serial[index].items()))
 
     while done < runs:

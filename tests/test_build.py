@@ -9,9 +9,9 @@ import pytest
 import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, snapshot, worst_sqnr
+from inlay.backends.qnn import decoder_policy
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.compile import compile_apart
-from inlay.pipeline.llm import plan
 
 TOKENS = random_tokens(CONTEXT)
 
@@ -23,7 +23,7 @@ def test_the_manifest_lists_every_file_with_its_hash(built, bundle):
     shipped = [path for path in bundle.iterdir() if path.is_file() and path.name != "inlay.json"]
     assert built.bytes.device == sum(path.stat().st_size for path in shipped)
     assert {"tokenizer.json", "chat_template.jinja", "genai_config.json", "portable/weights.data"} <= set(files)
-    assert (manifest["format"], manifest["target"]["soc_model"], manifest["verified"]) == (1, 60, [])
+    assert (manifest["format"], manifest["target"]["soc_model"], manifest["verified"]) == (2, 60, [])
 
 
 def test_one_binary_holds_both_graphs_for_the_chip(bundle):
@@ -83,7 +83,7 @@ def test_a_moved_bundle_runs_without_its_source(tmp_path):
 
 @needs_emulator
 def test_a_model_cut_into_parts_computes_the_same(model, built, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
     result = build(model, tmp_path / "cut")
     assert result.parts == 3
     assert sorted(path.name for path in (tmp_path / "cut").glob("*.bin")) == [

@@ -14,20 +14,18 @@ import pytest
 import inlay
 import tiny
 from helpers import CONTEXT, PREFILL, build, cli_json, edit_json, snapshot
-from inlay import resources
-from inlay.backends.qnn import child
-from inlay.pipeline import cache
-from inlay.pipeline.llm import compile_parts, plan
-from inlay.pipeline.llm.npu_recipe import NpuRecipe
+from inlay import cache, resources
+from inlay.backends.qnn import binaries, child, decoder_policy
+from inlay.backends.qnn.decoder_npu import NpuQuantizer
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 DIES_IN_THE_SECOND_LAYER = f"""
 import os, sys, inlay
-from inlay.pipeline.llm.npu_recipe import NpuRecipe
+from inlay.backends.qnn.decoder_npu import NpuQuantizer
 
-layer = NpuRecipe.layer
-NpuRecipe.layer = lambda recipe, index: os._exit(9) if index else layer(recipe, index)
+layer = NpuQuantizer.layer
+NpuQuantizer.layer = lambda quantizer, index: os._exit(9) if index else layer(quantizer, index)
 inlay.build(sys.argv[1], output=sys.argv[2], target="snapdragon-x-elite", context_length={CONTEXT},
             prefill_length={PREFILL})
 """
@@ -35,8 +33,8 @@ inlay.build(sys.argv[1], output=sys.argv[2], target="snapdragon-x-elite", contex
 
 @pytest.fixture
 def layers_run(monkeypatch):
-    run, layer = [], NpuRecipe.layer
-    monkeypatch.setattr(NpuRecipe, "layer", lambda recipe, index: run.append(index) or layer(recipe, index))
+    run, layer = [], NpuQuantizer.layer
+    monkeypatch.setattr(NpuQuantizer, "layer", lambda quantizer, index: run.append(index) or layer(quantizer, index))
     return run
 
 
@@ -117,10 +115,10 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
         running.remove(job)
         raise inlay.VendorError("enough", "")
 
-    monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(resources, "free_memory", lambda **_: memory)
-    monkeypatch.setattr(compile_parts, "compile_job", stand_in)
+    monkeypatch.setattr(binaries, "compile_job", stand_in)
     with pytest.raises(inlay.VendorError, match="enough"):
         build(model, tmp_path / "bundle")
     assert max(most) == expected
@@ -128,7 +126,7 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
 
 def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
     script = "import sys, time; sys.exit(7) if 'part1_qnn' in sys.stdin.read() else time.sleep(600)"
-    monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", script))
     with pytest.raises(inlay.VendorError, match=r"part1_qnn.*exit status 7"):

@@ -17,9 +17,9 @@ from helpers import (
     snapshot,
     worst_sqnr,
 )
+from inlay import cache
 from inlay.backends.qnn import child, provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.pipeline import cache
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 
@@ -47,6 +47,11 @@ def test_another_chip_gets_the_bundle_that_a_build_for_it_would(model, bundle, t
     assert cache.describe(clear=True).freed_bytes
     build(model, tmp_path / "direct", target="SM8750")
     assert snapshot(bundle) == snapshot(tmp_path / "direct")
+
+
+def test_compile_says_what_the_build_cache_held(model, tmp_path, empty_cache):
+    build(model, tmp_path / "bundle")
+    assert [compile_bundle(tmp_path / "bundle", chip).reused_steps for chip in ("SM8650", "SC8380XP")] == [0, 1]
 
 
 def test_verification_goes_stale_and_the_users_settings_stay(bundle):

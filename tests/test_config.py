@@ -2,8 +2,8 @@ import pytest
 
 import tiny
 from inlay import InputError
-from inlay.llm.config import parse_config
-from inlay.llm.decoder import split_into_parts
+from inlay.models.config import parse_config
+from inlay.models.decoder import split_into_parts
 
 
 @pytest.mark.parametrize(

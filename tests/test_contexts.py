@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 
 import inlay
-from helpers import CONTEXT, build, bundle_logits, mixed_logits, needs_emulator, random_tokens, worst_sqnr
+from helpers import CONTEXT, build, bundle_logits, load_model, mixed_logits, needs_emulator, random_tokens, worst_sqnr
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.bundle.folder import Bundle
-from inlay.llm.sequence import TokenSequence
 from inlay.pipeline.bench import bench
-from inlay.runtime.loading import load_model
+from inlay.tasks.text_generation.sequence import TokenSequence
 
 TOKENS = random_tokens(CONTEXT)
 
@@ -40,7 +38,7 @@ def test_they_compute_what_the_longest_alone_does(several, built, on):
 
 
 def test_each_step_takes_the_smallest_that_fits_also_after_a_rewind(several, monkeypatch):
-    model, used = load_model(Bundle.open(several.output), "cpu").model, []
+    model, used = load_model(several.output), []
     for length, graphs in model.contexts.items():
         (part,) = graphs.decode
         monkeypatch.setattr(part, "run", lambda given, n=length, run=part.run: used.append(n) or run(given))
@@ -58,7 +56,7 @@ def test_the_estimate_is_given_for_each(several):
 
 
 def test_asking_prefill_for_each_position_as_on_a_device_equals_the_windows_head(built):
-    model = load_model(Bundle.open(built.output), "cpu", for_scoring=True).model
+    model = load_model(built.output)
     assert worst_sqnr(mixed_logits(dataclasses.replace(model, head=None), TOKENS), mixed_logits(model, TOKENS)) > 70
 
 

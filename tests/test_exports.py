@@ -113,7 +113,13 @@ def test_a_float_export_of_each_family_gives_the_original_model(settings, how, t
     build(run_builder(tmp_path, settings, *how), tmp_path / "bundle", backend="gpu")
     assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_logits(tmp_path / "model", TOKENS)) > 45
     if how[1] == "cpu":
-        assert inlay.verify(tmp_path / "bundle", tokens=CONTEXT + 20).kl < 1e-4
+        verified = inlay.verify(tmp_path / "bundle", tokens=CONTEXT + 20)
+        if settings["model_type"] == "phi3":  # The export itself switches to LongRoPE's long factors after 32 tokens.
+            assert verified.kl > 0.1
+            assert "first 32 tokens" in verified.warnings[0]
+            assert "0.0000 after them" in verified.warnings[0]
+        else:
+            assert verified.kl < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
+import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
-from inlay.llm.reference import FloatModel
 from inlay.load.llm import open_llm
+from inlay.models.reference import FloatModel
+from inlay.models.rope import SCALINGS
+from inlay.tasks.text_generation.scoring import compare
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -63,7 +66,7 @@ TOKENS = random_tokens(CONTEXT)
 
 
 def float_logits(folder):
-    return np.array(list(FloatModel(open_llm(folder).weights(), CONTEXT).logits([TOKENS])))
+    return np.array(list(FloatModel(open_llm(folder).weights()).logits([TOKENS])))
 
 
 @pytest.mark.parametrize("name", [*COMPILED, *FLOAT_ONLY])
@@ -103,3 +106,41 @@ def family(request, tmp_path_factory):
 def test_the_bundle_follows_transformers_to_the_end_of_its_context(family, on):
     bundle, expected = family
     assert worst_sqnr(bundle_logits(bundle, TOKENS, on), expected) > 20
+
+
+LONG = COMPILED["phi3 partial long"]  # Its short factors end at 32 tokens.
+
+
+@pytest.mark.parametrize("length", [20, 32, 33])
+def test_the_float_model_chooses_longropes_factors_by_the_length_as_transformers_does(length, tmp_path):
+    folder = tiny.write_model(tmp_path, LONG)
+    ours = list(FloatModel(open_llm(folder).weights()).logits([TOKENS[:length]]))
+    np.testing.assert_allclose(ours, transformers_logits(folder, TOKENS[:length]), atol=2e-4)
+
+
+def test_verify_sees_that_a_longrope_bundle_differs_at_short_lengths(tmp_path):
+    model = tiny.write_model(tmp_path / "model", LONG)
+    (text := tmp_path / "text.txt").write_text(words := "Short texts use other factors than long ones do. " * 2)
+    tokens = list(words.encode()[:CONTEXT])
+    assert "long factors always apply" in build(model, tmp_path / "long", backend="gpu").warnings[0]
+    ours = bundle_logits(tmp_path / "long", tokens)[:32]
+    expected = np.mean(
+        [compare(*pair, 0)[0] for pair in zip(ours, transformers_logits(model, tokens[:32]), strict=True)]
+    )
+
+    verified = inlay.verify(tmp_path / "long", text=text, tokens=CONTEXT)
+    assert expected > 0.1
+    assert verified.kl == pytest.approx(expected / 2, rel=0.01)
+    (warning,) = verified.warnings
+    assert "0.0000 after them" in warning
+    assert "--context-length 32" in warning
+
+    build(model, tmp_path / "short", backend="gpu", context_length=32)
+    verified = inlay.verify(tmp_path / "short", text=text, tokens=CONTEXT)
+    assert (verified.kl < 1e-4, verified.warnings) == (True, ())
+
+
+def test_verify_sees_a_fault_in_the_graphs_rope_tables(model, tmp_path, monkeypatch, empty_cache):
+    monkeypatch.setitem(SCALINGS, "default", lambda rope, frequencies, length: (frequencies / 2, 1.0))
+    build(model, tmp_path / "bundle", backend="gpu")
+    assert inlay.verify(tmp_path / "bundle", tokens=CONTEXT).kl > 0.1

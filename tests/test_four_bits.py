@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
-from inlay.llm.conditioning import fold_attention_scale
-from inlay.llm.gradients import LayerPass
-from inlay.llm.reference import FloatModel
 from inlay.load.llm import open_llm
+from inlay.models.blocks.block import Positions
+from inlay.models.conditioning import fold_attention_scale
+from inlay.models.gradients import LayerPass
+from inlay.models.reference import FloatModel
 from inlay.quantize.budget import Candidate, bits_spent, widened
-from inlay.quantize.compensated import Compensation, round_blocks, round_rows
+from inlay.quantize.gptq import Gptq, round_blocks, round_rows
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
@@ -26,13 +27,13 @@ def correlated(count, seed):
     return (np.random.default_rng(seed).normal(size=(count, 128)) @ mixing).astype(np.float32)
 
 
-def by_rows(matrix, compensation):
-    codes, scales = round_rows(matrix, compensation)
+def by_rows(matrix, gptq):
+    codes, scales = round_rows(matrix, gptq)
     return codes, codes * scales[:, None]
 
 
-def by_blocks(matrix, compensation):
-    codes, scales = round_blocks(matrix, compensation, 32)
+def by_blocks(matrix, gptq):
+    codes, scales = round_blocks(matrix, gptq, 32)
     np.testing.assert_array_equal(scales.astype(np.float16), scales)
     return codes, codes * np.repeat(scales, 32, axis=1)
 
@@ -43,7 +44,7 @@ def test_compensation_halves_the_error_on_inputs_that_it_never_saw(rounding):
     matrix[0] = 0
     errors = []
     for inputs in (correlated(2000, 2), np.eye(128, dtype=np.float32)):
-        codes, real = rounding(matrix, Compensation([inputs]))
+        codes, real = rounding(matrix, Gptq([inputs]))
         assert (codes.min(), codes.max(), real[0].any()) == (-8, 7, False)
         errors.append(np.square(unseen @ (real - matrix).T).mean())
     assert errors[0] < 0.5 * errors[1]
@@ -51,7 +52,7 @@ def test_compensation_halves_the_error_on_inputs_that_it_never_saw(rounding):
 
 def test_the_range_is_clipped_where_that_pays():
     matrix = np.random.default_rng(1).normal(size=(40, 2048)).astype(np.float32)
-    _, real = by_rows(matrix, Compensation([np.eye(2048, dtype=np.float32)]))
+    _, real = by_rows(matrix, Gptq([np.eye(2048, dtype=np.float32)]))
     assert np.square(real - matrix).mean() < 0.013  # No even grid of 16 steps gets below 0.0115; unclipped gives 0.02.
 
 
@@ -61,7 +62,7 @@ def test_one_huge_token_or_silent_inputs_do_no_harm():
     loud[5] *= 1e4
 
     def error(seen):
-        return np.square(inputs @ (by_rows(matrix, Compensation([seen]))[1] - matrix).T).mean()
+        return np.square(inputs @ (by_rows(matrix, Gptq([seen]))[1] - matrix).T).mean()
 
     assert error(loud) < 1.1 * error(inputs)
     assert error(np.zeros_like(inputs)) < 1.1 * error(np.eye(128, dtype=np.float32))
@@ -86,11 +87,11 @@ def test_a_budget_goes_to_the_most_loss_for_each_bit():
 @pytest.mark.parametrize("name", COMPILED)
 def test_gradients_equal_the_float_models_slope(name, tmp_path):
     weights = open_llm(tiny.write_model(tmp_path, COMPILED[name])).weights()
-    config, random, reference = weights.config, np.random.default_rng(0), FloatModel(weights, 16)
+    config, random, reference = weights.config, np.random.default_rng(0), FloatModel(weights)
     stream, direction = random.normal(size=(2, 16, config.hidden_size))
     folded = weights.layer(0)
     fold_attention_scale(folded, config)
-    done = LayerPass(folded, config, stream, config.rope.tables(16), np.triu(np.full((16, 16), -1e30), 1))
+    done = LayerPass(folded, config, stream, Positions(*config.rope.tables(16), np.triu(np.full((16, 16), -1e30), 1)))
     at_input, at_outputs = done.backward(direction)
 
     def loss(state, change):
@@ -102,7 +103,7 @@ def test_gradients_equal_the_float_models_slope(name, tmp_path):
     assert loss(stream + nudge, {}) - loss(stream, {}) == pytest.approx((at_input * nudge).sum(), rel=1e-3)
     for key, matrix in folded.matrices.items():
         nudge = random.normal(size=matrix.shape) * 1e-7
-        gain = config.head_size**-0.5 if key == "q" and not config.family.qk_norm else 1
+        gain = config.head_size**-0.5 if key == "q" and "q" not in folded.norms else 1
         expected = gain * (at_outputs[key] * (done.inputs[key] @ nudge.T)).sum()
         assert loss(stream, {key: nudge}) - loss(stream, {}) == pytest.approx(expected, rel=2e-3)
 

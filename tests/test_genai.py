@@ -10,15 +10,13 @@ import pytest
 
 import inlay
 import tiny
-from helpers import PREFILL, build, cli, cli_json, edit_json, needs_emulator, random_tokens, snapshot
-from inlay.bundle.folder import Bundle
-from inlay.llm.generation import Generation
-from inlay.llm.sampling import Sampling
-from inlay.llm.sequence import TokenSequence
-from inlay.llm.tokenizer import Tokenizer
+from helpers import PREFILL, build, cli, cli_json, edit_json, load_model, needs_emulator, random_tokens, snapshot
+from inlay.backends.qnn import decoder_policy
+from inlay.models.tokenizer import Tokenizer
 from inlay.pipeline.export import export
-from inlay.pipeline.llm import plan
-from inlay.runtime.loading import load_model
+from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.sampling import Sampling
+from inlay.tasks.text_generation.sequence import TokenSequence
 
 pytest.importorskip("onnxruntime_genai")
 
@@ -56,7 +54,7 @@ def genai_answers(folder):
 
 
 def inlay_answers(folder, on):
-    model, answers = load_model(Bundle.open(folder), on).model, []
+    model, answers = load_model(folder, on), []
     for turns in CONVERSATIONS:
         history = []
         for turn in turns:
@@ -87,7 +85,7 @@ def test_genai_on_the_cpu_export_gives_our_tokens(model, options, tmp_path):
 
 
 def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
     assert build(model, tmp_path / "bundle").parts == 3
     export(tmp_path / "bundle", tmp_path / "cpu", "cpu")
     assert genai_answers(tmp_path / "cpu") == inlay_answers(tmp_path / "bundle", "cpu")

@@ -12,9 +12,9 @@ import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, cli, random_tokens, snapshot, transformers_logits, worst_sqnr
 from inlay.backends.qnn import provider
+from inlay.backends.qnn.gpu_form import round_in_blocks, why_not_for_gpu
 from inlay.graph.blocks import unpack
-from inlay.quantize.compensated import Compensation
-from inlay.quantize.half import round_in_blocks, why_not_for_gpu
+from inlay.quantize.gptq import Gptq
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
@@ -91,7 +91,7 @@ def test_four_bits_compute_what_the_stored_codes_say(tmp_path):
 def test_rounding_in_blocks():
     matrix = np.random.default_rng(0).normal(size=(300, 256)).astype(np.float32)
     matrix[0] = 0
-    blocks = round_in_blocks(matrix, Compensation([np.eye(256, dtype=np.float32)]))
+    blocks = round_in_blocks(matrix, Gptq([np.eye(256, dtype=np.float32)]))
     assert why_not_for_gpu(blocks) is None
     assert not blocks.dequantize()[0].any()
     assert worst_sqnr(blocks.dequantize()[1:], matrix[1:]) > 19

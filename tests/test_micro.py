@@ -14,6 +14,7 @@ import networks
 import neutron_stand_in
 from helpers import cli, cli_json, needs_micro, snapshot
 from inlay.pipeline.compile import compile_bundle
+from inlay.targets.rule import Objection, Rule, RuleSet
 from inlay.tflite.flatbuffer import load
 from tflite_files import DRAFTS, classifier, saved
 
@@ -98,10 +99,8 @@ def test_an_operator_on_the_cpu_is_named_and_its_missing_cycles_are_said(tmp_pat
 
 @pytest.mark.parametrize("rules_take_it", [True, False])
 def test_vela_has_the_last_word(rules_take_it, monkeypatch, tmp_path):
-    from inlay.targets.rules import Objection, Rule
-
     wrong = [] if rules_take_it else [Objection(Rule("wrong", "No.", "nothing"), "")]
-    monkeypatch.setattr("inlay.place.verdicts.objections", lambda *_: wrong)
+    monkeypatch.setattr(RuleSet, "objections", lambda *_: wrong)
     model = saved(DRAFTS["to space"], tmp_path)
     assert [node.place for node in inlay.check(model, target="imx93").nodes] == ["npu", "cpu"]
     (fallback,) = build(model, "imx93").placement.fallbacks

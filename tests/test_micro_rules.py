@@ -5,8 +5,7 @@ import pytest
 import inlay
 import networks
 from differential import describe
-from helpers import needs_micro
-from inlay.targets.rules import RULE_SETS, objections
+from helpers import needs_micro, rules_of
 from inlay.tflite.flatbuffer import load
 from instances import Sketch, instance
 from micro_differential import both_verdicts, written
@@ -82,12 +81,12 @@ def test_each_published_limit(make, old, new):
     sketch = Sketch(0)
     node = sketch.model(make(sketch)).graph[-1]
     for version, expected in ((OLD, old), (NEW, new)):
-        assert [each.rule.name for each in objections(node, neutron(version), "w8a8")] == expected.split()
+        assert [each.rule.name for each in rules_of(neutron(version)).objections(node, "w8a8")] == expected.split()
 
 
 def test_every_neutron_rule_has_a_form():
-    for flow, column in (("old", 1), ("new", 2)):
-        names = {rule.name for rule in RULE_SETS[f"Neutron, {flow} flow"][1]}
+    for flow, column in ((OLD, 1), (NEW, 2)):
+        names = {rule.name for rule in rules_of(neutron(flow)).rules}
         assert names - {form[column] for form in FORMS} <= {"centred_sides", "neutron_operator"}
 
 

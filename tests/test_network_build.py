@@ -12,9 +12,9 @@ from onnxruntime import quantization
 
 import inlay
 from helpers import cli, cli_json, needs_emulator, snapshot
+from inlay.backends.qnn import rules
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
-from inlay.targets import rules
 from networks import (
     BEST_PLACE,
     build,
@@ -31,7 +31,7 @@ from networks import (
 @pytest.fixture
 def without_rules(monkeypatch):
     """The rules as if they knew no limit, so that only the compiler and the emulator can object."""
-    monkeypatch.setattr(rules, "_rules_for", lambda *_: [])
+    monkeypatch.setattr(rules, "RULES", [])
 
 
 def test_the_commands_from_build_to_export(tmp_path):
@@ -161,7 +161,7 @@ def test_a_wrong_result_on_the_emulator_is_said_loudly_and_traced(tmp_path, with
 
     built = build(saved(make, tmp_path))
     assert built.sample.agrees is False
-    assert "PARTS FROM THE REFERENCE" in built.warnings[0]
+    assert "DIFFERS FROM THE REFERENCE" in built.warnings[0]
     verified = inlay.verify(built.output, on="emulator")
     assert (verified.layers_ran_on, verified.layers[0].op) == ("emulator", "AveragePool")
 

@@ -34,9 +34,9 @@ class Chip:
         assert setting != self.setting, "an unchanged setting was sent again"
         self.setting = setting
 
-    def serves(self, wish):
-        is_quick = wish.rpc_latency is None or (self.setting.rpc_latency or 1e9) <= wish.rpc_latency
-        return MODES.index(self.setting.mode) >= MODES.index(wish.mode) and is_quick
+    def serves(self, request):
+        is_quick = request.rpc_latency is None or (self.setting.rpc_latency or 1e9) <= request.rpc_latency
+        return MODES.index(self.setting.mode) >= MODES.index(request.mode) and is_quick
 
 
 class PowerLogic(RuleBasedStateMachine):
@@ -49,20 +49,20 @@ class PowerLogic(RuleBasedStateMachine):
 
     @rule(target=runs, mode=st.sampled_from([None, *MODES]), latency=LATENCIES)
     def begin(self, mode, latency):
-        wish = self.governor.wish(mode, latency)
-        self.governor.begin(wish)
-        self.running.append(wish)
-        return wish
+        request = self.governor.request(mode, latency)
+        self.governor.begin(request)
+        self.running.append(request)
+        return request
 
-    @rule(wish=consumes(runs))
-    def end(self, wish):
-        self.running.remove(wish)
-        self.governor.end(wish)
+    @rule(request=consumes(runs))
+    def end(self, request):
+        self.running.remove(request)
+        self.governor.end(request)
 
     @invariant()
-    def no_run_is_below_its_wish_and_none_far_above(self):
+    def no_run_is_below_its_request_and_none_far_above(self):
         assert all(map(self.chip.serves, self.running))
-        wanted = max((wish.mode for wish in self.running or [self.idle]), key=MODES.index)
+        wanted = max((request.mode for request in self.running or [self.idle]), key=MODES.index)
         assert self.chip.setting.mode in ({wanted, "balanced"} if wanted == "default" else {wanted})
         assert (self.governor.state.mode, len(self.governor.state.wishes)) == (
             self.chip.setting.mode,
@@ -73,7 +73,7 @@ class PowerLogic(RuleBasedStateMachine):
         if hasattr(self, "governor"):
             self.governor.close()
             self.running = []
-            self.no_run_is_below_its_wish_and_none_far_above()
+            self.no_run_is_below_its_request_and_none_far_above()
             assert self.chip.setting.rpc_latency == self.idle.rpc_latency
 
 
@@ -83,7 +83,7 @@ TestPowerLogic.settings = settings(
 )
 
 
-def starts_below_its_wish(lock):
+def starts_below_its_request(lock):
     """One thread is in the middle of sending a low mode when another begins a burst run."""
     chip, sending, may_finish, seen = Chip(), threading.Event(), threading.Event(), []
 
@@ -112,12 +112,12 @@ def starts_below_its_wish(lock):
     return seen != ["burst"]
 
 
-def test_the_lock_keeps_a_run_from_starting_below_its_wish():
-    assert not starts_below_its_wish(threading.RLock())
-    assert starts_below_its_wish(contextlib.nullcontext())
+def test_the_lock_keeps_a_run_from_starting_below_its_request():
+    assert not starts_below_its_request(threading.RLock())
+    assert starts_below_its_request(contextlib.nullcontext())
 
 
-def test_a_failed_change_leaves_no_wish_behind():
+def test_a_failed_change_leaves_no_request_behind():
     chip = Chip()
     governor = Governor(Setting("balanced"), "balanced", chip.send, threading.RLock())
     chip.fails = True

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
-from inlay.llm.rotation import Rotation
-from inlay.quantize.encodings import Encoding
-from inlay.quantize.weights import round_per_channel
+from inlay.graph.encodings import Encoding
+from inlay.models.rotation import Rotation
+from inlay.quantize.rounding import round_weight
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 TOKENS = random_tokens(CONTEXT)
@@ -36,7 +36,8 @@ def test_an_encoding_holds_its_range_and_zero(low, width):
 
 def test_each_channel_is_rounded_to_its_own_size():
     matrix = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32) * np.float32([1e-3, 0, 1e3])
-    integers, scale = round_per_channel(matrix, axis=1)
+    rounded = round_weight(matrix, axis=1)
+    integers, scale = rounded.integers, rounded.scale
     assert np.abs(integers).max(axis=0).tolist() == [127, 0, 127]
     assert (np.abs(integers * scale - matrix) <= 0.501 * scale).all()
 

@@ -8,13 +8,14 @@ import pytest
 import inlay
 import rewrite_instances  # noqa: F401
 from differential import describe, sqnr
+from helpers import rules_of
+from inlay.backends.registry import built_in_targets
 from inlay.graph.values import name_of
 from inlay.rewrite import fuse, lower
 from inlay.rewrite.channels import CHANNEL_MULTIPLE, PLACES
-from inlay.rewrite.driver import FUSIONS, History, fusion, repair, rewrite_for
+from inlay.rewrite.driver import FUSIONS, History, fuse_and_repair, fusion, repair
 from inlay.rewrite.editor import apply
 from inlay.rewrite.normalize import normalize
-from inlay.targets.rules import RULE_SETS
 from instances import Sketch, instance, run
 
 DRAWS = 12
@@ -125,7 +126,7 @@ def test_padded_channels_are_dropped_exactly_further_down():
         model, samples = instance("odd_channels", seed)
         copy = normalize(model, {})
         old_flow = inlay.Target.load("imxrt700").model_copy(update={"converter_version": "3.0.0"})
-        rewrite_for(copy.graph, old_flow, lambda _: ["w8a8"], History())
+        fuse_and_repair(copy.graph, rules_of(old_flow), lambda _: ["w8a8"], History())
         assert sqnr(run(copy, samples), run(model, samples)) > 75, describe(model)
         assert not any(PLACES in node.meta for node in copy.graph), describe(model)
 
@@ -139,5 +140,7 @@ def test_mostly_dead_channels_do_not_set_the_level_for_equalizing():
 def test_every_rewrite_has_a_test_and_a_use():
     files = {package: {module.name for module in pkgutil.iter_modules(package.__path__)} for package in (fuse, lower)}
     assert files[fuse] == {*FUSED, "narrowing"} == set(FUSIONS)
-    used = {rule.repair for gates, rules in RULE_SETS.values() for rule in (*gates, *rules)}
+    old_flow = inlay.Target.load("imxrt700").model_copy(update={"converter_version": "3.0.0"})
+    rule_sets = map(rules_of, (*built_in_targets(), old_flow))
+    used = {rule.repair for each in rule_sets for rule in (*each.gates, *each.rules)}
     assert files[lower] == set(REPAIRS) == used - {None}

@@ -8,8 +8,8 @@ import pytest
 
 import inlay
 from differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
-from helpers import needs_emulator
-from inlay.targets.rules import hexagon, objections
+from helpers import needs_emulator, rules_of
+from inlay.backends.qnn.rules.operators import SUPPORTED
 from instances import Sketch, instance
 from operator_instances import KINDS
 
@@ -84,13 +84,13 @@ def test_the_quantizer_avoids_encodings_that_the_htp_gets_wrong(tmp_path):
 def test_a_rule_reads_the_spec_and_gives_the_real_numbers():
     sketch = Sketch(0)
     node = sketch.op("PRelu", sketch.input([1, 7, 8, 8]), sketch.weight(7, 1, 1)).producer()
-    assert not objections(node, NEW, "w8a16")
-    (objection,) = objections(node, NEW.model_copy(update={"fp16": False, "name": "mine"}), "w8a16")
+    assert not rules_of(NEW).objections(node, "w8a16")
+    (objection,) = rules_of(NEW.model_copy(update={"fp16": False, "name": "mine"})).objections(node, "w8a16")
     assert "there are 7, and mine has no fp16" in str(objection)
 
 
 def test_every_supported_operator_is_drawn():
-    assert hexagon.SUPPORTED - set(KINDS) == {"QuantizeLinear", "DequantizeLinear"}
+    assert SUPPORTED - set(KINDS) == {"QuantizeLinear", "DequantizeLinear"}
 
 
 def test_the_operators_page_is_up_to_date():

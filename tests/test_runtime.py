@@ -13,7 +13,7 @@ import inlay
 from helpers import cli, cli_json, edit_json, needs_emulator
 from inlay.backends.onnx_session import OnnxSession
 from inlay.backends.qnn import machine, provider
-from inlay.llm.sampling import Sampling, until_stop
+from inlay.tasks.text_generation.sampling import Sampling, until_stop
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_close_waits_for_a_run_and_frees_the_graphs_at_once(network, monkeypatch
         session.run(samples[0])
 
 
-def test_a_failed_run_drops_its_wish(network, monkeypatch):
+def test_a_failed_run_drops_its_request(network, monkeypatch):
     with inlay.Session(network[0]) as session:
         monkeypatch.setattr(OnnxSession, "run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -14,8 +14,8 @@ import uvicorn
 
 import inlay
 from helpers import INLAY, cli
-from inlay.llm.sequence import TokenSequence
 from inlay.runtime.server.app import make_app
+from inlay.tasks.text_generation.sequence import TokenSequence
 
 openai = pytest.importorskip("openai")
 HELLO = {"model": "bundle", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 10}

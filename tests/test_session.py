@@ -28,7 +28,7 @@ def test_each_token_is_the_float_models_choice_or_a_near_tie(model, bundle, on):
 
 def test_generation_stops_before_an_end_token(bundle):
     tokens = answer(bundle, max_tokens=10).tokens
-    edit_json(bundle / "inlay.json", lambda manifest: manifest["llm"].update(end_tokens=[999, tokens[4]]))
+    edit_json(bundle / "inlay.json", lambda manifest: manifest["task"].update(end_tokens=[999, tokens[4]]))
     stopped = answer(bundle)
     assert (stopped.tokens, stopped.stop_reason) == (tokens[: tokens.index(tokens[4])], "end_token")
 
@@ -88,10 +88,20 @@ def manifest(change):
         (lambda bundle: (bundle / "prepare.data").write_bytes(b"abc"), "prepare.data has 3 bytes"),
         (lambda bundle: (bundle / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (lambda bundle: (bundle / "inlay.json").unlink(), "not a bundle"),
-        (manifest(lambda m: m.update(format=2)), "upgrade Inlay"),
-        (manifest(lambda m: m.pop("llm")), '"llm" is missing'),
-        (manifest(lambda m: m["llm"].update(prepare="../other.onnx")), "inside its folder"),
-        (manifest(lambda m: m["llm"].update(prepare="other.onnx")), "other.onnx is not among"),
+        (manifest(lambda m: m.update(format=3)), "upgrade Inlay"),
+        (manifest(lambda m: m["task"].update(name="telepathy")), '"telepathy", which .*\n.*upgrade Inlay'),
+        (manifest(lambda m: m["target"].update(family="abacus")), "'abacus'.*\n.*upgrade Inlay"),
+        (manifest(lambda m: m.pop("task")), '"task" is missing'),
+        (manifest(lambda m: m["task"].pop("layers")), '"layers" is missing'),
+        (manifest(lambda m: m["components"].pop("part0_decode")), '"part0_decode" is not among'),
+        (
+            manifest(lambda m: m["components"]["prepare"]["stages"][0].update(portable="../other.onnx")),
+            "inside its folder",
+        ),
+        (
+            manifest(lambda m: m["components"]["prepare"]["stages"][0].update(portable="other.onnx")),
+            "other.onnx is not among",
+        ),
     ],
 )
 def test_a_damaged_bundle_is_refused(bundle, damage, message):

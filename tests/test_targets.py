@@ -4,7 +4,7 @@ import pytest
 import tiny
 from helpers import build
 from inlay import InputError, Target, VendorError
-from inlay.targets import built_in_targets
+from inlay.backends.registry import built_in_targets
 
 
 @pytest.mark.parametrize(

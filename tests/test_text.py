@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import tiny
 from helpers import edit_json
 from inlay import InputError, files
-from inlay.llm import corpus
-from inlay.llm.chat import ChatTemplate
-from inlay.llm.tokenizer import Tokenizer
+from inlay.models.chat import ChatTemplate
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.text_generation import corpus
 
 HELLO = [{"role": "user", "content": "hi"}]
 PROSE = "Un café, s'il vous plaît.\nAnd a second line, long enough to calibrate on.\n"

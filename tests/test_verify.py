@@ -8,7 +8,7 @@ import pytest
 import inlay
 import tiny
 from helpers import CONTEXT, build, needs_emulator, transformers_logits
-from inlay.llm.scoring import compare, cut_passages
+from inlay.tasks.text_generation.scoring import compare, cut_passages
 
 TEXT = "The tide came in over the flats, and the birds went up in one grey sheet, turning as they rose. " * 3
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from inlay.llm.families import FAMILIES
+from inlay.models.families import FAMILIES
 
 BOS, EOS = 256, 257
 TEMPLATE = (

@@ -8,11 +8,11 @@ from inlay.errors import InlayError, InputError, VendorError
 from inlay.version import __version__
 
 if TYPE_CHECKING:
+    from inlay.backends.registry import Target
     from inlay.pipeline.build import build
-    from inlay.pipeline.network.check import check
+    from inlay.pipeline.check import check
     from inlay.pipeline.verify import verify
     from inlay.runtime.session import Session
-    from inlay.targets import Target
 
 __all__ = ["InlayError", "InputError", "Session", "Target", "VendorError", "__version__", "build", "check", "verify"]
 
@@ -22,9 +22,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Loaded on first use, so that `--help` is instant and an application that only runs bundles loads no build step.
 _HOMES = {
     "Session": "inlay.runtime.session",
-    "Target": "inlay.targets",
+    "Target": "inlay.backends.registry",
     "build": "inlay.pipeline.build",
-    "check": "inlay.pipeline.network.check",
+    "check": "inlay.pipeline.check",
     "verify": "inlay.pipeline.verify",
 }
 

@@ -7,12 +7,15 @@ import contextlib
 import hashlib
 import json
 import os
+import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError, explain_os_errors
+
+PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_JSON_DEPTH = 32
@@ -102,6 +105,16 @@ def written_whole(path: Path, unless_it_is: Path | None = None) -> Iterator[Path
             draft.replace(destination)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. On Windows a file that is still mapped cannot be removed, and that is no error."""
+    with (
+        explain_os_errors(tempfile.gettempdir()),
+        tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True) as folder,
+    ):
+        yield Path(folder)
 
 
 def sha256(path: Path) -> str:

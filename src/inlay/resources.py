@@ -7,9 +7,8 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from inlay.errors import InputError
 
@@ -25,6 +24,8 @@ def cores() -> int:
 
 
 def free_memory(*, with_swap: bool = False) -> int:
+    import psutil  # A compiler's process loads this module too, and should stay small.
+
     free = int(psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0))
     for limit, held in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -42,7 +43,7 @@ def require_memory(needed: int, purpose: str) -> None:
 
 
 def release_memory() -> None:
-    """Graphs are cycles, which wait for the collector, and glibc keeps what was freed for later."""
+    """Return freed memory to the system. Graphs are cycles, which wait for the collector, and glibc keeps the rest."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -50,3 +51,15 @@ def release_memory() -> None:
 
 def jobs_at_once(memory_each: int) -> int:
     return max(min(cores(), free_memory() // memory_each), 1)
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For work on a large graph, which the collector would walk again and again, and find next to nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Place = Literal["device", "emulator", "cpu"]
-Backend = Literal["npu", "gpu"]
+On = Literal["auto", "device", "emulator", "cpu"]  # where the user asks to run
+Processor = Literal["npu", "gpu"]
 Precision = Literal["w8a8", "w8a16", "fp16"]  # of one operator on the NPU
 
 
@@ -45,7 +46,7 @@ class BuildResult:
     model: str
     revision: str | None
     target: str
-    backend: Backend
+    backend: Processor
     precision: str
     context_length: int
     prefill_length: int
@@ -79,7 +80,8 @@ class ExportResult:
     files: tuple[str, ...]
     bytes: int
     warnings: tuple[str, ...]
-    operators: tuple[str, ...] = ()  # that firmware must register
+    operators: tuple[str, ...]  # that firmware must register
+    next: str  # what to do with the folder
 
 
 @dataclass(frozen=True)
@@ -157,16 +159,25 @@ class GraphEstimate:
     flash_bytes: int | None = None
     dram_bytes: int | None = None
 
+    def __add__(self, other: GraphEstimate) -> GraphEstimate:
+        """The cost of running one graph after the other."""
+        return GraphEstimate(
+            self.stand_in,
+            None if self.cycles is None or other.cycles is None else self.cycles + other.cycles,
+            None if self.ms is None or other.ms is None else round(self.ms + other.ms, 4),
+            (self.bytes_read or 0) + (other.bytes_read or 0),
+        )
+
 
 @dataclass(frozen=True)
-class Cost:
+class RepairCost:
     """What a repair adds to each run, and to the model."""
 
     multiply_adds: int
     weights: int
 
-    def __add__(self, other: Cost) -> Cost:
-        return Cost(self.multiply_adds + other.multiply_adds, self.weights + other.weights)
+    def __add__(self, other: RepairCost) -> RepairCost:
+        return RepairCost(self.multiply_adds + other.multiply_adds, self.weights + other.weights)
 
 
 @dataclass(frozen=True)
@@ -188,7 +199,7 @@ class Outlook:
     npu_share: float
     fallbacks: tuple[NodeVerdict, ...]
     rewrites: dict[str, int]
-    repair_costs: dict[str, Cost]
+    repair_costs: dict[str, RepairCost]
     estimate: GraphEstimate | None
 
 
@@ -251,15 +262,15 @@ class NetworkBuildResult:
     model: str
     revision: str | None
     target: str
-    backend: Backend
+    backend: Processor
     precision: str
-    operators: dict[Precision, int]
+    operators: dict[str, int]  # by precision
     graphs: tuple[GraphSummary, ...]
     calibration_samples: int
     compiled: bool
     placement: Placement
     rewrites: dict[str, int]
-    repair_costs: dict[str, Cost]
+    repair_costs: dict[str, RepairCost]
     sample: SampleRun | None
     estimate: GraphEstimate | None  # of the first graph, for a microcontroller
     bytes: Sizes

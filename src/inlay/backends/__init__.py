@@ -1,1 +1,1 @@
-"""Compiling for, and executing on, each kind of hardware."""
+"""One folder a vendor. The rest of Inlay reaches them only through `registry`."""

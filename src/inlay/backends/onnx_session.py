@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import onnxruntime as ort
 
@@ -30,6 +31,15 @@ class GraphSession(Protocol):
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]: ...
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class PoweredSession(Protocol):
+    """A graph on hardware that has power modes."""
+
+    power_lock: AbstractContextManager[object]
+
+    def set_power(self, mode: str, rpc_latency: int | None) -> None: ...
 
 
 class OnnxSession:

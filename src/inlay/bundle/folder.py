@@ -1,23 +1,23 @@
-"""Open a bundle, check its files, and write its manifest."""
+"""Open a bundle, check its files, and record a verification in it."""
 
 from __future__ import annotations
 
 import os
-import shutil
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from inlay import progress
-from inlay.bundle.layout import GENAI_CONFIG, MANIFEST, role_of
-from inlay.bundle.manifest import FORMAT, File, Manifest, NetworkVerification, Role, Verification
+from inlay.bundle.layout import MANIFEST
+from inlay.bundle.manifest import FORMAT, Manifest, Role, Verification
+from inlay.bundle.migration import from_format_1
 from inlay.errors import InputError, describe_invalid, explain_os_errors
 from inlay.files import json_bytes, read_json_object, sha256, written_whole
 
 _RESTORE = "copy the bundle again, or run `inlay build` again"
+_Part = TypeVar("_Part", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,19 @@ class Bundle:
                 f"{folder} has bundle format {version}, and this Inlay reads up to {FORMAT}.", "upgrade Inlay"
             )
         try:
-            return cls(path.parent.absolute(), Manifest.model_validate(document))
-        except ValidationError as error:
-            raise InputError(f"in {path}, {describe_invalid(error)}.", _RESTORE) from None
+            current = from_format_1(document) if version == 1 else document
+        except KeyError as error:
+            raise InputError(f'in {path}, "{error.args[0]}" is missing.', _RESTORE) from None
+        except (TypeError, AttributeError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error}.", _RESTORE) from None
+        return cls(path.parent.absolute(), _parsed(Manifest, current, path))
+
+    def parse(self, kind: type[_Part], part: Mapping[str, Any]) -> _Part:
+        """Read a part of the manifest whose schema belongs to a task or a back end."""
+        return _parsed(kind, part, self.folder / MANIFEST)
+
+    def damaged(self, fault: str) -> InputError:
+        return InputError(f"in {self.folder / MANIFEST}, {fault}.", _RESTORE)
 
     def check_files(self, *roles: Role) -> None:
         """Refuse a changed file here, with its name, before a vendor's library can crash on it."""
@@ -56,8 +66,9 @@ class Bundle:
         for name in (name for role in roles for name in self.manifest.needed_files(role)):
             if name not in files or files[name].role not in roles:
                 raise InputError(f'{name} is not among the "files" of {self.folder / MANIFEST}.', _RESTORE)
-        for name in self._names(roles):
-            path, file = self.folder / name, files[name]
+        # Config files are left out: they are the user's to edit, and nothing in Inlay runs from them.
+        for name, file in ((name, file) for name, file in files.items() if file.role in set(roles) - {"config"}):
+            path = self.folder / name
             with explain_os_errors(path):
                 if not path.is_file():
                     raise InputError(f"{path} is missing.", _RESTORE)
@@ -66,40 +77,18 @@ class Bundle:
                 if sha256(path) != file.sha256:
                     raise InputError(f"{path} has changed since it was built.", _RESTORE)
 
-    def copy_files(self, destination: Path, *roles: Role) -> None:
-        with progress.step("copy the bundle's files"):
-            self.check_files(*roles)
-            for name in self._names(roles):
-                (destination / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.folder / name, destination / name)
-
-    def genai_config(self) -> dict[str, Any]:
-        """As it is now, with the user's edits."""
-        path = self.folder / GENAI_CONFIG
-        return read_json_object(path) if path.is_file() else {}
-
-    def _names(self, roles: Collection[Role]) -> list[str]:
-        """Config files are left out: they are the user's to edit, and nothing in Inlay runs from them."""
-        return [name for name, file in self.manifest.files.items() if file.role in roles and file.role != "config"]
-
-    def record(self, verification: Verification | NetworkVerification) -> None:
-        """Keep the latest verification for each place."""
-        manifest = Bundle.open(self.folder).manifest
-        if manifest.files != self.manifest.files:
+    def record(self, verification: Verification) -> None:
+        """Keep the latest verification for each place. All else in the manifest stays as it is, its format too."""
+        if Bundle.open(self.folder).manifest.files != self.manifest.files:
             raise InputError(f"{self.folder} was built again meanwhile.", "verify it again")
-        others = [earlier for earlier in manifest.verified if earlier.ran_on != verification.ran_on]
-        write_manifest(self.folder, manifest.model_copy(update={"verified": (*others, verification)}))
+        document = read_json_object(self.folder / MANIFEST)
+        others = [earlier for earlier in document.get("verified", ()) if earlier["ran_on"] != verification.ran_on]
+        with written_whole(self.folder / MANIFEST) as draft:
+            draft.write_bytes(json_bytes(document | {"verified": [*others, verification.model_dump(mode="json")]}))
 
 
-def list_files(folder: Path) -> dict[str, File]:
-    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {
-        name: File(role=role_of(name), bytes=path.stat().st_size, sha256=sha256(path))
-        for name, path in sorted(paths.items())
-        if name != MANIFEST
-    }
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    with written_whole(folder / MANIFEST) as draft:
-        draft.write_bytes(json_bytes(manifest.model_dump(mode="json")))
+def _parsed(kind: type[_Part], document: Mapping[str, Any], path: Path) -> _Part:
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"in {path}, {describe_invalid(error)}.", _RESTORE) from None

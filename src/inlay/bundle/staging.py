@@ -42,13 +42,14 @@ def staged(output: Path) -> Iterator[Path]:
                 _settle(destination, new, old)
 
 
-def require_space(folder: Path, needed: int, output: Path) -> None:
+def require_space(folder: Path, needed: int, called: Path, next_step: str) -> None:
+    """Refuse to start work for which the disk of `folder` has no room. The user knows that place as `called`."""
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise InputError(
-            f"the disk that holds {output} is too full: the bundle needs about {needed / 1e6:,.0f} MB, "
+            f"the disk that holds {called} is too full: about {needed / 1e6:,.0f} MB are needed there, "
             f"and {free / 1e6:,.0f} MB are free.",
-            "free some space, or write to another disk",
+            next_step,
         )
 
 

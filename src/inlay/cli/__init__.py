@@ -1,5 +1,5 @@
 """The `inlay` command: arguments in, report out."""
 
-from inlay.cli.process import main
+from inlay.cli.commands import main
 
 __all__ = ["main"]

@@ -7,11 +7,22 @@ from typing import Annotated, Literal
 
 import typer
 
-from inlay.cli.common import AsJson, BundleFolder, Chip, Html, On, RecipeFile, Samples, Shapes, show, warn_if_slow
+from inlay.cli.common import (
+    AsJson,
+    BundleFolder,
+    ChipName,
+    Html,
+    InputPath,
+    RecipeFile,
+    Shapes,
+    Where,
+    show,
+    warn_if_slow,
+)
 from inlay.cli.process import working
 from inlay.errors import InputError
-from inlay.report import terminal
 from inlay.report.documents import to_json
+from inlay.report.terminal import targets_table
 
 
 def targets(
@@ -21,7 +32,7 @@ def targets(
 ) -> None:
     """List the chips that Inlay knows."""
     with working(as_json=as_json, uses_vendor=False):
-        from inlay.pipeline.targets import find_targets
+        from inlay.pipeline.targets import find_targets, target_rows
 
         if toml and (name is None or as_json):
             raise InputError("--toml prints one chip's spec, as TOML.", "run `inlay targets NAME --toml`")
@@ -30,7 +41,7 @@ def targets(
         if toml:
             print(found[0].to_toml(), end="")
         else:
-            print(to_json({"targets": specs}) if as_json else terminal.targets_table(specs))
+            print(to_json({"targets": specs}) if as_json else targets_table(target_rows(found)))
 
 
 def check(
@@ -55,7 +66,7 @@ def check(
 ) -> None:
     """Say where each node of an ONNX or TFLite model runs, and why."""
     with working(as_json=as_json):
-        from inlay.pipeline.network.check import check
+        from inlay.pipeline.check import check
         from inlay.report import pages
 
         chips = target[0] if target and len(target) == 1 else target or None
@@ -80,7 +91,7 @@ def build(
         list[str] | None,
         typer.Argument(metavar="MODEL...", help="ONNX or TFLite files, or a language model's hub name or folder."),
     ] = None,
-    target: Chip = None,
+    target: ChipName = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
     backend: Annotated[
         Literal["npu", "gpu"] | None, typer.Option(help="Which of the chip's processors runs it.  [default: npu]")
@@ -160,7 +171,7 @@ def cache(
 ) -> None:
     """Show the cache of finished build steps."""
     with working(as_json=as_json, uses_vendor=False):
-        from inlay.pipeline.cache import describe
+        from inlay.cache import describe
 
         show(describe(clear=clear), as_json)
 
@@ -190,11 +201,11 @@ def verify(
     tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")
     ] = None,
-    samples: Samples = None,
+    samples: InputPath = None,
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The float model, if not the one that the bundle names.")
     ] = None,
-    on: On = "auto",
+    on: Where = "auto",
     max_kl: Annotated[float | None, typer.Option(metavar="X", help="Exit with status 1 if KL is above this.")] = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")

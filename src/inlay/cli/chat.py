@@ -11,11 +11,12 @@ from inlay.cli.common import warn, warn_if_slow
 from inlay.cli.process import Terminated
 from inlay.errors import InputError
 from inlay.report.documents import to_json
-from inlay.results import RunResult
-from inlay.runtime.loading import On
-from inlay.runtime.options import GenerationOptions
-from inlay.runtime.prompts import PromptTooLongError, preview
-from inlay.runtime.session import Generation, Session, check_options
+from inlay.results import On, RunResult
+from inlay.runtime.preview import preview
+from inlay.runtime.session import Session
+from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.options import GenerationOptions
+from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -25,8 +26,7 @@ def talk(
 ) -> None:
     if prompt is None and as_json:
         raise InputError("a chat is not one JSON document.", "add --prompt TEXT, or --input PATH --output FILE.npz")
-    check_options(options)  # A bad option is refused now, not after the graphs have loaded.
-    ran = preview(bundle, prompt, on)
+    ran = preview(bundle, on, prompt, options)
     warn_if_slow(on)
     with Session(bundle, on=on, power=power) as session:
         print(f"running {ran}", file=sys.stderr)

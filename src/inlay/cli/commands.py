@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
-from inlay.cli import building, running
+from inlay.cli.building import build, cache, check, compile_, export, targets, verify
+from inlay.cli.process import treat_sigterm_as_an_interrupt
+from inlay.cli.running import bench, doctor, run, serve
 from inlay.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -27,17 +29,10 @@ def inlay(
     """Put a neural network on an edge NPU, and prove that the result is right."""
 
 
-for command in (
-    building.targets,
-    building.check,
-    building.build,
-    building.compile_,
-    building.verify,
-    running.run,
-    running.bench,
-    building.export,
-    running.serve,
-    building.cache,
-    running.doctor,
-):
+for command in (targets, check, build, compile_, verify, run, bench, export, serve, cache, doctor):
     app.command(command.__name__.rstrip("_"))(command)
+
+
+def main() -> None:
+    treat_sigterm_as_an_interrupt()
+    app(prog_name="inlay")

@@ -14,18 +14,18 @@ from inlay.report.documents import to_json
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `inlay build` wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
-On = Annotated[
+Where = Annotated[
     Literal["auto", "device", "emulator", "cpu"],
     typer.Option(help="Where to run. auto takes the bundle's hardware if it is here, and else the reference CPU."),
 ]
-Chip = Annotated[str | None, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")]
+ChipName = Annotated[str | None, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")]
 Shapes = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1,3,224,224", help="The shape of a dynamic input, or the size of a named dimension."),
 ]
 RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Options, and choices for single nodes.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
-Samples = Annotated[
+InputPath = Annotated[
     Path | None, typer.Option("--input", metavar="PATH", help="An .npz, or a folder of .npy files or of images.")
 ]
 

@@ -22,11 +22,8 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM unwinds as Ctrl-C does, so that both leave nothing half written."""
 
 
-def main() -> None:
+def treat_sigterm_as_an_interrupt() -> None:
     signal.signal(signal.SIGTERM, _terminate)
-    from inlay.cli.commands import app
-
-    app(prog_name="inlay")
 
 
 @contextlib.contextmanager

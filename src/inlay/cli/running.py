@@ -8,11 +8,10 @@ from typing import Annotated
 
 import typer
 
-from inlay.cli.common import AsJson, BundleFolder, On, Samples, show
+from inlay.cli.common import AsJson, BundleFolder, InputPath, Where, show
 from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
-from inlay.runtime.options import GenerationOptions
 
 Power = Annotated[str, typer.Option(metavar="MODE", help="The NPU's power mode, from extreme_power_saver to burst.")]
 
@@ -33,28 +32,30 @@ def run(
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
-    samples: Samples = None,
+    samples: InputPath = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write an ONNX model's outputs.")
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
-    on: On = "auto",
+    on: Where = "auto",
     power: Power = "balanced",
     as_json: AsJson = False,
 ) -> None:
     """Chat with a language model or stream one answer, or run an ONNX model on samples."""
-    options = GenerationOptions(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or None
-    )
     with working(as_json=as_json):
+        from inlay.tasks.text_generation.options import GenerationOptions
+
+        options = GenerationOptions(
+            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or None
+        )
         if (samples, output, graph) == (None, None, None):
             from inlay.cli.chat import talk
 
             talk(bundle, prompt, system, options, on, power, as_json)
-        elif samples and output and all(value is None for value in (prompt, system, *options.values())):
-            from inlay.pipeline.network.run import run_samples
+        elif samples and all(value is None for value in (prompt, system, *options.values())):
+            from inlay.pipeline.run import run_input
 
-            show(run_samples(bundle, samples, output, on, graph, power), as_json)
+            show(run_input(bundle, samples, output, on, graph, power), as_json)
         else:
             raise InputError(
                 "run takes either text, or samples and a file for the outputs.",
@@ -64,7 +65,7 @@ def run(
 
 def bench(
     bundle: BundleFolder,
-    on: On = "auto",
+    on: Where = "auto",
     power: Annotated[
         list[str] | None, typer.Option(metavar="MODE", help="A mode to measure.  [default: on a device, every one]")
     ] = None,
@@ -75,9 +76,9 @@ def bench(
 ) -> None:
     """Measure a bundle on its device. Elsewhere, give the compiler's estimate."""
     with working(as_json=as_json):
-        from inlay.pipeline.measure import measure_or_estimate
+        from inlay.pipeline.bench import bench
 
-        show(measure_or_estimate(bundle, on, power or (), runs), as_json)
+        show(bench(bundle, on, power or (), runs), as_json)
 
 
 def serve(
@@ -89,7 +90,7 @@ def serve(
     ] = None,
     parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Answers made at once.")] = 2,
     queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 16,
-    on: On = "auto",
+    on: Where = "auto",
     power: Power = "balanced",
     idle_power: Annotated[
         str | None, typer.Option(metavar="MODE", help="The mode between answers.  [default: that of --power]")

@@ -34,8 +34,7 @@ class BlockMatrix:
 
     def packed_nibbles(self) -> Array:
         """[rows, blocks, block size / 2], the earlier code in the low half of each byte."""
-        packed: Array = self.codes[..., 0::2] | (self.codes[..., 1::2] << 4)
-        return packed
+        return pack_nibbles(self.codes)
 
 
 Matrix = Floats | BlockMatrix
@@ -43,6 +42,14 @@ Matrix = Floats | BlockMatrix
 
 def as_floats(matrix: Matrix) -> Floats:
     return matrix.dequantize() if isinstance(matrix, BlockMatrix) else matrix
+
+
+def pack_nibbles(codes: Array) -> Array:
+    """Pack the last axis of an array of 4-bit codes, one a byte, into half as many bytes, lowest first."""
+    nibbles = codes.view(np.uint8) & np.uint8(15)
+    packed: Array = nibbles[..., 0::2].copy()
+    packed[..., : nibbles.shape[-1] // 2] |= nibbles[..., 1::2] << 4
+    return packed
 
 
 def unpack(packed: Array, bits: int) -> Array:

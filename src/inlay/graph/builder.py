@@ -9,6 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from inlay.graph.arrays import Floats
+
 OPSET = 23  # the first with RMSNormalization
 CONTRIB_DOMAIN = "com.microsoft"
 IR_VERSION = 11
@@ -29,11 +31,21 @@ def unbound_weights(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.initializers.values() if value.const_value is None]
 
 
+def bind_weight(weight: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Give an unbound weight its data, whose type and shape it takes."""
+    weight.const_value = tensor
+    weight.type = ir.TensorType(tensor.dtype)
+    weight.shape = ir.Shape(tensor.shape.numpy())
+
+
 class GraphBuilder:
     """Every tensor gets the name that the caller gives it, so that two graphs can share a table keyed by name."""
 
-    def __init__(self, name: str) -> None:
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=name)
+    def __init__(self, graph: str | ir.Graph) -> None:
+        """Start a graph of this name, or add nodes at the end of one that exists."""
+        self.graph = (
+            ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=graph) if isinstance(graph, str) else graph
+        )
 
     def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
         value = ir.val(name, dtype, shape)
@@ -71,5 +83,21 @@ class GraphBuilder:
         self.graph.opset_imports[CONTRIB_DOMAIN] = 1
         return output
 
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """Let `new` be the graph's output in the place of `old`, and drop the node that made that."""
+        new.name, new.type, new.shape = old.name, old.type, old.shape
+        self.graph.outputs[self.graph.outputs.index(old)] = new
+        maker = old.producer()
+        assert maker is not None
+        self.graph.remove(maker, safe=True)
+
     def model(self) -> ir.Model:
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="inlay")
+
+
+def tiny_model() -> tuple[ir.Model, Floats]:
+    """A model of y = |x| and an input for it, to try a tool with."""
+    x = np.arange(-4, 4, dtype=np.float32)[None]
+    builder = GraphBuilder("tiny")
+    builder.output(builder.op("Abs", "y", builder.input("x", x.shape)), x.shape)
+    return builder.model(), x

@@ -28,6 +28,7 @@ MOVES_DATA = RESHAPES | {
     *("DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "MaxPool", "ReduceMax"),
     *("ReduceMin", "Slice", "SpaceToDepth", "Split", "Tile", "TopK", "Transpose"),
 }
+MULTIPLIES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 UNARY = frozenset(
     {
         *("Abs", "Asin", "Atan", "Cast", "Ceil", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid"),
@@ -81,13 +82,13 @@ def has_static_shapes(node: ir.Node) -> bool:
     return all(map(is_static, (*operands(node), *results(node))))
 
 
-def telling_range(value: ir.Value) -> tuple[float, float]:
+def unsaturated_range(value: ir.Value) -> tuple[float, float]:
     """Beyond this range, the tensor's values are all the same to whatever reads it."""
     spans = [(-math.inf, math.inf)] if value.is_graph_output() or not value.uses() else []
     for reader in value.consumers():
         passes = reader.op_type in (*RESHAPES, "Transpose", "QuantizeLinear", "DequantizeLinear")
         spans.append(
-            telling_range(reader.outputs[0]) if passes else _FLAT_BEYOND.get(reader.op_type, (-math.inf, math.inf))
+            unsaturated_range(reader.outputs[0]) if passes else _FLAT_BEYOND.get(reader.op_type, (-math.inf, math.inf))
         )
     return min(low for low, _ in spans), max(high for _, high in spans)
 

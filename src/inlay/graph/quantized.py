@@ -22,6 +22,14 @@ class QuantizedWeight:
     zero_point: Array
     axis: int | None = None  # along which the scale varies
 
+    @classmethod
+    def symmetric(cls, integers: Array, scale: Floats, axis: int | None) -> QuantizedWeight:
+        return cls(integers, np.asarray(scale, np.float32), np.zeros(scale.shape, integers.dtype), axis)
+
+    def columns(self, which: range) -> QuantizedWeight:
+        """Some columns of a symmetric matrix that has a scale for each."""
+        return self.symmetric(self.integers[:, which.start : which.stop], self.scale[which.start : which.stop], 1)
+
     def real(self) -> Floats:
         shape = [-1 if axis == self.axis else 1 for axis in range(self.integers.ndim)]
         steps = self.integers.astype(np.float32) - self.zero_point.astype(np.float32).reshape(shape)
@@ -36,7 +44,7 @@ class QuantizedWeight:
 
 
 @dataclass(frozen=True)
-class Quantization:
+class Int8Parameters:
     """All that turns a float graph into an int8 one."""
 
     encodings: Mapping[str, Parameters]  # by tensor

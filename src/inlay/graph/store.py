@@ -10,8 +10,17 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
+from inlay.graph.arrays import Array
+from inlay.graph.blocks import pack_nibbles
+
 _PAGE = 4096
 _LEAST_STORED_BYTES = 1024  # Smaller constants stay in the graph, where shape inference may need them.
+
+
+def content_digest(array: Array) -> str:
+    digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+    digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 class WeightStore:
@@ -24,8 +33,8 @@ class WeightStore:
         path.write_bytes(b"")
 
     def add(self, name: str, array: npt.NDArray[Any]) -> None:
-        dtype, content = ir.DataType.from_numpy(array.dtype), np.ascontiguousarray(array)
-        packed = np.frombuffer(ir.tensor(content).tobytes(), np.uint8) if dtype.bitwidth < 8 else content
+        dtype = ir.DataType.from_numpy(array.dtype)
+        packed = pack_nibbles(array.ravel()) if dtype.bitwidth == 4 else np.ascontiguousarray(array)
         with self._path.open("ab") as file:
             # Tensors of some size start on a page, so that a runtime can map them.
             file.write(bytes(-file.tell() % (_PAGE if packed.nbytes >= 16 * _PAGE else 64)))
@@ -48,9 +57,7 @@ class WeightStore:
             if tensor is None or tensor.dtype.bitwidth < 8 or tensor.nbytes < _LEAST_STORED_BYTES:
                 continue
             array = np.ascontiguousarray(tensor.numpy())
-            digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
-            digest.update(array.data)
-            shared = f"weight_{digest.hexdigest()[:24]}"
+            shared = f"weight_{content_digest(array)[:24]}"
             if shared not in self._tensors:
                 self.add(shared, array)
             del graph.initializers[name]

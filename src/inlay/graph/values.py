@@ -14,7 +14,7 @@ KEPT = "kept"
 GIVEN_WEIGHT = "given_weight"
 GIVEN_ZERO_POINT = "given_zero_point"
 ORIGIN = "origin"
-USERS_OPERATOR = "users_operator"  # where the user's file calls it otherwise
+ORIGINAL_OPERATOR = "users_operator"  # where the user's file calls it otherwise
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -66,9 +66,9 @@ def origin(node: ir.Node) -> str:
     return str(node.meta.get(ORIGIN, node.name))
 
 
-def users_operators(original: ir.Graph) -> dict[str, str]:
+def original_operators(original: ir.Graph) -> dict[str, str]:
     """The user's nodes, each with its operator. Several nodes here can stand for one of a TFLite file."""
-    return {origin(node): node.meta.get(USERS_OPERATOR, node.op_type) for node in original}
+    return {origin(node): node.meta.get(ORIGINAL_OPERATOR, node.op_type) for node in original}
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:

@@ -30,7 +30,7 @@ _GQA_REFUSED_INPUTS = {9: "position ids", 10: "an attention bias", 11: "attentio
 
 
 @dataclass(frozen=True)
-class Attention:
+class ExportAttention:
     heads: int
     kv_heads: int
     head_size: int
@@ -48,7 +48,7 @@ class ExportGraph:
     embedding: StoredMatrix = field(init=False)
     layers: list[ExportLayer] = field(default_factory=list)
     windows: list[int | None] = field(default_factory=list)
-    attentions: set[Attention] = field(default_factory=set)
+    attentions: set[ExportAttention] = field(default_factory=set)
     epsilons: set[float] = field(default_factory=set)
 
 
@@ -260,7 +260,7 @@ def _attention(output: ir.Value, layer: ExportLayer, found: ExportGraph) -> ir.V
             found.epsilons.add(given.get("qk_norm_epsilon", 1e-6))
     if len(reads) != 1 or len(tables) != 1:
         raise unexpected(node, "has no rotary embedding, or projections of different tensors")
-    found.attentions.add(Attention(heads, kv_heads, size, *tables.pop()))
+    found.attentions.add(ExportAttention(heads, kv_heads, size, *tables.pop()))
     window = given.get("local_window_size", -1)
     found.windows.insert(0, window if window > 0 else None)
     return reads.pop()

@@ -13,16 +13,16 @@ import onnxruntime as ort
 from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.builder import constant_value
-from inlay.llm.config import DecoderConfig
 from inlay.load.export_graph import recognize
 from inlay.load.onnx_file import data_files, inside, read_model
+from inlay.models.config import DecoderConfig
 
 
 class ExportReference:
-    def __init__(self, path: Path, logits: str, config: DecoderConfig, context_length: int) -> None:
-        self._path, self._logits, self._config = path, logits, config
-        self._context_length = context_length
+    def __init__(self, path: Path, logits: str, config: DecoderConfig) -> None:
+        self._path = path
+        self._logits = logits
+        self._config = config
 
     def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
         with progress.step("load the export"):
@@ -48,9 +48,6 @@ class ExportReference:
         for node in model.graph:
             node.attributes.pop("accuracy_level", None)
             node.attributes.pop("sliding_window_cache", None)
-            if node.op_type == "If":  # LongRoPE's table follows the bundle's context, not the text's length.
-                is_long = self._config.rope.uses_long_factors(self._context_length)
-                node.replace_input_with(0, constant_value(model.graph, "uses_long_factors", is_long))
         for value in (*found.head.matrix.node.outputs, output):
             value.shape = None
         return model

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, unpack
-from inlay.llm.config import DecoderConfig
-from inlay.llm.weights import Layer
 from inlay.load.onnx_file import read_tensor
+from inlay.models.config import DecoderConfig
+from inlay.models.layer import Layer
 
 
 def unexpected(node: ir.Node | None, fault: str) -> InputError:
@@ -155,7 +155,7 @@ class ExportWeights:
             stored = projection.read()
             layer.matrices[name] = as_floats(stored)
             if isinstance(stored, BlockMatrix):
-                layer.blocks[name] = stored
+                layer.quantized[name] = stored
             if projection.bias is not None:
                 layer.biases[name] = read_floats(projection.bias)[projection.rows]
             elif name in self.config.biased:  # The builder leaves out a bias that is all zeros.

@@ -13,16 +13,17 @@ from pydantic import BaseModel, StrictInt, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import read_json_object
-from inlay.llm import genai
-from inlay.llm.config import DecoderConfig
-from inlay.llm.families import Family
-from inlay.llm.rope import RopeTable, TabledRope
-from inlay.llm.tokenizer import Tokenizer
 from inlay.load import onnx_file
-from inlay.load.export_graph import Attention, ExportGraph, recognize
+from inlay.load.export_graph import ExportAttention, ExportGraph, recognize
 from inlay.load.export_reference import ExportReference
 from inlay.load.export_weights import ExportWeights, constant_input, read_floats, unexpected
-from inlay.load.source import Source
+from inlay.load.source import GENAI_CONFIG, GENAI_PIPELINE, Source
+from inlay.models.blocks.attention import SelfAttention
+from inlay.models.blocks.mlp import GatedMlp
+from inlay.models.config import DecoderConfig
+from inlay.models.families import Family
+from inlay.models.rope import RopeTable, TabledRope
+from inlay.models.tokenizer import Tokenizer
 
 _SAME_EXPORT = "use the genai_config.json that was written with this model"
 
@@ -58,7 +59,6 @@ class GenaiExport:
     source: Source
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
-    genai_config: Mapping[str, Any]
     _weights: ExportWeights
     _decoder: _Decoder
     _files: tuple[Path, ...]
@@ -77,13 +77,13 @@ class GenaiExport:
     def model_files(self) -> list[Path]:
         return list(self._files)
 
-    def reference(self, context_length: int) -> ExportReference:
+    def reference(self) -> ExportReference:
         path = self.source.folder / self._decoder.filename
-        return ExportReference(path, self._decoder.outputs.logits, self.config, context_length)
+        return ExportReference(path, self._decoder.outputs.logits, self.config)
 
 
 def open_export(source: Source) -> GenaiExport:
-    config_path = source.folder / genai.CONFIG
+    config_path = source.folder / GENAI_CONFIG
     raw = read_json_object(config_path)
     declared = _declared(raw, source.name)
     path = onnx_file.inside(source.folder, declared.decoder.filename, config_path)
@@ -103,11 +103,11 @@ def open_export(source: Source) -> GenaiExport:
     ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
     files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
-    return GenaiExport(source, Tokenizer(source.folder), tuple(ends), raw, weights, declared.decoder, files)
+    return GenaiExport(source, Tokenizer(source.folder), tuple(ends), weights, declared.decoder, files)
 
 
 def _declared(raw: Mapping[str, Any], where: str) -> _Model:
-    if isinstance(raw.get("model"), dict) and raw["model"].get("type") == genai.PIPELINE:
+    if isinstance(raw.get("model"), dict) and raw["model"].get("type") == GENAI_PIPELINE:
         raise InputError(
             f"{where} is already a pipeline of static graphs.",
             "build from the model that it was made from; `inlay compile` moves a bundle to another chip",
@@ -115,7 +115,7 @@ def _declared(raw: Mapping[str, Any], where: str) -> _Model:
     try:
         return _Config.model_validate(raw).model
     except ValidationError as error:
-        raise InputError(f"in the {genai.CONFIG} of {where}, {describe_invalid(error)}.", _SAME_EXPORT) from None
+        raise InputError(f"in the {GENAI_CONFIG} of {where}, {describe_invalid(error)}.", _SAME_EXPORT) from None
 
 
 def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
@@ -125,7 +125,7 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
     (attention,), (epsilon,), first = found.attentions, found.epsilons, found.layers[0]
     biased = (name for layer in found.layers for name, p in layer.projections.items() if p.bias is not None)
     return DecoderConfig(
-        family=Family(model_type, architecture="", qk_norm="q" in first.norms),
+        family=Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp())),
         vocab_size=found.head.shape[0],
         hidden_size=found.head.shape[1],
         intermediate_size=first.projections["up"].shape[0],
@@ -142,7 +142,7 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
     )
 
 
-def _rope(attention: Attention) -> TabledRope:
+def _rope(attention: ExportAttention) -> TabledRope:
     def table(cos: ir.Value, sin: ir.Value) -> RopeTable:
         tensors = [ir.convenience.get_const_tensor(value) for value in (cos, sin)]
         if tensors[0] is None or tensors[1] is None:
@@ -167,8 +167,7 @@ def _rope(attention: Attention) -> TabledRope:
 
 
 def _check_shapes(found: ExportGraph, config: DecoderConfig) -> None:
-    hidden, head = (config.hidden_size,), (config.head_size,)
-    norms = {"attention": hidden, "mlp": hidden, **({"q": head, "k": head} if config.family.qk_norm else {})}
+    norms = {name: (size,) for name, size in config.norms().values()}
     for layer in found.layers:
         for name, shape in config.projection_shapes().items():
             if (projection := layer.projections[name]).shape != shape:
@@ -176,7 +175,7 @@ def _check_shapes(found: ExportGraph, config: DecoderConfig) -> None:
         if {name: tuple(scale.shape) for name, scale in layer.norms.items()} != norms:
             raise unexpected(layer.projections["o"].matrix.node, "is in a layer whose norms have other shapes")
     table = found.embedding
-    if (table.rows, table.columns) != found.head.shape or tuple(found.final_norm.shape) != hidden:
+    if (table.rows, table.columns) != found.head.shape or tuple(found.final_norm.shape) != (config.hidden_size,):
         raise unexpected(table.node, "has a table that does not fit the output head")
     if found.head.bias is not None:
         raise unexpected(found.head.matrix.node, "gives the logits a bias")
@@ -195,5 +194,5 @@ def _check_declared(declared: _Model, config: DecoderConfig, where: str) -> None
     for name, fact in facts.items():
         if settings[name] not in (None, fact):
             raise InputError(
-                f'the {genai.CONFIG} of {where} has "{name}": {settings[name]}, and its model has {fact}.', _SAME_EXPORT
+                f'the {GENAI_CONFIG} of {where} has "{name}": {settings[name]}, and its model has {fact}.', _SAME_EXPORT
             )

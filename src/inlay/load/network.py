@@ -14,10 +14,9 @@ from onnx_ir.passes.common import InlinePass
 from inlay.errors import InputError, explain_os_errors
 from inlay.files import read_json_object
 from inlay.graph.values import name_of
-from inlay.llm import genai
-from inlay.llm.families import FAMILIES
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
-from inlay.load.source import CONFIG, Source, open_source
+from inlay.load.source import CONFIG, GENAI_CONFIG, Source, open_source
+from inlay.models.families import FAMILIES
 from inlay.tflite.flatbuffer import is_tflite
 from inlay.tflite.read import read_tflite
 
@@ -41,17 +40,17 @@ class NetworkFile:
 
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
-    """None if `model` is to be opened as a language model."""
+    """The ONNX or TFLite file that `model` names, or None if it names something else, such as a language model."""
     name, path = os.fspath(model), Path(model).expanduser()
     with explain_os_errors(path):
         if revision is None and path.is_file():
             return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
         if path.suffix.lower() in _SUFFIXES and not path.is_dir():
             return _on_the_hub(name, revision)
-    source = open_source(model, (CONFIG, genai.CONFIG), revision)
+    source = open_source(model, (CONFIG, GENAI_CONFIG), revision)
     config = source.folder / CONFIG
     family = read_json_object(config).get("model_type") if config.is_file() else None
-    if (source.folder / genai.CONFIG).is_file() or (isinstance(family, str) and family in FAMILIES):
+    if (source.folder / GENAI_CONFIG).is_file() or (isinstance(family, str) and family in FAMILIES):
         return None
     source.fetch(_USUAL_FILES)
     for file in _USUAL_FILES:

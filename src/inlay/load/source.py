@@ -13,6 +13,8 @@ from inlay import progress
 from inlay.errors import InputError, explain_os_errors
 
 CONFIG = "config.json"
+GENAI_CONFIG = "genai_config.json"
+GENAI_PIPELINE = "decoder-pipeline"  # the model type there of a pipeline of static graphs
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from inlay.errors import InputError
 from inlay.files import read_json_object
-from inlay.llm.config import DecoderConfig, parse_config
-from inlay.llm.reference import FloatModel
-from inlay.llm.tokenizer import Tokenizer
-from inlay.llm.weights import CheckpointWeights
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
 from inlay.load.source import CONFIG, Source
+from inlay.models.config import DecoderConfig, parse_config
+from inlay.models.reference import FloatModel
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.weights import CheckpointWeights
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -25,7 +23,6 @@ class TransformersFolder:
     config: DecoderConfig
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
-    genai_config: Mapping[str, Any] = field(default_factory=dict)
     is_quantized: bool = False
 
     def weights(self) -> CheckpointWeights:
@@ -37,8 +34,8 @@ class TransformersFolder:
         """All that decides what the model computes."""
         return [self.source.folder / name for name in (CONFIG, *shard_names(self.source.folder))]
 
-    def reference(self, context_length: int) -> FloatModel:
-        return FloatModel(self.weights(), context_length)
+    def reference(self) -> FloatModel:
+        return FloatModel(self.weights())
 
 
 def open_transformers_folder(source: Source) -> TransformersFolder:

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from inlay import progress
-from inlay.bundle.manifest import Origin
+from inlay.backends.registry import toolchain_for
+from inlay.bundle.draft import Draft
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
-from inlay.load.network import find_network
-from inlay.pipeline.finish import seal, summarize
-from inlay.pipeline.llm.build import build_llm
-from inlay.pipeline.micro.build import build_micro
-from inlay.pipeline.network.build import build_network
-from inlay.pipeline.recipes import PathLike, Shape, TargetOption, gather, recorded, target_of
-from inlay.results import Backend, BuildResult, NetworkBuildResult
-from inlay.targets import Hexagon
+from inlay.files import PathLike
+from inlay.pipeline import steps
+from inlay.pipeline.finish import report, seal
+from inlay.pipeline.recipes import Shape, TargetOption, gather, target_of
+from inlay.results import BuildResult, NetworkBuildResult, Processor
 
 
 def build(
@@ -24,7 +23,7 @@ def build(
     *,
     target: TargetOption | None = None,
     output: PathLike | None = None,
-    backend: Backend | None = None,
+    backend: Processor | None = None,
     precision: str | None = None,
     calibration: PathLike | Sequence[PathLike] | None = None,
     shape: Shape | None = None,
@@ -56,21 +55,17 @@ def build(
     chip = target_of(settings)
     if settings.output is None:
         raise InputError("no output folder is named.", "add -o DIR")
+    toolchain = toolchain_for(chip)
     with progress.timed() as seconds, staged(Path(settings.output)) as folder:
-        files = [find_network(name, settings.revision_of(index)) for index, name in enumerate(settings.model)]
-        networks = [file for file in files if file]
-        if files == [None] and isinstance(chip, Hexagon):
-            built = build_llm(settings, chip, folder)
-        elif None in files:
-            raise InputError(
-                f"{settings.model[files.index(None)]} is not an ONNX or TFLite model.",
-                "build a language model by itself, and for a Snapdragon",
-            )
-        elif isinstance(chip, Hexagon):
-            built = build_network(networks, settings, chip, folder)
-        else:
-            built = build_micro(networks, settings, chip, folder)
-        sources = [Origin(name=file.name, revision=file.revision) if file else built.manifest.source for file in files]
-        manifest = built.manifest.model_copy(update={"recipe": recorded(built.recipe or settings, sources)})
-        manifest = seal(folder, manifest, built.genai_config)
-    return summarize(settings.output, manifest, seconds, built.warnings, built.sample, built.reused_steps)
+        draft = Draft(folder, Path(settings.output))
+        toolchain.require_tools(settings.backend)
+        task, program = steps.open_program(settings, toolchain)
+        tools = task.tools()
+        tools.add_samples(program)
+        draft.require_space(2 * program.weights_held)
+        plans = steps.plan_program(program, toolchain)
+        steps.quantize_program(program, plans, toolchain, draft)
+        compiled = steps.write_and_compile(task, program, plans, toolchain, draft)
+        manifest = seal(draft, compiled.manifest, tools, toolchain, program.config_folder)
+    reused_steps = program.layers.reused_steps if program.layers else 0
+    return report(tools, replace(compiled, manifest=manifest), settings.output, seconds, program.warnings, reused_steps)

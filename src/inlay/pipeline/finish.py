@@ -1,120 +1,96 @@
-"""The last steps of every command that writes a bundle."""
+"""The manifest of a new bundle, and the last steps of every command that writes one."""
 
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from inlay import progress
+from inlay.backends.registry import built_in_targets
+from inlay.backends.toolchain import Compiled, Toolchain, Written
 from inlay.bundle import layout
-from inlay.bundle.folder import list_files, write_manifest
-from inlay.bundle.manifest import Manifest
-from inlay.load.recipe import Recipe
-from inlay.logs import vendor_log
-from inlay.pipeline.llm.genai_config import write_genai_config
-from inlay.results import BuildResult, GraphSummary, NetworkBuildResult, Placement, SampleRun, Sizes
-from inlay.targets import built_in_targets
-
-_CPU_STAGES = ("embedding lookup", "attention mask", "cache write")
-
-
-@dataclass(frozen=True)
-class Built:
-    """A folder that has all its graphs, and is still to be sealed."""
-
-    manifest: Manifest
-    warnings: Sequence[str]
-    sample: SampleRun | None = None
-    genai_config: Mapping[str, Any] = field(default_factory=dict)
-    recipe: Recipe | None = None  # with the defaults that the build settled
-    reused_steps: int = 0
+from inlay.bundle.draft import Draft
+from inlay.bundle.manifest import Changes, Manifest, StoredChip, StoredFallback, StoredRepairCost, StoredTask
+from inlay.files import PathLike
+from inlay.pipeline.recipes import recorded
+from inlay.place.plan import Plan
+from inlay.program import Program
+from inlay.results import BuildResult, NetworkBuildResult, RepairCost
+from inlay.targets.spec import Chip
+from inlay.tasks.task import Task
+from inlay.tasks.tools import Sealed, TaskTools
+from inlay.version import __version__
 
 
-def seal(folder: Path, manifest: Manifest, genai_config: Mapping[str, Any], *, for_cpu: bool = False) -> Manifest:
-    """Write the recipe, and genai's config over the user's earlier one, then the manifest with every file's hash."""
-    with progress.step("write the bundle"):
-        if manifest.held_llm:
-            write_genai_config(folder, manifest, genai_config, for_cpu=for_cpu)
-        if manifest.recipe:
-            chip = manifest.target
-            target = chip.name if chip in built_in_targets() else chip.model_dump(mode="json")
-            (folder / layout.RECIPE).write_bytes(
-                tomli_w.dumps({"target": target, **manifest.recipe}).encode(errors="replace")
-            )
-        manifest = manifest.model_copy(update={"files": list_files(folder)})
-        write_manifest(folder, manifest)
-    return manifest
+def first_manifest(
+    task: Task, program: Program, plans: Sequence[Plan], written: Mapping[str, Written], chip: Chip
+) -> Manifest:
+    """The manifest of a bundle whose portable files are written, and not yet compiled."""
+    operators: Counter[str] = Counter()
+    for each in written.values():
+        operators.update(each.operators)
+    costs: dict[str, RepairCost] = {}
+    for name, cost in (each for plan in plans for each in plan.history.costs.items()):
+        costs[name] = costs.get(name, RepairCost(0, 0)) + cost
+    layers = program.layers
+    return Manifest(
+        tools={"inlay": __version__},
+        source=program.sources[0],
+        target=StoredChip(**chip.model_dump(mode="json")),
+        backend="gpu" if program.recipe.backend == "gpu" else "npu",
+        precision=layers.precision if layers else "+".join(sorted(operators, key=len)) or "float",
+        bits_per_weight=layers.bits_per_weight if layers else None,
+        calibration=program.calibration,
+        recipe=recorded(program.recipe, program.sources),
+        task=StoredTask(name=task.name, **program.settings),
+        components={name: each.component for name, each in written.items()},
+        shares_weights=layers is not None,
+        changes=Changes(
+            operators=operators,
+            fallbacks=tuple(map(StoredFallback.of, dict.fromkeys(node for plan in plans for node in plan.fallbacks()))),
+            rewrites=sum((plan.history.counts for plan in plans), Counter[str]()),
+            repair_costs={name: StoredRepairCost.of(cost) for name, cost in costs.items()},
+        ),
+    )
 
 
-def summarize(
-    output: str | os.PathLike[str],
+def seal(
+    draft: Draft,
     manifest: Manifest,
+    tools: TaskTools,
+    toolchain: Toolchain,
+    earlier: Path | None,
+    *,
+    for_cpu: bool = False,
+) -> Manifest:
+    """Write the config files, keeping the user's settings from the `earlier` folder, and then the manifest."""
+    with progress.step("write the bundle"):
+        tools.write_config(draft, manifest, toolchain.provider(manifest), earlier, for_cpu=for_cpu)
+        if manifest.recipe:
+            chip = toolchain.chip
+            target = chip.name if chip in built_in_targets() else chip.model_dump(mode="json")
+            text = tomli_w.dumps({"target": target, **manifest.recipe})
+            draft.add(layout.RECIPE, "config").write_bytes(text.encode(errors="replace"))
+        return draft.seal(manifest)
+
+
+def report(
+    tools: TaskTools,
+    compiled: Compiled,
+    output: PathLike,
     seconds: dict[str, float],
     warnings: Sequence[str] = (),
-    sample: SampleRun | None = None,
     reused_steps: int = 0,
 ) -> BuildResult | NetworkBuildResult:
-    llm, compiled = manifest.held_llm, manifest.compiled
-    shared_data = manifest.files[layout.PORTABLE_DATA].bytes * (len(llm.graphs) // len(llm.parts) - 1) if llm else 0
-    common: dict[str, Any] = {
-        "output": os.fspath(output),
-        "revision": manifest.source.revision,
-        "target": manifest.target.name,
-        "backend": manifest.backend,
-        "precision": manifest.precision,
-        "compiled": compiled is not None,
-        "bytes": Sizes(
-            device=manifest.size(*manifest.device_roles),
-            binaries=sum(manifest.files[binary].bytes for binary in manifest.binaries) if compiled else 0,
-            portable=manifest.size("portable"),
-            saved_by_sharing=compiled.bytes_saved_by_sharing if compiled else shared_data,
-        ),
-        "seconds": seconds,
-        "log": str(vendor_log()),
-        "warnings": tuple(warnings),
-    }
-    if llm:
-        return BuildResult(
-            **common,
-            model=manifest.source.name,
-            context_length=llm.context_length,
-            prefill_length=llm.prefill_length,
-            parts=len(llm.parts),
-            calibration_tokens=manifest.calibration.tokens,
-            placement=compiled.placement if compiled else None,
-            cpu_stages=_CPU_STAGES,
-            context_lengths=tuple(llm.contexts),
-            bits_per_weight=llm.bits_per_weight,
-            reused_steps=reused_steps,
-        )
-    network = manifest.network
-    records = [graph.tflite for graph in network.graphs if graph.tflite]
-    return NetworkBuildResult(
-        **common,
-        model=", ".join(dict.fromkeys(graph.source.name for graph in network.graphs)),
-        operators=network.operators,
-        graphs=tuple(
-            GraphSummary(
-                graph.name,
-                {spec.name: spec.shape for spec in graph.inputs},
-                tuple("cpu" if isinstance(stage, str) else "npu" for stage in graph.stages),
-            )
-            for graph in network.graphs
-        ),
-        calibration_samples=manifest.calibration.samples,
-        placement=Placement(
-            npu_nodes=compiled.placement.npu_nodes if compiled else sum(each.npu_operators for each in records),
-            cpu_nodes=len(network.fallbacks),
-            partitions=max(each.tflite.partitions if each.tflite else len(each.npu_stages) for each in network.graphs),
-            fallbacks=network.fallbacks,
-        ),
-        rewrites=network.rewrites,
-        repair_costs=network.repair_costs,
-        sample=sample,
-        estimate=records[0].estimate if records else None,
-    )
+    """The result of `build` or `compile`, with the warnings and reused steps that came before the compiler's own."""
+    unique = list(dict.fromkeys((*warnings, *compiled.warnings)))
+    if not any(component.partitions for component in compiled.manifest.components.values()):
+        unique.append("NOTHING RUNS ON THE NPU: every node stayed on the CPU.")
+    reused_steps += compiled.reused_steps
+    sealed = Sealed(compiled.manifest, os.fspath(output), seconds, unique, compiled.sample, reused_steps)
+    result: BuildResult | NetworkBuildResult = tools.build_result(sealed)
+    return result

@@ -7,20 +7,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from inlay.backends.registry import Target, find_target, parse_spec
 from inlay.bundle.manifest import Origin
 from inlay.errors import InputError
+from inlay.files import PathLike
 from inlay.load.recipe import Recipe
-from inlay.pipeline.targets import find_target
-from inlay.targets import Chip, Target
-from inlay.targets.spec import parse_spec
+from inlay.targets.spec import Chip
 
-PathLike = str | os.PathLike[str]
 TargetOption = PathLike | Target
 Shape = str | Sequence[str] | Mapping[str, Sequence[int] | int]
 
 
 def gather(file: PathLike | None, **options: object) -> Recipe:
-    """The options override the file."""
+    """The recipe of the file, if there is one, with the options that were given over it."""
     recipe = (Recipe() if file is None else Recipe.read(Path(file).expanduser())).overridden(
         **{name: _plain(value) for name, value in options.items()}
     )
@@ -46,7 +45,7 @@ def target_of(recipe: Recipe) -> Chip:
 
 
 def recorded(recipe: Recipe, sources: Sequence[Origin]) -> dict[str, Any]:
-    """It works from any folder, and pins each hub model's commit. The target is added when it is written."""
+    """The recipe as a bundle keeps it: it works from any folder, and pins each hub model's commit."""
     revisions = tuple(source.revision or "" for source in sources)
     settled = {
         "model": tuple(source.name for source in sources),

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-import os
+from dataclasses import replace
 
+from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
-from inlay.pipeline.llm.verify import verify_llm
-from inlay.pipeline.network.verify import verify_network
-from inlay.results import NetworkVerifyResult, VerifyResult
-from inlay.runtime.loading import On
+from inlay.files import PathLike
+from inlay.results import NetworkVerifyResult, On, VerifyResult
+from inlay.tasks.registry import task_of
+from inlay.tasks.tools import VerifyOptions
 
 
 def verify(
-    bundle: str | os.PathLike[str],
+    bundle: PathLike,
     *,
-    text: str | os.PathLike[str] | None = None,
+    text: PathLike | None = None,
     tokens: int | None = None,
-    input: str | os.PathLike[str] | None = None,
-    reference: str | os.PathLike[str] | None = None,
+    input: PathLike | None = None,
+    reference: PathLike | None = None,
     on: On = "auto",
     max_kl: float | None = None,
     min_sqnr: float | None = None,
 ) -> VerifyResult | NetworkVerifyResult:
     """Score a language model on a `text` file, or an ONNX model on `input` samples, and record it in the bundle."""
     opened = Bundle.open(bundle)
-    if opened.manifest.held_llm:
-        if input is not None or min_sqnr is not None:
-            raise InputError(f"{bundle} holds a language model, which is verified on text.", "use --text and --max-kl")
-        return verify_llm(opened, text, tokens, reference, on, max_kl)
-    if (text, tokens, max_kl) != (None, None, None):
-        raise InputError(f"{bundle} holds an ONNX model, which is verified on samples.", "use --input and --min-sqnr")
-    return verify_network(opened, input, reference, on, min_sqnr)
+    loader = loader_for(opened)
+    options = VerifyOptions(text, tokens, input, reference, max_kl, min_sqnr)
+    verified = task_of(opened).tools().verify(loader, loader.choose_place(on), options)
+    result: VerifyResult | NetworkVerifyResult = verified[0]
+    try:
+        opened.record(verified[1])
+    except InputError as error:
+        return replace(result, warnings=(*result.warnings, f"The result is not recorded in the bundle: {error.cause}"))
+    return result

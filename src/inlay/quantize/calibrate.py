@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.builder import constant_value
 from inlay.graph.cpu import CpuModel
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
-
-    def union(self, other: Range) -> Range:
-        return Range(min(self.low, other.low), max(self.high, other.high))
+from inlay.graph.encodings import Range
+from inlay.graph.values import is_float, name_of, results
+from inlay.place.plan import Plan
+from inlay.quantize.mask_depth import fit_masks
+from inlay.rewrite.masks import TAME_DEPTH
 
 
 def _without_large(graph: ir.Graph, value: ir.Value, limit: float) -> list[ir.Node]:
@@ -85,3 +82,29 @@ class RangeObserver:
     def ranges(self) -> dict[str, Range]:
         extremes = zip(self._watched, self._low, self._high, strict=True)
         return {name: Range(float(low), float(high)) for name, low, high in extremes}
+
+
+def calibrate(plans: Sequence[Plan]) -> None:
+    """Give each plan its ranges. The graphs of one model get the same, so that their biases and tables are equal."""
+    with progress.step(
+        "calibrate", sum(each.component.samples.count for each in plans if each.component.samples)
+    ) as advance:
+        measured = [_measure_ranges(plan, advance) for plan in plans]
+    for plan, ranges in zip(plans, measured, strict=True):
+        for other, theirs in zip(plans, measured, strict=True):
+            if other.component.source == plan.component.source:
+                ranges = {name: span.union(theirs.get(name, span)) for name, span in ranges.items()}
+        plan.ranges = ranges
+        plan.exact_ranges = fit_masks(plan.history.masks, ranges)
+
+
+def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
+    """The range of every float tensor. Of one that carries a mask, only the open positions count."""
+    tensors = (*plan.graph.inputs, *(value for node in plan.graph for value in results(node)))
+    floats = {name_of(value) for value in tensors if is_float(value)}
+    masked = {name_of(value): TAME_DEPTH / 2 for mask in plan.history.masks for value in mask.gains}
+    observer = RangeObserver(plan.component.model.clone(), {}, floats, ignored_beyond=masked)
+    for sample in plan.component.samples or ():
+        observer.run(sample)
+        advance(1)
+    return observer.ranges

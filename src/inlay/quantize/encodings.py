@@ -1,109 +1,49 @@
-"""Choose the scale and zero point of each activation."""
+"""What the choice of an activation's scale and zero point goes by, on any chip."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.arrays import Array, Floats
-from inlay.graph.quantized import Parameters
-from inlay.quantize.calibrate import Range
+from inlay.graph.encodings import Encoding, Range
+from inlay.graph.operators import MOVES_DATA
+from inlay.graph.values import name_of, operands
+from inlay.results import Precision
 
 # Real inputs go beyond the few thousand tokens of calibration. At 16 bits, clipping costs far more than half a bit.
 HEADROOM = 1.5
-_NARROWEST_RANGE = 1e-6
-_MOVES_DATA = frozenset({"Concat", "Reshape", "Split", "Transpose"})
-_GIVES_PROBABILITIES = frozenset({"Sigmoid", "Softmax"})
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """real = scale * (integer - zero_point). The zero point's type is the tensor's."""
-
-    scale: np.float32
-    zero_point: np.integer[Any]
-
-    @classmethod
-    def unsigned(cls, bits: int, low: float, high: float) -> Encoding:
-        low, high = min(low, 0.0), max(high, 0.0)
-        scale = max(high - low, _NARROWEST_RANGE) / (2**bits - 1)
-        return cls(np.float32(scale), (np.uint8 if bits == 8 else np.uint16)(round(-low / scale)))
-
-    @classmethod
-    def uint16(cls, low: float, high: float) -> Encoding:
-        return cls.unsigned(16, low, high)
-
-    @classmethod
-    def signed(cls, bits: int, peak: float) -> Encoding:
-        scale = max(peak, _NARROWEST_RANGE) / (2 ** (bits - 1) - 1)
-        return cls(np.float32(scale), (np.int8 if bits == 8 else np.int16)(0))
-
-    @classmethod
-    def for_whole_numbers(cls, bits: int, low: float, high: float) -> Encoding | None:
-        """One that holds each of them exactly, and as many more as it can, if they fit."""
-        kind, half = np.uint8 if bits == 8 else np.uint16, 2 ** (bits - 1)
-        for scale in (1 / 16, 1) if bits == 16 else (1,):
-            if max(-low, high) < half * scale:
-                return cls(np.float32(scale), kind(half))
-        return cls(np.float32(1), kind(0)) if low >= 0 and high < 2 * half else None
-
-    @classmethod
-    def centred_uint8(cls, peak: float) -> Encoding:
-        """The HTP multiplies by a uint8 activation accurately only if its zero point is 128."""
-        return cls(np.float32(peak / 127), np.uint8(128))
-
-    @classmethod
-    def centred_uint16(cls, peak: float) -> Encoding:
-        return cls(np.float32(max(peak, _NARROWEST_RANGE) / 32767), np.uint16(32768))
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.scale, self.zero_point
-
-    @property
-    def dtype(self) -> ir.DataType:
-        return ir.DataType.from_numpy(self.zero_point.dtype)
-
-    @property
-    def bits(self) -> int:
-        return self.dtype.bitwidth
-
-    @property
-    def span(self) -> Range:
-        limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
-        return Range(float(self.scale) * (limits.min - zero), float(self.scale) * (limits.max - zero))
-
-    def quantize(self, array: Floats) -> Array:
-        steps, limits = np.rint(array / self.scale) + int(self.zero_point), np.iinfo(self.zero_point.dtype)
-        return np.asarray(np.clip(steps, limits.min, limits.max), self.zero_point.dtype)
-
-
-# The one encoding that the HTP's Sigmoid and Softmax write.
-_PROBABILITY = Encoding(np.float32(2**-16), np.uint16(0))
+# exp(-20) is far below one step of a 16-bit probability, even summed over a long row.
+MASK_MARGIN = 20.0
+ACTIVATION_BITS: dict[Precision, int] = {"w8a8": 8, "w8a16": 16}
+# NPUs write the results of these operators in one encoding only.
+_FIXED_RANGES: dict[str, tuple[float, float]] = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1)}
 
 
 def with_headroom(seen: Range) -> Range:
     return Range(seen.low * HEADROOM, seen.high * HEADROOM)
 
 
-def choose_encodings(
-    graph: ir.Graph, ranges: Mapping[str, Range], given: Mapping[str, Encoding]
+def fixed_encoding(node: ir.Node | None, bits: int) -> Encoding | None:
+    """The unsigned encoding of the node's result, if its operator has only one."""
+    if node is None or node.op_type not in _FIXED_RANGES:
+        return None
+    low, high = _FIXED_RANGES[node.op_type]
+    steps = 2**bits / (high - low)
+    return Encoding(np.float32(1 / steps), np.dtype(f"uint{bits}").type(-low * steps))
+
+
+def complete_at_16_bits(
+    nodes: Iterable[ir.Node], ranges: Mapping[str, Range], settled: Mapping[str, Encoding]
 ) -> dict[str, Encoding]:
-    """An encoding for every node's outputs. `given` holds those of the graph's inputs, and any that are settled."""
-    encodings = dict(given)
-    for node in graph:
-        sources = {encodings[value.name] for value in node.inputs if value is not None and value.name in encodings}
-        for name in (str(value.name) for value in node.outputs):
-            if name in encodings:
-                continue
-            if node.op_type in _MOVES_DATA and len(sources) == 1:
-                (encodings[name],) = sources
-            elif node.op_type in _GIVES_PROBABILITIES:
-                encodings[name] = _PROBABILITY
-            else:
-                encodings[name] = Encoding.uint16(*with_headroom(ranges[name]))
+    """The `settled` encodings, and one for every other result of the nodes. Moving data keeps an encoding."""
+    encodings = dict(settled)
+    for node in nodes:
+        sources = {encodings[name] for name in map(name_of, operands(node)) if name in encodings}
+        keeps = (node.op_type in MOVES_DATA or node.op_type == "Concat") and len(sources) == 1
+        forced = sources.pop() if keeps else fixed_encoding(node, 16)
+        for name in map(name_of, node.outputs):
+            if name not in encodings:
+                encodings[name] = forced or Encoding.uint16(*with_headroom(ranges[name]))
     return encodings

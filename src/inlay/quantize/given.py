@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MOVES_DATA, clamp_limits, data_tensors
 from inlay.graph.values import is_float, is_private, name_of, operand, results
-from inlay.quantize.encodings import Encoding
 from inlay.results import Precision
 
 

@@ -11,7 +11,6 @@ from inlay.report.terminal import command, kibibytes, megabytes, printable, tabl
 from inlay.results import (
     CheckResult,
     Comparison,
-    Cost,
     GraphEstimate,
     NetworkBenchResult,
     NetworkBuildResult,
@@ -19,10 +18,11 @@ from inlay.results import (
     NetworkVerifyResult,
     NodeVerdict,
     OutputScore,
+    RepairCost,
 )
 
 _EXAMPLES, _WORST_LAYERS = 3, 8
-PLACES = {"device": "the device", "emulator": "Qualcomm's emulator", "cpu": "the reference CPU"}
+PLACES = {"device": "the device", "emulator": "the vendor's emulator", "cpu": "the reference CPU"}
 LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far")
 
 
@@ -66,7 +66,7 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
     return paragraphs
 
 
-def _repair_costs(costs: Mapping[str, Cost]) -> list[str]:
+def _repair_costs(costs: Mapping[str, RepairCost]) -> list[str]:
     rows = [(name, f"{cost.multiply_adds:+,}", f"{cost.weights:+,}") for name, cost in costs.items()]
     return [table([("repair", "multiply-adds", "weights"), *rows])] if rows else []
 
@@ -166,7 +166,7 @@ def build_summary(result: NetworkBuildResult) -> str:
         worst = min(sample.outputs, key=lambda score: score.sqnr_db)
         proved = f'{worst.sqnr_db:.1f} dB against the original at "{worst.name}", '
         proved += f"on {PLACES[sample.ran_on]}, with {sample.data}"
-        proved += "; THAT PARTS FROM THE REFERENCE CPU" * (sample.agrees is False)
+        proved += "; THAT DIFFERS FROM THE REFERENCE CPU" * (sample.agrees is False)
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
         *(

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+import functools
 from typing import Any
 
 from inlay import results
 from inlay.report import network, terminal
 
-_SUMMARIES: dict[type, Callable[[Any], str]] = {
-    results.BenchResult: terminal.bench_summary,
-    results.BuildResult: terminal.build_summary,
-    results.CacheResult: terminal.cache_summary,
-    results.DoctorResult: terminal.doctor_summary,
-    results.MeasuredResult: terminal.measured_summary,
-    results.ExportResult: terminal.export_summary,
-    results.VerifyResult: terminal.verify_summary,
-    results.CheckResult: network.check_summary,
-    results.Comparison: network.comparison_summary,
-    results.NetworkBenchResult: network.bench_summary,
-    results.NetworkBuildResult: network.build_summary,
-    results.NetworkRunResult: network.run_summary,
-    results.NetworkVerifyResult: network.verify_summary,
-}
+
+@functools.singledispatch
+def summary(result: Any) -> str:
+    """The text of a result. A task with a result of its own gets a row for each field, unless it registers better."""
+    return terminal.table(
+        (name, str(value)) for name, value in dataclasses.asdict(result).items() if name != "warnings"
+    )
 
 
-def summary(result: object) -> str:
-    return _SUMMARIES[type(result)](result)
+summary.register(results.BenchResult, terminal.bench_summary)
+summary.register(results.BuildResult, terminal.build_summary)
+summary.register(results.CacheResult, terminal.cache_summary)
+summary.register(results.DoctorResult, terminal.doctor_summary)
+summary.register(results.MeasuredResult, terminal.measured_summary)
+summary.register(results.ExportResult, terminal.export_summary)
+summary.register(results.VerifyResult, terminal.verify_summary)
+summary.register(results.CheckResult, network.check_summary)
+summary.register(results.Comparison, network.comparison_summary)
+summary.register(results.NetworkBenchResult, network.bench_summary)
+summary.register(results.NetworkBuildResult, network.build_summary)
+summary.register(results.NetworkRunResult, network.run_summary)
+summary.register(results.NetworkVerifyResult, network.verify_summary)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from inlay.results import (
     BenchResult,
@@ -43,41 +43,10 @@ def kibibytes(count: int | None) -> str:
     return "-" if count is None else f"{count / 1024:,.1f} KiB"
 
 
-_MEMORY = {"SRAM": "{sram_kb:,} KiB", "flash": "{flash_kb:,} KiB"}
-_TARGET_COLUMNS = {
-    "hexagon": {
-        "aliases": "{aliases}",
-        "soc_model": "{soc_model}",
-        "Hexagon": "v{htp_arch}",
-        "VTCM": "{vtcm_mb} MB",
-        "fp16": "{fp16}",
-    },
-    "neutron": {
-        "Neutron": "{variant} {hw_version}",
-        "units": "{num_units}",
-        "pipes": "{num_pipes}",
-        "MACs": "{num_macs}",
-        "converter": "{converter_version}",
-        **_MEMORY,
-    },
-    "ethos-u": {
-        "Ethos": "{core}",
-        "MACs": "{num_macs}",
-        "system": "{system_config}",
-        "memory mode": "{memory_mode}",
-        **_MEMORY,
-    },
-}
-
-
-def targets_table(specs: Iterable[Mapping[str, Any]]) -> str:
-    """One table for each family."""
-    tables: dict[str, list[Sequence[str]]] = {}
-    for spec in specs:
-        columns = {"name": "{name}", **_TARGET_COLUMNS[spec["family"]]}
-        shown = {**spec, "aliases": ", ".join(spec["aliases"]), "fp16": "yes" if spec.get("fp16") else "no"}
-        tables.setdefault(spec["family"], [list(columns)]).append([each.format_map(shown) for each in columns.values()])
-    return "\n\n".join(map(table, tables.values()))
+def targets_table(rows: Iterable[Mapping[str, str]]) -> str:
+    """One table for each run of chips that have the same columns."""
+    groups = itertools.groupby(rows, list)
+    return "\n\n".join(table([headings, *(list(row.values()) for row in group)]) for headings, group in groups)
 
 
 def build_summary(result: BuildResult) -> str:
@@ -128,19 +97,9 @@ def cache_summary(result: CacheResult) -> str:
 
 
 def export_summary(result: ExportResult) -> str:
-    where = "on the CPU" if result.purpose == "cpu" else "on the device, with the QNN provider registered"
-    loader = "onnxruntime-genai" if "genai_config.json" in result.files else "inlay.Session or ONNX Runtime"
     rows = [("exported", f"{result.output}, {megabytes(result.bytes)}"), ("files", " ".join(result.files))]
-    if result.operators:
-        rows += [
-            ("operators", " ".join(result.operators)),
-            ("next", "link the .c file; the .h file registers those operators"),
-        ]
-    elif any(name.endswith(".tflite") for name in result.files):
-        rows.append(("next", "load the folder with inlay.Session, or the .tflite file with LiteRT"))
-    else:
-        rows.append(("next", f"load the folder with {loader} {where}"))
-    return table(rows)
+    operators = [("operators", " ".join(result.operators))] if result.operators else []
+    return table([*rows, *operators, ("next", result.next)])
 
 
 def verify_summary(result: VerifyResult) -> str:

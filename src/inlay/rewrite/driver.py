@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from inlay.graph.operators import has_static_shapes, is_standard
-from inlay.graph.values import origin
-from inlay.results import Cost, Precision
+from inlay.graph.values import KEPT, origin, reads
+from inlay.results import Precision, RepairCost
 from inlay.rewrite.channels import CHANNEL_MULTIPLE
 from inlay.rewrite.editor import Change, Rewrite, apply, work_added
-from inlay.targets import Chip, Neutron
-from inlay.targets.rules import objections
+from inlay.rewrite.flat_edges import flatten_edges
+from inlay.rewrite.masks import Mask, tame_masks
+from inlay.targets.rule import RuleSet
 
 FUSIONS = (
     "narrowing",
@@ -39,7 +40,8 @@ Wanted = Callable[[ir.Node], Sequence[Precision]]  # none, for a node that is to
 class History:
     counts: Counter[str] = field(default_factory=Counter)
     by_node: dict[str, str] = field(default_factory=dict)  # the first rewrite that replaced each of the user's nodes
-    costs: dict[str, Cost] = field(default_factory=dict)  # of the repairs
+    costs: dict[str, RepairCost] = field(default_factory=dict)  # of the repairs
+    masks: list[Mask] = field(default_factory=list)  # that were tamed, and that calibration will fit
 
     def attempt(self, name: str, rewrite: Rewrite, node: ir.Node) -> Change | None:
         graph = node.graph
@@ -52,7 +54,9 @@ class History:
                 self.by_node.setdefault(origin(removed), name)
             if name not in FUSIONS:
                 after = work_added(graph)
-                self.costs[name] = self.costs.get(name, Cost(0, 0)) + Cost(after[0] - before[0], after[1] - before[1])
+                self.costs[name] = self.costs.get(name, RepairCost(0, 0)) + RepairCost(
+                    after[0] - before[0], after[1] - before[1]
+                )
         return change
 
 
@@ -66,22 +70,35 @@ def repair(name: str) -> Rewrite:
     return rewrite
 
 
-def rewrite_for(
-    graph: ir.Graph, target: Chip, wanted: Wanted, history: History, *, rounds: int = 2, sparingly: bool = False
-) -> None:
-    """Fusions go first, as a repair would hide their patterns; then each works on what the other left.
+def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: Wanted, *, sparingly: bool = False) -> History:
+    """All the rewriting of one graph. `sparingly` changes only what could not be written out as it is."""
+    history = History()
+    flatten_edges(graph, rules.most_axes)
+    for node in graph:  # No fusion may join nodes that the recipe tells apart.
+        for value in reads(node):
+            if (maker := value.producer()) and wanted(maker) != wanted(node):
+                value.meta[KEPT] = True
+    fuse_and_repair(graph, rules, wanted, history, sparingly=sparingly)
+    history.masks = tame_masks(graph)
+    if history.masks:
+        history.counts["masks"] = len(history.masks)
+    fuse_and_repair(graph, rules, wanted, history, rounds=1, sparingly=sparingly)
+    return history
 
-    `sparingly` changes only what could not be written out as it is.
-    """
-    graph.meta[CHANNEL_MULTIPLE] = target.num_macs if isinstance(target, Neutron) and not target.has_new_flow else 1
+
+def fuse_and_repair(
+    graph: ir.Graph, rules: RuleSet, wanted: Wanted, history: History, *, rounds: int = 2, sparingly: bool = False
+) -> None:
+    """Apply fusions first, as a repair would hide their patterns; then each kind works on what the other left."""
+    graph.meta[CHANNEL_MULTIPLE] = rules.channel_multiple
 
     def fusions(node: ir.Node) -> Iterable[str]:
         return FUSIONS if is_standard(node) and not sparingly else ()
 
     def repairs(node: ir.Node) -> Iterable[str]:
-        found = objections(node, target, wanted(node)[-1])  # Given a choice, a node can always take the highest.
-        rules = (each.rule for each in found if not sparingly or each.rule.effect == "unwritable")
-        return dict.fromkeys(rule.repair for rule in rules if rule.repair)
+        found = rules.objections(node, wanted(node)[-1])  # Given a choice, a node can always take the highest.
+        broken = (each.rule for each in found if not sparingly or each.rule.effect == "unwritable")
+        return dict.fromkeys(rule.repair for rule in broken if rule.repair)
 
     def sweep(choose: Callable[[ir.Node], Iterable[str]], find: Callable[[str], Rewrite]) -> None:
         waiting = [(node, 0) for node in reversed(graph)]

@@ -140,16 +140,27 @@ def _way_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
 
 def _without_nan_guard(node: ir.Node, edit: Editor, infinite: set[ir.Value]) -> Replacement:
     """PyTorch zeroes the NaN that a row of minus infinities gives. A finite mask must show the row itself."""
-    test, shares = made_by(node.inputs[0], "IsNaN"), operand(node, 2)
-    softmax = made_by(shares, "Softmax")
-    if not test or not softmax or operand(test) is not shares or scalar(node.inputs[1]) != 0:
+    test, probabilities = made_by(node.inputs[0], "IsNaN"), operand(node, 2)
+    softmax = made_by(probabilities, "Softmax")
+    if not test or not softmax or operand(test) is not probabilities or scalar(node.inputs[1]) != 0:
         return None
     if operand(softmax) not in infinite:
-        return shares
+        return probabilities
     for mask, _ in both_ways(made_by(operand(softmax), "Add")):
         choice = made_by(mask, "Where")
-        if choice and mask in infinite and scalar(choice.inputs[1]) == 0 and axis_of(softmax, -1) == rank(shares) - 1:
-            return edit.op("Mul", shares, edit.op("ReduceMax", edit.op("Where", choice.inputs[0], 1.0, 0.0), [-1]))
-        if (array := constant(mask)) is not None and np.isinf(array).any() and axis_of(softmax, -1) == rank(shares) - 1:
-            return edit.op("Mul", shares, np.isfinite(array).any(axis=-1, keepdims=True).astype(np.float32))
+        if (
+            choice
+            and mask in infinite
+            and scalar(choice.inputs[1]) == 0
+            and axis_of(softmax, -1) == rank(probabilities) - 1
+        ):
+            return edit.op(
+                "Mul", probabilities, edit.op("ReduceMax", edit.op("Where", choice.inputs[0], 1.0, 0.0), [-1])
+            )
+        if (
+            (array := constant(mask)) is not None
+            and np.isinf(array).any()
+            and axis_of(softmax, -1) == rank(probabilities) - 1
+        ):
+            return edit.op("Mul", probabilities, np.isfinite(array).any(axis=-1, keepdims=True).astype(np.float32))
     return None

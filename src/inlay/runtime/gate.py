@@ -16,13 +16,10 @@ class Gate:
         self._inside = 0
         self._is_closed = False
 
-    def refuse_if_closed(self) -> None:
-        if self._is_closed:
-            raise InputError("the session is closed.", "open a new Session")
-
     def __enter__(self) -> None:
         with self._lock:
-            self.refuse_if_closed()
+            if self._is_closed:
+                raise InputError("the session is closed.", "open a new Session")
             self._inside += 1
 
     def __exit__(self, *_exception: object) -> None:

@@ -1,13 +1,16 @@
-"""One power configuration for a session, whatever the number of threads that have wishes for it."""
+"""One power configuration for a session, whatever the number of threads that have requests for it."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from inlay.backends.onnx_session import GraphSession, PoweredSession
 from inlay.errors import InputError
 
 # From the least demanding to the most, by the voltage that each asks for. "default" asks for none.
@@ -40,7 +43,7 @@ class PowerState:
     rpc_latency: int | None
     default: str  # for a run that names none
     idle: str  # between runs
-    wishes: tuple[str, ...]  # of the runs in flight, the most demanding first
+    wishes: tuple[str, ...]  # the modes requested by the runs in flight, the most demanding first
     changes: int  # how often the setting has changed since the session opened
     applied: bool  # False on the CPU and the GPU, which have no such modes
 
@@ -62,9 +65,9 @@ def checked_latency(latency: object) -> int | None:
 
 
 class Governor:
-    """The most demanding wish holds, and with none the idle setting. `send` is called under the lock, for changes only.
+    """Keeps the most demanding request in force, or else the idle setting. It calls `send` under the lock, on a change.
 
-    The lock must be reentrant: the collector can end an abandoned generation's wish in the middle of any call.
+    The lock must be reentrant: the collector can end an abandoned generation's request in the middle of any call.
     """
 
     def __init__(
@@ -76,38 +79,50 @@ class Governor:
     ) -> None:
         self._default, self._idle = default, default._replace(mode=idle_mode)
         self._send, self._lock, self._is_applied = send, lock, send is not None
-        self._wishes: dict[Setting, int] = {}
+        self._requests: dict[Setting, int] = {}
         self._in_force: Setting | None = default._replace(mode="default")  # as the provider opens
         self._changes, self._is_settling, self._is_closed = 0, False, False
         self._settle()
         self._changes = 0
 
-    def wish(self, mode: str | None, rpc_latency: int | None) -> Setting:
+    def request(self, mode: str | None, rpc_latency: int | None) -> Setting:
         """What a run with these overrides asks for."""
         if mode is None and rpc_latency is None:
             return self._default
         mode = self._default.mode if mode is None else checked_mode(mode)
         return Setting(mode, checked_latency(rpc_latency) or self._default.rpc_latency)
 
-    def begin(self, wish: Setting) -> None:
-        """When this returns, at least the wish is in force, and stays so until `end`."""
+    def begin(self, request: Setting) -> None:
+        """When this returns, at least the request is in force, and stays so until `end`."""
         with self._lock:
-            self._wishes[wish] = self._wishes.get(wish, 0) + 1
-            if wish != self._in_force or len(self._wishes) > 1:
+            self._requests[request] = self._requests.get(request, 0) + 1
+            if request != self._in_force or len(self._requests) > 1:
                 try:
                     self._settle()
                 except BaseException:
-                    self._drop(wish)
+                    self._drop(request)
                     raise
 
-    def end(self, wish: Setting) -> None:
+    def end(self, request: Setting) -> None:
         with self._lock:
-            self._drop(wish)
-            if self._wishes or self._in_force != self._idle:
+            self._drop(request)
+            if self._requests or self._in_force != self._idle:
                 self._settle()
 
+    def holding(self, mode: str | None, rpc_latency: int | None) -> AbstractContextManager[None]:
+        """Check these overrides now, and return what keeps their request in force while it is entered."""
+        return self._held(self.request(mode, rpc_latency))
+
+    @contextlib.contextmanager
+    def _held(self, request: Setting) -> Iterator[None]:
+        self.begin(request)
+        try:
+            yield
+        finally:
+            self.end(request)
+
     def close(self) -> None:
-        """Fall back to idle for good, whatever wishes are left."""
+        """Fall back to idle for good, whatever requests are left."""
         with self._lock:
             self._is_closed = True
             try:
@@ -118,22 +133,22 @@ class Governor:
     @property
     def state(self) -> PowerState:
         with self._lock:
-            wishes = [wish.mode for wish, count in list(self._wishes.items()) for _ in range(count)]
-            listed = () if self._is_closed else tuple(sorted(wishes, key=_DEMAND.__getitem__, reverse=True))
+            requests = [request.mode for request, count in list(self._requests.items()) for _ in range(count)]
+            listed = () if self._is_closed else tuple(sorted(requests, key=_DEMAND.__getitem__, reverse=True))
             mode, latency = self._in_force or self._wanted()
             return PowerState(
                 mode, latency, self._default.mode, self._idle.mode, listed, self._changes, self._is_applied
             )
 
-    def _drop(self, wish: Setting) -> None:
-        self._wishes[wish] -= 1
-        if not self._wishes[wish]:
-            del self._wishes[wish]
+    def _drop(self, request: Setting) -> None:
+        self._requests[request] -= 1
+        if not self._requests[request]:
+            del self._requests[request]
 
     def _wanted(self) -> Setting:
-        wishes = [] if self._is_closed else list(self._wishes)
-        mode = max((wish.mode for wish in wishes), key=_DEMAND.__getitem__, default=self._idle.mode)
-        latencies = (wish.rpc_latency for wish in wishes or [self._idle] if wish.rpc_latency)
+        requests = [] if self._is_closed else list(self._requests)
+        mode = max((request.mode for request in requests), key=_DEMAND.__getitem__, default=self._idle.mode)
+        latencies = (request.rpc_latency for request in requests or [self._idle] if request.rpc_latency)
         wanted = Setting(mode, min(latencies, default=None))
         return wanted._replace(mode=_FOR_DEFAULT) if mode == "default" and wanted != self._in_force else wanted
 
@@ -149,3 +164,17 @@ class Governor:
                 self._in_force, self._changes = wanted, self._changes + 1
         finally:
             self._is_settling = False
+
+
+def governor_of(sessions: Iterable[GraphSession], default: Setting, idle: str) -> Governor:
+    """One governor for all of a bundle's graphs. Each may have a power id of its own, and all get the same setting."""
+    graphs = [each for each in sessions if isinstance(each, PoweredSession)]
+    lock = threading.RLock()
+    for graph in graphs:
+        graph.power_lock = lock
+
+    def send(setting: Setting) -> None:
+        for graph in graphs:
+            graph.set_power(*setting)
+
+    return Governor(default, idle, send if graphs else None, lock)

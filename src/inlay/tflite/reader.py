@@ -14,7 +14,7 @@ import onnx_ir as ir
 from inlay.graph.arrays import Array
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.infer import evaluate, infer_types
-from inlay.graph.values import ORIGIN, USERS_OPERATOR, constant, dims, is_float, name_of
+from inlay.graph.values import ORIGIN, ORIGINAL_OPERATOR, constant, dims, is_float, name_of
 from inlay.tflite.flatbuffer import Operator, Tensor
 
 DOMAIN = "tflite"  # of the operators that cannot be read
@@ -56,7 +56,7 @@ class Reader:
         name = self._fresh(f"{source}/{op_type}")
         outputs = [ir.Value(name=self._fresh(f"{name}/out")) for _ in range(count)]
         node = ir.node(op_type, list(map(self._operand, inputs)), attributes, outputs=outputs, name=name, domain=domain)
-        node.meta.update({ORIGIN: source, USERS_OPERATOR: self.operator.code})
+        node.meta.update({ORIGIN: source, ORIGINAL_OPERATOR: self.operator.code})
         graph.opset_imports.setdefault(domain, 1)
         graph.append(node)
         infer_types(node)

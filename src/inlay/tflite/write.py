@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from inlay.graph.infer import working_on
 from inlay.graph.layout import held_shape, is_fused_clamp, order_of, plain
-from inlay.graph.quantized import Quantization
+from inlay.graph.quantized import Int8Parameters
 from inlay.graph.values import is_float, name_of, rank
 from inlay.tflite.flatbuffer import Flatbuffer, Operator, Tensor
 from inlay.tflite.to_tflite import TRANSLATIONS
@@ -16,13 +16,13 @@ from inlay.tflite.writer import Writer
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenTflite:
     file: Flatbuffer
     nodes: dict[Operator, ir.Node]  # that each operator came from
     channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the graph is their last here
 
 
-def write_tflite(graph: ir.Graph, quantization: Quantization, *, keeps_edges: bool) -> Written:
+def write_tflite(graph: ir.Graph, quantization: Int8Parameters, *, keeps_edges: bool) -> WrittenTflite:
     """Unless it `keeps_edges` as they are, an image comes in and goes out with its channels last."""
     writer, names = Writer(graph, quantization), dict[Tensor, tuple[str, bool]]()
 
@@ -57,7 +57,7 @@ def write_tflite(graph: ir.Graph, quantization: Quantization, *, keeps_edges: bo
         ):
             name(tensor, value, order)
     operators = _needed(list(writer.operators), outputs)
-    return Written(
+    return WrittenTflite(
         Flatbuffer(inputs, outputs, operators),
         {each: writer.operators[each] for each in operators},
         tuple(each for each, is_last in names.values() if is_last),

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.layout import Order, held_shape, moves_data
-from inlay.graph.quantized import Parameters, Quantization, QuantizedWeight
+from inlay.graph.quantized import Int8Parameters, Parameters, QuantizedWeight
 from inlay.graph.values import constant, dims, is_float, name_of
 from inlay.tflite.flatbuffer import Operator, Tensor
 from inlay.tflite.vocabulary import INT8_VERSIONS
@@ -24,7 +24,7 @@ def parameters_of(tensor: Tensor) -> Parameters | None:
 
 
 class Writer:
-    def __init__(self, graph: ir.Graph, quantization: Quantization) -> None:
+    def __init__(self, graph: ir.Graph, quantization: Int8Parameters) -> None:
         self.quantization = quantization
         self.node = graph[0]
         self.operators: dict[Operator, ir.Node] = {}

@@ -11,10 +11,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from inlay.backends.ethos_u.spec import EthosU
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, needs_micro_extra
 from inlay.results import GraphEstimate
-from inlay.targets import EthosU
 
 PACKAGE = "ethos-u-vela"
 _REASON = re.compile(r"Warning \(supported operators\)[^\n]*? ofm: '([^\n]*)'\s*\n\s*Reason: ([^\n]*(?:\n +[^\n]+)*)")

@@ -1,1 +1,59 @@
 """NXP's Neutron, through its converter."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from inlay.backends.backend import Backend
+from inlay.backends.neutron import compile as converter
+from inlay.backends.neutron.spec import Neutron, why_unsupported
+from inlay.errors import InputError
+from inlay.targets.spec import Chip
+
+if TYPE_CHECKING:
+    from inlay.backends.loader import Loader
+    from inlay.backends.toolchain import Toolchain
+    from inlay.bundle.folder import Bundle
+
+
+class NeutronBackend(Backend[Neutron]):
+    family = "neutron"
+    spec = Neutron
+    rank = 1
+    packages = ("ai-edge-litert",)
+
+    def columns(self, chip: Neutron) -> dict[str, str]:
+        return {
+            "Neutron": f"{chip.variant} {chip.hw_version}",
+            "units": str(chip.num_units),
+            "pipes": str(chip.num_pipes),
+            "MACs": str(chip.num_macs),
+            "converter": chip.converter_version,
+            "SRAM": f"{chip.sram_kb:,} KiB",
+            "flash": f"{chip.flash_kb:,} KiB",
+        }
+
+    def toolchain(self, chip: Neutron) -> Toolchain:
+        from inlay.backends.neutron.toolchain import NeutronToolchain
+
+        return NeutronToolchain(chip)
+
+    def loader(self, chip: Neutron, bundle: Bundle) -> Loader:
+        from inlay.backends.micro.loader import MicroLoader
+
+        return MicroLoader(bundle)
+
+    def unsupported(self) -> dict[str, InputError]:
+        reasons = {
+            each["name"]: why_unsupported(each["variant"], each.get("hw_version")) for each in self.table["other"]
+        }
+        return {name: InputError(f"{name}: {reason}.", "choose imxrt700") for name, reason in reasons.items()}
+
+    def installed_spec(self, name: str, built_in: Chip | None) -> dict[str, Any] | None:
+        is_asked = isinstance(built_in, Neutron) if built_in else name.isascii() and name.isalnum()
+        spec = converter.read_spec([built_in.name if built_in else name]) if is_asked and converter.version() else None
+        # The converter does not know the sizes of memory.
+        return spec and (built_in or self.chips[0]).model_dump() | spec
+
+
+BACKEND = NeutronBackend()

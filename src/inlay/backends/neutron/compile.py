@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from inlay.backends.neutron.spec import Neutron
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
-from inlay.targets import Neutron
 
 PACKAGE = "eiq_neutron_sdk"
 INSTALL = f"install {PACKAGE} from NXP's own package index"

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
-from inlay.backends.qnn.jobs import Event, Job, TrialJob
+from inlay.backends.qnn.jobs import CompileJob, Event, TrialJob
 from inlay.backends.tool import crash
 from inlay.logs import vendor_log
 
@@ -64,7 +64,7 @@ def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_
             team.dismiss()
 
 
-def events(job: Job | TrialJob, log: Path) -> Generator[Event]:
+def events(job: CompileJob | TrialJob, log: Path) -> Generator[Event]:
     # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
     error, environment = None, {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}
     with (

@@ -10,28 +10,28 @@ from pathlib import Path
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import BinaryInfo
 from inlay.backends.qnn.child import WorkerError, events
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, Job
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob
+from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError, disk_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
-from inlay.results import Backend, Placement
-from inlay.targets import Hexagon
+from inlay.results import Placement, Processor
 
 _LEAST_FREE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledBinary:
     placement: Placement
     bytes_saved_by_sharing: int | None
 
 
-def compiler_options(backend: Backend, target: Hexagon) -> dict[str, str]:
+def compiler_options(backend: Processor, target: Hexagon) -> dict[str, str]:
     tuning = {"htp_graph_finalization_optimization_mode": "3"} if backend == "npu" else {}
     return provider.provider_options(backend, target) | tuning
 
 
-def compile_job(job: Job, target: Hexagon, advance: Advance, log: Path | None = None) -> Compiled:
+def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | None = None) -> CompiledBinary:
     """Run the job, advancing once a graph, then hold an HTP binary's own metadata to what was asked for."""
     provider.plugin()
     npu_nodes = cpu_nodes = 0
@@ -49,10 +49,10 @@ def compile_job(job: Job, target: Hexagon, advance: Advance, log: Path | None = 
     if not all((job.folder / name).is_file() for name in (job.binary, *job.graphs)):
         raise _failure(job, "ended without writing a binary")
     if info is None:
-        return Compiled(Placement(npu_nodes, cpu_nodes), None)
+        return CompiledBinary(Placement(npu_nodes, cpu_nodes), None)
     _check_metadata(job, info, target)
     shared = [graph.shared_weight_bytes for graph in info.graphs]
-    return Compiled(Placement(npu_nodes, cpu_nodes), sum(shared) - max(shared))
+    return CompiledBinary(Placement(npu_nodes, cpu_nodes), sum(shared) - max(shared))
 
 
 def compile_apart(graph: Path, folder: Path, target: Hexagon, advance: Advance) -> Path:
@@ -62,9 +62,9 @@ def compile_apart(graph: Path, folder: Path, target: Hexagon, advance: Advance) 
     return folder / graph.name
 
 
-def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str], verbose: bool = False) -> Job:
+def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str], verbose: bool = False) -> CompileJob:
     graphs = {graph.name: str(graph.absolute())}
-    return Job(
+    return CompileJob(
         folder=folder,
         graphs=graphs,
         binary=graph.stem + BINARY_SUFFIX,
@@ -73,7 +73,7 @@ def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str]
     )
 
 
-def _failure(job: Job, what: str) -> Exception:
+def _failure(job: CompileJob, what: str) -> Exception:
     # The compiler does not check its writes, so a full disk shows as any other failure.
     if shutil.disk_usage(job.folder).free < _LEAST_FREE_BYTES:
         return disk_full(job.folder)
@@ -83,7 +83,7 @@ def _failure(job: Job, what: str) -> Exception:
     )
 
 
-def _check_metadata(job: Job, info: BinaryInfo, target: Hexagon) -> None:
+def _check_metadata(job: CompileJob, info: BinaryInfo, target: Hexagon) -> None:
     """The compiler falls back to other settings without a word, so the binary is asked what it is."""
     facts = {
         "soc_model": ({info.soc_model}, target.soc_model),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,18 +14,18 @@ from inlay.backends.onnx_session import OnnxSession
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.compile import compile_apart
 from inlay.backends.qnn.power import HtpSession
-from inlay.errors import explain_os_errors
-from inlay.results import Backend
-from inlay.targets import Hexagon
+from inlay.backends.qnn.spec import Hexagon
+from inlay.files import scratch_folder
+from inlay.results import Processor
 
 # The provider parks a shared binary's graphs in one list for the whole process, where another session could take them.
 _opening = threading.Lock()
 
 
 def open_as_shipped(
-    wrappers: Sequence[Path], backend: Backend, target: Hexagon, *, shared: bool, rpc_latency: int | None = None
+    wrappers: Sequence[Path], backend: Processor, target: Hexagon, *, shared: bool, rpc_latency: int | None = None
 ) -> list[OnnxSession]:
-    """The first wrapper of a shared binary loads it, and the others find their graphs already there."""
+    """Open compiled graphs. The first wrapper of a shared binary loads it, and the others find their graphs there."""
     with _opening:
         return [
             _open(path, backend, target, provider.SHARE_CONTEXTS if shared else {}, rpc_latency) for path in wrappers
@@ -34,18 +33,18 @@ def open_as_shipped(
 
 
 def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int | None = None) -> list[OnnxSession]:
-    """The emulator crashes on a binary that holds two graphs, so each portable graph is compiled by itself."""
+    """Compile each portable graph by itself and open it, as the emulator crashes on a binary that two graphs share."""
     sessions = []
-    with progress.step("compile for the emulator", len(graphs)) as advance, explain_os_errors(tempfile.gettempdir()):
+    with progress.step("compile for the emulator", len(graphs)) as advance:
         for graph in graphs:
-            with tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True) as folder:
-                wrapper = compile_apart(graph, Path(folder), target, advance)
+            with scratch_folder() as folder:
+                wrapper = compile_apart(graph, folder, target, advance)
                 sessions += open_as_shipped([wrapper], "npu", target, shared=False, rpc_latency=rpc_latency)
     return sessions
 
 
 def _open(
-    path: Path, backend: Backend, target: Hexagon, settings: Mapping[str, str], rpc_latency: int | None
+    path: Path, backend: Processor, target: Hexagon, settings: Mapping[str, str], rpc_latency: int | None
 ) -> OnnxSession:
     latency = {"rpc_control_latency": str(rpc_latency)} if rpc_latency and backend == "npu" else {}
     if is_verbose := bool(os.environ.get("INLAY_PROVIDER_LOG")):

@@ -18,7 +18,7 @@ class Trial(BaseModel):
     outputs: str | None = None  # the .npz to write, likewise
 
 
-class Job(BaseModel):
+class CompileJob(BaseModel):
     """Compile these graphs into one context binary. With more than one, they share their weights."""
 
     folder: Path

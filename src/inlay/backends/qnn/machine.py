@@ -7,7 +7,8 @@ import re
 import sys
 from pathlib import Path
 
-from inlay.targets import Hexagon, built_in_targets
+from inlay.backends.qnn import BACKEND
+from inlay.backends.qnn.spec import Hexagon
 
 _SOC_FILE = Path("/sys/devices/soc0/machine")
 
@@ -24,14 +25,14 @@ def processor_name() -> str:
 
 
 def this_chip(*others: Hexagon) -> Hexagon | None:
-    """None if the name is of no chip that Inlay knows. The longest name that fits wins."""
+    """The chip that this machine has, among the built-in ones and `others`. The longest name that fits wins."""
     words = _words(processor_name())
-    chips = (*others, *(chip for chip in built_in_targets() if isinstance(chip, Hexagon)))
+    chips = (*others, *BACKEND.chips)
     matches = [(len(name), chip) for chip in chips for name in (chip.name, *chip.aliases) if _words(name) in words]
     return max(matches, key=lambda match: match[0])[1] if matches else None
 
 
 def _words(name: str) -> str:
-    """As " snapdragon x elite x1e80100 ", so that only whole words match."""
+    """The name in the form " snapdragon x elite x1e80100 ", so that only whole words match."""
     plain = re.sub(r"\((r|tm)\)", "", name.lower()).replace("+", " plus")
     return f" {' '.join(re.findall(r'[a-z0-9]+', plain))} "

@@ -14,9 +14,9 @@ from typing import Any
 import onnxruntime as ort
 
 from inlay.backends.onnx_session import session_options
+from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError
-from inlay.results import Backend
-from inlay.targets import Hexagon
+from inlay.results import Processor
 
 NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
 SHARE_CONTEXTS = {"ep.share_ep_contexts": "1"}
@@ -47,7 +47,7 @@ def tool_versions() -> dict[str, str]:
     return {"onnxruntime": ort.__version__, "onnxruntime-qnn": package.__version__, "qnn": package.qnn_version}
 
 
-def has_hardware(backend: Backend) -> bool:
+def has_hardware(backend: Processor) -> bool:
     return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(backend.upper()))
 
 
@@ -55,16 +55,7 @@ def has_emulator() -> bool:
     return sys.platform == "linux" and platform.machine() == "x86_64"
 
 
-def require_compiler(backend: Backend) -> None:
-    plugin()
-    if backend == "gpu" and not has_hardware(backend):
-        raise VendorError(
-            "Qualcomm's GPU compiler needs an Adreno GPU, and this machine has none. The bundle is unchanged.",
-            "copy the bundle to the device, and run `inlay compile` there",
-        )
-
-
-def provider_options(backend: Backend, target: Hexagon) -> dict[str, str]:
+def provider_options(backend: Processor, target: Hexagon) -> dict[str, str]:
     if backend == "gpu":
         return {"backend_type": "gpu", **({"enable_dx12_shared_memory_allocator": "1"} if target.windows else {})}
     return {

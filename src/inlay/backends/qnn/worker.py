@@ -18,12 +18,12 @@ from pydantic import TypeAdapter
 from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, Event, GraphDone, Job, Outcome, Trial, TrialJob
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob, Event, GraphDone, Outcome, Trial, TrialJob
 
 _RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
 
 
-def run(job: Job) -> Iterator[Event]:
+def run(job: CompileJob) -> Iterator[Event]:
     # The provider names a graph after its path, so relative paths give the same binary wherever the folder is.
     os.chdir(job.folder)
     if job.verbose:
@@ -119,8 +119,8 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1) as events:
         os.dup2(2, 1)
         try:
-            job: Job | TrialJob = TypeAdapter(Job | TrialJob).validate_json(sys.stdin.buffer.read())
-            for event in run(job) if isinstance(job, Job) else run_trials(job):
+            job: CompileJob | TrialJob = TypeAdapter(CompileJob | TrialJob).validate_json(sys.stdin.buffer.read())
+            for event in run(job) if isinstance(job, CompileJob) else run_trials(job):
                 print(event.model_dump_json(), file=events)
         except Exception as error:  # Whatever it is, the parent reports it.
             print(Event(error=str(error).strip() or repr(error)).model_dump_json(), file=events)

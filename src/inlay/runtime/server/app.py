@@ -18,12 +18,12 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from inlay.errors import InlayError, InputError
-from inlay.llm.generation import Generation
-from inlay.runtime.prompts import PromptTooLongError
 from inlay.runtime.server.access import Queue, check_caller, read_body
 from inlay.runtime.server.replies import LAST_EVENT, Reply, event
 from inlay.runtime.server.requests import AnyRequest, ApiError, ChatRequest, CompletionRequest, parse_request
 from inlay.runtime.session import Session
+from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

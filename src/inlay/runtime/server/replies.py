@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from inlay.llm.generation import Generation
+from inlay.tasks.text_generation.generation import Generation
 
 
 class Reply:

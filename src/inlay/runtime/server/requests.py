@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
-from inlay.runtime.options import GenerationOptions
+from inlay.tasks.text_generation.options import GenerationOptions
 
 # What Inlay cannot do, and the values that ask nothing of it. To ignore any other would be to answer another question.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {

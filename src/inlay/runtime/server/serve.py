@@ -11,12 +11,15 @@ from pathlib import Path
 import uvicorn
 
 from inlay import progress
+from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
-from inlay.runtime.loading import On, what_runs
+from inlay.results import On
 from inlay.runtime.server.access import is_loopback
 from inlay.runtime.server.app import make_app
 from inlay.runtime.session import Session
+from inlay.tasks.registry import task_of
+from inlay.tasks.text_generation import TASK
 
 _SECONDS_TO_FINISH = 5
 
@@ -40,8 +43,8 @@ def serve(
             "set INLAY_API_KEY, or add --api-key",
         )
     bundle = Bundle.open(folder)
-    if bundle.manifest.held_llm is None:
-        raise InputError(f"{folder} is of an ONNX model, and only language models are served.", "use `inlay run`")
+    if (task := task_of(bundle)) is not TASK:
+        raise InputError(f"{folder} is of {task.subject}, and only language models are served.", "use `inlay run`")
     name = bundle.folder.resolve().name
     with _bound(host, port) as listener, Session(folder, on=on, power=power, idle_power=idle_power) as session:
         app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting)
@@ -55,7 +58,7 @@ def serve(
                     "url": f"http://{address}:{listener.getsockname()[1]}/v1",
                     "model": name,
                     "ran_on": session.on,
-                    "ran": what_runs(bundle, session.on),
+                    "ran": loader_for(bundle).describe(session.on),
                 }
             )
             uvicorn.Server(config).run([listener])

@@ -1,0 +1,161 @@
+"""What Vela puts on an Ethos-U. A differential test holds these to it, and in a build it has the last word."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from inlay.backends.ethos_u.spec import EthosU
+from inlay.graph.layout import (
+    held_shape,
+    order_of,
+    read_order,
+)
+from inlay.graph.operators import (
+    is_depthwise,
+    slice_spans,
+    windows,
+)
+from inlay.graph.resize import resize_axes, resize_modes, tensorflow_recipe
+from inlay.graph.tensors import spelled
+from inlay.graph.values import (
+    attribute,
+    axis_of,
+    dims,
+    operand,
+    rank,
+    reduced_axes,
+)
+from inlay.results import Precision
+from inlay.targets.gates import IN_OTHERS
+from inlay.targets.rule import rule
+from inlay.targets.seen import is_dilated, resize_numbers, window_numbers
+
+_NEVER = {"DepthToSpace", "SpaceToDepth", "Sqrt"}
+_ONLY_ON_U85 = {"Div", "Gather"}
+
+
+def _is_older(target: EthosU) -> bool:
+    return target.core != "u85"
+
+
+@rule(_NEVER | _ONLY_ON_U85, "This Ethos-U has no such operator.", IN_OTHERS)
+def ethos_operator(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    is_missing = node.op_type in _NEVER or _is_older(target)
+    return f"it is {node.op_type}, and the core is {target.core}" if is_missing else None
+
+
+@rule(
+    "Conv",
+    "On U55 and U65, a stride above 3 needs no dilation, and no depthwise kernel.",
+    "use two smaller strides",
+    repair="dilation",
+)
+def long_stride(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    is_limited = is_dilated(node) or (is_depthwise(node) and attribute(node, "group", 1) > 1)
+    return (
+        window_numbers(node) if _is_older(target) and is_limited and max(a.stride for a in windows(node)) > 3 else None
+    )
+
+
+@rule(
+    "ConvTranspose",
+    "On U55 and U65, strides must be both 1 or both 2, but for a single row or column, and within the kernel.",
+    "insert zeros, and use a Conv",
+    repair="conv_transpose",
+)
+def transposed_stride(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    strides = {axis.stride for axis in windows(node) if (axis.size, axis.kernel, axis.stride) != (1, 1, 1)}
+    is_taken = strides in (set(), {1}, {2}) and all(axis.stride <= axis.kernel for axis in windows(node))
+    return window_numbers(node) if _is_older(target) and not is_taken else None
+
+
+@rule(
+    "AveragePool",
+    "A kernel may be 8 by 8 with padding, and else 256 high and 65,536 in all.",
+    "use a depthwise Conv",
+    repair="average_pool",
+)
+def average_window(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    axes = windows(node)
+    if any(axis.is_padded for axis in axes) and not attribute(node, "count_include_pad", 0):
+        is_strided = _is_older(target) and max(axis.stride for axis in axes) > 3
+        return window_numbers(node) if max(axis.kernel for axis in axes) > 8 or is_strided else None
+    return max_window.test(node, target, precision)
+
+
+@rule("MaxPool", "A kernel may be 256 high and 65,536 in all.", "use two pools")
+def max_window(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    down, across = windows(node)
+    return window_numbers(node) if down.kernel > 256 or down.kernel * across.kernel > 65536 else None
+
+
+@rule(
+    "GlobalAveragePool ReduceMean",
+    "The batch must be 1, an axis under 4,096, and for the channels some axis 1.",
+    "use ReduceSum and Mul",
+)
+def mean_axes(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    x = operand(node)
+    axes = reduced_axes(node) if node.op_type == "ReduceMean" else list(range(2, rank(x)))
+    order = read_order(node, x)
+    shape, held = [1] * (4 - rank(x)) + held_shape(x, order), [order.index(a) + 4 - rank(x) for a in axes or ()]
+    is_taken = shape[0] == 1 and all(shape[axis] < 4096 for axis in held) and (3 not in held or 1 in shape[1:])
+    return None if is_taken else f"it is over axes {axes} of {spelled(dims(x))}"
+
+
+@rule("ArgMax", "On U55 and U65, it must be over the last axis, of 127 at most.", "leave it to the CPU")
+def arg_max_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    x, axis = operand(node), axis_of(node, 0)
+    is_taken = not _is_older(target) or (axis == rank(x) - 1 and dims(x)[-1] <= 127)
+    return None if is_taken else f"it is over axis {axis} of {spelled(dims(x))}"
+
+
+@rule("Gather", "It must be along the first axis.", "transpose that axis to the front")
+def gather_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    return None if axis_of(node, 0) == 0 else f"it is along axis {axis_of(node, 0)}"
+
+
+@rule("Softmax", "It must have fewer than 65,536 rows.", "split its rows")
+def softmax_rows(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    rows = math.prod(held_shape(node.outputs[0])[-3:-1])
+    return f"it has {rows:,}" if rows >= 65536 else None
+
+
+@rule("Slice", "Steps must be positive, and above 1 only in height and width.", "use a strided Conv")
+def slice_steps(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    spatial, spans = order_of(node.outputs[0])[-3:-1], slice_spans(node) or {}
+    odd = [
+        (axis, span.step)
+        for axis, span in spans.items()
+        if len(span) > 1 and (span.step < 0 or (span.step > 1 and axis not in spatial))
+    ]
+    return "axis {} has a step of {}".format(*odd[0]) if odd else None
+
+
+@rule(
+    "Resize",
+    "On U55 and U65 both axes must grow 2, 4 or 8 times alike; on U85 bilinear ones by powers of two.",
+    "resize in steps",
+    repair="resize",
+)
+def resize_factors(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    recipe, axes, is_linear = tensorflow_recipe(node), resize_axes(node)[2:], resize_modes(node)[0] == "linear"
+    less = int(recipe == "align_corners")
+    factors = {(output - less) / (size - less) for size, output, _ in axes if size > less and (size, output) != (1, 1)}
+    if all(size == 1 for size, _, _ in axes):
+        return None
+    if _is_older(target):
+        is_taken = len(factors) == 1 and factors <= ({1, 2} if is_linear and recipe == "half_pixel" else {1, 2, 4, 8})
+    else:
+        is_taken = not is_linear or all(factor >= 1 and math.log2(factor).is_integer() for factor in factors)
+    return None if is_taken else resize_numbers(node)
+
+
+@rule(
+    "Resize", "On U55 and U65, a bilinear one needs a batch of 1.", "use a batch of 1", effect="fails", repair="resize"
+)
+def resize_batch(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    is_limited = _is_older(target) and resize_modes(node)[0] == "linear"
+    return resize_numbers(node) if is_limited and dims(operand(node))[0] > 1 else None

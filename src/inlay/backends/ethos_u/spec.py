@@ -1,0 +1,31 @@
+"""The spec of a chip with Arm's Ethos-U NPU."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from inlay.backends.registry import Target
+from inlay.targets.spec import Kibibytes
+
+_ETHOS_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+
+
+class EthosU(Target):
+    """Arm's Ethos-U, in one of the systems of Vela's own `Arm/vela.ini`."""
+
+    family: Literal["ethos-u"]
+    core: Literal["u55", "u65", "u85"]
+    num_macs: int = Field(strict=True)
+    system_config: str = Field(pattern=r"^\w{1,64}$")
+    memory_mode: str = Field(pattern=r"^\w{1,64}$")
+    sram_kb: Kibibytes
+    flash_kb: Kibibytes
+
+    @model_validator(mode="after")
+    def _is_made(self) -> Self:
+        if self.num_macs not in _ETHOS_MACS[self.core]:
+            sizes = ", ".join(map(str, _ETHOS_MACS[self.core]))
+            raise ValueError(f'"num_macs" is {self.num_macs}, and an Ethos-{self.core.upper()} has one of {sizes}')
+        return self

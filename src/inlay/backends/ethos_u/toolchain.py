@@ -1,0 +1,40 @@
+"""Build for an Ethos-U."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from inlay.backends.ethos_u import compile as vela
+from inlay.backends.ethos_u import rules
+from inlay.backends.ethos_u.spec import EthosU
+from inlay.backends.micro.int8_file import Int8Policy
+from inlay.backends.micro.toolchain import MicroToolchain
+from inlay.results import GraphEstimate
+from inlay.targets.rule import rules_in
+
+
+class VelaToolchain(MicroToolchain):
+    chip: EthosU
+    npu_name = "Ethos-U"
+    is_quick = True
+
+    def __init__(self, chip: EthosU) -> None:
+        super().__init__(chip, rules_in(rules), "Vela")
+        self.policy = Int8Policy(chip)
+        self.npu_registration = {"ethos-u": "AddEthosU()"}
+
+    def compiler_version(self) -> dict[str, str]:
+        return {vela.PACKAGE: version} if (version := vela.version()) else {}
+
+    def require_installed(self) -> None:
+        vela.require(self.chip)
+
+    def require_tools(self, processor: str) -> None:
+        super().require_tools(processor)
+        self.require_installed()
+
+    def run_compiler(self, source: Path, destination: Path) -> tuple[GraphEstimate, dict[str, str]]:
+        return vela.compile_file(source, destination, self.chip)
+
+    def estimate_note(self) -> str:
+        return f"Vela's estimate for {self.chip.name} ({self.chip.system_config}, {self.chip.memory_mode})."

@@ -1,0 +1,117 @@
+"""Choose the int8 encoding of every tensor, as TFLite's operators and the microcontrollers' NPUs need them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.encodings import Encoding, Range
+from inlay.graph.operators import MOVES_DATA, clamp_limits, data_inputs, data_tensors, unsaturated_range
+from inlay.graph.quantized import Parameters
+from inlay.graph.values import GIVEN_WEIGHT, constant, is_float, name_of, operand, origin, results
+from inlay.quantize.encodings import fixed_encoding
+from inlay.quantize.given import implied_encodings
+
+_ONE_ENCODING = MOVES_DATA | {"AveragePool", "Clip", "Concat", "Max", "Min", "Pad", "Relu", "Resize"}
+Operands = Sequence[tuple[ir.Node, int]]
+
+
+class NoRangeError(InputError):
+    pass
+
+
+def as_int8(encoding: Encoding) -> Encoding:
+    """The int8 encoding of the same range, which holds the very same numbers if `encoding` has 8 bits."""
+    if encoding.bits > 8:
+        return spanning(encoding.span)
+    shift = 128 if encoding.zero_point.dtype == np.uint8 else 0
+    return Encoding(encoding.scale, np.int8(int(encoding.zero_point) - shift))
+
+
+def spanning(span: Range, *, centred: bool = False) -> Encoding:
+    return Encoding.signed(8, max(-span.low, span.high)) if centred else as_int8(Encoding.unsigned(8, *span))
+
+
+def choose_encodings(
+    graph: ir.Graph, ranges: Mapping[str, Range], given: Mapping[str, Encoding], tied: frozenset[str], centre: Operands
+) -> dict[str, Encoding]:
+    """An encoding for every float tensor. The chip has further `tied` operators, and operands to `centre` on zero."""
+    known = _settled(graph, given)
+    centred = {operand(node, index) for node, index in centre}
+    for group in _groups(graph, _ONE_ENCODING | tied):
+        if free := [value for value in group if value.name not in known]:
+            settled = list(dict.fromkeys(known[name_of(value)] for value in group if value.name in known))
+            spans = [_useful(value, ranges[name_of(value)]) for value in free if value.name in ranges]
+            if len(settled) == 1 and all(_covers(settled[0], span) for span in spans):
+                encoding = settled[0]
+            elif spans := spans or [each.span for each in settled]:
+                encoding = spanning(functools.reduce(Range.union, spans), centred=not centred.isdisjoint(free))
+            else:
+                maker = free[0].producer()
+                where = f'the result of node "{origin(maker)}"' if maker else f'input "{free[0].name}"'
+                raise NoRangeError(f"nothing gives the range of {where}.", "add calibration data")
+            known |= dict.fromkeys(map(name_of, free), encoding)
+    for node in graph:
+        for _, value in data_inputs(node):
+            if is_float(value) and value.name not in known and (array := constant(value)) is not None:
+                finite = array[np.isfinite(array)]
+                span = Range(float(finite.min(initial=0)), float(finite.max(initial=0)))
+                known[name_of(value)] = spanning(span, centred=value in centred)
+    return known
+
+
+def centred_copies(centre: Operands, encodings: Mapping[str, Encoding]) -> dict[tuple[str, int], Parameters]:
+    """A second encoding for each operand that needs a zero point of 0, and whose own encoding cannot have one."""
+    copies = {}
+    for node, index in centre:
+        if (own := encodings[name_of(operand(node, index))]).zero_point:
+            copies[name_of(node), index] = spanning(own.span, centred=True).parameters
+    return copies
+
+
+def _settled(graph: ir.Graph, given: Mapping[str, Encoding]) -> dict[str, Encoding]:
+    """The encodings that the model or an operator fixes. They pass down first, as moving data never rounds again."""
+    known = {name: as_int8(encoding) for name, encoding in given.items()}
+    for name, value in graph.initializers.items():
+        weight = value.meta.get(GIVEN_WEIGHT)
+        if weight is not None and weight.axis is None and weight.integers.itemsize == 1 and weight.scale > 0:
+            known[name] = as_int8(Encoding(np.float32(weight.scale), weight.zero_point[()]))
+    for node in graph:
+        if fixed := fixed_encoding(node, 8):
+            known.setdefault(name_of(node.outputs[0]), as_int8(fixed))
+        elif node.op_type in MOVES_DATA and operand(node).name in known:
+            for value in filter(is_float, results(node)):
+                known.setdefault(name_of(value), known[name_of(operand(node))])
+    return implied_encodings(graph, known)
+
+
+def _groups(graph: ir.Graph, tying: Iterable[str]) -> list[list[ir.Value]]:
+    """The computed float tensors, with those that must have one encoding together."""
+    tensors = (*graph.inputs, *(value for node in graph for value in results(node)))
+    groups, op_types = {value: [value] for value in tensors if is_float(value)}, set(tying)
+    for node in graph:
+        tied = [value for value in data_tensors(node) if value in groups] if node.op_type in op_types else []
+        for value in tied[1:]:
+            smaller, larger = sorted((groups[value], groups[tied[0]]), key=len)
+            if smaller is not larger:
+                larger.extend(smaller)
+                groups.update(dict.fromkeys(smaller, larger))
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _useful(value: ir.Value, seen: Range) -> Range:
+    """The range that was seen, less what every reader would clamp or saturate anyway."""
+    limits = [clamp_limits(reader) or unsaturated_range(value) for reader in value.consumers()]
+    limits += [(-math.inf, math.inf)] * (value.is_graph_output() or not limits)
+    low, high = min(low for low, _ in limits), max(high for _, high in limits)
+    return Range(min(max(seen.low, low), high), max(min(seen.high, high), low))
+
+
+def _covers(encoding: Encoding, span: Range) -> bool:
+    (low, high), step = encoding.span, float(encoding.scale)
+    return low - step <= span.low and span.high <= high + step

@@ -1,0 +1,59 @@
+"""Run a microcontroller's bundle here: the int8 file that went into the compiler, on LiteRT."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from inlay.backends.litert_session import LiteRtSession
+from inlay.backends.loader import Loader
+from inlay.backends.onnx_session import GraphSession
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Record, StoredComponent, StoredStage
+from inlay.errors import VendorError
+from inlay.results import On, Place
+
+
+class Int8Layout(Record):
+    """What a TFLite file does not say of itself. It is the `vendor` field of its component."""
+
+    channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the model is their last there
+    origins: dict[str, tuple[str, str]]  # the user's node and operator behind each operator, by its output
+
+
+def open_int8_file(folder: Path, component: StoredComponent, *, probed: bool = False) -> LiteRtSession:
+    """Open the component's one stage. If it is `probed`, a run gives every tensor."""
+    file = component.stages[0].portable
+    channels_last = component.vendor["channels_last"]
+    return LiteRtSession(file, (folder / file).read_bytes(), channels_last, component.output_specs, probed=probed)
+
+
+def check_components(bundle: Bundle) -> None:
+    for component in bundle.manifest.components.values():
+        if component.placement is None or len(component.stages) > 1 or not component.stages[0].compiled:
+            raise bundle.damaged("its graphs are not for its target's family")
+        bundle.parse(Int8Layout, component.vendor)
+
+
+class MicroLoader(Loader):
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        check_components(bundle)
+
+    def place_for(self, on: On) -> Place:
+        if on not in ("auto", "cpu"):
+            raise VendorError(
+                f"only a board, or its maker's simulator, can run a file compiled for {self.manifest.target.name}.",
+                "use --on cpu for the int8 file that it came from, or `inlay export --for device`",
+            )
+        return "cpu"
+
+    def describe(self, place: Place) -> str:
+        return "the int8 TFLite file, on LiteRT's reference kernels on the CPU (nothing ran on the NPU)"
+
+    def open_stages(
+        self, stages: Sequence[StoredStage], place: Place, rpc_latency: int | None
+    ) -> Sequence[tuple[str, GraphSession]]:
+        self.bundle.check_files("portable")
+        owners = {component.stages[0].portable: component for component in self.manifest.components.values()}
+        return [(stage.portable, open_int8_file(self.bundle.folder, owners[stage.portable])) for stage in stages]

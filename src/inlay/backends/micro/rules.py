@@ -1,0 +1,206 @@
+"""What an int8 TFLite file can hold. Both microcontroller families' compilers read one, so these come first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from inlay.graph.layout import (
+    is_fully_connected,
+)
+from inlay.graph.operators import (
+    RESHAPES,
+    clamp_limits,
+    data_inputs,
+    data_tensors,
+    pad_amounts,
+    windows,
+)
+from inlay.graph.quantized import tensor_parameters
+from inlay.graph.resize import tensorflow_recipe
+from inlay.graph.tensors import spelled
+from inlay.graph.values import (
+    attribute,
+    axis_of,
+    constant,
+    dims,
+    is_float,
+    is_used,
+    operand,
+    operands,
+    optional,
+    rank,
+    scalar,
+)
+from inlay.results import Precision
+from inlay.targets.gates import IN_OTHERS, gates
+from inlay.targets.rule import Rule, rule
+from inlay.targets.seen import is_dilated, pad_numbers, resize_numbers, shapes, window_numbers
+from inlay.targets.spec import Chip
+
+MOST_AXES = 4
+WRITTEN = RESHAPES | {
+    *("Abs", "Add", "ArgMax", "AveragePool", "Cast", "Clip", "Concat", "Conv", "ConvTranspose", "DepthToSpace"),
+    *("DequantizeLinear", "Div", "Elu", "Exp", "Gather", "Gelu", "Gemm", "GlobalAveragePool", "GlobalMaxPool"),
+    *("HardSwish", "LeakyRelu", "Log", "MatMul", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Pow"),
+    *("QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "Sigmoid", "Slice"),
+    *("Softmax", "SpaceToDepth", "Split", "Sqrt", "Sub", "Tanh", "Tile", "Transpose"),
+}
+_WINDOWS = "AveragePool Conv ConvTranspose MaxPool"
+
+
+@rule((), "The chip computes in int8 only.", "use w8a8")
+def only_int8(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if precision == "w8a8" else f"the precision is {precision}"
+
+
+@rule((), "Tensors must be float, or int8, but for indices.", "compute it outside the model")
+def quantized_tensors(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        is_edge = operand(node).is_graph_input() or node.outputs[0].is_graph_output()
+        is_written = is_edge and (parameters := tensor_parameters(node)) and parameters[1].itemsize == 1
+        return None if is_written else "its integers are inside the model, or have several scales or 16 bits"
+    if node.op_type == "Cast" or (node.op_type in RESHAPES and not is_float(operand(node))):
+        kinds = {value.dtype for value in data_tensors(node)}
+        is_index = kinds <= {ir.DataType.INT32, ir.DataType.INT64} and operand(node).const_value is None
+        return (
+            None
+            if is_index
+            else f"it makes {str(node.outputs[0].dtype).lower()} from {str(operand(node).dtype).lower()}"
+        )
+    checked = [operand(node)] if node.op_type in ("ArgMax", "Gather") else data_tensors(node)
+    if all(value.const_value is not None for _, value in data_inputs(node)):
+        return "its result is a constant"
+    wrong = (value for value in checked if not is_float(value) or 0 in dims(value))
+    return next((f'"{value.name}" is {str(value.dtype).lower()}{spelled(dims(value))}' for value in wrong), None)
+
+
+@rule(_WINDOWS, "Convolutions and pools are 2-D.", "add an axis of size 1", repair="as_2d")
+def two_dimensions(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if len(windows(node)) == 2 else window_numbers(node)
+
+
+@rule(
+    WRITTEN - RESHAPES, f"A tensor may have {MOST_AXES} axes at most.", "merge axes that it treats alike", repair="rank"
+)
+def most_axes(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    widest = max(data_tensors(node), key=rank)
+    return f'"{widest.name}" is {spelled(dims(widest))}' if rank(widest) > MOST_AXES else None
+
+
+@rule("Conv ConvTranspose PRelu", "Weights and bias must be constants.", "export them as initializers")
+def constant_weights(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return next((f'"{value.name}" is computed' for value in operands(node)[1:] if value.const_value is None), None)
+
+
+@rule(
+    "ConvTranspose",
+    "There are no groups or dilations, and nothing beyond the last window.",
+    "insert zeros, and use a Conv",
+    repair="conv_transpose",
+)
+def plain_transpose(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    overruns = any(axis.before + axis.output > (axis.size - 1) * axis.stride + axis.kernel for axis in windows(node))
+    return window_numbers(node) if overruns or is_dilated(node) or attribute(node, "group", 1) > 1 else None
+
+
+@rule("MaxPool", "There are no dilations, and no indices.", "pool each axis in turn", repair="max_pool")
+def plain_max_pool(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return window_numbers(node) if is_dilated(node) or any(map(is_used, node.outputs[1:])) else None
+
+
+@rule(
+    "AveragePool",
+    "There are no dilations. Padding must count in the mean, unless it is SAME padding.",
+    "use a depthwise Conv",
+    repair="average_pool",
+)
+def plain_average_pool(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    axes = windows(node)
+    if attribute(node, "count_include_pad", 0):
+        is_written = all(axis.needed_after <= axis.after for axis in axes)
+    else:
+        is_written = all(axis.is_same for axis in axes) or not any(axis.is_padded for axis in axes)
+    return None if is_written and not is_dilated(node) else window_numbers(node)
+
+
+@rule(
+    "Gemm",
+    "The weights and a bias of one row must be constants, with alpha and beta of 1.",
+    "use MatMul",
+    repair="gemm",
+)
+def plain_gemm(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    bias, scales = optional(node, 2), (attribute(node, "alpha", 1), attribute(node, "beta", 1))
+    is_row = bias is None or (constant(bias) is not None and math.prod(dims(bias)[:-1]) == 1)
+    return (
+        None
+        if is_fully_connected(node) and is_row and scales == (1, 1)
+        else f"{shapes(node)}, with alpha and beta {scales}"
+    )
+
+
+@rule("MatMul", "Both sides must have 2 axes or more.", "give a vector an axis of size 1", repair="rank")
+def matrix_sides(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return shapes(node) if min(map(rank, operands(node))) < 2 and not is_fully_connected(node) else None
+
+
+@rule("Div", "Division by a constant is written as a product.", "multiply by its inverse", repair="activations")
+def constant_divisor(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    divisor = constant(node.inputs[1])
+    return shapes(node) if divisor is not None and divisor.all() else None
+
+
+@rule("Pow", "The only power is the inverse square root.", "use Mul", repair="activations")
+def inverse_root(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if scalar(node.inputs[1]) == -0.5 else f"the exponent is {scalar(node.inputs[1])}"
+
+
+@rule("Clip", "The limits must be constants.", "use Max and Min", repair="activations")
+def constant_limits(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if clamp_limits(node) else "one is computed"
+
+
+@rule("Max Min", "There must be two operands.", "take them in pairs", repair="variadic")
+def two_operands(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if len(node.inputs) == 2 else f"there are {len(node.inputs)}"
+
+
+@rule(
+    "Softmax",
+    "It must be over the last axis, or the channels.",
+    "transpose that axis to the end",
+    repair="softmax_axis",
+)
+def softmax_axis(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    axis = axis_of(node, -1)
+    return None if axis in (1, rank(operand(node)) - 1) else f"it is over axis {axis} of {spelled(dims(operand(node)))}"
+
+
+@rule("Pad", 'Padding is "constant" or "reflect", and never negative.', "use Slice and Concat", repair="pad")
+def pad_mode(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    is_written = attribute(node, "mode", "constant") in ("constant", "reflect")
+    return None if is_written and min(map(min, pad_amounts(node) or [(0, 0)])) >= 0 else pad_numbers(node)
+
+
+@rule(
+    "Resize",
+    "It must be nearest or bilinear, on an image, with TensorFlow's positions.",
+    "use half_pixel, to given sizes",
+    repair="resize",
+)
+def resize_recipe(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return None if tensorflow_recipe(node) else resize_numbers(node)
+
+
+@rule("ArgMax DepthToSpace", 'The first index wins a tie, and blocks are in "DCR" order.', IN_OTHERS)
+def fixed_attributes(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    if attribute(node, "select_last_index", 0):
+        return "select_last_index is 1"
+    return 'the mode is "CRD"' if attribute(node, "mode") == "CRD" else None
+
+
+_FORMS = [each for each in list(globals().values()) if isinstance(each, Rule)]
+GATES = [replace(each, effect="unwritable") for each in (*gates(WRITTEN, "Int8 TFLite has no such operator."), *_FORMS)]

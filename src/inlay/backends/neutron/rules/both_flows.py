@@ -1,0 +1,102 @@
+"""What both of the Neutron converter's flows have in common."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.backends.neutron.spec import Neutron
+from inlay.graph.layout import (
+    held_shape,
+    is_fully_connected,
+)
+from inlay.graph.operators import (
+    RESHAPES,
+    data_tensors,
+    is_depthwise,
+    slice_spans,
+    windows,
+)
+from inlay.graph.resize import resize_axes
+from inlay.graph.tensors import spelled
+from inlay.graph.values import (
+    attribute,
+    dims,
+    operands,
+    rank,
+)
+from inlay.results import Precision
+from inlay.targets.gates import IN_OTHERS
+from inlay.targets.rule import Rule, rule
+from inlay.targets.seen import shapes, window_numbers
+
+IN_BOTH = RESHAPES | {
+    *("Abs", "Add", "AveragePool", "Cast", "Clip", "Concat", "Conv", "ConvTranspose", "DequantizeLinear", "Gemm"),
+    *("GlobalAveragePool", "LeakyRelu", "MatMul", "MaxPool", "Mul", "Neg", "PRelu", "Pad", "QuantizeLinear"),
+    *("ReduceMean", "Relu", "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Sub", "Tanh", "Transpose"),
+}
+ONLY_IN_THE_NEW = {
+    "Exp",
+    "GlobalMaxPool",
+    "HardSwish",
+    "Log",
+    "Max",
+    "Min",
+    "Pow",
+    "ReduceMax",
+    "ReduceMin",
+    "ReduceSum",
+}
+
+
+def channels(value: ir.Value) -> int:
+    """The last axis, as the tensor lies in memory."""
+    return [1, *held_shape(value)][-1]
+
+
+def scales(node: ir.Node) -> list[float]:
+    return [output / size for size, output, _ in resize_axes(node)[2:]]
+
+
+@rule((), "Neutron has no such operator in this flow of the converter.", IN_OTHERS)
+def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    is_there = node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW)
+    return None if is_there else f"it is {node.op_type}, and the converter is {target.converter_version}"
+
+
+@rule(
+    "Conv", "There must be one group, or one for each channel with as many outputs.", "split it", repair="split_groups"
+)
+def groups(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    count = attribute(node, "group", 1)
+    return None if count == 1 or is_depthwise(node) else f"{dims(node.outputs[0])[1]} outputs are in {count} groups"
+
+
+@rule("MaxPool", "There is no ceil mode.", "pad its input", repair="explicit_pads")
+def no_ceil_mode(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    return window_numbers(node) if any(axis.needed_after > axis.after for axis in windows(node)) else None
+
+
+@rule("AveragePool", no_ceil_mode.sentence, "use a depthwise Conv", repair="average_pool")
+def no_ceil_mean(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    return no_ceil_mode.test(node, target, precision)
+
+
+@rule("MatMul", "A product of two activations must have 3 axes.", "merge its batch axes", repair="three_axes")
+def batched_product(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    left, right = map(dims, operands(node))
+    return None if is_fully_connected(node) or (len(left) == len(right) == 3 and left[0] == right[0]) else shapes(node)
+
+
+@rule("Slice", "Steps must be 1.", "use a strided depthwise Conv")
+def unit_steps(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    steps = [span.step for span in (slice_spans(node) or {}).values()]
+    return None if set(steps) <= {1} else f"they are {spelled(steps)}"
+
+
+@rule(RESHAPES, "A reshape may have 7 axes at most.", "merge some of them", repair="rank")
+def reshape_axes(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    widest = max(data_tensors(node), key=rank)
+    return f"it has {spelled(dims(widest))}" if rank(widest) > 7 else None
+
+
+SHARED = [each for each in list(globals().values()) if isinstance(each, Rule)]

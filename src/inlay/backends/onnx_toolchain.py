@@ -1,0 +1,95 @@
+"""What every toolchain shares whose compiler reads ONNX with QuantizeLinear and DequantizeLinear nodes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from inlay.backends.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.toolchain import Probed, Toolchain, Written
+from inlay.bundle import layout
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Role, StoredStage
+from inlay.files import scratch_folder
+from inlay.graph.extract import extract
+from inlay.graph.operators import unsaturated_range
+from inlay.graph.tensors import fed_as
+from inlay.graph.values import name_of
+from inlay.load.samples import Sample
+from inlay.place.plan import Plan
+from inlay.program import Component, Program
+from inlay.quantize.qdq import Scheme, write_qdq
+from inlay.results import Place
+
+
+class OnnxToolchain(Toolchain):
+    binary_suffix = ".bin"
+
+    @abstractmethod
+    def scheme(self, plan: Plan) -> Scheme:
+        """How the plan's tensors are held on the NPU."""
+
+    def quantized(self, plan: Plan, nodes: Sequence[ir.Node], name: str) -> ir.Model:
+        """Some of the plan's nodes, as a quantized model of their own."""
+        model = extract(nodes, name)
+        write_qdq(model, self.scheme(plan))
+        return model
+
+    def open_graph(self, path: Path, place: Place) -> GraphSession:
+        """Open one portable graph that is not part of a bundle."""
+        return open_on_cpu(path)
+
+    def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
+        planned = {plan.component: plan for plan in plans}
+        written = {}
+        for component in program.components:
+            if plan := planned.get(component):
+                stages = self._write_planned(plan, draft)
+            else:
+                stages = [self._stage(component, component.name, on_host=component.placed == "host")]
+                model = program.layers.quantized(component) if program.layers else component.model
+                ir.save(model, draft.add(stages[0].portable, "host" if stages[0].on_host else "portable"))
+            written[component.name] = Written(
+                component.stored(stages), Counter(plan.precisions().values() if plan else ())
+            )
+        return written
+
+    def _write_planned(self, plan: Plan, draft: Draft) -> list[StoredStage]:
+        stages = plan.stages()
+        stored = []
+        for number, stage in enumerate(stages):
+            name = f"{'npu' if stage.on_npu else 'cpu'}_{plan.component.name}" + f".{number}" * (len(stages) > 1)
+            stored.append(self._stage(plan.component, name, on_host=not stage.on_npu))
+            role: Role = "portable" if stage.on_npu else "host"
+            model = self.quantized(plan, stage.nodes, name)
+            draft.store(layout.PORTABLE_DATA if stage.on_npu else layout.CPU_DATA, role).take_weights(model.graph)
+            ir.save(model, draft.add(stored[-1].portable, role))
+        return stored
+
+    def _stage(self, component: Component, name: str, *, on_host: bool) -> StoredStage:
+        file = f"{name}.onnx"
+        if on_host:
+            return StoredStage(portable=file, on_host=True)
+        if component.placed == "verify":
+            return StoredStage(portable=layout.PORTABLE + file)
+        return StoredStage(portable=layout.PORTABLE + file, compiled=file, binary=component.binary + self.binary_suffix)
+
+    def probe(
+        self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
+    ) -> Probed:
+        probed = Probed(dict(sample), {})
+        for stage in bundle.manifest.components[component.name].stages:
+            model = ir.load(bundle.folder / stage.portable)
+            shown = [value for node in model.graph for value in node.outputs if value.name in wanted]
+            probed.limits.update({name_of(value): unsaturated_range(value) for value in shown})
+            model.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
+            with scratch_folder() as scratch:
+                ir.save(model, scratch / "layers.onnx", external_data="layers.data")
+                session = self.open_graph(scratch / "layers.onnx", "cpu" if stage.on_host else place)
+            probed.tensors.update(session.run(fed_as(session.input_shapes, probed.tensors)))
+        return probed

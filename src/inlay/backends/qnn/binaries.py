@@ -1,0 +1,101 @@
+"""Compile a bundle's context binaries: side by side where there is room, and only those not in the build cache."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from inlay import cache, progress, resources
+from inlay.backends.qnn import provider
+from inlay.backends.qnn.child import side_by_side
+from inlay.backends.qnn.compile import CompiledBinary, compile_job, compiler_options
+from inlay.backends.qnn.jobs import CompileJob, Trial
+from inlay.backends.qnn.spec import Hexagon
+from inlay.bundle import layout
+from inlay.bundle.draft import Draft
+from inlay.bundle.manifest import Compilation, Manifest, StoredPlacement
+from inlay.files import sha256
+from inlay.progress import Advance
+from inlay.results import Placement
+
+_STEP = "compiled"
+_REPORT = "report"
+
+
+def compiler_memory(weights: int, graphs: int) -> int:
+    """The compiler's peak bytes, fitted to measurements. Every graph of a binary stays until the last is compiled."""
+    return 300 * 2**20 + weights * (5 + 3 * graphs)
+
+
+def compilers_at_once(jobs: Sequence[tuple[Path, int]]) -> int:
+    """How many compilers this machine has room for. Each job is one of its graphs, and the number that it has."""
+    if len(jobs) < 2:
+        return 1
+    return resources.jobs_at_once(max(compiler_memory(_weights_in(graph), count) for graph, count in jobs))
+
+
+def compile_binaries(
+    draft: Draft, manifest: Manifest, chip: Hexagon, trials: Mapping[str, Trial]
+) -> tuple[Compilation, int]:
+    """Compile every binary, and count those that the build cache held. `trials` are for the emulator, by file."""
+    jobs = [
+        CompileJob(
+            folder=draft.folder,
+            graphs={str(stage.compiled): stage.portable for stage in stages},
+            binary=binary,
+            provider_options=compiler_options(manifest.backend, chip),
+            must_share=manifest.shares_weights,
+            runs=dict(trials),
+        )
+        for binary, stages in manifest.binaries.items()
+    ]
+    with progress.step("compile and emulate" if trials else "compile", sum(len(job.graphs) for job in jobs)) as advance:
+        if manifest.shares_weights and manifest.backend == "npu" and not trials:
+            weights = draft.finished(layout.PORTABLE_DATA).sha256
+            tasks = [functools.partial(_compile_or_restore, job, chip, weights, advance) for job in jobs]
+            sizes = [(draft.folder / stages[0].portable, len(stages)) for stages in manifest.binaries.values()]
+            resources.release_memory()
+            done = side_by_side(tasks, compilers_at_once(sizes))
+        else:
+            done = [(compile_job(job, chip, advance), False) for job in jobs]
+
+    draft.add_the_rest("compiled")
+
+    placements = [binary.placement for binary, _ in done]
+    saved = [binary.bytes_saved_by_sharing for binary, _ in done]
+    compilation = Compilation(
+        tools=provider.tool_versions(),
+        placement=StoredPlacement(
+            npu_nodes=sum(each.npu_nodes for each in placements), cpu_nodes=sum(each.cpu_nodes for each in placements)
+        ),
+        bytes_saved_by_sharing=None if None in saved else sum(filter(None, saved)),
+    )
+    return compilation.changed(soc_model=chip.soc_model), sum(was_cached for _, was_cached in done)
+
+
+def _weights_in(graph: Path) -> int:
+    return sum(math.prod(tensor.dims) for tensor in onnx.load(graph, load_external_data=False).graph.initializer)
+
+
+def _compile_or_restore(job: CompileJob, chip: Hexagon, weights: str, advance: Advance) -> tuple[CompiledBinary, bool]:
+    graphs = {wrapper: (graph, sha256(job.folder / graph)) for wrapper, graph in job.graphs.items()}
+    files = job.binary, *job.graphs
+    ingredients = weights, graphs, job.binary, job.provider_options, chip.htp_arch, provider.tool_versions()
+    with cache.entry(*ingredients) as entry:
+        if entry.has(_STEP):
+            arrays = entry.load(_STEP)
+            for name in files:
+                (job.folder / name).write_bytes(arrays[name].data)
+            npu_nodes, cpu_nodes, saved = arrays[_REPORT].tolist()
+            advance(len(job.graphs))
+            return CompiledBinary(Placement(npu_nodes, cpu_nodes), saved), True
+        compiled = compile_job(job, chip, advance)
+        report = [compiled.placement.npu_nodes, compiled.placement.cpu_nodes, compiled.bytes_saved_by_sharing]
+        contents = {name: np.fromfile(job.folder / name, np.uint8) for name in files}
+        entry.save(_STEP, {_REPORT: np.array(report), **contents})
+        return compiled, False

@@ -1,0 +1,128 @@
+"""A decoder for the NPU: 16-bit activations and an 8-bit cache. Each layer is conditioned, calibrated and rounded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay import progress
+from inlay.backends.qnn.constants import least_weight_scale
+from inlay.backends.qnn.decoder_form import MIRRORED_SCALE
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.blocks import as_floats
+from inlay.graph.encodings import Encoding, Range
+from inlay.graph.quantized import QuantizedWeight
+from inlay.graph.store import WeightStore
+from inlay.models import conditioning, interface
+from inlay.models.blocks.attention import score_tensors
+from inlay.models.decoder import HEAD_WEIGHT, stream_tensors
+from inlay.models.rotation import Rotation
+from inlay.models.weights import DecoderWeights
+from inlay.quantize.decoder_table import DecoderTable
+from inlay.quantize.encodings import HEADROOM, MASK_MARGIN, complete_at_16_bits, with_headroom
+from inlay.quantize.gptq import round_rows
+from inlay.quantize.layer_steps import LayerSteps
+from inlay.quantize.layerwise import LayerwiseRun, MeasuredLayer
+from inlay.quantize.policy import LayerQuantizer
+from inlay.quantize.quantized_layer import QuantizedLayer
+from inlay.quantize.rounding import round_weight
+from inlay.quantize.sensitivity import losses_at_4_bits, sampled_lengths
+
+
+class NpuQuantizer(LayerQuantizer):
+    def __init__(
+        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int, budget: float | None
+    ) -> None:
+        self._weights = weights
+        self._config = config = weights.config
+        self._budget = budget  # of bits a weight; None for 8 bits throughout
+        self._rotation = Rotation(config.hidden_size)
+        self.run = LayerwiseRun(config, config.rope.tables(context_length), sequences, norms_have_scales=False)
+        self._rope_gain = float(np.abs(self.run.rope_tables[0]).max())
+
+    def embedding(self) -> dict[str, Array]:
+        table = self._rotation.in_place(as_floats(self._weights.embedding()))
+        self.run.stream = table[self.run.tokens]
+        rope = Encoding.uint16(-self._rope_gain, self._rope_gain)
+        first = Encoding.centred_uint16(float(max(table.max(), -table.min())))
+        encodings = {interface.COS: rope, interface.SIN: rope, interface.stream(0): first}
+        return QuantizedLayer(encodings, {interface.EMBEDDING_TABLE: round_weight(table, axis=0)}).to_arrays()
+
+    def layer(self, index: int) -> dict[str, Array]:
+        layer = self._weights.layer(index)
+        for block in self._config.blocks:
+            block.rotate(layer, self._rotation)
+        conditioning.fold_attention_scale(layer, self._config)
+        conditioning.balance_cache(layer, self._config, self.run.stream)
+        weights = layer.graph_weights(index)
+        quantized, measured = self._measure(index, weights)
+
+        for cache in interface.cache_tensors(range(index, index + 1)):
+            # Every channel was balanced to peak at 1, and some RoPE scalings then enlarge the keys. The HTP multiplies
+            # by a uint8 activation accurately only if its zero point is 128.
+            peak = self._rope_gain if cache.kind == "k" else 1.0
+            quantized.encodings |= dict.fromkeys((cache.past, cache.new), Encoding.centred_uint8(peak))
+        for name in stream_tensors(self._config, index):  # Their negatives must fit too.
+            low, high = measured.ranges[name]
+            quantized.encodings[name] = Encoding.centred_uint16(HEADROOM * max(-low, high))
+
+        # A masked score saturates just below the lowest open one, so the mask spends none of the 16 bits. The mask
+        # must carry the highest score that far: a fixed -100 would leak in a model whose scores span more.
+        scores, masked = score_tensors(index)
+        low, high = with_headroom(measured.ranges[scores]).union(Range(0.0, 0.0))
+        quantized.encodings[masked] = Encoding.uint16(low - MASK_MARGIN, high)
+        quantized.mask_depth = low - MASK_MARGIN - high
+        return self._round(quantized, weights, measured)
+
+    def head(self) -> dict[str, Array]:
+        head = self._rotation.fold_into_reader(as_floats(self._weights.head()), self._weights.final_norm())
+        weights = {HEAD_WEIGHT: np.ascontiguousarray(head.T)}
+        del head
+        quantized, measured = self._measure(self._config.layers, weights)
+        return self._round(quantized, weights, measured)
+
+    def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore) -> float:
+        self._table = table = DecoderTable(self._config, weights)
+        ones = np.ones(2 * self._config.hidden_size, np.float32)
+        table.add_vector(MIRRORED_SCALE, ones, Encoding.unsigned(8, 0, 1))  # The HTP refuses uint16 here.
+        if self._budget:
+            losses = steps.derived("losses", functools.partial(losses_at_4_bits, self.run, steps))
+            self.bits_per_weight = round(table.spend(self._budget, losses), 3)
+        with progress.step("store the weights"):
+            first = QuantizedLayer.from_arrays(steps.embedding())
+            table.encodings |= first.encodings
+            embedding = first.wide.pop(interface.EMBEDDING_TABLE)
+            tables.add(interface.EMBEDDING_TABLE, embedding.integers)
+            tables.add(f"{interface.EMBEDDING_TABLE}/scale", embedding.scale[:, None])
+            del embedding
+            for index in range(self._config.layers + 1):
+                table.add(QuantizedLayer.from_arrays(steps.layer(index)))
+        return table.mask_depth
+
+    def quantize_graph(self, model: ir.Model, *, on_host: bool) -> None:
+        # onnxruntime-genai reads integer logits as garbage, with no error.
+        self._table.quantize_graph(model, keep_float=[interface.LOGITS])
+
+    def _measure(self, index: int, weights: Mapping[str, Floats]) -> tuple[QuantizedLayer, MeasuredLayer]:
+        quantized = QuantizedLayer()
+        if self._budget:
+            sequences = self.run.sequences()
+            quantized.sample = np.concatenate([sequences[i][:n] for i, n in sampled_lengths(self.run.lengths).items()])
+        return quantized, self.run.measure(index, weights, keep_inputs=bool(self._budget))
+
+    def _round(
+        self, quantized: QuantizedLayer, weights: Mapping[str, Floats], measured: MeasuredLayer
+    ) -> dict[str, Array]:
+        quantized.encodings = complete_at_16_bits(measured.nodes, measured.ranges, quantized.encodings)
+        quantized.vectors = {name: weight for name, weight in weights.items() if weight.ndim == 1}
+        least = {}
+        for name, tensors in measured.products.items():
+            least[name] = least_weight_scale(*(float(quantized.encodings[tensor].scale) for tensor in tensors))
+            quantized.wide[name] = round_weight(weights[name], 1, least[name])
+        for name, gptq in measured.with_gptq():
+            codes, scales = round_rows(weights[name].T, gptq, least[name])
+            quantized.narrow[name] = QuantizedWeight.symmetric(codes.T, scales, 1)
+        return quantized.to_arrays()

@@ -1,0 +1,86 @@
+"""Settle a decoder's precision on a Snapdragon's NPU or GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inlay.backends.qnn.binaries import compiler_memory
+from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
+from inlay.backends.qnn.decoder_gpu import GpuQuantizer
+from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.errors import InputError
+from inlay.load.recipe import Recipe
+from inlay.models.config import DecoderConfig
+from inlay.models.decoder import DecoderBuilder
+from inlay.models.weights import DecoderWeights
+from inlay.quantize.policy import DecoderPolicy, LayerQuantizer
+
+DEFAULT_BITS_PER_WEIGHT = 4.6
+# The HTP compiler's memory grows with the part.
+MOST_WEIGHTS_IN_A_PART = 256 * 2**20
+_PRECISIONS = {"npu": ("w8a16", "w4a16"), "gpu": ("fp16", "w4a16")}
+
+
+def decoder_policy(recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
+    processor = recipe.backend
+    precision = recipe.precision
+    budget = recipe.bits_per_weight
+    if processor not in _PRECISIONS:
+        raise InputError(f'there is no back end "{processor}".', f"use {' or '.join(_PRECISIONS)}")
+    if precision == "auto":
+        is_implied = budget is not None or (processor == "gpu" and is_quantized)
+        precision = "w4a16" if is_implied else _PRECISIONS[processor][0]
+    if precision not in _PRECISIONS[processor]:
+        choices = "; ".join(f"{' or '.join(names)} with --backend {name}" for name, names in _PRECISIONS.items())
+        raise InputError(
+            f'Inlay cannot build for the {processor.upper()} at precision "{precision}".', f"use {choices}"
+        )
+    if budget is not None and (processor, precision) != ("npu", "w4a16"):
+        raise InputError("a budget of bits is for w4a16 on the NPU.", "leave out --bits-per-weight")
+    if budget is not None and not 4 <= budget <= 8:
+        raise InputError(f"the budget is {budget:g} bits a weight.", "choose one from 4 to 8")
+    return _ForGpu(precision, is_quantized) if processor == "gpu" else _ForNpu(precision, budget, is_quantized)
+
+
+class _ForNpu(DecoderPolicy):
+    cache_dtype = "uint8"
+    keys_are_columns = True
+
+    def __init__(self, precision: str, budget: float | None, is_quantized: bool) -> None:
+        self.precision = precision
+        self.uses_gptq = precision == "w4a16"
+        self.budget = (budget or DEFAULT_BITS_PER_WEIGHT) if self.uses_gptq else None
+        self.most_weights_in_a_part = MOST_WEIGHTS_IN_A_PART
+        if is_quantized:
+            self.warnings = [
+                "The NPU rounds the export's weights again; the float model gives a better bundle of that size."
+            ]
+
+    def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder:
+        return HtpDecoderBuilder(config, tokens, context_length, name, norms_have_scales=False)
+
+    def quantizer(
+        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
+    ) -> LayerQuantizer:
+        return NpuQuantizer(weights, sequences, context_length, self.budget)
+
+    def compiler_memory(self, weights: int, graphs: int) -> int:
+        return compiler_memory(weights, graphs)
+
+
+class _ForGpu(DecoderPolicy):
+    cache_dtype = "float16"
+
+    def __init__(self, precision: str, is_quantized: bool) -> None:
+        self.precision = precision
+        # A matrix that a quantized export left in floats was left so on purpose.
+        self.uses_gptq = precision == "w4a16" and not is_quantized
+
+    def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder:
+        return DecoderBuilder(config, tokens, context_length, name, norms_have_scales=True)
+
+    def quantizer(
+        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
+    ) -> LayerQuantizer:
+        keeps_blocks = self.precision == "w4a16"
+        return GpuQuantizer(weights, sequences, context_length, keeps_blocks=keeps_blocks, uses_gptq=self.uses_gptq)

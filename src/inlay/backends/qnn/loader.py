@@ -1,0 +1,103 @@
+"""Open a bundle on a Snapdragon, on Qualcomm's emulator, or on the reference CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inlay import progress
+from inlay.backends.loader import Loader
+from inlay.backends.onnx_session import GraphSession
+from inlay.backends.qnn import execute, machine, provider
+from inlay.backends.qnn.spec import Hexagon
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import StoredStage
+from inlay.errors import InputError, VendorError
+from inlay.results import On, Place
+
+
+class QnnLoader(Loader):
+    def __init__(self, chip: Hexagon, bundle: Bundle) -> None:
+        super().__init__(bundle)
+        self._chip = chip
+
+    def place_for(self, on: On) -> Place:
+        processor = self.manifest.backend
+        if on == "auto":
+            return "device" if provider.has_hardware(processor) else "cpu"
+        if on == "device" and not provider.has_hardware(processor):
+            raise VendorError(f"this machine has no Qualcomm {processor.upper()}.", "use --on cpu")
+        if on == "emulator" and processor == "gpu":
+            raise VendorError("Qualcomm has no emulator of its GPU.", "use --on cpu, or --on device on a Snapdragon")
+        if on == "emulator" and not provider.has_emulator():
+            raise VendorError("Qualcomm's emulator runs only on x86-64 Linux.", "use --on cpu or --on device")
+        return on
+
+    def describe(self, place: Place) -> str:
+        processor = self.manifest.backend.upper()
+        if place == "device":
+            graphs = "context binaries" if self.manifest.compiled else "portable graphs"
+            return f"the {graphs}, on this machine's {processor}"
+        if place == "cpu":
+            return f"the portable graphs, on the reference CPU (nothing ran on the {processor})"
+        if self._emulates_own_binary():
+            return "the bundle's context binary, on Qualcomm's HTP emulator"
+        return (
+            "the portable graphs, each compiled apart, on Qualcomm's HTP emulator "
+            "(it cannot load a shared binary, so the bundle's own was not run)"
+        )
+
+    def open_stages(
+        self, stages: Sequence[StoredStage], place: Place, rpc_latency: int | None
+    ) -> Sequence[tuple[str, GraphSession]]:
+        manifest = self.manifest
+        as_shipped = place == "device" or (place == "emulator" and self._emulates_own_binary())
+        files = [manifest.device_file(stage) if as_shipped else stage.portable for stage in stages]
+        paths = [self.bundle.folder / name for name in files]
+        if as_shipped:
+            self._check_binaries(place)
+        with progress.step("check the bundle's files"):
+            self.bundle.check_files(*(manifest.device_roles if as_shipped else ("host", "portable")))
+        if place == "emulator" and not as_shipped:
+            return list(zip(files, execute.open_on_emulator(paths, self._chip, rpc_latency), strict=True))
+        with progress.step("load the graphs"):
+            if place == "cpu":
+                return list(map(self.on_cpu, stages))
+            shared = len(paths) > 1 or manifest.shares_weights
+            sessions = execute.open_as_shipped(
+                paths, manifest.backend, self._chip, shared=shared, rpc_latency=rpc_latency
+            )
+            return list(zip(files, sessions, strict=True))
+
+    def _emulates_own_binary(self) -> bool:
+        """Whether the emulator can load the bundle's binary, which it does only if that holds one graph."""
+        manifest = self.manifest
+        graphs = sum(map(len, manifest.binaries.values()))
+        return manifest.compiled is not None and not manifest.shares_weights and graphs == 1
+
+    def _check_binaries(self, place: Place) -> None:
+        """Refuse a context binary that this machine cannot load, before the vendor's library can crash on it."""
+        compiled = self.manifest.compiled
+        if compiled is None or not self.manifest.binaries:
+            return
+        folder = self.bundle.folder
+        is_export = not self.manifest.size("portable")
+        source = "BUNDLE" if is_export else folder
+        again = " on the bundle that this was exported from, and export it again" if is_export else ""
+        installed = provider.tool_versions()["qnn"]
+        built, package = map(compiled.tools.get, ("qnn", "onnxruntime-qnn"))
+        if built != installed:
+            raise InputError(
+                f"{folder} was compiled with QNN {built}, and this installation has QNN {installed}.",
+                f"install onnxruntime-qnn {package}, or run `inlay compile {source}`{again}",
+            )
+        here = machine.this_chip(self._chip) if place == "device" else None
+        if here and here.soc_model != self._chip.soc_model:
+            raise InputError(
+                f"{folder} was compiled for {self._chip.name}, and this machine is a {here.name}.",
+                f"run `inlay compile {source} --target {here.name}`{again}",
+            )
+        if getattr(compiled, "soc_model", None) not in (None, self._chip.soc_model):
+            raise InputError(
+                f"{folder} names {self._chip.name} as its target, and was compiled for another chip.",
+                f"run `inlay compile {source}`{again}",
+            )

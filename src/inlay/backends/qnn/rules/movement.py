@@ -1,0 +1,79 @@
+"""Padding, scattering and sorting."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.backends.qnn.spec import Hexagon
+from inlay.graph.operators import (
+    pad_amounts,
+)
+from inlay.graph.tensors import spelled
+from inlay.graph.values import (
+    attribute,
+    axis_of,
+    dims,
+    is_float,
+    operand,
+    rank,
+)
+from inlay.results import Precision
+from inlay.targets.rule import rule
+from inlay.targets.seen import pad_numbers
+
+_BY_CONCAT = "use Concat"
+
+
+@rule("Pad", 'There is no "wrap" mode, and with 5 axes only "constant".', _BY_CONCAT, repair="pad")
+def pad_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    mode = attribute(node, "mode", "constant")
+    return pad_numbers(node) if mode == "wrap" or (mode != "constant" and rank(operand(node)) == 5) else None
+
+
+@rule(
+    "Pad",
+    "Padding only the end of one axis, and the end of another, can leave wrong values there.",
+    _BY_CONCAT,
+    effect="wrong",
+    repair="pad",
+)
+def pad_at_the_ends(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    amounts = pad_amounts(node) or []
+    if precision == "fp16" or attribute(node, "mode", "constant") != "constant" or len(amounts) < 3:
+        return None
+    # Next to a convolution the provider moves the channels last, so either axis can be the innermost.
+    innermost = [amounts[-1], *amounts[1:2] * (len(amounts) == 4)]
+    ends = sum(after > 0 for _, after in amounts)
+    return pad_numbers(node) if ends > 1 and any(before <= 0 < after for before, after in innermost) else None
+
+
+@rule("Pad", 'In fp16, "edge" padding is wrong.', _BY_CONCAT, effect="wrong", repair="pad")
+def edge_in_half(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return (
+        pad_numbers(node)
+        if precision == "fp16" and attribute(node, "mode") == "edge" and is_float(operand(node))
+        else None
+    )
+
+
+@rule(
+    "ScatterElements ScatterND",
+    "Scattered values can replace, and in most cases add or multiply.",
+    "use Max or Min afterwards",
+)
+def scatter_reduction(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    reduction = attribute(node, "reduction", "none")
+    is_taken = reduction in ("none", "add", "mul") or (reduction, node.op_type) == ("max", "ScatterElements")
+    is_taken &= reduction == "none" or (node.op_type, precision) != ("ScatterElements", "fp16")
+    return None if is_taken else f'the reduction is "{reduction}"'
+
+
+@rule("ScatterElements", "Quantized, the result can be wrong.", "use ScatterND", effect="wrong")
+def scatter_elements(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    is_quantized = precision != "fp16" and is_float(operand(node))
+    return f"it scatters along axis {axis_of(node, 0)} of {spelled(dims(operand(node)))}" if is_quantized else None
+
+
+@rule("TopK", "A negative axis must be -1.", "count the axis from the front", repair="rank")
+def top_k_axis(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return f"the axis is {attribute(node, 'axis')}" if attribute(node, "axis", -1) < -1 else None

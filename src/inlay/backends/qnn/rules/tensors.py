@@ -1,0 +1,143 @@
+"""Ranks, sizes and types."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from inlay.backends.qnn.spec import Hexagon
+from inlay.graph.operators import (
+    BROADCASTS,
+    MOVES_DATA,
+    REDUCTIONS,
+    data_tensors,
+)
+from inlay.graph.quantized import tensor_parameters
+from inlay.graph.tensors import spelled
+from inlay.graph.values import (
+    attribute,
+    dims,
+    is_float,
+    operand,
+    operands,
+    rank,
+)
+from inlay.results import Precision
+from inlay.targets.rule import rule
+
+MOST_AXES = 5
+_FOUR_AXES = (
+    "And ArgMax ArgMin Asin Atan BatchNormalization Ceil Cos CumSum Elu Floor Gelu HardSwish LayerNormalization Log "
+    "LogSoftmax LpNormalization Mod Neg Not Or RMSNormalization Round ScatterElements Selu Sign Sin Softplus Sqrt Tan "
+    "Tanh TopK Xor"
+)
+_TAKE_INTEGERS = (BROADCASTS | MOVES_DATA) - {"GlobalMaxPool", "MaxPool", "PRelu", "Pow"} | {
+    *("Abs", "ArgMax", "ArgMin", "Cast", "Concat", "CumSum", "DequantizeLinear", "Not", "OneHot", "Pad"),
+    *("QuantizeLinear", "ReduceSum", "ScatterElements", "ScatterND"),
+}
+_TYPES = (ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
+_MERGE_AXES = "merge axes that the operator treats alike, with a Reshape on each side"
+
+
+def _beyond(values: list[ir.Value], most: int) -> str | None:
+    value = max(values, key=rank, default=None)
+    return f'"{value.name}" has rank {rank(value)}: {spelled(dims(value))}' if value and rank(value) > most else None
+
+
+@rule((), f"A tensor may have {MOST_AXES} axes at most.", _MERGE_AXES, repair="rank")
+def most_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return _beyond(data_tensors(node), MOST_AXES)
+
+
+@rule(_FOUR_AXES, "This operator takes 4 axes at most.", _MERGE_AXES, repair="rank")
+def four_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    is_exception = node.op_type == "Gelu" and precision == "fp16"
+    return None if is_exception or _beyond(data_tensors(node), MOST_AXES) else _beyond(data_tensors(node), 4)
+
+
+@rule("HardSigmoid ReduceMax ReduceMin", "In fp16 this operator takes 4 axes at most.", _MERGE_AXES, repair="rank")
+def four_axes_in_half(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return four_axes.test(node, target, precision) if precision == "fp16" else None
+
+
+@rule(
+    "Gather",
+    "A table of indices that makes 5 axes can fail the graph, or come out wrong.",
+    "flatten the indices",
+    effect="wrong",
+    repair="rank",
+)
+def gathered_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    is_exposed = rank(operand(node, 1)) > 1 and rank(operand(node)) > 1
+    return four_axes.test(node, target, precision) if is_exposed else None
+
+
+@rule("OneHot", "The indices may have 2 axes at most.", "flatten them")
+def one_hot_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return _beyond([operand(node)], 2)
+
+
+@rule("GlobalMaxPool ReduceL2", four_axes.sentence, _MERGE_AXES, repair="reductions")
+def four_axes_reduced(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    is_exception = (
+        node.op_type == "ReduceL2" and target.fp16 and (precision == "fp16" or not attribute(node, "keepdims", 1))
+    )
+    return None if is_exception else _beyond(data_tensors(node), 4)
+
+
+@rule("GroupNormalization InstanceNormalization", four_axes.sentence, _MERGE_AXES, repair="norm_axes")
+def four_axes_normed(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return _beyond(data_tensors(node), 4)
+
+
+@rule("GatherElements GatherND", four_axes.sentence, _MERGE_AXES)
+def four_axes_gathered(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    is_exception = node.op_type == "GatherElements" and target.htp_arch < 73 and precision == "w8a16"
+    return None if is_exception else _beyond(data_tensors(node), 4)
+
+
+@rule((), "Integers may have 4 axes at most.", _MERGE_AXES, effect="fails", repair="rank")
+def integer_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    if _beyond(data_tensors(node), MOST_AXES):
+        return None
+    kinds = (
+        (ir.DataType.INT64, ir.DataType.INT32)
+        if node.op_type in ("Slice", "Tile", "Transpose", *REDUCTIONS)
+        else (ir.DataType.INT64,)
+    )
+    return _beyond([value for value in data_tensors(node) if value.dtype in kinds and value.const_value is None], 4)
+
+
+@rule((), "A tensor may not be empty.", "remove the empty tensor before exporting")
+def empty_tensor(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return next((f'"{v.name}" has shape {spelled(dims(v))}' for v in data_tensors(node) if 0 in dims(v)), None)
+
+
+@rule((), "Tensors must be float, int32, int64 or bool. Bytes can only be moved, and cast.", "cast it to one of those")
+def element_type(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return None
+    allowed = (*_TYPES, ir.DataType.UINT8) if node.op_type in (*MOVES_DATA, "Cast") else _TYPES
+    return next((f'"{v.name}" is {str(v.dtype).lower()}' for v in data_tensors(node) if v.dtype not in allowed), None)
+
+
+@rule((), "This operator takes floats only.", "cast its operands to float", repair="activations")
+def floats_only(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    checked = operands(node)[: 2 if node.op_type == "Pow" else 1] if node.op_type not in _TAKE_INTEGERS else []
+    return next((f'"{value.name}" is {str(value.dtype).lower()}' for value in checked if not is_float(value)), None)
+
+
+@rule("Cast", "Bytes are cast neither to int64, nor from fp16.", "cast by way of int32")
+def byte_cast(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    source, to = operand(node).dtype, node.outputs[0].dtype
+    from_half = precision == "fp16" and source == ir.DataType.FLOAT and to == ir.DataType.UINT8
+    is_widened = source == ir.DataType.UINT8 and to == ir.DataType.INT64
+    return f"it casts {str(source).lower()} to {str(to).lower()}" if from_half or is_widened else None
+
+
+@rule("QuantizeLinear DequantizeLinear", "An activation has one scale, and 8 or 16 bits.", "quantize it per tensor")
+def one_scale(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return (
+        None
+        if tensor_parameters(node)
+        else f'the scale "{operand(node, 1).name}" has shape {spelled(dims(operand(node, 1)))}'
+    )

@@ -1,0 +1,35 @@
+"""The spec of a Snapdragon's Hexagon NPU."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, StrictBool
+
+from inlay.backends.registry import Target
+
+# By architecture: the name and soc_model of a chip that has a cost model.
+_MODELLED_CHIPS = {73: ("qcs9100", 77), 81: ("sa8797", 72)}
+
+
+class Hexagon(Target):
+    """Qualcomm's HTP."""
+
+    family: Literal["hexagon"]
+    soc_model: int = Field(strict=True, ge=1, le=9999)
+    htp_arch: int = Field(strict=True, ge=68, le=999)
+    vtcm_mb: int = Field(strict=True, ge=1, le=64)
+    fp16: StrictBool
+    windows: StrictBool = False
+
+    @property
+    def has_16_bit_weights(self) -> bool:
+        return self.htp_arch >= 73
+
+
+def stand_in_for(target: Hexagon) -> Hexagon | None:
+    """The chip whose estimate stands in for the target's: one of its architecture that has a cost model."""
+    if target.htp_arch not in _MODELLED_CHIPS:
+        return None
+    name, soc_model = _MODELLED_CHIPS[target.htp_arch]
+    return target.model_copy(update={"name": name, "aliases": (), "soc_model": soc_model})

@@ -1,0 +1,92 @@
+"""Build for a Snapdragon."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from inlay import progress
+from inlay.backends.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.onnx_toolchain import OnnxToolchain
+from inlay.backends.qnn import diagnose, doctor, provider, rules
+from inlay.backends.qnn.binaries import compile_binaries
+from inlay.backends.qnn.decoder_policy import decoder_policy
+from inlay.backends.qnn.estimate import estimate_bundle
+from inlay.backends.qnn.execute import open_on_emulator
+from inlay.backends.qnn.jobs import BINARY_SUFFIX
+from inlay.backends.qnn.policy import HtpPolicy
+from inlay.backends.qnn.sample_check import StageCheck
+from inlay.backends.qnn.scheme import HtpScheme
+from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.toolchain import Compiled, Estimates, Provider
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest
+from inlay.errors import InputError, VendorError
+from inlay.files import scratch_folder
+from inlay.place.plan import Plan
+from inlay.quantize.qdq import Scheme
+from inlay.results import Ability, NetworkBuildResult, Place
+from inlay.targets.rule import RuleSet
+from inlay.targets.spec import Chip
+
+
+class QnnToolchain(OnnxToolchain):
+    chip: Hexagon
+    portable_form = "ONNX for QNN"
+    binary_suffix = BINARY_SUFFIX
+    compiled_on_device = ("gpu",)
+
+    def __init__(self, chip: Hexagon) -> None:
+        super().__init__(chip)
+        self.rules = RuleSet(chip, rules.GATES, rules.RULES, rules.MOST_AXES, "Qualcomm's compiler")
+        self.policy = HtpPolicy(chip)
+        self.decoder_policy = decoder_policy
+
+    def scheme(self, plan: Plan) -> Scheme:
+        return HtpScheme.of(self.chip, plan)
+
+    def require_tools(self, processor: str) -> None:
+        if processor == "npu":
+            provider.plugin()
+
+    def require_compiler(self, manifest: Manifest, build_again: str) -> None:
+        provider.plugin()
+        if manifest.backend == "gpu" and not provider.has_hardware("gpu"):
+            raise VendorError(
+                "Qualcomm's GPU compiler needs an Adreno GPU, and this machine has none. The bundle is unchanged.",
+                "copy the bundle to the device, and run `inlay compile` there",
+            )
+        if not self.chip.fp16 and "fp16" in manifest.changes.operators:
+            raise InputError(
+                f"the bundle has fp16 operators, and the NPU of {self.chip.name} has no fp16.", build_again
+            )
+
+    def compile(self, draft: Draft, manifest: Manifest, plans: Sequence[Plan] = ()) -> Compiled:
+        with scratch_folder() as scratch:
+            check = StageCheck(draft.folder, scratch)
+            for plan in plans:
+                with progress.step("run the reference"):
+                    check.add(plan, manifest.components[plan.component.name].stages)
+            compilation, reused = compile_binaries(draft, manifest, self.chip, check.trials)
+            sample, warnings = check.result()
+        return Compiled(manifest.changed(compiled=compilation), warnings, sample, reused)
+
+    def refusals(self, plan: Plan) -> dict[ir.Node, str]:
+        return diagnose.refused_nodes(plan, functools.partial(self.quantized, plan), self.chip)
+
+    def estimate(self, bundle: Bundle) -> Estimates:
+        return estimate_bundle(bundle, self.chip)
+
+    def open_graph(self, path: Path, place: Place) -> GraphSession:
+        return open_on_emulator([path], self.chip)[0] if place == "emulator" else open_on_cpu(path)
+
+    def provider(self, manifest: Manifest) -> Provider:
+        options = provider.provider_options(manifest.backend, self.chip)
+        return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES)
+
+    def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
+        return doctor.abilities(self.chip)

@@ -1,0 +1,138 @@
+"""The half of a back end that builds for one chip: its rules, its quantization policy, and its compiler."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.load.recipe import Recipe
+from inlay.load.samples import Sample
+from inlay.place.explain import Forecast
+from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
+from inlay.program import Component, Program
+from inlay.quantize.policy import DecoderPolicy, QuantPolicy
+from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place, SampleRun
+from inlay.targets.rule import RuleSet
+from inlay.targets.spec import Chip
+
+
+@dataclass(frozen=True)
+class Written:
+    """A component whose portable files are in the draft."""
+
+    component: StoredComponent
+    operators: Mapping[str, int] = field(default_factory=dict)  # on the NPU, by precision
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    manifest: Manifest  # with what the compiler found
+    warnings: Sequence[str] = ()
+    sample: SampleRun | None = None
+    reused_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Estimates:
+    components: dict[str, GraphEstimate]
+    files: tuple[str, ...]  # that they are of
+    note: str  # whose estimate it is
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Shipped:
+    next_step: str
+    warnings: Sequence[str] = ()
+    operators: Sequence[str] = ()  # that firmware must register
+
+
+@dataclass(frozen=True)
+class Provider:
+    """How an application asks ONNX Runtime for the chip."""
+
+    name: str
+    options: Mapping[str, str]
+    session_settings: Mapping[str, str]
+    option_names: Collection[str]  # every one that Inlay ever sets, for any chip
+
+
+class Toolchain(ABC):
+    rules: RuleSet
+    policy: QuantPolicy
+    portable_form: str  # A bundle can be compiled again for any chip whose toolchain has the same.
+    compiled_on_device: Collection[str] = ()  # the processors for which a build leaves compiling to `inlay compile`
+    # Where the chip runs decoders: makes the policy from the recipe, and from whether the model came quantized.
+    decoder_policy: Callable[[Recipe, bool], DecoderPolicy] | None = None
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+
+    @abstractmethod
+    def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
+        """Write each component, quantized, as the compiler reads it."""
+
+    @abstractmethod
+    def compile(self, draft: Draft, manifest: Manifest, plans: Sequence[Plan] = ()) -> Compiled:
+        """Compile the portable files. A build gives its `plans`, so that their samples can be run too."""
+
+    @abstractmethod
+    def estimate(self, bundle: Bundle) -> Estimates: ...
+
+    @abstractmethod
+    def probe(
+        self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
+    ) -> Probed:
+        """Run a stored component so as to see those of the `wanted` inner tensors that it has."""
+
+    def require_tools(self, processor: str) -> None:  # noqa: B027
+        """Raise VendorError, before a build's slow work, if a tool that it needs is not installed."""
+
+    def require_compiler(self, manifest: Manifest, build_again: str) -> None:
+        """Raise if `inlay compile` cannot compile this bundle for the chip, on this machine."""
+        self.require_tools(manifest.backend)
+
+    def refusals(self, plan: Plan) -> dict[ir.Node, str]:
+        """Ask the compiler which of the nodes planned for the NPU it will not take, and why."""
+        return {}
+
+    def forecast(self, plan: Plan, *, ask_compiler: bool) -> Forecast:
+        """What `inlay check` can add to the rules' word."""
+        if ask_compiler:
+            self.require_tools("npu")
+            plan.assume_ranges()
+            for _ in range(MOST_COMPILER_ROUNDS):
+                if not plan.learn(self.refusals(plan)):
+                    break
+        return Forecast(ask_compiler)
+
+    def provider(self, manifest: Manifest) -> Provider | None:
+        return None
+
+    def ship(self, draft: Draft, manifest: Manifest, *, for_device: bool, opened_by: str) -> Shipped:
+        """Add whatever else an export needs. `opened_by` names the libraries that run the bundle's task."""
+        if not for_device:
+            return Shipped(f"load the folder with {opened_by} on the CPU")
+        provider = self.provider(manifest)
+        registered = f", with the {provider.name.upper()} provider registered" if provider else ""
+        warning = "The bundle is not compiled, so the device will compile it at every start; see `inlay compile`."
+        return Shipped(
+            f"load the folder with {opened_by} on the device{registered}", () if manifest.compiled else [warning]
+        )
+
+    def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
+        """Try what this machine can do for the vendor's chips, for `inlay doctor`."""
+        yield Ability(f"compile for {self.chip.name}", build_tiny(self.chip).compiled, "tried with a tiny model")
+
+
+class Probed(NamedTuple):
+    tensors: Sample
+    limits: dict[str, tuple[float, float]]  # within which each tensor's values matter to its readers

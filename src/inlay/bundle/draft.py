@@ -1,0 +1,78 @@
+"""A bundle that is being written. Whoever adds a file says what its role is."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from inlay import progress
+from inlay.bundle import layout
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest, Role, StoredFile
+from inlay.bundle.staging import require_space
+from inlay.files import json_bytes, sha256
+from inlay.graph.store import WeightStore
+
+
+class Draft:
+    def __init__(self, folder: Path, output: Path) -> None:
+        self.folder = folder
+        self._output = output  # where it will be, for messages
+        self._roles: dict[str, Role] = {}
+        self._finished: dict[str, StoredFile] = {}
+        self._stores: dict[str, WeightStore] = {}
+
+    def add(self, name: str, role: Role) -> Path:
+        """Record a file's role, and return the path to write it at."""
+        self._roles[name] = role
+        self._finished.pop(name, None)
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+    def add_the_rest(self, role: Role) -> None:
+        """Give this role to every file that has none yet, after a vendor's tool has written to the folder."""
+        self._roles = dict.fromkeys(self._on_disk(), role) | self._roles
+
+    def store(self, name: str, role: Role) -> WeightStore:
+        """The data file of this name, which is started on first use."""
+        if name not in self._stores:
+            self._stores[name] = WeightStore(self.add(name, role))
+        return self._stores[name]
+
+    def copy_from(self, bundle: Bundle, *roles: Role) -> None:
+        with progress.step("copy the bundle's files"):
+            bundle.check_files(*roles)
+            for name, file in bundle.manifest.files.items():
+                if file.role in roles and (bundle.folder / name).exists():  # The user may have removed a config file.
+                    shutil.copyfile(bundle.folder / name, self.add(name, file.role))
+                    if file.role != "config":
+                        self._finished[name] = file
+
+    def finished(self, name: str) -> StoredFile:
+        """The record of a file that will not change any more. It is hashed only once."""
+        if name not in self._finished:
+            path = self.folder / name
+            self._finished[name] = StoredFile(role=self._roles[name], bytes=path.stat().st_size, sha256=sha256(path))
+        return self._finished[name]
+
+    def require_space(self, needed: int) -> None:
+        require_space(self.folder, needed, self._output, "free some space, or write to another disk")
+
+    def discard_graphs(self) -> None:
+        """Remove all that has been written, for the graphs to be written anew."""
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        for records in (self._roles, self._finished, self._stores):
+            records.clear()
+
+    def seal(self, manifest: Manifest) -> Manifest:
+        """Write the manifest, with every file's role, size and hash."""
+        files = {name: self.finished(name) for name in sorted(self._on_disk())}
+        for name in files.keys() & manifest.files.keys():  # What a later release says of a file stays with it.
+            files[name] = manifest.files[name].changed(**dict(files[name]))
+        manifest = manifest.changed(files=files)
+        (self.folder / layout.MANIFEST).write_bytes(json_bytes(manifest.model_dump(mode="json")))
+        return manifest
+
+    def _on_disk(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]

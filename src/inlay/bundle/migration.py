@@ -1,0 +1,81 @@
+"""Bring the manifest of an earlier format up to today's, in memory. No file of the bundle changes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import Any
+
+Document = dict[str, Any]
+
+
+def from_format_1(document: Document) -> Document:
+    """Format 1 held either "llm" or "network". Fields that it did not have move with the record that holds them.
+
+    A damaged document raises KeyError, TypeError, AttributeError or ValueError.
+    """
+    document = copy.deepcopy(document)
+    llm = document.pop("llm", None)
+    network = document.pop("network", None)
+    if (llm is None) == (network is None):
+        raise ValueError('"llm" is missing and so is "network", or both are there')
+    return document | {"format": 2} | (_from_network(network) if llm is None else _from_llm(llm, document["source"]))
+
+
+def _from_llm(llm: Document, source: Document) -> Document:
+    components: Document = {}
+
+    def add(stage: Document, others: Document) -> str:
+        name = PureWindowsPath(stage["portable"]).stem
+        components[name] = {**others, "source": source, "stages": [stage]}
+        return name
+
+    def graphs(parts: Sequence[Document], kind: str) -> list[str]:
+        return [
+            add({**part[kind], "binary": part["binary"]}, _without(part, "binary", "prefill", "decode"))
+            for part in parts
+        ]
+
+    add({"portable": llm.pop("prepare"), "on_host": True}, {})
+    shorter = sorted(llm.pop("shorter_contexts", {}).items(), key=lambda item: -int(item[0]))
+    contexts = {
+        int(length): {kind: graphs(parts, kind) for kind in ("prefill", "decode")}
+        for length, parts in [(llm.pop("context_length"), llm.pop("parts")), *shorter]
+    }
+    add({"portable": llm.pop("write"), "on_host": True}, {})
+    if window_head := llm.pop("window_head", None):
+        add({"portable": window_head}, {})
+    return {
+        "bits_per_weight": llm.pop("bits_per_weight", None),
+        "task": {"name": "text-generation", **llm, "contexts": contexts},
+        "components": components,
+        "shares_weights": True,
+    }
+
+
+def _from_network(network: Document) -> Document:
+    binary = network.pop("binary")
+    components = {}
+    for graph in network.pop("graphs"):
+        graph["stages"] = [
+            {"portable": stage, "on_host": True}
+            if isinstance(stage, str)
+            else {**stage, "binary": binary or stage["compiled"]}
+            for stage in graph["stages"]
+        ]
+        if tflite := graph.pop("tflite", None):
+            graph["placement"] = {
+                "npu_nodes": tflite.pop("npu_operators"),
+                "cpu_nodes": len(tflite["fallbacks"]),
+                "partitions": tflite.pop("partitions"),
+                "fallbacks": tflite.pop("fallbacks"),
+            }
+            graph["estimate"] = tflite.pop("estimate", None)
+            graph["vendor"] = tflite
+        components[graph["name"]] = _without(graph, "name")
+    return {"task": {"name": "tensors"}, "components": components, "changes": network}
+
+
+def _without(record: Document, *keys: str) -> Document:
+    return {key: value for key, value in record.items() if key not in keys}

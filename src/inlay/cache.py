@@ -1,0 +1,163 @@
+"""Finished steps of builds, kept under a hash of all that went into them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import filelock
+import numpy as np
+import onnxruntime as ort
+import platformdirs
+
+from inlay import progress
+from inlay.errors import InputError, explain_os_errors
+from inlay.graph.arrays import Array
+from inlay.results import CacheResult
+
+FOLDER_VARIABLE, LIMIT_VARIABLE = "INLAY_CACHE_DIR", "INLAY_CACHE_GB"
+DEFAULT_LIMIT_GB = 20
+_ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
+
+
+class Entry:
+    """The steps of one piece of work, each a set of arrays."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has(self, step: str) -> bool:
+        """Whether the step is there. A file that a power cut or a failing disk damaged counts as missing."""
+        try:
+            with zipfile.ZipFile(self._path(step)) as archive:
+                return archive.testzip() is None
+        except (OSError, EOFError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
+            return False
+
+    def load(self, step: str) -> dict[str, Array]:
+        with explain_os_errors(self.folder), np.load(self._path(step)) as stored:
+            return dict(stored)
+
+    def save(self, step: str, arrays: Mapping[str, Array]) -> None:
+        draft = self.folder / "draft"
+        with explain_os_errors(self.folder):
+            with draft.open("wb") as file:
+                np.savez(file, allow_pickle=False, **arrays)
+            draft.replace(self._path(step))
+
+    def drop(self, step: str) -> None:
+        self._path(step).unlink(missing_ok=True)
+
+    @property
+    def bytes(self) -> int:
+        return _size(self.folder)
+
+    def _path(self, step: str) -> Path:
+        return self.folder / f"{step}.npz"
+
+
+@contextlib.contextmanager
+def entry(*ingredients: object) -> Iterator[Entry]:
+    """Hold the entry for these ingredients, which count by their `repr`. A second build that needs it waits."""
+    name = hashlib.sha256(repr((_code(), ingredients)).encode()).hexdigest()[:40]
+    limit = limit_bytes()
+    with _writable_root() as root:
+        lock = filelock.FileLock(root / f"{name}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            with progress.step("wait for another build"):
+                lock.acquire()
+        try:
+            (root / name).mkdir(exist_ok=True)
+            os.utime(root / name)
+            yield Entry(root / name)
+        finally:
+            lock.release()
+            _trim(root, limit)
+
+
+def describe(*, clear: bool = False) -> CacheResult:
+    """`inlay cache`. What a running build is using stays."""
+    root, limit = _root(), limit_bytes()
+    with explain_os_errors(root):
+        freed = _trim(root, 0) if clear else 0
+        entries = _entries(root)
+        return CacheResult(str(root), len(entries), sum(map(_size, entries)), limit, freed)
+
+
+def limit_bytes() -> int:
+    given = os.environ.get(LIMIT_VARIABLE, "").strip() or DEFAULT_LIMIT_GB
+    with contextlib.suppress(ValueError):
+        if math.isfinite(size := float(given) * 1e9) and size >= 0:
+            return int(size)
+    raise InputError(f"{LIMIT_VARIABLE} is {given!r}.", "set it to a number of gigabytes, or to 0 to keep nothing")
+
+
+def _root() -> Path:
+    base = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("inlay", appauthor=False)
+    return Path(base).expanduser().absolute() / "builds"
+
+
+@contextlib.contextmanager
+def _writable_root() -> Iterator[Path]:
+    root = _root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+        place: contextlib.AbstractContextManager[str] = contextlib.nullcontext(str(root))
+    except OSError:  # A read-only home must not stop the work.
+        place = tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True)
+    with place as folder:
+        yield Path(folder)
+
+
+@functools.cache
+def _code() -> tuple[str, ...]:
+    """What identifies the code. A checkout changes without a new version number, so the source itself is hashed."""
+    package, digest = Path(__file__).parent, hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest(), np.__version__, ort.__version__
+
+
+def _entries(root: Path) -> list[Path]:
+    """The cache's entries, the least recently used first."""
+    used = {}
+    for path in root.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
+            if _ENTRY_NAME.fullmatch(path.name):
+                used[path] = path.stat().st_mtime_ns
+    return sorted(used, key=used.__getitem__)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    with contextlib.suppress(FileNotFoundError):
+        for path in folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+    return total
+
+
+def _trim(root: Path, limit: int) -> int:
+    sizes, freed = {path: _size(path) for path in _entries(root)}, 0
+    for path, size in sizes.items():
+        if limit and sum(sizes.values()) - freed <= limit:
+            break
+        lock = path.with_suffix(".lock")
+        with contextlib.suppress(OSError):  # It is in use.
+            with filelock.FileLock(lock).acquire(blocking=False):
+                shutil.rmtree(path)
+                freed += size
+            lock.unlink()
+    return freed

@@ -1,0 +1,83 @@
+"""The range of a tensor, and the scale and zero point that hold it in integers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.quantized import Parameters
+
+_NARROWEST_RANGE = 1e-6
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+    def union(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """real = scale * (integer - zero_point). The zero point's type is the tensor's."""
+
+    scale: np.float32
+    zero_point: np.integer[Any]
+
+    @classmethod
+    def unsigned(cls, bits: int, low: float, high: float) -> Encoding:
+        low, high = min(low, 0.0), max(high, 0.0)
+        scale = max(high - low, _NARROWEST_RANGE) / (2**bits - 1)
+        return cls(np.float32(scale), (np.uint8 if bits == 8 else np.uint16)(round(-low / scale)))
+
+    @classmethod
+    def uint16(cls, low: float, high: float) -> Encoding:
+        return cls.unsigned(16, low, high)
+
+    @classmethod
+    def signed(cls, bits: int, peak: float) -> Encoding:
+        scale = max(peak, _NARROWEST_RANGE) / (2 ** (bits - 1) - 1)
+        return cls(np.float32(scale), (np.int8 if bits == 8 else np.int16)(0))
+
+    @classmethod
+    def for_whole_numbers(cls, bits: int, low: float, high: float) -> Encoding | None:
+        """An encoding that holds every whole number of the range exactly, or None if they do not fit."""
+        kind, half = np.uint8 if bits == 8 else np.uint16, 2 ** (bits - 1)
+        for scale in (1 / 16, 1) if bits == 16 else (1,):
+            if max(-low, high) < half * scale:
+                return cls(np.float32(scale), kind(half))
+        return cls(np.float32(1), kind(0)) if low >= 0 and high < 2 * half else None
+
+    @classmethod
+    def centred_uint8(cls, peak: float) -> Encoding:
+        return cls(np.float32(peak / 127), np.uint8(128))
+
+    @classmethod
+    def centred_uint16(cls, peak: float) -> Encoding:
+        return cls(np.float32(max(peak, _NARROWEST_RANGE) / 32767), np.uint16(32768))
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.scale, self.zero_point
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return ir.DataType.from_numpy(self.zero_point.dtype)
+
+    @property
+    def bits(self) -> int:
+        return self.dtype.bitwidth
+
+    @property
+    def span(self) -> Range:
+        limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
+        return Range(float(self.scale) * (limits.min - zero), float(self.scale) * (limits.max - zero))
+
+    def quantize(self, array: Floats) -> Array:
+        steps, limits = np.rint(array / self.scale) + int(self.zero_point), np.iinfo(self.zero_point.dtype)
+        return np.asarray(np.clip(steps, limits.min, limits.max), self.zero_point.dtype)

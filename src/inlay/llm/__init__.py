@@ -1,1 +1,0 @@
-"""Decoder-only language models: their families, graphs, tokenizer, cache and generation."""

@@ -1,0 +1,81 @@
+"""Change the weights so that the model computes the same logits from values that are easier to quantize."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from inlay.graph.arrays import Floats
+from inlay.models.config import DecoderConfig
+from inlay.models.gradients import RmsNorm
+from inlay.models.layer import Layer
+from inlay.models.rotation import Rotation
+
+# A channel that calibration left nearly silent may not stay so.
+_MOST_UNEVEN_PEAKS = 64
+_DEVIATIONS = 4.5
+
+
+def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
+    _scale_heads(layer, "q", np.full((config.heads, config.head_size), config.head_size**-0.5, np.float32))
+
+
+def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
+    """Make every key and value channel peak near 1, so that one 8-bit scale serves them all.
+
+    The queries and the output projection undo it. `stream` is [tokens, hidden], in the basis that `layer` reads.
+    """
+    normed = RmsNorm(stream, None, config).output
+    group = config.heads // config.kv_heads
+
+    peaks = _key_peaks(_heads(layer, "k", normed, config), config.rope.rotated_size)
+    if "k" in layer.norms:  # One norm serves every head, so they must share their peaks.
+        peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
+    _scale_heads(layer, "k", 1 / peaks)
+    _scale_heads(layer, "q", np.repeat(peaks, group, axis=0))
+
+    _rotate_values(layer, config.head_size)
+    peaks = _peaks(_heads(layer, "v", normed, config))
+    _scale_heads(layer, "v", 1 / peaks)
+    layer.matrices["o"] = layer.matrices["o"] * np.repeat(peaks, group, axis=0).ravel()
+
+
+def _heads(layer: Layer, name: str, normed: Floats, config: DecoderConfig) -> Floats:
+    """A projection's result as [heads, tokens, head size], before RoPE."""
+    heads = layer.project(name, normed).reshape(len(normed), -1, config.head_size).swapaxes(0, 1)
+    return RmsNorm(heads, layer.norms[name], config).output if name in layer.norms else heads
+
+
+def _key_peaks(keys: Floats, rotated_size: int) -> Floats:
+    """Each key channel's peak. RoPE rotates channels in pairs, so a pair's length bounds both at any position."""
+    first, second, still = np.split(keys, [rotated_size // 2, rotated_size], axis=-1)
+    lengths = np.hypot(first, second)
+    return _peaks(np.concatenate([lengths, lengths, still], axis=-1))
+
+
+def _peaks(heads: Floats) -> Floats:
+    """Each channel's peak, [heads, head size]. A short text leaves some low by chance, so the spread counts too."""
+    expected = np.abs(heads.mean(axis=1)) + _DEVIATIONS * heads.std(axis=1)
+    peaks: Floats = np.maximum(np.abs(heads).max(axis=1), expected)
+    return np.maximum(peaks, max(float(peaks.max()) / _MOST_UNEVEN_PEAKS, 1e-6))
+
+
+def _rotate_values(layer: Layer, head_size: int) -> None:
+    rotation = Rotation(head_size)
+
+    def within_heads(array: Floats) -> Floats:
+        return rotation(array.reshape(-1, head_size)).reshape(array.shape)
+
+    layer.matrices["v"] = within_heads(layer.matrices["v"].T).T
+    layer.matrices["o"] = within_heads(layer.matrices["o"])
+    if "v" in layer.biases:
+        layer.biases["v"] = within_heads(layer.biases["v"])
+
+
+def _scale_heads(layer: Layer, name: str, factors: Floats) -> None:
+    """Multiply a projection's outputs by `factors` [heads, head size], after its norm if it has one."""
+    if name in layer.norms:
+        layer.norms[name] = layer.norms[name] * factors[0]
+        return
+    layer.matrices[name] = layer.matrices[name] * factors.reshape(-1, 1)
+    if name in layer.biases:
+        layer.biases[name] = layer.biases[name] * factors.ravel()

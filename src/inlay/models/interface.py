@@ -1,0 +1,51 @@
+"""The tensors that pass between the stages of an LLM bundle. Stored bundles depend on these names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+INPUT_IDS = "input_ids"
+START = "start"
+NEXT_START = "next_start"
+COS = "cos"
+SIN = "sin"
+MASK = "mask"
+ROWS = "rows"
+LAST = "last"  # the place in the window of its last real token
+LOGITS = "logits"
+
+# The weights of the graph that prepares a step's inputs.
+EMBEDDING_TABLE = "embedding"
+COS_TABLE = "cos_table"
+SIN_TABLE = "sin_table"
+MASK_DEPTH = "closed"  # what the mask adds to the score of a position that may not be seen
+
+# Every real token id can occur in a prompt, a model's own padding id included.
+PAD_TOKEN = -1
+
+
+def stream(layer: int) -> str:
+    """The residual stream as it enters a layer, or the head after the last one."""
+    return f"stream{layer}"
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    kind: str  # "k" or "v"
+    layer: int | str
+
+    @property
+    def past(self) -> str:
+        return f"past_{self.kind}{self.layer}"
+
+    @property
+    def new(self) -> str:
+        return f"new_{self.kind}{self.layer}"
+
+    @property
+    def present(self) -> str:
+        return f"present_{self.kind}{self.layer}"
+
+
+def cache_tensors(layers: range) -> list[CacheTensor]:
+    return [CacheTensor(kind, layer) for layer in layers for kind in ("k", "v")]

@@ -1,0 +1,53 @@
+"""`inlay check`: where each node of a model runs and why, before any data or slow work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inlay import resources
+from inlay.backends.registry import toolchain_for
+from inlay.errors import InputError
+from inlay.files import PathLike
+from inlay.load.recipe import Recipe
+from inlay.pipeline import steps
+from inlay.pipeline.recipes import Shape, TargetOption, gather, target_of
+from inlay.place.explain import Explanation
+from inlay.results import CheckResult, Comparison
+from inlay.targets.spec import Chip
+
+
+def check(
+    model: PathLike | None = None,
+    *,
+    target: TargetOption | Sequence[TargetOption] | None = None,
+    shape: Shape | None = None,
+    precision: str | None = None,
+    recipe: PathLike | None = None,
+    require_npu: bool = False,
+    ask_compiler: bool = False,
+) -> CheckResult | Comparison:
+    """Explain a model as it stands, and as `build` will leave it when it has data. A list of chips compares them."""
+    targets: Sequence[object] = (target or [None]) if isinstance(target, list | tuple) else [target]
+    recipes = [gather(recipe, model=model, target=each, shape=shape, precision=precision) for each in targets]
+    chips = list(map(target_of, recipes))
+    results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
+    if not isinstance(target, list | tuple):
+        return results[0]
+    warnings = tuple(f"{result.target}: {warning}" for result in results for warning in result.warnings)
+    passed = all(result.passed for result in results) if require_npu else None
+    return Comparison(results[0].model, tuple(results), passed, warnings)
+
+
+@resources.without_garbage_collection()
+def _check(recipe: Recipe, chip: Chip, require_npu: bool, ask_compiler: bool) -> CheckResult:
+    toolchain = toolchain_for(chip)
+    _, program = steps.open_program(recipe, toolchain, for_check=True)
+    component, *others = program.components
+    if others:
+        raise InputError("check explains one model at one set of shapes.", "check each by itself")
+    requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
+    explanation = Explanation(component, toolchain.rules, requests)
+    plan = steps.rewrite_and_place(component, toolchain, requests)
+    toolchain.policy.settle(plan, has_data=True)
+    forecast = toolchain.forecast(plan, ask_compiler=ask_compiler)
+    return explanation.result(plan, forecast, recipe.precision, require_npu=require_npu)

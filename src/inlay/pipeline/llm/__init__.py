@@ -1,1 +1,0 @@
-"""The steps for a language model."""

@@ -1,0 +1,99 @@
+"""The steps between a task's program and a back end's compiler, in their one order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inlay import progress
+from inlay.backends.toolchain import Compiled, Toolchain
+from inlay.bundle.draft import Draft
+from inlay.errors import InputError, VendorError
+from inlay.graph.values import origin
+from inlay.load.recipe import Recipe
+from inlay.pipeline.finish import first_manifest
+from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
+from inlay.place.verdicts import PrecisionRequests
+from inlay.program import Component, Program
+from inlay.quantize.calibrate import calibrate
+from inlay.rewrite.driver import rewrite_graph
+from inlay.tasks.registry import tasks
+from inlay.tasks.task import Task
+
+
+def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = False) -> tuple[Task, Program]:
+    """Find the task that the recipe's models are for, and have it read them."""
+    task, tools, found = next(
+        (task, tools, found) for task in tasks() if (found := (tools := task.tools()).find(recipe)) is not None
+    )
+    if for_check and tools.no_check:
+        raise InputError(f"{recipe.model[0]} is not an ONNX or TFLite model.", f"name such a file; {tools.no_check}")
+    return task, tools.program(found, recipe, toolchain)
+
+
+def precision_requests(
+    component: Component, toolchain: Toolchain, recipe: Recipe, *, has_data: bool
+) -> PrecisionRequests:
+    has_ranges = has_data or bool(component.encodings)
+    return PrecisionRequests(toolchain.policy.precisions(recipe, has_ranges=has_ranges), component.choices)
+
+
+def rewrite_and_place(component: Component, toolchain: Toolchain, requests: PrecisionRequests) -> Plan:
+    sparingly = toolchain.policy.keeps_given_integers and bool(component.encodings)
+    history = rewrite_graph(component.model.graph, toolchain.rules, requests, sparingly=sparingly)
+    plan = Plan(component, toolchain.rules, requests, history)
+    plan.decide()
+    return plan
+
+
+def plan_program(program: Program, toolchain: Toolchain) -> list[Plan]:
+    """Rewrite and place each component that its task has not placed already."""
+    plans = []
+    for component in program.components:
+        if component.placed is None:
+            requests = precision_requests(component, toolchain, program.recipe, has_data=component.samples is not None)
+            with progress.step("rewrite"):
+                plans.append(rewrite_and_place(component, toolchain, requests))
+            plans[-1].refuse_unwritable()
+    return plans
+
+
+def quantize_program(program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft) -> None:
+    """Settle every range and width. Weights that come a layer at a time are rounded now, others when written."""
+    if program.layers:
+        program.layers.quantize(draft)
+    if any(plan.component.samples and plan.requests.mentioned != {"fp16"} for plan in plans):
+        calibrate(plans)
+    for plan in plans:
+        toolchain.policy.settle(plan, has_data=plan.component.samples is not None)
+    program.warnings += toolchain.policy.choose_widths(plans, program.recipe.min_sqnr)
+    if program.recipe.precision == "auto" and any(plan.requests.default == ("fp16",) for plan in plans):
+        program.warnings.append(
+            "With no --calibration data the model is fp16. With data it is quantized, and smaller and faster."
+        )
+
+
+def write_and_compile(
+    task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft
+) -> Compiled:
+    """The compiler has the last word: a node that it refuses is placed again, and the bundle is written anew."""
+    rounds = 0
+    while True:
+        with progress.step("write the graphs" if program.layers else "quantize and write"):
+            written = toolchain.write(program, plans, draft)
+            for name, content in program.files.items():
+                draft.add(name, "host").write_bytes(content)
+        program.warnings += [warning for each in written.values() for warning in each.warnings]
+        manifest = first_manifest(task, program, plans, written, toolchain.chip)
+        if manifest.backend in toolchain.compiled_on_device:
+            return Compiled(manifest)
+        try:
+            return toolchain.compile(draft, manifest, plans)
+        except VendorError:
+            asked = plans if rounds < MOST_COMPILER_ROUNDS else ()
+            refused = [node for plan in asked for node in plan.learn(toolchain.refusals(plan))]
+            if not refused:
+                raise
+        names = ", ".join(list(dict.fromkeys(f'"{origin(node)}" ({node.op_type})' for node in refused))[:5])
+        program.warnings.append(f"The compiler refused {names} as first planned, so it has another precision or place.")
+        draft.discard_graphs()
+        rounds += 1

@@ -1,0 +1,91 @@
+"""What has been decided about one rewritten component: each node's place and precision, and each tensor's range."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.encodings import Range
+from inlay.graph.operators import multiply_adds
+from inlay.graph.values import is_float, name_of, origin
+from inlay.load.samples import Sample, Samples
+from inlay.place.stages import Stage, split_into_stages
+from inlay.place.verdicts import Decision, PrecisionRequests, decide_all
+from inlay.program import Component
+from inlay.results import NodeVerdict, Precision
+from inlay.rewrite.driver import History
+from inlay.targets.rule import Effect, RuleSet
+
+MOST_COMPILER_ROUNDS = 12
+
+
+@dataclass
+class Plan:
+    component: Component
+    rules: RuleSet
+    requests: PrecisionRequests
+    history: History
+    ranges: dict[str, Range] = field(default_factory=dict)
+    exact_ranges: dict[str, Range] = field(default_factory=dict)  # that get no headroom, and may saturate
+    widths: dict[str, Precision] = field(default_factory=dict)  # for nodes that could have either
+    refusals: dict[tuple[str, Precision], str] = field(default_factory=dict)
+    decisions: dict[ir.Node, Decision] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.component.model.graph
+
+    def decide(self) -> None:
+        self.decisions = decide_all(self.graph, self.rules, self.requests, self.refusals)
+
+    def learn(self, refused: Mapping[ir.Node, str]) -> list[ir.Node]:
+        """Decide again, knowing that the compiler refused these nodes, with these words. Returns the nodes."""
+        if refused:
+            precisions = self.precisions()
+            self.refusals |= {(name_of(node), precisions[name_of(node)]): words for node, words in refused.items()}
+            self.decide()
+        return list(refused)
+
+    def precisions(self) -> dict[str, Precision]:
+        """The precision of each node that runs on the NPU."""
+        taken = {name_of(node): decision.precisions for node, decision in self.decisions.items() if decision.precisions}
+        return {name: self.widths[name] if self.widths.get(name) in each else each[-1] for name, each in taken.items()}
+
+    def stages(self) -> list[Stage]:
+        on_npu = {node for node, decision in self.decisions.items() if decision.precisions}
+        return split_into_stages(self.graph, on_npu, self.component.cut_at)
+
+    def fallbacks(self, effect: Effect | None = None) -> list[NodeVerdict]:
+        """A verdict for each of the user's nodes that stays on the CPU, wholly or in part, or has a rule's `effect`."""
+        found: dict[str, NodeVerdict] = {}
+        for node, decision in self.decisions.items():
+            if any(effect in (None, each.rule.effect) for each in decision.objections):
+                found.setdefault(origin(node), decision.verdict(node, self.component.operators.get(origin(node))))
+        return list(found.values())
+
+    def refuse_unwritable(self) -> None:
+        """Stop at a node that the compiler's file format cannot hold, even for the CPU."""
+        if found := self.fallbacks("unwritable"):
+            first, *others = found
+            raise InputError(
+                f'node "{first.name}" ({first.op}) of {self.component.file_name} cannot be written as '
+                f"{self.rules.file_format}. {first.reason}"
+                + f" `inlay check` names {len(others):,} more."
+                * bool(others),
+                f"{first.advice}; [cut] in a --recipe ends the model before it",
+            )
+
+    def assume_ranges(self) -> None:
+        """Give every tensor a range. Where only placement is asked, any will do."""
+        floats = filter(is_float, (*self.graph.inputs, *(value for node in self.graph for value in node.outputs)))
+        self.ranges = dict.fromkeys(map(name_of, floats), Range(-4, 4)) | self.ranges
+
+    def affordable_samples(self, samples: Samples, most_multiply_adds: float, counts: range) -> list[Sample]:
+        """As many samples as that much work allows, within `counts`, and spread over the data."""
+        work = max(sum(map(multiply_adds, self.graph)), 1)
+        count = min(max(int(most_multiply_adds / work), counts[0]), counts[-1], samples.count)
+        return list(itertools.islice(samples, 0, samples.count // count * count, samples.count // count))

@@ -1,0 +1,132 @@
+"""Round a matrix to 4 bits so that its products, and not its entries, stay close: the GPTQ method (Frantar and others).
+
+Columns are rounded in turn, and each makes up for the errors of those before it, as far as the inputs go together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from inlay.graph.arrays import Array, Floats
+
+LOWEST, HIGHEST = -8, 7
+# Calibration shows the inputs only roughly, and compensation that trusts it fully does worse on other text.
+_DAMPING = 0.1
+# A few tokens carry values a thousand times the others', and would be all that the rounding heeds.
+_LOUDEST = 4.0
+# Every later token attends to the first, so an error there is repeated all through the context.
+_FIRST_TOKEN_WEIGHT = 30.0
+_CLIPPING = np.linspace(0.3, 1, 8, dtype=np.float32)
+# Compensation spreads the weights beyond what plain rounding sees, so it is tried around the best range for that.
+_TRIALS = (1.0, 1.12)
+_BLOCK_CLIPPING = np.linspace(0.75, 1.05, 5, dtype=np.float32)
+_COLUMNS_AT_ONCE = 64
+_ENTRIES_AT_ONCE = 2**21
+
+
+class Gptq:
+    """What a matrix's inputs allow. `sequences` are [tokens, inputs] each."""
+
+    def __init__(self, sequences: Sequence[Floats]) -> None:
+        moments = _second_moments(sequences)
+        energy = moments.diagonal().copy()
+        # The columns that matter most go first, while others are left to make up for them.
+        self.order = np.argsort(-energy, kind="stable")
+        moments[np.diag_indices_from(moments)] += _DAMPING * (energy + energy.mean()) / 2 + 1e-20
+        backwards = self.order[::-1]
+        moments = moments.take(backwards, axis=0).take(backwards, axis=1)
+        factor = np.linalg.cholesky(moments.T)[::-1, ::-1]
+        del moments
+        pivots = factor.diagonal()
+        self.feedback = np.ascontiguousarray((factor / pivots).T)  # [column, earlier column], in `order`
+        self.importance = (pivots**2)[np.argsort(self.order)]  # of each column's error, once compensated
+
+    def round(self, matrix: Floats, scales: Floats) -> tuple[Array, Floats]:
+        """The codes of `matrix` [outputs, inputs], and each output's loss. `scales` [outputs, blocks] are for equal
+        blocks of inputs, and may list all the outputs several times over, for as many trials."""
+        scale_rows = np.ascontiguousarray(scales.T)
+        scale_of = [scale_rows[block] for block in self.order // (matrix.shape[1] // scales.shape[1])]
+        columns = np.tile(matrix.T[self.order], (1, len(scales) // len(matrix)))
+        errors, codes = np.empty(columns.shape, np.float32), np.empty(columns.shape, np.int8)
+        losses, importance = np.zeros(len(scales), np.float32), self.importance[self.order]
+        for start in range(0, len(columns), _COLUMNS_AT_ONCE):
+            end = start + _COLUMNS_AT_ONCE
+            wanted = columns[start:end] + self.feedback[start:end, :start] @ errors[:start]
+            for index, column in enumerate(wanted, start):
+                column += self.feedback[index, start:index] @ errors[start:index]
+                code = column / scale_of[index]
+                codes[index] = np.minimum(np.maximum(np.rint(code, out=code), LOWEST, out=code), HIGHEST, out=code)
+                code *= scale_of[index]
+                np.subtract(columns[index], code, out=errors[index])
+                column -= code
+            losses += importance[start:end] @ np.square(wanted, out=wanted)
+        return codes[np.argsort(self.order)].T, losses
+
+
+def round_rows(matrix: Floats, gptq: Gptq, least_scale: float = 1e-30) -> tuple[Array, Floats]:
+    """Codes [outputs, inputs] and a scale for each output."""
+    codes, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
+    for rows in _row_ranges(matrix):
+        piece = np.ascontiguousarray(matrix[rows])[:, None]
+        widest = np.maximum(np.abs(piece).max(axis=2) / HIGHEST, least_scale)
+        found = _best_scales(piece, [widest * share for share in _CLIPPING], gptq)
+        tried = np.maximum(np.concatenate([found * share for share in _TRIALS]), np.float32(least_scale))
+        rounded, losses = gptq.round(piece[:, 0], tried)
+        best = losses.reshape(len(_TRIALS), -1).argmin(axis=0) * len(piece) + np.arange(len(piece))
+        codes[rows], scales[rows] = rounded[best], tried[best, 0]
+    return codes, scales
+
+
+def round_blocks(matrix: Floats, gptq: Gptq, block_size: int) -> tuple[Array, Floats]:
+    """Codes [outputs, inputs] and scales [outputs, blocks] that fp16 holds exactly."""
+    codes = np.empty(matrix.shape, np.int8)
+    scales = np.empty((len(matrix), matrix.shape[1] // block_size), np.float32)
+    for rows in _row_ranges(matrix):
+        piece = np.ascontiguousarray(matrix[rows])
+        blocks = piece.reshape(len(piece), -1, block_size)
+        # The scale takes the sign that puts the block's largest weight on the codes' longer side.
+        low, high = blocks.min(axis=2), blocks.max(axis=2)
+        widest = np.where(high > -low, high, low) / LOWEST
+        scales[rows] = _best_scales(blocks, [_in_half(widest * share) for share in _BLOCK_CLIPPING], gptq)
+        codes[rows] = gptq.round(piece, scales[rows])[0]
+    return codes, scales
+
+
+def _second_moments(sequences: Sequence[Floats]) -> Floats:
+    lengths = [np.einsum("ti,ti->t", rows, rows) + np.float32(1e-30) for rows in sequences]
+    loudest = _LOUDEST * np.median(np.concatenate(lengths))
+    # However many sequences there are, their first tokens together count for no more than all the tokens do.
+    first = min(_FIRST_TOKEN_WEIGHT, sum(map(len, sequences)) / len(sequences))
+    weights = [np.minimum(loudest / each, 1) for each in lengths]
+    for each in weights:
+        each[0] *= first
+    weighted = np.empty((sum(map(len, sequences)), sequences[0].shape[1]), np.float32)
+    places = np.split(weighted, np.cumsum([len(rows) for rows in sequences[:-1]], dtype=int))
+    for rows, each, place in zip(sequences, weights, places, strict=True):
+        np.multiply(rows, np.sqrt(each)[:, None], out=place)
+    return weighted.T @ weighted
+
+
+def _best_scales(blocks: Floats, candidates: Sequence[Floats], gptq: Gptq) -> Floats:
+    """The search for a clipping range: for each block, the candidate under which plain rounding costs least."""
+    importance, losses = gptq.importance.reshape(blocks.shape[1:]), []
+    for scales in candidates:
+        steps = blocks / scales[..., None]
+        steps -= np.rint(steps).clip(LOWEST, HIGHEST)
+        losses.append(np.einsum("rbi,bi->rb", np.square(steps, out=steps), importance) * np.square(scales, dtype=float))
+    best: Floats = np.choose(np.argmin(losses, axis=0), candidates)
+    return best
+
+
+def _in_half(scales: Floats) -> Floats:
+    limits = np.finfo(np.float16)
+    sizes = np.abs(scales).clip(float(limits.smallest_subnormal), float(limits.max))
+    exact: Floats = np.copysign(sizes, scales).astype(np.float16).astype(np.float32)
+    return exact
+
+
+def _row_ranges(matrix: Floats) -> list[slice]:
+    count = max(_ENTRIES_AT_ONCE // matrix.shape[1], 1024)
+    return [slice(start, start + count) for start in range(0, len(matrix), count)]

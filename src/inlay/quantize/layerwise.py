@@ -1,0 +1,106 @@
+"""Carry the calibration text through the float model one layer at a time, measuring each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay import resources
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.encodings import Range
+from inlay.graph.values import name_of, operand
+from inlay.models import interface
+from inlay.models.blocks.block import Positions
+from inlay.models.config import DecoderConfig
+from inlay.models.decoder import UNIT_SCALE, DecoderBuilder, Part
+from inlay.quantize.calibrate import RangeObserver
+from inlay.quantize.gptq import Gptq
+
+_SEQUENCES_AT_ONCE = 4
+_MASKED = np.float32(-1e30)
+
+
+@dataclass
+class MeasuredLayer:
+    nodes: list[ir.Node]
+    ranges: dict[str, Range]
+    products: dict[str, tuple[str, str]]  # the tensors that each matrix reads and makes
+    inputs: dict[str, list[Floats]]  # the values of those that are read, if they were kept
+
+    def with_gptq(self) -> Iterator[tuple[str, Gptq]]:
+        """Each matrix's name, with the statistics of its input. The input's values are let go as they are used."""
+        while self.inputs:
+            tensor = next(iter(self.inputs))
+            gptq = Gptq(self.inputs.pop(tensor))
+            yield from ((name, gptq) for name, (read, _) in self.products.items() if read == tensor)
+
+
+class LayerwiseRun:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        rope_tables: tuple[Floats, Floats],
+        sequences: Sequence[Sequence[int]],
+        *,
+        norms_have_scales: bool,
+    ) -> None:
+        self.config = config
+        self.rope_tables = rope_tables
+        self.tokens = np.concatenate(sequences)
+        self.lengths = [len(sequence) for sequence in sequences]
+        self.stream: Floats = np.empty((0, config.hidden_size), np.float32)  # what the next layer reads
+        self._norms_have_scales = norms_have_scales
+        self._window = config.attention_window(len(rope_tables[0]))
+
+    def sequences(self) -> list[Floats]:
+        return np.split(self.stream, np.cumsum(self.lengths[:-1], dtype=int))
+
+    def positions(self, tokens: int) -> Positions:
+        distance = np.arange(tokens)[:, None] - np.arange(tokens)
+        mask = np.where((distance >= 0) & (distance < self._window), np.float32(0), _MASKED)
+        return Positions(self.rope_tables[0][:tokens], self.rope_tables[1][:tokens], mask)
+
+    def measure(self, index: int, weights: Mapping[str, Floats], *, keep_inputs: bool) -> MeasuredLayer:
+        """Run a layer, or the head after the last. Each sequence starts a context, so the cache is empty."""
+        is_head = index == self.config.layers
+        builder = DecoderBuilder(self.config, None, 0, "calibration", norms_have_scales=self._norms_have_scales)
+        model = builder.build(Part(range(index, index + (not is_head)), has_head=is_head))
+        nodes = list(model.graph)
+        matmuls = [node for node in nodes if node.op_type == "MatMul" and operand(node, 1).name in weights]
+        products = {name_of(operand(node, 1)): (name_of(operand(node)), name_of(node.outputs[0])) for node in matmuls}
+        kept = list(dict.fromkeys(map(operand, matmuls))) if keep_inputs else []
+        for value in kept:
+            value.dtype = ir.DataType.FLOAT
+            model.graph.outputs.append(value)
+        wanted = [*map(name_of, kept), *([] if is_head else [interface.stream(index + 1)])]
+
+        # Short sequences keep the cores busier side by side than one at a time.
+        at_once = min(resources.cores(), _SEQUENCES_AT_ONCE)
+        unit_scale = {UNIT_SCALE: np.ones(self.config.hidden_size, np.float32)}
+        observer = RangeObserver(model, {**weights, **unit_scale}, threads=resources.cores() // at_once)
+
+        def observe(stream: Floats) -> list[Floats]:
+            results = observer.run(self._feeds(index, stream))
+            return [results[name][0] for name in wanted]
+
+        with ThreadPoolExecutor(at_once) as pool:
+            values = dict(zip(wanted, map(list, zip(*pool.map(observe, self.sequences()), strict=True)), strict=True))
+        if not is_head:
+            self.stream = np.concatenate(values.pop(interface.stream(index + 1)))
+        return MeasuredLayer(nodes, observer.ranges, products, values)
+
+    def _feeds(self, index: int, stream: Floats) -> dict[str, Array]:
+        config = self.config
+        at = self.positions(len(stream))
+        empty = np.zeros((1, config.kv_heads, 0, config.head_size), np.float32)
+        return {
+            interface.stream(index): stream[None],
+            interface.COS: at.cos[None, None],
+            interface.SIN: at.sin[None, None],
+            interface.MASK: np.tile(at.mask, (1, 1, config.heads // config.kv_heads, 1)),
+            **{cache.past: empty for cache in interface.cache_tensors(range(index, index + 1))},
+        }

@@ -1,0 +1,71 @@
+"""What a task's folder offers, as the `TASK` of its `__init__.py`, and how a session runs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+
+if TYPE_CHECKING:
+    from inlay.backends.loader import Loaded
+    from inlay.bundle.folder import Bundle
+    from inlay.tasks.tools import TaskTools
+
+
+@dataclass(frozen=True)
+class SessionScope:
+    """What a session lends its runner, for work that goes on after the call that started it."""
+
+    step: AbstractContextManager[object]  # around each run of a graph; it raises once the session is closed
+    # Checks a power mode and an RPC latency at once, and requests them for as long as what it returns is entered.
+    powered: Callable[[str | None, int | None], AbstractContextManager[object]]
+
+
+class Task(ABC):
+    """Running a bundle must not load the build steps, so a task imports its `TaskTools` inside `tools`."""
+
+    name: str  # as the manifest has it
+    subject: str  # what its bundles hold, such as "a language model"
+    takes: str
+    usage: str  # how to run one
+    rank = 0  # Tasks are asked in this order whether a model is theirs.
+
+    @abstractmethod
+    def tools(self) -> TaskTools: ...
+
+    @abstractmethod
+    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner: ...
+
+    def components_to_run(self, bundle: Bundle) -> Sequence[str]:
+        return list(bundle.manifest.components)
+
+    def misused(self) -> InputError:
+        """The error for a caller that asks of a bundle what its task does not do."""
+        return InputError(f"the bundle is of {self.subject}, which takes {self.takes}.", self.usage)
+
+
+class Runner:
+    """Answers a session's calls. A task overrides those that it has; `Session` documents them."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def prepare_run(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
+        """Check the inputs, and return what runs them. Only that is done under the run's power mode."""
+        raise self._task.misused()
+
+    def generate(self, prompt: Any, options: Mapping[str, Any]) -> Any:
+        raise self._task.misused()
+
+    def conversation(self, system: str | None) -> Any:
+        raise self._task.misused()
+
+    def close(self) -> None:
+        """Free what the runner holds beside the graphs."""

@@ -1,0 +1,32 @@
+"""Plain tensors: any ONNX or TFLite model, run on arrays and judged by how close its outputs come to float."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.backends.loader import Loaded
+from inlay.bundle.folder import Bundle
+from inlay.tasks.task import Runner, SessionScope, Task
+from inlay.tasks.tensors.runner import TensorRunner
+
+if TYPE_CHECKING:
+    from inlay.tasks.tools import TaskTools
+
+
+class Tensors(Task):
+    name = "tensors"
+    subject = "an ONNX or TFLite model"
+    takes = "arrays"
+    usage = "use --input and --output, or `run`"
+    rank = 100  # It takes any file, so a task that knows more of a model is asked first.
+
+    def tools(self) -> TaskTools:
+        from inlay.tasks.tensors.tools import TensorTools
+
+        return TensorTools()
+
+    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
+        return TensorRunner(self, list(loaded.components.values()))
+
+
+TASK = Tensors()

@@ -1,0 +1,122 @@
+"""Open each model at each set of shapes, as one component."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from inlay.backends.litert_session import LiteRtSession
+from inlay.backends.litert_trial import require_runnable
+from inlay.bundle.layout import graph_name
+from inlay.bundle.manifest import Origin
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.graph.encodings import Encoding
+from inlay.graph.tensors import TensorSpec
+from inlay.graph.values import name_of, origin, original_operators
+from inlay.load.network import NetworkFile, open_network
+from inlay.load.recipe import Recipe
+from inlay.program import Component, Reference
+from inlay.rewrite.fold import compute_in_float32
+from inlay.rewrite.given_encodings import lift_encodings
+from inlay.rewrite.normalize import cut, normalize
+from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
+from inlay.tflite.flatbuffer import load, to_bytes
+from inlay.tflite.read import INTEGERS, as_reference
+
+MAX_GRAPHS = 64
+
+
+@dataclass
+class _TfliteReference(Reference):
+    """A whole TFLite file runs on LiteRT, so that the reference owes nothing to how Inlay reads it."""
+
+    path: Path
+    is_quantized: bool
+
+    def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+        content = to_bytes(as_reference(load(self.path)))
+        if self.is_quantized:
+            require_runnable(self.path.name, content)
+        return LiteRtSession(self.path.name, content).run
+
+
+def open_components(files: Sequence[NetworkFile], recipe: Recipe) -> list[Component]:
+    originals, sets = [open_network(file) for file in files], parse_shapes(recipe.shape)
+    if len(files) * len(sets) > MAX_GRAPHS:
+        raise InputError(f"that makes {len(files) * len(sets)} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
+    refuse_unknown_names(sets[0], dict.fromkeys(name for model in originals for name in shape_names(model.graph)))
+    _refuse_unmatched(recipe, originals)
+    components: list[Component] = []
+    for file, original in zip(files, originals, strict=True):
+        own = [{name: shapes[name] for name in shape_names(original.graph) if name in shapes} for shapes in sets]
+        for shapes in (each for index, each in enumerate(own) if each not in own[:index]):
+            name = graph_name(file.path.stem, [component.name for component in components])
+            components.append(_open(name, file, original, shapes, recipe))
+    return components
+
+
+def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, recipe: Recipe) -> Component:
+    tensors = _tensor_names(original)
+    starts, ends = ([each for each in side if each in tensors] for side in (recipe.cut.inputs, recipe.cut.outputs))
+    model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at})
+    is_cut = bool(starts or ends)
+    reference = cut(model, starts, ends) if is_cut else original.clone()
+    compute_in_float32(reference)
+    given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
+    model = cut(model, starts, ends) if is_cut else model
+    graph, operators = model.graph, original_operators(original.graph)
+    choices = {
+        origin(node): choice.precision or choice.place or "cpu"
+        for choice in recipe.nodes
+        for node in graph
+        if choice.covers(origin(node), operators.get(origin(node), node.op_type))
+    }
+    on_litert = file.is_tflite and not is_cut
+    return Component(
+        name,
+        model,
+        Origin(name=file.name, revision=file.revision),
+        inputs=tuple(map(_spec, graph.inputs)),
+        outputs=tuple(map(_spec, graph.outputs)),
+        encodings=given,
+        choices=choices,
+        cut_at=recipe.cut.at,
+        operators=operators,
+        reference=_TfliteReference(reference, file.path, bool(given)) if on_litert else Reference(reference),
+        is_tflite=file.is_tflite,
+    )
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
+        raise InputError(
+            f'output "{value.name}" is not a tensor of numbers.',
+            "end the model before it, with outputs under [cut] in a --recipe",
+        )
+    shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+    return TensorSpec(name_of(value), value.type.dtype.numpy().name, shape, value.meta.get(INTEGERS))
+
+
+def _tensor_names(model: ir.Model) -> set[str]:
+    return {name_of(value) for value in (*model.graph.inputs, *(each for node in model.graph for each in node.outputs))}
+
+
+def _refuse_unmatched(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
+    nodes = [node for model in originals for node in model.graph]
+    users = [each for model in originals for each in original_operators(model.graph).items()]
+    for choice in recipe.nodes:
+        if not any(choice.covers(*each) for each in users):
+            kind = f"{choice.op} node" if choice.op else "node"
+            raise InputError(
+                f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`"
+            )
+    tensors = set().union(*map(_tensor_names, originals))
+    for name in (*recipe.cut.inputs, *recipe.cut.outputs, *recipe.cut.at):
+        if name not in tensors:
+            node = next((node for node in nodes if node.name == name), None)
+            next_step = f'that is a node; its output is "{node.outputs[0].name}"' if node else "check its spelling"
+            raise InputError(f'the recipe cuts at "{name}", and the model has no such tensor.', next_step)

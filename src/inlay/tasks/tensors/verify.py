@@ -1,0 +1,121 @@
+"""Hold a bundle's outputs to those of the float model that it came from."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from inlay import progress
+from inlay.backends.loader import Loaded, Loader
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Verification
+from inlay.errors import InputError
+from inlay.files import PathLike
+from inlay.load.network import find_network
+from inlay.load.samples import Sample, Samples, made_up_sample
+from inlay.program import Component
+from inlay.quantize.compare import differs_from_reference, scored
+from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
+from inlay.tasks.tensors.components import open_components
+from inlay.tasks.tensors.layers import score_layers
+from inlay.tasks.tensors.samples import fitting_samples, recipe_of
+from inlay.tasks.tools import VerifyOptions, record_of
+
+
+def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
+    bundle = loader.bundle
+    min_sqnr = options.min_sqnr
+    if (options.text, options.tokens, options.max_kl) != (None, None, None):
+        raise InputError(
+            f"{bundle.folder} holds an ONNX model, which is verified on samples.", "use --input and --min-sqnr"
+        )
+    if min_sqnr is not None and not math.isfinite(min_sqnr):
+        raise InputError(f"the SQNR limit is {min_sqnr}.", "give a number of decibels")
+    warnings: list[str] = []
+    samples = _find_samples(bundle, options.input, warnings)
+    with progress.step("read the float model"):
+        sources = _open_sources(bundle, options.reference)
+    loaded = loader.load(place)
+    outputs = _score(loaded, sources, samples)
+
+    layers: list[LayerScore] = []
+    layers_ran_on: Place = "cpu"
+    if bundle.manifest.size("portable"):
+        if place == "emulator" and any(
+            map(differs_from_reference, outputs, _score(loader.load("cpu"), sources, samples))
+        ):
+            warnings.append("THE EMULATOR DIFFERS FROM THE REFERENCE CPU, so the layers were measured on the emulator.")
+            layers_ran_on = "emulator"
+        for name, each in samples.items():
+            with progress.step("find where the error enters"):
+                layers += score_layers(bundle, sources[name], next(iter(each)), layers_ran_on)
+
+    result = NetworkVerifyResult(
+        ran_on=place,
+        ran=loader.describe(place),
+        files=loaded.files,
+        reference=", ".join(dict.fromkeys(sources[name].source.name for name in samples)),
+        data=", ".join(dict.fromkeys(each.name for each in samples.values())),
+        samples=sum(each.count for each in samples.values()),
+        outputs=tuple(outputs),
+        layers=tuple(sorted(layers, key=lambda layer: (layer.output_db is None, layer.output_db, layer.own_db))),
+        layers_ran_on=layers_ran_on,
+        min_sqnr=min_sqnr,
+        passed=None if min_sqnr is None else all(score.sqnr_db >= min_sqnr for score in outputs),
+        warnings=tuple(warnings),
+    )
+    return result, record_of(result, next(iter(sources.values())).source, "data", "samples", "outputs")
+
+
+def _find_samples(bundle: Bundle, data: PathLike | None, warnings: list[str]) -> dict[str, Samples]:
+    components = bundle.manifest.components
+    calibration = recipe_of(bundle).calibration
+    sources = [data] if data else [each for each in calibration if Path(each).exists()]
+    if not sources:
+        warnings.append("There is no --input, so a made-up sample was used; only real ones give a fair figure.")
+        return {name: made_up_sample(component.input_specs) for name, component in components.items()}
+    found = fitting_samples(bundle, components, sources)
+    if str(Path(sources[0]).expanduser().resolve()) in calibration:
+        warnings.append("These are the calibration samples; others, given with --input, are a fairer test.")
+    if skipped := [name for name in components if name not in found]:
+        warnings.append(f"The samples do not fit {', '.join(skipped)}, so that was not verified.")
+    return found
+
+
+def _open_sources(bundle: Bundle, reference: PathLike | None) -> dict[str, Component]:
+    """Each of the bundle's components as it was before the build, read again from its model or from `reference`."""
+    recipe = recipe_of(bundle)
+    next_step = "name the float model with --reference"
+    if reference is not None and len(recipe.model) > 1:
+        raise InputError("the bundle holds several models, and --reference names one.", "leave it out")
+    recipe = recipe.overridden(model=reference and os.fspath(reference)).model_copy(update={"nodes": ()})
+    files = []
+    for index, name in enumerate(recipe.model):
+        if reference is None and not recipe.revision_of(index) and not Path(name).exists():
+            raise InputError(f"the bundle was built from {name}, which is not there now.", next_step)
+        if (file := find_network(name, recipe.revision_of(index))) is None:
+            raise InputError(f"{name} is not an ONNX model.", next_step)
+        files.append(file)
+    sources = open_components(files, recipe)
+    for stored, source in itertools.zip_longest(bundle.manifest.components.values(), sources):
+        fits = stored and source and set(source.inputs) == set(stored.input_specs)
+        if not fits or not {spec.name for spec in source.outputs} >= {tensor.name for tensor in stored.outputs}:
+            raise InputError(f"{files[0].name} does not have the bundle's inputs and outputs.", next_step)
+    return {name: replace(source, name=name) for name, source in zip(bundle.manifest.components, sources, strict=True)}
+
+
+def _score(loaded: Loaded, sources: Mapping[str, Component], samples: Mapping[str, Samples]) -> list[OutputScore]:
+    def pairs(name: str) -> Iterator[tuple[Sample, Sample]]:
+        original = sources[name].open_reference()
+        with progress.step("compare", samples[name].count) as advance:
+            for sample in samples[name]:
+                expected = original(sample)
+                yield loaded.components[name].run(sample), expected
+                advance(1)
+
+    outputs = {name: [spec.name for spec in loaded.components[name].outputs] for name in samples}
+    return [score for name in samples for score in scored(name, outputs[name], pairs(name))]

@@ -1,0 +1,39 @@
+"""Text generation: a decoder as static prefill and decode graphs, judged by its predictions of the next token."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from inlay.tasks.task import Runner, SessionScope, Task
+
+if TYPE_CHECKING:
+    from inlay.backends.loader import Loaded
+    from inlay.bundle.folder import Bundle
+    from inlay.tasks.tools import TaskTools
+
+
+class TextGeneration(Task):
+    name = "text-generation"
+    subject = "a language model"
+    takes = "text"
+    usage = "use --prompt, or `generate`"
+    rank = 200  # It is asked last, as its errors best explain a folder or a hub name that no task knows.
+
+    def tools(self) -> TaskTools:
+        from inlay.tasks.text_generation.tools import TextTools
+
+        return TextTools(self)
+
+    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
+        from inlay.tasks.text_generation.runner import TextRunner
+
+        return TextRunner(self, bundle, loaded, scope)
+
+    def components_to_run(self, bundle: Bundle) -> Sequence[str]:
+        from inlay.tasks.text_generation.settings import settings_of
+
+        return settings_of(bundle).components_to_run
+
+
+TASK = TextGeneration()

@@ -1,0 +1,115 @@
+"""Text to calibrate on and to verify on: the user's file, or the project's own."""
+
+from __future__ import annotations
+
+import itertools
+import tomllib
+import unicodedata
+from collections.abc import Iterator
+from datetime import datetime
+from importlib import resources
+from pathlib import Path
+
+from inlay.errors import InputError
+from inlay.files import parse_json, read_text
+from inlay.models.chat import Messages, checked_messages
+from inlay.models.tokenizer import Tokenizer
+
+Sample = str | Messages
+
+MIN_CALIBRATION_TOKENS = 64
+MAX_CALIBRATION_TOKENS = 12288
+_LONGEST_CALIBRATION_SEQUENCE = 512
+# Some templates print today's date, and the same inputs must give the same bundle tomorrow.
+_CALIBRATION_DATE = datetime(2025, 1, 1)
+# Far more than any tokenizer averages. It spares tokenizing the whole of a large file to use its start.
+_MOST_CHARACTERS_A_TOKEN = 32
+_QUESTION_KEYS = ("prompt", "question", "instruction")
+_ANSWER_KEYS = ("completion", "response", "answer", "output")
+
+
+def read_plain_text(path: Path | None) -> str:
+    """The file's text, or the project's verification text, which shares no sentence with its calibration text."""
+    return _tidy(read_text(path) if path else _packaged("verification.txt"))
+
+
+def first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
+    return tokenizer.encode(text[: (count + 8) * _MOST_CHARACTERS_A_TOKEN])[:count]
+
+
+def calibration_sequences(
+    path: Path | None, tokenizer: Tokenizer, context_length: int, *, for_rounding: bool = False
+) -> list[list[int]]:
+    """The first `MAX_CALIBRATION_TOKENS` tokens of the samples, as sequences that each start an empty context."""
+    longest = min(context_length, _LONGEST_CALIBRATION_SEQUENCE)
+    samples = _read_samples(path) if path else _built_in_samples(for_rounding)
+    sequences, room = [], MAX_CALIBRATION_TOKENS
+    for sequence in itertools.chain.from_iterable(_sequences(sample, tokenizer, longest) for sample in samples):
+        sequences.append(sequence[:room])
+        room -= len(sequences[-1])
+        if not room:
+            break
+    if (found := MAX_CALIBRATION_TOKENS - room) < MIN_CALIBRATION_TOKENS:
+        raise InputError(
+            f"{path or 'the built-in text'} has {found} tokens; calibration needs at least {MIN_CALIBRATION_TOKENS}.",
+            "give a few pages of text, or leave --calibration out to use the built-in text",
+        )
+    return sequences
+
+
+def _sequences(sample: Sample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
+    opening = []
+    if isinstance(sample, str):
+        opening, tokens = tokenizer.opening, first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
+    else:
+        tidied = [{**message, "content": _tidy(message["content"])} for message in sample]
+        tokens = tokenizer.encode_chat(tidied, open_answer=sample[-1]["role"] != "assistant", now=_CALIBRATION_DATE)
+    size = max(longest - len(opening), 1)
+    for start in range(0, len(tokens), size):
+        yield (opening + tokens[start : start + size])[:longest]
+
+
+def _tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _packaged(name: str) -> str:
+    return resources.files(__package__).joinpath("texts", name).read_text(encoding="utf-8")
+
+
+def _built_in_samples(for_rounding: bool) -> list[Sample]:
+    names = ["calibration.toml", *(["rounding.toml"] if for_rounding else [])]
+    return [_sample(record, name) for name in names for record in tomllib.loads(_packaged(name))["sample"]]
+
+
+def _read_samples(path: Path) -> list[Sample]:
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix not in (".jsonl", ".ndjson", ".json"):
+        return [text]
+    if suffix == ".json" and text.lstrip().startswith("["):
+        records = enumerate(parse_json(text, str(path)), start=1)
+        return [_sample(record, f"item {number} of {path}") for number, record in records]
+    # Joining files leaves their byte-order marks at the starts of lines.
+    lines = ((f"line {n} of {path}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), start=1))
+    return [_sample(parse_json(line, where), where) for where, line in lines if line.strip()]
+
+
+def _sample(record: object, where: str) -> Sample:
+    if isinstance(record, str):
+        return record
+    if isinstance(record, list):
+        return checked_messages(record, where)
+    if isinstance(record, dict):
+        if record.get("messages") is not None:
+            return checked_messages(record["messages"], f'"messages" on {where}')
+        texts = {key: value for key, value in record.items() if isinstance(value, str)}
+        if "text" in texts:
+            return texts["text"]
+        question = [{"role": "user", "content": texts[key]} for key in _QUESTION_KEYS if key in texts]
+        answer = [{"role": "assistant", "content": texts[key]} for key in _ANSWER_KEYS if key in texts]
+        if question:
+            return question[:1] + answer[:1]
+    raise InputError(
+        f"{where} is not a calibration sample.",
+        'write each as {"text": ...}, {"messages": [...]} or {"prompt": ..., "completion": ...}',
+    )

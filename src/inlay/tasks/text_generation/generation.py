@@ -1,0 +1,152 @@
+"""An answer, streamed as text."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from inlay import progress
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.text_generation.sampling import Sampling, until_stop
+from inlay.tasks.text_generation.sequence import TokenSequence
+
+StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
+# Lends a sequence that holds a start of the prompt, for as long as tokens are being made.
+Lease = AbstractContextManager[TokenSequence]
+
+
+@dataclass
+class Answer:
+    prompt: tuple[int, ...]
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    cached_tokens: int = 0
+    stop_reason: StopReason | None = None
+    is_cancelled: bool = False
+
+
+class Generation(Iterator[str]):
+    """Yields the answer piece by piece, to `for` or to `async for`. Dropping it, or `cancel`, ends it at once."""
+
+    def __init__(
+        self,
+        lease: Lease,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        end_tokens: Collection[int],
+        sampling: Sampling,
+        on_end: Callable[[Answer], None] | None = None,
+    ) -> None:
+        # The generators see the answer and never this object, so that no cycle keeps an abandoned one alive.
+        self._answer = answer = Answer(tuple(prompt))
+        self._pieces = _pieces(answer, _tokens(answer, lease, end_tokens, sampling), tokenizer, sampling, on_end)
+        self._advancing = threading.Lock()
+
+    @property
+    def prompt_tokens(self) -> tuple[int, ...]:
+        return self._answer.prompt
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens did not have to be read again."""
+        return self._answer.cached_tokens
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._answer.tokens
+
+    @property
+    def text(self) -> str:
+        """All that has been yielded so far."""
+        return self._answer.text
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self._answer.stop_reason
+
+    def cancel(self, *, wait: bool = False) -> None:
+        """From any thread. If another is making a token, that one ends it after its step; `wait` waits for that."""
+        self._answer.is_cancelled = True
+        if self._advancing.acquire(blocking=wait):
+            try:
+                self._answer.stop_reason = self._answer.stop_reason or "cancelled"
+                self._pieces.close()
+            finally:
+                self._advancing.release()
+
+    def close(self) -> None:
+        self.cancel(wait=True)
+
+    def __next__(self) -> str:
+        try:
+            with self._advancing:
+                return next(self._pieces)
+        finally:
+            if self._answer.is_cancelled:
+                self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        try:
+            piece = await asyncio.to_thread(next, self, None)
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        if piece is None:
+            raise StopAsyncIteration
+        return piece
+
+
+def _pieces(
+    answer: Answer,
+    tokens: Generator[int],
+    tokenizer: Tokenizer,
+    sampling: Sampling,
+    on_end: Callable[[Answer], None] | None,
+) -> Generator[str]:
+    def stop() -> None:
+        answer.stop_reason = "stop_string"
+        tokens.close()
+
+    try:
+        for piece in until_stop(tokenizer.stream(tokens, after=answer.prompt), sampling.stop_strings, stop):
+            answer.text += piece
+            yield piece
+    except GeneratorExit:
+        answer.stop_reason = answer.stop_reason or "cancelled"
+        raise
+    finally:
+        tokens.close()
+        if on_end and answer.stop_reason:
+            on_end(answer)
+
+
+def _tokens(answer: Answer, lease: Lease, end_tokens: Collection[int], sampling: Sampling) -> Generator[int]:
+    """The lease ends before the last token is handed over, as its reader may never come back."""
+    choose = sampling.chooser()
+    with lease as sequence:
+        answer.cached_tokens = sequence.length
+        with progress.step("read the prompt", len(answer.prompt) - sequence.length) as advance:
+            read = sequence.length
+            for logits in sequence.prefill(answer.prompt[read:]):  # noqa: B007  (the last window's are used below)
+                advance(sequence.length - read)
+                read = sequence.length
+                if answer.is_cancelled:
+                    break
+        while not answer.is_cancelled and (token := choose(logits[-1])) not in end_tokens:
+            answer.tokens.append(token)
+            if len(answer.tokens) == sampling.max_tokens or sequence.is_full:
+                answer.stop_reason = "max_tokens" if len(answer.tokens) == sampling.max_tokens else "context_full"
+                break
+            yield token
+            logits = sequence.decode(token)
+        else:
+            answer.stop_reason = "cancelled" if answer.is_cancelled else "end_token"
+            return
+    yield token

@@ -1,0 +1,38 @@
+"""Settle the context and prefill lengths against the model, before any slow work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inlay.errors import InputError
+from inlay.models.config import DecoderConfig
+
+DEFAULT_CONTEXT_LENGTH = 1024
+DEFAULT_PREFILL_LENGTH = 64
+MAX_CONTEXT_LENGTH = 32768
+MAX_CONTEXT_LENGTHS = 4
+MAX_PREFILL_LENGTH = 1024
+
+
+def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, ...]:
+    """The lengths to build, from the shortest."""
+    longest = min(config.rope.max_positions, MAX_CONTEXT_LENGTH)
+    contexts = sorted(set(given or [min(DEFAULT_CONTEXT_LENGTH, longest)]))
+    for context in contexts:
+        if not 2 <= context <= longest:
+            limit = "Inlay's limit" if longest == MAX_CONTEXT_LENGTH else 'the model\'s "max_position_embeddings"'
+            raise InputError(f"the context length is {context}.", f"choose one from 2 to {longest:,}, which is {limit}")
+    if len(contexts) > MAX_CONTEXT_LENGTHS:
+        raise InputError(f"there are {len(contexts)} context lengths.", f"choose at most {MAX_CONTEXT_LENGTHS}")
+    config.attention_window(contexts[-1])  # refuses windows that differ by layer
+    return tuple(contexts)
+
+
+def prefill_length(given: int | None, context: int) -> int:
+    widest = min(context, MAX_PREFILL_LENGTH)
+    prefill = min(DEFAULT_PREFILL_LENGTH, context) if given is None else given
+    if not 1 <= prefill <= widest:
+        raise InputError(
+            f"the prefill length is {prefill}, with a context of {context:,}.", f"choose one from 1 to {widest:,}"
+        )
+    return prefill

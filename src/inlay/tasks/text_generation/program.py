@@ -1,0 +1,131 @@
+"""Turn a decoder into a program: prefill and decode for each part and context, and two graphs for the host."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay import resources
+from inlay.backends.toolchain import Toolchain
+from inlay.bundle.manifest import Calibration, Origin
+from inlay.errors import InputError
+from inlay.load.genai_export import GenaiExport
+from inlay.load.llm import LlmSource, open_llm
+from inlay.load.recipe import Recipe
+from inlay.models.config import DecoderConfig
+from inlay.models.decoder import Part, split_into_parts
+from inlay.program import Component, Program
+from inlay.quantize.decoder_feed import DecoderFeed
+from inlay.quantize.policy import DecoderPolicy
+from inlay.tasks.text_generation.corpus import calibration_sequences
+from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
+from inlay.tasks.text_generation.lengths import context_lengths, prefill_length
+from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, WRITE, ContextGraphs, DecoderSettings
+
+_FEW_CALIBRATION_TOKENS = 1000
+_FEW_ROUNDING_TOKENS = 4000
+_ONLY_FOR_ONNX = {"cut", "images", "min_sqnr", "nodes", "shape"}
+
+
+def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
+    if toolchain.decoder_policy is None:
+        raise InputError(
+            f"{recipe.model[0]} is not an ONNX or TFLite model.",
+            f"name one; {toolchain.chip.name} runs no language model",
+        )
+    source = open_llm(recipe.model[0], recipe.revision_of(0))
+    config = source.config
+    policy = toolchain.decoder_policy(recipe, source.is_quantized)
+    if others := recipe.model_dump(include=_ONLY_FOR_ONNX, exclude_defaults=True):
+        raise InputError(f"a language model does not take {', '.join(others)}.", "leave it out; it is for ONNX models")
+    if len(recipe.calibration) > 1:
+        raise InputError("a language model is calibrated on one file.", "join the texts")
+    lengths = context_lengths(config, recipe.context_length)
+    window = prefill_length(recipe.prefill_length, lengths[0])
+    text = Path(recipe.calibration[0]).expanduser() if recipe.calibration else None
+    sequences = calibration_sequences(text, source.tokenizer, lengths[-1], for_rounding=policy.uses_gptq)
+    feed = DecoderFeed(source, policy, sequences, lengths[-1])
+
+    parts = split_into_parts(config, policy.most_weights_in_a_part or sys.maxsize)
+    largest = max(part.weights(config) for part in parts)
+    resources.require_memory(policy.compiler_memory(largest, len(lengths) * (1 + (window > 1))), "compiling this model")
+    settings = DecoderSettings(
+        family=config.family.model_type,
+        vocab_size=config.vocab_size,
+        layers=config.layers,
+        kv_heads=config.kv_heads,
+        head_size=config.head_size,
+        prefill_length=window,
+        cache_dtype=policy.cache_dtype,
+        keys_are_columns=policy.keys_are_columns,
+        end_tokens=source.end_tokens,
+        contexts={length: _names(len(parts), window, length, lengths[-1]) for length in reversed(lengths)},
+    )
+    origin = Origin(name=source.source.name, revision=source.source.revision)
+    calibration = Calibration(
+        file=text.name if text else None,
+        tokens=sum(map(len, sequences)),
+        sha256=hashlib.sha256(repr(sequences).encode()).hexdigest(),
+    )
+    return Program(
+        list(_components(config, policy, parts, settings, origin)),
+        [origin],
+        recipe.overridden(
+            precision=policy.precision, bits_per_weight=policy.budget, context_length=lengths, prefill_length=window
+        ),
+        settings=settings.model_dump(mode="json"),
+        files=source.tokenizer.files(),
+        config_folder=source.source.folder if isinstance(source, GenaiExport) else None,
+        calibration=calibration,
+        layers=feed,
+        warnings=[*_warnings(source, policy, lengths[-1], calibration), *policy.warnings],
+    )
+
+
+def _names(parts: int, window: int, length: int, longest: int) -> ContextGraphs:
+    def named(kind: str) -> tuple[str, ...]:
+        return tuple(f"part{index}_{kind}" + ("" if length == longest else f"_{length}") for index in range(parts))
+
+    return ContextGraphs(prefill=named("prefill" if window > 1 else "decode"), decode=named("decode"))
+
+
+def _components(
+    config: DecoderConfig, policy: DecoderPolicy, parts: Sequence[Part], settings: DecoderSettings, origin: Origin
+) -> Iterator[Component]:
+    window = settings.prefill_length
+    yield Component(PREPARE, build_prepare(config, settings.context_length), origin, "host")
+    for length, graphs in settings.contexts.items():
+        for name in graphs.names:
+            is_decode = name in graphs.decode
+            index = (graphs.decode if is_decode else graphs.prefill).index(name)
+            model = policy.builder(config, 1 if is_decode else window, length, name).build(
+                parts[index], last_only=not is_decode
+            )
+            yield Component(name, model, origin, "chip", binary=f"part{index}")
+    dtype = ir.DataType.from_numpy(np.dtype(settings.cache_dtype))
+    writer = build_write(config, settings.context_length, dtype, keys_are_columns=settings.keys_are_columns)
+    yield Component(WRITE, writer, origin, "host")
+    if window > 1:
+        head = Part(range(config.layers, config.layers), has_head=True)
+        yield Component(WINDOW_HEAD, policy.builder(config, window, 0, WINDOW_HEAD).build(head), origin, "verify")
+
+
+def _warnings(source: LlmSource, policy: DecoderPolicy, context_length: int, calibration: Calibration) -> Iterator[str]:
+    if source.config.unread_settings:
+        yield f"config.json has settings that Inlay does not read: {', '.join(source.config.unread_settings)}."
+    if (short := source.config.rope.short_factors_end) and context_length > short:
+        yield (
+            "This context is beyond the model's original one, so LongRoPE's long factors always apply. The original "
+            f"uses its short ones up to {short:,} tokens; `inlay verify` measures the difference."
+        )
+    if calibration.tokens < _FEW_CALIBRATION_TOKENS:
+        yield f"Calibration saw only {calibration.tokens} tokens; other text may fall outside its ranges."
+    elif policy.precision == "w4a16" and calibration.file and calibration.tokens < _FEW_ROUNDING_TOKENS:
+        yield f"Rounding to 4 bits saw only {calibration.tokens:,} tokens; the built-in text may give a better bundle."
+    if source.tokenizer.template is None:
+        yield "The model has no chat template, so a prompt is continued as plain text."

@@ -1,0 +1,112 @@
+"""The commands, for text generation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from inlay.backends.loader import Loaded, Loader
+from inlay.backends.toolchain import Estimates, Provider, Toolchain
+from inlay.bundle import layout
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest, Verification
+from inlay.files import json_bytes, read_json_object
+from inlay.load.recipe import Recipe
+from inlay.load.source import GENAI_CONFIG
+from inlay.program import Program
+from inlay.results import BenchResult, BuildResult, Estimate, GraphEstimate, Place, Placement, Timing, VerifyResult
+from inlay.tasks.task import Task
+from inlay.tasks.text_generation.genai import genai_config
+from inlay.tasks.text_generation.program import decoder_program
+from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.settings import DecoderSettings, settings_of
+from inlay.tasks.text_generation.timing import time_answers
+from inlay.tasks.text_generation.verify import verify_predictions
+from inlay.tasks.tools import RunOptions, Sealed, TaskTools, VerifyOptions
+
+_HOST_STAGES = ("embedding lookup", "attention mask", "cache write")
+
+
+class TextTools(TaskTools):
+    no_check = "a language model needs no check, as `inlay build` writes its graphs for the NPU"
+    opened_by = "onnxruntime-genai"
+    timed_runs = 3
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def find(self, recipe: Recipe) -> Sequence[str]:
+        return recipe.model
+
+    def program(self, found: Sequence[str], recipe: Recipe, toolchain: Toolchain) -> Program:
+        return decoder_program(recipe, toolchain)
+
+    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[VerifyResult, Verification]:
+        return verify_predictions(loader, place, options)
+
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
+        raise self._task.misused()
+
+    def write_config(
+        self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool
+    ) -> None:
+        if provider:
+            users = read_json_object(earlier / GENAI_CONFIG) if earlier and (earlier / GENAI_CONFIG).is_file() else {}
+            config = genai_config(draft.folder, manifest, provider, users, for_cpu=for_cpu)
+            draft.add(GENAI_CONFIG, "config").write_bytes(json_bytes(config))
+
+    def build_result(self, sealed: Sealed) -> BuildResult:
+        manifest = sealed.manifest
+        settings = DecoderSettings.of_manifest(manifest)
+        fields = sealed.common_fields()
+        if manifest.compiled is None:
+            copies_saved = len(next(iter(manifest.binaries.values()))) - 1
+            fields["bytes"] = replace(
+                fields["bytes"], saved_by_sharing=copies_saved * manifest.files[layout.PORTABLE_DATA].bytes
+            )
+        return BuildResult(
+            **fields,
+            context_length=settings.context_length,
+            prefill_length=settings.prefill_length,
+            parts=len(manifest.binaries),
+            calibration_tokens=manifest.calibration.tokens,
+            placement=manifest.compiled.placement.to(Placement) if manifest.compiled else None,
+            cpu_stages=_HOST_STAGES,
+            context_lengths=tuple(sorted(settings.contexts)),
+            bits_per_weight=manifest.bits_per_weight,
+            reused_steps=sealed.reused_steps,
+        )
+
+    def bench_result(self, bundle: Bundle, estimates: Estimates) -> BenchResult:
+        settings = settings_of(bundle)
+        by_length = {}
+        for length, graphs in sorted(settings.contexts.items()):
+            prefill, decode = (
+                functools.reduce(GraphEstimate.__add__, (estimates.components[name] for name in names))
+                for names in (graphs.prefill, graphs.decode)
+            )
+            by_length[length] = Estimate(
+                prefill.stand_in,
+                prefill.cycles,
+                decode.cycles,
+                prefill.ms,
+                decode.ms,
+                prefill.bytes_read or 0,
+                decode.bytes_read or 0,
+            )
+        return BenchResult(
+            ran_on="not run",
+            target=bundle.manifest.target.name,
+            context_length=settings.context_length,
+            prefill_length=settings.prefill_length,
+            files=estimates.files,
+            estimate=by_length.pop(settings.context_length),
+            note=estimates.note,
+            shorter_contexts=by_length,
+        )
+
+    def time(self, bundle: Bundle, loaded: Loaded, mode: str, runs: int) -> tuple[list[Timing], str]:
+        return time_answers(static_model(settings_of(bundle), loaded), mode, runs)

@@ -1,0 +1,186 @@
+"""The half of a task that the commands use: it reads a model into a program, and scores and reports its bundle."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inlay.backends.loader import Loaded, Loader
+from inlay.backends.toolchain import Estimates, Provider, Toolchain
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest, Origin, Verification
+from inlay.files import PathLike
+from inlay.load.recipe import Recipe
+from inlay.load.samples import made_up_sample
+from inlay.logs import vendor_log
+from inlay.program import Program
+from inlay.results import (
+    GraphEstimate,
+    GraphSummary,
+    Latency,
+    NetworkBenchResult,
+    NetworkBuildResult,
+    NodeVerdict,
+    Place,
+    Placement,
+    RepairCost,
+    SampleRun,
+    Sizes,
+    Timing,
+)
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """Those of `inlay verify`. A task refuses the ones that are not for it."""
+
+    text: PathLike | None
+    tokens: int | None
+    input: PathLike | None
+    reference: PathLike | None
+    max_kl: float | None
+    min_sqnr: float | None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Those of `inlay run --input`."""
+
+    input: Path
+    output: Path | None
+    graph: str | None
+    open_session: Callable[[], AbstractContextManager[Any]]  # which is slow, so the input is checked first
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A bundle that `build` or `compile` has just written."""
+
+    manifest: Manifest
+    output: str
+    seconds: dict[str, float]
+    warnings: Sequence[str]
+    sample: SampleRun | None
+    reused_steps: int
+
+    def common_fields(self) -> dict[str, Any]:
+        """The fields that every task's result has."""
+        manifest = self.manifest
+        return {
+            "output": self.output,
+            "model": ", ".join(dict.fromkeys(each.source.name for each in manifest.components.values())),
+            "revision": manifest.source.revision,
+            "target": manifest.target.name,
+            "backend": manifest.backend,
+            "precision": manifest.precision,
+            "compiled": manifest.compiled is not None,
+            "bytes": Sizes(
+                device=manifest.size(*manifest.device_roles),
+                binaries=sum(manifest.files[name].bytes for name in manifest.binaries) if manifest.compiled else 0,
+                portable=manifest.size("portable"),
+                saved_by_sharing=manifest.compiled.bytes_saved_by_sharing if manifest.compiled else 0,
+            ),
+            "seconds": self.seconds,
+            "log": str(vendor_log()),
+            "warnings": tuple(self.warnings),
+        }
+
+
+class TaskTools(ABC):
+    """The methods that have a body suit any task whose components are plain graphs."""
+
+    no_check: str | None = None  # why `inlay check` has nothing to explain, for a task that places its own graphs
+    opened_by = "inlay.Session or ONNX Runtime"  # in an application
+    timed_runs = 100
+
+    @abstractmethod
+    def find(self, recipe: Recipe) -> Sequence[Any] | None:
+        """The recipe's models, found and not yet read, if they are for this task."""
+
+    @abstractmethod
+    def program(self, found: Sequence[Any], recipe: Recipe, toolchain: Toolchain) -> Program:
+        """Check the options, and read what `find` found."""
+
+    def add_samples(self, program: Program) -> None:  # noqa: B027
+        """Give the components their calibration samples. A build calls this, and `inlay check` does not."""
+
+    @abstractmethod
+    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[Any, Verification]:
+        """Score the bundle against its source. Returns a result that has `warnings`, and the record of it."""
+
+    @abstractmethod
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> object: ...
+
+    def write_config(  # noqa: B027
+        self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool
+    ) -> None:
+        """Describe the bundle to other runtimes, keeping the user's settings from the `earlier` folder."""
+
+    def build_result(self, sealed: Sealed) -> Any:
+        manifest = sealed.manifest
+        components = manifest.components.values()
+        placements = [manifest.compiled.placement] if manifest.compiled else [each.placement for each in components]
+        estimate = next(iter(components)).estimate
+        return NetworkBuildResult(
+            **sealed.common_fields(),
+            operators=manifest.changes.operators,
+            graphs=tuple(
+                GraphSummary(
+                    name,
+                    {tensor.name: tensor.shape for tensor in component.inputs},
+                    tuple("cpu" if stage.on_host else "npu" for stage in component.stages),
+                )
+                for name, component in manifest.components.items()
+            ),
+            calibration_samples=manifest.calibration.samples,
+            placement=Placement(
+                npu_nodes=sum(each.npu_nodes for each in placements if each),
+                cpu_nodes=len(manifest.changes.fallbacks),
+                partitions=max(component.partitions for component in components),
+                fallbacks=tuple(each.to(NodeVerdict) for each in manifest.changes.fallbacks),
+            ),
+            rewrites=manifest.changes.rewrites,
+            repair_costs={name: cost.to(RepairCost) for name, cost in manifest.changes.repair_costs.items()},
+            sample=sealed.sample,
+            estimate=estimate.to(GraphEstimate) if estimate else None,
+        )
+
+    def bench_result(self, bundle: Bundle, estimates: Estimates) -> Any:
+        first = next(iter(estimates.components.values()))
+        target = bundle.manifest.target.name
+        return NetworkBenchResult(
+            "not run", target, estimates.files, first, estimates.components, estimates.note, estimates.warnings
+        )
+
+    def time(self, bundle: Bundle, loaded: Loaded, mode: str, runs: int) -> tuple[list[Timing], str]:
+        """Time the bundle in the power mode that is in force. Returns the timings, and a note on what was run."""
+        timings = []
+        for name, component in loaded.components.items():
+            (sample,) = made_up_sample(component.inputs)
+            clock = []
+            for _ in range(runs + 1):  # The first warms up.
+                component.run(sample)
+                clock.append(time.perf_counter())
+            timings.append(Timing(mode, name, percentiles(np.diff(clock))))
+        return timings, "The inputs are made up."
+
+
+def percentiles(seconds: ArrayLike) -> Latency:
+    return Latency(*(round(1000 * float(each), 3) for each in np.percentile(np.asarray(seconds), (50, 90, 99))))
+
+
+def record_of(result: Any, reference: Origin, *measures: str) -> Verification:
+    """What the manifest keeps of a result of `verify`: where it ran, against what, and these of its fields."""
+    fields = dataclasses.asdict(result)
+    kept = {name: fields[name] for name in ("ran_on", "ran", "files", *measures)}
+    return Verification(reference=reference, **kept)
