@@ -87,7 +87,7 @@ def entry(*ingredients: object) -> Iterator[Entry]:
 
 
 def describe(*, clear: bool = False) -> CacheResult:
-    """`inlay cache`. What a running build is using stays."""
+    """The cache's size, for `inlay cache`. `clear` first removes all that no running build is using."""
     root, limit = _root(), limit_bytes()
     with explain_os_errors(root):
         freed = _trim(root, 0) if clear else 0

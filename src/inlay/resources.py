@@ -55,7 +55,7 @@ def jobs_at_once(memory_each: int) -> int:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For work on a large graph, which the collector would walk again and again, and find next to nothing."""
+    """Pause the collector, which would walk a large graph again and again, and find next to nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:

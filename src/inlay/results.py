@@ -331,7 +331,7 @@ class NetworkBenchResult:
 
 @dataclass(frozen=True)
 class Latency:
-    """In milliseconds."""
+    """Percentiles, in milliseconds."""
 
     p50: float
     p90: float

@@ -22,7 +22,7 @@ class RunError(VendorError):
 
 
 class LiteRtSession:
-    """It takes and gives real numbers in the graph's own order, and rounds and transposes at the edge."""
+    """A session that takes and gives real numbers in the graph's own order, and rounds and transposes at the edge."""
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 1800
 
 
 def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> str:
-    """Returns what it printed, which also goes to the log."""
+    """Run `python -m module` in `folder`, and return what it printed, which also goes to the log."""
     command, next_step = (sys.executable, "-P", "-X", "utf8", "-m", module), f"see its output in {vendor_log()}"
     try:
         done = subprocess.run(

@@ -79,7 +79,7 @@ class StoredChip(Record):
 
 
 class StoredTask(Record):
-    """Its other fields are the task's own settings."""
+    """The task's name. The other fields are its own settings."""
 
     name: str
 
@@ -134,7 +134,7 @@ class StoredStage(Record):
 
 
 class StoredComponent(Record):
-    """Its stages run in order, and pass tensors by name."""
+    """One graph of the program, as stages that run in order and pass tensors by name."""
 
     source: Origin
     stages: tuple[StoredStage, ...] = Field(min_length=1)
@@ -179,7 +179,7 @@ class Compilation(Record):
 
 
 class Verification(Record):
-    """Its other fields are the task's own measures."""
+    """The latest result of `verify` in one place. The other fields are the task's own measures."""
 
     ran_on: Literal["device", "emulator", "cpu"]
     ran: str

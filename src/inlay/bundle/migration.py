@@ -11,7 +11,7 @@ Document = dict[str, Any]
 
 
 def from_format_1(document: Document) -> Document:
-    """Format 1 held either "llm" or "network". Fields that it did not have move with the record that holds them.
+    """Turn format 1's "llm" or "network" into a task and components. Unknown fields move with their record.
 
     A damaged document raises KeyError, TypeError, AttributeError or ValueError.
     """

@@ -98,7 +98,7 @@ def _settle(destination: Path, new: Path, old: Path) -> None:
 
 
 def _flush(folder: Path) -> None:
-    """Some file systems report a full disk only now, and the earlier bundle is about to go."""
+    """Write every file through to the disk, as some file systems report a full one only then."""
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("r+b") as file:
@@ -106,7 +106,7 @@ def _flush(folder: Path) -> None:
 
 
 def _rename(source: Path, destination: Path) -> None:
-    """On Windows a virus scanner holds new files open for a moment, and the rename is refused meanwhile."""
+    """Rename, trying again for a while: on Windows a virus scanner holds new files open for a moment."""
     for _ in range(_RENAME_ATTEMPTS - 1):
         with contextlib.suppress(PermissionError):
             source.rename(destination)

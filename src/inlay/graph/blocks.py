@@ -33,7 +33,7 @@ class BlockMatrix:
         return real.reshape(len(real), -1)[:, : self.columns]
 
     def packed_nibbles(self) -> Array:
-        """[rows, blocks, block size / 2], the earlier code in the low half of each byte."""
+        """The codes as [rows, blocks, block size / 2], the earlier one in the low half of each byte."""
         return pack_nibbles(self.codes)
 
 

@@ -77,7 +77,7 @@ class GraphBuilder:
         return outputs
 
     def contrib_op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        """One of ONNX Runtime's own operators."""
+        """Add one of ONNX Runtime's own operators."""
         output = self.op(op_type, name, *inputs, **attributes)
         self.graph[-1].domain = CONTRIB_DOMAIN
         self.graph.opset_imports[CONTRIB_DOMAIN] = 1

@@ -30,7 +30,7 @@ def _options() -> ort.SessionOptions:
 
 
 class CpuModel:
-    """It takes `model` over and changes it. Every operator is computed as the graph spells it.
+    """Runs a model, which it takes over and changes. Every operator is computed as the graph spells it.
 
     Weights are fed as inputs, so they are never copied into a protobuf, which could not hold more than 2 GiB.
     """

@@ -23,7 +23,7 @@ def boundary_outputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
 
 
 def extract(nodes: Sequence[ir.Node], name: str, outputs: Sequence[ir.Value] | None = None) -> ir.Model:
-    """`nodes` are in the graph's order. By default the outputs are whatever the rest of the graph needs of them."""
+    """A model of `nodes`, which are in the graph's order. By default it gives whatever the rest needs of them."""
     graph, read = nodes[0].graph, boundary_inputs(nodes)
     assert graph is not None
     view = ir.GraphView(

@@ -75,7 +75,7 @@ def has_definition(node: ir.Node) -> bool:
 
 
 def infer_types(node: ir.Node) -> None:
-    """Where nothing can be worked out, the outputs stay as the file declared them."""
+    """Work out the types and shapes of the node's outputs. Failing that, they stay as the file declared them."""
     assert node.graph is not None
     if any(value.type is None for value in operands(node)) or not is_known(node):
         return

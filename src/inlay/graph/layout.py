@@ -75,7 +75,7 @@ def order_of(value: ir.Value) -> Order:
 
 
 def carried_order(node: ir.Node, order: Order) -> Order | None:
-    """That of the node's result if it reads its data as it lies, or None if it cannot."""
+    """The order of the node's result if it reads its data as that lies, or None if it cannot."""
     source, result = operand(node), node.outputs[0]
     if node.op_type == "Transpose":
         lying = [permutation(node).index(axis) for axis in order]
@@ -121,7 +121,7 @@ def real_transposes(node: ir.Node) -> list[tuple[list[int], Order]]:
 
 
 def is_flattened_for_weights(node: ir.Node) -> bool:
-    """A flatten that only a matrix of weights reads. It keeps the order, and the matrix's rows are shuffled instead."""
+    """Whether this flatten is read only by a matrix of weights, whose rows can be shuffled instead of the data."""
     result = node.outputs[0]
     if node.op_type not in RESHAPES or rank(result) != 2 or dims(result)[:1] != dims(operand(node))[:1]:
         return False
@@ -157,7 +157,7 @@ def _leader(node: ir.Node) -> ir.Value | None:
 
 
 def _unless_carried(node: ir.Node) -> Order:
-    """A Transpose that must move data anyway leaves it as its readers want it."""
+    """The order of a Transpose's result: one that must move data anyway leaves it as its readers want it."""
     result = node.outputs[0]
     is_last = node.op_type == "Transpose" and _feeds_windows(result, _LOOK_AHEAD)
     return (channels_last if is_last else plain)(rank(result))

@@ -83,7 +83,7 @@ def has_static_shapes(node: ir.Node) -> bool:
 
 
 def unsaturated_range(value: ir.Value) -> tuple[float, float]:
-    """Beyond this range, the tensor's values are all the same to whatever reads it."""
+    """The range beyond which the tensor's values are all the same to whatever reads it."""
     spans = [(-math.inf, math.inf)] if value.is_graph_output() or not value.uses() else []
     for reader in value.consumers():
         passes = reader.op_type in (*RESHAPES, "Transpose", "QuantizeLinear", "DequantizeLinear")
@@ -172,7 +172,7 @@ class Window:
 
 
 def windows(node: ir.Node) -> list[Window]:
-    """One for each spatial axis, with `auto_pad` and `output_shape` worked out."""
+    """The node's window along each spatial axis, with `auto_pad` and `output_shape` worked out."""
     sizes, outputs = dims(operand(node))[2:], dims(node.outputs[0])[2:]
     count, mode = len(sizes), attribute(node, "auto_pad", "NOTSET")
     kernels = attribute(node, "kernel_shape") or dims(operand(node, 1))[2:]
@@ -191,12 +191,12 @@ def windows(node: ir.Node) -> list[Window]:
 
 
 def is_depthwise(node: ir.Node) -> bool:
-    """A Conv with one kernel for each channel, and no more."""
+    """Whether the Conv has one kernel for each channel, and no more."""
     return node.op_type == "Conv" and dims(operand(node, 1))[:2] == (attribute(node, "group", 1), 1)
 
 
 def multiply_adds(node: ir.Node) -> int:
-    """Of the operators that hold nearly all of a network's arithmetic; 0 for the others."""
+    """The node's multiply-adds, for the operators that hold nearly all of a network's arithmetic; else 0."""
     if not has_static_shapes(node) or not results(node):
         return 0
     try:

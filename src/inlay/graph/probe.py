@@ -15,7 +15,7 @@ _REPLACES = "probe/replaces"
 
 
 class Probe:
-    """It takes `model` over and changes it. Every run returns the probed tensors as they are made, and the outputs."""
+    """Shows a model's inner tensors: a run returns the probed ones as they are made. It takes `model` over."""
 
     def __init__(self, model: ir.Model, names: Collection[str]) -> None:
         graph, self._names = model.graph, names

@@ -66,7 +66,7 @@ def quantized_weight(node: ir.Node) -> QuantizedWeight | None:
 
 
 def tensor_parameters(node: ir.Node) -> Parameters | None:
-    """Those of a QuantizeLinear or DequantizeLinear node, if it has one constant pair, for 8 or 16 bits."""
+    """The scale and zero point of a Q or DQ node, if it has one constant pair, for 8 or 16 bits."""
     quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
     scale, dtype = scalar(optional(node, 1)), quantized and quantized.dtype
     zero_point = 0 if optional(node, 2) is None else scalar(optional(node, 2))

@@ -57,7 +57,7 @@ class TensorSpec:
         return result
 
     def shaped(self, array: Array) -> Array:
-        """A graph holds an output that has too many axes for the NPU as a matrix."""
+        """The output in its own shape, where the graph held it as a matrix for having too many axes."""
         is_flat = self.shape is not None and array.ndim < len(self.shape) and None not in self.shape
         return array.reshape([size or 0 for size in self.shape or ()]) if is_flat else array
 

@@ -22,7 +22,7 @@ def constant(value: ir.Value | None) -> Array | None:
 
 
 def weights(value: ir.Value | None) -> Array:
-    """Of a tensor that is known to be constant."""
+    """The array of a tensor that is known to be constant."""
     array = constant(value)
     assert array is not None
     return array
@@ -108,7 +108,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """Its operands, and what its branches or loop body read from outside themselves."""
+    """The node's operands, and what its branches or loop body read from outside themselves."""
     inner = (value for graph in subgraphs(node) for each in graph for value in reads(each) if value.graph is not graph)
     return [*operands(node), *inner]
 
@@ -137,7 +137,7 @@ def axis_of(node: ir.Node, default: int) -> int:
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
-    """Those of a Reduce node, in order. None if they are not constant."""
+    """The axes of a Reduce node, in order, or None if they are not constant."""
     count, given = rank(operand(node)), optional(node, 1)
     axes = [] if given is None else integers(given)
     if axes == [] and not attribute(node, "noop_with_empty_axes", 0):

@@ -113,7 +113,7 @@ def _attributes(node: ir.Node, allowed: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _before_pruning(value: ir.Value) -> ir.Value:
-    """An export may give the head only the last token."""
+    """The stream of all tokens, where an export gives the head only the last."""
     return _input(_made_by(_input(_made_by(value, "Unsqueeze"), 0), "Gather"), 0) if _is(value, "Unsqueeze") else value
 
 

@@ -40,7 +40,7 @@ class ExportReference:
         return (row for tokens in sequences for row in self._run(session, model.graph, tokens))
 
     def _scorable_model(self) -> ir.Model:
-        """In memory only: logits for every token, a plain cache, and products that do not round their inputs."""
+        """The export, changed in memory to give logits for every token and not to round its products' inputs."""
         model = read_model(self._path)
         output = next(value for value in model.graph.outputs if value.name == self._logits)
         found = recognize(output)

@@ -89,7 +89,7 @@ class StoredMatrix:
         return BlockMatrix(codes, scales, zero_points, self.bits, self.columns)
 
     def _codes(self, tensor: ir.TensorProtocol) -> Array:
-        """[rows, any], unsigned and one a byte. Zero points may also be floats."""
+        """The tensor's codes as [rows, any], unsigned and one a byte. Zero points may also be floats."""
         if tensor.size % self.rows:
             raise unexpected(self.node, f'has a tensor "{tensor.name}" that does not fit its {self.rows} rows')
         array = read_tensor(tensor).reshape(self.rows, -1)

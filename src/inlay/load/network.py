@@ -146,7 +146,7 @@ def _check_structure(model: ir.Model, path: Path) -> None:
 
 
 def _name_nodes(graph: ir.Graph) -> None:
-    """A node that has no name, or another's, is called after its operator and its output."""
+    """Name each node that has no name, or another's, after its operator and its output."""
     taken: set[str] = set()
     for node in graph:
         if not node.name or node.name in taken:

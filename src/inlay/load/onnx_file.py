@@ -82,7 +82,7 @@ def check_data_files(model: ir.Model, path: Path) -> None:
 
 
 def read_tensor(tensor: ir.TensorProtocol) -> Array:
-    """A copy. Mapped pages would count against memory until the model is closed."""
+    """A copy of the tensor's data. Mapped pages would count against memory until the model is closed."""
     if not isinstance(tensor, ir.ExternalTensor):
         return np.array(tensor.numpy())
     path = Path(tensor.base_dir).joinpath(*PureWindowsPath(tensor.location).parts)

@@ -23,7 +23,7 @@ def _numbers(given: object) -> object:
 
 
 def _shape_texts(given: object) -> object:
-    """A table of names and sizes becomes what `--shape` takes."""
+    """Turn a table of names and sizes into what `--shape` takes."""
     if not isinstance(given, dict):
         return _listed(given)
     sizes = {name: each if isinstance(each, list | tuple) else [each] for name, each in given.items()}
@@ -78,7 +78,7 @@ class Recipe(_Table):
 
     @classmethod
     def read(cls, path: Path) -> Recipe:
-        """Its paths count from its own folder."""
+        """Read a recipe file, whose paths count from its own folder."""
         next_step = "compare it with the recipe.toml of any bundle"
         document = {key.replace("-", "_"): value for key, value in read_toml(path, next_step).items()}
         try:

@@ -34,7 +34,7 @@ class MisfitError(InputError):
 
 @dataclass(frozen=True)
 class Samples:
-    """They are read again at each pass, so memory holds one at a time."""
+    """Samples of a model's inputs. They are read again at each pass, so memory holds one at a time."""
 
     name: str
     count: int
@@ -74,7 +74,7 @@ def open_samples(place: str | os.PathLike[str], inputs: Sequence[TensorSpec], im
 
 
 def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
-    """Only for checks that say so, never for calibration. Integers may be indices or masks, so they are all 1."""
+    """A random sample, never for calibration. Integers may be indices or masks, so they are all 1."""
     random = np.random.default_rng(0)
     shapes = {spec: [size or 0 for size in spec.shape or ()] for spec in inputs}
     sample = {
@@ -177,7 +177,7 @@ def _in_file(path: Path) -> dict[str, list[_Stored]]:
 
 
 def _in_folder(folder: Path, inputs: Sequence[TensorSpec]) -> dict[str, list[_Stored]]:
-    """An input's files are NAME.npy, NAME_7.npy or NAME/7.npy. With one input, any name will do."""
+    """Find each input's arrays: NAME.npy, NAME_7.npy or NAME/7.npy. With one input, any name will do."""
     files = _files(folder, (".npy",))
     if not files:
         raise InputError(f"{folder} holds no .npy files and no images.", "name a folder that does, or an .npz")
@@ -191,7 +191,7 @@ def _in_folder(folder: Path, inputs: Sequence[TensorSpec]) -> dict[str, list[_St
 
 
 def _files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """In natural order, so that 2 comes before 10. Hidden files, such as those that macOS adds, are left out."""
+    """The folder's files, with 2 before 10. Hidden ones, such as those that macOS adds, are left out."""
 
     def key(path: Path) -> list[tuple[int, str]]:
         return [(int(part), "") if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", path.as_posix())]

@@ -57,7 +57,7 @@ class RopeTable:
 
 @dataclass(frozen=True)
 class TabledRope:
-    """As an export holds it: worked out already, in one table or in LongRoPE's two."""
+    """RoPE as an export holds it: worked out already, in one table or in LongRoPE's two."""
 
     head_size: int
     short: RopeTable

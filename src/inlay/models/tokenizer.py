@@ -96,7 +96,7 @@ class Tokenizer:
 
 
 def _load_codec(definition: str, path: Path) -> Any:
-    """Both generations of the `tokenizers` API work, as `transformers` holds many environments at the older one."""
+    """Load the tokenizer with either generation of its library, as `transformers` often pins the older one."""
     try:
         loaded: Any = tokenizers.Tokenizer.from_str(definition)
         if hasattr(loaded, "compile"):

@@ -31,6 +31,6 @@ def unencoded(node: ir.Node, known: Mapping[str, object]) -> list[ir.Value]:
 
 
 def settled_precision(node: ir.Node, known: Mapping[str, Encoding]) -> Precision | None:
-    """That of a node whose tensors all have their encodings."""
+    """The precision of a node whose tensors all have their encodings, or None for any other."""
     widths = [known[name_of(value)].bits for value in data_tensors(node) if value.name in known]
     return None if not widths or unencoded(node, known) else "w8a16" if widths[-1] == 16 else "w8a8"

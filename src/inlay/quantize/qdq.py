@@ -23,7 +23,7 @@ Form = Encoding | Literal["float", "half"]  # how a tensor is held
 
 
 class StoredIntegers(NamedTuple):
-    """For an operand that is bound to its integers already: their scale, and their zero point if they have one."""
+    """The scale, and the zero point if there is one, of an operand that is bound to its integers already."""
 
     parameters: Sequence[Array | ir.ExternalTensor]
     axis: int | None = None
@@ -41,7 +41,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def forms(self, node: ir.Node, clamp: ir.Node | None, made_in: Mapping[ir.Value, Form]) -> NodeForms:
-        """Asked node by node, in order. `made_in` has the form of each result so far that is not in float."""
+        """The forms for one node, asked in the graph's order. `made_in` has that of each rounded result so far."""
 
     def absorbed_clamp(self, node: ir.Node) -> ir.Node | None:
         """A Relu or Clip after the node that the node's own saturation can stand for."""

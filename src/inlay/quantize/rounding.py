@@ -23,7 +23,7 @@ def round_weight(array: Floats, axis: int | None, least_scale: Floats | float = 
 
 
 def round_bias(array: Floats, scale: Floats) -> QuantizedWeight:
-    """Int32, in steps of `scale`: the input's scale times the weight's, which may differ along the last axis."""
+    """Round to int32, in steps of the input's scale times the weight's, which may differ along the last axis."""
     limits = np.iinfo(np.int32)
     if scale.size > 1:
         array = np.broadcast_to(array, (*array.shape[:-1], scale.size))

@@ -35,7 +35,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def share(fraction: float) -> str:
-    """It says 100% only if that is so."""
+    """The fraction as a percentage, which is 100% only if it is exactly that."""
     return "100%" if fraction == 1 else f"{min(fraction, 0.999):.1%}"
 
 
@@ -49,7 +49,7 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 
 def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
-    """Nodes with the same rule and the same way out make one paragraph."""
+    """One paragraph for each group of nodes that have the same rule and the same way out."""
     groups: dict[tuple[str | None, bool], list[NodeVerdict]] = {}
     for verdict in verdicts:
         groups.setdefault((verdict.rule, bool(verdict.repair)), []).append(verdict)
@@ -72,7 +72,7 @@ def _repair_costs(costs: Mapping[str, RepairCost]) -> list[str]:
 
 
 def _figures(estimate: GraphEstimate | None) -> dict[str, str]:
-    """Those that it has."""
+    """The figures that the estimate has, as text."""
     if estimate is None:
         return {}
     sizes = {"SRAM": estimate.sram_bytes, "flash": estimate.flash_bytes, "DRAM": estimate.dram_bytes}

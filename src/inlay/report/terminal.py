@@ -20,7 +20,7 @@ from inlay.results import (
 
 
 def printable(text: str) -> str:
-    """A name from a model cannot move the cursor, or start a line of its own."""
+    """Escape control characters, so that a name from a model cannot move the cursor or start a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

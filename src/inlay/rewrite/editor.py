@@ -210,7 +210,7 @@ class Editor:
 
 
 def apply(rewrite: Rewrite, node: ir.Node) -> Change | None:
-    """None if the rewrite does not apply to the node."""
+    """Apply a rewrite to the node. Returns the change, or None if the rewrite does not fit."""
     editor = Editor(node)
     with working_on(node):
         replacement = rewrite(node, editor)

@@ -19,7 +19,7 @@ _OTHER_FLOATS = (ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def fold_constants(graph: ir.Graph) -> None:
-    """One pass is enough, as each node is settled before any that reads it."""
+    """Replace nodes of constants by their values, in one pass, as each is settled before its readers."""
     for node in graph:
         if node.op_type == "If" and scalar(node.inputs[0]) is not None:
             _take_branch(graph, node)

@@ -112,7 +112,7 @@ def _is_switch(value: ir.Value) -> bool:
 
 
 def _way_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
-    """None unless every use of the tensor ends in a Softmax, or only asks where it is masked."""
+    """Each tensor from `start` to a Softmax, with the mask's factor there. None if any use leads elsewhere."""
     gains, waiting, arrives = {start: 1.0}, [start], False
     while waiting:
         value = waiting.pop()

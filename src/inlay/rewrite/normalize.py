@@ -17,7 +17,7 @@ from inlay.rewrite.shapes import Shapes, fix_shapes
 
 
 def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir.Model:
-    """A copy, on the same weights. `kept` tensors keep their names."""
+    """A normalized copy of the model, on the same weights. The `kept` tensors keep their names."""
     users_nodes = set(map(name_of, model.graph))
     model = model.clone()
     fix_shapes(model.graph, shapes)

@@ -61,7 +61,7 @@ def _set_aside(node: ir.Node, version: int) -> bool:
 
 
 def _as_modern_resize(node: ir.Node) -> None:
-    """Before opset 11, positions were "asymmetric"."""
+    """Spell out the "asymmetric" positions that a Resize had before opset 11."""
     assert node.graph is not None
     scales = optional(node, 1)
     if scales is None:

@@ -15,7 +15,7 @@ Shapes = Mapping[str, tuple[int, ...]]  # by the name of an input, or of a dynam
 
 
 def parse_shapes(texts: Sequence[str]) -> list[Shapes]:
-    """A name that is given several times makes several sets of shapes. One that is given once holds for them all."""
+    """The sets of shapes. A name that is given several times makes several; one given once holds for all."""
     given: dict[str, list[tuple[int, ...]]] = {}
     for text in texts:
         name, _, sizes = text.rpartition("=")
@@ -47,7 +47,7 @@ def refuse_unknown_names(shapes: Shapes, known: Collection[str]) -> None:
 
 
 def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
-    """A named dimension that one input's shape settles is settled for the others too."""
+    """Fix the inputs' shapes. A named dimension that one input settles is settled for the others too."""
     sizes = {name: shape[0] for name, shape in shapes.items() if len(shape) == 1}
     for value in graph.inputs:
         if not isinstance(value.type, ir.TensorType) or value.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):

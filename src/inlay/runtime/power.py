@@ -93,7 +93,7 @@ class Governor:
         return Setting(mode, checked_latency(rpc_latency) or self._default.rpc_latency)
 
     def begin(self, request: Setting) -> None:
-        """When this returns, at least the request is in force, and stays so until `end`."""
+        """Put at least the request in force, until `end`."""
         with self._lock:
             self._requests[request] = self._requests.get(request, 0) + 1
             if request != self._in_force or len(self._requests) > 1:

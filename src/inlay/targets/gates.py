@@ -79,7 +79,7 @@ def constant_settings(node: ir.Node, target: Chip, precision: Precision) -> str 
 
 
 def gates(supported: Set[str], sentence: str, untried: Sequence[Rule] = ()) -> list[Rule]:
-    """`sentence` says that an operator is not among the supported."""
+    """The gates of a chip. `sentence` says that an operator is not among the `supported`."""
 
     @rule(set(" ".join(_REPAIRS.values()).split()) - supported, sentence, IN_OTHERS)
     def missing_operator(node: ir.Node, target: Chip, precision: Precision) -> str | None:

@@ -12,7 +12,7 @@ Kibibytes = Annotated[int, Field(strict=True, ge=1, le=2**22)]
 
 
 class Chip(BaseModel):
-    """Each family's back end adds its own fields."""
+    """A chip's spec. Each family's back end adds its own fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

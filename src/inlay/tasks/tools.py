@@ -42,7 +42,7 @@ from inlay.results import (
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    """Those of `inlay verify`. A task refuses the ones that are not for it."""
+    """The options of `inlay verify`. A task refuses the ones that are not for it."""
 
     text: PathLike | None
     tokens: int | None
@@ -54,7 +54,7 @@ class VerifyOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Those of `inlay run --input`."""
+    """The options of `inlay run --input`."""
 
     input: Path
     output: Path | None

@@ -45,7 +45,7 @@ class Tensor:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def weight(self) -> QuantizedWeight | None:
-        """If it is a quantized constant."""
+        """The tensor as a quantized weight, if it is one."""
         if self.data is None or self.scale is None or self.zero_point is None:
             return None
         if self.scale.size == 1:
@@ -103,7 +103,7 @@ def is_tflite(path: Path) -> bool:
 
 
 def load(path: Path) -> Flatbuffer:
-    """Its first subgraph, with every index, size and scale checked."""
+    """The file's first subgraph, with every index, size and scale checked."""
     with explain_os_errors(path):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of 2 GiB for a TFLite file.", "use a smaller model")

@@ -70,7 +70,7 @@ def _translate(operator: Operator, reader: Reader) -> None:
 
 
 def _as_unknown(operator: Operator, reader: Reader) -> Sequence[ir.Value]:
-    """`check` can still explain the rest, and a recipe can cut it off. Its state, if it has any, is left out."""
+    """Read an operator as an opaque node, less any state, so that `check` can explain the rest of the model."""
     inputs = [reader.value(tensor) for tensor in operator.inputs if tensor and reader.knows(tensor)]
     values = reader.multi_op(operator.code, len(operator.outputs), *inputs, domain=DOMAIN)
     for tensor, value in zip(operator.outputs, values, strict=True):
@@ -79,7 +79,7 @@ def _as_unknown(operator: Operator, reader: Reader) -> Sequence[ir.Value]:
 
 
 def as_reference(file: Flatbuffer) -> Flatbuffer:
-    """Given int8 weights and a float input, LiteRT would round the input too. Here such weights become float."""
+    """The file with float weights wherever the input is float, as LiteRT would otherwise round the input too."""
 
     def restored(tensor: Tensor | None) -> Tensor | None:
         weight = tensor and tensor.weight()

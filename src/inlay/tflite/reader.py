@@ -84,7 +84,7 @@ class Reader:
         return forms[first]
 
     def weights(self, tensor: Tensor | None, order: Sequence[int] | None = None) -> ir.Value:
-        """With its axes in another order, if one is given. A constant first gets as many as that has."""
+        """A constant's array, with its axes in `order` if that is given. It first gets as many axes as that has."""
         if tensor is None or tensor.data is None:
             return self.op("Transpose", self.value(tensor), perm=list(order)) if order else self.value(tensor)
         lacking = len(order) - tensor.data.ndim if order else 0

@@ -65,7 +65,7 @@ def _first(node: ir.Node, w: Writer, encoding: Parameters | None = None) -> tupl
 def _finish(
     node: ir.Node, w: Writer, order: Order, code: str, inputs: Sequence[Tensor | None], kind: str = "", **options: Any
 ) -> None:
-    """For an operator that writes its result in any encoding, with the clamp after it if it can fuse one."""
+    """Write an operator whose result may have any encoding, with the clamp after it if it can fuse one."""
     clamp = fused_clamp(node)
     result = (clamp or node).outputs[0]
     if limits := clamp_limits(clamp):
@@ -78,7 +78,7 @@ def _finish(
 def _move(
     node: ir.Node, w: Writer, order: Order, code: str, inputs: Sequence[Tensor], kind: str = "", **options: Any
 ) -> None:
-    """For an operator whose result has the encoding of its first input."""
+    """Write an operator whose result has the encoding of its first input."""
     result = node.outputs[0]
     w.define(result, w.op(code, inputs, w.like(inputs[0], held_shape(result, order)), kind, **options), order)
 
@@ -246,7 +246,7 @@ def _reduction(node: ir.Node, w: Writer) -> None:
 
 @_translates(*RESHAPES)
 def _reshape(node: ir.Node, w: Writer) -> None:
-    """It costs nothing here. A reader asks for the shape that it needs."""
+    """Write nothing for a reshape: each reader asks for the shape that it needs."""
     source, result = operand(node), node.outputs[0]
     x, order = _first(node, w)
     if is_flattened_for_weights(node):

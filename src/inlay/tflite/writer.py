@@ -34,11 +34,11 @@ class Writer:
         self._derived: dict[tuple[object, ...], Tensor] = {}
 
     def encoding(self, value: ir.Value) -> Parameters | None:
-        """None for indices."""
+        """The tensor's scale and zero point, or None for indices."""
         return self.quantization.encodings[name_of(value)] if is_float(value) else None
 
     def tensor(self, shape: Sequence[int], encoding: Parameters | None, label: str = "out") -> Tensor:
-        """A scalar gets one axis, as Vela leaves a tensor with none to the CPU."""
+        """A new tensor. A scalar gets one axis, as Vela leaves a tensor with none to the CPU."""
         shape = shape or (1,)
         name = wanted = f"{self.node.name}/{label}"
         while name in self._taken:
@@ -66,7 +66,7 @@ class Writer:
         return Tensor(name, data.dtype.name, data.shape, data, weight.scale, weight.zero_point, weight.axis or 0)
 
     def op(self, code: str, inputs: Sequence[Tensor | None], result: Tensor, kind: str = "", **options: Any) -> Tensor:
-        """`kind` is the name of its table of options, less "Options"."""
+        """Add an operator. `kind` is the name of its table of options, less "Options"."""
         self.multi_op(code, inputs, [result], kind, **options)
         return result
 
@@ -82,7 +82,7 @@ class Writer:
         return self.tensor(shape, parameters_of(source))
 
     def read(self, value: ir.Value, order: Order, encoding: Parameters | None = None) -> Tensor:
-        """In its own encoding, unless another is given."""
+        """The tensor with its axes in `order`, and in its own encoding unless another is given."""
         if (array := constant(value)) is not None:
             encoding = encoding or self.encoding(value)
             return self.rounded(array.transpose(order), encoding) if encoding else self.integers(array.transpose(order))
@@ -97,7 +97,7 @@ class Writer:
         return self.encoded(self.reshaped(tensor, held_shape(value, order)), encoding)
 
     def reshaped(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        """A reshape of a reshape goes back to the first's input."""
+        """The tensor in another shape. A reshape of a reshape goes back to the first one's input."""
         shape = tuple(shape) or (1,)
         assert math.prod(shape) == math.prod(tensor.shape)
         tensor = self._derived.get((tensor, "source"), tensor)

@@ -34,7 +34,7 @@ from inlay.tflite.flatbuffer import has_litert, require_litert
 
 
 class MicroToolchain(Toolchain):
-    """Its chip's spec has `sram_kb` and `flash_kb`."""
+    """The base of a microcontroller vendor's toolchain. The chip's spec must have `sram_kb` and `flash_kb`."""
 
     portable_form = "int8 TFLite"
     policy: Int8Policy

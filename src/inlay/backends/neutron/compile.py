@@ -53,7 +53,7 @@ def read_spec(names: Sequence[str]) -> dict[str, Any] | None:
 
 
 def compile_file(source: Path, destination: Path, target: Neutron, *, fetches_weights: bool) -> None:
-    """`fetches_weights` is for a model whose weights do not fit in SRAM."""
+    """Compile one int8 file. `fetches_weights` is for a model whose weights do not fit in SRAM."""
     if (spec := read_spec([target.name, *target.aliases])) is None:
         raise InputError(f'{_TOOL} has no chip "{target.name}".', 'add its name there to "aliases" in the target file')
     destination.write_bytes(_run("fetch" if fetches_weights else "compile", spec["name"], source.absolute()))

@@ -18,7 +18,7 @@ def _module(package: str, name: str) -> Any:
 
 
 def _converter(package: str) -> tuple[Any, Any]:
-    """After 3.2.2 it has another name."""
+    """The converter's module and its function that compiles, which have other names after 3.2.2."""
     try:
         module = _module(package, "neutron_compiler")
         return module, module.compileModel

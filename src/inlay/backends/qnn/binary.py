@@ -110,7 +110,7 @@ class _SystemApi(ctypes.Structure):
 
 
 def read_binary_info(path: Path) -> BinaryInfo:
-    """Raises ValueError for a file that is short or is no context binary. Call it in the worker: it is vendor code."""
+    """The binary's metadata, or ValueError if it is not a whole one. This runs vendor code, so call it in the worker."""
     name = "QnnSystem.dll" if sys.platform == "win32" else "libQnnSystem.so"
     library = ctypes.CDLL(str(Path(plugin().get_qnn_htp_path()).with_name(name)))
     providers, count = POINTER(POINTER(_SystemApi))(), c_uint32()

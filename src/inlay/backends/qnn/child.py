@@ -21,7 +21,7 @@ WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
 
 
 class WorkerError(Exception):
-    """Its text completes a sentence that begins with the compiler."""
+    """The worker failed or crashed. The text completes a sentence that begins with the compiler."""
 
 
 class Team:

@@ -19,7 +19,7 @@ NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
 
 
 def least_weight_scale(input_scale: float, output_scale: float) -> float:
-    """At 16 bits the HTP writes garbage for a channel whose input, weight and output scales combine to below 2^-24."""
+    """The least safe scale: at 16 bits the HTP writes garbage where the three scales combine to below 2^-24."""
     return 2**-22 * output_scale / input_scale
 
 

@@ -92,6 +92,6 @@ def _multiply_in_blocks(graph: ir.Graph, weight: ir.Value, store: WeightStore) -
 
 
 def _replace(graph: ir.Graph, old: ir.Node, new: list[ir.Node], output: ir.Value | None) -> None:
-    """`output` takes over the old node's readers, and its output's name and type."""
+    """Replace a node by the `new` ones. `output` takes over its readers, and its output's name and type."""
     assert output is not None
     ir.convenience.replace_nodes_and_values(graph, old, [old], new, old.outputs, [output])

@@ -30,7 +30,7 @@ class _StageRun:
 
 
 class StageCheck:
-    """Each NPU stage is fed what the float model gives it, so a fault shows in the stage that has it."""
+    """Runs each NPU stage on what the float model gives it, so that a fault shows in the stage that has it."""
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._folder = folder

@@ -102,7 +102,7 @@ def _run_samples(session: ort.InferenceSession, trial: Trial) -> None:
 
 
 def _count_nodes(session: ort.InferenceSession) -> GraphDone:
-    """On the NPU, Q and DQ nodes only describe the operator between them. On the CPU they would be work."""
+    """Count the operators on each side. Q and DQ nodes count only on the CPU, as on the NPU they are no work."""
     done = GraphDone(npu_nodes=0, cpu_nodes=0)
     for subgraph in session.get_provider_graph_assignment_info():
         operators = [node.op_type for node in subgraph.get_nodes()]

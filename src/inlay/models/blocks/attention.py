@@ -26,7 +26,7 @@ def score_tensors(layer: int) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class SelfAttention(Block):
-    """It applies no attention scale, and expects one folded into the queries' weights or the RoPE tables."""
+    """Attention with no scale of its own: that is folded into the queries' weights or the RoPE tables."""
 
     name = "attention"
     norm_module = "input_layernorm"

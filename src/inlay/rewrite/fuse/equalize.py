@@ -28,7 +28,7 @@ _DEAD = 1e-5  # of the largest weight. Training can leave most channels far belo
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
-    """`node` is the layer that reads the channels."""
+    """Equalize the channels that the layer `node` reads."""
     reader = _weights(node)
     if reader is None:
         return None
@@ -70,7 +70,7 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _weights(node: ir.Node) -> Floats | None:
-    """As [groups, outputs of a group, inputs of a group, taps]."""
+    """The layer's weights as [groups, outputs of a group, inputs of a group, taps]."""
     weight = free_weight(node.inputs[1]) if node.op_type in _LAYERS and not attribute(node, "transA", 0) else None
     if weight is None or (node.op_type != "Conv" and weight.ndim != 2):
         return None

@@ -95,7 +95,7 @@ def _with_padding(
 
 
 def _heads(value: ir.Value, count: int, edit: Editor) -> ir.Value:
-    """[batch, heads, positions, head size]"""
+    """The tensor as [batch, heads, positions, head size]."""
     if rank(value) == 4:
         return value
     batch, length, width = dims(value)

@@ -34,7 +34,7 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _spread(value: ir.Value, axis: int, stride: int, edit: Editor) -> ir.Value:
-    """Each element is followed by `stride - 1` zeros."""
+    """Put `stride - 1` zeros after each element."""
     if stride == 1:
         return value
     shape = list(dims(value))

@@ -37,7 +37,7 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _parse(equation: str, values: list[ir.Value]) -> tuple[list[Term], str]:
-    """An ellipsis becomes digits, aligned from the right."""
+    """Split the equation into terms. An ellipsis becomes digits, aligned from the right."""
     inputs, arrow, wanted = equation.replace(" ", "").partition("->")
     written = inputs.split(",")
     widths = [rank(value) - len(term) + 3 if "..." in term else 0 for value, term in zip(values, written, strict=True)]
@@ -49,14 +49,14 @@ def _parse(equation: str, values: list[ir.Value]) -> tuple[list[Term], str]:
 
 
 def _without_ones(term: Term, edit: Editor) -> Term:
-    """An axis of size 1 is broadcast, which is the same as not having it."""
+    """Drop the axes of size 1, as broadcasting one is the same as not having it."""
     value, letters = term
     kept = [(letter, size) for letter, size in zip(letters, dims(value), strict=True) if size != 1]
     return edit.reshape(value, [size for _, size in kept]), "".join(letter for letter, _ in kept)
 
 
 def _without_repeats(term: Term, edit: Editor) -> Term:
-    """A repeated letter takes a diagonal, which is every (n + 1)th element of the two axes laid flat."""
+    """Take the diagonal for a repeated letter: every (n + 1)th element of the two axes laid flat."""
     value, letters = term
     while repeated := [letter for letter in letters if letters.count(letter) > 1]:
         pair = [letters.index(repeated[0]), letters.rindex(repeated[0])]

@@ -65,7 +65,7 @@ def serve(
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """Before the bundle is opened, which can take minutes."""
+    """Bind the port. That is done before the bundle is opened, which can take minutes."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         if os.name == "posix":

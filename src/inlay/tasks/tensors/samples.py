@@ -23,7 +23,7 @@ _FEW_SAMPLES = 8
 
 
 def add_calibration_samples(program: Program) -> None:
-    """Each source serves every component that it fits. One with none borrows from the same model at another shape."""
+    """Give each component every source that fits it. One with none borrows from its model at another shape."""
     recipe = program.recipe
     found, misfits = _fitting({each.name: each.inputs for each in program.components}, recipe.calibration, recipe)
     for component in program.components if recipe.calibration else ():

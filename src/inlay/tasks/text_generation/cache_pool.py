@@ -12,7 +12,7 @@ MOST_KEPT, MOST_KEPT_BYTES = 8, 256 * 2**20
 
 
 class CachePool:
-    """Only whole prefill windows are reused. They hold exactly what a fresh start would compute, so no answer depends
+    """Idle caches. Only whole prefill windows are reused: they hold what a fresh start would, so no answer depends
     on what came before it."""
 
     def __init__(self, model: StaticModel) -> None:

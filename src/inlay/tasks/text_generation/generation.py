@@ -69,7 +69,7 @@ class Generation(Iterator[str]):
         return self._answer.stop_reason
 
     def cancel(self, *, wait: bool = False) -> None:
-        """From any thread. If another is making a token, that one ends it after its step; `wait` waits for that."""
+        """End the answer, from any thread. A step that another thread is making ends first; `wait` waits for it."""
         self._answer.is_cancelled = True
         if self._advancing.acquire(blocking=wait):
             try:

@@ -14,7 +14,7 @@ _INT64 = ir.DataType.INT64
 
 
 def build_prepare(config: DecoderConfig, context_length: int) -> ir.Model:
-    """Token ids, with any padding last, become embeddings, rotary rows, the mask and the cache rows to write.
+    """The graph that turns token ids, with any padding last, into embeddings, RoPE rows, mask and cache rows.
 
     It keeps the position itself, through `start` and `next_start`: the one that onnxruntime-genai offers counts
     padding, and is off by one from the second chat turn.

@@ -49,7 +49,7 @@ class Sampling:
         return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if text != ""]
 
     def chooser(self) -> Callable[[Floats], int]:
-        """Each has random numbers of its own, so a seed gives the same answer whatever else runs."""
+        """What picks a token from logits. Each has its own random numbers, so other answers do not affect a seed."""
         temperature = self.temperature
         if temperature is None:
             temperature = 0 if self.top_k is None and self.top_p is None else 1

@@ -21,7 +21,7 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class Graphs:
-    """Those of one context length, part by part."""
+    """The graphs of one context length, part by part."""
 
     prefill: Sequence[Executor]
     decode: Sequence[Executor]
@@ -61,7 +61,7 @@ class TokenSequence:
         return next((index for index, (a, b) in enumerate(pairs) if a != b), min(self.length, len(prompt) - 1))
 
     def windows_shared_with(self, prompt: Sequence[int]) -> int:
-        """Those of them that a fresh start would compute in the very same steps."""
+        """How many of the prompt's tokens are here, in whole windows that a fresh start would compute alike."""
         size = self._model.prefill_length
         return min(self.shared_with(prompt), self._prefilled) // size * size
 
@@ -109,7 +109,7 @@ class TokenSequence:
         return logits
 
     def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:
-        """A device has no graph for a whole window's head, and is fast enough to be asked for each position."""
+        """The logits of a window's earlier positions. A device has no graph for them, and is asked for each."""
         if self._model.head:
             return self._model.head.run(tensors)[interface.LOGITS][0, :count]
         asked = (tensors | {interface.LAST: np.array([place], np.int32)} for place in range(count))
