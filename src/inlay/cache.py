@@ -24,7 +24,8 @@ from inlay.errors import InputError, explain_os_errors
 from inlay.graph.arrays import Array
 from inlay.results import CacheResult
 
-FOLDER_VARIABLE, LIMIT_VARIABLE = "INLAY_CACHE_DIR", "INLAY_CACHE_GB"
+FOLDER_VARIABLE = "INLAY_CACHE_DIR"
+LIMIT_VARIABLE = "INLAY_CACHE_GB"
 DEFAULT_LIMIT_GB = 20
 _ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
 
@@ -88,7 +89,8 @@ def entry(*ingredients: object) -> Iterator[Entry]:
 
 def describe(*, clear: bool = False) -> CacheResult:
     """The cache's size, for `inlay cache`. `clear` first removes all that no running build is using."""
-    root, limit = _root(), limit_bytes()
+    root = _root()
+    limit = limit_bytes()
     with explain_os_errors(root):
         freed = _trim(root, 0) if clear else 0
         entries = _entries(root)
@@ -124,7 +126,8 @@ def _writable_root() -> Iterator[Path]:
 @functools.cache
 def _code() -> tuple[str, ...]:
     """What identifies the code. A checkout changes without a new version number, so the source itself is hashed."""
-    package, digest = Path(__file__).parent, hashlib.sha256()
+    package = Path(__file__).parent
+    digest = hashlib.sha256()
     for path in sorted(package.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest(), np.__version__, ort.__version__
@@ -150,7 +153,8 @@ def _size(folder: Path) -> int:
 
 
 def _trim(root: Path, limit: int) -> int:
-    sizes, freed = {path: _size(path) for path in _entries(root)}, 0
+    sizes = {path: _size(path) for path in _entries(root)}
+    freed = 0
     for path, size in sizes.items():
         if limit and sum(sizes.values()) - freed <= limit:
             break

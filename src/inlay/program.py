@@ -89,7 +89,7 @@ class Program:
     files: dict[str, bytes] = field(default_factory=dict)  # that travel with the graphs, such as a tokenizer
     config_folder: Path | None = None  # holds config files of the user's, whose settings the bundle's take over
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
-    layers: LayerFeed | None = None
+    layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     warnings: list[str] = field(default_factory=list)
 
     @property

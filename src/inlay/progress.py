@@ -44,7 +44,8 @@ def timed() -> Iterator[dict[str, float]]:
 @contextmanager
 def unshown_step(name: str) -> Iterator[None]:
     """A step that is only timed, for a library that draws bars of its own."""
-    seconds, started = _seconds.get(), time.perf_counter()
+    seconds = _seconds.get()
+    started = time.perf_counter()
     yield
     if seconds is not None:
         seconds[name] = round(seconds.get(name, 0.0) + time.perf_counter() - started, 2)

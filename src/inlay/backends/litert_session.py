@@ -37,7 +37,9 @@ class LiteRtSession:
             litert = importlib.import_module("ai_edge_litert.interpreter")
         except ImportError:
             raise needs_micro_extra("running a TFLite file needs LiteRT") from None
-        self._name, self._channels_last, self._lock = name, frozenset(channels_last), threading.Lock()
+        self._name = name
+        self._channels_last = frozenset(channels_last)
+        self._lock = threading.Lock()
         self._specs = {spec.name: spec for spec in outputs}
         try:
             with warnings.catch_warnings(action="ignore"):

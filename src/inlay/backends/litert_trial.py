@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,14 @@ import numpy as np
 from inlay.backends.litert_session import LiteRtSession, RunError
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
+from inlay.files import scratch_folder
 
 
 def require_runnable(name: str, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
-        Path(scratch, "trial.tflite").write_bytes(content)
+    with scratch_folder() as scratch:
+        (scratch / "trial.tflite").write_bytes(content)
         try:
-            run_module("LiteRT", "inlay.backends.litert_trial", ["trial.tflite"], Path(scratch))
+            run_module("LiteRT", "inlay.backends.litert_trial", ["trial.tflite"], scratch)
         except VendorError as error:
             raise InputError(
                 f"{name} is damaged, or its scales do not fit together: {error.cause}", "quantize the float model again"

@@ -1,4 +1,4 @@
-"""What every toolchain shares whose compiler reads ONNX with QuantizeLinear and DequantizeLinear nodes."""
+"""The base of a toolchain whose compiler reads ONNX with QuantizeLinear and DequantizeLinear nodes."""
 
 from __future__ import annotations
 

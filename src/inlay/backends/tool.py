@@ -17,7 +17,8 @@ _PATIENCE_SECONDS = 1800
 
 def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> str:
     """Run `python -m module` in `folder`, and return what it printed, which also goes to the log."""
-    command, next_step = (sys.executable, "-P", "-X", "utf8", "-m", module), f"see its output in {vendor_log()}"
+    command = (sys.executable, "-P", "-X", "utf8", "-m", module)
+    next_step = f"see its output in {vendor_log()}"
     try:
         done = subprocess.run(
             [*command, *map(str, arguments)],

@@ -58,8 +58,8 @@ class Draft:
     def require_space(self, needed: int) -> None:
         require_space(self.folder, needed, self._output, "free some space, or write to another disk")
 
-    def discard_graphs(self) -> None:
-        """Remove all that has been written, for the graphs to be written anew."""
+    def clear(self) -> None:
+        """Remove all that has been written."""
         shutil.rmtree(self.folder)
         self.folder.mkdir()
         for records in (self._roles, self._finished, self._stores):

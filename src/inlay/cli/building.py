@@ -14,7 +14,7 @@ from inlay.cli.common import (
     Html,
     InputPath,
     RecipeFile,
-    Shapes,
+    ShapeTexts,
     Where,
     show,
     warn_if_slow,
@@ -52,7 +52,7 @@ def check(
         list[str] | None,
         typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file. Repeat it to compare chips."),
     ] = None,
-    shape: Shapes = None,
+    shape: ShapeTexts = None,
     precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
     recipe: RecipeFile = None,
     html: Html = None,
@@ -111,7 +111,7 @@ def build(
             help="An .npz, or a folder of .npy files or of images. For a language model, text or JSONL.",
         ),
     ] = None,
-    shape: Shapes = None,
+    shape: ShapeTexts = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
     ] = None,

@@ -33,10 +33,12 @@ def talk(
         if prompt is None:
             _chat(session, system, options)
             return
-        started, answer = time.perf_counter(), session.conversation(system).generate(prompt, **options)
+        started = time.perf_counter()
+        answer = session.conversation(system).generate(prompt, **options)
         _read(answer, silently=as_json)
     if as_json:
-        seconds, count = round(time.perf_counter() - started, 2), len(answer.prompt_tokens)
+        seconds = round(time.perf_counter() - started, 2)
+        count = len(answer.prompt_tokens)
         print(
             to_json(RunResult(session.on, ran, answer.text, count, tuple(answer.tokens), answer.stop_reason, seconds))
         )
@@ -56,7 +58,8 @@ def _read(answer: Generation, *, silently: bool = False) -> None:
 
 def _chat(session: Session, system: str | None, options: GenerationOptions) -> None:
     """Questions come from stdin, a line each. Only the answers go to stdout."""
-    conversation, is_typed = session.conversation(system), sys.stdin.isatty()
+    conversation = session.conversation(system)
+    is_typed = sys.stdin.isatty()
     if is_typed:
         print(_HELP, file=sys.stderr)
     while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):

@@ -19,7 +19,7 @@ Where = Annotated[
     typer.Option(help="Where to run. auto takes the bundle's hardware if it is here, and else the reference CPU."),
 ]
 ChipName = Annotated[str | None, typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file.")]
-Shapes = Annotated[
+ShapeTexts = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1,3,224,224", help="The shape of a dynamic input, or the size of a named dimension."),
 ]

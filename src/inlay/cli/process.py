@@ -79,7 +79,8 @@ def _divert_native_output() -> None:
             return open("CONOUT$", "w", encoding="utf-8", errors="replace", buffering=1)  # noqa: PTH123
         return os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace", buffering=1)
 
-    sys.stdout, sys.stderr = copy(sys.stdout), copy(sys.stderr)
+    sys.stdout = copy(sys.stdout)
+    sys.stderr = copy(sys.stderr)
     with vendor_log().open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -32,10 +32,6 @@ class BlockMatrix:
         real *= self.scales[..., None]
         return real.reshape(len(real), -1)[:, : self.columns]
 
-    def packed_nibbles(self) -> Array:
-        """The codes as [rows, blocks, block size / 2], the earlier one in the low half of each byte."""
-        return pack_nibbles(self.codes)
-
 
 Matrix = Floats | BlockMatrix
 

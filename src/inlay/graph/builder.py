@@ -53,7 +53,8 @@ class GraphBuilder:
         return value
 
     def output(self, value: ir.Value, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> None:
-        value.dtype, value.shape = dtype, ir.Shape(shape)
+        value.dtype = dtype
+        value.shape = ir.Shape(shape)
         self.graph.outputs.append(value)
 
     def weight(self, name: str, shape: Shape) -> ir.Value:
@@ -85,7 +86,9 @@ class GraphBuilder:
 
     def replace_output(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new` be the graph's output in the place of `old`, and drop the node that made that."""
-        new.name, new.type, new.shape = old.name, old.type, old.shape
+        new.name = old.name
+        new.type = old.type
+        new.shape = old.shape
         self.graph.outputs[self.graph.outputs.index(old)] = new
         maker = old.producer()
         assert maker is not None

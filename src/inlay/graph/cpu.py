@@ -36,7 +36,8 @@ class CpuModel:
     """
 
     def __init__(self, model: ir.Model, unbound: Mapping[str, Array] | None = None, *, threads: int = 0) -> None:
-        graph, self._weights = model.graph, {}
+        graph = model.graph
+        self._weights = {}
         self._name = graph.name
         self._inputs = {name_of(value): tuple(value.shape or ()) for value in graph.inputs}
         for name, value in list(graph.initializers.items()):

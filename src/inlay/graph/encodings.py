@@ -47,7 +47,8 @@ class Encoding:
     @classmethod
     def for_whole_numbers(cls, bits: int, low: float, high: float) -> Encoding | None:
         """An encoding that holds every whole number of the range exactly, or None if they do not fit."""
-        kind, half = np.uint8 if bits == 8 else np.uint16, 2 ** (bits - 1)
+        kind = np.uint8 if bits == 8 else np.uint16
+        half = 2 ** (bits - 1)
         for scale in (1 / 16, 1) if bits == 16 else (1,):
             if max(-low, high) < half * scale:
                 return cls(np.float32(scale), kind(half))
@@ -75,9 +76,11 @@ class Encoding:
 
     @property
     def span(self) -> Range:
-        limits, zero = np.iinfo(self.zero_point.dtype), int(self.zero_point)
+        limits = np.iinfo(self.zero_point.dtype)
+        zero = int(self.zero_point)
         return Range(float(self.scale) * (limits.min - zero), float(self.scale) * (limits.max - zero))
 
     def quantize(self, array: Floats) -> Array:
-        steps, limits = np.rint(array / self.scale) + int(self.zero_point), np.iinfo(self.zero_point.dtype)
+        steps = np.rint(array / self.scale) + int(self.zero_point)
+        limits = np.iinfo(self.zero_point.dtype)
         return np.asarray(np.clip(steps, limits.min, limits.max), self.zero_point.dtype)

@@ -24,7 +24,8 @@ def boundary_outputs(nodes: Sequence[ir.Node]) -> list[ir.Value]:
 
 def extract(nodes: Sequence[ir.Node], name: str, outputs: Sequence[ir.Value] | None = None) -> ir.Model:
     """A model of `nodes`, which are in the graph's order. By default it gives whatever the rest needs of them."""
-    graph, read = nodes[0].graph, boundary_inputs(nodes)
+    graph = nodes[0].graph
+    read = boundary_inputs(nodes)
     assert graph is not None
     view = ir.GraphView(
         [value for value in read if value.const_value is None],

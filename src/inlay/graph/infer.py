@@ -32,7 +32,7 @@ from inlay.graph.values import (
     subgraphs,
 )
 
-_MOST_SETTING_ELEMENTS = 256
+MOST_SETTING_ELEMENTS = 256
 # A larger constant, such as a huge Expand, is left to be computed at run time.
 _MOST_FOLDED_ELEMENTS = 2**28
 _RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
@@ -87,7 +87,7 @@ def infer_types(node: ir.Node) -> None:
     settings = {
         name_of(value): ir.serde.serialize_tensor(ir.tensor(value.const_value.numpy()))
         for value in operands(node)
-        if value.const_value is not None and value.const_value.size <= _MOST_SETTING_ELEMENTS
+        if value.const_value is not None and value.const_value.size <= MOST_SETTING_ELEMENTS
     }
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, settings)

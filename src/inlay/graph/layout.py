@@ -76,7 +76,8 @@ def order_of(value: ir.Value) -> Order:
 
 def carried_order(node: ir.Node, order: Order) -> Order | None:
     """The order of the node's result if it reads its data as that lies, or None if it cannot."""
-    source, result = operand(node), node.outputs[0]
+    source = operand(node)
+    result = node.outputs[0]
     if node.op_type == "Transpose":
         lying = [permutation(node).index(axis) for axis in order]
     elif node.op_type in REDUCTIONS and not attribute(node, "keepdims", 1):
@@ -112,7 +113,8 @@ def real_transposes(node: ir.Node) -> list[tuple[list[int], Order]]:
     found = []
     for _, value in data_inputs(node):
         if value.const_value is None:
-            lying, wanted = order_of(value), read_order(node, value)
+            lying = order_of(value)
+            wanted = read_order(node, value)
             if node.op_type == "Transpose":
                 wanted = tuple(permutation(node)[axis] for axis in order_of(node.outputs[0]))
             if moves_data(dims(value), lying, wanted):

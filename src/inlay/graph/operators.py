@@ -107,7 +107,8 @@ def clamp_limits(node: ir.Node | None) -> tuple[float, float] | None:
 
 def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:
     """What a Pad node adds before and after each axis. None if that is not constant."""
-    count, pads = rank(operand(node)), integers(operand(node, 1))
+    count = rank(operand(node))
+    pads = integers(operand(node, 1))
     axes = list(range(count)) if optional(node, 3) is None else integers(optional(node, 3))
     if pads is None or axes is None:
         return None
@@ -117,7 +118,9 @@ def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:
 
 def resize_scales(node: ir.Node) -> list[float]:
     """The factor by which a Resize node with constant settings maps positions, on each axis."""
-    sizes, outputs, given = dims(operand(node)), dims(node.outputs[0]), constant(optional(node, 2))
+    sizes = dims(operand(node))
+    outputs = dims(node.outputs[0])
+    given = constant(optional(node, 2))
     axes = [axis % len(sizes) for axis in attribute(node, "axes", range(len(sizes)))]
     if given is None or not given.size:
         given = np.array(integers(optional(node, 3)) or [outputs[axis] for axis in axes]) / np.take(sizes, axes)
@@ -131,7 +134,8 @@ def slice_spans(node: ir.Node) -> dict[int, range] | None:
     """The indices that a Slice node takes on each axis that it names. None if they are not constant."""
     if any(value.const_value is None for value in setting_inputs(node)):
         return None
-    shape, (starts, ends, axes, steps) = dims(operand(node)), (integers(optional(node, i)) or [] for i in range(1, 5))
+    shape = dims(operand(node))
+    (starts, ends, axes, steps) = (integers(optional(node, i)) or [] for i in range(1, 5))
     spans = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
     # Going backwards from before the first element, ONNX takes that element, and Python nothing.
     return {
@@ -173,14 +177,19 @@ class Window:
 
 def windows(node: ir.Node) -> list[Window]:
     """The node's window along each spatial axis, with `auto_pad` and `output_shape` worked out."""
-    sizes, outputs = dims(operand(node))[2:], dims(node.outputs[0])[2:]
-    count, mode = len(sizes), attribute(node, "auto_pad", "NOTSET")
+    sizes = dims(operand(node))[2:]
+    outputs = dims(node.outputs[0])[2:]
+    count = len(sizes)
+    mode = attribute(node, "auto_pad", "NOTSET")
     kernels = attribute(node, "kernel_shape") or dims(operand(node, 1))[2:]
     strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-    pads, extra = attribute(node, "pads", [0] * 2 * count), attribute(node, "output_padding", [0] * count)
+    pads = attribute(node, "pads", [0] * 2 * count)
+    extra = attribute(node, "output_padding", [0] * count)
     found = []
     for axis, (size, output, kernel, stride) in enumerate(zip(sizes, outputs, kernels, strides, strict=True)):
-        before, after, span = pads[axis], pads[axis + count], (kernel - 1) * dilations[axis] + 1
+        before = pads[axis]
+        after = pads[axis + count]
+        span = (kernel - 1) * dilations[axis] + 1
         if mode.startswith("SAME") or "output_shape" in node.attributes:
             inner, outer = (size, output - extra[axis]) if node.op_type == "ConvTranspose" else (output, size)
             total = max((inner - 1) * stride + span - outer, 0)

@@ -18,11 +18,13 @@ class Probe:
     """Shows a model's inner tensors: a run returns the probed ones as they are made. It takes `model` over."""
 
     def __init__(self, model: ir.Model, names: Collection[str]) -> None:
-        graph, self._names = model.graph, names
+        graph = model.graph
+        self._names = names
         replaces = ir.val(_REPLACES, ir.DataType.BOOL, [])
         graph.inputs.append(replaces)
         for maker, value in [(node, value) for node in graph for value in node.outputs if value.name in names]:
-            given, readers = ir.val(f"probe/{name_of(value)}", ir.DataType.FLOAT), list(value.uses())
+            given = ir.val(f"probe/{name_of(value)}", ir.DataType.FLOAT)
+            readers = list(value.uses())
             disturbed = ir.node("Add", [value, given], outputs=[ir.Value(name=f"{given.name}/added")])
             chosen = ir.node(
                 "Where", [replaces, given, *disturbed.outputs], outputs=[ir.Value(name=f"{given.name}/read")]

@@ -68,7 +68,8 @@ def quantized_weight(node: ir.Node) -> QuantizedWeight | None:
 def tensor_parameters(node: ir.Node) -> Parameters | None:
     """The scale and zero point of a Q or DQ node, if it has one constant pair, for 8 or 16 bits."""
     quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
-    scale, dtype = scalar(optional(node, 1)), quantized and quantized.dtype
+    scale = scalar(optional(node, 1))
+    dtype = quantized and quantized.dtype
     zero_point = 0 if optional(node, 2) is None else scalar(optional(node, 2))
     if scale is None or zero_point is None or not dtype or not dtype.is_integer() or dtype.bitwidth not in (8, 16):
         return None

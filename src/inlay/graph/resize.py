@@ -39,7 +39,8 @@ def reads_the_same_pixels(node: ir.Node, recipe: str) -> bool:
 
 def tensorflow_recipe(node: ir.Node) -> str | None:
     """The one that gives the node's result, on the two spatial axes of an image."""
-    (mode, positions, _), axes = resize_modes(node), resize_axes(node)
+    (mode, positions, _) = resize_modes(node)
+    axes = resize_axes(node)
     is_spatial = len(axes) == 4 and all(size == output for size, output, _ in axes[:2])
     if not is_spatial or attribute(node, "antialias", 0) or positions not in (*RECIPES, "pytorch_half_pixel"):
         return None

@@ -138,7 +138,8 @@ def axis_of(node: ir.Node, default: int) -> int:
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
     """The axes of a Reduce node, in order, or None if they are not constant."""
-    count, given = rank(operand(node)), optional(node, 1)
+    count = rank(operand(node))
+    given = optional(node, 1)
     axes = [] if given is None else integers(given)
     if axes == [] and not attribute(node, "noop_with_empty_axes", 0):
         return list(range(count))

@@ -53,7 +53,8 @@ class SafetensorsCheckpoint:
                             f'tensor "{name}" in {path} has the type {header.get_dtype()}.',
                             "use a model saved in bf16, fp16 or fp32",
                         )
-                    self.shapes[name], self._paths[name] = tuple(header.get_shape()), path
+                    self.shapes[name] = tuple(header.get_shape())
+                    self._paths[name] = path
 
     def read(self, name: str) -> Floats:
         with _opened(self._paths[name]) as file:

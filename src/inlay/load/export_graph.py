@@ -25,7 +25,8 @@ _GQA_ATTRIBUTES = {
     "softcap": 0,
     "rotary_interleaved": 0,
 }
-_GQA_COS, _GQA_HEAD_NORMS = 7, (14, 15)
+_GQA_COS = 7
+_GQA_HEAD_NORMS = (14, 15)
 _GQA_REFUSED_INPUTS = {9: "position ids", 10: "an attention bias", 11: "attention sinks", 12: "a quantized cache"}
 
 
@@ -144,7 +145,8 @@ def _plain_norm_scale(node: ir.Node, epsilons: set[float]) -> ir.TensorProtocol:
 def _projection(value: ir.Value) -> tuple[Projection, ir.Value]:
     """A product with a weight, perhaps with a bias, perhaps one piece of a fused one; and what it reads."""
     if _is(value, "Split"):
-        split, piece = _made_by(value, "Split"), _uncast(value).index() or 0
+        split = _made_by(value, "Split")
+        piece = _uncast(value).index() or 0
         whole, read = _whole_projection(_input(split, 0))
         if _attributes(split, {"axis": int, "num_outputs": int}).get("axis") not in (-1, 2):
             raise unexpected(split, "does not cut the last axis")
@@ -161,7 +163,8 @@ def _whole_projection(value: ir.Value) -> tuple[Projection, ir.Value]:
     bias = None
     if _is(value, "Add"):
         add = _made_by(value, "Add")
-        value, bias = _input(add, 0), constant_input(add, 1)
+        value = _input(add, 0)
+        bias = constant_input(add, 1)
     node = _made_by(value, "MatMul", "MatMulNBits")
     if node.op_type == "MatMul":
         data = constant_input(node, 1)
@@ -224,7 +227,8 @@ def _attention(output: ir.Value, layer: ExportLayer, found: ExportGraph) -> ir.V
     for index, what in _GQA_REFUSED_INPUTS.items():
         if optional_input(node, index) is not None:
             raise unexpected(node, f"takes {what}")
-    heads, kv_heads = given.get("num_heads", 0), given.get("kv_num_heads", 0)
+    heads = given.get("num_heads", 0)
+    kv_heads = given.get("kv_num_heads", 0)
     if min(heads, kv_heads) < 1 or heads % kv_heads:
         raise unexpected(node, f"has {heads} query heads for {kv_heads} key heads")
     size = layer.projections["o"].shape[1] // heads

@@ -60,7 +60,8 @@ class ExportReference:
             raise self._failure(error) from None
 
     def _feed(self, value: ir.Value, tokens: Sequence[int]) -> Array:
-        dtype, name = (value.dtype or ir.DataType.FLOAT).numpy(), str(value.name)
+        dtype = (value.dtype or ir.DataType.FLOAT).numpy()
+        name = str(value.name)
         if value.shape is not None and len(value.shape) == 4:
             return np.zeros((1, self._config.kv_heads, 0, self._config.head_size), dtype)
         if "mask" in name:

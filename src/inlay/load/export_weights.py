@@ -116,7 +116,8 @@ class Projection:
         return Projection(self.matrix, self.rows[start : start + count], self.bias)
 
     def read(self) -> Matrix:
-        whole, rows = self.matrix.read(), slice(self.rows.start, self.rows.stop)
+        whole = self.matrix.read()
+        rows = slice(self.rows.start, self.rows.stop)
         return whole.take_rows(rows) if isinstance(whole, BlockMatrix) else whole[rows]
 
 

@@ -122,7 +122,9 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
     if len(found.attentions) != 1 or len(found.epsilons) != 1:
         fault = "follows no layers, or layers that differ in their heads, rotary tables or epsilon"
         raise unexpected(found.head.matrix.node, fault)
-    (attention,), (epsilon,), first = found.attentions, found.epsilons, found.layers[0]
+    (attention,) = found.attentions
+    (epsilon,) = found.epsilons
+    first = found.layers[0]
     biased = (name for layer in found.layers for name, p in layer.projections.items() if p.bias is not None)
     return DecoderConfig(
         family=Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp())),

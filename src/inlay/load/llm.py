@@ -30,7 +30,8 @@ def open_llm(model: str | os.PathLike[str], revision: str | None = None) -> LlmS
             f"{source.name} has no {CONFIG} and no {GENAI_CONFIG}.",
             "name a model saved by `transformers`, or by onnxruntime-genai's model builder",
         )
-    highest, vocab_size = opened.tokenizer.highest_id, opened.config.vocab_size
+    highest = opened.tokenizer.highest_id
+    vocab_size = opened.config.vocab_size
     if highest >= vocab_size:
         raise InputError(
             f'the tokenizer of {source.name} has ids up to {highest}, but "vocab_size" is {vocab_size}.',

@@ -41,7 +41,8 @@ class NetworkFile:
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
     """The ONNX or TFLite file that `model` names, or None if it names something else, such as a language model."""
-    name, path = os.fspath(model), Path(model).expanduser()
+    name = os.fspath(model)
+    path = Path(model).expanduser()
     with explain_os_errors(path):
         if revision is None and path.is_file():
             return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
@@ -68,7 +69,8 @@ def _on_the_hub(name: str, revision: str | None) -> NetworkFile:
     parts = PurePosixPath(name).parts
     if len(parts) < 3 or name.startswith((".", "/", "~")) or (revision is None and Path(parts[0]).exists()):
         raise InputError(f"there is no file {name}.", "check the path")
-    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
+    repository = "/".join(parts[:2])
+    file = "/".join(parts[2:])
     source = open_source(repository, [file], revision)
     if not (source.folder / file).is_file():
         raise InputError(f"{repository} has no file {file}.", "check the list of files on the model's page")
@@ -118,7 +120,8 @@ def _read_weights(model: ir.Model, path: Path) -> None:
         for name, value in graph.initializers.items():
             if value.const_value is not None:
                 value.const_value = checked(value.const_value, name)
-                value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+                value.dtype = value.const_value.dtype
+                value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
             for key, found in list(node.attributes.items()):
                 if found.type == ir.AttributeType.TENSOR:

@@ -64,7 +64,8 @@ def data_files(model: ir.Model, path: Path) -> dict[Path, int]:
     """Each external data file, and the size that it must have at least."""
     ends: dict[str, int] = {}
     for tensor in external_tensors(model):
-        start, location = tensor.offset or 0, str(tensor.location)
+        start = tensor.offset or 0
+        location = str(tensor.location)
         if start < 0 or tensor.length not in (None, tensor.nbytes):
             raise InputError(f'tensor "{tensor.name}" of {path} has an impossible offset or length.', _EXPORT_AGAIN)
         ends[location] = max(ends.get(location, 0), start + tensor.nbytes)

@@ -134,7 +134,8 @@ class _Stored:
             return max(count, 0)
 
     def samples(self, spec: TensorSpec) -> Iterator[Array]:
-        count, wanted = self.count(spec), [size or 0 for size in spec.shape or ()]
+        count = self.count(spec)
+        wanted = [size or 0 for size in spec.shape or ()]
         with self._opened() as (file, shape, by_columns, dtype):
             size = math.prod(wanted) * dtype.itemsize
             # Stored by columns, a sample is strewn over the whole array.

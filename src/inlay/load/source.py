@@ -33,7 +33,8 @@ class Source:
 
 def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: str | None = None) -> Source:
     """Find the model and fetch `files`, which are small. Later fetches come from the same commit."""
-    name, path = os.fspath(model), Path(model).expanduser()
+    name = os.fspath(model)
+    path = Path(model).expanduser()
     with explain_os_errors(path):
         if name and revision is None and path.is_dir():
             return Source(str(path.resolve()), path, None)

@@ -40,7 +40,8 @@ class TransformersFolder:
 
 def open_transformers_folder(source: Source) -> TransformersFolder:
     raw = read_json_object(source.folder / CONFIG)
-    config, tokenizer = parse_config(raw, source.name), Tokenizer(source.folder)
+    config = parse_config(raw, source.name)
+    tokenizer = Tokenizer(source.folder)
     generation_path = source.folder / GENERATION_CONFIG
     generation = read_json_object(generation_path) if generation_path.is_file() else {}
     # Chat models often name their end-of-turn token in only one of the three.

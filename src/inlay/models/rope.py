@@ -123,17 +123,20 @@ def _blend(frequencies: Floats, stretch: float, stretched_share: Floats) -> Floa
 
 def _llama3(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
     settings = rope.settings
-    turns = frequencies * settings.original_max_position_embeddings / (2 * math.pi)
-    share = (settings.high_freq_factor - turns) / (settings.high_freq_factor - settings.low_freq_factor)
+    periods = frequencies * settings.original_max_position_embeddings / (2 * math.pi)
+    share = (settings.high_freq_factor - periods) / (settings.high_freq_factor - settings.low_freq_factor)
     return _blend(frequencies, rope.stretch, share), 1.0
 
 
 def _yarn(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
-    settings, size = rope.settings, rope.rotated_size
+    settings = rope.settings
+    size = rope.rotated_size
 
-    def pair_that_makes(turns: float) -> float:
+    def pair_that_makes(periods: float) -> float:
         return (
-            size / 2 * math.log(settings.original_max_position_embeddings / (2 * math.pi * turns), settings.rope_theta)
+            size
+            / 2
+            * math.log(settings.original_max_position_embeddings / (2 * math.pi * periods), settings.rope_theta)
         )
 
     def gain(weight: float) -> float:

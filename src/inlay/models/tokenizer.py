@@ -61,7 +61,8 @@ class Tokenizer:
     @property
     def opening(self) -> list[int]:
         """The tokens that go before any plain text, such as a beginning-of-sequence mark."""
-        bare, marked = self.encode("a"), self._codec.encode("a", add_special_tokens=True).ids
+        bare = self.encode("a")
+        marked = self._codec.encode("a", add_special_tokens=True).ids
         return list(marked[: marked.index(bare[0])]) if bare else []
 
     def encode(self, text: str) -> list[int]:
@@ -80,14 +81,17 @@ class Tokenizer:
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as its tokens arrive. A character that spans tokens waits until it is whole."""
         # A token decodes differently at the very start, so the last tokens shown stay as context.
-        shown, pending = list(after[-1:]) if self._decode(after[-1:]).isascii() else [], []
+        shown = list(after[-1:]) if self._decode(after[-1:]).isascii() else []
+        pending = []
         piece = ""
         for token in tokens:
             pending.append(token)
             piece = self._decode(shown + pending)[len(self._decode(shown)) :]
             if piece and not piece.endswith(_UNFINISHED_CHARACTER):
                 yield piece
-                shown, pending, piece = pending, [], ""
+                shown = pending
+                pending = []
+                piece = ""
         if piece:
             yield piece
 

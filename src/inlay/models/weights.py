@@ -74,7 +74,8 @@ class CheckpointWeights:
         return layer
 
     def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
-        config, shapes = self.config, self.config.projection_shapes()
+        config = self.config
+        shapes = self.config.projection_shapes()
         in_layer: dict[str, tuple[int, ...]] = {
             f"{module}.weight": (size,) for module, (_, size) in config.norms().items()
         }
@@ -88,7 +89,8 @@ class CheckpointWeights:
         return {self._embedding: table, **layers, FINAL_NORM: (config.hidden_size,), self._head: table}
 
     def _check(self, where: str) -> None:
-        expected, found = self._expected_shapes(), self._checkpoint.shapes
+        expected = self._expected_shapes()
+        found = self._checkpoint.shapes
         next_step = "check that config.json and the weights come from the same model"
         for name, shape in expected.items():
             if name not in found:

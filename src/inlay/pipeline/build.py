@@ -14,7 +14,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline import steps
 from inlay.pipeline.finish import report, seal
-from inlay.pipeline.recipes import Shape, TargetOption, gather, target_of
+from inlay.pipeline.recipes import ShapeOption, TargetOption, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
 
@@ -26,7 +26,7 @@ def build(
     backend: Processor | None = None,
     precision: str | None = None,
     calibration: PathLike | Sequence[PathLike] | None = None,
-    shape: Shape | None = None,
+    shape: ShapeOption | None = None,
     min_sqnr: float | None = None,
     bits_per_weight: float | None = None,
     context_length: int | Sequence[int] | None = None,

@@ -10,7 +10,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
-from inlay.pipeline.recipes import Shape, TargetOption, gather, target_of
+from inlay.pipeline.recipes import ShapeOption, TargetOption, gather, target_of
 from inlay.place.explain import Explanation
 from inlay.results import CheckResult, Comparison
 from inlay.targets.spec import Chip
@@ -20,7 +20,7 @@ def check(
     model: PathLike | None = None,
     *,
     target: TargetOption | Sequence[TargetOption] | None = None,
-    shape: Shape | None = None,
+    shape: ShapeOption | None = None,
     precision: str | None = None,
     recipe: PathLike | None = None,
     require_npu: bool = False,

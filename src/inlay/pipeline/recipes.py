@@ -15,7 +15,7 @@ from inlay.load.recipe import Recipe
 from inlay.targets.spec import Chip
 
 TargetOption = PathLike | Target
-Shape = str | Sequence[str] | Mapping[str, Sequence[int] | int]
+ShapeOption = str | Sequence[str] | Mapping[str, Sequence[int] | int]
 
 
 def gather(file: PathLike | None, **options: object) -> Recipe:

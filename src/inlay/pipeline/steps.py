@@ -22,10 +22,11 @@ from inlay.tasks.task import Task
 
 def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = False) -> tuple[Task, Program]:
     """Find the task that the recipe's models are for, and have it read them."""
-    task, tools, found = next(
-        (task, tools, found) for task in tasks() if (found := (tools := task.tools()).find(recipe)) is not None
-    )
-    if for_check and tools.no_check:
+    for task in tasks():  # The last takes any model, if only to explain why it is of no known kind.
+        tools = task.tools()
+        if (found := tools.find(recipe)) is not None:
+            break
+    if found is None or (for_check and tools.no_check):
         raise InputError(f"{recipe.model[0]} is not an ONNX or TFLite model.", f"name such a file; {tools.no_check}")
     return task, tools.program(found, recipe, toolchain)
 
@@ -75,7 +76,7 @@ def quantize_program(program: Program, plans: Sequence[Plan], toolchain: Toolcha
 def write_and_compile(
     task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft
 ) -> Compiled:
-    """The compiler has the last word: a node that it refuses is placed again, and the bundle is written anew."""
+    """Write the portable files and compile them. A node that the compiler refuses is placed again, for a new try."""
     rounds = 0
     while True:
         with progress.step("write the graphs" if program.layers else "quantize and write"):
@@ -95,5 +96,5 @@ def write_and_compile(
                 raise
         names = ", ".join(list(dict.fromkeys(f'"{origin(node)}" ({node.op_type})' for node in refused))[:5])
         program.warnings.append(f"The compiler refused {names} as first planned, so it has another precision or place.")
-        draft.discard_graphs()
+        draft.clear()
         rounds += 1

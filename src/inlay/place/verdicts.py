@@ -44,7 +44,8 @@ class Decision:
         """The decision as it is reported, under the name of the user's node."""
         if self.precisions:
             return NodeVerdict(origin(node), op or node.op_type, "npu")
-        rule, reason = self.objections[0].rule, " ".join(map(str, self.objections))
+        rule = self.objections[0].rule
+        reason = " ".join(map(str, self.objections))
         return NodeVerdict(origin(node), op or node.op_type, "cpu", reason, rule.advice, rule.name, repair)
 
 

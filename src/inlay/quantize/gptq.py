@@ -27,7 +27,7 @@ _ENTRIES_AT_ONCE = 2**21
 
 
 class Gptq:
-    """What a matrix's inputs allow. `sequences` are [tokens, inputs] each."""
+    """Rounds the matrices that read one input, by that input's statistics. `sequences` are [tokens, inputs] each."""
 
     def __init__(self, sequences: Sequence[Floats]) -> None:
         moments = _second_moments(sequences)
@@ -49,8 +49,10 @@ class Gptq:
         scale_rows = np.ascontiguousarray(scales.T)
         scale_of = [scale_rows[block] for block in self.order // (matrix.shape[1] // scales.shape[1])]
         columns = np.tile(matrix.T[self.order], (1, len(scales) // len(matrix)))
-        errors, codes = np.empty(columns.shape, np.float32), np.empty(columns.shape, np.int8)
-        losses, importance = np.zeros(len(scales), np.float32), self.importance[self.order]
+        errors = np.empty(columns.shape, np.float32)
+        codes = np.empty(columns.shape, np.int8)
+        losses = np.zeros(len(scales), np.float32)
+        importance = self.importance[self.order]
         for start in range(0, len(columns), _COLUMNS_AT_ONCE):
             end = start + _COLUMNS_AT_ONCE
             wanted = columns[start:end] + self.feedback[start:end, :start] @ errors[:start]
@@ -75,7 +77,8 @@ def round_rows(matrix: Floats, gptq: Gptq, least_scale: float = 1e-30) -> tuple[
         tried = np.maximum(np.concatenate([found * share for share in _TRIALS]), np.float32(least_scale))
         rounded, losses = gptq.round(piece[:, 0], tried)
         best = losses.reshape(len(_TRIALS), -1).argmin(axis=0) * len(piece) + np.arange(len(piece))
-        codes[rows], scales[rows] = rounded[best], tried[best, 0]
+        codes[rows] = rounded[best]
+        scales[rows] = tried[best, 0]
     return codes, scales
 
 
@@ -111,7 +114,8 @@ def _second_moments(sequences: Sequence[Floats]) -> Floats:
 
 def _best_scales(blocks: Floats, candidates: Sequence[Floats], gptq: Gptq) -> Floats:
     """The search for a clipping range: for each block, the candidate under which plain rounding costs least."""
-    importance, losses = gptq.importance.reshape(blocks.shape[1:]), []
+    importance = gptq.importance.reshape(blocks.shape[1:])
+    losses = []
     for scales in candidates:
         steps = blocks / scales[..., None]
         steps -= np.rint(steps).clip(LOWEST, HIGHEST)

@@ -87,10 +87,12 @@ def _search(
     # The groups' noises nearly add up, so the sum picks how many to keep at 8 bits, and a run has the last word.
     budget = allowed - floor
     while budget > (allowed - floor) / 64:
-        narrow, spent = set[str](), 0.0
+        narrow = set[str]()
+        spent = 0.0
         for noise, group in groups:
             if spent + noise <= budget:
-                narrow, spent = narrow | set(map(name_of, group)), spent + noise
+                narrow = narrow | set(map(name_of, group))
+                spent = spent + noise
         if (reached := _noise(run(narrow), exact)) <= allowed:
             return widths(narrow), _decibels(reached)
         budget = min(budget, spent) / 2

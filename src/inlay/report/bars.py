@@ -29,7 +29,8 @@ def _bar(name: str, total: int | None) -> Iterator[Advance]:
 
 @contextmanager
 def _lines(name: str, total: int | None) -> Iterator[Advance]:
-    done, last_line = 0, time.monotonic()
+    done = 0
+    last_line = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, last_line

@@ -21,7 +21,8 @@ from inlay.results import (
     RepairCost,
 )
 
-_EXAMPLES, _WORST_LAYERS = 3, 8
+_EXAMPLES = 3
+_WORST_LAYERS = 8
 PLACES = {"device": "the device", "emulator": "the vendor's emulator", "cpu": "the reference CPU"}
 LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far")
 
@@ -118,7 +119,8 @@ def comparison_summary(result: Comparison) -> str:
 
 
 def check_summary(result: CheckResult) -> str:
-    places, after = Counter(node.place for node in result.nodes), result.after_build
+    places = Counter(node.place for node in result.nodes)
+    after = result.after_build
     head = table(
         [
             ("model", result.model),
@@ -156,7 +158,9 @@ def _outputs(scores: Sequence[OutputScore]) -> str:
 
 
 def build_summary(result: NetworkBuildResult) -> str:
-    sizes, placement, sample = result.bytes, result.placement, result.sample
+    sizes = result.bytes
+    placement = result.placement
+    sample = result.sample
     steps = ", ".join(
         f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total" and seconds >= 0.5
     )

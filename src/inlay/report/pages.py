@@ -16,7 +16,9 @@ from inlay.report.layout import lay_out
 from inlay.report.summaries import summary
 from inlay.results import CheckResult, NetworkVerifyResult
 
-_COLUMN, _ROW, _MARGIN = 168, 50, 24
+_COLUMN = 168
+_ROW = 50
+_MARGIN = 24
 _BOX = (148, 30)
 _PLOT = (900, 260)
 
@@ -73,7 +75,9 @@ def _drawing(result: CheckResult) -> dict[str, Any]:
 
 
 def _curve(maker: tuple[int, int], reader: tuple[int, int]) -> str:
-    (x0, y0), (x1, y1), middle = maker, reader, _BOX[0] // 2
+    (x0, y0) = maker
+    (x1, y1) = reader
+    middle = _BOX[0] // 2
     start, end = f"M{x0 + middle} {y0 + _BOX[1]}", f"{x1 + middle} {y1}"
     if y1 - y0 <= _ROW:
         return f"{start}L{end}"
@@ -83,7 +87,8 @@ def _curve(maker: tuple[int, int], reader: tuple[int, int]) -> str:
 
 def _plots(result: NetworkVerifyResult) -> list[dict[str, Any]]:
     """For each graph, the SQNR after every layer, in the order that they run."""
-    plots, (width, height) = [], _PLOT
+    plots = []
+    (width, height) = _PLOT
     for graph in dict.fromkeys(layer.graph for layer in result.layers):
         layers = [layer for layer in result.layers if layer.graph == graph]
         low = min(int(min(layer.sqnr_db for layer in layers) // 10 * 10), 0)

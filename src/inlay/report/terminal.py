@@ -50,10 +50,13 @@ def targets_table(rows: Iterable[Mapping[str, str]]) -> str:
 
 
 def build_summary(result: BuildResult) -> str:
-    sizes, chip = result.bytes, result.backend.upper()
+    sizes = result.bytes
+    chip = result.backend.upper()
     steps = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total")
-    placement, device = "not known until it is compiled", megabytes(sizes.device)
-    proved, next_step = "not compiled, and not run yet", command("inlay", "verify", result.output)
+    placement = "not known until it is compiled"
+    device = megabytes(sizes.device)
+    proved = "not compiled, and not run yet"
+    next_step = command("inlay", "verify", result.output)
     if result.placement:
         placement = (
             f"{result.placement.npu_nodes:,} operators on the {chip}, {result.placement.cpu_nodes} fell back to the CPU"

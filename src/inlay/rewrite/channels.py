@@ -85,7 +85,8 @@ def works_by_channel(node: ir.Node) -> bool:
 def widen(node: ir.Node, edit: Editor, places: Array, width: int, depth: int = 0) -> ir.Value | None:
     """The node's result, computed with `width` channels and narrowed."""
     inputs: list[ir.Value | Array | None] = list(node.inputs)
-    options, is_layer = attributes(node), _is_full_layer(node)
+    options = attributes(node)
+    is_layer = _is_full_layer(node)
     if not is_layer and not works_by_channel(node):
         return None
     for index, value in data_inputs(node):

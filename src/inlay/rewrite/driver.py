@@ -46,7 +46,8 @@ class History:
     def attempt(self, name: str, rewrite: Rewrite, node: ir.Node) -> Change | None:
         graph = node.graph
         assert graph is not None
-        before, change = work_added(graph), apply(rewrite, node)
+        before = work_added(graph)
+        change = apply(rewrite, node)
         if change:
             name = _PART_OF.get(name, name)
             self.counts[name] += 1

@@ -34,7 +34,8 @@ Operand = ir.Value | Array | np.generic | float | Sequence[int] | None
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 # It returns what stands for the node's outputs, or None if it does not apply.
 Rewrite = Callable[[ir.Node, "Editor"], Replacement]
-_NAMES, _WORK = "names", "work"
+_NAMES = "names"
+_WORK = "work"
 
 
 def unique_name(graph: ir.Graph, wanted: str) -> str:
@@ -42,7 +43,8 @@ def unique_name(graph: ir.Graph, wanted: str) -> str:
         nodes = list(ir.traversal.RecursiveGraphIterator(graph))
         values = (*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs))
         graph.meta[_NAMES] = dict.fromkeys((*map(name_of, nodes), *map(name_of, values)), 1)
-    taken, name = graph.meta[_NAMES], wanted
+    taken = graph.meta[_NAMES]
+    name = wanted
     while name in taken:
         taken[wanted] += 1
         name = f"{wanted}_{taken[wanted]}"
@@ -69,7 +71,8 @@ def _count(graph: ir.Graph, node: ir.Node, sign: int) -> None:
 
 def remove_dead(graph: ir.Graph, nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """Remove those of `nodes` that nothing reads, and whatever only they read."""
-    waiting, removed = list(nodes), []
+    waiting = list(nodes)
+    removed = []
     while waiting:
         node = waiting.pop()
         if node.graph is not graph or any(map(is_used, node.outputs)):
@@ -92,7 +95,8 @@ def remove_dead(graph: ir.Graph, nodes: Iterable[ir.Node]) -> list[ir.Node]:
 class Editor:
     def __init__(self, node: ir.Node) -> None:
         assert node.graph is not None
-        self.graph, self._node = node.graph, node
+        self.graph = node.graph
+        self._node = node
         self._added: list[ir.Node] = []
         self._constants: list[ir.Value] = []
 
@@ -144,7 +148,8 @@ class Editor:
 
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         if earlier := privately_made_by(value, "Transpose"):
-            value, order = operand(earlier), [permutation(earlier)[axis] for axis in order]
+            value = operand(earlier)
+            order = [permutation(earlier)[axis] for axis in order]
         moved = [axis for axis in order if dims(value)[axis] != 1]
         if moved == sorted(moved):
             return self.reshape(value, [dims(value)[axis] for axis in order])
@@ -162,7 +167,8 @@ class Editor:
 
     def take(self, value: ir.Value, axis: int, indices: Array) -> ir.Value:
         """A Gather, or a Slice where that does the same."""
-        first, steps = int(indices[0]), set(np.diff(indices).tolist()) or {1}
+        first = int(indices[0])
+        steps = set(np.diff(indices).tolist()) or {1}
         if len(steps) == 1 and min(steps) > 0:
             return self.slice(value, axis, first, int(indices[-1]) + 1, min(steps))
         return self.op("Gather", value, indices.astype(np.int64), axis=axis)
@@ -196,9 +202,11 @@ class Editor:
             copy = ir.node("Identity", [new], name=unique_name(self.graph, f"{origin(self._node)}/Identity"))
             copy.outputs[0].name = unique_name(self.graph, f"{copy.name}/out")
             self.adopt(copy)
-            new, fresh = copy.outputs[0], True
+            new = copy.outputs[0]
+            fresh = True
         if fresh:
-            new.name, new.meta[KEPT] = old.name, old.meta.get(KEPT)
+            new.name = old.name
+            new.meta[KEPT] = old.meta.get(KEPT)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def _value(self, given: Operand) -> ir.Value | None:

@@ -52,7 +52,8 @@ def _fold(node: ir.Node, edit: Editor) -> Replacement:
 def _take_branch(graph: ir.Graph, node: ir.Node) -> None:
     """The branch's nodes follow the If, so they are the next to be folded."""
     branch = node.attributes["then_branch" if scalar(operand(node)) else "else_branch"].as_graph()
-    moved, outputs = list(branch), list(branch.outputs)
+    moved = list(branch)
+    outputs = list(branch.outputs)
     branch.outputs.clear()
     for name in list(branch.initializers):
         value = branch.initializers.pop(name)

@@ -22,16 +22,19 @@ def lift_encodings(graph: ir.Graph) -> dict[str, Parameters]:
         )
         is_own = is_own and not source.is_graph_output() and given.get(name_of(source), parameters) == parameters
         if is_own:
-            given[name_of(source)], source.meta[KEPT] = parameters, True
+            given[name_of(source)] = parameters
+            source.meta[KEPT] = True
         for reader in list(node.outputs[0].consumers()):
             if reader.op_type == "DequantizeLinear" and tensor_parameters(reader) == parameters:
                 restored = reader.outputs[0]
                 if not is_own or restored.is_graph_output() or restored.meta.get(KEPT):
-                    given[name_of(restored)], restored.meta[KEPT] = parameters, True
+                    given[name_of(restored)] = parameters
+                    restored.meta[KEPT] = True
                 Editor(reader).finish(source)
     for node in graph:
         if node.op_type == "DequantizeLinear" and (parameters := tensor_parameters(node)) is not None:
-            given[name_of(node.outputs[0])], node.outputs[0].meta[KEPT] = parameters, True
+            given[name_of(node.outputs[0])] = parameters
+            node.outputs[0].meta[KEPT] = True
     for value in (*graph.inputs, *(each for node in graph for each in node.outputs)):
         if value.name in given:
             zero_point = given[value.name][1]

@@ -113,7 +113,9 @@ def _is_switch(value: ir.Value) -> bool:
 
 def _way_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
     """Each tensor from `start` to a Softmax, with the mask's factor there. None if any use leads elsewhere."""
-    gains, waiting, arrives = {start: 1.0}, [start], False
+    gains = {start: 1.0}
+    waiting = [start]
+    arrives = False
     while waiting:
         value = waiting.pop()
         if value.is_graph_output() or not is_static(value):
@@ -140,7 +142,8 @@ def _way_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
 
 def _without_nan_guard(node: ir.Node, edit: Editor, infinite: set[ir.Value]) -> Replacement:
     """PyTorch zeroes the NaN that a row of minus infinities gives. A finite mask must show the row itself."""
-    test, probabilities = made_by(node.inputs[0], "IsNaN"), operand(node, 2)
+    test = made_by(node.inputs[0], "IsNaN")
+    probabilities = operand(node, 2)
     softmax = made_by(probabilities, "Softmax")
     if not test or not softmax or operand(test) is not probabilities or scalar(node.inputs[1]) != 0:
         return None

@@ -47,7 +47,8 @@ def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir
 def _give_each_output_a_node(graph: ir.Graph) -> None:
     for index, value in enumerate(list(graph.outputs)):
         if value.const_value is not None:
-            name, value.name = value.name, unique_name(graph, f"{value.name}/constant")
+            name = value.name
+            value.name = unique_name(graph, f"{value.name}/constant")
             copy = ir.node("Identity", [value], outputs=[ir.Value(name=name)], name=unique_name(graph, "Identity"))
             graph.append(copy)
             graph.outputs[index] = copy.outputs[0]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.builder import IR_VERSION, OPSET
-from inlay.graph.infer import schema_of
+from inlay.graph.infer import MOST_SETTING_ELEMENTS, schema_of
 from inlay.graph.values import attribute, constant, name_of, optional
 
 # ONNX Runtime has no kernel for these operators' later versions.
@@ -18,13 +18,13 @@ _RUN_ONLY_AT_THE_OLDER = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
 _ASIDE = "inlay.aside"
-_MOST_SETTING_ELEMENTS = 256
 _FLATTENED_BEFORE_13 = ("Softmax", "LogSoftmax", "Hardmax")
 
 
 def upgrade_opset(model: ir.Model) -> ir.Model:
     """ONNX's converter does the work, but for the operators whose meaning it would change."""
-    version, graph = model.opset_imports.get("", OPSET), model.graph
+    version = model.opset_imports.get("", OPSET)
+    graph = model.graph
     model.opset_imports[""] = version
     operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(graph)}
     wanted = _OLDER_OPSET if operators & _RUN_ONLY_AT_THE_OLDER else OPSET
@@ -33,9 +33,10 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
     names = {value.name: node.name for node in graph for value in node.outputs}
     for node in list(ir.traversal.RecursiveGraphIterator(graph)):
         if node.domain == "" and _set_aside(node, version):
-            node.domain, model.opset_imports[_ASIDE] = _ASIDE, 1
+            node.domain = _ASIDE
+            model.opset_imports[_ASIDE] = 1
     weights = {name: value.const_value for name, value in graph.initializers.items()}
-    large = {name: tensor for name, tensor in weights.items() if tensor and tensor.size > _MOST_SETTING_ELEMENTS}
+    large = {name: tensor for name, tensor in weights.items() if tensor and tensor.size > MOST_SETTING_ELEMENTS}
     for name in large:
         graph.inputs.append(graph.initializers.pop(name))
     model.ir_version = IR_VERSION
@@ -93,12 +94,16 @@ def _give_each_channel_its_scale(node: ir.Node) -> None:
 def _wrap(node: ir.Node, reshape: ir.Node) -> None:
     """Let the node work on `reshape`'s output, and give its result the input's shape again."""
     assert node.graph is not None
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     shape = ir.node("Shape", [source], name=f"{node.name}/shape")
     back = ir.node("Reshape", [None, shape.outputs[0]], name=f"{node.name}/back")
     result.replace_all_uses_with(back.outputs[0], replace_graph_outputs=True)
-    back.outputs[0].name, back.outputs[0].type, back.outputs[0].shape = result.name, result.type, result.shape
-    result.name, result.shape = f"{result.name}/flat", None
+    back.outputs[0].name = result.name
+    back.outputs[0].type = result.type
+    back.outputs[0].shape = result.shape
+    result.name = f"{result.name}/flat"
+    result.shape = None
     back.replace_input_with(0, result)
     node.replace_input_with(0, reshape.outputs[0])
     for added in (reshape, shape):
@@ -124,7 +129,8 @@ def _restore(model: ir.Model, weights: dict[str, ir.TensorProtocol], names: dict
 
 
 def _flatten_from_axis(node: ir.Node) -> None:
-    axis, source = attribute(node, "axis", 1), node.inputs[0]
+    axis = attribute(node, "axis", 1)
+    source = node.inputs[0]
     node.attributes.add(ir.AttrInt64("axis", -1))
     if axis != -1 and not (source and source.shape is not None and axis == len(source.shape) - 1):
         _wrap(node, ir.node("Flatten", [source], {"axis": axis}, name=f"{node.name}/flatten"))

@@ -54,7 +54,8 @@ def factors(node: ir.Node, whole: ir.Value | None = None, depth: int = 4) -> tup
     """
     left, right = operand(node), operand(node, 1)
     if node.op_type == "Mul":
-        (first, a), (second, b) = factors_of(left, whole, depth - 1), factors_of(right, whole, depth - 1)
+        (first, a) = factors_of(left, whole, depth - 1)
+        (second, b) = factors_of(right, whole, depth - 1)
         return first + second, a * b
     number = scalar(right)
     if node.op_type == "Div" and number:

@@ -1,4 +1,4 @@
-"""One power configuration for a session, whatever the number of threads that have requests for it."""
+"""One power configuration for a session, whatever the number of threads that make requests of it."""
 
 from __future__ import annotations
 
@@ -77,11 +77,16 @@ class Governor:
         send: Callable[[Setting], None] | None,
         lock: AbstractContextManager[object],
     ) -> None:
-        self._default, self._idle = default, default._replace(mode=idle_mode)
-        self._send, self._lock, self._is_applied = send, lock, send is not None
+        self._default = default
+        self._idle = default._replace(mode=idle_mode)
+        self._send = send
+        self._lock = lock
+        self._is_applied = send is not None
         self._requests: dict[Setting, int] = {}
         self._in_force: Setting | None = default._replace(mode="default")  # as the provider opens
-        self._changes, self._is_settling, self._is_closed = 0, False, False
+        self._changes = 0
+        self._is_settling = False
+        self._is_closed = False
         self._settle()
         self._changes = 0
 
@@ -161,7 +166,8 @@ class Governor:
                 self._in_force = None  # If sending fails, nothing is known, and the next change sends it all.
                 if self._send:
                     self._send(wanted)
-                self._in_force, self._changes = wanted, self._changes + 1
+                self._in_force = wanted
+                self._changes = self._changes + 1
         finally:
             self._is_settling = False
 

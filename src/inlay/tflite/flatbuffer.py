@@ -21,7 +21,9 @@ from inlay.graph.tensors import MAX_ELEMENTS
 
 IDENTIFIER = b"TFL3"
 ALIGNMENT = 16  # of each constant, as the NPUs' drivers need it
-MAX_BYTES, MAX_OPERATORS, MAX_AXES = 2**31 - 1, 50_000, 8
+MAX_BYTES = 2**31 - 1
+MAX_OPERATORS = 50_000
+MAX_AXES = 8
 NPU_OPERATORS = {"ethos-u": "Vela", "NeutronGraph": "NXP's converter", "edgetpu-custom-op": "the Edge TPU compiler"}
 CONVERT_AGAIN = "copy the file again, or convert the model again"
 _TYPES = ("bool", "float16", "float32", "int8", "int16", "int32", "int64", "uint8")
@@ -134,7 +136,8 @@ def _numbers(vector: Array | None) -> list[int]:
 
 class _Parser:
     def __init__(self, content: bytes) -> None:
-        self._content, self._model = content, _schema().Model.GetRootAs(content, 0)
+        self._content = content
+        self._model = _schema().Model.GetRootAs(content, 0)
         self._tensors: dict[int, Tensor] = {}
         self._taken: set[str] = set()
 
@@ -206,13 +209,15 @@ class _Parser:
         scale = np.array(stored.ScaleAsNumpy())
         zero_point = np.array(stored.ZeroPointAsNumpy() if stored.ZeroPointLength() else [0])
         # Old converters give a bias the axis of its weights.
-        tensor.axis, limits = stored.QuantizedDimension() if len(tensor.shape) > 1 else 0, np.iinfo(tensor.dtype)
+        tensor.axis = stored.QuantizedDimension() if len(tensor.shape) > 1 else 0
+        limits = np.iinfo(tensor.dtype)
         fits = scale.size == 1 or (tensor.data is not None and tensor.shape[tensor.axis :][:1] == (scale.size,))
         fits = fits and zero_point.size in (1, scale.size) and (scale.size == 1 or tensor.axis >= 0)
         is_sound = np.isfinite(scale).all() and (scale.min() > 0 or (scale.min() == 0 and tensor.data is not None))
         if not fits or not is_sound or zero_point.min() < limits.min or zero_point.max() > limits.max:
             raise _FaultError(f'tensor "{tensor.name}" has impossible scales or zero points')
-        tensor.scale, tensor.zero_point = scale, np.broadcast_to(zero_point, scale.shape).astype(tensor.dtype)
+        tensor.scale = scale
+        tensor.zero_point = np.broadcast_to(zero_point, scale.shape).astype(tensor.dtype)
 
 
 class _AlignedBuffer:
@@ -233,12 +238,14 @@ class _AlignedBuffer:
 
 
 def to_bytes(file: Flatbuffer) -> bytes:
-    schema, tensors = _schema(), file.tensors
+    schema = _schema()
+    tensors = file.tensors
     index: dict[Tensor | None, int] = {tensor: number for number, tensor in enumerate(tensors)}
     versions = {each.code: 1 for each in file.operators}
     for each in file.operators:
         versions[each.code] = max(versions[each.code], each.version)
-    customs, numbers = {each.code for each in file.operators if each.is_custom}, list(versions)
+    customs = {each.code for each in file.operators if each.is_custom}
+    numbers = list(versions)
     operators = [
         schema.OperatorT(
             opcodeIndex=numbers.index(each.code),
@@ -276,7 +283,8 @@ def _code(code: str, version: int, is_custom: bool) -> Any:
 
 
 def _stored(tensor: Tensor, buffer: int) -> Any:
-    schema, quantization = _schema(), None
+    schema = _schema()
+    quantization = None
     if tensor.scale is not None and tensor.zero_point is not None:
         quantization = schema.QuantizationParametersT(
             scale=tensor.scale.astype(np.float32).ravel(),

@@ -106,7 +106,8 @@ def _bias(r: Reader, index: int, outputs: int) -> list[ir.Value]:
 def _convolution(r: Reader) -> Made:
     x, weight = r.operator.inputs[:2]
     kernel = r.weights(weight, TO_FIRST if r.operator.code == "CONV_2D" else [3, 0, 1, 2])
-    (outputs, inputs, *sizes), channels = dims(kernel), r.shape()[3]
+    (outputs, inputs, *sizes) = dims(kernel)
+    channels = r.shape()[3]
     if channels % inputs or outputs % (channels // inputs):
         raise ValueError("its weights do not fit its input")
     operands = r.value(x, first=True), kernel, *_bias(r, 2, outputs)
@@ -115,7 +116,8 @@ def _convolution(r: Reader) -> Made:
 
 @_translates("TRANSPOSE_CONV")
 def _transposed_convolution(r: Reader) -> Made:
-    kernel, strides = r.weights(r.operator.inputs[1], [3, 0, 1, 2]), [r.option("strideH"), r.option("strideW")]
+    kernel = r.weights(r.operator.inputs[1], [3, 0, 1, 2])
+    strides = [r.option("strideH"), r.option("strideW")]
     befores, afters = [], []
     axes = zip(r.shape(2)[1:3], r.setting(0).tolist()[1:3], dims(kernel)[2:], strides, strict=True)
     for size, output, taps, stride in axes:
@@ -181,13 +183,15 @@ def _reduction(r: Reader) -> Made:
     axes = sorted({range(len(r.shape()))[axis] for axis in r.setting(1).ravel()})
     keeps = bool(r.option("keepDims"))
     first = r.has_channels_first(r.operator.inputs[:1]) and (keeps or axes == [1, 2])
-    x, axes = r.value(r.operator.inputs[0], first=first), [_axis(axis, len(r.shape()), first) for axis in axes]
+    x = r.value(r.operator.inputs[0], first=first)
+    axes = [_axis(axis, len(r.shape()), first) for axis in axes]
     return r.op(_REDUCTIONS[r.operator.code], x, axes, keepdims=int(keeps), noop_with_empty_axes=1), first and keeps
 
 
 @_translates("ARG_MAX", "ARG_MIN")
 def _arg_extreme(r: Reader) -> Made:
-    op_type, wanted = "ArgMax" if r.operator.code == "ARG_MAX" else "ArgMin", real_type(r.operator.outputs[0])
+    op_type = "ArgMax" if r.operator.code == "ARG_MAX" else "ArgMin"
+    wanted = real_type(r.operator.outputs[0])
     result = r.op(op_type, r.value(r.operator.inputs[0]), axis=r.setting(1).item(), keepdims=0)
     return result if wanted == result.dtype else r.op("Cast", result, to=wanted), False
 
@@ -235,7 +239,8 @@ def _split(r: Reader) -> Made:
 
 @_translates("UNPACK")
 def _unpack(r: Reader) -> Made:
-    count, axis = len(r.operator.outputs), r.option("axis")
+    count = len(r.operator.outputs)
+    axis = r.option("axis")
     parts = r.multi_op("Split", count, r.value(r.operator.inputs[0]), [1] * count, axis=axis)
     return [r.op("Squeeze", part, [axis]) for part in parts], False
 
@@ -245,7 +250,8 @@ def _pad(r: Reader) -> Made:
     if r.option("mode"):  # ONNX has no padding that repeats the edge and then mirrors.
         raise NotImplementedError
     (x,), first = _as_they_lie(r)
-    amounts, fill = r.setting(1)[TO_FIRST if first else slice(None)], None
+    amounts = r.setting(1)[TO_FIRST if first else slice(None)]
+    fill = None
     if r.operator.code == "PADV2" and (tensor := r.operator.inputs[2]):
         weight = tensor.weight()
         fill = (weight.real() if weight else r.setting(2)).reshape(())
@@ -255,7 +261,9 @@ def _pad(r: Reader) -> Made:
 
 @_translates("SLICE", "STRIDED_SLICE")
 def _slice(r: Reader) -> Made:
-    shape, starts, ends = r.shape(), r.setting(1).tolist(), r.setting(2).tolist()
+    shape = r.shape()
+    starts = r.setting(1).tolist()
+    ends = r.setting(2).tolist()
     if r.operator.code == "SLICE":
         pairs = zip(starts, ends, strict=True)
         keys: list[Any] = [slice(start, None if size == -1 else start + size) for start, size in pairs]
@@ -273,7 +281,8 @@ def _slice(r: Reader) -> Made:
         for size, key in zip(shape, keys, strict=True)
     ]
     stops = [span.stop if span.stop >= 0 else -(2**62) for span in spans]
-    axes, x = [_axis(axis, len(shape), first) for axis in range(len(shape))], r.value(r.operator.inputs[0], first=first)
+    axes = [_axis(axis, len(shape), first) for axis in range(len(shape))]
+    x = r.value(r.operator.inputs[0], first=first)
     result = r.op("Slice", x, [span.start for span in spans], stops, axes, [span.step for span in spans])
     return result if first or dims(result) == wanted else _reshaped(r, result, wanted), first
 

@@ -64,7 +64,8 @@ def _translate(operator: Operator, reader: Reader) -> None:
             raise NotImplementedError
         made, first = TRANSLATIONS[operator.code](reader)
     except NotImplementedError:
-        made, first = _as_unknown(operator, reader), False
+        made = _as_unknown(operator, reader)
+        first = False
     for tensor, value in zip(operator.outputs, [made] if isinstance(made, ir.Value) else made, strict=True):
         reader.define(tensor, value, first=first)
 
@@ -74,7 +75,8 @@ def _as_unknown(operator: Operator, reader: Reader) -> Sequence[ir.Value]:
     inputs = [reader.value(tensor) for tensor in operator.inputs if tensor and reader.knows(tensor)]
     values = reader.multi_op(operator.code, len(operator.outputs), *inputs, domain=DOMAIN)
     for tensor, value in zip(operator.outputs, values, strict=True):
-        value.dtype, value.shape = real_type(tensor), ir.Shape(tensor.shape)
+        value.dtype = real_type(tensor)
+        value.shape = ir.Shape(tensor.shape)
     return values
 
 

@@ -18,7 +18,8 @@ from inlay.graph.values import ORIGIN, ORIGINAL_OPERATOR, constant, dims, is_flo
 from inlay.tflite.flatbuffer import Operator, Tensor
 
 DOMAIN = "tflite"  # of the operators that cannot be read
-TO_FIRST, TO_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+TO_FIRST = [0, 3, 1, 2]
+TO_LAST = [0, 2, 3, 1]
 Operand = ir.Value | Array | float | Sequence[int] | None
 
 
@@ -52,7 +53,8 @@ class Reader:
         self, op_type: str, count: int, *inputs: Operand, folds: bool = True, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         """Arithmetic on shapes is worked out at once, as other operators' settings come from it."""
-        graph, source = self.builder.graph, self.operator.outputs[0].name
+        graph = self.builder.graph
+        source = self.operator.outputs[0].name
         name = self._fresh(f"{source}/{op_type}")
         outputs = [ir.Value(name=self._fresh(f"{name}/out")) for _ in range(count)]
         node = ir.node(op_type, list(map(self._operand, inputs)), attributes, outputs=outputs, name=name, domain=domain)
@@ -129,7 +131,8 @@ class Reader:
             value = self.op("Identity", value)
         if value.producer() is not None:
             value.name = tensor.name
-        self._named[tensor.name], self._values[tensor] = value, {first: self._rounded(value, tensor)}
+        self._named[tensor.name] = value
+        self._values[tensor] = {first: self._rounded(value, tensor)}
 
     def _rounded(self, value: ir.Value, tensor: Tensor) -> ir.Value:
         if tensor.scale is None or tensor.zero_point is None:

@@ -108,7 +108,8 @@ def _unary(node: ir.Node, w: Writer) -> None:
 
 @_translates("Clip", "Relu")
 def _clamp(node: ir.Node, w: Writer) -> None:
-    (x, order), limits = _first(node, w), clamp_limits(node)
+    (x, order) = _first(node, w)
+    limits = clamp_limits(node)
     assert limits is not None
     if limits in CLAMPS:
         _finish(node, w, order, CLAMPS[limits], [x])
@@ -123,8 +124,10 @@ def _clamp(node: ir.Node, w: Writer) -> None:
 
 @_translates(*BINARY)
 def _binary(node: ir.Node, w: Writer) -> None:
-    result, compares = node.outputs[0], node.op_type in ("Max", "Min")
-    order, inputs = order_of(result), []
+    result = node.outputs[0]
+    compares = node.op_type in ("Max", "Min")
+    order = order_of(result)
+    inputs = []
     for value in operands(node):
         lacking = rank(result) - rank(value)
         shape = [dims(value)[axis - lacking] if axis >= lacking else 1 for axis in order]
@@ -149,7 +152,8 @@ def _padded(w: Writer, x: Tensor, amounts: Sequence[tuple[int, int]], fill: floa
 
 def _windowed(node: ir.Node, w: Writer, axes: Sequence[Window]) -> tuple[Tensor, dict[str, int]]:
     """TFLite pads only as SAME does, and an average then leaves the padding out."""
-    x, padding = w.read(operand(node), _IMAGE), VALID
+    x = w.read(operand(node), _IMAGE)
+    padding = VALID
     if any(axis.is_padded for axis in axes):
         is_same = all(axis.is_same and axis.stride <= _LONGEST_PADDED_STRIDE for axis in axes)
         if not attribute(node, "count_include_pad", 0) and (is_same or node.op_type == "AveragePool"):
@@ -162,13 +166,19 @@ def _windowed(node: ir.Node, w: Writer, axes: Sequence[Window]) -> tuple[Tensor,
 
 @_translates("Conv")
 def _convolution(node: ir.Node, w: Writer) -> None:
-    axes, (weight, bias) = windows(node), w.quantization.layers[name_of(node)]
+    axes = windows(node)
+    (weight, bias) = w.quantization.layers[name_of(node)]
     x, options = _windowed(node, w, axes)
     options |= {"dilationHFactor": axes[0].dilation, "dilationWFactor": axes[1].dilation}
-    (outputs, inputs), groups = weight.integers.shape[:2], attribute(node, "group", 1)
-    code, kind, order = "CONV_2D", "Conv2D", [0, 2, 3, 1]
+    (outputs, inputs) = weight.integers.shape[:2]
+    groups = attribute(node, "group", 1)
+    code = "CONV_2D"
+    kind = "Conv2D"
+    order = [0, 2, 3, 1]
     if inputs == 1 < groups:
-        code, kind, order = "DEPTHWISE_CONV_2D", "DepthwiseConv2D", [1, 2, 3, 0]
+        code = "DEPTHWISE_CONV_2D"
+        kind = "DepthwiseConv2D"
+        order = [1, 2, 3, 0]
         options["depthMultiplier"] = outputs // groups
     tensors = x, w.weight(weight.transposed(order), "weights"), w.weight(bias, "bias")
     _finish(node, w, _IMAGE, code, tensors, kind, **options)
@@ -177,7 +187,9 @@ def _convolution(node: ir.Node, w: Writer) -> None:
 @_translates("ConvTranspose")
 def _transposed_convolution(node: ir.Node, w: Writer) -> None:
     """Padding other than SAME is cut from the whole result."""
-    axes, (weight, bias), result = windows(node), w.quantization.layers[name_of(node)], node.outputs[0]
+    axes = windows(node)
+    (weight, bias) = w.quantization.layers[name_of(node)]
+    result = node.outputs[0]
     shape = held_shape(result, _IMAGE)
     whole = [shape[0], *((axis.size - 1) * axis.stride + axis.kernel for axis in axes), shape[3]]
     is_same = whole != shape and all(replace(axis, size=axis.output, output=axis.size).is_same for axis in axes)
@@ -195,14 +207,16 @@ def _transposed_convolution(node: ir.Node, w: Writer) -> None:
 
 @_translates("AveragePool", "MaxPool")
 def _pool(node: ir.Node, w: Writer) -> None:
-    axes, code = windows(node), "MAX_POOL_2D" if node.op_type == "MaxPool" else "AVERAGE_POOL_2D"
+    axes = windows(node)
+    code = "MAX_POOL_2D" if node.op_type == "MaxPool" else "AVERAGE_POOL_2D"
     x, options = _windowed(node, w, axes)
     _move(node, w, _IMAGE, code, [x], "Pool2D", filterHeight=axes[0].kernel, filterWidth=axes[1].kernel, **options)
 
 
 @_translates("Gemm", "MatMul")
 def _product(node: ir.Node, w: Writer) -> None:
-    x, order = operand(node), plain(rank(node.outputs[0]))
+    x = operand(node)
+    order = plain(rank(node.outputs[0]))
     if not is_fully_connected(node):
         centred = w.quantization.operands
         sides = [
@@ -219,20 +233,28 @@ def _product(node: ir.Node, w: Writer) -> None:
 
 @_translates(*REDUCTIONS, "ArgMax", "GlobalAveragePool", "GlobalMaxPool")
 def _reduction(node: ir.Node, w: Writer) -> None:
-    (x, order), result, keeps = _first(node, w), node.outputs[0], bool(attribute(node, "keepdims", 1))
+    (x, order) = _first(node, w)
+    result = node.outputs[0]
+    keeps = bool(attribute(node, "keepdims", 1))
     if node.op_type in REDUCTIONS:
-        code, axes = REDUCTIONS[node.op_type], reduced_axes(node) or []
+        code = REDUCTIONS[node.op_type]
+        axes = reduced_axes(node) or []
     elif node.op_type == "ArgMax":
-        code, axes = "ARG_MAX", [axis_of(node, 0)]
+        code = "ARG_MAX"
+        axes = [axis_of(node, 0)]
     else:
-        code, axes = "MEAN" if node.op_type == "GlobalAveragePool" else "REDUCE_MAX", list(range(2, len(order)))
+        code = "MEAN" if node.op_type == "GlobalAveragePool" else "REDUCE_MAX"
+        axes = list(range(2, len(order)))
     kept = [axis for axis in order if axis not in axes]
     lying = order if keeps else tuple(map(sorted(kept).index, kept))
     keeps = keeps and code != "ARG_MAX"
     if code == "ARG_MAX" and len(order) == 4 and axes[0] == order[-1]:  # Vela fails on a batch.
         x = w.reshaped(x, [1, x.shape[0] * x.shape[1], *x.shape[2:]])
     if not kept and not keeps:  # The result would have no axes.
-        x, order, kept, axes = w.reshaped(x, [1, math.prod(x.shape)]), (0, 1), [0], [1]
+        x = w.reshaped(x, [1, math.prod(x.shape)])
+        order = (0, 1)
+        kept = [0]
+        axes = [1]
     shape = [size if axis in kept else 1 for axis, size in zip(order, x.shape, strict=False) if axis in kept or keeps]
     if code == "ARG_MAX":
         x = w.op(code, [x, w.integers(order.index(axes[0]))], w.tensor(shape, None), "ArgMax", outputType=_INT32)
@@ -247,7 +269,8 @@ def _reduction(node: ir.Node, w: Writer) -> None:
 @_translates(*RESHAPES)
 def _reshape(node: ir.Node, w: Writer) -> None:
     """Write nothing for a reshape: each reader asks for the shape that it needs."""
-    source, result = operand(node), node.outputs[0]
+    source = operand(node)
+    result = node.outputs[0]
     x, order = _first(node, w)
     if is_flattened_for_weights(node):
         w.shuffles[result] = (
@@ -270,7 +293,8 @@ def _transpose(node: ir.Node, w: Writer) -> None:
 
 @_translates("Concat")
 def _concat(node: ir.Node, w: Writer) -> None:
-    order, encoding = order_of(node.outputs[0]), w.encoding(node.outputs[0])
+    order = order_of(node.outputs[0])
+    encoding = w.encoding(node.outputs[0])
     parts = [w.read(value, order, encoding) for value in operands(node)]
     _finish(node, w, order, "CONCATENATION", parts, "Concatenation", axis=order.index(axis_of(node, 0)))
 
@@ -278,7 +302,8 @@ def _concat(node: ir.Node, w: Writer) -> None:
 @_translates("Split")
 def _split(node: ir.Node, w: Writer) -> None:
     x, order = _first(node, w)
-    parts, axis = [w.like(x, held_shape(value, order)) for value in node.outputs], order.index(axis_of(node, 0))
+    parts = [w.like(x, held_shape(value, order)) for value in node.outputs]
+    axis = order.index(axis_of(node, 0))
     sizes = [part.shape[axis] for part in parts]
     if len(set(sizes)) == 1:
         w.multi_op("SPLIT", [w.integers(axis), x], parts, "Split", numSplits=len(parts))
@@ -319,7 +344,8 @@ def _tile(node: ir.Node, w: Writer) -> None:
 
 @_translates("Gather")
 def _gather(node: ir.Node, w: Writer) -> None:
-    (table, picks), axis = operands(node), axis_of(node, 0)
+    (table, picks) = operands(node)
+    axis = axis_of(node, 0)
     fixed = constant(picks)
     indices = (
         w.read(picks, plain(rank(picks))) if fixed is None else w.integers(np.atleast_1d(fixed % dims(table)[axis]))
@@ -337,7 +363,8 @@ def _blocks(node: ir.Node, w: Writer) -> None:
 
 @_translates("Resize")
 def _resize(node: ir.Node, w: Writer) -> None:
-    recipe, is_linear = tensorflow_recipe(node), attribute(node, "mode") == "linear"
+    recipe = tensorflow_recipe(node)
+    is_linear = attribute(node, "mode") == "linear"
     code, kind = (
         ("RESIZE_BILINEAR", "ResizeBilinear") if is_linear else ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor")
     )

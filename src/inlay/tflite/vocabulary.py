@@ -2,7 +2,8 @@
 
 import math
 
-SAME, VALID = 0, 1
+SAME = 0
+VALID = 1
 UNARY = {
     "Abs": "ABS",
     "Elu": "ELU",

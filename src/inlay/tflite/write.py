@@ -24,10 +24,12 @@ class WrittenTflite:
 
 def write_tflite(graph: ir.Graph, quantization: Int8Parameters, *, keeps_edges: bool) -> WrittenTflite:
     """Unless it `keeps_edges` as they are, an image comes in and goes out with its channels last."""
-    writer, names = Writer(graph, quantization), dict[Tensor, tuple[str, bool]]()
+    writer = Writer(graph, quantization)
+    names = dict[Tensor, tuple[str, bool]]()
 
     def name(tensor: Tensor, value: ir.Value, order: tuple[int, ...]) -> None:
-        tensor.name, names[tensor] = name_of(value), (name_of(value), order != plain(rank(value)))
+        tensor.name = name_of(value)
+        names[tensor] = (name_of(value), order != plain(rank(value)))
 
     inputs, outputs = [], []
     for value in graph.inputs:
@@ -41,7 +43,8 @@ def write_tflite(graph: ir.Graph, quantization: Int8Parameters, *, keeps_edges: 
             with working_on(writer.node):
                 TRANSLATIONS[writer.node.op_type](writer.node, writer)
     for value in dict.fromkeys(graph.outputs):
-        order, writer.node = plain(rank(value)) if keeps_edges else order_of(value), value.producer() or graph[-1]
+        order = plain(rank(value)) if keeps_edges else order_of(value)
+        writer.node = value.producer() or graph[-1]
         tensor = inputs[graph.inputs.index(value)] if value.is_graph_input() else writer.read(value, order)
         outputs.append(writer.copied(tensor, tensor.shape) if tensor in names and value.producer() else tensor)
         name(outputs[-1], value, order)

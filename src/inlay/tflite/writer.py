@@ -51,7 +51,8 @@ class Writer:
 
     def integers(self, numbers: Any) -> Tensor:
         tensor = self.tensor(np.shape(numbers), None, "setting")
-        tensor.data, tensor.shape = np.array(numbers, np.int32), np.shape(numbers)
+        tensor.data = np.array(numbers, np.int32)
+        tensor.shape = np.shape(numbers)
         return tensor
 
     def rounded(self, array: Floats, encoding: Parameters) -> Tensor:
@@ -62,7 +63,8 @@ class Writer:
         return tensor
 
     def weight(self, weight: QuantizedWeight, label: str) -> Tensor:
-        name, data = self.tensor((), None, label).name, weight.integers
+        name = self.tensor((), None, label).name
+        data = weight.integers
         return Tensor(name, data.dtype.name, data.shape, data, weight.scale, weight.zero_point, weight.axis or 0)
 
     def op(self, code: str, inputs: Sequence[Tensor | None], result: Tensor, kind: str = "", **options: Any) -> Tensor:
@@ -109,7 +111,8 @@ class Writer:
             return result
         if (tensor, shape) not in self._derived:
             result = self.copied(tensor, shape)
-            self._derived[tensor, shape], self._derived[result, "source"] = result, tensor
+            self._derived[tensor, shape] = result
+            self._derived[result, "source"] = tensor
         return self._derived[tensor, shape]
 
     def copied(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:

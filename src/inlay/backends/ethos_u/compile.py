@@ -8,12 +8,12 @@ import importlib.metadata
 import importlib.util
 import re
 import shutil
-import tempfile
 from pathlib import Path
 
 from inlay.backends.ethos_u.spec import EthosU
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, needs_micro_extra
+from inlay.files import scratch_folder
 from inlay.results import GraphEstimate
 
 PACKAGE = "ethos-u-vela"
@@ -44,8 +44,7 @@ def require(target: EthosU) -> None:
 
 def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[GraphEstimate, dict[str, str]]:
     """The estimate, and why each operator that stays on the CPU does, by the name of its output."""
-    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
-        folder = Path(scratch)
+    with scratch_folder() as folder:
         shutil.copyfile(source, folder / "model.tflite")
         options = {
             "accelerator-config": f"ethos-{target.core}-{target.num_macs}",

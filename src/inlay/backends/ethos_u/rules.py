@@ -100,14 +100,16 @@ def mean_axes(node: ir.Node, target: EthosU, precision: Precision) -> str | None
     x = operand(node)
     axes = reduced_axes(node) if node.op_type == "ReduceMean" else list(range(2, rank(x)))
     order = read_order(node, x)
-    shape, held = [1] * (4 - rank(x)) + held_shape(x, order), [order.index(a) + 4 - rank(x) for a in axes or ()]
+    shape = [1] * (4 - rank(x)) + held_shape(x, order)
+    held = [order.index(a) + 4 - rank(x) for a in axes or ()]
     is_taken = shape[0] == 1 and all(shape[axis] < 4096 for axis in held) and (3 not in held or 1 in shape[1:])
     return None if is_taken else f"it is over axes {axes} of {spelled(dims(x))}"
 
 
 @rule("ArgMax", "On U55 and U65, it must be over the last axis, of 127 at most.", "leave it to the CPU")
 def arg_max_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    x, axis = operand(node), axis_of(node, 0)
+    x = operand(node)
+    axis = axis_of(node, 0)
     is_taken = not _is_older(target) or (axis == rank(x) - 1 and dims(x)[-1] <= 127)
     return None if is_taken else f"it is over axis {axis} of {spelled(dims(x))}"
 
@@ -125,7 +127,8 @@ def softmax_rows(node: ir.Node, target: EthosU, precision: Precision) -> str | N
 
 @rule("Slice", "Steps must be positive, and above 1 only in height and width.", "use a strided Conv")
 def slice_steps(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    spatial, spans = order_of(node.outputs[0])[-3:-1], slice_spans(node) or {}
+    spatial = order_of(node.outputs[0])[-3:-1]
+    spans = slice_spans(node) or {}
     odd = [
         (axis, span.step)
         for axis, span in spans.items()
@@ -141,7 +144,9 @@ def slice_steps(node: ir.Node, target: EthosU, precision: Precision) -> str | No
     repair="resize",
 )
 def resize_factors(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    recipe, axes, is_linear = tensorflow_recipe(node), resize_axes(node)[2:], resize_modes(node)[0] == "linear"
+    recipe = tensorflow_recipe(node)
+    axes = resize_axes(node)[2:]
+    is_linear = resize_modes(node)[0] == "linear"
     less = int(recipe == "align_corners")
     factors = {(output - less) / (size - less) for size, output, _ in axes if size > less and (size, output) != (1, 1)}
     if all(size == 1 for size, _, _ in axes):

@@ -93,7 +93,8 @@ def _settled(graph: ir.Graph, given: Mapping[str, Encoding]) -> dict[str, Encodi
 def _groups(graph: ir.Graph, tying: Iterable[str]) -> list[list[ir.Value]]:
     """The computed float tensors, with those that must have one encoding together."""
     tensors = (*graph.inputs, *(value for node in graph for value in results(node)))
-    groups, op_types = {value: [value] for value in tensors if is_float(value)}, set(tying)
+    groups = {value: [value] for value in tensors if is_float(value)}
+    op_types = set(tying)
     for node in graph:
         tied = [value for value in data_tensors(node) if value in groups] if node.op_type in op_types else []
         for value in tied[1:]:
@@ -113,5 +114,6 @@ def _useful(value: ir.Value, seen: Range) -> Range:
 
 
 def _covers(encoding: Encoding, span: Range) -> bool:
-    (low, high), step = encoding.span, float(encoding.scale)
+    (low, high) = encoding.span
+    step = float(encoding.scale)
     return low - step <= span.low and span.high <= high + step

@@ -38,7 +38,9 @@ def kept_weight(node: ir.Node) -> QuantizedWeight | None:
 
 def round_layer(node: ir.Node, input_scale: float, output_scale: float) -> tuple[QuantizedWeight, QuantizedWeight]:
     """The layer's weights and bias. A convolution has a scale for each channel, and a fully connected layer one."""
-    array, axis, bias = weights(node.inputs[1]), output_axis(node), constant(optional(node, 2))
+    array = weights(node.inputs[1])
+    axis = output_axis(node)
+    bias = constant(optional(node, 2))
     bias = np.broadcast_to(np.float32(0) if bias is None else bias.ravel(), array.shape[axis])
     if not (np.isfinite(array).all() and np.isfinite(bias).all()):
         raise InputError(f'a weight of node "{origin(node)}" is infinite.', "export the model from sound weights")

@@ -133,7 +133,8 @@ def plain_average_pool(node: ir.Node, target: Chip, precision: Precision) -> str
     repair="gemm",
 )
 def plain_gemm(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    bias, scales = optional(node, 2), (attribute(node, "alpha", 1), attribute(node, "beta", 1))
+    bias = optional(node, 2)
+    scales = (attribute(node, "alpha", 1), attribute(node, "beta", 1))
     is_row = bias is None or (constant(bias) is not None and math.prod(dims(bias)[:-1]) == 1)
     return (
         None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import pkgutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from inlay.backends.neutron.spec import Neutron
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
+from inlay.files import scratch_folder
 
 PACKAGE = "eiq_neutron_sdk"
 INSTALL = f"install {PACKAGE} from NXP's own package index"
@@ -38,8 +38,8 @@ def version() -> str | None:
 def _run(action: str, *arguments: object) -> bytes:
     if (package := _package()) is None:
         raise VendorError(f"{_TOOL} is not installed.", INSTALL)
-    with tempfile.TemporaryDirectory(prefix="inlay-") as scratch:
-        output = Path(scratch, "output")
+    with scratch_folder() as scratch:
+        output = scratch / "output"
         run_module(_TOOL, "inlay.backends.neutron.worker", [package, action, output, *arguments], output.parent)
         if not output.is_file():
             raise VendorError(f"{_TOOL} stopped with no result.", "see its output in the log")

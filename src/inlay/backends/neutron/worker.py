@@ -40,7 +40,8 @@ def _spec(name: str, target: Any) -> dict[str, object]:
 
 
 def main(package: str, action: str, output: str, *others: str) -> None:
-    (module, convert), library = _converter(package), _module(package, "neutron_library_utils")
+    (module, convert) = _converter(package)
+    library = _module(package, "neutron_library_utils")
     if action == "spec":
         name = next(filter(library.isNeutronTarget, others), None)
         Path(output).write_text(json.dumps(name and _spec(name, module.getNeutronTarget(name))), encoding="utf-8")

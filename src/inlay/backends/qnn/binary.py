@@ -110,13 +110,16 @@ class _SystemApi(ctypes.Structure):
 
 
 def read_binary_info(path: Path) -> BinaryInfo:
-    """The binary's metadata, or ValueError if it is not a whole one. This runs vendor code, so call it in the worker."""
+    """The binary's metadata, or ValueError if it is not a whole one. It is vendor code: call it in the worker."""
     name = "QnnSystem.dll" if sys.platform == "win32" else "libQnnSystem.so"
     library = ctypes.CDLL(str(Path(plugin().get_qnn_htp_path()).with_name(name)))
-    providers, count = POINTER(POINTER(_SystemApi))(), c_uint32()
+    providers = POINTER(POINTER(_SystemApi))()
+    count = c_uint32()
     if library.QnnSystemInterface_getProviders(ctypes.byref(providers), ctypes.byref(count)) or not count.value:
         raise ValueError(f"{name} offers no interface")
-    api, handle, found = providers[0].contents, c_void_p(), POINTER(_Binary)()
+    api = providers[0].contents
+    handle = c_void_p()
+    found = POINTER(_Binary)()
     if api.create(ctypes.byref(handle)):
         raise ValueError(f"{name} could not start")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:

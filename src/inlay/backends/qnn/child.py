@@ -66,7 +66,8 @@ def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_
 
 def events(job: CompileJob | TrialJob, log: Path) -> Generator[Event]:
     # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
-    error, environment = None, {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}
+    error = None
+    environment = {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}
     with (
         log.open("ab") as noise,
         subprocess.Popen(

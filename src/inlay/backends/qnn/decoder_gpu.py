@@ -10,7 +10,7 @@ from inlay import progress
 from inlay.backends.qnn import gpu_form
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.blocks import BlockMatrix, Matrix, as_floats
+from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.blocks.attention import score_tensors
@@ -52,7 +52,7 @@ class GpuQuantizer(LayerQuantizer):
         table = self._weights.embedding()
         self.run.stream = as_floats(table)[self.run.tokens]
         if isinstance(table, BlockMatrix) and not gpu_form.why_not_for_gpu(table):
-            return {name: table.packed_nibbles().reshape(self._config.vocab_size, -1), f"{name}/scale": table.scales}
+            return {name: pack_nibbles(table.codes).reshape(self._config.vocab_size, -1), f"{name}/scale": table.scales}
         if self._uses_gptq:
             rounded = round_weight(as_floats(table), axis=0)
             return {name: rounded.integers, f"{name}/scale": rounded.scale[:, None]}

@@ -43,7 +43,8 @@ def _culprits(nodes: Sequence[ir.Node], ask: _Ask) -> dict[ir.Node, str]:
         middle = (compiles + fails) // 2
         shorter, _ = ask(nodes[:middle])
         if shorter.error or shorter.refused:
-            fails, outcome = middle, shorter
+            fails = middle
+            outcome = shorter
         else:
             compiles = middle
     code = re.search(r"[Cc]ode: \d+|crashed.*", outcome.error or "")

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.blocks import BlockMatrix
+from inlay.graph.blocks import BlockMatrix, pack_nibbles
 from inlay.graph.builder import CONTRIB_DOMAIN, bind_weight, constant_value, unbound_weights
 from inlay.graph.store import WeightStore
 from inlay.quantize.gptq import Gptq, round_blocks
@@ -44,7 +44,7 @@ def stored_arrays(name: str, weight: Floats | BlockMatrix) -> dict[str, Array]:
     if (peak := float(max(floats.max(), -floats.min()))) > LARGEST_HALF:
         raise beyond_half(name, peak)
     if isinstance(weight, BlockMatrix):
-        return {name: weight.packed_nibbles(), f"{name}/scale": floats.astype(np.float16)}
+        return {name: pack_nibbles(weight.codes), f"{name}/scale": floats.astype(np.float16)}
     return {name: floats.astype(np.float16)}
 
 
@@ -74,7 +74,8 @@ def cast_outputs_to_half(model: ir.Model) -> None:
     graph = model.graph
     for index, value in enumerate(list(graph.outputs)):
         if value.dtype == ir.DataType.FLOAT:
-            name, value.name = value.name, f"{value.name}/exact"
+            name = value.name
+            value.name = f"{value.name}/exact"
             half = ir.val(name, _HALF, value.shape)
             graph.append(ir.node("Cast", [value], {"to": _HALF}, outputs=[half], name=f"{name}/to_half"))
             graph.outputs[index] = half

@@ -30,7 +30,8 @@ class HtpSession(OnnxSession):
         self._wanted_latency = rpc_latency
         if mode != self._mode or rpc_latency == self._opening_latency != self._latency:
             self._call("set the power of", "set_ep_dynamic_options", {"ep.dynamic.qnn_htp_performance_mode": mode})
-            self._mode, self._latency = mode, self._opening_latency
+            self._mode = mode
+            self._latency = self._opening_latency
 
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
         if self._wanted_latency != self._latency:

@@ -140,7 +140,8 @@ class HtpScheme(Scheme):
         if node.op_type not in _SATURATE_THEIR_OUTPUT or not is_private(output) or name_of(output) in self.given:
             return None
         (clamp,) = output.consumers()
-        limits, precision = clamp_limits(clamp), self.precisions.get(name_of(node))
+        limits = clamp_limits(clamp)
+        precision = self.precisions.get(name_of(node))
         if (
             limits is None
             or precision not in ACTIVATION_BITS

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob, Event, GraphDone, Outcome, Trial, TrialJob
+from inlay.files import scratch_folder
 
 _RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
 
@@ -61,9 +61,9 @@ def run(job: CompileJob) -> Iterator[Event]:
 def run_trials(job: TrialJob) -> Iterator[Event]:
     os.chdir(job.folder)
     for trial in job.trials:
-        with tempfile.TemporaryDirectory(prefix="inlay-") as traces:
+        with scratch_folder() as traces:
             try:
-                yield Event(outcome=_try(trial, job.provider_options, Path(traces)))
+                yield Event(outcome=_try(trial, job.provider_options, traces))
             except Exception as error:  # ONNX Runtime's errors have no common base.
                 yield Event(outcome=Outcome(error=str(error).strip()[-300:]))
 

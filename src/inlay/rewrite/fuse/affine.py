@@ -48,7 +48,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _scale(source: ir.Node, numbers: Floats, edit: Editor) -> ir.Value | None:
-    weight, bias = free_weight(source.inputs[1]), free_weight(optional(source, 2))
+    weight = free_weight(source.inputs[1])
+    bias = free_weight(optional(source, 2))
     if weight is None or (bias is None and optional(source, 2)) or (source.op_type == "MatMul" and weight.ndim < 2):
         return None
     if source.op_type == "ConvTranspose":
@@ -65,7 +66,9 @@ def _scale(source: ir.Node, numbers: Floats, edit: Editor) -> ir.Value | None:
 
 
 def _shift(source: ir.Node, numbers: Floats, edit: Editor) -> ir.Value | None:
-    x, weight, bias = operand(source), operand(source, 1), optional(source, 2)
+    x = operand(source)
+    weight = operand(source, 1)
+    bias = optional(source, 2)
     earlier = np.zeros((), np.float32) if bias is None else free_weight(bias)
     if earlier is None or constant(weight) is None or attribute(source, "beta", 1) != 1:
         return None

@@ -32,7 +32,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
     reader = _weights(node)
     if reader is None:
         return None
-    between, value = [], operand(node)
+    between = []
+    value = operand(node)
     while (step := privately_made_by(value, *_PASS_FACTORS)) and len(results(step)) == 1:
         between.append(step)
         value = operand(step)
@@ -45,7 +46,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
         node.op_type != "Conv" and any("Pool" in each.op_type for each in between)
     ):
         return None
-    made, read = np.abs(writer).max(axis=(2, 3)).ravel(), np.abs(reader).max(axis=(1, 3)).ravel()
+    made = np.abs(writer).max(axis=(2, 3)).ravel()
+    read = np.abs(reader).max(axis=(1, 3)).ravel()
     made = made if bias is None or bias.size != made.size else np.maximum(made, np.abs(bias).ravel())
     alive = (made > _DEAD * made.max()) & (read > _DEAD * read.max())
     if not alive.any():
@@ -74,7 +76,8 @@ def _weights(node: ir.Node) -> Floats | None:
     weight = free_weight(node.inputs[1]) if node.op_type in _LAYERS and not attribute(node, "transA", 0) else None
     if weight is None or (node.op_type != "Conv" and weight.ndim != 2):
         return None
-    weight, groups = weight if _has_outputs_first(node) else weight.T, attribute(node, "group", 1)
+    weight = weight if _has_outputs_first(node) else weight.T
+    groups = attribute(node, "group", 1)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 

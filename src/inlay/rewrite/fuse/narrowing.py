@@ -42,7 +42,9 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
 
 def _into_matrix(node: ir.Node, edit: Editor) -> Replacement:
     """Through a flatten: each column of the matrix's input is traced back to its element of the wide tensor."""
-    steps, value, weight = [], operand(node), free_weight(node.inputs[1])
+    steps = []
+    value = operand(node)
+    weight = free_weight(node.inputs[1])
     while step := privately_made_by(value, "Reshape", "Transpose"):
         steps.append(step)
         value = operand(step)

@@ -33,7 +33,8 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
     if not node.inputs or node.inputs[0] is None:
         return None
-    x, output = operand(node), node.outputs[0]
+    x = operand(node)
+    output = node.outputs[0]
     is_named = output.is_graph_output() or output.meta.get(KEPT)
     if (same := _unchanged(node)) is not None:
         return None if is_named and node.op_type == "Identity" else same
@@ -48,7 +49,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
 
 def _unchanged(node: ir.Node) -> ir.Value | None:
     """The operand that the node's output equals."""
-    x, output = operand(node), node.outputs[0]
+    x = operand(node)
+    output = node.outputs[0]
     if node.op_type in _NEUTRAL:
         for tensor, other in both_ways(node)[: 2 if node.op_type in ("Add", "Mul") else 1]:
             array = constant(other)

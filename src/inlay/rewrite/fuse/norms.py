@@ -25,7 +25,8 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
     if found is None:
         return None
     x, axis, epsilon = found
-    ones, options = np.ones(dims(x)[axis:], np.float32), {"axis": axis - rank(x), "epsilon": epsilon}
+    ones = np.ones(dims(x)[axis:], np.float32)
+    options = {"axis": axis - rank(x), "epsilon": epsilon}
     centred = inner(x, "Sub")
     if centred and trailing_mean(operand(centred, 1)) == (operand(centred), axis):
         return edit.op("LayerNormalization", operand(centred), ones, 0 * ones, **options)

@@ -22,7 +22,8 @@ _ERF_BY_TANH = (1.1281233, 0.10414446, -0.0018154839)  # a least-squares fit, wi
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, op = operand(node), edit.op
+    x = operand(node)
+    op = edit.op
     if node.op_type == "Neg" and x.dtype is not None and not is_float(x):
         return op("Sub", np.zeros((), x.dtype.numpy()), x)
     if node.op_type == "Pow" and (exponent := scalar(node.inputs[1])) is not None and is_float(x):
@@ -94,7 +95,8 @@ def _elu(x: ir.Value, depth: float, rate: float, edit: Editor) -> ir.Value:
 
 def _erf(x: ir.Value, edit: Editor) -> ir.Value:
     x = edit.op("Clip", x, -3.5, 3.5)
-    square, series = edit.op("Mul", x, x), edit.constant(np.array(_ERF_BY_TANH[-1], np.float32))
+    square = edit.op("Mul", x, x)
+    series = edit.constant(np.array(_ERF_BY_TANH[-1], np.float32))
     for coefficient in _ERF_BY_TANH[-2::-1]:
         series = edit.op("Add", edit.op("Mul", square, series), coefficient)
     return edit.op("Tanh", edit.op("Mul", x, series))

@@ -36,8 +36,10 @@ def _standard(node: ir.Node, edit: Editor) -> Replacement:
     query, key, value = (_heads(operand(node, index), count, edit) for index, count in enumerate(counts))
     earlier = dims(past)[2] if (past := optional(node, 4)) else 0
     if past:
-        key, value = edit.concat([past, key], 2), edit.concat([optional(node, 5), value], 2)
-    biases, mask = [], optional(node, 3)
+        key = edit.concat([past, key], 2)
+        value = edit.concat([optional(node, 5), value], 2)
+    biases = []
+    mask = optional(node, 3)
     if mask is not None:
         if dims(mask)[-1] not in (1, dims(key)[2]):
             return None
@@ -49,7 +51,8 @@ def _standard(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _packed(node: ir.Node, edit: Editor) -> Replacement:
-    weight, bias = operand(node, 1), optional(node, 2)
+    weight = operand(node, 1)
+    bias = optional(node, 2)
     if optional(node, 4):
         return None
     sizes = attribute(node, "qkv_hidden_sizes") or [dims(weight)[1] // 3] * 3
@@ -78,7 +81,8 @@ def _with_padding(
         parts = edit.split(bias, 0, [dims(value)[2] for value in projections])
         projections = [edit.op("Add", value, part) for value, part in zip(projections, parts, strict=True)]
     query, key, value = (_heads(each, attribute(node, "num_heads"), edit) for each in projections)
-    (batch, _, keys, _), masked = dims(key), attribute(node, "mask_filter_value", -10000.0)
+    (batch, _, keys, _) = dims(key)
+    masked = attribute(node, "mask_filter_value", -10000.0)
     biases = [] if score_bias is None else [score_bias]
     if mask is not None:
         if dims(mask) == (batch,):  # each sequence's length

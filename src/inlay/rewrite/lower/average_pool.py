@@ -21,15 +21,16 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, axes = operand(node), windows(node)
+    x = operand(node)
+    axes = windows(node)
     if node.op_type == "LpPool":
         p = float(attribute(node, "p", 2))
         return edit.op("Pow", _window_sums(edit.op("Pow", edit.op("Abs", x), p), axes, edit), 1 / p)
     counts = functools.reduce(
         np.multiply.outer, [_counts(axis, attribute(node, "count_include_pad", 0)) for axis in axes]
     )
-    shares = (1 / np.maximum(counts, 1)).astype(np.float32)
-    return edit.op("Mul", _window_sums(x, axes, edit), shares.flat[0] if np.ptp(shares) == 0 else shares)
+    factors = (1 / np.maximum(counts, 1)).astype(np.float32)
+    return edit.op("Mul", _window_sums(x, axes, edit), factors.flat[0] if np.ptp(factors) == 0 else factors)
 
 
 def _window_sums(x: ir.Value, axes: list[Window], edit: Editor) -> ir.Value:

@@ -19,5 +19,6 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
         return None
     x, scale, bias, mean, variance = operands(node)
     factor = edit.op("Div", scale, edit.op("Sqrt", edit.op("Add", variance, attribute(node, "epsilon", 1e-5))))
-    shift, shape = edit.op("Sub", bias, edit.op("Mul", mean, factor)), [dims(scale)[0]] + [1] * (rank(x) - 2)
+    shift = edit.op("Sub", bias, edit.op("Mul", mean, factor))
+    shape = [dims(scale)[0]] + [1] * (rank(x) - 2)
     return edit.op("Add", edit.op("Mul", x, edit.reshape(factor, shape)), edit.reshape(shift, shape))

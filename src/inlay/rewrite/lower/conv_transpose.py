@@ -13,23 +13,28 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    value, weight, groups = operand(node), constant(node.inputs[1]), attribute(node, "group", 1)
+    value = operand(node)
+    weight = constant(node.inputs[1])
+    groups = attribute(node, "group", 1)
     if weight is None:
         return None
-    axes, befores, afters = windows(node), [], []
+    axes = windows(node)
+    befores = []
+    afters = []
     for index, axis in enumerate(axes, start=2):
         value = _spread(value, index, axis.stride, edit)
-        before, size = axis.span - 1 - axis.before, dims(value)[index]
+        before = axis.span - 1 - axis.before
+        size = dims(value)[index]
         after = axis.output + axis.span - 1 - size - before
         value = edit.slice(value, index, max(-before, 0), size - max(-after, 0))
         befores.append(max(before, 0))
         afters.append(max(after, 0))
     taps = weight.shape[2:]
-    turned = weight.reshape(groups, len(weight) // groups, *weight.shape[1:]).swapaxes(1, 2)
-    turned = np.flip(turned.reshape(-1, len(weight) // groups, *taps), tuple(range(2, weight.ndim)))
+    flipped = weight.reshape(groups, len(weight) // groups, *weight.shape[1:]).swapaxes(1, 2)
+    flipped = np.flip(flipped.reshape(-1, len(weight) // groups, *taps), tuple(range(2, weight.ndim)))
     dilations = [axis.dilation for axis in axes]
     return edit.op(
-        "Conv", value, turned.copy(), *node.inputs[2:], group=groups, dilations=dilations, pads=befores + afters
+        "Conv", value, flipped.copy(), *node.inputs[2:], group=groups, dilations=dilations, pads=befores + afters
     )
 
 
@@ -38,7 +43,8 @@ def _spread(value: ir.Value, axis: int, stride: int, edit: Editor) -> ir.Value:
     if stride == 1:
         return value
     shape = list(dims(value))
-    rows, rest = math.prod(shape[: axis + 1]), math.prod(shape[axis + 1 :])
+    rows = math.prod(shape[: axis + 1])
+    rest = math.prod(shape[axis + 1 :])
     wide = edit.op("Pad", edit.reshape(value, [rows, rest]), [0, 0, 0, (stride - 1) * rest])
     shape[axis] *= stride
     return edit.reshape(wide, shape)

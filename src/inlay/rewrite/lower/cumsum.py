@@ -18,7 +18,8 @@ _LONGEST = 4096
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, axis = operand(node), scalar(node.inputs[1])
+    x = operand(node)
+    axis = scalar(node.inputs[1])
     if axis is None or not is_float(x) or (size := dims(x)[int(axis)]) > _LONGEST:
         return None
     triangle = np.triu(np.ones((size, size), np.float32), attribute(node, "exclusive", 0))

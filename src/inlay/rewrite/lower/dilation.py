@@ -17,7 +17,8 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    weight, axes = constant(node.inputs[1]), windows(node)
+    weight = constant(node.inputs[1])
+    axes = windows(node)
     if weight is None:
         return None
     spread = np.zeros((*weight.shape[:2], *(axis.span for axis in axes)), np.float32)

@@ -60,7 +60,8 @@ def _without_repeats(term: Term, edit: Editor) -> Term:
     value, letters = term
     while repeated := [letter for letter in letters if letters.count(letter) > 1]:
         pair = [letters.index(repeated[0]), letters.rindex(repeated[0])]
-        others, size = [axis for axis in range(len(letters)) if axis not in pair], dims(value)[pair[0]]
+        others = [axis for axis in range(len(letters)) if axis not in pair]
+        size = dims(value)[pair[0]]
         flat = edit.reshape(edit.transpose(value, others + pair), [*(dims(value)[axis] for axis in others), size**2])
         value = edit.slice(flat, len(others), 0, size**2, size + 1)
         letters = "".join(letters[axis] for axis in others) + repeated[0]

@@ -14,11 +14,14 @@ ROWS = 8
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    weight, (axis, *others) = free_weight(node.inputs[1]), windows(node)
+    weight = free_weight(node.inputs[1])
+    (axis, *others) = windows(node)
     if weight is None or others:
         return None
-    (batch, channels, _), width = dims(operand(node)), -(-axis.output // ROWS)
-    step, reach = width * axis.stride, (width - 1) * axis.stride + axis.span
+    (batch, channels, _) = dims(operand(node))
+    width = -(-axis.output // ROWS)
+    step = width * axis.stride
+    reach = (width - 1) * axis.stride + axis.span
     after = max((ROWS - 1) * step + reach - axis.before - axis.size, 0)
     # The channels go last, as the HTP holds them, so that a stretch is one piece of memory.
     ends = [[np.zeros((batch, count, channels), np.float32)] if count else [] for count in (axis.before, after)]

@@ -22,7 +22,8 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, bias = operand(node), optional(node, 1)
+    x = operand(node)
+    bias = optional(node, 1)
     match node.op_type:
         case "Gelu" | "BiasGelu" | "FastGelu":
             approximate = "tanh" if node.op_type == "FastGelu" else "none"
@@ -65,7 +66,8 @@ def _matmul(node: ir.Node, edit: Editor) -> ir.Value:
 def _activated(node: ir.Node, edit: Editor) -> ir.Value:
     own = {name: value for name, value in attributes(node).items() if not name.startswith("activation")}
     value = _sum([edit.op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **own), optional(node, 3)], edit)
-    kind, numbers = attribute(node, "activation"), attribute(node, "activation_params", ())
+    kind = attribute(node, "activation")
+    numbers = attribute(node, "activation_params", ())
     if kind == "Clip":
         return edit.op(kind, value, *numbers)
     named = {name: attribute(node, f"activation_{name}") for name in ("alpha", "beta", "gamma")}
@@ -80,7 +82,8 @@ def _rms_norm(node: ir.Node, x: ir.Value, scale: ir.Value, epsilon: float, edit:
 
 
 def _skip_norm(node: ir.Node, edit: Editor) -> Replacement:
-    is_rms, scale = "Simplified" in node.op_type, operand(node, 2)
+    is_rms = "Simplified" in node.op_type
+    scale = operand(node, 2)
     total = _sum([operand(node), optional(node, 3 if is_rms else 4), operand(node, 1)], edit)
     if is_rms:
         return [_rms_norm(node, total, scale, 1e-12, edit), None, None, total]

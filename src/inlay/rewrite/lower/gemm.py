@@ -14,10 +14,13 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    left, right, bias = operand(node), operand(node, 1), optional(node, 2)
+    left = operand(node)
+    right = operand(node, 1)
+    bias = optional(node, 2)
     left = edit.transpose(left, [1, 0]) if attribute(node, "transA", 0) else left
     right = edit.transpose(right, [1, 0]) if attribute(node, "transB", 0) else right
-    alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+    alpha = attribute(node, "alpha", 1.0)
+    beta = attribute(node, "beta", 1.0)
     if not is_float(left):
         return None
     product = edit.op("MatMul", left, right if alpha == 1 else edit.op("Mul", right, alpha))

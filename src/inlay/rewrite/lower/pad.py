@@ -18,13 +18,17 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    value, amounts, mode = operand(node), pad_amounts(node), attribute(node, "mode", "constant")
+    value = operand(node)
+    amounts = pad_amounts(node)
+    mode = attribute(node, "mode", "constant")
     if amounts is None or value.dtype is None:
         return None
     fill = optional(node, 2) or edit.constant(np.zeros((), value.dtype.numpy()))
     for axis, (before, after) in enumerate(amounts):
         value = edit.slice(value, axis, max(-before, 0), dims(value)[axis] - max(-after, 0))
-        before, after, shape = max(before, 0), max(after, 0), dims(value)
+        before = max(before, 0)
+        after = max(after, 0)
+        shape = dims(value)
         if mode == "constant":
             ends = [
                 [edit.op("Expand", fill, [*shape[:axis], n, *shape[axis + 1 :]])] if n else [] for n in (before, after)

@@ -36,7 +36,8 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
         return np.arange(dims(value)[1]), -(-dims(value)[1] // multiple) * multiple
 
     if node.op_type == "Concat" and axis_of(node, 0) == 1:
-        parts, places = list[ir.Value](), list[Array]()
+        parts = list[ir.Value]()
+        places = list[Array]()
         for index in range(len(node.inputs)):
             own, width = padded(operand(node, index))
             places.append(own + sum(dims(part)[1] for part in parts))

@@ -129,16 +129,15 @@ def _norm(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _reduce(node: ir.Node, edit: Editor) -> Replacement:
-    value, axes = operand(node), reduced_axes(node)
+    value = operand(node)
+    axes = reduced_axes(node)
     if not axes:
         return None
     runs = _runs(
         [axis in axes for axis in range(rank(value))], [0 if a in axes else n for a, n in enumerate(dims(value))]
     )
-    value, reduced = (
-        edit.reshape(value, _merged(dims(value), runs)),
-        [i for i, run in enumerate(runs) if run[0] in axes],
-    )
+    value = edit.reshape(value, _merged(dims(value), runs))
+    reduced = [i for i, run in enumerate(runs) if run[0] in axes]
     if len(runs) <= MOST_AXES:
         return edit.op(node.op_type, value, reduced, keepdims=1)
     if node.op_type not in ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"):
@@ -149,7 +148,8 @@ def _reduce(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _transpose(node: ir.Node, edit: Editor) -> Replacement:
-    value, wanted = operand(node), permutation(node)
+    value = operand(node)
+    wanted = permutation(node)
     sizes = dims(value)
     now, wanted = ([axis for axis in order if sizes[axis] != 1] for order in (range(len(sizes)), wanted))
     while now != wanted:
@@ -185,7 +185,8 @@ def _repeat(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _slice(node: ir.Node, edit: Editor) -> Replacement:
-    value, spans = operand(node), slice_spans(node)
+    value = operand(node)
+    spans = slice_spans(node)
     for axis, span in (spans or {}).items():
         stop = span.stop if span.stop >= 0 else -(2**62)
         value = _on_axis(value, axis, edit, lambda flat: edit.op("Slice", flat, [span.start], [stop], [1], [span.step]))  # noqa: B023
@@ -193,7 +194,8 @@ def _slice(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _pad(node: ir.Node, edit: Editor) -> Replacement:
-    value, amounts = operand(node), pad_amounts(node)
+    value = operand(node)
+    amounts = pad_amounts(node)
     for axis, (before, after) in enumerate(amounts or []):
         if before or after:
             settings = [0, before, 0, 0, after, 0], optional(node, 2)

@@ -36,7 +36,9 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
 
 def _one_way(node: ir.Node, way: int, edit: Editor) -> tuple[list[ir.Value], list[ir.Value]]:
     """The output at each time step, and the last hidden and cell states."""
-    (steps, batch, width), (_, rows, hidden), op = dims(operand(node)), dims(operand(node, 2)), edit.op
+    (steps, batch, width) = dims(operand(node))
+    (_, rows, hidden) = dims(operand(node, 2))
+    op = edit.op
 
     def own(index: int, *shape: int) -> ir.Value:
         given = optional(node, index)
@@ -60,14 +62,17 @@ def _one_way(node: ir.Node, way: int, edit: Editor) -> tuple[list[ir.Value], lis
     flat = edit.reshape(operand(node), [steps * batch, width])
     driven = [gate(flat) for gate in gates(own(1, rows, width), input_bias)]
     fed_back = gates(own(2, rows, hidden), state_bias)
-    state, cell, outputs = own(5, batch, hidden), own(6, batch, hidden), {}
+    state = own(5, batch, hidden)
+    cell = own(6, batch, hidden)
+    outputs = {}
     for step in range(steps)[:: -1 if way or attribute(node, "direction") == "reverse" else 1]:
         now = [edit.slice(each, 0, step * batch, (step + 1) * batch) for each in driven]
         total = [op("Add", x, gate(state)) for x, gate in zip(now, fed_back, strict=True)]
         if node.op_type == "RNN":
             state = op(names[0], total[0])
         elif node.op_type == "GRU":
-            update, reset = op(names[0], total[0]), op(names[0], total[1])
+            update = op(names[0], total[0])
+            reset = op(names[0], total[1])
             if attribute(node, "linear_before_reset", 0):
                 recalled = op("Mul", reset, fed_back[2](state))
             else:

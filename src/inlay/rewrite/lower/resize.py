@@ -25,7 +25,8 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    value, target = operand(node), dims(node.outputs[0])
+    value = operand(node)
+    target = dims(node.outputs[0])
     is_cropped = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if is_cropped or not is_float(value) or any(each.const_value is None for each in operands(node)[1:]):
         return None
@@ -46,10 +47,8 @@ def _matrix(node: ir.Node, size: int, output: int, scale: float) -> Floats:
     """Resizing is linear, so ONNX Runtime's own result for an identity matrix is the matrix that does it."""
     by_size = bool(integers(optional(node, 3))) and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
     setting = np.array([1, 1, size, output]) if by_size else np.array([1, 1, 1, scale], np.float32)
-    identity, wanted = (
-        ir.val("identity", ir.DataType.FLOAT, [1, 1, size, size]),
-        ir.val("wanted", const_value=ir.tensor(setting)),
-    )
+    identity = ir.val("identity", ir.DataType.FLOAT, [1, 1, size, size])
+    wanted = ir.val("wanted", const_value=ir.tensor(setting))
     options = {key: value for key, value in attributes(node).items() if key not in ("axes", "keep_aspect_ratio_policy")}
     resize = ir.node("Resize", [identity, None, *[None] * by_size, wanted], options)
     graph = ir.Graph(

@@ -18,7 +18,8 @@ from inlay.rewrite.editor import Editor, Replacement
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     if any(map(is_used, node.outputs[1:])):
         return None
-    x, bias = operand(node), optional(node, 2)
+    x = operand(node)
+    bias = optional(node, 2)
     axes = list(range(axis_of(node, -1), rank(x)))
     if node.op_type == "LayerNormalization":
         x = edit.op("Sub", x, edit.op("ReduceMean", x, axes))

@@ -19,10 +19,14 @@ MOST_GROUPS = 10
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, weight, bias, groups = operand(node), constant(node.inputs[1]), optional(node, 2), attribute(node, "group", 1)
+    x = operand(node)
+    weight = constant(node.inputs[1])
+    bias = optional(node, 2)
+    groups = attribute(node, "group", 1)
     if weight is None or groups == 1:
         return None
-    options, (outputs, inputs) = attributes(node) | {"group": None}, (len(weight) // groups, weight.shape[1])
+    options = attributes(node) | {"group": None}
+    (outputs, inputs) = (len(weight) // groups, weight.shape[1])
     if groups > MOST_GROUPS or inputs % channel_multiple(edit.graph):  # Such slices would fall to the CPU.
         dense = np.zeros((groups, outputs, groups, inputs, *weight.shape[2:]), np.float32)
         dense[range(groups), :, range(groups)] = weight.reshape(groups, outputs, *weight.shape[1:])

@@ -16,7 +16,9 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, weight, bias = operand(node), operand(node, 1), optional(node, 2)
+    x = operand(node)
+    weight = operand(node, 1)
+    bias = optional(node, 2)
     sizes = [dims(x)[1] // 2, dims(x)[1] - dims(x)[1] // 2]
     if not sizes[0] or (attribute(node, "group", 1) > 1 and not is_depthwise(node)):
         return None

@@ -10,7 +10,8 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    x, diagonal = operand(node), 0 if optional(node, 1) is None else scalar(optional(node, 1))
+    x = operand(node)
+    diagonal = 0 if optional(node, 1) is None else scalar(optional(node, 1))
     if diagonal is None or x.dtype is None:
         return None
     kept = (np.triu if attribute(node, "upper", 1) else np.tril)(np.ones(dims(x)[-2:], bool), int(diagonal))

@@ -58,7 +58,9 @@ class Queue:
     """`parallel` answers are made at once, and `waiting` more requests may wait, first come first served."""
 
     def __init__(self, parallel: int, waiting: int) -> None:
-        self.turn, self._room, self._admitted = asyncio.Semaphore(parallel), parallel + waiting, 0
+        self.turn = asyncio.Semaphore(parallel)
+        self._room = parallel + waiting
+        self._admitted = 0
 
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:

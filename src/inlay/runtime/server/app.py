@@ -31,10 +31,8 @@ _log = logging.getLogger("uvicorn.error")
 
 
 def make_app(session: Session, model: str, *, api_key: str | None, parallel: int, waiting: int) -> Starlette:
-    queue, card = (
-        Queue(parallel, waiting),
-        {"id": model, "object": "model", "created": int(time.time()), "owned_by": "inlay"},
-    )
+    queue = Queue(parallel, waiting)
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "inlay"}
 
     async def models(request: Request) -> Response:
         check_caller(request, api_key)

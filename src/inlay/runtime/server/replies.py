@@ -13,7 +13,8 @@ from inlay.tasks.text_generation.generation import Generation
 
 class Reply:
     def __init__(self, generation: Generation, model: str, *, is_chat: bool) -> None:
-        self._generation, self._is_chat = generation, is_chat
+        self._generation = generation
+        self._is_chat = is_chat
         identity = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
 
@@ -43,7 +44,8 @@ class Reply:
         return {"index": 0, **content, "logprobs": None, "finish_reason": reason if is_last else None}
 
     def _usage(self) -> dict[str, Any]:
-        prompt, answer = len(self._generation.prompt_tokens), len(self._generation.tokens)
+        prompt = len(self._generation.prompt_tokens)
+        answer = len(self._generation.tokens)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": answer,

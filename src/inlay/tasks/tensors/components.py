@@ -45,7 +45,8 @@ class _TfliteReference(Reference):
 
 
 def open_components(files: Sequence[NetworkFile], recipe: Recipe) -> list[Component]:
-    originals, sets = [open_network(file) for file in files], parse_shapes(recipe.shape)
+    originals = [open_network(file) for file in files]
+    sets = parse_shapes(recipe.shape)
     if len(files) * len(sets) > MAX_GRAPHS:
         raise InputError(f"that makes {len(files) * len(sets)} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
     refuse_unknown_names(sets[0], dict.fromkeys(name for model in originals for name in shape_names(model.graph)))
@@ -68,7 +69,8 @@ def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, reci
     compute_in_float32(reference)
     given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
     model = cut(model, starts, ends) if is_cut else model
-    graph, operators = model.graph, original_operators(original.graph)
+    graph = model.graph
+    operators = original_operators(original.graph)
     choices = {
         origin(node): choice.precision or choice.place or "cpu"
         for choice in recipe.nodes

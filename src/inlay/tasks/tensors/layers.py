@@ -23,7 +23,9 @@ from inlay.rewrite.masks import TAME_DEPTH
 from inlay.rewrite.opset import upgrade_opset
 
 # Each layer's effect on the outputs takes a run of the float model. A large model gets that for its noisiest only.
-_LEAST_TRACED, _MOST_TRACED, _MULTIPLY_ADDS = 24, 256, 2e11
+_LEAST_TRACED = 24
+_MOST_TRACED = 256
+_MULTIPLY_ADDS = 2e11
 _HARMLESS_DB = 70
 
 
@@ -41,7 +43,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     ours = {name: ours[name].reshape(exact[name].shape) for name in names}
     alone = probe.stepwise(sample, ours)
     operators = original_operators(reference.graph)
-    errors, layers = dict[str, Array](), dict[str, LayerScore]()
+    errors = dict[str, Array]()
+    layers = dict[str, LayerScore]()
     for name in names:
         ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
         is_open = np.abs(exact[name]) < TAME_DEPTH / 2  # A mask is meant to differ.
@@ -70,11 +73,11 @@ def _weighted_node(last: ir.Node, probed: Collection[str]) -> ir.Node:
 def _most_suspect(layers: Mapping[str, LayerScore]) -> list[str]:
     """The noisiest layer of each operator, then the next of each, and so on: equal noise can do unequal harm."""
     seen: Counter[str] = Counter()
-    turns = {}
+    ranks = {}
     for name in sorted(layers, key=lambda name: layers[name].own_db):
-        turns[name] = seen[layers[name].op] + (len(layers) if layers[name].own_db > _HARMLESS_DB else 0)
+        ranks[name] = seen[layers[name].op] + (len(layers) if layers[name].own_db > _HARMLESS_DB else 0)
         seen[layers[name].op] += 1
-    return sorted(turns, key=turns.__getitem__)
+    return sorted(ranks, key=ranks.__getitem__)
 
 
 def _with_where(reference: ir.Model) -> ir.Model:

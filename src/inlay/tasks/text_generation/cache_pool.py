@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from inlay.tasks.text_generation.sequence import StaticModel, TokenSequence
 
-MOST_KEPT, MOST_KEPT_BYTES = 8, 256 * 2**20
+MOST_KEPT = 8
+MOST_KEPT_BYTES = 256 * 2**20
 
 
 class CachePool:
@@ -17,7 +18,8 @@ class CachePool:
 
     def __init__(self, model: StaticModel) -> None:
         size = model.cache.bytes_a_token * model.context_length
-        self._model, self._room = model, min(max(MOST_KEPT_BYTES // size, 1), MOST_KEPT)
+        self._model = model
+        self._room = min(max(MOST_KEPT_BYTES // size, 1), MOST_KEPT)
         self._idle: list[TokenSequence] = []  # the longest unused first
         self._lock = threading.RLock()  # The collector can hand back an abandoned answer's cache at any moment.
 

@@ -18,7 +18,8 @@ class Conversation:
     """`Session.conversation` makes one. A new turn cancels an unfinished one, whose text so far stays in the chat."""
 
     def __init__(self, start: Callable[..., Generation], sequence: TokenSequence, system: str | None) -> None:
-        self._start, self._sequence = start, sequence
+        self._start = start
+        self._sequence = sequence
         self._turn: Callable[[], Generation | None] = lambda: None
         self._starting = threading.Lock()
         self.messages: list[dict[str, str]] = [] if system is None else [{"role": "system", "content": system}]

@@ -15,7 +15,7 @@ from inlay.files import parse_json, read_text
 from inlay.models.chat import Messages, checked_messages
 from inlay.models.tokenizer import Tokenizer
 
-Sample = str | Messages
+TextSample = str | Messages
 
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 12288
@@ -43,7 +43,8 @@ def calibration_sequences(
     """The first `MAX_CALIBRATION_TOKENS` tokens of the samples, as sequences that each start an empty context."""
     longest = min(context_length, _LONGEST_CALIBRATION_SEQUENCE)
     samples = _read_samples(path) if path else _built_in_samples(for_rounding)
-    sequences, room = [], MAX_CALIBRATION_TOKENS
+    sequences = []
+    room = MAX_CALIBRATION_TOKENS
     for sequence in itertools.chain.from_iterable(_sequences(sample, tokenizer, longest) for sample in samples):
         sequences.append(sequence[:room])
         room -= len(sequences[-1])
@@ -57,10 +58,11 @@ def calibration_sequences(
     return sequences
 
 
-def _sequences(sample: Sample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
+def _sequences(sample: TextSample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
     opening = []
     if isinstance(sample, str):
-        opening, tokens = tokenizer.opening, first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
+        opening = tokenizer.opening
+        tokens = first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
     else:
         tidied = [{**message, "content": _tidy(message["content"])} for message in sample]
         tokens = tokenizer.encode_chat(tidied, open_answer=sample[-1]["role"] != "assistant", now=_CALIBRATION_DATE)
@@ -77,13 +79,14 @@ def _packaged(name: str) -> str:
     return resources.files(__package__).joinpath("texts", name).read_text(encoding="utf-8")
 
 
-def _built_in_samples(for_rounding: bool) -> list[Sample]:
+def _built_in_samples(for_rounding: bool) -> list[TextSample]:
     names = ["calibration.toml", *(["rounding.toml"] if for_rounding else [])]
     return [_sample(record, name) for name in names for record in tomllib.loads(_packaged(name))["sample"]]
 
 
-def _read_samples(path: Path) -> list[Sample]:
-    text, suffix = read_text(path), path.suffix.lower()
+def _read_samples(path: Path) -> list[TextSample]:
+    text = read_text(path)
+    suffix = path.suffix.lower()
     if suffix not in (".jsonl", ".ndjson", ".json"):
         return [text]
     if suffix == ".json" and text.lstrip().startswith("["):
@@ -94,7 +97,7 @@ def _read_samples(path: Path) -> list[Sample]:
     return [_sample(parse_json(line, where), where) for where, line in lines if line.strip()]
 
 
-def _sample(record: object, where: str) -> Sample:
+def _sample(record: object, where: str) -> TextSample:
     if isinstance(record, str):
         return record
     if isinstance(record, list):

@@ -46,7 +46,8 @@ def genai_config(
             provider,
             on_chip=on_chip,
         )
-    keys, values = interface.CacheTensor("k", "%d"), interface.CacheTensor("v", "%d")
+    keys = interface.CacheTensor("k", "%d")
+    values = interface.CacheTensor("v", "%d")
     return {
         **earlier,
         "model": {

@@ -23,7 +23,8 @@ def build_prepare(config: DecoderConfig, context_length: int) -> ir.Model:
     ids = graph.input(interface.INPUT_IDS, [1, _TOKENS], _INT64)
     start = graph.constant(interface.START, np.zeros(1, np.int64))
     graph.graph.inputs.append(start)
-    zero, one = graph.constant("zero", np.int64(0)), graph.constant("one", np.int64(1))
+    zero = graph.constant("zero", np.int64(0))
+    one = graph.constant("one", np.int64(1))
 
     is_real = graph.op("Cast", "real_flags", graph.op("GreaterOrEqual", "is_real", ids, zero), to=_INT64)
     real_count = graph.op("ReduceSum", "real_count", is_real, keepdims=0)

@@ -33,7 +33,8 @@ class Cache:
 
     def resize(self, length: int) -> None:
         if length != self._length:
-            kept, earlier = min(length, self._length), self._rows
+            kept = min(length, self._length)
+            earlier = self._rows
             self._allocate(length)
             for new, old in zip(self._rows, earlier, strict=True):
                 new[..., :kept, :] = old[..., :kept, :]
@@ -58,4 +59,5 @@ class Cache:
         }
         if layout.keys_are_columns:
             keys = keys.reshape(*heads, layout.head_size, length).swapaxes(-1, -2)
-        self._length, self._rows = length, (keys, values)
+        self._length = length
+        self._rows = (keys, values)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from inlay import resources
+from inlay import progress, resources
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Calibration, Origin
 from inlay.errors import InputError
@@ -72,8 +72,10 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         tokens=sum(map(len, sequences)),
         sha256=hashlib.sha256(repr(sequences).encode()).hexdigest(),
     )
+    with progress.step("lay out the graphs"):
+        components = list(_components(config, policy, parts, settings, origin))
     return Program(
-        list(_components(config, policy, parts, settings, origin)),
+        components,
         [origin],
         recipe.overridden(
             precision=policy.precision, bits_per_weight=policy.budget, context_length=lengths, prefill_length=window

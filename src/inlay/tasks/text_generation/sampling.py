@@ -12,7 +12,8 @@ import numpy as np
 from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 
-MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 256
+MAX_STOP_STRINGS = 16
+MAX_STOP_LENGTH = 256
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str], on_stop: Callable[[]
             break
         clear = next(i for i in range(len(held) + 1) if i == len(held) or any(s.startswith(held[i:]) for s in stops))
         if clear:
-            piece, held = held[:clear], held[clear:]
+            piece = held[:clear]
+            held = held[clear:]
             yield piece
     if held:
         yield held

@@ -43,7 +43,8 @@ class StaticModel:
 
 class TokenSequence:
     def __init__(self, model: StaticModel) -> None:
-        self._model, self._cache = model, Cache(model.cache, min(model.contexts))
+        self._model = model
+        self._cache = Cache(model.cache, min(model.contexts))
         self._tokens: list[int] = []
         self._prefilled = 0  # the leading tokens that went through prefill in windows counted from the start
 
@@ -85,7 +86,9 @@ class TokenSequence:
         return self._step([token], is_prompt=False)
 
     def _step(self, tokens: Sequence[int], *, is_prompt: bool, every_position: bool = False) -> Floats:
-        model, start, count = self._model, self.length, len(tokens)
+        model = self._model
+        start = self.length
+        count = len(tokens)
         longest = model.context_length
         if start + count > longest:
             raise IndexError(f"{start + count} tokens do not fit a context of {longest}")

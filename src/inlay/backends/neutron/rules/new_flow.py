@@ -46,7 +46,8 @@ def pool_stride(node: ir.Node, target: Neutron, precision: Precision) -> str | N
     repair="split_inputs",
 )
 def taps(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    count, area = dims(operand(node))[1], math.prod(axis.kernel for axis in windows(node))
+    count = dims(operand(node))[1]
+    area = math.prod(axis.kernel for axis in windows(node))
     total = area * -(-count // target.num_macs) * target.num_macs
     return (
         f"{area} taps on {count} channels make {total:,}, with num_macs {target.num_macs}"
@@ -85,7 +86,8 @@ def one_whole_operand(node: ir.Node, target: Neutron, precision: Precision) -> s
     "leave it to the CPU, or split its rows",
 )
 def softmax_size(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    size, classes = math.prod(dims(operand(node))), dims(operand(node))[axis_of(node, -1)]
+    size = math.prod(dims(operand(node)))
+    classes = dims(operand(node))[axis_of(node, -1)]
     is_taken = classes <= 2040 and size // classes <= 4096 and size <= 524_288
     return None if is_taken else f"it has {size // classes:,} rows of {classes:,}"
 

@@ -139,7 +139,8 @@ def concat_axis(node: ir.Node, target: Neutron, precision: Precision) -> str | N
     repair="pad_channels",
 )
 def concat_channels(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    order, parts = order_of(node.outputs[0]), operands(node)
+    order = order_of(node.outputs[0])
+    parts = operands(node)
     is_waived = axis_of(node, 0) == order[-1] and len(set(map(dims, parts))) == 1
     return None if is_waived else _unaligned([dims(value)[order[-1]] for value in parts], target)
 
@@ -162,7 +163,8 @@ def softmax_classes(node: ir.Node, target: Neutron, precision: Precision) -> str
     "leave it to the CPU",
 )
 def softmax_size(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    size, classes = math.prod(dims(operand(node))), dims(operand(node))[axis_of(node, -1)]
+    size = math.prod(dims(operand(node)))
+    classes = dims(operand(node))[axis_of(node, -1)]
     is_taken = classes < 16384 / target.num_pipes and size // classes <= 4096 and size <= 65536 * target.num_macs
     spec = f"num_pipes is {target.num_pipes} and num_macs {target.num_macs}"
     return None if is_taken else f"it has {size // classes:,} rows of {classes:,}; {spec}"
@@ -191,7 +193,8 @@ def transposes(node: ir.Node, target: Neutron, precision: Precision) -> str | No
     "cut the weights instead",
 )
 def slice_alignment(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    x, order = operand(node), order_of(operand(node))
+    x = operand(node)
+    order = order_of(operand(node))
     for piece in results(node):
         for axis in (axis for axis in range(rank(x)) if dims(piece)[axis] != dims(x)[axis]):
             # Along another axis, the converter transposes that one to the end.

@@ -31,7 +31,9 @@ _AS_MATMUL = "write it with MatMul"
 
 @rule("Gemm", "Alpha must be 1, beta 0 or 1, and the bias one row.", _AS_MATMUL, repair="gemm")
 def plain_gemm(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    alpha, beta, bias = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0), optional(node, 2)
+    alpha = attribute(node, "alpha", 1.0)
+    beta = attribute(node, "beta", 1.0)
+    bias = optional(node, 2)
     if alpha != 1 or beta not in (0, 1):
         return f"alpha is {alpha:g} and beta {beta:g}"
     has_rows = bias is not None and rank(bias) == 2 and dims(bias)[0] > 1 and precision != "fp16"

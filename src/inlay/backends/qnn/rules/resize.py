@@ -28,7 +28,8 @@ def antialias(node: ir.Node, target: Hexagon, precision: Precision) -> str | Non
     "Resize", "Only some modes are taken, on the spatial axes of a tensor with 3 to 5 axes.", _SIMPLER, repair="resize"
 )
 def resize_forms(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    (mode, positions, rounding), axes = resize_modes(node), resize_axes(node)
+    (mode, positions, rounding) = resize_modes(node)
+    axes = resize_axes(node)
     if mode == "cubic":
         is_taken = len(axes) == 4 and not has_inexact_scale(node)
     elif mode == "nearest" and len(axes) == 4:

@@ -128,7 +128,8 @@ def floats_only(node: ir.Node, target: Hexagon, precision: Precision) -> str | N
 
 @rule("Cast", "Bytes are cast neither to int64, nor from fp16.", "cast by way of int32")
 def byte_cast(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    source, to = operand(node).dtype, node.outputs[0].dtype
+    source = operand(node).dtype
+    to = node.outputs[0].dtype
     from_half = precision == "fp16" and source == ir.DataType.FLOAT and to == ir.DataType.UINT8
     is_widened = source == ir.DataType.UINT8 and to == ir.DataType.INT64
     return f"it casts {str(source).lower()} to {str(to).lower()}" if from_half or is_widened else None

@@ -46,7 +46,8 @@ def _skips_the_end(node: ir.Node) -> bool:
     repair="dilation",
 )
 def dilated_stride(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    axes, (outputs, inputs, *_) = windows(node), dims(operand(node, 1))
+    axes = windows(node)
+    (outputs, inputs, *_) = dims(operand(node, 1))
     is_depthwise = inputs == 1 and outputs == attribute(node, "group", 1)
     is_exception = precision != "fp16" and len(axes) == 2 and all(axis.stride == axis.dilation == 2 for axis in axes)
     is_strided = any(axis.stride > 1 for axis in axes[-2:]) and not is_exception
@@ -174,7 +175,8 @@ def overhanging_window(node: ir.Node, target: Hexagon, precision: Precision) -> 
     repair="average_pool",
 )
 def uneven_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    axes, counts_padding = windows(node), attribute(node, "count_include_pad", 0)
+    axes = windows(node)
+    counts_padding = attribute(node, "count_include_pad", 0)
     is_centred = all(2 * axis.before + 1 == 2 * axis.after + 1 == axis.kernel for axis in axes)
     if node.op_type == "LpPool" or len(axes) == 3 or (precision == "fp16" and not is_centred):
         is_exposed = any(axis.before or axis.needed_after for axis in axes)
@@ -187,7 +189,8 @@ def uneven_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str 
 
 @rule("GridSample", "It must be 2-D, and linear or nearest.", "use linear sampling")
 def grid_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    mode, count = attribute(node, "mode", "linear"), rank(operand(node)) - 2
+    mode = attribute(node, "mode", "linear")
+    count = rank(operand(node)) - 2
     return f"it is {count}-D and {mode}" if mode == "cubic" or count != 2 else None
 
 
