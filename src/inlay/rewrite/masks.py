@@ -9,11 +9,7 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
 from inlay.graph.extract import ancestors
-from inlay.graph.operators import (
-    MOVES_DATA,
-    data_inputs,
-    has_static_shapes,
-)
+from inlay.graph.operators import MOVES_DATA, data_inputs, has_static_shapes
 from inlay.graph.values import (
     axis_of,
     both_ways,
@@ -32,9 +28,7 @@ from inlay.graph.values import (
     weights,
 )
 from inlay.rewrite.editor import Editor, Replacement, apply
-from inlay.rewrite.patterns import (
-    free_weight,
-)
+from inlay.rewrite.patterns import free_weight
 
 # Deep enough for any scores, and within fp16. Quantization then makes it only as deep as the scores are wide.
 TAME_DEPTH = 1e4

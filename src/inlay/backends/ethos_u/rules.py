@@ -7,26 +7,11 @@ import math
 import onnx_ir as ir
 
 from inlay.backends.ethos_u.spec import EthosU
-from inlay.graph.layout import (
-    held_shape,
-    order_of,
-    read_order,
-)
-from inlay.graph.operators import (
-    is_depthwise,
-    slice_spans,
-    windows,
-)
+from inlay.graph.layout import held_shape, order_of, read_order
+from inlay.graph.operators import is_depthwise, slice_spans, windows
 from inlay.graph.resize import resize_axes, resize_modes, tensorflow_recipe
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    dims,
-    operand,
-    rank,
-    reduced_axes,
-)
+from inlay.graph.values import attribute, axis_of, dims, operand, rank, reduced_axes
 from inlay.results import Precision
 from inlay.targets.gates import IN_OTHERS
 from inlay.targets.rule import rule

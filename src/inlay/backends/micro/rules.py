@@ -7,17 +7,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from inlay.graph.layout import (
-    is_fully_connected,
-)
-from inlay.graph.operators import (
-    RESHAPES,
-    clamp_limits,
-    data_inputs,
-    data_tensors,
-    pad_amounts,
-    windows,
-)
+from inlay.graph.layout import is_fully_connected
+from inlay.graph.operators import RESHAPES, clamp_limits, data_inputs, data_tensors, pad_amounts, windows
 from inlay.graph.quantized import tensor_parameters
 from inlay.graph.resize import tensorflow_recipe
 from inlay.graph.tensors import spelled

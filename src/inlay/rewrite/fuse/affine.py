@@ -22,10 +22,7 @@ from inlay.graph.values import (
     rank,
 )
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    along_axis,
-    free_weight,
-)
+from inlay.rewrite.patterns import along_axis, free_weight
 
 _AFFINE = ("Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization", "RMSNormalization")
 

@@ -6,19 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-    operand,
-    optional,
-    privately_made_by,
-    results,
-)
+from inlay.graph.values import attribute, attributes, dims, operand, optional, privately_made_by, results
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    free_weight,
-)
+from inlay.rewrite.patterns import free_weight
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # These commute with a positive factor on a channel.

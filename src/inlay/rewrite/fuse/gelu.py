@@ -8,19 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.graph.values import (
-    dims,
-    is_float,
-    operand,
-    operands,
-)
+from inlay.graph.values import dims, is_float, operand, operands
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    factors,
-    factors_of,
-    inner,
-    plus_number,
-)
+from inlay.rewrite.patterns import factors, factors_of, inner, plus_number
 
 _CUBIC = 0.044715
 

@@ -9,19 +9,8 @@ import onnx_ir as ir
 
 from inlay.graph.infer import permutation
 from inlay.graph.operators import data_inputs
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-    operand,
-    privately_made_by,
-)
-from inlay.rewrite.channels import (
-    narrowed_from,
-    scattered,
-    widen,
-    works_by_channel,
-)
+from inlay.graph.values import attribute, attributes, dims, operand, privately_made_by
+from inlay.rewrite.channels import narrowed_from, scattered, widen, works_by_channel
 from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import free_weight
 

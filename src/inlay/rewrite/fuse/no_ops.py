@@ -5,10 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.graph.infer import permutation
-from inlay.graph.operators import (
-    RESHAPES,
-    pad_amounts,
-)
+from inlay.graph.operators import RESHAPES, pad_amounts
 from inlay.graph.values import (
     KEPT,
     attribute,
@@ -23,9 +20,7 @@ from inlay.graph.values import (
     scalar,
 )
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    inner,
-)
+from inlay.rewrite.patterns import inner
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 

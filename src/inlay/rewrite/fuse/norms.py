@@ -6,17 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.builder import OPSET
-from inlay.graph.values import (
-    dims,
-    operand,
-    rank,
-)
+from inlay.graph.values import dims, operand, rank
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    divided_by_root_mean_square,
-    inner,
-    trailing_mean,
-)
+from inlay.rewrite.patterns import divided_by_root_mean_square, inner, trailing_mean
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:

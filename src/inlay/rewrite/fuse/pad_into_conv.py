@@ -4,21 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.operators import (
-    pad_amounts,
-    windows,
-)
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    operand,
-    optional,
-    scalar,
-)
+from inlay.graph.operators import pad_amounts, windows
+from inlay.graph.values import attribute, attributes, operand, optional, scalar
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    inner,
-)
+from inlay.rewrite.patterns import inner
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:

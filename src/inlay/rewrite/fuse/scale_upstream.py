@@ -7,20 +7,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attributes,
-    both_ways,
-    dims,
-    is_float,
-    operand,
-    optional,
-    privately_made_by,
-    scalar,
-)
+from inlay.graph.values import attributes, both_ways, dims, is_float, operand, optional, privately_made_by, scalar
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    free_weight,
-)
+from inlay.rewrite.patterns import free_weight
 
 _DEPTH = 8
 

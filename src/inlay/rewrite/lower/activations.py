@@ -7,15 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    constant,
-    is_float,
-    made_by,
-    operand,
-    optional,
-    scalar,
-)
+from inlay.graph.values import attribute, constant, is_float, made_by, operand, optional, scalar
 from inlay.rewrite.editor import Editor, Replacement
 
 _ERF_BY_TANH = (1.1281233, 0.10414446, -0.0018154839)  # a least-squares fit, within 5e-5 of erf

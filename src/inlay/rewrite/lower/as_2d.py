@@ -5,13 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.graph.operators import windows
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-    is_used,
-    operands,
-)
+from inlay.graph.values import attribute, attributes, dims, is_used, operands
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -7,15 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    dims,
-    is_float,
-    is_used,
-    operand,
-    optional,
-    rank,
-)
+from inlay.graph.values import attribute, dims, is_float, is_used, operand, optional, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 _MASKED = float(np.finfo(np.float32).min)

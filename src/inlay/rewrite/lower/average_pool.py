@@ -8,15 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
-from inlay.graph.operators import (
-    Window,
-    windows,
-)
-from inlay.graph.values import (
-    attribute,
-    dims,
-    operand,
-)
+from inlay.graph.operators import Window, windows
+from inlay.graph.values import attribute, dims, operand
 from inlay.rewrite.editor import Editor, Replacement
 
 

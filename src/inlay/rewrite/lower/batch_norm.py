@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    dims,
-    is_used,
-    operands,
-    rank,
-)
+from inlay.graph.values import attribute, dims, is_used, operands, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -5,13 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    dims,
-    is_float,
-    operand,
-    scalar,
-)
+from inlay.graph.values import attribute, dims, is_float, operand, scalar
 from inlay.rewrite.editor import Editor, Replacement
 
 _LONGEST = 4096

@@ -8,10 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from inlay.graph.infer import schema_of
-from inlay.graph.values import (
-    attributes,
-    subgraphs,
-)
+from inlay.graph.values import attributes, subgraphs
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -8,13 +8,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    constant,
-    dims,
-    operands,
-    rank,
-)
+from inlay.graph.values import attribute, constant, dims, operands, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 Term = tuple[ir.Value, str]  # a tensor, and a letter for each of its axes

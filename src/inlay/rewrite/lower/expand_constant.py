@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    dims,
-    operands,
-)
+from inlay.graph.values import dims, operands
 from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import free_weight
 

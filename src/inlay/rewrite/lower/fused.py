@@ -7,17 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    axis_of,
-    dims,
-    is_used,
-    operand,
-    operands,
-    optional,
-    rank,
-)
+from inlay.graph.values import attribute, attributes, axis_of, dims, is_used, operand, operands, optional, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 

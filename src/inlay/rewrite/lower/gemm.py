@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    is_float,
-    operand,
-    optional,
-)
+from inlay.graph.values import attribute, is_float, operand, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-)
+from inlay.graph.values import attribute, attributes, dims
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -5,13 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.operators import (
-    windows,
-)
-from inlay.graph.values import (
-    is_used,
-    operand,
-)
+from inlay.graph.operators import windows
+from inlay.graph.values import is_used, operand
 from inlay.rewrite.editor import Editor, Replacement
 
 

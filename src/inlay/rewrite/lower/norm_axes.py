@@ -7,15 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    dims,
-    is_used,
-    operand,
-    operands,
-    optional,
-)
+from inlay.graph.values import attribute, axis_of, dims, is_used, operand, operands, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 

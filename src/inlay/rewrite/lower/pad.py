@@ -5,15 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.operators import (
-    pad_amounts,
-)
-from inlay.graph.values import (
-    attribute,
-    dims,
-    operand,
-    optional,
-)
+from inlay.graph.operators import pad_amounts
+from inlay.graph.values import attribute, dims, operand, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 

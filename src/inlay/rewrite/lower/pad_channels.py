@@ -6,21 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
-from inlay.graph.values import (
-    attributes,
-    axis_of,
-    dims,
-    operand,
-    rank,
-)
-from inlay.rewrite.channels import (
-    channel_multiple,
-    narrow,
-    narrowed_from,
-    scattered,
-    wide_operand,
-    widen,
-)
+from inlay.graph.values import attributes, axis_of, dims, operand, rank
+from inlay.rewrite.channels import channel_multiple, narrow, narrowed_from, scattered, wide_operand, widen
 from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import free_weight
 

@@ -10,15 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.infer import permutation
-from inlay.graph.operators import (
-    BROADCASTS,
-    REDUCTIONS,
-    RESHAPES,
-    UNARY,
-    data_inputs,
-    pad_amounts,
-    slice_spans,
-)
+from inlay.graph.operators import BROADCASTS, REDUCTIONS, RESHAPES, UNARY, data_inputs, pad_amounts, slice_spans
 from inlay.graph.values import (
     attributes,
     axis_of,
@@ -32,9 +24,7 @@ from inlay.graph.values import (
     scalar,
 )
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import (
-    inner,
-)
+from inlay.rewrite.patterns import inner
 
 MOST_AXES = 4  # Some operators take five, and all take four.
 _ALONG_ONE_AXIS = {

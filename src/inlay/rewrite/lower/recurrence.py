@@ -8,13 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    dims,
-    integers,
-    operand,
-    optional,
-)
+from inlay.graph.values import attribute, dims, integers, operand, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 MOST_STEPS = 256

@@ -4,17 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.operators import (
-    REDUCTIONS,
-)
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    dims,
-    operand,
-    rank,
-    reduced_axes,
-)
+from inlay.graph.operators import REDUCTIONS
+from inlay.graph.values import attribute, axis_of, dims, operand, rank, reduced_axes
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -8,19 +8,8 @@ import onnx_ir as ir
 from inlay.graph.arrays import Floats
 from inlay.graph.builder import IR_VERSION
 from inlay.graph.cpu import CpuModel
-from inlay.graph.operators import (
-    resize_scales,
-)
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-    integers,
-    is_float,
-    operand,
-    operands,
-    optional,
-)
+from inlay.graph.operators import resize_scales
+from inlay.graph.values import attribute, attributes, dims, integers, is_float, operand, operands, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 

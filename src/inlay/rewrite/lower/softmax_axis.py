@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    axis_of,
-    operand,
-)
+from inlay.graph.values import axis_of, operand
 from inlay.rewrite.editor import Editor, Replacement
 
 

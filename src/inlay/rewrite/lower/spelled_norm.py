@@ -4,14 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    is_used,
-    operand,
-    optional,
-    rank,
-)
+from inlay.graph.values import attribute, axis_of, is_used, operand, optional, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 

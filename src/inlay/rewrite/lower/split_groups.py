@@ -5,13 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    constant,
-    operand,
-    optional,
-)
+from inlay.graph.values import attribute, attributes, constant, operand, optional
 from inlay.rewrite.channels import channel_multiple
 from inlay.rewrite.editor import Editor, Replacement
 

@@ -5,13 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.graph.operators import is_depthwise
-from inlay.graph.values import (
-    attribute,
-    attributes,
-    dims,
-    operand,
-    optional,
-)
+from inlay.graph.values import attribute, attributes, dims, operand, optional
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -5,13 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    dims,
-    operand,
-    optional,
-    rank,
-    scalar,
-)
+from inlay.graph.values import dims, operand, optional, rank, scalar
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -6,10 +6,7 @@ import math
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    dims,
-    operands,
-)
+from inlay.graph.values import dims, operands
 from inlay.rewrite.editor import Editor, Replacement
 
 

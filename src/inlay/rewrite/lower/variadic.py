@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from inlay.graph.values import (
-    operands,
-)
+from inlay.graph.values import operands
 from inlay.rewrite.editor import Editor, Replacement
 
 

@@ -5,25 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.backends.neutron.spec import Neutron
-from inlay.graph.layout import (
-    held_shape,
-    is_fully_connected,
-)
-from inlay.graph.operators import (
-    RESHAPES,
-    data_tensors,
-    is_depthwise,
-    slice_spans,
-    windows,
-)
+from inlay.graph.layout import held_shape, is_fully_connected
+from inlay.graph.operators import RESHAPES, data_tensors, is_depthwise, slice_spans, windows
 from inlay.graph.resize import resize_axes
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    dims,
-    operands,
-    rank,
-)
+from inlay.graph.values import attribute, dims, operands, rank
 from inlay.results import Precision
 from inlay.targets.gates import IN_OTHERS
 from inlay.targets.rule import Rule, rule

@@ -9,18 +9,8 @@ import onnx_ir as ir
 from inlay.backends.neutron.rules.both_flows import SHARED, scales
 from inlay.backends.neutron.spec import Neutron
 from inlay.graph.layout import is_fully_connected
-from inlay.graph.operators import (
-    MOVES_DATA,
-    windows,
-)
-from inlay.graph.values import (
-    GIVEN_ZERO_POINT,
-    axis_of,
-    dims,
-    made_by,
-    operand,
-    operands,
-)
+from inlay.graph.operators import MOVES_DATA, windows
+from inlay.graph.values import GIVEN_ZERO_POINT, axis_of, dims, made_by, operand, operands
 from inlay.results import Precision
 from inlay.targets.rule import Rule, rule
 from inlay.targets.seen import resize_numbers, shapes, window_numbers

@@ -8,28 +8,10 @@ import onnx_ir as ir
 
 from inlay.backends.neutron.rules.both_flows import SHARED, channels, neutron_operator, scales
 from inlay.backends.neutron.spec import Neutron
-from inlay.graph.layout import (
-    held_shape,
-    is_fully_connected,
-    order_of,
-    real_transposes,
-)
-from inlay.graph.operators import (
-    clamp_limits,
-    pad_amounts,
-    windows,
-)
+from inlay.graph.layout import held_shape, is_fully_connected, order_of, real_transposes
+from inlay.graph.operators import clamp_limits, pad_amounts, windows
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    dims,
-    operand,
-    operands,
-    rank,
-    reduced_axes,
-    results,
-)
+from inlay.graph.values import attribute, axis_of, dims, operand, operands, rank, reduced_axes, results
 from inlay.results import Precision
 from inlay.targets.rule import Rule, rule
 from inlay.targets.seen import pad_numbers, resize_numbers, shapes, window_numbers

@@ -5,18 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
-from inlay.graph.operators import (
-    pad_amounts,
-)
+from inlay.graph.operators import pad_amounts
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    axis_of,
-    dims,
-    is_float,
-    operand,
-    rank,
-)
+from inlay.graph.values import attribute, axis_of, dims, is_float, operand, rank
 from inlay.results import Precision
 from inlay.targets.rule import rule
 from inlay.targets.seen import pad_numbers

@@ -6,11 +6,7 @@ import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
 from inlay.graph.resize import has_inexact_scale, reads_the_same_pixels, resize_axes, resize_modes
-from inlay.graph.values import (
-    attribute,
-    operand,
-    rank,
-)
+from inlay.graph.values import attribute, operand, rank
 from inlay.results import Precision
 from inlay.targets.rule import rule
 from inlay.targets.seen import resize_numbers

@@ -5,22 +5,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
-from inlay.graph.operators import (
-    BROADCASTS,
-    MOVES_DATA,
-    REDUCTIONS,
-    data_tensors,
-)
+from inlay.graph.operators import BROADCASTS, MOVES_DATA, REDUCTIONS, data_tensors
 from inlay.graph.quantized import tensor_parameters
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    dims,
-    is_float,
-    operand,
-    operands,
-    rank,
-)
+from inlay.graph.values import attribute, dims, is_float, operand, operands, rank
 from inlay.results import Precision
 from inlay.targets.rule import rule
 

@@ -7,17 +7,9 @@ import math
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
-from inlay.graph.operators import (
-    windows,
-)
+from inlay.graph.operators import windows
 from inlay.graph.tensors import spelled
-from inlay.graph.values import (
-    attribute,
-    dims,
-    is_used,
-    operand,
-    rank,
-)
+from inlay.graph.values import attribute, dims, is_used, operand, rank
 from inlay.results import Precision
 from inlay.targets.rule import rule
 from inlay.targets.seen import is_dilated, window_numbers
