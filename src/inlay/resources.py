@@ -1,10 +1,11 @@
-"""The cores and memory that this process may use."""
+"""The cores, memory and packages that this process may use."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
+import importlib.metadata
 import os
 import platform
 from collections.abc import Iterator
@@ -63,3 +64,10 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

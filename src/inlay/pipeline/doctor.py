@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import platform
 import shutil
 import sys
@@ -37,15 +36,8 @@ def examine() -> DoctorResult:
             abilities.extend(backend.toolchain(backend.chips[0]).abilities(_build_tiny))
     except ImportError as error:  # A broken installation is what this command is for, so it imports its work late.
         abilities.append(Ability("run anything", False, f"{error}; reinstall Inlay"))
-    packages = {"inlay": __version__, **{name: _version(name) for name in names}}
+    packages = {"inlay": __version__, **{name: resources.installed_version(name) for name in names}}
     return DoctorResult(machine, packages, tuple(abilities), str(vendor_log()))
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _try_the_cpu() -> Ability:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
+from inlay.backends.loader import Loaded
+from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 
 if TYPE_CHECKING:
-    from inlay.backends.loader import Loaded
-    from inlay.bundle.folder import Bundle
     from inlay.tasks.tools import TaskTools
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.backend import Backend
 from inlay.backends.ethos_u.spec import EthosU
+from inlay.backends.micro import MicroBackend
 
 if TYPE_CHECKING:
     from inlay.backends.loader import Loader
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from inlay.bundle.folder import Bundle
 
 
-class EthosUBackend(Backend[EthosU]):
+class EthosUBackend(MicroBackend[EthosU]):
     family = "ethos-u"
     spec = EthosU
     rank = 2
@@ -33,11 +34,6 @@ class EthosUBackend(Backend[EthosU]):
         from inlay.backends.ethos_u.toolchain import VelaToolchain
 
         return VelaToolchain(chip)
-
-    def loader(self, chip: EthosU, bundle: Bundle) -> Loader:
-        from inlay.backends.micro.loader import MicroLoader
-
-        return MicroLoader(bundle)
 
 
 BACKEND = EthosUBackend()

@@ -10,6 +10,7 @@ import re
 import shutil
 from pathlib import Path
 
+from inlay import resources
 from inlay.backends.ethos_u.spec import EthosU
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, needs_micro_extra
@@ -20,15 +21,8 @@ PACKAGE = "ethos-u-vela"
 _REASON = re.compile(r"Warning \(supported operators\)[^\n]*? ofm: '([^\n]*)'\s*\n\s*Reason: ([^\n]*(?:\n +[^\n]+)*)")
 
 
-def version() -> str | None:
-    try:
-        return importlib.metadata.version(PACKAGE)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def require(target: EthosU) -> None:
-    spec = importlib.util.find_spec("ethosu") if version() else None
+    spec = importlib.util.find_spec("ethosu") if resources.installed_version(PACKAGE) else None
     if spec is None:
         raise needs_micro_extra("compiling for an Ethos-U needs Vela")
     systems = configparser.ConfigParser()

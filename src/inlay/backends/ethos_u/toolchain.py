@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from inlay import resources
 from inlay.backends.ethos_u import compile as vela
 from inlay.backends.ethos_u import rules
 from inlay.backends.ethos_u.spec import EthosU
@@ -24,7 +25,7 @@ class VelaToolchain(MicroToolchain):
         self.npu_registration = {"ethos-u": "AddEthosU()"}
 
     def compiler_version(self) -> dict[str, str]:
-        return {vela.PACKAGE: version} if (version := vela.version()) else {}
+        return {vela.PACKAGE: version} if (version := resources.installed_version(vela.PACKAGE)) else {}
 
     def require_installed(self) -> None:
         vela.require(self.chip)

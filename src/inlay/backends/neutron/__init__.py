@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from inlay.backends.backend import Backend
+from inlay.backends.micro import MicroBackend
 from inlay.backends.neutron import compile as converter
 from inlay.backends.neutron.spec import Neutron, why_unsupported
 from inlay.errors import InputError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from inlay.bundle.folder import Bundle
 
 
-class NeutronBackend(Backend[Neutron]):
+class NeutronBackend(MicroBackend[Neutron]):
     family = "neutron"
     spec = Neutron
     rank = 1
@@ -37,11 +38,6 @@ class NeutronBackend(Backend[Neutron]):
         from inlay.backends.neutron.toolchain import NeutronToolchain
 
         return NeutronToolchain(chip)
-
-    def loader(self, chip: Neutron, bundle: Bundle) -> Loader:
-        from inlay.backends.micro.loader import MicroLoader
-
-        return MicroLoader(bundle)
 
     def unsupported(self) -> dict[str, InputError]:
         reasons = {

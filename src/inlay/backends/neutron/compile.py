@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from inlay import resources
 from inlay.backends.neutron.spec import Neutron
 from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
@@ -29,10 +29,9 @@ def version() -> str | None:
     package = _package()
     if package != PACKAGE:
         return package and package.removeprefix(_EARLIER)
-    try:
-        return importlib.metadata.version(PACKAGE)
-    except importlib.metadata.PackageNotFoundError:
-        raise VendorError(f"{PACKAGE} is there, and does not say its version.", INSTALL) from None
+    if (installed := resources.installed_version(PACKAGE)) is None:
+        raise VendorError(f"{PACKAGE} is there, and does not say its version.", INSTALL)
+    return installed
 
 
 def _run(action: str, *arguments: object) -> bytes:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from inlay.backends.loader import Loaded
+from inlay.bundle.folder import Bundle
 from inlay.tasks.task import Runner, SessionScope, Task
+from inlay.tasks.text_generation.runner import TextRunner
+from inlay.tasks.text_generation.settings import settings_of
 
 if TYPE_CHECKING:
-    from inlay.backends.loader import Loaded
-    from inlay.bundle.folder import Bundle
     from inlay.tasks.tools import TaskTools
 
 
@@ -26,13 +28,9 @@ class TextGeneration(Task):
         return TextTools(self)
 
     def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
-        from inlay.tasks.text_generation.runner import TextRunner
-
         return TextRunner(self, bundle, loaded, scope)
 
     def components_to_run(self, bundle: Bundle) -> Sequence[str]:
-        from inlay.tasks.text_generation.settings import settings_of
-
         return settings_of(bundle).components_to_run
 
 
