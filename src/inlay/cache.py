@@ -1,7 +1,5 @@
 """Finished steps of builds, kept under a hash of all that went into them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

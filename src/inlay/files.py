@@ -1,7 +1,5 @@
 """Read text, JSON and TOML as editors on any system save them, and write a file whole or not at all."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import hashlib

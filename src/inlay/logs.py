@@ -1,7 +1,5 @@
 """Where the output of vendor libraries goes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Find the folders of a package that each add one thing to Inlay: a vendor, or a task."""
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from types import ModuleType

@@ -1,7 +1,5 @@
 """Long steps announce themselves here. They are silent unless a caller, such as the CLI, asks to show them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """The cores, memory and packages that this process may use."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

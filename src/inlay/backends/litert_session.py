@@ -1,7 +1,5 @@
 """One TFLite file on LiteRT's reference kernels. They compute as firmware does; its faster ones round otherwise."""
 
-from __future__ import annotations
-
 import importlib
 import threading
 import warnings

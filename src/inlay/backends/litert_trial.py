@@ -1,7 +1,5 @@
 """LiteRT aborts on scales that make no sense together. A file that came quantized is first tried in a child process."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from pathlib import Path

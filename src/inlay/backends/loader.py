@@ -1,7 +1,5 @@
 """The half of a back end that runs a bundle: it chooses where, and opens the graphs there."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One graph in ONNX Runtime, on whichever provider its options name."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The base of a toolchain whose compiler reads ONNX with QuantizeLinear and DequantizeLinear nodes."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence

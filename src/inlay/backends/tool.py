@@ -1,7 +1,5 @@
 """Run a vendor's tool in a child process, where it can print and crash as it likes."""
 
-from __future__ import annotations
-
 import re
 import signal
 import subprocess

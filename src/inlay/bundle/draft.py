@@ -1,7 +1,5 @@
 """A bundle that is being written. Whoever adds a file says what its role is."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The names that a new bundle gives its files. Readers take them from the manifest."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Bring the manifest of an earlier format up to today's, in memory. No file of the bundle changes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from pathlib import PureWindowsPath

@@ -1,7 +1,5 @@
 """A bundle is whole or absent: it is built beside its destination, and then swapped in."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

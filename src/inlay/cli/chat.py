@@ -1,7 +1,5 @@
 """`inlay run` for a language model: one answer, or a chat."""
 
-from __future__ import annotations
-
 import sys
 import time
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The options that several commands take, and how a result is shown."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The process around a command: its streams, its signals and its exit status."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import os

@@ -1,7 +1,5 @@
 """The commands that run a bundle. Each imports its work when it runs, so that `--help` is instant."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import Annotated

@@ -1,7 +1,5 @@
 """Write a graph one operator at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

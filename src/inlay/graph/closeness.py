@@ -1,7 +1,5 @@
 """How close a tensor comes to the one that was expected, summed over any number of samples."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Run a graph that is in memory on ONNX Runtime's CPU provider."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Copy some of a graph's nodes into a model of their own. Weights are shared, not copied."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Work out one node's output types, or its output values if all that it reads is constant."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

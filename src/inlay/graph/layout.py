@@ -3,8 +3,6 @@
 An order lists a tensor's axes as they lie in memory. It is either their own, or that with the channels last.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What ONNX's operators mean, apart from any chip."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

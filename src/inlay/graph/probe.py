@@ -1,7 +1,5 @@
 """Run a float model with some of its tensors read, replaced or disturbed."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 
 import numpy as np

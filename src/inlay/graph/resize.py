@@ -1,7 +1,5 @@
 """Where a Resize node reads its input. NPUs follow TensorFlow, which has a few recipes where ONNX has dozens."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

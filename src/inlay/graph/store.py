@@ -1,7 +1,5 @@
 """One external data file, to which any number of graphs refer."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 from typing import Any

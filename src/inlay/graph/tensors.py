@@ -1,7 +1,5 @@
 """What a model's inputs and outputs must look like."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Questions about a graph's tensors and nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

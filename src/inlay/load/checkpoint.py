@@ -1,7 +1,5 @@
 """Safetensors weights, in one file or in shards. Pickled checkpoints are never opened."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath

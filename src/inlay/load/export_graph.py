@@ -3,8 +3,6 @@
 Node names are never trusted, and any node or attribute on the way that is not expected is an error.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Run an export itself, as the original that a bundle made from it is held to."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path

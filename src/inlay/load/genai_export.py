@@ -1,7 +1,5 @@
 """Open a folder that onnxruntime-genai's model builder wrote."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path

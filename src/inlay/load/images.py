@@ -1,7 +1,5 @@
 """Turn image files into samples."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

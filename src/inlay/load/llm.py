@@ -1,7 +1,5 @@
 """Open a language model, in whichever form it was saved."""
 
-from __future__ import annotations
-
 import os
 
 from inlay.errors import InputError

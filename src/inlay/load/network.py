@@ -1,7 +1,5 @@
 """Find and open a plain ONNX or TFLite model."""
 
-from __future__ import annotations
-
 import functools
 import os
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Open an ONNX file whose weights may lie in external data, without reading them yet."""
 
-from __future__ import annotations
-
 import mmap
 import os
 from pathlib import Path, PureWindowsPath

@@ -1,7 +1,5 @@
 """Find a model's files, in a local folder or on the Hugging Face hub."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Open a model in the `transformers` format. What is quick to check comes before what is slow to download."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

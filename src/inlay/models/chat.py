@@ -1,7 +1,5 @@
 """Render a model's chat template. It comes with the model, so it runs in a sandbox."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime

@@ -1,7 +1,5 @@
 """Change the weights so that the model computes the same logits from values that are easier to quantize."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from inlay.graph.arrays import Floats

@@ -1,7 +1,5 @@
 """Read a model's config.json. Every setting is used, known to be harmless, refused, or reported."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The float graph of a run of decoder layers. Prefill, decode and calibration differ only in their sizes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

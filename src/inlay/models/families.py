@@ -1,7 +1,5 @@
 """The model families. Each states only how it differs from Llama, in its blocks and its config.json."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """The tensors that pass between the stages of an LLM bundle. Stored bundles depend on these names."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 INPUT_IDS = "input_ids"

@@ -1,7 +1,5 @@
 """The float model in plain NumPy. It shares no arithmetic with the blocks and RoPE tables that it is used to judge."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """RoPE for the float reference. It reads only the config's numbers, so a fault in the graphs' tables shows."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Rotary position embeddings, and the scalings that stretch them to longer contexts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """An orthogonal matrix that spreads a large value in one channel evenly over all of them."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A model's tokenizer and chat template, from its folder or from a bundle."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path

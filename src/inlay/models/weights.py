@@ -1,7 +1,5 @@
 """A decoder's weights, read from a checkpoint one layer at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Protocol
 

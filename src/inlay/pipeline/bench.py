@@ -1,7 +1,5 @@
 """`inlay bench`: time a bundle in each power mode where it can run, and elsewhere give the compiler's estimate."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay import progress

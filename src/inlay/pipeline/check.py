@@ -1,7 +1,5 @@
 """`inlay check`: where each node of a model runs and why, before any data or slow work."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay import resources

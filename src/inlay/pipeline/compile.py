@@ -1,7 +1,5 @@
 """`inlay compile`: finish a bundle, or move it to another chip or compiler release. All or nothing."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from inlay import progress

@@ -1,7 +1,5 @@
 """`inlay doctor`: what is installed, and what this machine can do. Each ability is tried, not assumed."""
 
-from __future__ import annotations
-
 import platform
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """`inlay export`: the part of a bundle that an application ships, or the part that runs with no NPU."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Literal
 

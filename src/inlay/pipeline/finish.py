@@ -1,7 +1,5 @@
 """The manifest of a new bundle, and the last steps of every command that writes one."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence

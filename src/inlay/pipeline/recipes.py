@@ -1,7 +1,5 @@
 """Join a recipe file and a caller's options, and record the recipe that rebuilds a bundle."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`inlay run --input`: a file or folder of inputs, through the bundle's task."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 

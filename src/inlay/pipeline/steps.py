@@ -1,7 +1,5 @@
 """The steps between a task's program and a back end's compiler, in their one order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay import progress

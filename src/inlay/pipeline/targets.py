@@ -1,7 +1,5 @@
 """`inlay targets`: the chips that Inlay knows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from inlay.backends.registry import Target, built_in_targets, columns_of, find_target

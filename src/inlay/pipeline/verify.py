@@ -1,7 +1,5 @@
 """`inlay verify`: hold a bundle to the float model that it came from."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from inlay.backends.registry import loader_for

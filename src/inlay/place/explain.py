@@ -1,7 +1,5 @@
 """Explain where each of the user's nodes runs as the model stands, and where it will after a build."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """What has been decided about one rewritten component: each node's place and precision, and each tensor's range."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Group a graph's nodes into stages that run one after the other, with as few on the NPU as there can be."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Decide each node's place, from the target's rules, the user's choices and what the compiler has said."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal

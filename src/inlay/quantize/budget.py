@@ -1,7 +1,5 @@
 """Spend a budget of bits where it buys the most accuracy."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Measure the range of every tensor of a float graph."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Hold a quantized graph's outputs to the float graph's, on a few samples."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from inlay.graph.closeness import Closeness

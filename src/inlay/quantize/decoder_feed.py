@@ -1,7 +1,5 @@
 """Feed a decoder to a back end's quantizer a layer at a time, so that memory follows the layer and not the model."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """One table of encodings and one store of integer weights, which all the graphs of a decoder share."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Mapping
 

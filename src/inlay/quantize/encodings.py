@@ -1,7 +1,5 @@
 """What the choice of an activation's scale and zero point goes by, on any chip."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What a model that came quantized says about its other tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import onnx_ir as ir

@@ -3,8 +3,6 @@
 Columns are rounded in turn, and each makes up for the errors of those before it, as far as the inputs go together.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The finished steps of a decoder's quantization, in the build cache."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 

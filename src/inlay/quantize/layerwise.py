@@ -1,7 +1,5 @@
 """Carry the calibration text through the float model one layer at a time, measuring each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Fit the attention masks that the rewrite step tamed to the scores that calibration saw."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay.graph.encodings import Range

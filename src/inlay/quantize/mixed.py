@@ -1,7 +1,5 @@
 """Start at 8 bits, and raise the operators that cost the most accuracy to 16, until an SQNR holds."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections.abc import Callable, Collection, Sequence

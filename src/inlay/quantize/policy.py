@@ -1,7 +1,5 @@
 """What a back end decides about quantizing: for any graph, and for a decoder that is fed a layer at a time."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal

@@ -1,7 +1,5 @@
 """Write QuantizeLinear, DequantizeLinear and Cast nodes around a float graph's operators, as a scheme asks."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Round weights and biases to integers, each to the nearest."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ One backward pass, from tokens drawn from the model's own predictions, weighs ea
 predictions move with it (the Fisher information). The 8-bit weights stand for the float ones.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Show long steps on stderr: a bar on a terminal, and a few plain lines in a log."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The JSON form of a result."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Lay a graph out in rows, from its inputs down, in time linear in its size."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """An ONNX or TFLite model's results, as a person reads them."""
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Results as self-contained HTML pages. They load nothing, and every name in them stays text."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The terminal text of any result."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any

@@ -1,7 +1,5 @@
 """Results as a person reads them. Everything is plain text, so a name with brackets is never taken for markup."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 import subprocess

@@ -1,7 +1,5 @@
 """Give a tensor extra channels that nothing reads. A 1x1 convolution, marked as such, drops them again."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Apply the fusions everywhere, and each repair where a rule of the target asks for it."""
 
-from __future__ import annotations
-
 import importlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Replace one node by others. New nodes get their shapes, or are folded, as they are made."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Hold an input or output with too many axes as a matrix. Its bytes are the same, so the runtime only relabels it."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

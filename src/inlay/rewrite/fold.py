@@ -1,7 +1,5 @@
 """Give every tensor its shape, and compute whatever does not depend on the inputs' values."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

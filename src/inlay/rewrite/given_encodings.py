@@ -1,7 +1,5 @@
 """Take a QDQ model's QuantizeLinear and DequantizeLinear pairs out, so that rules and rewrites see plain operators."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.quantized import Parameters, tensor_parameters

@@ -1,7 +1,5 @@
 """Tame attention masks. Exporters mask with the float minimum, which leaves the scores beside it no bits at all."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

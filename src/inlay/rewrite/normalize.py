@@ -1,7 +1,5 @@
 """The first rewrites of every model, whatever the chip: one opset, fixed shapes, and nothing constant left to do."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Bring a model to the one opset that the rules and rewrites are written for."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Pieces of the patterns that exporters write."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

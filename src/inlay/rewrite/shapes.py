@@ -1,7 +1,5 @@
 """Fix the sizes of a graph's inputs."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping, Sequence
 

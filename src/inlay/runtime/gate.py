@@ -1,7 +1,5 @@
 """Let runs in until the session closes, and let closing wait for those that are in."""
 
-from __future__ import annotations
-
 import threading
 
 from inlay.errors import InputError

@@ -1,7 +1,5 @@
 """One power configuration for a session, whatever the number of threads that make requests of it."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import threading

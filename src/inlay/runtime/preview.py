@@ -1,7 +1,5 @@
 """Look at a bundle that is to generate text before its graphs are opened, which can take minutes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

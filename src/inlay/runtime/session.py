@@ -1,7 +1,5 @@
 """The public way to run a bundle."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import threading

@@ -1,7 +1,5 @@
 """The first questions for any chip: whether a node can be judged at all, and whether its operator is there."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence, Set
 from dataclasses import replace
 

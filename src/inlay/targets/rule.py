@@ -1,7 +1,5 @@
 """A rule is a small named predicate with a sentence. It places a node, explains it, and documents itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType

@@ -1,7 +1,5 @@
 """A node's real numbers, as a rule reports them."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import pad_amounts, windows

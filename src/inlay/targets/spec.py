@@ -1,7 +1,5 @@
 """What the spec of every chip has."""
 
-from __future__ import annotations
-
 import json
 from typing import Annotated
 

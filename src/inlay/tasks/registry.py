@@ -1,7 +1,5 @@
 """The tasks that Inlay has."""
 
-from __future__ import annotations
-
 from inlay import tasks as _package
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError

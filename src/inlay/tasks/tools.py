@@ -1,7 +1,5 @@
 """The half of a task that the commands use: it reads a model into a program, and scores and reports its bundle."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """A TFLite file as plain objects, and its bytes."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import math

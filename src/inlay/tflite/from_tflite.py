@@ -1,7 +1,5 @@
 """Each TFLite operator in ONNX's. A translation returns its results, and whether they have the channels first."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

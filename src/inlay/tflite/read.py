@@ -1,7 +1,5 @@
 """A TFLite file becomes a graph. Its integers become QDQ pairs, and each node has the name of its operator's output."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -3,8 +3,6 @@
 TFLite has the channels last, and ONNX first. An image stays in ONNX's order until some operator needs the file's own.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

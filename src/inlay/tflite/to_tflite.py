@@ -1,7 +1,5 @@
 """Each ONNX operator in TFLite's, at int8. `targets.rules.tflite_forms` says which forms can come here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace

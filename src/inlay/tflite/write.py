@@ -1,7 +1,5 @@
 """A float graph and its quantization become a full-int8, channels-last TFLite file."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import onnx_ir as ir

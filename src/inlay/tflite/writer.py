@@ -1,7 +1,5 @@
 """An int8 TFLite file in the making. Each tensor keeps the order that it was made in, until a reader needs another."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inlay.backends.backend import Backend
 from inlay.backends.ethos_u.spec import EthosU
 from inlay.backends.micro import MicroBackend
 
 if TYPE_CHECKING:
-    from inlay.backends.loader import Loader
     from inlay.backends.toolchain import Toolchain
-    from inlay.bundle.folder import Bundle
 
 
 class EthosUBackend(MicroBackend[EthosU]):

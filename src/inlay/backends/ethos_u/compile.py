@@ -1,10 +1,7 @@
 """Compile an int8 TFLite file with Vela, and read its estimate and its reasons."""
 
-from __future__ import annotations
-
 import configparser
 import csv
-import importlib.metadata
 import importlib.util
 import re
 import shutil

@@ -1,7 +1,5 @@
 """What Vela puts on an Ethos-U. A differential test holds these to it, and in a build it has the last word."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """The spec of a chip with Arm's Ethos-U NPU."""
 
-from __future__ import annotations
-
 from typing import Literal, Self
 
 from pydantic import Field, model_validator

@@ -1,7 +1,5 @@
 """Build for an Ethos-U."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from inlay import resources

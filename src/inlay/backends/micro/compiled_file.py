@@ -1,7 +1,5 @@
 """What a TFLite file needs of a chip's memory, and where the compiler put its operators."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Choose the int8 encoding of every tensor, as TFLite's operators and the microcontrollers' NPUs need them."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A TFLite file as C, for firmware to link. No name from the model goes into it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 

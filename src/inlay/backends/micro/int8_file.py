@@ -1,7 +1,5 @@
 """Quantize a planned graph, and write it as int8 TFLite."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path

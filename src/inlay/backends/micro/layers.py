@@ -1,7 +1,5 @@
 """Round a layer's weights and bias as TFLite holds them: symmetric int8, and int32 in steps of their products."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Run a microcontroller's bundle here: the int8 file that went into the compiler, on LiteRT."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

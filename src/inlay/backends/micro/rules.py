@@ -1,7 +1,5 @@
 """What an int8 TFLite file can hold. Both microcontroller families' compilers read one, so these come first."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The end of a build: run samples through each int8 file, and hold the results to the user's model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 

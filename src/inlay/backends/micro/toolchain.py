@@ -1,7 +1,5 @@
 """Build one int8 TFLite file for each component. The vendor's compiler has the last word on each operator's place."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from inlay.backends.backend import Backend
 from inlay.backends.micro import MicroBackend
 from inlay.backends.neutron import compile as converter
 from inlay.backends.neutron.spec import Neutron, why_unsupported
@@ -12,9 +11,7 @@ from inlay.errors import InputError
 from inlay.targets.spec import Chip
 
 if TYPE_CHECKING:
-    from inlay.backends.loader import Loader
     from inlay.backends.toolchain import Toolchain
-    from inlay.bundle.folder import Bundle
 
 
 class NeutronBackend(MicroBackend[Neutron]):

@@ -1,7 +1,5 @@
 """NXP's converter, where it is installed: a chip's spec, and a compiled file."""
 
-from __future__ import annotations
-
 import json
 import pkgutil
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The spec of a chip with NXP's Neutron NPU."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Literal, Self
 

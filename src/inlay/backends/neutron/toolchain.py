@@ -1,7 +1,5 @@
 """Build for a Neutron. With no converter the bundle is still written, and `inlay compile` finishes it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

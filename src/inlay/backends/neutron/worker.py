@@ -4,8 +4,6 @@ python -m inlay.backends.neutron.worker PACKAGE spec OUT.json NAME...
 python -m inlay.backends.neutron.worker PACKAGE compile|fetch OUT.tflite NAME IN.tflite
 """
 
-from __future__ import annotations
-
 import importlib
 import json
 import sys

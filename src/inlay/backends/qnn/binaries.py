@@ -1,7 +1,5 @@
 """Compile a bundle's context binaries: side by side where there is room, and only those not in the build cache."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

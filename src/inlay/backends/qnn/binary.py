@@ -3,8 +3,6 @@
 The structures follow QNN's System API at version 3 of its binary and graph records, as far as the fields that we read.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys

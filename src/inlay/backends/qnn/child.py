@@ -1,7 +1,5 @@
 """Run the worker, in which Qualcomm's libraries can print and crash as they like."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Compile graphs with Qualcomm's compiler, in a child process, so that its crash is an ordinary error."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Round the constants of any operator for the HTP, each as its role asks."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -3,8 +3,6 @@
 A tensor named "a#b" is a piece of the plain form's "a", and takes its encoding.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx_ir as ir

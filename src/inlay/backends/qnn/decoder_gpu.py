@@ -1,7 +1,5 @@
 """A decoder for the GPU: fp16 activations, with weights in fp16 or 4-bit blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """A decoder for the NPU: 16-bit activations and an 8-bit cache. Each layer is conditioned, calibrated and rounded."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Settle a decoder's precision on a Snapdragon's NPU or GPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay.backends.qnn.binaries import compiler_memory

@@ -1,7 +1,5 @@
 """Find the nodes that the compiler will not take, even when all that it gives is a code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Try Qualcomm's compiler, its emulator and this machine's hardware, on a tiny graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

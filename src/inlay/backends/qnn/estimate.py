@@ -1,7 +1,5 @@
 """Ask the compiler what a graph will cost on the chip."""
 
-from __future__ import annotations
-
 import csv
 import functools
 import re

@@ -1,7 +1,5 @@
 """Open graphs on a Snapdragon's NPU or GPU, or on Qualcomm's emulator of the NPU."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The form that Qualcomm's GPU takes: fp16 activations, and weights in fp16 or in 4-bit blocks."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """What passes between Inlay and the process in which Qualcomm's compiler runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Open a bundle on a Snapdragon, on Qualcomm's emulator, or on the reference CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay import progress

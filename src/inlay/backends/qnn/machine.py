@@ -1,7 +1,5 @@
 """Which Snapdragon this machine is, as its operating system tells."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

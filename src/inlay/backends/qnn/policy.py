@@ -1,7 +1,5 @@
 """The precisions of any graph on the HTP, where each node has one of its own."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """A graph on the HTP, whose one power-configuration id lives as long as it does."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager

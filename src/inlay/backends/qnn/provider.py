@@ -1,7 +1,5 @@
 """Find the QNN provider, and give it a target's options."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import platform

@@ -1,7 +1,5 @@
 """The end of a build: run real samples on the emulator, and hold them to the reference CPU and to float."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

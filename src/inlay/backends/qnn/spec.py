@@ -1,7 +1,5 @@
 """The spec of a Snapdragon's Hexagon NPU."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from pydantic import Field, StrictBool

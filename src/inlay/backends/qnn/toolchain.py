@@ -1,7 +1,5 @@
 """Build for a Snapdragon."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Ask Qualcomm's compiler what it makes of graphs, and its emulator what they compute. A crash is an answer too."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path

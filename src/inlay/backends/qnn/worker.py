@@ -1,7 +1,5 @@
 """The process in which Qualcomm's compiler runs: a job on stdin, events on stdout, the vendor's noise on stderr."""
 
-from __future__ import annotations
-
 import faulthandler
 import json
 import os

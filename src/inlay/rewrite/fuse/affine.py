@@ -1,7 +1,5 @@
 """Fold a constant scale or shift into the convolution, product or norm before it."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Move a Relu or Clip up through reshapes and joins, to the layers that can compute it for free."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import clamp_limits

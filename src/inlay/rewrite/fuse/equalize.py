@@ -1,7 +1,5 @@
 """Even out channels that one layer makes huge and the next undoes: they would take the tensor's one scale."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

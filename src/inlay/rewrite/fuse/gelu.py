@@ -1,7 +1,5 @@
 """Fuse a spelled-out GELU, exact or by tanh, in any order of its products."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Carry padded channels on down, until a layer's weights can drop them at no cost in operators."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

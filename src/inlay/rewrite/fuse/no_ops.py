@@ -1,7 +1,5 @@
 """Drop what changes nothing, and merge reshapes and transposes that follow each other."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.infer import permutation

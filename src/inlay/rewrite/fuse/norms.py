@@ -1,7 +1,5 @@
 """Fuse a spelled-out LayerNorm or RMSNorm. Quantized apart, its square and its quotient lose most of their bits."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

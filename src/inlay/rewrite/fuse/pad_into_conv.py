@@ -1,7 +1,5 @@
 """Let a convolution do its own zero padding."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import pad_amounts, windows

@@ -1,7 +1,5 @@
 """Move a constant factor up through reshapes and products, as far as weights that can hold it. Attention has one."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

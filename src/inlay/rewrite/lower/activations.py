@@ -1,7 +1,5 @@
 """Rare functions of one tensor become common ones, in forms whose middle values stay small enough to quantize."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A 1-D convolution or pool becomes a 2-D one, on an image of one row."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import windows

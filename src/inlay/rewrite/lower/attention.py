@@ -1,7 +1,5 @@
 """Spell out attention: ONNX's own operator, and ONNX Runtime's fused ones."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Any AveragePool or LpPool becomes a depthwise convolution that sums each window, and a Mul by its share."""
 
-from __future__ import annotations
-
 import functools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """BatchNormalization becomes a Mul and an Add, which a convolution before it then takes in."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import attribute, dims, is_used, operands, rank

@@ -1,7 +1,5 @@
 """A ConvTranspose becomes a Conv with the kernel turned round, over its input with zeros between the elements."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Any CumSum becomes a product with a triangle of ones."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

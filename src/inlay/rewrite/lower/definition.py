@@ -1,7 +1,5 @@
 """Replace an operator by the function with which the ONNX standard defines it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx

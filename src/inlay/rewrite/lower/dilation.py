@@ -1,7 +1,5 @@
 """A dilated kernel becomes a larger one with zeros between its taps."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Any Einsum becomes transposes, sums and matrix products."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """A constant that would be broadcast is stored at the full size."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import dims, operands

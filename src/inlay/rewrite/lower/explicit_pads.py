@@ -1,7 +1,5 @@
 """`auto_pad` and `ceil_mode` become the pads that they stand for, in a convolution or a MaxPool."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import windows

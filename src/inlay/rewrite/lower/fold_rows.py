@@ -1,7 +1,5 @@
 """A long 1-D convolution becomes a 2-D one, over rows that hold overlapping stretches of its input."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Take apart the operators that ONNX Runtime's optimizer fuses for CPUs and GPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Gemm becomes a MatMul and an Add, with alpha and beta folded into its constants."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import attribute, is_float, operand, optional

@@ -1,7 +1,5 @@
 """A reduction keeps its axes, and a reshape then drops them."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import attribute, attributes, dims

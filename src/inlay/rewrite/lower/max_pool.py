@@ -1,7 +1,5 @@
 """Any MaxPool becomes, along each axis in turn, the maximum of one gather for each tap."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """A norm over several axes, or over groups of channels, becomes one over a last axis, then a scale and a shift."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Any Pad becomes slices, gathers and a Concat."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Pad a node's channels to the width of the chip's MACs. The zeros go into the weights of the layers around it."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Merge axes that an operator treats alike, until its rank is one that the NPU takes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -1,7 +1,5 @@
 """Unroll an RNN, GRU or LSTM into matrix products, one set a time step."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Composite reductions become plain sums and maxima."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import REDUCTIONS

@@ -1,7 +1,5 @@
 """Any Resize becomes, along each axis in turn, a gather or a product with a constant matrix."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

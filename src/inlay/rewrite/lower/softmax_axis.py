@@ -1,7 +1,5 @@
 """A Softmax works on the last axis, between two transposes."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import axis_of, operand

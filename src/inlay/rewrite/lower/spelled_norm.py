@@ -1,7 +1,5 @@
 """LayerNorm and RMSNorm become means, products and an inverse square root."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import attribute, axis_of, is_used, operand, optional, rank

@@ -1,7 +1,5 @@
 """A grouped convolution becomes one for each group, or with many groups a single one with zeros between them."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """A convolution over too many channels becomes two, over half of them each."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.operators import is_depthwise

@@ -1,7 +1,5 @@
 """STFT becomes a matrix product: the frames, times the window's Fourier basis."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

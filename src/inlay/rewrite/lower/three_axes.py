@@ -1,7 +1,5 @@
 """A product of two activations with the same batch axes gets exactly one."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

@@ -1,7 +1,5 @@
 """Trilu becomes a choice by a constant triangle."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """Sum, Mean, Max and Min of any number of tensors become steps of two."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.graph.values import operands

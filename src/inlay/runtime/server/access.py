@@ -1,7 +1,5 @@
 """Who may ask, how much, and how many at once."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hmac

@@ -1,7 +1,5 @@
 """OpenAI's replies, whole and streamed."""
 
-from __future__ import annotations
-
 import json
 import time
 import uuid

@@ -1,7 +1,5 @@
 """OpenAI's requests and errors."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError

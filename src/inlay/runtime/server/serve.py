@@ -1,7 +1,5 @@
 """`inlay serve`: listen, open the bundle, and answer until a signal comes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Open each model at each set of shapes, as one component."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

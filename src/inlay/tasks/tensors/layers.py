@@ -1,7 +1,5 @@
 """Find the layers where the error enters, by reading every tensor of the bundle's graphs beside the float model's."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace

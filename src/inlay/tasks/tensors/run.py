@@ -1,7 +1,5 @@
 """`inlay run --input`: samples in, and an .npz of outputs out."""
 
-from __future__ import annotations
-
 import time
 import zipfile
 from collections.abc import Sequence

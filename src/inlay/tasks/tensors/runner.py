@@ -1,7 +1,5 @@
 """Run arrays through the component whose inputs they fit."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 

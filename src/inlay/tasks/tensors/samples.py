@@ -1,7 +1,5 @@
 """Give each component the samples that fit it."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import itertools

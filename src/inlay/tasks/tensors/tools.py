@@ -1,7 +1,5 @@
 """The commands, for plain tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import get_args
 

@@ -1,7 +1,5 @@
 """Hold a bundle's outputs to those of the float model that it came from."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import os

@@ -1,7 +1,5 @@
 """Keep finished answers' caches, so that a prompt which starts as an earlier one did need not be read whole."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence

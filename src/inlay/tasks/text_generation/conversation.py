@@ -1,7 +1,5 @@
 """A chat that keeps its messages and its own cache from turn to turn."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import weakref

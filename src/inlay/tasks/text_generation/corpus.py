@@ -1,7 +1,5 @@
 """Text to calibrate on and to verify on: the user's file, or the project's own."""
 
-from __future__ import annotations
-
 import itertools
 import tomllib
 import unicodedata

@@ -1,7 +1,5 @@
 """The `genai_config.json` with which stock onnxruntime-genai drives the graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """An answer, streamed as text."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence

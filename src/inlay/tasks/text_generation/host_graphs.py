@@ -1,7 +1,5 @@
 """The two small graphs that stay on the CPU: one prepares a step's inputs, and one writes the cache."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx_ir as ir
 

@@ -1,7 +1,5 @@
 """One sequence's keys and values, held as the graphs read them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Settle the context and prefill lengths against the model, before any slow work."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from inlay.errors import InputError

@@ -1,7 +1,5 @@
 """The keywords of `generate`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import TypedDict
 

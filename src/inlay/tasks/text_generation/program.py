@@ -1,7 +1,5 @@
 """Turn a decoder into a program: prefill and decode for each part and context, and two graphs for the host."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections.abc import Iterator, Sequence

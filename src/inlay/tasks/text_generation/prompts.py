@@ -1,7 +1,5 @@
 """Turn a prompt into tokens that fit a bundle."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from inlay.errors import InputError

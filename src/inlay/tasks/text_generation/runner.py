@@ -1,7 +1,5 @@
 """Generate from a loaded decoder, for any number of threads."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager

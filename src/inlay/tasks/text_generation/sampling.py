@@ -1,7 +1,5 @@
 """How an answer's tokens are chosen, and where it ends."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

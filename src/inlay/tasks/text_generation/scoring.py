@@ -1,7 +1,5 @@
 """Compare the static graphs' predictions on a text with the float model's."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

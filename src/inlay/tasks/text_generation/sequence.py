@@ -1,7 +1,5 @@
 """Drive the static graphs: one sequence of tokens, and the cache that belongs to it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What the manifest records of a decoder, and the names of its components."""
 
-from __future__ import annotations
-
 from typing import Literal, Self
 
 from pydantic import Field, PositiveInt

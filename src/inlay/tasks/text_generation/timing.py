@@ -1,7 +1,5 @@
 """Time a decoder. A step costs the same whatever its tokens are, and here no end token cuts an answer short."""
 
-from __future__ import annotations
-
 import time
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The commands, for text generation."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import replace

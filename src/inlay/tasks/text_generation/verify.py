@@ -1,7 +1,5 @@
 """Hold a decoder's predictions on a text to those of the float model that it came from."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from inlay.backends.loader import Loaded, Loader

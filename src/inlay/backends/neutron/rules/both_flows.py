@@ -1,7 +1,5 @@
 """What both of the Neutron converter's flows have in common."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.backends.neutron.spec import Neutron

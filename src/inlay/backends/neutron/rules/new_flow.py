@@ -1,7 +1,5 @@
 """The Neutron converter from 3.1.2. These are ExecuTorch's published checks; the converter may accept more."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

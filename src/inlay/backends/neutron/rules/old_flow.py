@@ -1,7 +1,5 @@
 """The Neutron converter before 3.1.2, as ExecuTorch checked for it in April 2026."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir

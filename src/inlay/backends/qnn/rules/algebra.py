@@ -1,7 +1,5 @@
 """Products, norms, reductions and functions."""
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -1,7 +1,5 @@
 """Which operators the HTP has at all, and at which precisions."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon

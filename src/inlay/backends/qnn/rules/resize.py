@@ -1,7 +1,5 @@
 """Resize, for which the HTP has a few fixed recipes where ONNX has dozens."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon

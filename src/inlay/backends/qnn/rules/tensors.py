@@ -1,7 +1,5 @@
 """Ranks, sizes and types."""
 
-from __future__ import annotations
-
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon

@@ -1,7 +1,5 @@
 """Convolutions and pools."""
 
-from __future__ import annotations
-
 import math
 
 import onnx_ir as ir
