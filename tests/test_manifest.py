@@ -27,6 +27,7 @@ TABLES = {
     "rewrites",
     "repair_costs",
     "origins",
+    "fixed",
 }
 KINDS = ["llm-npu-8-bits", "onnx-staged", pytest.param("ethos-u", marks=needs_micro)]
 
@@ -77,9 +78,9 @@ def test_fields_of_a_later_release_survive_at_any_depth(name, version, tmp_path)
     assert later_fields(tmp_path / "app") == without(added, "portable/")
     # A command that writes a record anew drops what was said of the earlier one.
     verify(bundle, name)
-    assert later_fields(bundle) == without(added, "verified")
+    assert later_fields(bundle) == without(added, "verified", "judgement")
     compile_bundle(bundle)
-    assert later_fields(bundle) >= without(added, "verified", "compiled", "placement", "estimate")
+    assert later_fields(bundle) >= without(added, "verified", "judgement", "compiled", "placement", "estimate")
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -91,7 +92,15 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
 
     def shape(manifest):
         components = [
-            (key, each.stages, each.inputs, each.outputs, each.vendor) for key, each in manifest.components.items()
+            (
+                key,
+                each.stages,
+                each.input_specs,
+                [spec.integers for spec in each.input_specs],
+                each.outputs,
+                each.vendor,
+            )
+            for key, each in manifest.components.items()
         ]
         roles = {key: file.role for key, file in manifest.files.items()}
         return json.loads(manifest.task.model_dump_json()), components, manifest.shares_weights, manifest.changes, roles

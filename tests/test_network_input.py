@@ -162,7 +162,7 @@ def test_images_of_any_kind_get_the_stated_preprocessing(tmp_path):
 
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     peaks = []
-    for count in (8, 400):
+    for count in (40, 400):  # The closing check holds up to 32 of them.
         model = saved(lambda s: s.op("Relu", s.input([128, 128])), tmp_path, samples=count)
         tracemalloc.start()
         build(model, output=tmp_path / str(count))

@@ -52,7 +52,8 @@ def test_it_is_verified_and_keeps_its_format(stored, name):
         assert inlay.verify(stored / name, reference=source, input=source.with_suffix(".npz"), min_sqnr=20).passed
     after = json.loads((stored / name / "inlay.json").read_text())
     assert [entry["ran_on"] for entry in after["verified"]] == ["cpu"]
-    assert after | {"verified": None} == before | {"verified": None}
+    recorded = {"verified": None, "judgement": None}
+    assert after | recorded == before | recorded
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_toy_task_on_any_vendor(speller, target, place, shipped, tmp_path):
     model, words = speller
     bundle = tmp_path / "bundle"
     assert [node["place"] for node in toy_json("check", model, "--target", target, "--require-npu")["nodes"]] == ["npu"]
-    built = toy_json("build", model, "--target", target, "--calibration", words, "-o", bundle)
+    built = toy_json("build", model, "--target", target, "--precision", "w8a8", "--calibration", words, "-o", bundle)
     assert (built["compiled"], built["precision"], built["placement"]["cpu_nodes"]) == (True, "w8a8", 0)
     verified = toy_json("verify", bundle, "--input", words, "--on", place)
     assert (verified["ran_on"], verified["agreement"]) == (place, 1)
