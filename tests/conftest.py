@@ -6,6 +6,7 @@ import pytest
 import networks
 import tiny
 from helpers import build
+from inlay.backends.qnn import rules
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,3 +45,9 @@ def network(tmp_path_factory):
 def bundle(built, tmp_path):
     """A copy, in another place, that the test may change."""
     return shutil.copytree(built.output, tmp_path / "bundle")
+
+
+@pytest.fixture
+def without_rules(monkeypatch):
+    """The rules as if they knew no limit, so that only the compiler and the emulator can object."""
+    monkeypatch.setattr(rules, "RULES", [])

@@ -8,10 +8,11 @@ import onnx_ir as ir
 from helpers import rules_of
 from inlay.backends.qnn.compile import compiler_options
 from inlay.backends.qnn.jobs import Trial
-from inlay.backends.qnn.scheme import HtpScheme, whole_number_tensors
+from inlay.backends.qnn.scheme import HtpScheme
 from inlay.backends.qnn.trial import try_graphs
 from inlay.errors import InputError
 from inlay.graph.values import attributes, is_float
+from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.place.verdicts import PrecisionRequests, decide_all
 from inlay.quantize.calibrate import RangeObserver
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB

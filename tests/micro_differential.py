@@ -11,7 +11,7 @@ from inlay.backends.micro.int8_file import write_int8_file
 from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.registry import toolchain_for
 from inlay.graph.tensors import fed_as
-from inlay.load.network import NetworkFile
+from inlay.load.network import NetworkFile, open_network
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
 from inlay.place.plan import Plan
@@ -38,7 +38,8 @@ def one_by_one(samples):
 def written(model, samples, target, folder, *, repaired=True):
     """None if int8 TFLite cannot hold it. Unless `repaired`, it keeps every form that the file can."""
     ir.save(model, source := folder / "drawn.onnx")
-    (component,) = open_components([NetworkFile("drawn", source)], Recipe())
+    file = NetworkFile("drawn", source)
+    (component,) = open_components([file], [open_network(file)], Recipe())
     toolchain = toolchain_for(target)
     requests = PrecisionRequests(("w8a8",))
     history = rewrite_graph(component.model.graph, toolchain.rules, requests, sparingly=not repaired)

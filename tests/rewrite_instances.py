@@ -174,6 +174,29 @@ def spelled_norm(s, kind):
     )()
 
 
+@makes("constant_coordinates")
+def constant_coordinates(s, _kind):
+    x = s.input(s.shape(2, 3, 4, least=2), s.pick(np.float32, np.bool_))
+    batch_axes = s.pick(0, 0, 1)
+    indexed = dims(x)[batch_axes : s.number(batch_axes + 1, len(x.shape))]
+    shape = [*dims(x)[:batch_axes], *s.pick([3], [1, 1, 2, 4])]
+    indices = np.stack([s.rng.integers(-size, size, shape) for size in indexed], axis=-1)
+    return s.op("GatherND", x, indices, batch_dims=batch_axes)
+
+
+@makes("saturated_sigmoid")
+def saturated_sigmoid(s, _kind):
+    x = s.input([3, 8])
+    huge = s.pick(np.inf, -np.inf, 3e38, -1e5)
+    anchors = np.where(np.arange(8) % 3 == 0, np.float32(huge), s.weight(8))
+    y = s.pick(
+        lambda: either_way(s, "Add", x, anchors),
+        lambda: s.op("Sub", x, anchors),
+        lambda: s.op("Where", s.op("Greater", x, 0.5), x, huge),
+    )()
+    return s.op(s.pick("Sigmoid", "Tanh"), s.op("Gather", y, [2, 0]) if s.pick(0, 1) else y)
+
+
 @makes("scaled_layer")
 def scaled_layer(s, _kind):
     kind = s.pick("Conv", "ConvTranspose", "MatMul", "Gemm", "LayerNormalization")

@@ -44,7 +44,7 @@ def test_compensation_halves_the_error_on_inputs_that_it_never_saw(rounding):
     matrix[0] = 0
     errors = []
     for inputs in (correlated(2000, 2), np.eye(128, dtype=np.float32)):
-        codes, real = rounding(matrix, Gptq([inputs]))
+        codes, real = rounding(matrix, Gptq.of_tokens([inputs]))
         assert (codes.min(), codes.max(), real[0].any()) == (-8, 7, False)
         errors.append(np.square(unseen @ (real - matrix).T).mean())
     assert errors[0] < 0.5 * errors[1]
@@ -52,7 +52,7 @@ def test_compensation_halves_the_error_on_inputs_that_it_never_saw(rounding):
 
 def test_the_range_is_clipped_where_that_pays():
     matrix = np.random.default_rng(1).normal(size=(40, 2048)).astype(np.float32)
-    _, real = by_rows(matrix, Gptq([np.eye(2048, dtype=np.float32)]))
+    _, real = by_rows(matrix, Gptq.of_tokens([np.eye(2048, dtype=np.float32)]))
     assert np.square(real - matrix).mean() < 0.013  # No even grid of 16 steps gets below 0.0115; unclipped gives 0.02.
 
 
@@ -62,7 +62,7 @@ def test_one_huge_token_or_silent_inputs_do_no_harm():
     loud[5] *= 1e4
 
     def error(seen):
-        return np.square(inputs @ (by_rows(matrix, Gptq([seen]))[1] - matrix).T).mean()
+        return np.square(inputs @ (by_rows(matrix, Gptq.of_tokens([seen]))[1] - matrix).T).mean()
 
     assert error(loud) < 1.1 * error(inputs)
     assert error(np.zeros_like(inputs)) < 1.1 * error(np.eye(128, dtype=np.float32))

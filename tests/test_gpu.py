@@ -91,7 +91,7 @@ def test_four_bits_compute_what_the_stored_codes_say(tmp_path):
 def test_rounding_in_blocks():
     matrix = np.random.default_rng(0).normal(size=(300, 256)).astype(np.float32)
     matrix[0] = 0
-    blocks = round_in_blocks(matrix, Gptq([np.eye(256, dtype=np.float32)]))
+    blocks = round_in_blocks(matrix, Gptq.of_tokens([np.eye(256, dtype=np.float32)]))
     assert why_not_for_gpu(blocks) is None
     assert not blocks.dequantize()[0].any()
     assert worst_sqnr(blocks.dequantize()[1:], matrix[1:]) > 19

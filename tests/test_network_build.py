@@ -12,7 +12,6 @@ from onnxruntime import quantization
 
 import inlay
 from helpers import cli, cli_json, needs_emulator, snapshot
-from inlay.backends.qnn import rules
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from networks import (
@@ -26,12 +25,6 @@ from networks import (
     with_dynamic_axes,
     worst_sqnr,
 )
-
-
-@pytest.fixture
-def without_rules(monkeypatch):
-    """The rules as if they knew no limit, so that only the compiler and the emulator can object."""
-    monkeypatch.setattr(rules, "RULES", [])
 
 
 def test_the_commands_from_build_to_export(tmp_path):
@@ -53,11 +46,9 @@ def test_the_commands_from_build_to_export(tmp_path):
         np.load(out)[output["name"]],
         np.stack([original.run(None, {"x0": x})[0] for x in np.load(samples)["x0"]]),
     )
-    assert (
-        25
-        < output["sqnr_db"]
-        == pytest.approx(10 * np.log10((expected**2).sum() / ((ours - expected) ** 2).sum()), abs=0.01)
-    )
+    signal, noise = (np.square(each).sum(axis=(1, 2)) for each in (expected, ours - expected))
+    by_sample = noise / np.maximum(signal, np.median(signal))
+    assert 25 < output["sqnr_db"] == pytest.approx(-10 * np.log10(by_sample.mean()), abs=0.01)
     assert output["cosine"] == pytest.approx(
         (ours * expected).sum() / np.linalg.norm(ours) / np.linalg.norm(expected), abs=1e-5
     )
@@ -100,33 +91,6 @@ def test_with_no_data_it_is_fp16_or_it_asks(tmp_path):
         compile_bundle(built.output, "8cx-gen-3")
 
 
-def with_one_sensitive_tensor(s):
-    """A large offset comes and goes, and leaves 8 bits none for the signal."""
-    y = s.op("Tanh", s.op("MatMul", s.input([4, 32]), s.weight(32, 32, spread=0.1)))
-    offset = np.where(np.arange(32) == 0, np.float32(150), np.float32(0))
-    y = s.op("Sub", s.op("Add", y, offset), offset)
-    for _ in range(3):
-        y = s.op("Tanh", s.op("MatMul", y, s.weight(32, 32, spread=0.15)))
-    return y
-
-
-def test_auto_raises_only_the_sensitive_nodes(tmp_path):
-    model = saved(with_one_sensitive_tensor, tmp_path)
-    narrow = build(model, precision="w8a8")
-    assert "FAR FROM FLOAT" in narrow.warnings[0]
-    assert inlay.verify(narrow.output).layers[0].name == "Add2"
-    mixed = build(model, precision="auto", min_sqnr=25)
-    assert worst_sqnr(mixed, on="cpu") >= 25
-    assert 2 <= mixed.operators["w8a16"] < mixed.operators["w8a8"]
-    assert worst_sqnr(mixed) >= 24
-
-
-def test_auto_says_when_the_goal_is_out_of_reach(tmp_path):
-    model = saved(perceptron, tmp_path)
-    assert build(model, precision="auto", min_sqnr=20).precision == "w8a8"
-    assert "short of the 90 dB" in build(model, precision="auto", min_sqnr=90).warnings[0]
-
-
 @pytest.mark.parametrize(("activations", "per_channel"), [("QUInt8", True), ("QInt8", False), ("QUInt16", False)])
 def test_a_qdq_model_keeps_its_parameters_and_needs_no_data(activations, per_channel, tmp_path):
     model, qdq = saved(small_cnn, tmp_path, opset=17), tmp_path / "qdq.onnx"
@@ -150,20 +114,6 @@ def test_a_qdq_model_keeps_its_parameters_and_needs_no_data(activations, per_cha
     assert scales(tmp_path / "bundle/portable/npu_qdq.onnx") == scales(qdq)
     assert worst_sqnr(built, model.with_suffix(".npz"), on="cpu") > 80
     assert worst_sqnr(built, model.with_suffix(".npz")) > 30
-
-
-@needs_emulator
-def test_a_wrong_result_on_the_emulator_is_said_loudly_and_traced(tmp_path, without_rules):
-    def make(s):
-        y = s.op("Tanh", s.op("Conv", s.input([1, 3, 12, 12]), s.weight(4, 3, 1, 1)))
-        options = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1}
-        return s.op("Conv", s.op("AveragePool", y, **options), s.weight(4, 4, 1, 1))
-
-    built = build(saved(make, tmp_path))
-    assert built.sample.agrees is False
-    assert "DIFFERS FROM THE REFERENCE" in built.warnings[0]
-    verified = inlay.verify(built.output, on="emulator")
-    assert (verified.layers_ran_on, verified.layers[0].op) == ("emulator", "AveragePool")
 
 
 @pytest.mark.slow

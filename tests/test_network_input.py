@@ -123,7 +123,8 @@ def test_a_folder_of_npy_files(pattern, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"y": VALUES}, r'no array for the input "x".*holds "y"'),
+        ({"y": VALUES, "z": VALUES}, r'no array for the input "x".*holds "y", "z"'),
+        ({"x": np.moveaxis(VALUES, 1, -1)}, "samples are channels-last, and the model is channels-first"),
         ({"x": VALUES[..., :3]}, r'"x".*\[12, 1, 3, 3\].*\n.*\[N, 1, 3, 4\]'),
         ({"x": VALUES.astype(np.uint8)}, r'"x".* is uint8, and the model takes float32'),
         ({"x": VALUES.astype(object)}, r'"x".* is object'),

@@ -35,9 +35,11 @@ REPAIRS = {
     "explicit_pads": "Conv MaxPool",
     "fold_rows": "conv_1d",
     "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
+    "gather_nd": "constant_coordinates",
     "gemm": "Gemm",
     "keep_axes": "dropped_axes",
     "max_pool": "MaxPool",
+    "moved_norm": "near_norm",
     "norm_axes": "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization",
     "pad": "Pad",
     "pad_channels": "odd_channels",
@@ -62,6 +64,7 @@ FUSED = {
     "no_ops": "no_op",
     "norms": "spelled_norm",
     "pad_into_conv": "padded_conv",
+    "saturated_constants": "saturated_sigmoid",
     "scale_upstream": "scaled_scores",
 }
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import inlay
+from chain_instances import chain
 from differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
 from helpers import needs_emulator, rules_of
 from inlay.backends.qnn.rules.operators import SUPPORTED
@@ -18,6 +19,10 @@ OLD, NEW = inlay.Target.load("8cx-gen-3"), inlay.Target.load("8-elite-gen-5")
 
 def pool(s, **options):
     return s.op("AveragePool", s.input([1, 4, 12, 12]), kernel_shape=[3, 3], **options)
+
+
+def silu(s, x):
+    return s.op("Mul", x, s.op("Sigmoid", x))
 
 
 # Each is accepted by the compiler, and computed wrongly.
@@ -34,6 +39,7 @@ WRONG = {
         "w8a16",
         lambda s: s.op("ConvTranspose", s.input([1, 4, 5, 5, 5]), s.weight(4, 2, 5, 2, 2), pads=[2, 0, 0, 2, 0, 1]),
     ),
+    "silu_on_few_rows": ("w8a16", lambda s: silu(s, s.op("Conv", s.input([1, 8, 11, 20]), s.weight(16, 8, 1, 1)))),
     "rms_rows": ("w8a8", lambda s: s.op("RMSNormalization", s.input([9, 14, 32]), s.weight(32, mean=1))),
     "edge_in_half": ("fp16", lambda s: s.op("Pad", s.input([5, 7, 13]), [1, 0, 1, 1, 0, 1], mode="edge")),
 }
@@ -51,6 +57,16 @@ def test_the_rules_agree_with_the_compiler(target, precision, seed, tmp_path):
     ]
     assert differing == []
     assert {"right", "refused", "fails"} <= {vendor.verdict for vendor in findings}
+
+
+@needs_emulator
+@pytest.mark.parametrize(("precision", "seeds"), [("w8a16", range(60)), ("w8a8", range(15)), ("fp16", range(15))])
+def test_the_rules_agree_on_chains_of_real_size(precision, seeds, tmp_path):
+    cases = [(sketch.model(output), sketch.samples, precision) for sketch, output in map(chain, seeds)]
+    findings = list(ask_the_vendor(cases, NEW, tmp_path))
+    verdicts = [ask_the_rules(model, precision, NEW).verdict for model, _, _ in cases]
+    assert [finding.verdict for finding in findings] == verdicts
+    assert ("wrong" in verdicts) == (precision == "w8a16")
 
 
 @needs_emulator

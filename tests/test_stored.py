@@ -11,6 +11,7 @@ import pytest
 
 import inlay
 from helpers import cli_json, needs_emulator, needs_micro, snapshot
+from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from stored_bundles import LANGUAGE_MODELS, NETWORKS, STORED, results
@@ -49,7 +50,9 @@ def test_it_is_verified_and_keeps_its_format(stored, name):
         assert inlay.verify(stored / name, reference=stored / "sources/llm", tokens=40, on="cpu").kl < 0.2
     else:
         source = stored / "sources" / NETWORKS[name]
-        assert inlay.verify(stored / name, reference=source, input=source.with_suffix(".npz"), min_sqnr=20).passed
+        result = inlay.verify(stored / name, reference=source, input=source.with_suffix(".npz"), min_sqnr=20)
+        assert min(score.sqnr_db for score in result.outputs) > 20
+        assert result.passed == (len(result.outputs) == len(Bundle.open(stored / name).manifest.components))
     after = json.loads((stored / name / "inlay.json").read_text())
     assert [entry["ran_on"] for entry in after["verified"]] == ["cpu"]
     recorded = {"verified": None, "judgement": None}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.bundle.draft import Draft
@@ -14,9 +16,12 @@ from inlay.bundle.manifest import Calibration, Origin, StoredComponent, StoredSt
 from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
 from inlay.graph.encodings import Encoding
+from inlay.graph.infer import draws_random_numbers
 from inlay.graph.tensors import TensorSpec
+from inlay.graph.values import dims, is_static
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
+from inlay.load.survey import Survey
 from inlay.results import Precision
 
 
@@ -39,21 +44,46 @@ class Component:
     operators: dict[str, str] = field(default_factory=dict)  # of the nodes of the user's file, by name
     reference: Reference | None = None
     samples: Samples | None = None  # for calibration
+    survey: Survey | None = None  # of those samples
+    parts: dict[str, dict[str, Array]] = field(
+        default_factory=dict
+    )  # of each output that joins several: where they lie
+    squashed: Collection[str] = ()  # the outputs that a Sigmoid or a Tanh keeps within 1
+    fixed: dict[str, Array] = field(default_factory=dict)  # the inputs that have become constants
     is_tflite: bool = False  # It was read from such a file, whose inputs and outputs keep their layout.
 
     @property
     def file_name(self) -> str:
         return Path(self.source.name).name
 
+    @property
+    def fixed_values(self) -> dict[str, list[float]]:
+        return {name: array.ravel().tolist() for name, array in self.fixed.items()}
+
     def stored(self, stages: Sequence[StoredStage]) -> StoredComponent:
         """The component's record in the manifest."""
-        inputs, outputs = (tuple(map(StoredTensor.of, side)) for side in (self.inputs, self.outputs))
-        return StoredComponent(source=self.source, stages=tuple(stages), inputs=inputs, outputs=outputs)
+        ranges = self.survey.ranges if self.survey else {}
+        return StoredComponent(
+            source=self.source,
+            stages=tuple(stages),
+            inputs=tuple(StoredTensor.of(spec).changed(calibrated=ranges.get(spec.name)) for spec in self.inputs),
+            outputs=tuple(map(StoredTensor.of, self.outputs)),
+            fixed=self.fixed_values,
+        )
 
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         """What runs the model as the user gave it."""
         assert self.reference is not None, "only its task can judge a component that the task placed"
-        return self.reference.open()
+        run = self.reference.open()
+        return lambda inputs: run({**self.fixed, **inputs})
+
+    def is_random(self, sample: Mapping[str, Array]) -> bool:
+        """Whether two runs of the user's model on this sample differ. Noise that is scaled by zero is none."""
+        if not any(map(draws_random_numbers, ir.traversal.RecursiveGraphIterator(self.model.graph))):
+            return False
+        run = self.open_reference()
+        first, *others = (run(sample) for _ in range(4))
+        return not all(np.array_equal(first[name], other[name]) for other in others for name in first)
 
 
 @dataclass
@@ -70,6 +100,7 @@ class LayerFeed(Protocol):
     """Weights that are too large to hold at once. The graphs only name them, and get them a layer at a time."""
 
     precision: str
+    source_sha256: str | None  # once `quantize` has read the model's files
     bits_per_weight: float | None
     reused_steps: int
 
@@ -91,6 +122,13 @@ class Program:
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def memory_to_build(self) -> int:
+        """The bytes that the steps and a compiler need beyond the graphs themselves, fitted to measurements."""
+        tensors = (value for each in self.components for node in each.model.graph for value in node.outputs)
+        largest = max((math.prod(dims(value)) for value in tensors if is_static(value)), default=0)
+        return 300 * 2**20 + 8 * self.weights_held + 64 * largest
 
     @property
     def weights_held(self) -> int:

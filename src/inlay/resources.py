@@ -33,11 +33,11 @@ def free_memory(*, with_swap: bool = False) -> int:
     return free
 
 
-def require_memory(needed: int, purpose: str) -> None:
+def require_memory(needed: int, purpose: str, smaller: str = "fewer context lengths") -> None:
     if (free := free_memory(with_swap=True)) < needed:
         raise InputError(
             f"{purpose} needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free.",
-            "close other programs, or use a larger machine, a smaller model or fewer context lengths",
+            f"close other programs, or use a larger machine, a smaller model or {smaller}",
         )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from inlay.verdicts import Verdict
+
 Place = Literal["device", "emulator", "cpu"]
 On = Literal["auto", "device", "emulator", "cpu"]  # where the user asks to run
 Processor = Literal["npu", "gpu"]
@@ -62,6 +64,8 @@ class BuildResult:
     context_lengths: tuple[int, ...]  # from the shortest to `context_length`
     bits_per_weight: float | None  # where a budget was spent
     reused_steps: int  # that the build cache already held
+    verdict: Verdict
+    verdict_reason: str
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ class VerifyResult:
     max_kl: float | None
     passed: bool | None  # None when no threshold was asked for
     warnings: tuple[str, ...]
+    verdict: Verdict
+    verdict_reason: str
 
 
 @dataclass(frozen=True)
@@ -197,6 +203,7 @@ class Outlook:
 
     partitions: int
     npu_share: float
+    unsized_nodes: int
     fallbacks: tuple[NodeVerdict, ...]
     rewrites: dict[str, int]
     repair_costs: dict[str, RepairCost]
@@ -213,6 +220,7 @@ class CheckResult:
     edges: tuple[tuple[int, int], ...]  # from a node to its reader, as indices into `nodes`
     partitions: int
     npu_share: float  # of the multiply-adds, from 0 to 1
+    unsized_nodes: int  # whose multiply-adds only a run can tell. With any, the share is an upper limit.
     reasons: tuple[Reason, ...]
     after_build: Outlook
     passed: bool | None  # None unless every node was required to run on the NPU
@@ -231,16 +239,23 @@ class Comparison:
 
 @dataclass(frozen=True)
 class OutputScore:
+    """The figures in decibels are of the output's worst part. Every sample has the same weight in them."""
+
     name: str
     sqnr_db: float
     cosine: float
     top1: float | None  # None where there is nothing to choose between
     graph: str
+    part: str | None  # the tensor that the worst part comes from, if the output joins several
+    median_sample_db: float
+    worst_sample_db: float
+    worst_sample: int  # its place among the samples that were scored
+    misshapen_samples: int  # for which the output has another shape than the original's. Each counts as 0 dB.
 
 
 @dataclass(frozen=True)
 class SampleRun:
-    """The check with which a build ends. Where there are CPU stages, it scores what the NPU hands to them."""
+    """The check with which a build ends, on the model's own outputs."""
 
     ran_on: Place
     data: str
@@ -277,6 +292,8 @@ class NetworkBuildResult:
     seconds: dict[str, float]
     log: str
     warnings: tuple[str, ...]
+    verdict: Verdict
+    verdict_reason: str
 
 
 @dataclass(frozen=True)
@@ -304,6 +321,8 @@ class NetworkVerifyResult:
     min_sqnr: float | None
     passed: bool | None
     warnings: tuple[str, ...]
+    verdict: Verdict
+    verdict_reason: str
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class LiteRtSession:
         if probed:
             tensors = self._interpreter.get_tensor_details()
             self._outputs = [each for each in tensors if each["quantization"][0] and each["dtype"] == np.int8]
+        self.output_names = [each["name"] for each in self._outputs]
         self.input_shapes = {each["name"]: list(each["shape"]) for each in self._inputs}
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:

@@ -17,15 +17,21 @@ from inlay.results import On, Place
 class LoadedComponent:
     def __init__(self, name: str, stored: StoredComponent, stages: Sequence[GraphSession]) -> None:
         self.name = name
+        self.stored = stored
         self.inputs = stored.input_specs
         self.outputs = stored.output_specs
         self.stages = stages
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        tensors = dict(inputs)
-        for stage in self.stages:
-            tensors |= stage.run(fed_as(stage.input_shapes, tensors))
+    def run(self, inputs: Mapping[str, Array], first_stage: int = 0) -> dict[str, Array]:
+        tensors = self.run_stages(inputs, first_stage)
         return {spec.name: spec.shaped(tensors[spec.name]) for spec in self.outputs}
+
+    def run_stages(self, inputs: Mapping[str, Array], first_stage: int = 0) -> dict[str, Array]:
+        """The inputs, and every tensor that the stages from that one on hand over."""
+        tensors = dict(inputs)
+        for stage in self.stages[first_stage:]:
+            tensors |= stage.run(fed_as(stage.input_shapes, tensors))
+        return tensors
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ def session_options(settings: Mapping[str, str]) -> ort.SessionOptions:
 
 class GraphSession(Protocol):
     input_shapes: dict[str, Any]
+    output_names: list[str]
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]: ...
 
@@ -41,20 +42,23 @@ class PoweredSession(Protocol):
 
 
 class OnnxSession:
-    def __init__(self, path: Path, options: ort.SessionOptions) -> None:
+    def __init__(self, path: Path, options: ort.SessionOptions, content: bytes | None = None) -> None:
+        """Open the file, or `content` in its place, whose weights then lie beside `path`."""
+        if content:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
         self._name = path.name
         try:
             # With fallback on, a provider that fails is replaced by the CPU with only a printed remark.
-            self._session: Any = ort.InferenceSession(str(path), options, enable_fallback=False)
+            self._session: Any = ort.InferenceSession(content or str(path), options, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise self._failure("load", error) from None
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self.input_shapes = {value.name: value.shape for value in inputs}
-        self._outputs = [value.name for value in self._session.get_outputs()]
+        self.output_names = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
         feeds = {name: tensors[name] for name in self.input_shapes}
-        return dict(zip(self._outputs, self._call("run", "run", self._outputs, feeds, options), strict=True))
+        return dict(zip(self.output_names, self._call("run", "run", self.output_names, feeds, options), strict=True))
 
     def close(self) -> None:
         """Frees the graph at once, as nothing else refers to it."""

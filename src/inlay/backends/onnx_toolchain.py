@@ -21,7 +21,7 @@ from inlay.graph.values import name_of
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component, Program
-from inlay.quantize.qdq import Scheme, write_qdq
+from inlay.quantize.qdq import Scheme, restore_real_values, write_qdq
 from inlay.results import Place
 
 
@@ -83,11 +83,12 @@ class OnnxToolchain(Toolchain):
         probed = Probed(dict(sample), {})
         for stage in bundle.manifest.components[component.name].stages:
             model = ir.load(bundle.folder / stage.portable)
+            restore_real_values(model.graph, wanted)
             shown = [value for node in model.graph for value in node.outputs if value.name in wanted]
             probed.limits.update({name_of(value): unsaturated_range(value) for value in shown})
             model.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
             with scratch_folder() as scratch:
-                ir.save(model, scratch / "layers.onnx", external_data="layers.data")
-                session = self.open_graph(scratch / "layers.onnx", "cpu" if stage.on_host else place)
+                ir.save(model, path := scratch / "layers.onnx", external_data="layers.data")
+                session = open_on_cpu(path) if stage.on_host else self.open_graph(path, place)
             probed.tensors.update(session.run(fed_as(session.input_shapes, probed.tensors)))
         return probed

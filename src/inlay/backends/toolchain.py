@@ -12,13 +12,14 @@ import onnx_ir as ir
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.graph.arrays import Array
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component, Program
 from inlay.quantize.policy import DecoderPolicy, QuantPolicy
-from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place, SampleRun
+from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -36,8 +37,9 @@ class Written:
 class Compiled:
     manifest: Manifest  # with what the compiler found
     warnings: Sequence[str] = ()
-    sample: SampleRun | None = None
     reused_steps: int = 0
+    # By compiled file, the emulator's outputs, in order, for each of the samples that it was fed.
+    emulated: Mapping[str, Sequence[Sequence[Array]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ class Toolchain(ABC):
         """Write each component, quantized, as the compiler reads it."""
 
     @abstractmethod
-    def compile(self, draft: Draft, manifest: Manifest, plans: Sequence[Plan] = ()) -> Compiled:
-        """Compile the portable files. A build gives its `plans`, so that their samples can be run too."""
+    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
+        """Compile the portable files. Where there is an emulator, also run it on the `feeds` of each compiled file."""
 
     @abstractmethod
     def estimate(self, bundle: Bundle) -> Estimates: ...
@@ -103,6 +105,10 @@ class Toolchain(ABC):
     def refusals(self, plan: Plan) -> dict[ir.Node, str]:
         """Ask the compiler which of the nodes planned for the NPU it will not take, and why."""
         return {}
+
+    def miscomputed(self, plan: Plan, sample: Sample) -> ir.Node | None:
+        """The first node with which the emulator differs from the reference CPU on this sample."""
+        return None
 
     def forecast(self, plan: Plan, *, ask_compiler: bool) -> Forecast:
         """What `inlay check` can add to the rules' word."""

@@ -63,12 +63,15 @@ class Draft:
         for records in (self._roles, self._finished, self._stores):
             records.clear()
 
-    def seal(self, manifest: Manifest) -> Manifest:
-        """Write the manifest, with every file's role, size and hash."""
+    def as_bundle(self, manifest: Manifest) -> Bundle:
+        """The files written so far, as a bundle that can be run. Its manifest has each one's role, size and hash."""
         files = {name: self.finished(name) for name in sorted(self._on_disk())}
         for name in files.keys() & manifest.files.keys():  # What a later release says of a file stays with it.
             files[name] = manifest.files[name].changed(**dict(files[name]))
-        manifest = manifest.changed(files=files)
+        return Bundle(self.folder, manifest.changed(files=files))
+
+    def seal(self, manifest: Manifest) -> Manifest:
+        manifest = self.as_bundle(manifest).manifest
         (self.folder / layout.MANIFEST).write_bytes(json_bytes(manifest.model_dump(mode="json")))
         return manifest
 

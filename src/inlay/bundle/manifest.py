@@ -62,6 +62,7 @@ class StoredFile(Record):
 class Origin(Record):
     name: str
     revision: str | None
+    sha256: str | None = None  # of its files, by which a later change to them is noticed
 
 
 class Calibration(Record):
@@ -95,6 +96,7 @@ class StoredTensor(Record):
     dtype: str
     shape: tuple[int | None, ...] | None
     integers: StoredIntegerForm | None = None  # in which an input may also be given
+    calibrated: tuple[float, float] | None = None  # the range of an input in the calibration samples
 
 
 class StoredFallback(Record):
@@ -140,6 +142,7 @@ class StoredComponent(Record):
     stages: tuple[StoredStage, ...] = Field(min_length=1)
     inputs: tuple[StoredTensor, ...] = ()
     outputs: tuple[StoredTensor, ...] = ()
+    fixed: dict[str, list[Any]] = {}  # the inputs of the model that the build made constants, with their values
     placement: StoredPlacement | None = None  # where one file holds both the NPU's operators and the CPU's
     estimate: StoredEstimate | None = None  # where the compiler gives one as it compiles
     vendor: dict[str, Any] = {}  # what only the back end reads
@@ -188,6 +191,15 @@ class Verification(Record):
     stale: bool = False  # the bundle has been compiled again since
 
 
+class StoredJudgement(Record):
+    verdict: Literal["good", "unchecked", "doubtful", "wrong"]
+    reason: str
+    ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
+
+
+NOT_RUN = StoredJudgement(verdict="unchecked", reason="The bundle has not been run. `inlay verify` gives a verdict.")
+
+
 class Manifest(Record):
     format: int = FORMAT
     tools: dict[str, str]
@@ -205,6 +217,7 @@ class Manifest(Record):
     compiled: Compilation | None = None
     files: dict[FileName, StoredFile] = {}
     verified: tuple[Verification, ...] = ()
+    judgement: StoredJudgement = NOT_RUN  # the verdict that stands
 
     @property
     def stages(self) -> list[StoredStage]:

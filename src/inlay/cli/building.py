@@ -9,6 +9,7 @@ from inlay.cli.common import (
     AsJson,
     BundleFolder,
     ChipName,
+    FixedTexts,
     Html,
     InputPath,
     RecipeFile,
@@ -51,6 +52,7 @@ def check(
         typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file. Repeat it to compare chips."),
     ] = None,
     shape: ShapeTexts = None,
+    fixed: FixedTexts = None,
     precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
     recipe: RecipeFile = None,
     html: Html = None,
@@ -73,6 +75,7 @@ def check(
                 model,
                 target=chips,
                 shape=shape,
+                set=fixed,
                 precision=precision,
                 recipe=recipe,
                 require_npu=require_npu,
@@ -106,10 +109,11 @@ def build(
         list[Path] | None,
         typer.Option(
             metavar="PATH",
-            help="An .npz, or a folder of .npy files or of images. For a language model, text or JSONL.",
+            help="An .npz, an input_list.txt, or a folder of arrays or images. For a language model, text or JSONL.",
         ),
     ] = None,
     shape: ShapeTexts = None,
+    fixed: FixedTexts = None,
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
     ] = None,
@@ -141,6 +145,7 @@ def build(
             precision=precision,
             calibration=calibration,
             shape=shape,
+            set=fixed,
             min_sqnr=min_sqnr,
             recipe=recipe,
             bits_per_weight=bits_per_weight,
@@ -148,6 +153,8 @@ def build(
             prefill_length=prefill_length,
         )
         show(result, as_json)
+    if result.verdict == "wrong":
+        raise typer.Exit(1)
 
 
 def compile_(
@@ -161,6 +168,8 @@ def compile_(
 
         result = compile_bundle(bundle, target)
         show(result, as_json)
+    if result.verdict == "wrong":
+        raise typer.Exit(1)
 
 
 def cache(
@@ -181,13 +190,14 @@ def export(
         Literal["device", "cpu"],
         typer.Option("--for", help="device: only what an application ships. cpu: the same pipeline, with no NPU."),
     ],
+    force: Annotated[bool, typer.Option("--force", help="Export for a device even if the verdict is wrong.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a folder for an application to load."""
     with working(as_json=as_json):
         from inlay.pipeline.export import export
 
-        result = export(bundle, output, purpose)
+        result = export(bundle, output, purpose, force=force)
         show(result, as_json)
 
 
@@ -230,5 +240,5 @@ def verify(
             )
             page(result)
         show(result, as_json)
-    if result.passed is False:
+    if result.passed is False or result.verdict == "wrong":
         raise typer.Exit(1)

@@ -21,10 +21,14 @@ ShapeTexts = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1,3,224,224", help="The shape of a dynamic input, or the size of a named dimension."),
 ]
+FixedTexts = Annotated[
+    list[str] | None, typer.Option("--set", metavar="INPUT=VALUE", help="Fix an input, which becomes a constant.")
+]
 RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Options, and choices for single nodes.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 InputPath = Annotated[
-    Path | None, typer.Option("--input", metavar="PATH", help="An .npz, or a folder of .npy files or of images.")
+    Path | None,
+    typer.Option("--input", metavar="PATH", help="Samples: an .npz, an image, or a folder of arrays or of images."),
 ]
 
 

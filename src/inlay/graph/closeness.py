@@ -25,10 +25,12 @@ class Closeness:
     same_choices: int = 0
 
     def add(self, ours: Array, expected: Array) -> None:
-        if ours.shape != expected.shape:  # A length that depends on the data: what one lacks counts as error.
-            size = max(ours.size, expected.size)
-            ours, expected = (np.pad(each.ravel(), (0, size - each.size)) for each in (ours, expected))
-        elif expected.dtype.kind != "f":
+        if ours.shape != expected.shape:  # Nothing can be paired, so all of both is error.
+            size = max(float(np.square(np.nan_to_num(each), dtype=np.float64).sum()) for each in (ours, expected)) or 1
+            self.signal += size
+            self.noise += size
+            return
+        if expected.dtype.kind != "f":
             self._count(ours == expected)
         elif axes := [axis for axis, size in enumerate(expected.shape) if size > 1 and expected.size]:
             self._count(ours.argmax(axes[-1]) == expected.argmax(axes[-1]))
@@ -59,3 +61,9 @@ class Closeness:
     def _count(self, same: Array) -> None:
         self.choices += np.size(same)
         self.same_choices += int(np.count_nonzero(same))
+
+
+def sqnr_db(ours: Array, expected: Array) -> float:
+    closeness = Closeness()
+    closeness.add(ours, expected)
+    return closeness.sqnr_db

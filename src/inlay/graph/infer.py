@@ -24,16 +24,18 @@ from inlay.graph.values import (
     name_of,
     operand,
     operands,
+    optional,
     origin,
     rank,
     results,
+    scalar,
     subgraphs,
 )
 
 MOST_SETTING_ELEMENTS = 256
 # A larger constant, such as a huge Expand, is left to be computed at run time.
 _MOST_FOLDED_ELEMENTS = 2**28
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
 
 
 @functools.cache
@@ -58,11 +60,17 @@ def working_on(node: ir.Node) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:
         raise InputError(
             f'node "{origin(node)}" ({node.op_type}) has attributes or inputs that make no sense ({error!r}).',
             'export the model again; if it does run, report this, and give the node place = "cpu" in a --recipe',
         ) from error
+
+
+def draws_random_numbers(node: ir.Node) -> bool:
+    if node.op_type == "Dropout":
+        return optional(node, 2) is not None and 0 not in (scalar(optional(node, 1)), scalar(optional(node, 2)))
+    return node.op_type.startswith(_RANDOM)
 
 
 def has_definition(node: ir.Node) -> bool:
@@ -125,7 +133,7 @@ def evaluate(node: ir.Node) -> list[Array] | None:
     if node.domain == "" and node.op_type in ("Shape", "Size") and is_static(operand(node)):
         shape = dims(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
         return [np.array(shape if node.op_type == "Shape" else math.prod(shape), np.int64)]
-    if any(value.const_value is None for value in operands(node)) or node.op_type.startswith(_RANDOM):
+    if any(value.const_value is None for value in operands(node)) or draws_random_numbers(node):
         return None
     if any(subgraphs(node)) or not is_known(node) or not all(isinstance(v.type, ir.TensorType) for v in results(node)):
         return None

@@ -59,6 +59,7 @@ _FIRST_SETTING = {
     **dict.fromkeys(("OneHot", "Squeeze", "Tile", "TopK", "Unsqueeze", "DequantizeLinear", "QuantizeLinear"), 1),
     "NonMaxSuppression": 2,
 }
+_PASS_VALUES_ON = RESHAPES | {"Transpose", "Gather", "GatherElements", "GatherND", "QuantizeLinear", "DequantizeLinear"}
 # Within a millionth.
 _FLAT_BEYOND = {"Gelu": (-5.5, math.inf), "HardSwish": (-3.0, math.inf), "Sigmoid": (-14.0, 14.0), "Tanh": (-7.5, 7.5)}
 
@@ -84,7 +85,7 @@ def unsaturated_range(value: ir.Value) -> tuple[float, float]:
     """The range beyond which the tensor's values are all the same to whatever reads it."""
     spans = [(-math.inf, math.inf)] if value.is_graph_output() or not value.uses() else []
     for reader in value.consumers():
-        passes = reader.op_type in (*RESHAPES, "Transpose", "QuantizeLinear", "DequantizeLinear")
+        passes = reader.op_type in _PASS_VALUES_ON
         spans.append(
             unsaturated_range(reader.outputs[0]) if passes else _FLAT_BEYOND.get(reader.op_type, (-math.inf, math.inf))
         )

@@ -31,10 +31,10 @@ class TensorSpec:
         return f'"{self.name}" {self.dtype}{spelled(self.shape)}'
 
     def check_type(self, dtype: np.dtype[np.generic], where: str) -> None:
-        """Floats of any width stand for each other, and so do integers and booleans."""
+        """Floats of any width stand for each other, and so do integers. Booleans stand for 0 and 1 of any type."""
         if self.integers and dtype == self.integers.dtype:
             return
-        if dtype.kind not in ("f" if np.dtype(self.dtype).kind == "f" else "biu"):
+        if dtype.kind not in ("bf" if np.dtype(self.dtype).kind == "f" else "biu"):
             raise InputError(
                 f'"{self.name}" of {where} is {dtype}, and the model takes {self.dtype}.',
                 f"preprocess it as the model expects, into {self.dtype}",
@@ -44,7 +44,7 @@ class TensorSpec:
         if array.dtype == self.dtype:
             return array
         self.check_type(array.dtype, where)
-        if self.integers and array.dtype.kind != "f":
+        if self.integers and array.dtype.kind in "iu":
             return (array.astype(np.float32) - self.integers.zero_point) * np.float32(self.integers.scale)
         with np.errstate(over="ignore"):
             result = array.astype(self.dtype)
@@ -72,3 +72,13 @@ def fed_as(shapes: Mapping[str, Sequence[object]], tensors: Mapping[str, Array])
 
 def spelled(shape: Sequence[int | str | None] | None) -> str:
     return "[?]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def refuse_another_value(name: str, fixed: Sequence[float], given: Array, where: str) -> None:
+    """Hold an input that the build made a constant to that constant."""
+    is_number = given.dtype.kind in "biuf" and given.size == len(fixed)
+    if not is_number or not np.allclose(given.ravel(), fixed, rtol=1e-6 if given.dtype.kind == "f" else 0, atol=0):
+        raise InputError(
+            f'"{name}" of {where} is {given.ravel()[:8].tolist()}, and the bundle has it fixed at {list(fixed)[:8]}.',
+            f"leave it out, or build again with another --set {name}=VALUE",
+        )

@@ -12,6 +12,7 @@ KEPT = "kept"
 GIVEN_WEIGHT = "given_weight"
 GIVEN_ZERO_POINT = "given_zero_point"
 ORIGIN = "origin"
+HOST_WORK = "host_work"  # a node that Inlay added to run on the CPU, which is no fallback of the user's
 ORIGINAL_OPERATOR = "users_operator"  # where the user's file calls it otherwise
 
 

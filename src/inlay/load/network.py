@@ -9,9 +9,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from inlay import resources
 from inlay.errors import InputError, explain_os_errors
-from inlay.files import read_json_object
-from inlay.graph.values import name_of
+from inlay.files import read_json_object, sha256_of_all
+from inlay.graph.operators import is_standard
+from inlay.graph.opsets import lower_opset
+from inlay.graph.values import name_of, results
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
 from inlay.load.source import CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
@@ -23,6 +26,7 @@ _SUFFIXES = (".onnx", ".tflite")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 _PARTS_OF_AN_LLM = (".json", ".safetensors")
 _EXPORT_AGAIN = "export the model again"
+_DATA_FILES = "data_files"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class NetworkFile:
     @functools.cached_property
     def is_tflite(self) -> bool:
         return is_tflite(self.path)
+
+    def sha256(self, model: ir.Model) -> str | None:
+        """Of the opened `model`'s files, unless a hub's commit names their content already."""
+        with explain_os_errors(self.path):
+            return None if self.revision else sha256_of_all([self.path, *model.meta.get(_DATA_FILES, ())])
 
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
@@ -85,17 +94,22 @@ def open_network(file: NetworkFile) -> ir.Model:
     path = file.path
     if file.is_tflite:
         return read_tflite(path)
+    with explain_os_errors(path):
+        resources.require_memory(2 * path.stat().st_size, f"reading {path.name}", "its weights as external data")
     model = read_model(path)
     if not len(model.graph) or not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{path} is empty, is truncated, or is not an ONNX model.", _EXPORT_AGAIN)
     if file.hub:
         file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_files(model, path)])
     check_data_files(model, path)
+    model.meta[_DATA_FILES] = list(data_files(model, path))
+    resources.require_memory(sum(data_files(model, path).values()), f"reading {path.name}", "a part of this one")
     try:
         _read_weights(model, path)
         if model.functions:
             InlinePass()(model)
         _check_structure(model, path)
+        lower_opset(model)
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, RuntimeError, NotImplementedError) as error:
@@ -122,7 +136,7 @@ def _read_weights(model: ir.Model, path: Path) -> None:
                 value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
             for key, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.TENSOR:
+                if found.type == ir.AttributeType.TENSOR and is_standard(node):
                     node.attributes.add(ir.AttrTensor(key, checked(found.value, name_of(node.outputs[0]))))
 
 
@@ -151,7 +165,7 @@ def _name_nodes(graph: ir.Graph) -> None:
     taken: set[str] = set()
     for node in graph:
         if not node.name or node.name in taken:
-            node.name = f"{node.op_type}:{node.outputs[0].name}"
+            node.name = f"{node.op_type}:{next(map(name_of, results(node)), '')}"
         while node.name in taken:
             node.name += "_"
         taken.add(node.name)

@@ -22,8 +22,8 @@ def _numbers(given: object) -> object:
     return given if isinstance(given, list | tuple) else [given]
 
 
-def _shape_texts(given: object) -> object:
-    """Turn a table of names and sizes into what `--shape` takes."""
+def _assignments(given: object) -> object:
+    """Turn a table of names and numbers into what `--shape` and `--set` take."""
     if not isinstance(given, dict):
         return _listed(given)
     sizes = {name: each if isinstance(each, list | tuple) else [each] for name, each in given.items()}
@@ -57,6 +57,7 @@ class Cut(_Table):
     inputs: _Texts = ()
     outputs: _Texts = ()
     at: _Texts = ()
+    shapes: Annotated[tuple[str, ...], BeforeValidator(_assignments)] = ()  # of those `inputs` that have none
 
 
 class Recipe(_Table):
@@ -68,7 +69,8 @@ class Recipe(_Table):
     precision: str = "auto"
     min_sqnr: FiniteFloat | None = None
     calibration: _Texts = ()
-    shape: Annotated[tuple[str, ...], BeforeValidator(_shape_texts)] = ()
+    shape: Annotated[tuple[str, ...], BeforeValidator(_assignments)] = ()
+    set: Annotated[tuple[str, ...], BeforeValidator(_assignments)] = ()  # the inputs that become constants
     bits_per_weight: FiniteFloat | None = None
     context_length: Annotated[tuple[StrictInt, ...], BeforeValidator(_numbers)] = ()
     prefill_length: StrictInt | None = None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from inlay import progress
+from inlay import progress, resources
 from inlay.backends.registry import toolchain_for
 from inlay.bundle.draft import Draft
 from inlay.bundle.staging import staged
@@ -12,7 +12,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline import steps
 from inlay.pipeline.finish import report, seal
-from inlay.pipeline.recipes import ShapeOption, TargetOption, gather, target_of
+from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
 
@@ -30,6 +30,7 @@ def build(
     context_length: int | Sequence[int] | None = None,
     prefill_length: int | None = None,
     recipe: PathLike | None = None,
+    set: FixedInputs | None = None,
 ) -> BuildResult | NetworkBuildResult:
     """Quantize and compile a language model, or ONNX or TFLite models. `output` is replaced only at the end.
 
@@ -45,6 +46,7 @@ def build(
         precision=precision,
         calibration=calibration,
         shape=shape,
+        set=set,
         min_sqnr=min_sqnr,
         bits_per_weight=bits_per_weight,
         context_length=context_length,
@@ -59,11 +61,15 @@ def build(
         toolchain.require_tools(settings.backend)
         task, program = steps.open_program(settings, toolchain)
         tools = task.tools()
+        if not program.layers:  # What is fed a layer at a time has asked for its own.
+            resources.require_memory(program.memory_to_build, "the build", "a smaller --shape")
         tools.add_samples(program)
         draft.require_space(2 * program.weights_held)
         plans = steps.plan_program(program, toolchain)
         steps.quantize_program(program, plans, toolchain, draft)
-        compiled = steps.write_and_compile(task, program, plans, toolchain, draft)
+        compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
         manifest = seal(draft, compiled.manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0
-    return report(tools, replace(compiled, manifest=manifest), settings.output, seconds, program.warnings, reused_steps)
+    return report(
+        tools, replace(compiled, manifest=manifest), settings.output, seconds, program.warnings, reused_steps, sample
+    )

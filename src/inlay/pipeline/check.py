@@ -1,6 +1,7 @@
 """`inlay check`: where each node of a model runs and why, before any data or slow work."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inlay import resources
 from inlay.backends.registry import toolchain_for
@@ -8,7 +9,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
-from inlay.pipeline.recipes import ShapeOption, TargetOption, gather, target_of
+from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, gather, target_of
 from inlay.place.explain import Explanation
 from inlay.results import CheckResult, Comparison
 from inlay.targets.spec import Chip
@@ -23,10 +24,11 @@ def check(
     recipe: PathLike | None = None,
     require_npu: bool = False,
     ask_compiler: bool = False,
+    set: FixedInputs | None = None,
 ) -> CheckResult | Comparison:
     """Explain a model as it stands, and as `build` will leave it when it has data. A list of chips compares them."""
     targets: Sequence[object] = (target or [None]) if isinstance(target, list | tuple) else [target]
-    recipes = [gather(recipe, model=model, target=each, shape=shape, precision=precision) for each in targets]
+    recipes = [gather(recipe, model=model, target=each, shape=shape, set=set, precision=precision) for each in targets]
     chips = list(map(target_of, recipes))
     results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
     if not isinstance(target, list | tuple):
@@ -48,4 +50,5 @@ def _check(recipe: Recipe, chip: Chip, require_npu: bool, ask_compiler: bool) ->
     plan = steps.rewrite_and_place(component, toolchain, requests)
     toolchain.policy.settle(plan, has_data=True)
     forecast = toolchain.forecast(plan, ask_compiler=ask_compiler)
-    return explanation.result(plan, forecast, recipe.precision, require_npu=require_npu)
+    result = explanation.result(plan, forecast, recipe.precision, require_npu=require_npu)
+    return replace(result, warnings=(*program.warnings, *result.warnings))

@@ -7,7 +7,7 @@ from inlay.backends.registry import chip_of, find_target, loader_for, toolchain_
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest, StoredChip
+from inlay.bundle.manifest import NOT_RUN, Manifest, StoredChip
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
 from inlay.files import PathLike
@@ -36,7 +36,9 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult |
         draft.require_space(manifest.size("host") + 2 * manifest.size("portable"))
         draft.copy_from(bundle, "host", "config", "portable")
         manifest = manifest.changed(verified=tuple(each.changed(stale=True) for each in manifest.verified))
-        compiled = toolchain.compile(draft, manifest if chip == earlier else _moved(manifest, chip))
+        if manifest.judgement.verdict == "good" and manifest.judgement.ran_on != "cpu":  # It was of the earlier binary.
+            manifest = manifest.changed(judgement=manifest.judgement.changed(**dict(NOT_RUN)))
+        compiled = toolchain.compile(draft, manifest if chip == earlier else _moved(manifest, chip), {})
         manifest = seal(draft, compiled.manifest, tools, toolchain, bundle.folder)
     return report(tools, replace(compiled, manifest=manifest), folder, seconds)
 

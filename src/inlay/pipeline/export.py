@@ -12,12 +12,17 @@ from inlay.files import PathLike
 from inlay.pipeline.finish import seal
 from inlay.results import ExportResult
 from inlay.tasks.registry import task_of
+from inlay.verdicts import Judgement
 
 
-def export(folder: PathLike, output: Path, purpose: Literal["device", "cpu"]) -> ExportResult:
+def export(folder: PathLike, output: Path, purpose: Literal["device", "cpu"], *, force: bool = False) -> ExportResult:
     bundle = Bundle.open(folder)
     if output.expanduser().resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{output} is the bundle's own folder, or lies inside it.", "choose another folder with -o")
+    judgement = bundle.manifest.judgement
+    if purpose == "device" and judgement.verdict == "wrong" and not force:
+        raise InputError(f"the verdict on {folder} is wrong. {judgement.reason}", "mend the bundle, or add --force")
+    faults = [f"The verdict is {judgement.verdict}. {judgement.reason}"] if judgement.to(Judgement).is_a_fault else []
     tools = task_of(bundle).tools()
     toolchain = toolchain_for(chip_of(bundle))
     manifest = bundle.manifest.changed(compiled=None) if purpose == "cpu" else bundle.manifest
@@ -32,7 +37,7 @@ def export(folder: PathLike, output: Path, purpose: Literal["device", "cpu"]) ->
         purpose=purpose,
         files=tuple(manifest.files),
         bytes=sum(file.bytes for file in manifest.files.values()),
-        warnings=tuple(shipped.warnings),
+        warnings=(*faults, *shipped.warnings),
         operators=tuple(shipped.operators),
         next=shipped.next_step,
     )

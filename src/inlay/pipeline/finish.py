@@ -17,7 +17,7 @@ from inlay.files import PathLike
 from inlay.pipeline.recipes import recorded
 from inlay.place.plan import Plan
 from inlay.program import Program
-from inlay.results import BuildResult, NetworkBuildResult, RepairCost
+from inlay.results import BuildResult, NetworkBuildResult, RepairCost, SampleRun
 from inlay.targets.spec import Chip
 from inlay.tasks.task import Task
 from inlay.tasks.tools import Sealed, TaskTools
@@ -37,7 +37,7 @@ def first_manifest(
     layers = program.layers
     return Manifest(
         tools={"inlay": __version__},
-        source=program.sources[0],
+        source=program.sources[0].changed(sha256=layers.source_sha256) if layers else program.sources[0],
         target=StoredChip(**chip.model_dump(mode="json")),
         backend="gpu" if program.recipe.backend == "gpu" else "npu",
         precision=layers.precision if layers else "+".join(sorted(operators, key=len)) or "float",
@@ -83,12 +83,13 @@ def report(
     seconds: dict[str, float],
     warnings: Sequence[str] = (),
     reused_steps: int = 0,
+    sample: SampleRun | None = None,
 ) -> BuildResult | NetworkBuildResult:
     """The result of `build` or `compile`, with the warnings and reused steps that came before the compiler's own."""
     unique = list(dict.fromkeys((*warnings, *compiled.warnings)))
     if not any(component.partitions for component in compiled.manifest.components.values()):
         unique.append("NOTHING RUNS ON THE NPU: every node stayed on the CPU.")
     reused_steps += compiled.reused_steps
-    sealed = Sealed(compiled.manifest, os.fspath(output), seconds, unique, compiled.sample, reused_steps)
+    sealed = Sealed(compiled.manifest, os.fspath(output), seconds, unique, sample, reused_steps)
     result: BuildResult | NetworkBuildResult = tools.build_result(sealed)
     return result

@@ -16,6 +16,9 @@ TargetOption = PathLike | Target
 ShapeOption = str | Sequence[str] | Mapping[str, Sequence[int] | int]
 
 
+FixedInputs = str | Sequence[str] | Mapping[str, Sequence[float] | float]
+
+
 def gather(file: PathLike | None, **options: object) -> Recipe:
     """The recipe of the file, if there is one, with the options that were given over it."""
     recipe = (Recipe() if file is None else Recipe.read(Path(file).expanduser())).overridden(

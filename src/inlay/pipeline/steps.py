@@ -1,19 +1,25 @@
 """The steps between a task's program and a back end's compiler, in their one order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inlay import progress
+from inlay.backends.registry import loader_for
 from inlay.backends.toolchain import Compiled, Toolchain
 from inlay.bundle.draft import Draft
+from inlay.bundle.manifest import Manifest, StoredJudgement
 from inlay.errors import InputError, VendorError
 from inlay.graph.values import origin
 from inlay.load.recipe import Recipe
 from inlay.pipeline.finish import first_manifest
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
+from inlay.place.repair import repair_miscomputed
 from inlay.place.verdicts import PrecisionRequests
 from inlay.program import Component, Program
 from inlay.quantize.calibrate import calibrate
+from inlay.results import SampleRun
 from inlay.rewrite.driver import rewrite_graph
+from inlay.tasks.closing import ClosingCheck, ComponentCheck
 from inlay.tasks.registry import tasks
 from inlay.tasks.task import Task
 
@@ -60,39 +66,71 @@ def quantize_program(program: Program, plans: Sequence[Plan], toolchain: Toolcha
     """Settle every range and width. Weights that come a layer at a time are rounded now, others when written."""
     if program.layers:
         program.layers.quantize(draft)
+    _settle_ranges(plans, toolchain)
+    program.warnings += toolchain.policy.choose_widths(plans, program.recipe.min_sqnr)
+    if program.recipe.precision == "auto" and any(plan.requests.default == ("fp16",) for plan in plans):
+        program.warnings.append(
+            "With no --calibration data the model is fp16. With data, smaller and faster precisions are tried."
+        )
+
+
+def _settle_ranges(plans: Sequence[Plan], toolchain: Toolchain) -> None:
     if any(plan.component.samples and plan.requests.mentioned != {"fp16"} for plan in plans):
         calibrate(plans)
     for plan in plans:
         toolchain.policy.settle(plan, has_data=plan.component.samples is not None)
-    program.warnings += toolchain.policy.choose_widths(plans, program.recipe.min_sqnr)
-    if program.recipe.precision == "auto" and any(plan.requests.default == ("fp16",) for plan in plans):
-        program.warnings.append(
-            "With no --calibration data the model is fp16. With data it is quantized, and smaller and faster."
-        )
 
 
 def write_and_compile(
     task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft
-) -> Compiled:
-    """Write the portable files and compile them. A node that the compiler refuses is placed again, for a new try."""
+) -> tuple[Compiled, SampleRun | None]:
+    """Write the portable files, compile them, and run samples. The compiler and its emulator have the last word:
+    a node that one refuses or the other gets wrong is planned again, for a new try."""
     rounds = 0
     while True:
-        with progress.step("write the graphs" if program.layers else "quantize and write"):
-            written = toolchain.write(program, plans, draft)
-            for name, content in program.files.items():
-                draft.add(name, "host").write_bytes(content)
-        program.warnings += [warning for each in written.values() for warning in each.warnings]
-        manifest = first_manifest(task, program, plans, written, toolchain.chip)
+        manifest = _write(task, program, plans, toolchain, draft)
         if manifest.backend in toolchain.compiled_on_device:
-            return Compiled(manifest)
+            return Compiled(manifest), None
+        if not plans:
+            return toolchain.compile(draft, manifest, {}), None
+        with progress.step("run the reference"):
+            loader = loader_for(draft.as_bundle(manifest))
+            check = ClosingCheck(plans, loader, keeps_integers=toolchain.policy.keeps_given_integers)
+        may_try_again = rounds < MOST_COMPILER_ROUNDS
         try:
-            return toolchain.compile(draft, manifest, plans)
+            compiled = toolchain.compile(draft, manifest, check.feeds())
         except VendorError:
-            asked = plans if rounds < MOST_COMPILER_ROUNDS else ()
-            refused = [node for plan in asked for node in plan.learn(toolchain.refusals(plan))]
-            if not refused:
+            if not may_try_again or not (changes := _replan_refused(plans, toolchain)):
                 raise
-        names = ", ".join(list(dict.fromkeys(f'"{origin(node)}" ({node.op_type})' for node in refused))[:5])
-        program.warnings.append(f"The compiler refused {names} as first planned, so it has another precision or place.")
+        else:
+            if not may_try_again or not (changes := _repair(check.miscomputed(compiled.emulated), plans, toolchain)):
+                sample, judgement = check.result(compiled.emulated)
+                manifest = compiled.manifest.changed(judgement=StoredJudgement.of(judgement))
+                return replace(compiled, manifest=manifest, warnings=[*check.warnings, *compiled.warnings]), sample
+        program.warnings += changes
+        del check, loader  # On Windows, the files that they have mapped could not be removed.
         draft.clear()
         rounds += 1
+
+
+def _write(task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft) -> Manifest:
+    with progress.step("write the graphs" if program.layers else "quantize and write"):
+        written = toolchain.write(program, plans, draft)
+        for name, content in program.files.items():
+            draft.add(name, "host").write_bytes(content)
+    program.warnings += [warning for each in written.values() for warning in each.warnings]
+    return first_manifest(task, program, plans, written, toolchain.chip)
+
+
+def _replan_refused(plans: Sequence[Plan], toolchain: Toolchain) -> list[str]:
+    refused = [node for plan in plans for node in plan.learn(toolchain.refusals(plan))]
+    names = ", ".join(list(dict.fromkeys(f'"{origin(node)}" ({node.op_type})' for node in refused))[:5])
+    return [f"The compiler refused {names} as first planned, so it has another precision or place."] if names else []
+
+
+def _repair(faulty: Sequence[ComponentCheck], plans: Sequence[Plan], toolchain: Toolchain) -> list[str]:
+    found = ((check.plan, toolchain.miscomputed(check.plan, check.most_telling_sample)) for check in faulty)
+    changes = [repair_miscomputed(plan, node) for plan, node in found if node]
+    if changes:
+        _settle_ranges(plans, toolchain)
+    return changes

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import StoredJudgement
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.results import NetworkVerifyResult, On, VerifyResult
 from inlay.tasks.registry import task_of
 from inlay.tasks.tools import VerifyOptions
+from inlay.verdicts import Judgement
 
 
 def verify(
@@ -28,8 +30,14 @@ def verify(
     options = VerifyOptions(text, tokens, input, reference, max_kl, min_sqnr)
     verified = task_of(opened).tools().verify(loader, loader.choose_place(on), options)
     result: VerifyResult | NetworkVerifyResult = verified[0]
+    earlier = opened.manifest.judgement.to(Judgement)
+    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on).after(earlier)
+    reason = f"An earlier check stands: {earlier.reason}" if standing is earlier else standing.reason
+    result = replace(result, verdict=standing.verdict, verdict_reason=reason)
+    # A check that proved nothing takes nothing away from one that did.
+    is_news = standing is not earlier and (standing.verdict != "unchecked" or earlier.verdict == "unchecked")
     try:
-        opened.record(verified[1])
+        opened.record(verified[1], StoredJudgement.of(standing) if is_news else opened.manifest.judgement)
     except InputError as error:
         return replace(result, warnings=(*result.warnings, f"The result is not recorded in the bundle: {error.cause}"))
     return result

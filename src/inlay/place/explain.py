@@ -52,6 +52,7 @@ class Explanation:
             node: origin(node) not in staying if placement else bool(decision.precisions)
             for node, decision in plan.decisions.items()
         }
+        share_after = npu_share(on_npu.items())
         return CheckResult(
             model=plan.component.source.name,
             target=plan.rules.chip.name,
@@ -62,11 +63,13 @@ class Explanation:
                 dict.fromkeys((index[maker], index[reader]) for maker, reader in self._links if maker != reader)
             ),
             partitions=self._partitions,
-            npu_share=self._npu_share,
+            npu_share=self._npu_share.fraction,
+            unsized_nodes=self._npu_share.unsized_nodes,
             reasons=_grouped(nodes, self._broken),
             after_build=Outlook(
                 partitions=placement.partitions or 0 if placement else count_partitions(plan.stages()),
-                npu_share=npu_share(on_npu.items()),
+                npu_share=share_after.fraction,
+                unsized_nodes=share_after.unsized_nodes,
                 fallbacks=tuple(fallbacks),
                 rewrites=dict(plan.history.counts),
                 repair_costs=plan.history.costs,

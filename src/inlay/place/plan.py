@@ -1,27 +1,30 @@
 """What has been decided about one rewritten component: each node's place and precision, and each tensor's range."""
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import get_args
 
 import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.encodings import Range
 from inlay.graph.operators import multiply_adds
-from inlay.graph.values import is_float, name_of, origin
+from inlay.graph.values import dims, is_float, is_static, name_of, origin
 from inlay.load.samples import Sample, Samples
 from inlay.place.stages import Stage, split_into_stages
 from inlay.place.verdicts import Decision, PrecisionRequests, decide_all
 from inlay.program import Component
 from inlay.results import NodeVerdict, Precision
 from inlay.rewrite.driver import History
-from inlay.targets.rule import Effect, RuleSet
+from inlay.targets.rule import Effect, Objection, Rule, RuleSet
 
 MOST_COMPILER_ROUNDS = 12
+_WORK_AN_ELEMENT_HELD = 500  # Samples and their results stay in memory, so large ones are costly with little work too.
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     component: Component
     rules: RuleSet
@@ -29,8 +32,8 @@ class Plan:
     history: History
     ranges: dict[str, Range] = field(default_factory=dict)
     exact_ranges: dict[str, Range] = field(default_factory=dict)  # that get no headroom, and may saturate
-    widths: dict[str, Precision] = field(default_factory=dict)  # for nodes that could have either
-    refusals: dict[tuple[str, Precision], str] = field(default_factory=dict)
+    widths: dict[str, Precision] = field(default_factory=dict)  # what `auto` chose, by node
+    refusals: dict[tuple[str, Precision], Objection] = field(default_factory=dict)
     decisions: dict[ir.Node, Decision] = field(default_factory=dict)
 
     @property
@@ -42,16 +45,31 @@ class Plan:
 
     def learn(self, refused: Mapping[ir.Node, str]) -> list[ir.Node]:
         """Decide again, knowing that the compiler refused these nodes, with these words. Returns the nodes."""
+        rule = Rule("compiler", f"{self.rules.compiler} does not take it, though no rule says so.", "please report it")
         if refused:
-            precisions = self.precisions()
-            self.refusals |= {(name_of(node), precisions[name_of(node)]): words for node, words in refused.items()}
-            self.decide()
+            self.rule_out({node: Objection(rule, words) for node, words in refused.items()})
         return list(refused)
+
+    def rule_out(self, objections: Mapping[ir.Node, Objection]) -> None:
+        """Decide again, without the precision that each of these nodes has now."""
+        precisions = self.precisions()
+        self.refusals |= {(name_of(node), precisions[name_of(node)]): each for node, each in objections.items()}
+        self.decide()
+
+    def keep_on_the_cpu(self, nodes: Iterable[ir.Node], objection: Objection) -> None:
+        """From the next decision on."""
+        self.refusals |= {(name_of(node), each): objection for node in nodes for each in get_args(Precision)}
 
     def precisions(self) -> dict[str, Precision]:
         """The precision of each node that runs on the NPU."""
-        taken = {name_of(node): decision.precisions for node, decision in self.decisions.items() if decision.precisions}
-        return {name: self.widths[name] if self.widths.get(name) in each else each[-1] for name, each in taken.items()}
+        precisions = {}
+        for node, decision in self.decisions.items():
+            if decision.precisions:
+                name = name_of(node)
+                chosen = self.widths.get(name)
+                holds = chosen and (name, chosen) not in self.refusals and name not in self.requests.pinned
+                precisions[name] = chosen if chosen and holds else decision.precisions[-1]
+        return precisions
 
     def stages(self) -> list[Stage]:
         on_npu = {node for node, decision in self.decisions.items() if decision.precisions}
@@ -84,6 +102,7 @@ class Plan:
 
     def affordable_samples(self, samples: Samples, most_multiply_adds: float, counts: range) -> list[Sample]:
         """As many samples as that much work allows, within `counts`, and spread over the data."""
-        work = max(sum(map(multiply_adds, self.graph)), 1)
+        held = sum(math.prod(dims(value)) for value in (*self.graph.inputs, *self.graph.outputs) if is_static(value))
+        work = max(sum(map(multiply_adds, self.graph)), _WORK_AN_ELEMENT_HELD * held, 1)
         count = min(max(int(most_multiply_adds / work), counts[0]), counts[-1], samples.count)
         return list(itertools.islice(samples, 0, samples.count // count * count, samples.count // count))

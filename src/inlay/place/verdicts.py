@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from inlay.graph.operators import multiply_adds
-from inlay.graph.values import name_of, origin
+from inlay.graph.operators import MULTIPLIES, has_static_shapes, multiply_adds
+from inlay.graph.values import HOST_WORK, name_of, operand, operands, origin, subgraphs
 from inlay.results import NodeVerdict, Precision
 from inlay.targets.rule import Objection, Rule, RuleSet
 
+_PRODUCTS = (*MULTIPLIES, "Attention", "Einsum", "GRU", "LSTM", "RNN", "FusedConv", "FusedGemm", "FusedMatMul")
 _CHOSEN = Rule("recipe", "The recipe keeps it on the CPU.", "remove its [[nodes]] entry to let it run on the NPU")
 
 
@@ -47,10 +48,13 @@ class Decision:
         return NodeVerdict(origin(node), op or node.op_type, "cpu", reason, rule.advice, rule.name, repair)
 
 
-Refusals = Mapping[tuple[str, Precision], str]  # the compiler's words, by node and precision
+Refusals = Mapping[tuple[str, Precision], Objection]  # of the compiler or the emulator, by node and precision
 
 
 def decide(node: ir.Node, rules: RuleSet, wanted: Sequence[Precision], refusals: Refusals | None = None) -> Decision:
+    # An output that was folded to a constant is only handed over, and a compiler takes no graph without inputs.
+    if node.meta.get(HOST_WORK) or (node.op_type == "Identity" and operand(node).const_value is not None):
+        return Decision(())
     if not wanted:
         return Decision((), (Objection(_CHOSEN, ""),))
     found = {
@@ -58,11 +62,8 @@ def decide(node: ir.Node, rules: RuleSet, wanted: Sequence[Precision], refusals:
         for precision in wanted
     }
     for precision in wanted:
-        if refusals and (words := refusals.get((name_of(node), precision))):
-            refused = Rule(
-                "compiler", f"{rules.compiler} does not take it, though no rule says so.", "please report it"
-            )
-            found[precision].append(Objection(refused, words))
+        if refusals and (objection := refusals.get((name_of(node), precision))):
+            found[precision].append(objection)
     taken = tuple(precision for precision in wanted if not found[precision])
     return Decision(taken, () if taken else tuple(found[wanted[-1]]))
 
@@ -82,9 +83,25 @@ def decide_all(
     return decisions
 
 
-def npu_share(nodes: Iterable[tuple[ir.Node, bool]]) -> float:
+class Share(NamedTuple):
+    fraction: float
+    unsized_nodes: int  # whose multiply-adds only a run can tell. With any, the fraction is an upper limit.
+
+
+def npu_share(nodes: Iterable[tuple[ir.Node, bool]]) -> Share:
     """The NPU's share of the multiply-adds, or of the nodes if there are none. `nodes` say if each is on the NPU."""
-    listed = [(multiply_adds(node), on_npu) for node, on_npu in nodes]
+    placed = list(nodes)
+    unsized = [each for node, _ in placed for each in _unsized_products(node)]
+    listed = [(multiply_adds(node), on_npu) for node, on_npu in placed]
+    for node in unsized:  # It uses each of its weights once at least.
+        sizes = (value.const_value.size for value in operands(node) if value.const_value is not None)
+        listed.append((max(sizes, default=1) or 1, False))
     if not any(work for work, _ in listed):
         listed = [(1, on_npu) for _, on_npu in listed]
-    return sum(work for work, on_npu in listed if on_npu) / max(sum(work for work, _ in listed), 1)
+    return Share(sum(work for work, on_npu in listed if on_npu) / max(sum(work for work, _ in listed), 1), len(unsized))
+
+
+def _unsized_products(node: ir.Node) -> list[ir.Node]:
+    """The node itself, or those in its branches or its loop, of which nobody knows how often they run."""
+    inner = [each for graph in subgraphs(node) for each in ir.traversal.RecursiveGraphIterator(graph)]
+    return [each for each in (inner if inner or has_static_shapes(node) else [node]) if each.op_type in _PRODUCTS]

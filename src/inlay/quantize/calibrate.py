@@ -101,6 +101,8 @@ def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
     tensors = (*plan.graph.inputs, *(value for node in plan.graph for value in results(node)))
     floats = {name_of(value) for value in tensors if is_float(value)}
     masked = {name_of(value): TAME_DEPTH / 2 for mask in plan.history.masks for value in mask.gains}
+    for mask in plan.history.masks:  # An earlier calibration has made it too shallow to tell from the scores.
+        mask.tame()
     observer = RangeObserver(plan.component.model.clone(), {}, floats, ignored_beyond=masked)
     for sample in plan.component.samples or ():
         observer.run(sample)

@@ -10,7 +10,7 @@ from inlay import cache, progress, resources
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.staging import require_space
-from inlay.files import sha256
+from inlay.files import sha256_of_all
 from inlay.graph.builder import GraphBuilder, bind_weight, unbound_weights
 from inlay.graph.values import dims, name_of, operand
 from inlay.load.llm import LlmSource
@@ -33,13 +33,14 @@ class DecoderFeed:
         self._context_length = context_length
         self.precision = policy.precision
         self.bits_per_weight: float | None = None
+        self.source_sha256: str | None = None
         self.reused_steps = 0
         resources.require_memory(self._memory(), "quantizing this model")
 
     def quantize(self, draft: Draft) -> None:
         weights = self._source.weights()
         with progress.step("hash the model"):
-            content = [sha256(path) for path in self._source.model_files()]
+            self.source_sha256 = content = sha256_of_all(self._source.model_files())
         self._quantizer = quantizer = self._policy.quantizer(weights, self._sequences, self._context_length)
         # The chip, the prefill length, the shorter contexts and the budget play no part until the steps are stored.
         with cache.entry(content, type(quantizer), self.precision, self._context_length, self._sequences) as entry:

@@ -1,9 +1,10 @@
-"""Round a matrix to 4 bits so that its products, and not its entries, stay close: the GPTQ method (Frantar and others).
+"""Round a matrix so that its products, and not its entries, stay close: the GPTQ method (Frantar and others).
 
 Columns are rounded in turn, and each makes up for the errors of those before it, as far as the inputs go together.
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -25,14 +26,14 @@ _ENTRIES_AT_ONCE = 2**21
 
 
 class Gptq:
-    """Rounds the matrices that read one input, by that input's statistics. `sequences` are [tokens, inputs] each."""
+    """Rounds the matrices that read one input, by that input's statistics."""
 
-    def __init__(self, sequences: Sequence[Floats]) -> None:
-        moments = _second_moments(sequences)
+    def __init__(self, moments: Floats, damping: float) -> None:
+        """`moments` are the input's second moments, [inputs, inputs]. They are taken over, and changed."""
         energy = moments.diagonal().copy()
         # The columns that matter most go first, while others are left to make up for them.
         self.order = np.argsort(-energy, kind="stable")
-        moments[np.diag_indices_from(moments)] += _DAMPING * (energy + energy.mean()) / 2 + 1e-20
+        moments[np.diag_indices_from(moments)] += damping * (energy + energy.mean()) / 2 + 1e-20
         backwards = self.order[::-1]
         moments = moments.take(backwards, axis=0).take(backwards, axis=1)
         factor = np.linalg.cholesky(moments.T)[::-1, ::-1]
@@ -41,7 +42,14 @@ class Gptq:
         self.feedback = np.ascontiguousarray((factor / pivots).T)  # [column, earlier column], in `order`
         self.importance = (pivots**2)[np.argsort(self.order)]  # of each column's error, once compensated
 
-    def round(self, matrix: Floats, scales: Floats) -> tuple[Array, Floats]:
+    @classmethod
+    def of_tokens(cls, sequences: Sequence[Floats]) -> Self:
+        """For a decoder's layer, from `sequences` of [tokens, inputs] each."""
+        return cls(_second_moments(sequences), _DAMPING)
+
+    def round(
+        self, matrix: Floats, scales: Floats, lowest: int = LOWEST, highest: int = HIGHEST
+    ) -> tuple[Array, Floats]:
         """The codes of `matrix` [outputs, inputs], and each output's loss. `scales` [outputs, blocks] are for equal
         blocks of inputs, and may list all the outputs several times over, for as many trials."""
         scale_rows = np.ascontiguousarray(scales.T)
@@ -57,7 +65,7 @@ class Gptq:
             for index, column in enumerate(wanted, start):
                 column += self.feedback[index, start:index] @ errors[start:index]
                 code = column / scale_of[index]
-                codes[index] = np.minimum(np.maximum(np.rint(code, out=code), LOWEST, out=code), HIGHEST, out=code)
+                codes[index] = np.minimum(np.maximum(np.rint(code, out=code), lowest, out=code), highest, out=code)
                 code *= scale_of[index]
                 np.subtract(columns[index], code, out=errors[index])
                 column -= code

@@ -33,7 +33,7 @@ class MeasuredLayer:
         """Each matrix's name, with the statistics of its input. The input's values are let go as they are used."""
         while self.inputs:
             tensor = next(iter(self.inputs))
-            gptq = Gptq(self.inputs.pop(tensor))
+            gptq = Gptq.of_tokens(self.inputs.pop(tensor))
             yield from ((name, gptq) for name, (read, _) in self.products.items() if read == tensor)
 
 

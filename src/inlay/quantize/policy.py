@@ -33,7 +33,7 @@ class QuantPolicy(ABC):
         """Adjust the plan, once its ranges are known."""
 
     def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
-        """Choose a precision for each node that could have several, on the samples. Returns warnings."""
+        """Fit the weights to the samples, and choose where a node could have several precisions. Returns warnings."""
         return []
 
 

@@ -15,6 +15,7 @@ from inlay.graph.store import content_digest
 from inlay.graph.values import attribute, constant, is_used, made_by, name_of, operand
 
 OWNER = "inlay.node"  # in an added node's metadata: the operator that it serves
+_EXACT = "/exact"  # ends the name of an operator's own result, before it is rounded
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
 Form = Encoding | Literal["float", "half"]  # how a tensor is held
@@ -67,6 +68,16 @@ def use_integer_edges(graph: ir.Graph, keep_float: Collection[str] = ()) -> None
             graph.outputs[index] = integers
             if not value.uses():
                 graph.remove(restoring, safe=True)
+
+
+def restore_real_values(graph: ir.Graph, names: Collection[str]) -> None:
+    """Give these tensors their names and float32 back, where every reader took them in fp16 and they were dropped."""
+    made = {name_of(value): value for node in graph for value in node.outputs}
+    for name in names:
+        half = made.get(f"{name}{_EXACT}")
+        if name not in made and half and half.dtype == ir.DataType.FLOAT16 and (maker := half.producer()):
+            real = ir.val(name, ir.DataType.FLOAT, half.shape)
+            graph.insert_after(maker, ir.node("Cast", [half], {"to": ir.DataType.FLOAT}, outputs=[real]))
 
 
 def _quantizes_a_spare_result(node: ir.Node) -> bool:
@@ -140,7 +151,7 @@ class _Writer:
             made.type = ir.TensorType(ir.DataType.FLOAT16)  # Setting `dtype` would change every copy of the graph.
             real = self._add("Cast", made, to=ir.DataType.FLOAT, after=True)
             self._copies[real, "half"] = made
-        meant.name = f"{name}/exact"
+        meant.name = name + _EXACT
         real.name = name
         real.dtype = ir.DataType.FLOAT
         real.shape = made.shape

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from inlay.graph.tensors import spelled
-from inlay.report.terminal import command, kibibytes, megabytes, printable, table
+from inlay.report.terminal import command, kibibytes, megabytes, printable, table, verdict_row
 from inlay.results import (
     CheckResult,
     Comparison,
@@ -15,6 +15,7 @@ from inlay.results import (
     NetworkRunResult,
     NetworkVerifyResult,
     NodeVerdict,
+    Outlook,
     OutputScore,
     RepairCost,
 )
@@ -36,6 +37,11 @@ def counted(count: int, noun: str) -> str:
 def share(fraction: float) -> str:
     """The fraction as a percentage, which is 100% only if it is exactly that."""
     return "100%" if fraction == 1 else f"{min(fraction, 0.999):.1%}"
+
+
+def npu_share(state: CheckResult | Outlook) -> str:
+    unknown = f" at most: the work of {counted(state.unsized_nodes, 'node')} on the CPU is unknown"
+    return share(state.npu_share) + unknown * bool(state.unsized_nodes)
 
 
 def _short(name: str, length: int = 80) -> str:
@@ -99,7 +105,7 @@ def comparison_summary(result: Comparison) -> str:
             "CPU nodes as it is": f"{sum(node.place == 'cpu' for node in each.nodes):,}",
             "CPU nodes after build": f"{len(each.after_build.fallbacks):,}",
             "NPU partitions": f"{each.after_build.partitions:,}",
-            "multiply-adds on the NPU": share(each.after_build.npu_share),
+            "multiply-adds on the NPU": npu_share(each.after_build),
             **{f"estimated {name}": text for name, text in _figures(each.after_build.estimate).items()},
         }
         for each in checks
@@ -131,8 +137,8 @@ def check_summary(result: CheckResult) -> str:
     states = table(
         [
             ("", "CPU nodes", "NPU partitions", "multiply-adds on the NPU"),
-            ("as it is", f"{places['cpu']:,}", f"{result.partitions:,}", share(result.npu_share)),
-            ("after build", f"{len(after.fallbacks):,}", f"{after.partitions:,}", share(after.npu_share)),
+            ("as it is", f"{places['cpu']:,}", f"{result.partitions:,}", npu_share(result)),
+            ("after build", f"{len(after.fallbacks):,}", f"{after.partitions:,}", npu_share(after)),
         ]
     )
     on_cpu = {node.name: node for node in result.nodes if node.place == "cpu"}
@@ -146,29 +152,23 @@ def _outputs(scores: Sequence[OutputScore]) -> str:
     rows = [
         (
             f"{score.graph}: {score.name}" if several else score.name,
-            f"{score.sqnr_db:.1f} dB",
+            f"{score.sqnr_db:.1f} dB" + (f" (its part {_short(score.part, 40)})" if score.part else ""),
+            f"{score.worst_sample_db:.1f} dB (sample {score.worst_sample})",
             f"{score.cosine:.5f}",
             "-" if score.top1 is None else f"{score.top1:.1%}",
         )
         for score in scores
     ]
-    return table([("output", "SQNR", "cosine", "top-1"), *rows])
+    return table([("output", "SQNR", "worst sample", "cosine", "top-1"), *rows])
 
 
 def build_summary(result: NetworkBuildResult) -> str:
     sizes = result.bytes
     placement = result.placement
-    sample = result.sample
     steps = ", ".join(
         f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total" and seconds >= 0.5
     )
-    proved = "compiled, and not run"
     files = f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"
-    if sample:
-        worst = min(sample.outputs, key=lambda score: score.sqnr_db)
-        proved = f'{worst.sqnr_db:.1f} dB against the original at "{worst.name}", '
-        proved += f"on {PLACES[sample.ran_on]}, with {sample.data}"
-        proved += "; THAT DIFFERS FROM THE REFERENCE CPU" * (sample.agrees is False)
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
         *(
@@ -186,7 +186,7 @@ def build_summary(result: NetworkBuildResult) -> str:
         *([] if result.compiled else [("compiled", f"no; finish with {command('inlay', 'compile', result.output)}")]),
         *([("sharing", f"{megabytes(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
         ("time", f"{result.seconds['total']:.0f} s" + (f" ({steps})" if steps else "")),
-        ("proved", proved),
+        verdict_row(result.verdict, result.verdict_reason),
         ("log", result.log),
         ("next", command("inlay", "verify", result.output, "--input", "SAMPLES")),
     ]
@@ -208,7 +208,7 @@ def verify_summary(result: NetworkVerifyResult) -> str:
         parts.append(table([(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", *LAYER_COLUMNS), *worst]))
     if result.passed is not None:
         parts.append(f"--min-sqnr {result.min_sqnr:g} is {'met' if result.passed else 'MISSED'}")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, table([verdict_row(result.verdict, result.verdict_reason)])])
 
 
 def run_summary(result: NetworkRunResult) -> str:

@@ -44,6 +44,7 @@ def page(result: object) -> str:
     templates.globals |= {
         "counted": network.counted,
         "share": network.share,
+        "npu_share": network.npu_share,
         "places": network.PLACES,
         "decibels": network.decibels,
         "layer_columns": network.LAYER_COLUMNS,

@@ -15,6 +15,7 @@ from inlay.results import (
     MeasuredResult,
     VerifyResult,
 )
+from inlay.verdicts import Verdict
 
 
 def printable(text: str) -> str:
@@ -26,6 +27,10 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     listed = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in listed)
+
+
+def verdict_row(verdict: Verdict, reason: str) -> tuple[str, str]:
+    return "verdict", f"{verdict.upper() if verdict == 'wrong' else verdict}. {reason}"
 
 
 def megabytes(count: int) -> str:
@@ -53,7 +58,6 @@ def build_summary(result: BuildResult) -> str:
     steps = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total")
     placement = "not known until it is compiled"
     device = megabytes(sizes.device)
-    proved = "not compiled, and not run yet"
     next_step = command("inlay", "verify", result.output)
     if result.placement:
         placement = (
@@ -63,7 +67,6 @@ def build_summary(result: BuildResult) -> str:
         device += (
             f", with {binaries} of {megabytes(sizes.binaries)}; {megabytes(sizes.portable)} more are portable graphs"
         )
-        proved = "compiled, and not run yet"
     else:
         next_step += f", then on the device: {command('inlay', 'compile', result.output)}"
     sharing = (
@@ -84,7 +87,7 @@ def build_summary(result: BuildResult) -> str:
         ("device files", device),
         ("sharing", sharing),
         ("time", f"{result.seconds['total']:.0f} s ({steps}){reused}"),
-        ("proved", proved),
+        verdict_row(result.verdict, result.verdict_reason),
         ("log", result.log),
         ("next", next_step),
     ]
@@ -119,7 +122,7 @@ def verify_summary(result: VerifyResult) -> str:
     ]
     if result.passed is not None:
         rows.append(("--max-kl", f"{result.max_kl:g} is {'met' if result.passed else 'MISSED'}"))
-    return table(rows)
+    return table([*rows, verdict_row(result.verdict, result.verdict_reason)])
 
 
 def bench_summary(result: BenchResult) -> str:

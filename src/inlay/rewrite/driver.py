@@ -19,6 +19,7 @@ from inlay.targets.rule import RuleSet
 FUSIONS = (
     "narrowing",
     "no_ops",
+    "saturated_constants",
     "norms",
     "gelu",
     "pad_into_conv",

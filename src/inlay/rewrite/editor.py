@@ -142,7 +142,9 @@ class Editor:
             if not is_static(operand(earlier)):
                 break
             value = operand(earlier)
-        return value if dims(value) == tuple(shape) else self.op("Reshape", value, list(shape))
+        if dims(value) == tuple(shape):
+            return value
+        return self.op("Reshape", value, list(shape), allowzero=1 if 0 in shape else None)
 
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         if earlier := privately_made_by(value, "Transpose"):

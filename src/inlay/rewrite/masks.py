@@ -52,6 +52,9 @@ class Mask:
         tensors = (switch, *(value for node in ancestors([switch]) for value in operands(node)))
         return [value for value in tensors if is_float(value) and value.const_value is None]
 
+    def tame(self) -> None:
+        self.set_depth(TAME_DEPTH / min(self.gains.values()))
+
     def set_depth(self, depth: float) -> None:
         array = np.where(self.pattern != 0, self.pattern * np.float32(depth), weights(self.node.inputs[self.index]))
         edit = Editor(self.node)
@@ -75,7 +78,7 @@ def tame_masks(graph: ir.Graph) -> list[Mask]:
             apply(lambda node, edit: _without_nan_guard(node, edit, infinite), node)
     masks = [mask for node in graph for mask in _masks_read_by(node)]
     for mask in masks:
-        mask.set_depth(TAME_DEPTH / min(mask.gains.values()))
+        mask.tame()
     return masks
 
 

@@ -1,23 +1,33 @@
 """The first rewrites of every model, whatever the chip: one opset, fixed shapes, and nothing constant left to do."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from inlay.errors import InputError
+from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN, IR_VERSION
 from inlay.graph.extract import ancestors, extract
 from inlay.graph.values import KEPT, ORIGIN, is_static, is_used, name_of
 from inlay.rewrite.editor import remove_dead, unique_name
+from inlay.rewrite.fixed_inputs import fix_inputs
 from inlay.rewrite.fold import compute_in_float32, fold_constants
 from inlay.rewrite.opset import upgrade_opset
 from inlay.rewrite.shapes import Shapes, fix_shapes
 
 
-def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir.Model:
-    """A normalized copy of the model, on the same weights. The `kept` tensors keep their names."""
+def normalize(
+    model: ir.Model,
+    shapes: Shapes,
+    kept: Collection[str] = (),
+    fixed: Mapping[str, Array] | None = None,
+    inner_shapes: Shapes | None = None,
+) -> ir.Model:
+    """A normalized copy of the model, on the same weights. The `kept` tensors keep their names, the `fixed` inputs
+    become constants, and `inner_shapes` are for tensors at which the model is about to be cut."""
     users_nodes = set(map(name_of, model.graph))
     model = model.clone()
+    fix_inputs(model.graph, fixed or {})
     fix_shapes(model.graph, shapes)
     model = upgrade_opset(model)
     model.ir_version = IR_VERSION
@@ -28,10 +38,12 @@ def normalize(model: ir.Model, shapes: Shapes, kept: Collection[str] = ()) -> ir
         node.name = node.name or unique_name(graph, node.op_type)
         if node.domain == CONTRIB_DOMAIN and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             node.domain = ""  # They are from before the standard ones had 16 bits.
+        if not node.outputs[0].name:  # as a recurrent layer's may be. The steps take a first output for granted.
+            node.outputs[0].name = unique_name(graph, f"{node.name}/unused")
         for value in node.outputs:
             value.meta[KEPT] = value.name in kept
     remove_dead(graph, graph)
-    fold_constants(graph)
+    fold_constants(graph, inner_shapes or {})
     for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
         del graph.initializers[name]
     for node in graph:
@@ -57,10 +69,12 @@ def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Mo
     graph = model.graph
     values = {name_of(value): value for value in (*graph.inputs, *(each for node in graph for each in node.outputs))}
     for name in (*inputs, *outputs):
-        if name not in values or (name in inputs and not is_static(values[name])):
+        if name not in values:
+            raise InputError(f'"{name}" is a constant, so {graph.name} cannot be cut there.', "choose another tensor")
+        if name in inputs and not is_static(values[name]):
             raise InputError(
-                f'"{name}" is a constant, or has no fixed shape, so {graph.name} cannot be cut there.',
-                "choose another tensor",
+                f'"{name}" has no fixed shape, so {graph.name} cannot start there.',
+                f'give it one under [cut], as shapes = {{ "{name}" = [1, 192, 64] }}',
             )
     ends = [values[name] for name in outputs] or list(graph.outputs)
     needed = ancestors(ends, {values[name] for name in inputs})

@@ -7,14 +7,9 @@ import onnx_ir as ir
 from inlay.errors import InputError
 from inlay.graph.builder import IR_VERSION, OPSET
 from inlay.graph.infer import MOST_SETTING_ELEMENTS, schema_of
+from inlay.graph.opsets import newest_runnable
 from inlay.graph.values import attribute, constant, name_of, optional
 
-# ONNX Runtime has no kernel for these operators' later versions.
-_OLDER_OPSET = 21
-_RUN_ONLY_AT_THE_OLDER = {
-    *("GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-}
 _ASIDE = "inlay.aside"
 _FLATTENED_BEFORE_13 = ("Softmax", "LogSoftmax", "Hardmax")
 
@@ -24,8 +19,7 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
     version = model.opset_imports.get("", OPSET)
     graph = model.graph
     model.opset_imports[""] = version
-    operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(graph)}
-    wanted = _OLDER_OPSET if operators & _RUN_ONLY_AT_THE_OLDER else OPSET
+    wanted = min(newest_runnable(graph), OPSET)
     if version >= wanted:
         return model
     names = {value.name: node.name for node in graph for value in node.outputs}
@@ -50,6 +44,11 @@ def upgrade_opset(model: ir.Model) -> ir.Model:
 
 
 def _set_aside(node: ir.Node, version: int) -> bool:
+    if node.op_type == "Scan" and version < 9:
+        raise InputError(
+            f'node "{node.name}" is a Scan of opset {version}, whose batch axis no later opset has.',
+            "export the model again with opset 17 or later",
+        )
     if node.op_type in ("Upsample", "Resize") and version < 11:
         _as_modern_resize(node)
     elif node.op_type == "GroupNormalization" and version < 21:

@@ -1,11 +1,13 @@
 """Pieces of the patterns that exporters write."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
+from inlay.graph.builder import OPSET
 from inlay.graph.values import (
     GIVEN_WEIGHT,
     KEPT,
@@ -14,12 +16,14 @@ from inlay.graph.values import (
     constant,
     dims,
     is_float,
+    is_static,
     made_by,
     operand,
     rank,
     reduced_axes,
     scalar,
 )
+from inlay.rewrite.editor import Editor
 
 
 def inner(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -72,17 +76,34 @@ def factors_of(value: ir.Value, whole: ir.Value | None = None, depth: int = 4) -
     return factors(node, whole, depth) if node and depth and value is not whole else ([value], 1.0)
 
 
-def trailing_mean(value: ir.Value) -> tuple[ir.Value, int] | None:
-    """The tensor, and the first axis, if `value` is its mean over its last axes."""
+def mean_of(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
+    """The tensor and the axes, if `value` is its mean over them."""
     node = inner(value, "ReduceMean")
-    axes = reduced_axes(node) if node and attribute(node, "keepdims", 1) else None
-    if not node or not axes or axes != list(range(axes[0], rank(operand(node)))):
-        return None
-    return operand(node), axes[0]
+    axes = reduced_axes(node) if node and is_static(operand(node)) and attribute(node, "keepdims", 1) else None
+    return (operand(node), axes) if node and axes else None
 
 
-def divided_by_root_mean_square(node: ir.Node) -> tuple[ir.Value, int, float] | None:
-    """x, the first axis and epsilon, if the node computes x / sqrt(mean(x * x) + epsilon)."""
+class SpelledNorm(NamedTuple):
+    x: ir.Value
+    axes: list[int]
+    epsilon: float
+    is_centred: bool  # LayerNorm, and not RMSNorm
+
+    @property
+    def is_over_last_axes(self) -> bool:
+        return self.axes == list(range(self.axes[0], rank(self.x)))
+
+    def fused(self, x: ir.Value, edit: Editor) -> ir.Value | None:
+        """One operator for the norm of `x`, whose last axes are the ones to normalize."""
+        ones = np.ones(dims(x)[-len(self.axes) :], np.float32)
+        options = {"axis": -len(self.axes), "epsilon": self.epsilon}
+        if self.is_centred:
+            return edit.op("LayerNormalization", x, ones, 0 * ones, **options)
+        return edit.op("RMSNormalization", x, ones, **options) if edit.graph.opset_imports[""] >= OPSET else None
+
+
+def spelled_norm(node: ir.Node) -> SpelledNorm | None:
+    """The norm that ends in this node, if it computes x / sqrt(mean(x * x) + epsilon)."""
     quotients = [(operand(node), inner(node.inputs[1], "Sqrt"))] if node.op_type == "Div" else []
     for x, other in both_ways(node if node.op_type == "Mul" else None):
         if inverse := inner(other, "Reciprocal", "Div", "Pow"):
@@ -92,11 +113,14 @@ def divided_by_root_mean_square(node: ir.Node) -> tuple[ir.Value, int, float] | 
                 quotients.append((x, inner(inverse.inputs[-1], "Sqrt")))
     for x, root in quotients:
         variance, epsilon = plus_number(operand(root)) if root else (x, -1)
-        mean = trailing_mean(variance) if epsilon >= 0 and is_float(x) else None
+        mean = mean_of(variance) if epsilon >= 0 and is_float(x) else None
         square = mean and inner(mean[0], "Mul", "Pow")
         is_square = square and (square.inputs[1] is x if square.op_type == "Mul" else is_near(square.inputs[1], 2))
         if mean and square and is_square and operand(square) is x:
-            return x, mean[1], max(epsilon, 1e-12)
+            centring = inner(x, "Sub")
+            if centring and mean_of(operand(centring, 1)) == (operand(centring), mean[1]):
+                return SpelledNorm(operand(centring), mean[1], max(epsilon, 1e-12), is_centred=True)
+            return SpelledNorm(x, mean[1], max(epsilon, 1e-12), is_centred=False)
     return None
 
 

@@ -64,6 +64,11 @@ def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
             sizes = {a: b for a, b in pairs if isinstance(a, str)} | sizes
             value.shape = ir.Shape(given)
     for value in graph.inputs:
+        if value.name not in shapes and 0 in (value.shape or ()):
+            raise InputError(
+                f'input "{value.name}" of {graph.name} has a size of 0, and the NPU takes no empty tensor.',
+                f"if the exporter meant any size, add --shape {value.name}={_example(_declared(value))}",
+            )
         if (declared := _declared(value)) is not None:
             value.shape = ir.Shape([sizes.get(size, size) if isinstance(size, str) else size for size in declared])
     _refuse_open_shapes(graph)

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from inlay.graph.builder import OPSET
 from inlay.graph.infer import has_definition, is_known
 from inlay.graph.operators import is_standard, setting_inputs
+from inlay.graph.opsets import newer_than
 from inlay.graph.tensors import spelled
 from inlay.graph.values import is_static, operands, results
 from inlay.results import Precision
@@ -21,6 +23,7 @@ _REPAIRS = {
     "batch_norm": "BatchNormalization",
     "cumsum": "CumSum",
     "einsum": "Einsum",
+    "gather_nd": "GatherND",
     "norm_axes": "GroupNormalization InstanceNormalization",
     "rank": "Expand",
     "recurrence": "GRU LSTM RNN",
@@ -31,11 +34,17 @@ _REPAIRS = {
     "trilu": "Trilu",
     "variadic": "Max Mean Min Sum",
 }
+_ALSO = {"Sigmoid": "activations", "HardSwish": "activations", "AveragePool": "average_pool", "Resize": "resize"}
 _FUSED = (
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu FusedConv FusedGemm FusedMatMul Gelu QuickGelu "
     "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization"
 )
 IN_OTHERS = "write it with supported operators before exporting, or cut the model there"
+
+
+def equivalent_form(op_type: str) -> str | None:
+    """The repair that writes this operator with others, if there is one."""
+    return next((repair for repair, names in _REPAIRS.items() if op_type in names.split()), _ALSO.get(op_type))
 
 
 def by_repair(general: Rule) -> list[Rule]:
@@ -70,6 +79,17 @@ def fused_attention(node: ir.Node, target: Chip, precision: Precision) -> str | 
     return None if is_standard(node) else f"it is {node.op_type}"
 
 
+@rule((), f"Inlay knows this operator as opset {OPSET} defines it.", f"export the model with opset {OPSET}")
+def newer_form(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    opset = node.graph.opset_imports.get("", OPSET) if node.graph else OPSET
+    return newer_than(node, OPSET, opset) if opset > OPSET and is_standard(node) else None
+
+
+@rule("Attention", newer_form.sentence, newer_form.advice, repair="attention")
+def newer_attention(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return newer_form.test(node, target, precision)
+
+
 @rule((), "Axes, sizes and other settings must be constants.", "export it with constant settings")
 def constant_settings(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     settings = () if node.op_type == "Clip" else setting_inputs(node)  # Its limits have a repair.
@@ -92,4 +112,12 @@ def gates(supported: Set[str], sentence: str, untried: Sequence[Rule] = ()) -> l
         return None if node.op_type in supported and is_standard(node) else f"it is {node.op_type}"
 
     first = unknown_operator, dynamic_shape, fused_operator, fused_attention, *untried
-    return [*first, *by_repair(missing_operator), composite_operator, other_operator, constant_settings]
+    return [
+        *first,
+        *by_repair(missing_operator),
+        composite_operator,
+        other_operator,
+        newer_attention,
+        newer_form,
+        constant_settings,
+    ]

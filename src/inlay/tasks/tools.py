@@ -17,6 +17,7 @@ from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Origin, Verification
+from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
 from inlay.load.samples import made_up_sample
@@ -91,6 +92,8 @@ class Sealed:
             "seconds": self.seconds,
             "log": str(vendor_log()),
             "warnings": tuple(self.warnings),
+            "verdict": manifest.judgement.verdict,
+            "verdict_reason": manifest.judgement.reason,
         }
 
 
@@ -114,7 +117,10 @@ class TaskTools(ABC):
 
     @abstractmethod
     def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[Any, Verification]:
-        """Score the bundle against its source. Returns a result that has `warnings`, and the record of it."""
+        """Score the bundle against its source. Returns a result, and the record of it.
+
+        The result has at least `ran_on`, `verdict`, `verdict_reason`, `passed` and `warnings`.
+        """
 
     @abstractmethod
     def run(self, loader: Loader, place: Place, options: RunOptions) -> object: ...
@@ -171,6 +177,14 @@ class TaskTools(ABC):
                 clock.append(time.perf_counter())
             timings.append(Timing(mode, name, percentiles(np.diff(clock))))
         return timings, "The inputs are made up."
+
+
+def refuse_changed_source(stored: Origin, sha256: str | None) -> None:
+    if stored.sha256 not in (None, sha256):
+        raise InputError(
+            f"the source, {stored.name}, has changed since the bundle was built from it.",
+            "build the bundle again, or name the model to hold it to with --reference",
+        )
 
 
 def percentiles(seconds: ArrayLike) -> Latency:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from inlay import progress
+from inlay.backends.litert_trial import require_runnable
 from inlay.backends.micro import firmware
 from inlay.backends.micro.compiled_file import compilers_placement, excesses, uncompiled_estimate
 from inlay.backends.micro.int8_file import Int8Policy, requantized, write_int8_file
 from inlay.backends.micro.loader import Int8Layout, open_int8_file
 from inlay.backends.micro.rules import GATES, MOST_AXES
-from inlay.backends.micro.sample_check import run_samples
 from inlay.backends.toolchain import Compiled, Estimates, Probed, Shipped, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -76,15 +76,17 @@ class MicroToolchain(Toolchain):
             compiled = f"npu_{name}.tflite"
             stage = StoredStage(portable=f"{layout.PORTABLE}{name}.tflite", compiled=compiled, binary=compiled)
             held, placement = write_int8_file(plan, self.policy, draft.add(stage.portable, "portable"))
+            if plan.component.encodings:
+                require_runnable(plan.component.file_name, (draft.folder / stage.portable).read_bytes())
             stored = plan.component.stored([stage]).changed(
                 placement=StoredPlacement.of(placement), vendor=held.model_dump()
             )
             written[name] = Written(stored, {"w8a8": len(held.origins)}, list(requantized(plan)))
         return written
 
-    def compile(self, draft: Draft, manifest: Manifest, plans: Sequence[Plan] = ()) -> Compiled:
+    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         """Compile each file, or with no compiler only check its sizes."""
-        sample, warnings = run_samples(plans, manifest, draft.folder)
+        warnings = []
         tools = self.compiler_version()
         components = {}
         placements = []
@@ -117,7 +119,7 @@ class MicroToolchain(Toolchain):
             changes=manifest.changes.changed(fallbacks=fallbacks),
             compiled=Compilation(tools=tools, placement=whole, bytes_saved_by_sharing=None) if tools else None,
         )
-        return Compiled(manifest, warnings + ([] if tools else self.uncompiled_warnings(in_check=False)), sample)
+        return Compiled(manifest, warnings + ([] if tools else self.uncompiled_warnings(in_check=False)))
 
     def compile_file(
         self, source: Path, destination: Path | None, held: Int8Layout, by_rules: Placement

@@ -11,6 +11,7 @@ from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MULTIPLIES
 from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, optional, origin
+from inlay.quantize.compensation import compensated_weight, corrected_bias
 from inlay.quantize.rounding import least_scale_for_bias, round_bias, round_weight
 
 NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
@@ -33,10 +34,10 @@ def round_constant(
     if given is not None:
         return given
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
-        return round_bias(array, input_scales[0] * input_scales[1])
+        return round_bias(corrected_bias(node, array), input_scales[0] * input_scales[1])
     if index == 1 and node.op_type in MULTIPLIES:
         least = np.maximum(_least_scale(node, input_scales[0]), least_weight_scale(input_scales[0].min(), output_scale))
-        return round_weight(array, _channel_axis(node, array), least)
+        return compensated_weight(value, round_weight(array, _channel_axis(node, array), least))
     if index == 1 and node.op_type in (*NORMS, "RMSNormalization"):
         return _norm_scale(array, bits if wide_scales else 8, float(_least_scale(node, input_scales[0]).max()))
     if node.op_type == "PRelu" and index == 1 and array.size > 1:  # The HTP fails on 16-bit slopes for each channel.

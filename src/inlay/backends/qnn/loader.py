@@ -66,6 +66,13 @@ class QnnLoader(Loader):
             )
             return list(zip(files, sessions, strict=True))
 
+    def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
+        if stage.on_host or self.manifest.shares_weights:  # A decoder's graphs have neither fp16 for the HTP nor int64.
+            return super().on_cpu(stage)
+        from inlay.backends.qnn.reference import open_as_on_the_htp  # An application on a device never loads the IR.
+
+        return stage.portable, open_as_on_the_htp(self.bundle.folder / stage.portable)
+
     def _emulates_own_binary(self) -> bool:
         """Whether the emulator can load the bundle's binary, which it does only if that holds one graph."""
         manifest = self.manifest

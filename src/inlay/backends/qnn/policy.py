@@ -1,20 +1,39 @@
 """The precisions of any graph on the HTP, where each node has one of its own."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from inlay.backends.qnn.scheme import HtpScheme
+import onnx_ir as ir
+
+from inlay.backends.qnn.prover import HtpProver
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
-from inlay.graph.values import name_of, origin
+from inlay.graph.encodings import Encoding
+from inlay.graph.parts import joining_nodes
+from inlay.graph.values import name_of, origin, results
+from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.load.recipe import Recipe
+from inlay.place.islands import leave_islands_to_the_cpu
 from inlay.place.plan import Plan
+from inlay.place.rounding import round_whole_numbers
+from inlay.place.sizes import leave_sizes_to_the_cpu
+from inlay.place.verdicts import decide
+from inlay.quantize.auto import choose_widths
+from inlay.quantize.compensation import compensate
+from inlay.quantize.encodings import HEADROOM
 from inlay.quantize.given import implied_encodings, settled_precision, unencoded
-from inlay.quantize.mixed import choose_widths
 from inlay.quantize.policy import EITHER_WIDTH, GIVE_DATA, QuantPolicy
+from inlay.quantize.qdq import LARGEST_HALF
+from inlay.quantize.wide_ranges import joins_of_unlike_parts, largest_value, roots_of_squares
 from inlay.results import Precision
+from inlay.targets.rule import Objection, Rule
+
+_ONE_SCALE = Rule(
+    "unlike_parts",
+    "It joins quantities of unlike size, of which one scale would lose the smaller.",
+    "nothing, as it only copies; or export the parts as separate outputs",
+)
 
 
 class HtpPolicy(QuantPolicy):
@@ -52,9 +71,44 @@ class HtpPolicy(QuantPolicy):
                         GIVE_DATA,
                     )
                 pinned[name_of(node)] = "fp16"
-        if pinned:
-            plan.requests = replace(plan.requests, pinned=pinned)
-            plan.decide()
+        plan.requests = replace(plan.requests, pinned=self._for_wide_ranges(plan, known) | pinned)
+        plan.decide()
+        leave_sizes_to_the_cpu(plan)
+        leave_islands_to_the_cpu(plan)
+        round_whole_numbers(plan)
+
+    def _for_wide_ranges(self, plan: Plan, known: Collection[str]) -> dict[str, Precision]:
+        """Higher precisions for the nodes that need them. A join that fp16 cannot take is left to the CPU."""
+        on_cpu = {node for node, decision in plan.decisions.items() if not decision.precisions}
+
+        def is_free(node: ir.Node) -> bool:
+            is_settled = origin(node) in plan.requests.by_node or node.outputs[0].name in known
+            return node not in on_cpu and not is_settled and node.outputs[0].name in plan.ranges
+
+        def fits_half(nodes: Sequence[ir.Node]) -> bool:
+            takes = all(decide(node, plan.rules, ["fp16"], plan.refusals).precisions for node in nodes)
+            return takes and HEADROOM * largest_value(nodes, plan.ranges) < LARGEST_HALF
+
+        if plan.requests.default == ("fp16",):
+            return {}
+        raised: dict[str, Precision] = {}
+        whole = whole_number_tensors(plan.graph)
+        for node in filter(is_free, plan.graph):
+            names = (name_of(value) for value in results(node) if value.name in whole)
+            if any(not Encoding.for_whole_numbers(8, *plan.ranges[name]) for name in names):
+                raised[name_of(node)] = "w8a16"
+        for nodes in roots_of_squares(plan.graph):
+            if all(map(is_free, nodes)):
+                raised.update(dict.fromkeys(map(name_of, nodes), "fp16" if fits_half(nodes) else "w8a16"))
+        for node in filter(is_free, joins_of_unlike_parts(plan.graph, plan.ranges, on_cpu)):
+            if fits_half([node]):
+                raised[name_of(node)] = "fp16"
+            elif any(node in joining_nodes(output) for output in plan.graph.outputs):
+                plan.keep_on_the_cpu([node], Objection(_ONE_SCALE, ""))
+            else:
+                raised[name_of(node)] = "w8a16"
+        return raised
 
     def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
-        return choose_widths(plans, functools.partial(HtpScheme.of, self._chip), goal_db)
+        compensate(plans)
+        return choose_widths(plans, HtpProver(self._chip), goal_db)

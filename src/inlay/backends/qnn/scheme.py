@@ -16,6 +16,7 @@ from inlay.graph.encodings import Encoding, Range
 from inlay.graph.operators import MOVES_DATA, MULTIPLIES, clamp_limits, data_inputs, setting_inputs, unsaturated_range
 from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.values import constant, is_float, is_private, name_of, operand
+from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.place.plan import Plan
 from inlay.quantize.encodings import ACTIVATION_BITS, fixed_encoding, with_headroom
 from inlay.quantize.qdq import Form, NodeForms, Scheme
@@ -23,19 +24,6 @@ from inlay.results import Precision
 
 _KEEPS_ENCODING = MOVES_DATA | {"Resize"}
 _HAS_TYPED_SETTINGS = ("Clip", "OneHot", "Pad")
-_KEEP_WHOLE_NUMBERS = MOVES_DATA | {
-    "Abs",
-    "Add",
-    "Concat",
-    "CumSum",
-    "Max",
-    "Min",
-    "Mul",
-    "Neg",
-    "ReduceSum",
-    "Sub",
-    "Where",
-}
 _SATURATE_THEIR_OUTPUT = ("Add", *MULTIPLIES)
 
 
@@ -153,20 +141,3 @@ class HtpScheme(Scheme):
         low, high = encoding.span
         fits = low >= limits[0] - encoding.scale and high <= limits[1] + encoding.scale
         return clamp if fits and encoding.bits == ACTIVATION_BITS[precision] and clamp.inputs[0] is output else None
-
-
-def whole_number_tensors(graph: ir.Graph) -> set[str]:
-    """The float tensors that hold whole numbers for any input."""
-    found: set[str] = set()
-
-    def is_whole(value: ir.Value) -> bool:
-        array = constant(value)
-        if array is not None and is_float(value):
-            return bool(np.abs(array).max(initial=0) < 2**11 and (array == np.rint(array)).all())
-        return not is_float(value) or value.name in found
-
-    for node in graph:
-        keeps = node.op_type in _KEEP_WHOLE_NUMBERS or node.op_type == "Cast"
-        if node.op_type in ("Ceil", "Floor", "Round") or (keeps and all(is_whole(v) for _, v in data_inputs(node))):
-            found.update(name_of(value) for value in node.outputs if is_float(value))
-    return found

@@ -1,13 +1,12 @@
 """Build for a Snapdragon."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
-from inlay import progress
-from inlay.backends.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.onnx_session import GraphSession
 from inlay.backends.onnx_toolchain import OnnxToolchain
 from inlay.backends.qnn import diagnose, doctor, provider, rules
 from inlay.backends.qnn.binaries import compile_binaries
@@ -16,15 +15,17 @@ from inlay.backends.qnn.estimate import estimate_bundle
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
 from inlay.backends.qnn.policy import HtpPolicy
-from inlay.backends.qnn.sample_check import StageCheck
+from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.qnn.trial import outputs_of, trial_on
 from inlay.backends.toolchain import Compiled, Estimates, Provider
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError, VendorError
 from inlay.files import scratch_folder
+from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.qdq import Scheme
 from inlay.results import Ability, NetworkBuildResult, Place
@@ -63,15 +64,18 @@ class QnnToolchain(OnnxToolchain):
                 f"the bundle has fp16 operators, and the NPU of {self.chip.name} has no fp16.", build_again
             )
 
-    def compile(self, draft: Draft, manifest: Manifest, plans: Sequence[Plan] = ()) -> Compiled:
+    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         with scratch_folder() as scratch:
-            check = StageCheck(draft.folder, scratch)
-            for plan in plans:
-                with progress.step("run the reference"):
-                    check.add(plan, manifest.components[plan.component.name].stages)
-            compilation, reused = compile_binaries(draft, manifest, self.chip, check.trials)
-            sample, warnings = check.result()
-        return Compiled(manifest.changed(compiled=compilation), warnings, sample, reused)
+            fed = feeds.items() if provider.has_emulator() else ()
+            trials = {
+                file: trial_on(file, samples, scratch / str(number)) for number, (file, samples) in enumerate(fed)
+            }
+            compilation, reused = compile_binaries(draft, manifest, self.chip, trials)
+            emulated = {file: outputs_of(trial) for file, trial in trials.items()}
+        return Compiled(manifest.changed(compiled=compilation), (), reused, emulated)
+
+    def miscomputed(self, plan: Plan, sample: Sample) -> ir.Node | None:
+        return diagnose.miscomputed_node(plan, functools.partial(self.quantized, plan), self.chip, sample)
 
     def refusals(self, plan: Plan) -> dict[ir.Node, str]:
         return diagnose.refused_nodes(plan, functools.partial(self.quantized, plan), self.chip)
@@ -80,7 +84,7 @@ class QnnToolchain(OnnxToolchain):
         return estimate_bundle(bundle, self.chip)
 
     def open_graph(self, path: Path, place: Place) -> GraphSession:
-        return open_on_emulator([path], self.chip)[0] if place == "emulator" else open_on_cpu(path)
+        return open_on_emulator([path], self.chip)[0] if place == "emulator" else open_as_on_the_htp(path)
 
     def provider(self, manifest: Manifest) -> Provider:
         options = provider.provider_options(manifest.backend, self.chip)

@@ -4,9 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import WorkerError, events
 from inlay.backends.qnn.jobs import Outcome, Trial, TrialJob
+from inlay.graph.arrays import Array
+from inlay.load.samples import Sample
 from inlay.logs import vendor_log
 
 
@@ -26,3 +30,15 @@ def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -
             if done < len(trials):
                 done += 1
                 yield Outcome(error=f"it {failure}")
+
+
+def trial_on(graph: str, samples: Sequence[Sample], stem: Path) -> Trial:
+    """A trial that runs these samples, whose arrays are in the order of the graph's inputs."""
+    np.savez(inputs := f"{stem}.in.npz", *(np.stack([each[name] for each in samples]) for name in samples[0]))
+    return Trial(graph=graph, inputs=inputs, outputs=f"{stem}.out.npz")
+
+
+def outputs_of(trial: Trial) -> list[list[Array]]:
+    """For each sample of a finished trial, the graph's outputs in order."""
+    with np.load(str(trial.outputs)) as stored:
+        return [list(map(np.asarray, arrays)) for arrays in zip(*stored.values(), strict=True)]

@@ -1,8 +1,9 @@
 """Drop what changes nothing, and merge reshapes and transposes that follow each other."""
 
+import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.infer import permutation
+from inlay.graph.infer import draws_random_numbers, permutation
 from inlay.graph.operators import RESHAPES, pad_amounts
 from inlay.graph.values import (
     KEPT,
@@ -11,6 +12,7 @@ from inlay.graph.values import (
     constant,
     dims,
     integers,
+    is_float,
     is_used,
     operand,
     optional,
@@ -31,13 +33,21 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
     is_named = output.is_graph_output() or output.meta.get(KEPT)
     if (same := _unchanged(node)) is not None:
         return None if is_named and node.op_type == "Identity" else same
-    if node.op_type in RESHAPES and (node.op_type != "Reshape" or inner(x, *RESHAPES) or attribute(node, "allowzero")):
+    if node.op_type == "Mul" and any(_is_noise(each) and scalar(other) == 0 for each, other in both_ways(node)):
+        return edit.constant(np.zeros(dims(output), np.float32))
+    is_plain = node.op_type == "Reshape" and bool(attribute(node, "allowzero")) == (0 in dims(output))
+    if node.op_type in RESHAPES and (not is_plain or inner(x, *RESHAPES)):
         return edit.reshape(x, dims(output))
     if node.op_type == "Transpose":
         moved = [axis for axis in permutation(node) if dims(x)[axis] != 1]
         if privately_made_by(x, "Transpose") or moved == sorted(moved):
             return edit.transpose(x, permutation(node))
     return None
+
+
+def _is_noise(value: ir.Value) -> bool:
+    maker = value.producer()
+    return maker is not None and is_float(value) and draws_random_numbers(maker)
 
 
 def _unchanged(node: ir.Node) -> ir.Value | None:

@@ -23,6 +23,8 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     if not is_float(x) and node.op_type != "Clip":
         return None
     match node.op_type:
+        case "Sigmoid":
+            return op("Add", op("Mul", op("Tanh", op("Mul", x, 0.5)), 0.5), 0.5)
         case "Softplus":
             return _softplus(x, edit)
         case "Mish":

@@ -23,6 +23,7 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
         proto.ParseFromString(schema.get_context_dependent_function_with_opset_version(version, serialized, types))
     elif schema.has_function:
         proto.ParseFromString(schema.get_function_with_opset_version(opset))
+    del proto.output[len(node.outputs) :]  # The body may not make an optional output that the node leaves out.
     function = ir.serde.deserialize_function(proto)
     if not len(function) or any(any(subgraphs(step)) for step in function):
         return None

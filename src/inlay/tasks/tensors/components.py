@@ -13,11 +13,13 @@ from inlay.bundle.manifest import Origin
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.encodings import Encoding
+from inlay.graph.parts import is_squashed, parts_of
 from inlay.graph.tensors import TensorSpec
 from inlay.graph.values import name_of, origin, original_operators
-from inlay.load.network import NetworkFile, open_network
+from inlay.load.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.program import Component, Reference
+from inlay.rewrite.fixed_inputs import fixed_arrays, parse_values
 from inlay.rewrite.fold import compute_in_float32
 from inlay.rewrite.given_encodings import lift_encodings
 from inlay.rewrite.normalize import cut, normalize
@@ -42,26 +44,38 @@ class _TfliteReference(Reference):
         return LiteRtSession(self.path.name, content).run
 
 
-def open_components(files: Sequence[NetworkFile], recipe: Recipe) -> list[Component]:
-    originals = [open_network(file) for file in files]
+def open_components(files: Sequence[NetworkFile], originals: Sequence[ir.Model], recipe: Recipe) -> list[Component]:
     sets = parse_shapes(recipe.shape)
+    values = parse_values(
+        recipe.set, dict.fromkeys(name_of(each) for model in originals for each in model.graph.inputs)
+    )
     if len(files) * len(sets) > MAX_GRAPHS:
         raise InputError(f"that makes {len(files) * len(sets)} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
     refuse_unknown_names(sets[0], dict.fromkeys(name for model in originals for name in shape_names(model.graph)))
     _refuse_unmatched(recipe, originals)
     components: list[Component] = []
     for file, original in zip(files, originals, strict=True):
+        source = Origin(name=file.name, revision=file.revision, sha256=file.sha256(original))
         own = [{name: shapes[name] for name in shape_names(original.graph) if name in shapes} for shapes in sets]
         for shapes in (each for index, each in enumerate(own) if each not in own[:index]):
             name = graph_name(file.path.stem, [component.name for component in components])
-            components.append(_open(name, file, original, shapes, recipe))
+            fixed = fixed_arrays(original.graph, values, shapes)
+            components.append(_open(name, file, source, original, shapes, fixed, recipe))
     return components
 
 
-def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, recipe: Recipe) -> Component:
+def _open(
+    name: str,
+    file: NetworkFile,
+    source: Origin,
+    original: ir.Model,
+    shapes: Shapes,
+    fixed: dict[str, Array],
+    recipe: Recipe,
+) -> Component:
     tensors = _tensor_names(original)
     starts, ends = ([each for each in side if each in tensors] for side in (recipe.cut.inputs, recipe.cut.outputs))
-    model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at})
+    model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at}, fixed, parse_shapes(recipe.cut.shapes)[0])
     is_cut = bool(starts or ends)
     reference = cut(model, starts, ends) if is_cut else original.clone()
     compute_in_float32(reference)
@@ -79,19 +93,24 @@ def _open(name: str, file: NetworkFile, original: ir.Model, shapes: Shapes, reci
     return Component(
         name,
         model,
-        Origin(name=file.name, revision=file.revision),
-        inputs=tuple(map(_spec, graph.inputs)),
-        outputs=tuple(map(_spec, graph.outputs)),
+        source,
+        inputs=tuple(map(spec_of, graph.inputs)),
+        outputs=tuple(map(spec_of, graph.outputs)),
         encodings=given,
         choices=choices,
         cut_at=recipe.cut.at,
         operators=operators,
         reference=_TfliteReference(reference, file.path, bool(given)) if on_litert else Reference(reference),
+        parts={
+            name_of(value): {name_of(part): where for part, where in parts_of(value).items()} for value in graph.outputs
+        },
+        squashed={name_of(value) for value in graph.outputs if is_squashed(value)},
+        fixed=fixed,
         is_tflite=file.is_tflite,
     )
 
 
-def _spec(value: ir.Value) -> TensorSpec:
+def spec_of(value: ir.Value) -> TensorSpec:
     if not isinstance(value.type, ir.TensorType) or value.dtype in (None, ir.DataType.STRING, ir.DataType.UNDEFINED):
         raise InputError(
             f'output "{value.name}" is not a tensor of numbers.',
@@ -107,13 +126,15 @@ def _tensor_names(model: ir.Model) -> set[str]:
 
 def _refuse_unmatched(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
     nodes = [node for model in originals for node in model.graph]
-    users = [each for model in originals for each in original_operators(model.graph).items()]
+    users = [each for model in originals for graph in model.graphs() for each in original_operators(graph).items()]
     for choice in recipe.nodes:
         if not any(choice.covers(*each) for each in users):
             kind = f"{choice.op} node" if choice.op else "node"
             raise InputError(
                 f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`"
             )
+    if strays := set(parse_shapes(recipe.cut.shapes)[0]) - set(recipe.cut.inputs):
+        raise InputError(f'[cut] gives a shape to "{min(strays)}", which is not among its inputs.', "add it to them")
     tensors = set().union(*map(_tensor_names, originals))
     for name in (*recipe.cut.inputs, *recipe.cut.outputs, *recipe.cut.at):
         if name not in tensors:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
-from inlay.graph.closeness import Closeness
+from inlay.graph.closeness import sqnr_db
 from inlay.graph.operators import MULTIPLIES, multiply_adds
 from inlay.graph.probe import Probe
 from inlay.graph.values import is_float, is_static, name_of, operands, origin, original_operators, results
@@ -31,7 +31,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     """Score each layer of one component. A rewrite keeps a tensor's name only where it keeps its value, so tensors
     of equal names are compared."""
     assert source.reference is not None
-    reference = source.reference.model
+    # With a fixed input, the layers may lie in a branch, which only the normalized model has unpacked.
+    reference = source.model if source.fixed else source.reference.model
     floats = {name_of(v) for node in source.model.graph for v in results(node) if is_float(v) and is_static(v)}
     makers = {name_of(v): node for node in reference.graph for v in node.outputs if v.name in floats}
     ours, limits = toolchain_for(chip_of(bundle)).probe(bundle, source, set(makers), sample, place)
@@ -47,7 +48,7 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
         ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
         is_open = np.abs(exact[name]) < TAME_DEPTH / 2  # A mask is meant to differ.
         errors[name] = np.where(is_open, ours[name] - np.where(is_open, step, 0), np.float32(0))
-        total, own = (_sqnr(ours[name][is_open], each[is_open]) for each in (whole, step))
+        total, own = (sqnr_db(ours[name][is_open], each[is_open]) for each in (whole, step))
         node = _weighted_node(makers[name], ours)
         layers[name] = LayerScore(origin(node), operators[origin(node)], source.name, len(layers), total, own, None)
     outputs = [tensor.name for tensor in bundle.manifest.components[source.name].outputs]
@@ -55,7 +56,7 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:
         disturbed = probe.with_noise(sample, {name: errors[name]})
         disturbed[name] = exact[name] + errors[name]
-        layers[name] = replace(layers[name], output_db=min(_sqnr(disturbed[each], exact[each]) for each in outputs))
+        layers[name] = replace(layers[name], output_db=min(sqnr_db(disturbed[each], exact[each]) for each in outputs))
     return list(layers.values())
 
 
@@ -82,9 +83,3 @@ def _with_where(reference: ir.Model) -> ir.Model:
     """A copy of the model that may use Where, which the probe needs and which came with opset 9."""
     model = reference.clone()
     return upgrade_opset(model) if model.opset_imports.get("", 9) < 9 else model
-
-
-def _sqnr(ours: Array, expected: Array) -> float:
-    score = Closeness()
-    score.add(ours, expected)
-    return score.sqnr_db

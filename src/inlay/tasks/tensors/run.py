@@ -1,6 +1,7 @@
 """`inlay run --input`: samples in, and an .npz of outputs out."""
 
 import time
+import warnings
 import zipfile
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from inlay.files import written_whole
 from inlay.graph.arrays import Array
 from inlay.load.samples import Sample
 from inlay.results import NetworkRunResult, Place
+from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.tasks.tensors.runner import graphs_named, refuse_several
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import RunOptions
@@ -30,26 +32,28 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunR
     with written_whole(options.output, unless_it_is=options.input) as draft, options.open_session() as session:
         started = time.perf_counter()
         runs = []
-        with progress.step("run", samples.count) as advance:
+        recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
+        with progress.step("run", samples.count) as advance, recording as caught:
             for sample in samples:
                 runs.append(session.run(sample, graph=graph))
                 advance(1)
         seconds = round(time.perf_counter() - started, 2)
-        arrays, warnings = _stacked(runs)
+        arrays, notes = _stacked(runs)
+        notes = (*samples.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning), *notes)
         with zipfile.ZipFile(draft, "w") as archive:  # numpy.savez would take an output named "file" for its argument.
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)
     shapes = {key: array.shape for key, array in arrays.items()}
     return NetworkRunResult(
-        place, loader.describe(place), graph, len(runs), str(options.output), shapes, seconds, warnings
+        place, loader.describe(place), graph, len(runs), str(options.output), shapes, seconds, notes
     )
 
 
 def _stacked(runs: Sequence[Sample]) -> tuple[dict[str, Array], tuple[str, ...]]:
     """One array for each output, with the samples along a new first axis, and warnings."""
     arrays = {}
-    warnings = []
+    notes = []
     for name in runs[0]:
         shapes = np.array([run[name].shape for run in runs])
         if (shapes == shapes[0]).all():
@@ -58,5 +62,5 @@ def _stacked(runs: Sequence[Sample]) -> tuple[dict[str, Array], tuple[str, ...]]
         room = shapes.max(axis=0) - shapes
         arrays[name] = np.stack([np.pad(run[name], [(0, n) for n in ns]) for run, ns in zip(runs, room, strict=True)])
         arrays[f"{name}.shape"] = shapes
-        warnings.append(f'"{name}" differs in size, so zeros fill it up; "{name}.shape" has the sizes.')
-    return arrays, tuple(warnings)
+        notes.append(f'"{name}" differs in size, so zeros fill it up; "{name}.shape" has the sizes.')
+    return arrays, tuple(notes)

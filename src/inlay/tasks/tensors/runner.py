@@ -9,14 +9,17 @@ from numpy.typing import ArrayLike
 from inlay.backends.loader import LoadedComponent
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.graph.tensors import spelled
+from inlay.graph.tensors import refuse_another_value, spelled
 from inlay.tasks.task import Runner, Task
+from inlay.tasks.tensors.inputs import InputGuard
 
 
 class TensorRunner(Runner):
     def __init__(self, task: Task, components: Sequence[LoadedComponent]) -> None:
         super().__init__(task)
         self._components = {component.name: component for component in components}
+        self._guards = {component.name: InputGuard(component) for component in components}
+        self._fixed = {name: value for component in components for name, value in component.stored.fixed.items()}
         self._by_shapes: dict[frozenset[tuple[str, object]], list[LoadedComponent]] = {}
         for component in components:
             shapes = frozenset((spec.name, spec.shape) for spec in component.inputs)
@@ -28,6 +31,9 @@ class TensorRunner(Runner):
         except (AttributeError, TypeError, ValueError):
             example = ", ".join(f'"{spec.name}": array' for spec in next(iter(self._components.values())).inputs)
             raise InputError("the inputs are not arrays by name.", f"pass them as {{{example}}}") from None
+        for name, value in self._fixed.items():
+            if name in arrays:
+                refuse_another_value(name, value, arrays.pop(name), "the inputs")
         fitting = self._by_shapes.get(frozenset([(key, array.shape) for key, array in arrays.items()]), [])
         if graph is not None:
             fitting = [each for each in fitting if each.name == graph]
@@ -36,6 +42,7 @@ class TensorRunner(Runner):
             raise self._misfit(arrays, graph)
         for spec in fitting[0].inputs:
             arrays[spec.name] = spec.converted(arrays[spec.name], "the inputs")
+            self._guards[fitting[0].name].check(spec.name, arrays[spec.name])
         return functools.partial(fitting[0].run, arrays)
 
     def _misfit(self, arrays: Mapping[str, Array], graph: str | None) -> InputError:

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,18 +13,26 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Calibration, known_fields
 from inlay.files import PathLike
 from inlay.graph.tensors import TensorSpec
+from inlay.load.arrays import MisfitError
 from inlay.load.images import Preprocessing
 from inlay.load.recipe import Recipe
-from inlay.load.samples import MisfitError, Sample, Samples, open_samples
-from inlay.program import Program
+from inlay.load.samples import Sample, Samples, open_samples
+from inlay.load.survey import Survey
+from inlay.program import Component, Program
 
 _FEW_SAMPLES = 8
+
+
+class _Inputs(NamedTuple):
+    free: Sequence[TensorSpec]
+    fixed: Mapping[str, Sequence[float]]
 
 
 def add_calibration_samples(program: Program) -> None:
     """Give each component every source that fits it. One with none borrows from its model at another shape."""
     recipe = program.recipe
-    found, misfits = _fitting({each.name: each.inputs for each in program.components}, recipe.calibration, recipe)
+    graphs = {each.name: _Inputs(each.inputs, each.fixed_values) for each in program.components}
+    found, misfits = _fitting(graphs, recipe.calibration, recipe)
     for component in program.components if recipe.calibration else ():
         siblings = (other.name for other in program.components if other.source == component.source)
         lender = next((name for name in (component.name, *siblings) if name in found), None)
@@ -43,12 +52,15 @@ def add_calibration_samples(program: Program) -> None:
         if samples.count < _FEW_SAMPLES:
             count = "one sample" if samples.count == 1 else f"{samples.count} samples"
             program.warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
-    program.calibration = _read_through([each.samples for each in program.components if each.samples])
+        component.survey = Survey.of(component.samples)  # A bad sample is thereby refused before any slow work.
+        program.warnings += [*samples.notes, *filter(None, [component.survey.odd_sample])]
+    program.calibration = _record(program.components)
 
 
 def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[PathLike]) -> dict[str, Samples]:
     """For each of the bundle's `graphs`, the first source that fits it."""
-    inputs = {name: bundle.manifest.components[name].input_specs for name in graphs}
+    stored = bundle.manifest.components
+    inputs = {name: _Inputs(stored[name].input_specs, stored[name].fixed) for name in graphs}
     found, _ = _fitting(inputs, sources, recipe_of(bundle))
     return {name: found[name][0] for name in inputs if name in found}
 
@@ -59,22 +71,28 @@ def recipe_of(bundle: Bundle) -> Recipe:
 
 
 def _fitting(
-    inputs: Mapping[str, Sequence[TensorSpec]], sources: Sequence[PathLike], recipe: Recipe
+    graphs: Mapping[str, _Inputs], sources: Sequence[PathLike], recipe: Recipe
 ) -> tuple[dict[str, list[Samples]], dict[str, MisfitError]]:
     """The sources that fit each graph, and why the first that does not. A source that fits no graph is an error."""
     found: dict[str, list[Samples]] = {}
     misfits: dict[str, MisfitError] = {}
     for source in sources:
         errors = []
-        for name, specs in inputs.items():
+        fitting = {}
+        for name, graph in graphs.items():
             try:
-                samples = open_samples(source, specs, recipe.images or Preprocessing())
-                found.setdefault(name, []).append(samples)
+                fitting[name] = open_samples(source, graph.free, recipe.images or Preprocessing(), graph.fixed)
             except MisfitError as error:
                 errors.append(error)
                 misfits.setdefault(name, error)
-        if len(errors) == len(inputs):
+        if not fitting:
             raise errors[0]
+        # Arrays that bear the names of one model's inputs are not for another's of the same shapes.
+        for name, samples in fitting.items():
+            if samples.is_renamed and not all(each.is_renamed for each in fitting.values()):
+                misfits.setdefault(name, MisfitError(f"{source} is for another model.", f"add samples for {name}"))
+            else:
+                found.setdefault(name, []).append(samples)
     return found, misfits
 
 
@@ -84,6 +102,7 @@ def _joined(sources: Sequence[Samples]) -> Samples:
         sum(each.count for each in sources),
         lambda: itertools.chain(*sources),
         next((each.preprocessing for each in sources if each.preprocessing), None),
+        [note for each in sources for note in each.notes],
     )
 
 
@@ -96,11 +115,8 @@ def _refitted(samples: Samples, inputs: Sequence[TensorSpec]) -> Iterator[Sample
         }
 
 
-def _read_through(sources: Sequence[Samples]) -> Calibration:
-    """Hash every sample. A bad one is thereby refused before any slow work."""
-    digest = hashlib.sha256()
-    for sample in itertools.chain(*sources):
-        for array in sample.values():
-            digest.update(array.tobytes())
+def _record(components: Sequence[Component]) -> Calibration:
+    sources = [each.samples for each in components if each.samples]
+    digest = hashlib.sha256("".join(each.survey.sha256 for each in components if each.survey).encode())
     names = ", ".join(dict.fromkeys(each.name for each in sources))
     return Calibration(file=names or None, samples=sum(each.count for each in sources), sha256=digest.hexdigest())

@@ -8,17 +8,21 @@ import onnx_ir as ir
 from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
-from inlay.bundle.manifest import Origin, Verification
+from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
+from inlay.graph.builder import OPSET
 from inlay.graph.infer import is_known
+from inlay.graph.operators import is_standard
+from inlay.graph.opsets import NEWEST_OPENED, NEWEST_QUANTIZED, newer_than
 from inlay.graph.values import origin
-from inlay.load.network import NetworkFile, find_network
+from inlay.load.network import NetworkFile, find_network, open_network
 from inlay.load.recipe import Recipe
 from inlay.program import Component, Program
 from inlay.results import NetworkRunResult, NetworkVerifyResult, Place, Precision
 from inlay.tasks.tensors.components import open_components
 from inlay.tasks.tensors.run import run_to_npz
 from inlay.tasks.tensors.samples import add_calibration_samples
+from inlay.tasks.tensors.switches import fix_switches
 from inlay.tasks.tensors.verify import verify_outputs
 from inlay.tasks.tools import RunOptions, TaskTools, VerifyOptions
 
@@ -34,12 +38,16 @@ class TensorTools(TaskTools):
         _check_options(recipe)
         toolchain.policy.precisions(recipe, has_ranges=True)  # What the chip lacks is refused before the slow work.
         with progress.step("read the model"):
-            components = open_components(found, recipe)
-        return Program(components, [Origin(name=file.name, revision=file.revision) for file in found], recipe)
+            originals = list(map(open_network, found))
+            recipe, warnings = fix_switches(originals, recipe)
+            components = open_components(found, originals, recipe)
+        sources = {component.source.name: component.source for component in components}
+        return Program(components, [sources[file.name] for file in found], recipe, warnings=warnings)
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:
             _refuse_unknown_operators(component)
+            _refuse_newer_opset(component, program.recipe)
         with progress.step("read the samples"):
             add_calibration_samples(program)
 
@@ -62,6 +70,19 @@ def _check_options(recipe: Recipe) -> None:
         raise InputError("a budget of bits is for language models.", "leave out --bits-per-weight")
     if recipe.context_length or recipe.prefill_length is not None:
         raise InputError("context and prefill lengths are for language models.", "fix an ONNX model's with --shape")
+
+
+def _refuse_newer_opset(component: Component, recipe: Recipe) -> None:
+    opset = component.model.opset_imports.get("", 0)
+    is_quantized = recipe.precision != "fp16" and recipe.calibration
+    limit = NEWEST_QUANTIZED if is_quantized else NEWEST_OPENED
+    for node in filter(is_standard, component.model.graph) if opset > limit else ():
+        if newer := newer_than(node, limit, opset):
+            raise InputError(
+                f'node "{origin(node)}" ({node.op_type}) needs a later opset than {limit}, as {newer}, '
+                f"and ONNX Runtime {'quantizes' if is_quantized else 'runs'} none.",
+                f"export the model with opset {OPSET}",
+            )
 
 
 def _refuse_unknown_operators(component: Component) -> None:

@@ -3,25 +3,30 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from inlay import progress
-from inlay.backends.loader import Loaded, Loader
+from inlay.backends.loader import LoadedComponent, Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.load.network import find_network
-from inlay.load.samples import Sample, Samples, made_up_sample
+from inlay.load.network import find_network, open_network
+from inlay.load.samples import Samples, made_up_sample
+from inlay.load.survey import Survey
 from inlay.program import Component
-from inlay.quantize.compare import differs_from_reference, scored
+from inlay.quantize.compare import Scorer
+from inlay.quantize.judge import RANDOM, judge, judge_chip
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
 from inlay.tasks.tensors.components import open_components
+from inlay.tasks.tensors.inputs import beyond_calibration
 from inlay.tasks.tensors.layers import score_layers
 from inlay.tasks.tensors.samples import fitting_samples, recipe_of
-from inlay.tasks.tools import VerifyOptions, record_of
+from inlay.tasks.tools import VerifyOptions, record_of, refuse_changed_source
+from inlay.verdicts import Judgement, worst
+
+_ADVICE = "The layers below show where the error enters; try a higher --precision for them."
 
 
 def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
@@ -38,20 +43,38 @@ def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tupl
     with progress.step("read the float model"):
         sources = _open_sources(bundle, options.reference)
     loaded = loader.load(place)
-    outputs = _score(loaded, sources, samples)
+    on_cpu = loader.load("cpu") if place == "emulator" and bundle.manifest.size("portable") else None
 
+    outputs: list[OutputScore] = []
     layers: list[LayerScore] = []
+    judgements = []
     layers_ran_on: Place = "cpu"
-    if bundle.manifest.size("portable"):
-        if place == "emulator" and any(
-            map(differs_from_reference, outputs, _score(loader.load("cpu"), sources, samples))
-        ):
-            warnings.append("THE EMULATOR DIFFERS FROM THE REFERENCE CPU, so the layers were measured on the emulator.")
+    for name, data in samples.items():
+        scores = _score(loaded.components[name], sources[name], data)
+        outputs += scores
+        if sources[name].is_random(next(iter(data))):
+            judgements.append(Judgement("unchecked", RANDOM, place))
+            continue
+        if on_cpu and (fault := judge_chip(scores, _score(on_cpu.components[name], sources[name], data))):
+            judgements.append(fault)
             layers_ran_on = "emulator"
-        for name, each in samples.items():
+        survey = Survey.of(data)
+        outside = [
+            each
+            for item in survey.ranges.items()
+            if (each := beyond_calibration(loaded.components[name].stored, *item))
+        ]
+        warnings += outside
+        judgements.append(judge(scores, place, data.count, survey, next(iter(outside), survey.odd_sample or _ADVICE)))
+        if bundle.manifest.size("portable"):
+            worst_sample = next(itertools.islice(data, min(scores, key=lambda each: each.sqnr_db).worst_sample, None))
             with progress.step("find where the error enters"):
-                layers += score_layers(bundle, sources[name], next(iter(each)), layers_ran_on)
+                layers += score_layers(bundle, sources[name], worst_sample, layers_ran_on)
+    if skipped := ", ".join(name for name in bundle.manifest.components if name not in samples):
+        warnings.append(f"The samples do not fit {skipped}, so that was not verified.")
+        judgements.append(Judgement("unchecked", f"{warnings[-1]} Give samples of its shapes too.", place))
 
+    judgement = worst(judgements)
     result = NetworkVerifyResult(
         ran_on=place,
         ran=loader.describe(place),
@@ -63,8 +86,10 @@ def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tupl
         layers=tuple(sorted(layers, key=lambda layer: (layer.output_db is None, layer.output_db, layer.own_db))),
         layers_ran_on=layers_ran_on,
         min_sqnr=min_sqnr,
-        passed=None if min_sqnr is None else all(score.sqnr_db >= min_sqnr for score in outputs),
-        warnings=tuple(warnings),
+        passed=None if min_sqnr is None else not skipped and all(score.sqnr_db >= min_sqnr for score in outputs),
+        warnings=tuple(dict.fromkeys(warnings)),
+        verdict=judgement.verdict,
+        verdict_reason=judgement.reason,
     )
     return result, record_of(result, next(iter(sources.values())).source, "data", "samples", "outputs")
 
@@ -79,8 +104,7 @@ def _find_samples(bundle: Bundle, data: PathLike | None, warnings: list[str]) ->
     found = fitting_samples(bundle, components, sources)
     if str(Path(sources[0]).expanduser().resolve()) in calibration:
         warnings.append("These are the calibration samples; others, given with --input, are a fairer test.")
-    if skipped := [name for name in components if name not in found]:
-        warnings.append(f"The samples do not fit {', '.join(skipped)}, so that was not verified.")
+    warnings += [note for each in found.values() for note in each.notes]
     return found
 
 
@@ -98,22 +122,22 @@ def _open_sources(bundle: Bundle, reference: PathLike | None) -> dict[str, Compo
         if (file := find_network(name, recipe.revision_of(index))) is None:
             raise InputError(f"{name} is not an ONNX model.", next_step)
         files.append(file)
-    sources = open_components(files, recipe)
+    sources = open_components(files, list(map(open_network, files)), recipe)
     for stored, source in itertools.zip_longest(bundle.manifest.components.values(), sources):
         fits = stored and source and set(source.inputs) == set(stored.input_specs)
         if not fits or not {spec.name for spec in source.outputs} >= {tensor.name for tensor in stored.outputs}:
             raise InputError(f"{files[0].name} does not have the bundle's inputs and outputs.", next_step)
+        if reference is None:
+            refuse_changed_source(stored.source, source.source.sha256)
     return {name: replace(source, name=name) for name, source in zip(bundle.manifest.components, sources, strict=True)}
 
 
-def _score(loaded: Loaded, sources: Mapping[str, Component], samples: Mapping[str, Samples]) -> list[OutputScore]:
-    def pairs(name: str) -> Iterator[tuple[Sample, Sample]]:
-        original = sources[name].open_reference()
-        with progress.step("compare", samples[name].count) as advance:
-            for sample in samples[name]:
-                expected = original(sample)
-                yield loaded.components[name].run(sample), expected
-                advance(1)
-
-    outputs = {name: [spec.name for spec in loaded.components[name].outputs] for name in samples}
-    return [score for name in samples for score in scored(name, outputs[name], pairs(name))]
+def _score(loaded: LoadedComponent, source: Component, samples: Samples) -> list[OutputScore]:
+    original = source.open_reference()
+    scorer = Scorer(source, [spec.name for spec in loaded.outputs], made_up=samples.is_made_up)
+    with progress.step("compare", samples.count) as advance:
+        for sample in samples:
+            expected = original(sample)
+            scorer.add(sample, loaded.run(sample), expected)
+            advance(1)
+    return scorer.scores()

@@ -1,6 +1,7 @@
 """Text to calibrate on and to verify on: the user's file, or the project's own."""
 
 import itertools
+import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator
@@ -22,6 +23,8 @@ _LONGEST_CALIBRATION_SEQUENCE = 512
 _CALIBRATION_DATE = datetime(2025, 1, 1)
 # Far more than any tokenizer averages. It spares tokenizing the whole of a large file to use its start.
 _MOST_CHARACTERS_A_TOKEN = 32
+_JSON_LINES = re.compile(r'^\ufeff*[{"].*\n\s*^\ufeff*[{"]', re.MULTILINE)  # An indented record has one such line.
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _QUESTION_KEYS = ("prompt", "question", "instruction")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
 
@@ -90,6 +93,8 @@ def _read_samples(path: Path) -> list[TextSample]:
     if suffix == ".json" and text.lstrip().startswith("["):
         records = enumerate(parse_json(text, str(path)), start=1)
         return [_sample(record, f"item {number} of {path}") for number, record in records]
+    if suffix == ".json" and not _JSON_LINES.search(text):
+        return [_sample(parse_json(text, str(path)), str(path))]
     # Joining files leaves their byte-order marks at the starts of lines.
     lines = ((f"line {n} of {path}", line.lstrip("\ufeff")) for n, line in enumerate(text.split("\n"), start=1))
     return [_sample(parse_json(line, where), where) for where, line in lines if line.strip()]
@@ -99,18 +104,40 @@ def _sample(record: object, where: str) -> TextSample:
     if isinstance(record, str):
         return record
     if isinstance(record, list):
-        return checked_messages(record, where)
+        return _conversation(record, where)
     if isinstance(record, dict):
-        if record.get("messages") is not None:
-            return checked_messages(record["messages"], f'"messages" on {where}')
+        for key in ("messages", "conversations", "conversation"):
+            if record.get(key) is not None:
+                return _conversation(record[key], f'"{key}" on {where}')
         texts = {key: value for key, value in record.items() if isinstance(value, str)}
         if "text" in texts:
             return texts["text"]
-        question = [{"role": "user", "content": texts[key]} for key in _QUESTION_KEYS if key in texts]
+        # Alpaca and Dolly keep the passage that an instruction is about in a field of its own.
+        asked = [texts[key] for key in _QUESTION_KEYS if key in texts][:1]
+        asked += [texts[key] for key in ("input", "context") if texts.get(key)]
+        system = [{"role": "system", "content": texts["system"]}] if texts.get("system") else []
         answer = [{"role": "assistant", "content": texts[key]} for key in _ANSWER_KEYS if key in texts]
-        if question:
-            return question[:1] + answer[:1]
+        if asked:
+            return [*system, {"role": "user", "content": "\n\n".join(asked)}, *answer[:1]]
     raise InputError(
         f"{where} is not a calibration sample.",
         'write each as {"text": ...}, {"messages": [...]} or {"prompt": ..., "completion": ...}',
     )
+
+
+def _conversation(turns: object, where: str) -> Messages:
+    return checked_messages([_message(turn, where) for turn in turns] if isinstance(turns, list) else turns, where)
+
+
+def _message(turn: object, where: str) -> object:
+    """A turn of ShareGPT's, or one whose content is a list of parts, as a plain message."""
+    if not isinstance(turn, dict):
+        return turn
+    if isinstance(speaker := turn.get("from"), str):
+        turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+    if not isinstance(parts := turn.get("content"), list):
+        return turn
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{where} has a part that is not text.", "leave out pictures and sound")
+    return {**turn, "content": "\n".join(map(str, texts))}

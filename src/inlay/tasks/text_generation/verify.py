@@ -2,25 +2,34 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from inlay.backends.loader import Loaded, Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, Verification
 from inlay.errors import InputError
-from inlay.files import PathLike
+from inlay.files import PathLike, sha256_of_all
 from inlay.load.llm import LlmSource, open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place, VerifyResult
 from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text
 from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.scoring import cut_passages, score
+from inlay.tasks.text_generation.scoring import Scores, cut_passages, score
 from inlay.tasks.text_generation.settings import WINDOW_HEAD, DecoderSettings, settings_of
-from inlay.tasks.tools import VerifyOptions, record_of
+from inlay.tasks.tools import VerifyOptions, record_of, refuse_changed_source
+from inlay.verdicts import Judgement
 
 DEFAULT_TOKENS = 2048
 MAX_TOKENS = 262_144
 # A decoded token costs the emulator about a third of what a whole prefill window does.
 _EMULATOR_WINDOWS = 2
 _DECODED_ON_EMULATOR = 2
+# At the first, a small model's perplexity is about a quarter higher. At the second it has more than doubled.
+_GOOD_KL = 0.2
+_DOUBTFUL_KL = 1.0
+_FEWEST_TOKENS = 32
+_FEWEST_DISTINCT_TOKENS = 8
+_FEWEST_IN_A_GRAPH = 16
 
 
 def load_for_scoring(loader: Loader, place: Place) -> Loaded:
@@ -62,6 +71,7 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
             f"{short:,} tokens. KL is {scores.by_factors['short'].kl:.4f} on those{later}. "
             f"For shorter texts, build with --context-length {short} or less."
         )
+    judgement = _judge(scores, len(set(ids)), place)
     result = VerifyResult(
         ran_on=place,
         ran=loader.describe(place),
@@ -77,9 +87,28 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
         max_kl=options.max_kl,
         passed=None if options.max_kl is None else scores.overall.kl <= options.max_kl,
         warnings=tuple(warnings),
+        verdict=judgement.verdict,
+        verdict_reason=judgement.reason,
     )
     origin = Origin(name=source.source.name, revision=source.source.revision)
     return result, record_of(result, origin, "text", "tokens", "kl", "top1", "perplexity", "reference_perplexity")
+
+
+def _judge(scores: Scores, distinct_tokens: int, place: Place) -> Judgement:
+    """Each graph is judged by itself too, as decode gets only a few of the tokens."""
+    graphs = {f" in {name}": each for name, each in scores.by_graph.items() if each.tokens >= _FEWEST_IN_A_GRAPH}
+    where, agreement = max(
+        {"": scores.overall, **graphs}.items(), key=lambda item: np.nan_to_num(item[1].kl, nan=np.inf)
+    )
+    found = f"KL is {agreement.kl:.4f}{where}, over {agreement.tokens:,} tokens"
+    advice = "Try a higher --precision or --bits-per-weight, or --calibration text like your own."
+    if not agreement.kl <= _DOUBTFUL_KL:
+        return Judgement("wrong", f"{found}: the bundle predicts other text than the model. {advice}", place)
+    if scores.overall.tokens < _FEWEST_TOKENS or distinct_tokens < _FEWEST_DISTINCT_TOKENS:
+        return Judgement("unchecked", "The text is too short, or varies too little. Verify on a few pages.", place)
+    if agreement.kl > _GOOD_KL:
+        return Judgement("doubtful", f"{found}, and answers will be noticeably worse. {advice}", place)
+    return Judgement("good", f"{found}, which is within {_GOOD_KL:g}.", place)
 
 
 def _check_options(bundle: Bundle, options: VerifyOptions) -> None:
@@ -99,6 +128,8 @@ def _open_source(bundle: Bundle, settings: DecoderSettings, reference: PathLike 
     if reference is None and origin.revision is None and not Path(origin.name).is_dir():
         raise InputError(f"the bundle was built from {origin.name}, which is not there now.", next_step)
     source = open_llm(origin.name, origin.revision) if reference is None else open_llm(reference)
+    if reference is None and origin.revision is None:
+        refuse_changed_source(origin, sha256_of_all(source.model_files()))
     if source.config.rope.max_positions < settings.context_length:
         raise InputError(f"{source.source.name} has fewer positions than the bundle's context.", next_step)
     if source.config.vocab_size != settings.vocab_size:

@@ -64,7 +64,7 @@ class AbacusToolchain(OnnxToolchain):
     def scheme(self, plan):
         return Beads(plan)
 
-    def compile(self, draft, manifest, plans=()):
+    def compile(self, draft, manifest, feeds):
         for binary, stages in manifest.binaries.items():
             draft.add(binary, "compiled").write_text(" ".join(stage.compiled for stage in stages))
             for stage in stages:

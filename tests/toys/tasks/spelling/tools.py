@@ -23,6 +23,8 @@ class SpellingScore:
     ran: str
     files: tuple
     agreement: float
+    verdict: str
+    verdict_reason: str = "By the languages that it names."
     passed: None = None
     warnings: tuple = ()
 
@@ -75,7 +77,9 @@ class SpellingTools(TaskTools):
         runs = source.open_reference(), loaded.components["speller"].run
         choices = [{run(letter_counts(word))["scores"].argmax() for run in runs} for word in words_in(options.input)]
         agreement = sum(len(each) == 1 for each in choices) / len(choices)
-        result = SpellingScore(place, loader.describe(place), loaded.files, agreement)
+        result = SpellingScore(
+            place, loader.describe(place), loaded.files, agreement, "good" if agreement == 1 else "wrong"
+        )
         return result, record_of(result, source.source, "agreement")
 
     def run(self, loader, place, options):

@@ -21,6 +21,7 @@ from inlay.graph.values import (
     reduced_axes,
 )
 from inlay.results import Precision
+from inlay.rewrite.patterns import spelled_norm
 from inlay.targets.rule import rule
 
 _NORMS = "LayerNormalization RMSNormalization"
@@ -110,6 +111,11 @@ def boolean_mask(node: ir.Node, target: Hexagon, precision: Precision) -> str | 
     return f'the mask "{mask.name}" is {str(mask.dtype).lower()}' if mask and not is_float(mask) else None
 
 
+@rule("Attention", "With its scores as an output, the graph fails.", _AS_MATMUL, effect="fails", repair="attention")
+def attention_scores(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return next((f'"{value.name}" is an output' for value in node.outputs[3:] if value.name), None)
+
+
 @rule(
     "STFT",
     "With a window, the compiler fails with code 1002, and in fp16 the result is wrong.",
@@ -126,6 +132,18 @@ def stft_window(node: ir.Node, target: Hexagon, precision: Precision) -> str | N
 def last_axis(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     x = operand(node)
     return None if axis_of(node, -1) == rank(x) - 1 else f"it starts at axis {axis_of(node, -1)} of {spelled(dims(x))}"
+
+
+@rule(
+    "Div Mul",
+    "A spelled-out norm squares its input, which overflows fp16, and leaves few bits when quantized.",
+    "transpose it, and use LayerNormalization",
+    effect="slow",
+    repair="moved_norm",
+)
+def norm_over_other_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    norm = spelled_norm(node)
+    return f"it is over axes {norm.axes} of {spelled(dims(norm.x))}" if norm and not norm.is_over_last_axes else None
 
 
 @rule("LayerNormalization", "Its mean and deviation cannot be outputs.", "export it for inference")
@@ -197,6 +215,20 @@ def constant_limits(node: ir.Node, target: Hexagon, precision: Precision) -> str
 @rule("Reciprocal", "At 8 bits the result is wrong.", "divide 1 by it", effect="wrong", repair="activations")
 def narrow_reciprocal(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return "the precision is w8a8" if precision == "w8a8" else None
+
+
+@rule(
+    "Sigmoid",
+    "At 16 bits, x * Sigmoid(x) is wrong on a feature map of 9 to 12 rows.",
+    "write the Sigmoid with Tanh",
+    effect="wrong",
+    repair="activations",
+)
+def silu_on_few_rows(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    x = operand(node)
+    is_silu = any(reader.op_type == "Mul" and x in reader.inputs for reader in node.outputs[0].consumers())
+    is_exposed = precision == "w8a16" and is_silu and x.producer() and rank(x) == 4 and 9 <= dims(x)[2] <= 12
+    return f"the map is {spelled(dims(x))}" if is_exposed else None
 
 
 @rule("PRelu", "A slope for each channel needs fp16 at 16 bits.", "use Relu and Mul", repair="activations")

@@ -66,3 +66,9 @@ def scatter_elements(node: ir.Node, target: Hexagon, precision: Precision) -> st
 @rule("TopK", "A negative axis must be -1.", "count the axis from the front", repair="rank")
 def top_k_axis(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return f"the axis is {attribute(node, 'axis')}" if attribute(node, "axis", -1) < -1 else None
+
+
+@rule("GatherND", "With constant indices it is a Slice or a Gather.", "use those", effect="slow", repair="gather_nd")
+def constant_indices(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    indices = operand(node, 1)
+    return None if indices.const_value is None else f"they have shape {spelled(dims(indices))}"

@@ -103,6 +103,18 @@ def output_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str 
     return window_numbers(node) if any(axis.stride > 2 and extra for axis, extra in pairs) else None
 
 
+@rule(
+    "ConvTranspose",
+    "With an output_shape the result can be wrong.",
+    "give pads in its place",
+    effect="wrong",
+    repair="conv_transpose",
+)
+def given_output_shape(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    shape = attribute(node, "output_shape")
+    return f"it is {list(shape)}" if shape else None
+
+
 @rule("Conv ConvTranspose", "There may be 3 spatial axes at most.", "merge some of them")
 def spatial_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     return window_numbers(node) if len(windows(node)) > 3 else None

@@ -1,0 +1,197 @@
+"""Arrays in files, read one sample at a time: NumPy's format, ONNX's TensorProto, and raw bytes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tokenize
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from inlay.errors import InputError
+from inlay.files import refuse_lfs_pointer
+from inlay.graph.arrays import Array
+from inlay.graph.tensors import TensorSpec, spelled
+
+_SAVE_AGAIN = "save the samples again, as with numpy.savez(path, name=array)"
+_DAMAGE = (ValueError, TypeError, EOFError, RuntimeError, SyntaxError, OverflowError, OSError)
+
+
+class MisfitError(InputError):
+    """The samples are sound, but are not for these inputs."""
+
+
+@dataclass(frozen=True)
+class StoredArray(ABC):
+    path: Path
+    name: str  # what its file calls it
+
+    @abstractmethod
+    def layout(self, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
+        """The array's shape and type. Raw bytes have none but what the input suggests."""
+
+    @abstractmethod
+    def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
+        """The array's elements, in `count` equal runs."""
+
+    def count(self, spec: TensorSpec) -> int:
+        """Samples lie along an extra first axis, or along the input's own batch axis."""
+        shape, dtype = self.layout(spec)
+        wanted = spec.shape or ()
+        if shape[1:] == wanted and shape:
+            count = shape[0]
+        elif shape == wanted or wanted == (1, *shape):
+            count = 1
+        elif wanted and wanted[0] and shape and shape[1:] == wanted[1:] and not shape[0] % wanted[0]:
+            count = shape[0] // wanted[0]
+        else:
+            raise self._misfit(spec, shape)
+        spec.check_type(dtype, str(self.path))
+        return max(count, 0)
+
+    def fits(self, spec: TensorSpec) -> bool:
+        try:
+            return self.count(spec) > 0
+        except InputError:
+            return False
+
+    def samples(self, spec: TensorSpec) -> Iterator[Array]:
+        for index, row in enumerate(self.rows(spec, self.count(spec))):
+            array = spec.converted(row.reshape([size or 0 for size in spec.shape or ()]), str(self.path))
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise InputError(
+                    f'sample {index} of "{spec.name}" in {self.path} holds NaN or an infinity.',
+                    "leave that sample out, or mend the preprocessing that made it",
+                )
+            yield array
+
+    def _misfit(self, spec: TensorSpec, shape: tuple[int, ...]) -> MisfitError:
+        wanted = spec.shape or ()
+        cause = f'"{spec.name}" of {self.path} has shape {spelled(shape)}, and the model takes {spelled(wanted)}.'
+        if len(wanted) >= 3 and shape[-3:] != wanted[-3:]:
+            if shape[-3:] == (*wanted[-2:], wanted[-3]):
+                orders = "The samples are channels-last, and the model is channels-first."
+                return MisfitError(f"{cause} {orders}", "save numpy.moveaxis(samples, -1, -3)")
+            if shape[-3:] == (wanted[-1], *wanted[-3:-1]):
+                orders = "The samples are channels-first, and the model is channels-last."
+                return MisfitError(f"{cause} {orders}", "save numpy.moveaxis(samples, -3, -1)")
+        return MisfitError(cause, f"stack the samples along a first axis, as {spelled(('N', *wanted))}")
+
+
+@dataclass(frozen=True)
+class NumpyArray(StoredArray):
+    """In a file of its own, or a `member` of an archive."""
+
+    member: str | None = None
+
+    def layout(self, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
+        with self._opened() as (_, shape, _, dtype):
+            return shape, dtype
+
+    def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
+        with self._opened() as (file, shape, by_columns, dtype):
+            if by_columns and count:  # A sample is then strewn over the whole array.
+                yield from np.frombuffer(file.read(), dtype).reshape(shape, order="F").reshape(count, -1)
+                return
+            for _ in range(count):
+                size = math.prod(shape) // count * dtype.itemsize
+                if len(content := file.read(size)) < size:
+                    raise EOFError("it is truncated")
+                yield np.frombuffer(content, dtype)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype[np.generic]]]:
+        with contextlib.ExitStack() as stack, _explain_damage(self.path):
+            if self.member is None:
+                file: IO[bytes] = stack.enter_context(self.path.open("rb"))
+            else:
+                file = stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
+            formats = np.lib.format
+            is_first_version = formats.read_magic(file) == (1, 0)
+            yield file, *(formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0)(file)
+
+
+@dataclass(frozen=True)
+class ProtoArray(StoredArray):
+    """One of the .pb files of ONNX's test_data_set_N."""
+
+    def layout(self, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
+        _, array = read_tensor_proto(self.path)
+        return array.shape, array.dtype
+
+    def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
+        yield from read_tensor_proto(self.path)[1].reshape(count, -1) if count else ()
+
+
+@dataclass(frozen=True)
+class RawArray(StoredArray):
+    """One sample as Qualcomm's tools take it: float32 for any input, unless it is in the input's own type."""
+
+    def layout(self, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
+        array = self._read(spec)
+        return array.shape, array.dtype
+
+    def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
+        yield self._read(spec)
+
+    def _read(self, spec: TensorSpec) -> Array:
+        shape = [size or 0 for size in spec.shape or ()]
+        size = self.path.stat().st_size
+        if size == 4 * math.prod(shape):
+            floats = np.fromfile(self.path, "<f4").reshape(shape)
+            if np.dtype(spec.dtype).kind == "f":
+                return floats
+            # Read as a float, a 32-bit integer is a tiny fraction or NaN.
+            is_whole = np.isfinite(floats).all() and (floats == np.rint(floats)).all()
+            return floats.astype(np.int64) if is_whole else floats.view("<i4")
+        if size == np.dtype(spec.dtype).itemsize * math.prod(shape):
+            return np.fromfile(self.path, spec.dtype).reshape(shape)
+        raise MisfitError(
+            f"{self.path} has {size:,} bytes, and the input {spec} takes {4 * math.prod(shape):,} in float32.",
+            "write one sample a file, with array.astype('float32').tofile(path)",
+        )
+
+
+def numpy_arrays(path: Path) -> list[StoredArray]:
+    """Those of an .npy or .npz file, whatever its suffix. An .npy file's one array is named after the file."""
+    with path.open("rb") as file:
+        head = file.read(64)
+    refuse_lfs_pointer(path, head)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return [NumpyArray(path, path.stem)]
+    if not head.startswith(b"PK"):
+        raise InputError(
+            f"{path} is not an .npz or .npy file.", "name one, an image, an input_list.txt, or a folder of samples"
+        )
+    with _explain_damage(path), zipfile.ZipFile(path) as archive:
+        return [NumpyArray(path, member.removesuffix(".npy"), member) for member in archive.namelist()]
+
+
+def read_tensor_proto(path: Path) -> tuple[str, Array]:
+    """The tensor's own name, which may be empty, and its values."""
+    import onnx  # Running a bundle on arrays does not load it.
+
+    try:
+        proto = onnx.load_tensor(path, format="protobuf")
+        if proto.data_location == proto.EXTERNAL:
+            raise ValueError("its data lies in another file")
+        return proto.name, onnx.numpy_helper.to_array(proto)
+    except Exception as error:  # Protobuf's errors and ONNX's have no common base.
+        raise InputError(f"{path} is damaged, or is not an ONNX tensor ({str(error)[:120]}).", _SAVE_AGAIN) from None
+
+
+@contextlib.contextmanager
+def _explain_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+        raise InputError(f"{path} is damaged, or is not NumPy's format ({str(error)[:120]}).", _SAVE_AGAIN) from None

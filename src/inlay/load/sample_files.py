@@ -1,0 +1,205 @@
+"""Find the arrays in a file or a folder, and say which input each is for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PureWindowsPath
+
+from inlay.errors import InputError
+from inlay.files import read_text
+from inlay.graph.tensors import TensorSpec
+from inlay.load.arrays import (
+    MisfitError,
+    NumpyArray,
+    ProtoArray,
+    RawArray,
+    StoredArray,
+    numpy_arrays,
+    read_tensor_proto,
+)
+
+_NUMBERED = re.compile(r"[_.-]?\d+$")
+_UNNAMED = re.compile(r"arr_\d+")  # by numpy.savez
+# What people save beside the inputs.
+_RESULTS = re.compile(r"(^|[/_.-])(output|out|label|target|expected|golden|result)s?([/_.\d-]|$)", re.IGNORECASE)
+_TEST_INPUT = re.compile(r"input_(\d+)\.pb")
+
+
+@dataclass
+class Found:
+    """The arrays of each input."""
+
+    arrays: dict[str, list[StoredArray]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # the names of arrays and files that are no input's
+    notes: list[str] = field(default_factory=list)
+    is_renamed: bool = False  # Some array is called otherwise than its input.
+
+    def add(self, other: Found) -> None:
+        for name, arrays in other.arrays.items():
+            self.arrays.setdefault(name, []).extend(arrays)
+        self.left_out += other.left_out
+        self.notes += other.notes
+        self.is_renamed |= other.is_renamed
+
+
+def files_under(folder: Path) -> list[Path]:
+    """The files, through links too, with 2 before 10. Hidden ones, such as those that macOS adds, are left out."""
+    files: list[Path] = []
+    visited = {folder.resolve()}
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        places = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True) if not _is_hidden(name)}
+        folders[:] = [name for place, name in places.items() if place not in visited]
+        visited.update(places)
+        files += [Path(parent, name) for name in names if not _is_hidden(name)]
+    return sorted(files, key=lambda path: _in_natural_order(path.as_posix()))
+
+
+def find_in_file(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
+    if path.suffix.lower() == ".txt":
+        return _listed(path, inputs, fixed)
+    return _assign(_arrays_of(path), inputs, fixed, path)
+
+
+def find_in_folder(folder: Path, files: Sequence[Path], inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
+    """The first of these that the folder has: an input list, test data sets, .npy, .npz or .raw files."""
+    lists = [file for file in files if file.parent == folder and re.fullmatch(r".*(input|raw)_?list.*\.txt", file.name)]
+    by_suffix = {
+        suffix: [file for file in files if file.suffix.lower() == suffix] for suffix in (".npy", ".npz", ".raw")
+    }
+    found = Found()
+    if len(lists) > 1:
+        raise InputError(f"{folder} holds several input lists: {listed(each.name for each in lists)}.", "name one")
+    if lists:
+        found = _listed(lists[0], inputs, fixed)
+    elif protos := [file for file in files if _TEST_INPUT.fullmatch(file.name)]:
+        for parent in dict.fromkeys(file.parent for file in protos):
+            arrays = [ProtoArray(file, read_tensor_proto(file)[0]) for file in protos if file.parent == parent]
+            found.add(_by_name_or_order(arrays, inputs, fixed, str(parent)))
+    elif by_suffix[".npz"] and all(_RESULTS.search(file.stem) for file in by_suffix[".npy"]):
+        for file in by_suffix[".npz"]:
+            if not _RESULTS.search(file.stem):
+                found.add(find_in_file(file, inputs, fixed))
+    elif loose := by_suffix[".npy"] or by_suffix[".raw"]:
+        names = (file.relative_to(folder).with_suffix("").as_posix() for file in loose)
+        kind = NumpyArray if by_suffix[".npy"] else RawArray
+        found = _assign([kind(file, name) for file, name in zip(loose, names, strict=True)], inputs, fixed, folder)
+        found.left_out.clear()  # They are named below, as files.
+    used = {*lists, *(array.path for arrays in found.arrays.values() for array in arrays)}
+    found.left_out += [file.relative_to(folder).as_posix() for file in files if file not in used]
+    return found
+
+
+def listed(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    return ", ".join(f'"{name}"' for name in unique[:5]) + f" and {len(unique) - 5:,} more" * (len(unique) > 5)
+
+
+def _arrays_of(path: Path) -> list[StoredArray]:
+    match path.suffix.lower():
+        case ".raw":
+            return [RawArray(path, path.stem)]
+        case ".pb":
+            return [ProtoArray(path, read_tensor_proto(path)[0] or path.stem)]
+    return numpy_arrays(path)
+
+
+def _assign(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], fixed: Collection[str], where: Path) -> Found:
+    """By name where that can be done: NAME, NAME_7, NAME/7 or 7/NAME. The others go by order, or by shape and type."""
+    names = {*(spec.name for spec in inputs), *fixed}
+    found = Found()
+    spare = []
+    for array in arrays:
+        folder, _, stem = array.name.rpartition("/")
+        guesses = (array.name, folder, _NUMBERED.sub("", array.name), stem)
+        if name := next((guess for guess in guesses if guess in names), None):
+            found.arrays.setdefault(name, []).append(array)
+        else:
+            spare.append(array)
+    missing = [spec for spec in inputs if spec.name not in found.arrays]
+    # A file that the user has named is a sample, whatever it is called.
+    candidates = [each for each in spare if not _RESULTS.search(each.name) or (len(arrays) == 1 and where.is_file())]
+    if len(missing) == len(inputs) == 1 and candidates and (where.is_dir() or len(arrays) == 1):
+        found.arrays[inputs[0].name] = candidates
+        found.is_renamed = where.suffix.lower() == ".npz" and not _UNNAMED.fullmatch(candidates[0].name)
+    elif len(missing) == len(candidates) > 1 and all(_UNNAMED.fullmatch(each.name) for each in candidates):
+        found.arrays |= {spec.name: [array] for spec, array in zip(missing, candidates, strict=True)}
+        found.notes.append(f"The arrays of {where.name} have no names, and were taken in the order of the inputs.")
+    elif missing:
+        found.arrays |= _by_shape(candidates, missing, where)
+        found.is_renamed = not all(_UNNAMED.fullmatch(each.name) for each in candidates)
+    if found.is_renamed:
+        pairs = (f'{listed(each.name for each in found.arrays[spec.name])} for "{spec.name}"' for spec in missing)
+        found.notes.append(f"No names of {where.name} are the model's, so its shapes decided: {'; '.join(pairs)}.")
+    taken = {array for each in found.arrays.values() for array in each}
+    found.left_out = [array.name for array in spare if array not in taken]
+    return found
+
+
+def _by_shape(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], where: Path) -> dict[str, list[StoredArray]]:
+    """Give each input the one array, or the one numbered series of them, that fits it and no other input."""
+    series: dict[str, list[StoredArray]] = {}
+    for array in arrays:
+        series.setdefault(array.name.rpartition("/")[0] or _NUMBERED.sub("", array.name), []).append(array)
+    chosen = {}
+    for spec in inputs:
+        fitting = [found for each in series.values() if (found := [array for array in each if array.fits(spec)])]
+        if not fitting and len(series) == len(inputs) == 1:
+            arrays[0].count(spec)  # raises the reason
+        if len(fitting) != 1 or any(fitting[0][0].fits(other) for other in inputs if other != spec):
+            if where.is_dir():
+                raise MisfitError(f"{where} has no samples for the input {spec}.", f"put them in {where / spec.name}")
+            held = listed(array.name for array in arrays) or "no other"
+            raise MisfitError(f"{where} has no array for the input {spec}; it holds {held}.", "name each as its input")
+        chosen[spec.name] = fitting[0]
+    return chosen
+
+
+def _by_name_or_order(
+    arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], fixed: Collection[str], where: str
+) -> Found:
+    """The arrays of one sample, in a format whose names are optional."""
+    names = [spec.name for spec in inputs]
+    if set(names) <= {array.name for array in arrays}:
+        others = [array.name for array in arrays if array.name not in (*names, *fixed)]
+        return Found({array.name: [array] for array in arrays if array.name not in others}, others)
+    if len(arrays) != len(inputs):
+        raise MisfitError(
+            f"{where} gives {len(arrays)} inputs, and the model takes {listed(names)}.", "give each input, by its name"
+        )
+    return Found({name: [array] for name, array in zip(names, arrays, strict=True)})
+
+
+def _listed(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
+    """Qualcomm's input list: a sample a line, as NAME:=FILE or FILE for each input. "#" and "%" lines name outputs."""
+    found = Found()
+    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
+        if line and line[0] not in "#%":
+            where = f"line {number} of {path}"
+            is_one_file = len(inputs) == 1 and line.count(":=") < 2  # whose name may have spaces
+            entries = [entry.rpartition(":=") for entry in ([line] if is_one_file else line.split())]
+            arrays = [replace(_arrays_of(_locate(file, path, where))[0], name=name) for name, _, file in entries]
+            found.add(_by_name_or_order(arrays, inputs, fixed, where))
+    if not found.arrays:
+        raise InputError(f"{path} lists no files.", "write a line for each sample, as NAME:=FILE.raw")
+    return found
+
+
+def _locate(name: str, input_list: Path, where: str) -> Path:
+    """A list's paths are often from another working folder or machine, so their ends are tried beside the list."""
+    parts = PureWindowsPath(name).parts  # reads both kinds of slash
+    beside = (input_list.parent.joinpath(*parts[start:]) for start in range(len(parts)))
+    found = next((place for place in (input_list.parent / name, Path(name), *beside) if os.path.isfile(place)), None)  # noqa: PTH113
+    if found is None:
+        raise InputError(f'{where} names "{name[:200]}", which is not a file.', "give each path from the list's folder")
+    return found
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX")) or name.lower() in ("thumbs.db", "desktop.ini")
+
+
+def _in_natural_order(text: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", text)]

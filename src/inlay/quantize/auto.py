@@ -1,0 +1,155 @@
+"""Choose 8 bits, 16 bits, fp16 or a mixture: of those that are accurate enough, the one estimated to be fastest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, get_args
+
+import onnx_ir as ir
+
+from inlay import progress
+from inlay.graph.cpu import CpuModel
+from inlay.graph.operators import MOVES_DATA
+from inlay.graph.values import name_of, operand
+from inlay.load.samples import Sample
+from inlay.place.plan import Plan
+from inlay.place.verdicts import decide
+from inlay.quantize.compare import Scorer
+from inlay.quantize.mixed import RANKING_SAMPLES, narrowest_mixture
+from inlay.quantize.policy import EITHER_WIDTH
+from inlay.results import Precision
+
+DEFAULT_GOAL_DB = 30.0
+# Where nothing meets the goal, so much less than the best is as good.
+_SLACK_DB = 1.0
+_AFFORDABLE = 5e10, range(4, 33)
+_PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the narrowest
+
+
+class Prover(Protocol):
+    """What the choice needs of a back end."""
+
+    def on_cpu(self, plan: Plan) -> CpuModel:
+        """The whole planned graph, computing as the chip would."""
+
+    def cycles(self, plans: Sequence[Plan]) -> list[int] | None:
+        """The estimate for each, if the compiler has one."""
+
+
+@dataclass
+class _Candidate:
+    precisions: tuple[Precision, ...]  # one, or the two of a mixture
+    plan: Plan
+    noise: float  # at the worst output, against its signal
+
+    @property
+    def sqnr_db(self) -> float:
+        return -10 * math.log10(self.noise)
+
+
+def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) -> list[str]:
+    """Set each plan's widths, and return warnings. A model's first graph decides for its others."""
+    goal_db = DEFAULT_GOAL_DB if goal_db is None else goal_db
+    warnings = []
+    for plan in plans:
+        first = next(other for other in plans if other.component.source == plan.component.source)
+        options = _options(plan)
+        if first is not plan:
+            chosen = {node: first.widths.get(name_of(node)) for node in options}
+            plan.widths = {name_of(node): width for node, width in chosen.items() if width in options[node]}
+        elif options and plan.component.samples:
+            candidates = _Search(plan, options, prover).candidates(10 ** (-goal_db / 10))
+            best = _fastest(candidates, goal_db, prover)
+            plan.widths = best.plan.widths
+            if best.sqnr_db < goal_db:
+                tried = ", ".join(f"{each.sqnr_db:.1f} dB at {'+'.join(each.precisions)}" for each in candidates)
+                warnings.append(
+                    f"{plan.component.name} falls short of the {goal_db:g} dB wanted: it has {tried}. "
+                    "`inlay verify` names the layers, and a recipe can keep them on the CPU."
+                )
+    return warnings
+
+
+def _options(plan: Plan) -> dict[ir.Node, list[Precision]]:
+    """The precisions at which the NPU takes each node that is left to the build."""
+    found = {}
+    for node, decision in plan.decisions.items():
+        if decision.precisions and plan.requests(node) == EITHER_WIDTH:
+            half = decide(node, plan.rules, ["fp16"], plan.refusals).precisions
+            found[node] = list(dict.fromkeys((*decision.precisions, *half)))
+    return found
+
+
+def _fastest(candidates: Sequence[_Candidate], goal_db: float, prover: Prover) -> _Candidate:
+    """Of those that are accurate enough. Without an estimate it is the narrowest."""
+    best_db = max(each.sqnr_db for each in candidates)
+    enough = [each for each in candidates if each.sqnr_db >= (goal_db if best_db >= goal_db else best_db - _SLACK_DB)]
+    cycles = prover.cycles([each.plan for each in enough]) if len(enough) > 1 else None
+    return enough[cycles.index(min(cycles))] if cycles else enough[0]
+
+
+class _Search:
+    def __init__(self, plan: Plan, options: Mapping[ir.Node, Sequence[Precision]], prover: Prover) -> None:
+        assert plan.component.samples is not None
+        self._plan = plan
+        self._options = options
+        self._prover = prover
+        self._samples = plan.affordable_samples(plan.component.samples, *_AFFORDABLE)
+        self._exact = self._outputs(CpuModel(plan.component.model.clone()), len(self._samples))
+        self._seen: dict[tuple[Precision, ...], list[Sample]] = {}
+
+    def candidates(self, allowed: float) -> list[_Candidate]:
+        """From the narrowest: each precision throughout, and a mixture of the two between which the goal lies."""
+        found: list[_Candidate] = []
+        with progress.step("try each precision", len(_PRECISIONS)) as advance:
+            for precision in _PRECISIONS:
+                plan = self._planned(precision, precision)
+                if all(plan.widths != each.plan.widths for each in found):
+                    found.append(_Candidate((precision,), plan, self._noise(plan, self._exact)))
+                advance(1)
+        index = next((index for index, each in enumerate(found) if each.noise <= allowed), 0)
+        if index and (mixed := self._mixture(found[index - 1], found[index], allowed)):
+            found.insert(index, mixed)
+        return found
+
+    def _mixture(self, narrow: _Candidate, wide: _Candidate, allowed: float) -> _Candidate | None:
+        def planned(narrowed: Collection[ir.Node]) -> Plan:
+            return self._planned(narrow.precisions[0], wide.precisions[0], narrowed)
+
+        beside = self._run(wide.plan, RANKING_SAMPLES)
+        found = narrowest_mixture(
+            [node for node in self._options if node.op_type not in MOVES_DATA or operand(node).producer() is None],
+            lambda nodes: self._noise(planned(nodes), beside),
+            lambda nodes: self._noise(planned(nodes), self._exact) <= allowed,
+            allowed - wide.noise,
+        )
+        plan = planned(found)
+        return _Candidate(narrow.precisions + wide.precisions, plan, self._noise(plan, self._exact)) if found else None
+
+    def _planned(self, narrow: Precision, wide: Precision, narrowed: Collection[ir.Node] = ()) -> Plan:
+        """Each node gets the precision that is nearest to the one asked, of those that it can have."""
+        widths: dict[str, Precision] = {}
+        for node, options in self._options.items():
+            maker = operand(node).producer() if node.op_type in MOVES_DATA else None
+            follows = widths.get(name_of(maker)) if maker and narrow != wide else None  # Moving data changes no width.
+            wanted = _PRECISIONS.index(follows or (narrow if node in narrowed else wide))
+            widths[name_of(node)] = next((each for each in options if _PRECISIONS.index(each) >= wanted), options[-1])
+        return replace(self._plan, widths=widths)
+
+    def _noise(self, plan: Plan, expected: Sequence[Sample]) -> float:
+        scores = Scorer(plan.component).add_all(self._samples, self._run(plan, len(expected)), expected).scores()
+        return float(10 ** (-min(score.sqnr_db for score in scores) / 10))
+
+    def _run(self, plan: Plan, count: int) -> list[Sample]:
+        key = tuple(plan.widths.values())
+        if len(outputs := self._seen.get(key, [])) < min(count, len(self._samples)):
+            outputs = self._outputs(self._prover.on_cpu(plan), count)
+            if count > RANKING_SAMPLES:
+                self._seen[key] = outputs
+        return outputs[:count]
+
+    def _outputs(self, model: CpuModel, count: int) -> list[Sample]:
+        runs = map(model.run, self._samples[:count])
+        return [{spec.name: spec.shaped(run[spec.name]) for spec in self._plan.component.outputs} for run in runs]

@@ -1,0 +1,71 @@
+"""From the scores of a model's outputs to a verdict."""
+
+from collections.abc import Sequence
+
+from inlay.load.survey import Survey
+from inlay.quantize.compare import differs_from_reference
+from inlay.results import OutputScore, Place
+from inlay.verdicts import Judgement
+
+# Below the first, a result is mostly noise. From the second up, labels and embeddings agree with float's.
+WRONG_DB = 10.0
+GOOD_DB = 20.0
+RANDOM = "The model draws random numbers, so no two runs agree. Turn its noise off, with --set if it has such an input."
+_SHAPE_ADVICE = "Its size follows from values that the NPU rounds; a recipe can keep their nodes on the CPU."
+_NOT_FINITE_DB = -150.0
+_PLACES = {"device": "on the device", "emulator": "on the emulator", "cpu": "on the reference CPU"}
+
+
+def judge(scores: Sequence[OutputScore], place: Place, samples: int, survey: Survey, advice: str) -> Judgement:
+    """`advice` is what to do about a poor result. Samples that prove nothing can still raise a doubt, if real."""
+    found = _by_scores(scores, place, samples, advice)
+    if not survey.flaw:
+        return found
+    if found.is_a_fault and not survey.is_made_up:
+        return Judgement("doubtful", f"{survey.flaw}, and even so: {found.reason}", place)
+    reason = f"{survey.flaw}, so nothing is proved. Give real samples to `inlay verify --input`."
+    return Judgement("unchecked", reason, place)
+
+
+def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice: str) -> Judgement:
+    where = _PLACES[place]
+    if broken := [score for score in scores if score.worst_sample_db < _NOT_FINITE_DB]:
+        fault = f"{named(broken[0])} is infinite or NaN {where}, for sample {broken[0].worst_sample}"
+        return Judgement("wrong", f"{fault}. {advice}", place)
+    score = min(scores, key=lambda each: each.median_sample_db)
+    if count := score.misshapen_samples:
+        fault = f"{named(score)} has another shape {where} than the original's, for {count} of {samples} samples"
+        return Judgement(
+            "wrong" if score.median_sample_db < WRONG_DB else "doubtful", f"{fault}. {_SHAPE_ADVICE}", place
+        )
+    if score.median_sample_db < WRONG_DB:
+        fault = f"{named(score)} has only {score.median_sample_db:.1f} dB {where} for a typical sample"
+        return Judgement("wrong", f"{fault}. {advice}", place)
+    if (score := min(scores, key=lambda each: each.worst_sample_db)).worst_sample_db < WRONG_DB:
+        fault = f"{named(score)} has only {score.worst_sample_db:.1f} dB {where} for sample {score.worst_sample}"
+        return Judgement("doubtful", f"{fault}. {advice}", place)
+    if (score := min(scores, key=lambda each: each.sqnr_db)).sqnr_db < GOOD_DB:
+        return Judgement("doubtful", f"{named(score)} has only {score.sqnr_db:.1f} dB {where}. {advice}", place)
+    return Judgement(
+        "good", f"Every output has {score.sqnr_db:.1f} dB or more {where}, over {samples:,} samples.", place
+    )
+
+
+def judge_chip(emulated: Sequence[OutputScore], on_cpu: Sequence[OutputScore]) -> Judgement | None:
+    """The chip's own fault, if its emulator differs from the reference CPU. Any sample can show one."""
+    differing = [pair for pair in zip(emulated, on_cpu, strict=True) if differs_from_reference(*pair)]
+    if not differing:
+        return None
+    ours, reference = min(differing, key=lambda pair: pair[0].sqnr_db)
+    return Judgement(
+        "wrong" if ours.sqnr_db < WRONG_DB else "doubtful",
+        f"{named(ours)} has {ours.sqnr_db:.1f} dB on the emulator, "
+        f"and {reference.sqnr_db:.1f} dB on the reference CPU. "
+        "`inlay verify --on emulator` names the layer, and a recipe can move it to fp16 or to the CPU.",
+        "emulator",
+    )
+
+
+def named(score: OutputScore) -> str:
+    output = f'"{score.name}" of {score.graph}'
+    return f'In {output}, the part from "{score.part}"' if score.part else output

@@ -1,0 +1,160 @@
+"""The check with which a build ends: samples through the whole bundle, held to the user's own model."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from inlay import progress
+from inlay.backends.litert_session import RunError
+from inlay.backends.loader import Loader
+from inlay.graph.arrays import Array
+from inlay.graph.closeness import EXACT_DB
+from inlay.graph.cpu import CpuModel
+from inlay.graph.tensors import fed_as
+from inlay.load.samples import Sample, made_up_sample
+from inlay.load.survey import Survey
+from inlay.place.plan import Plan
+from inlay.quantize.compare import Scorer
+from inlay.quantize.judge import RANDOM, WRONG_DB, judge, judge_chip, named
+from inlay.results import OutputScore, SampleRun
+from inlay.verdicts import Judgement, worst
+
+# The reference CPU gets as many samples as about a minute allows, and an emulator as many as a second does.
+_ON_CPU = 1e11, range(4, 33)
+_EMULATED = 1e9, range(1, 9)
+_SAME_IN_FLOAT_DB = 50.0
+_ADVICE = "`inlay verify` names the layers where the error enters; try a higher --precision for them."
+
+_IN_HALF = "fp16 ends at 65,504: `inlay verify` names the layers that fail, and --precision auto can quantize them."
+
+Emulated = Mapping[str, Sequence[Sequence[Array]]]  # by compiled file, its outputs in order for each sample
+
+
+class ComponentCheck:
+    def __init__(self, plan: Plan, loader: Loader) -> None:
+        self.plan = plan
+        self._component = component = plan.component
+        original = component.open_reference()  # first, so that a fault of the user's model is told as such
+        with progress.silenced():
+            self._loaded = loaded = loader.load("cpu", [component.name]).components[component.name]
+        self._stages = loaded.stored.stages
+        self.data = component.samples or made_up_sample(component.inputs)
+        self._survey = component.survey or Survey.of(self.data)
+        self._inputs = plan.affordable_samples(self.data, *_ON_CPU)
+        self.for_emulator = self._inputs[: len(plan.affordable_samples(self.data, *_EMULATED))]
+        self.most_telling_sample = self._inputs[0]  # the one on which the emulator did worst
+        self._original = list(map(original, self._inputs))
+        self._on_cpu = self._scorer(map(loaded.run, self._inputs))
+        # All the tensors between the stages, as the reference CPU makes them.
+        self._tensors = [loaded.run_stages(sample) for sample in self.for_emulator]
+        self._is_random = component.is_random(self._inputs[0])
+        self._rewritten = self._score_rewritten()
+
+    def feeds(self) -> dict[str, list[Sample]]:
+        """What each stage of the chip's gets from the reference CPU, by its compiled file."""
+        return {
+            stage.compiled: [fed_as(session.input_shapes, tensors) for tensors in self._tensors]
+            for stage, session in zip(self._stages, self._loaded.stages, strict=True)
+            if stage.compiled
+        }
+
+    def on_cpu(self) -> list[OutputScore]:
+        return self._on_cpu.scores()
+
+    def on_emulator(self, emulated: Emulated) -> list[OutputScore]:
+        """The model's outputs, each at its worst when any one stage runs on the emulator and the rest on the CPU."""
+        if self._is_random:
+            return []
+        by_stage = []
+        for number, (stage, session) in enumerate(zip(self._stages, self._loaded.stages, strict=True)):
+            if stage.compiled:
+                made = (dict(zip(session.output_names, arrays, strict=True)) for arrays in emulated[stage.compiled])
+                runs = (
+                    self._loaded.run(known | own, number + 1) for known, own in zip(self._tensors, made, strict=True)
+                )
+                by_stage.append(self._scorer(runs).scores(self._on_cpu))
+        lowest = [min(scores, key=lambda score: score.sqnr_db) for scores in zip(*by_stage, strict=True)]
+        if lowest:
+            self.most_telling_sample = self._inputs[min(lowest, key=lambda score: score.sqnr_db).worst_sample]
+        return lowest
+
+    def chips_fault(self, emulated: Sequence[OutputScore]) -> Judgement | None:
+        same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
+        return judge_chip(emulated, same_samples.scores(self._on_cpu))
+
+    def judgement(self, emulated: Sequence[OutputScore]) -> Judgement:
+        if self._is_random:
+            return Judgement("unchecked", RANDOM, "cpu")
+        advice = self._survey.odd_sample or (_IN_HALF if set(self.plan.precisions().values()) == {"fp16"} else _ADVICE)
+        found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice)
+        found = worst([found, *self._rewriting_faults()])
+        if not emulated:
+            return found
+        if fault := self.chips_fault(emulated):
+            return worst([fault, found])
+        agrees = f"{found.reason} The emulator agrees, on {len(self.for_emulator)} of them."
+        return Judgement("good", agrees, "emulator") if found.verdict == "good" else found
+
+    def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
+        if keeps_integers and self._component.encodings and self._component.is_tflite:
+            for score in self.on_cpu():
+                if score.sqnr_db < EXACT_DB:
+                    yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
+
+    def _rewriting_faults(self) -> Iterator[Judgement]:
+        """Any sample can show that the rewritten graph, still in float, is not the user's model."""
+        for score in self._rewritten:
+            if score.sqnr_db < _SAME_IN_FLOAT_DB:
+                yield Judgement(
+                    "wrong" if score.sqnr_db < WRONG_DB else "doubtful",
+                    f"{named(score)} is {score.sqnr_db:.1f} dB from the original once the model is rewritten, still in "
+                    "float. That is a fault of Inlay's; please report it.",
+                    "cpu",
+                )
+
+    def _score_rewritten(self) -> list[OutputScore]:
+        component = self._component
+        # A quantized original rounds where the rewritten float graph does not.
+        if component.encodings or self._is_random:
+            return []
+        runs = map(CpuModel(component.model.clone()).run, self.for_emulator)
+        shaped = ({spec.name: spec.shaped(run[spec.name]) for spec in component.outputs} for run in runs)
+        return self._scorer(shaped).scores(self._on_cpu)
+
+    def _scorer(self, outputs: Iterable[Sample]) -> Scorer:
+        return Scorer(self._component, made_up=self.data.is_made_up).add_all(self._inputs, outputs, self._original)
+
+
+class ClosingCheck:
+    """Runs the reference CPU at once. The back end then runs `feeds` on its emulator, as it compiles."""
+
+    def __init__(self, plans: Sequence[Plan], loader: Loader, *, keeps_integers: bool) -> None:
+        self.warnings: list[str] = []
+        self._checks: list[ComponentCheck] = []
+        self._skipped: list[Judgement] = []
+        for plan in plans:
+            try:
+                self._checks.append(ComponentCheck(plan, loader))
+                self.warnings += self._checks[-1].warnings(keeps_integers=keeps_integers)
+            except RunError as error:
+                if plan.component.samples:
+                    raise
+                self._skipped.append(Judgement("unchecked", f"A made-up sample does not suit the model. {error.cause}"))
+
+    def feeds(self) -> dict[str, list[Sample]]:
+        return {file: samples for check in self._checks for file, samples in check.feeds().items()}
+
+    def miscomputed(self, emulated: Emulated) -> list[ComponentCheck]:
+        """The checks in which the emulator differs from the reference CPU."""
+        scored = ((check, check.on_emulator(emulated)) for check in self._checks if emulated)
+        return [check for check, scores in scored if scores and check.chips_fault(scores)]
+
+    def result(self, emulated: Emulated) -> tuple[SampleRun | None, Judgement]:
+        scores = {check: check.on_emulator(emulated) if emulated else [] for check in self._checks}
+        judgement = worst([*(check.judgement(each) for check, each in scores.items()), *self._skipped])
+        if not scores:
+            return None, judgement
+        data = ", ".join(dict.fromkeys(check.data.name for check in scores))
+        on_cpu = tuple(score for check in scores for score in check.on_cpu())
+        if not emulated:
+            return SampleRun("cpu", data, on_cpu, on_cpu, agrees=None), judgement
+        outputs = tuple(score for check, each in scores.items() for score in each or check.on_cpu())
+        return SampleRun("emulator", data, outputs, on_cpu, agrees=not self.miscomputed(emulated)), judgement

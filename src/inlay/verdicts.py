@@ -1,0 +1,32 @@
+"""The one verdict on a bundle, with a sentence that says why, and what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Verdict = Literal["good", "unchecked", "doubtful", "wrong"]  # from the best to the worst
+_NEAREST_THE_CHIP_LAST = ("not run", "cpu", "emulator", "device")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: str
+    ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
+
+    @property
+    def is_a_fault(self) -> bool:
+        return self.verdict in ("doubtful", "wrong")
+
+    def after(self, earlier: Judgement) -> Judgement:
+        """What stands once this has followed `earlier`. A fault is cleared only by a check that could have shown it."""
+        is_further = _NEAREST_THE_CHIP_LAST.index(self.ran_on) < _NEAREST_THE_CHIP_LAST.index(earlier.ran_on)
+        cannot_clear = earlier.is_a_fault and (is_further or self.verdict == "unchecked")
+        return worst([self, earlier]) if cannot_clear else self
+
+
+def worst(judgements: Iterable[Judgement]) -> Judgement:
+    """The worst of them, and of equally bad ones the first."""
+    return max(judgements, key=lambda each: get_args(Verdict).index(each.verdict))

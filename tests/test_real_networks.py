@@ -1,0 +1,118 @@
+"""Published models on which a verdict is easily wrong, in either direction. They are skipped without the hub."""
+
+import json
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import inlay
+from helpers import needs_emulator
+
+pytestmark = [pytest.mark.slow, needs_emulator]
+
+VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = (
+    "ðə kˈɛɾəl ɪz ˌɔn ðə stˈoʊv.",  # noqa: RUF001
+    "plˈiːz klˈoʊz ðə wˈɪndoʊ bᵻfˌoɹ juː lˈiːv.",  # noqa: RUF001
+    "ɪt ɹˈeɪnd ˈɔːl nˈaɪt, ænd ðə ɹˈɪvɚ ɹˈoʊz.",  # noqa: RUF001
+    "hˌaʊ mˈɛni bˈʊks dˈɪd ʃiː bɹˈɪŋ?",  # noqa: RUF001
+)
+REVIEWS = [
+    "A warm, funny and beautifully acted film.",
+    "I wanted those two hours of my life back.",
+    "The best thing that I have seen this year, by a long way.",
+    "Dull.",
+    "The plot makes no sense, and the jokes fall flat.",
+    "It is a film.",
+    "A small story, told with great care.",
+    "Loud, long and lazy.",
+    "The meeting is on Tuesday.",
+    "Some of it works, and some of it does not.",
+    "You will leave the theatre smiling.",
+    "Nobody in it seems to want to be there.",
+]
+
+
+def fetched(repository, file):
+    try:
+        return huggingface_hub.hf_hub_download(repository, file)
+    except OSError as error:
+        pytest.skip(f"the hub does not give {repository}: {error}")
+
+
+def tokenized(repository, path):
+    fetched(repository, "config.json")
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(repository)
+    arrays = dict(tokenizer(REVIEWS, padding="max_length", max_length=64, return_tensors="np"))
+    np.savez(path, **arrays)
+    return arrays
+
+
+def test_padding_raises_no_alarm_for_an_embedder(tmp_path):
+    name = "Xenova/all-MiniLM-L6-v2"
+    tokenized(name, tmp_path / "texts.npz")
+    options = {"shape": "input_ids=1,64", "calibration": tmp_path / "texts.npz", "precision": "w8a16"}
+    built = inlay.build(fetched(name, "onnx/model.onnx"), target="x-elite", output=tmp_path / "bundle", **options)
+    assert (built.verdict, built.warnings) == ("good", ())
+    assert built.sample.outputs[0].sqnr_db > 27
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_near_tie_raises_no_alarm_for_a_classifier(tmp_path):
+    name, model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", tmp_path / "sentiment.onnx"
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    arrays = tokenized(name, tmp_path / "texts.npz")
+    names = ["input_ids", "attention_mask"]
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager").eval()
+    ids, mask = (torch.from_numpy(arrays[each]) for each in names)
+    with torch.no_grad():  # Moving the bias makes one review a tie. It goes first, where the emulator runs it.
+        network.classifier.bias -= network(ids[5:6], mask[5:6]).logits[0]
+    torch.onnx.export(network, (ids[:1], mask[:1]), model, input_names=names, dynamo=False)
+    np.savez(tmp_path / "texts.npz", **{each: np.roll(arrays[each], -5, axis=0) for each in names})
+    built = inlay.build(
+        model, target="x-elite", output=tmp_path / "bundle", calibration=tmp_path / "texts.npz", precision="w8a16"
+    )
+    assert (built.verdict, built.placement.fallbacks) == ("good", ())
+
+
+@pytest.fixture
+def sentences(tmp_path):
+    """Piper's inputs: each phoneme is followed by a pad, between a start and an end mark."""
+    table = json.loads(Path(fetched(VOICE[0], f"{VOICE[1]}.json")).read_text(encoding="utf-8"))["phoneme_id_map"]
+    rows = [[table[mark][0] for mark in "_".join(f"^{text}$")] for text in PHONEMES]
+    arrays = {
+        "input": np.array([np.pad(row, (0, 128 - len(row))) for row in rows]),
+        "input_lengths": list(map(len, rows)),
+    }
+    np.savez(tmp_path / "sentences.npz", **arrays)
+    return tmp_path / "sentences.npz"
+
+
+def test_piper_is_judged_by_its_audio(sentences, tmp_path):
+    options = {"shape": "input=1,128", "set": "scales=0,1,0", "calibration": sentences}
+    built = inlay.build(fetched(*VOICE), target="x-elite", output=tmp_path / "bundle", **options)
+    (audio,) = inlay.verify(built.output, on="emulator").outputs
+    assert (audio.name, audio.misshapen_samples, built.placement.npu_nodes > 250) == ("output", 0, True)
+    # The vocoder magnifies fp16's rounding in the encoder about a hundredfold, so sentences differ widely.
+    assert audio.median_sample_db >= 20
+    assert audio.worst_sample_db >= 10
+
+
+def test_a_recipe_puts_pipers_vocoder_on_the_npu(sentences, tmp_path):
+    frames = "/Mul_7_output_0"
+    model = onnx.load(fetched(*VOICE))
+    model.graph.output.add(name=frames)
+    whole = ort.InferenceSession(model.SerializeToString())
+    with np.load(sentences) as stored:
+        feeds = [{name: stored[name][index : index + 1] for name in stored} for index in range(2)]
+    latents = [whole.run([frames], feed | {"scales": np.float32([0, 1, 0])})[0][..., :64] for feed in feeds]
+    np.save(tmp_path / "frames.npy", latents)
+    recipe = Path(__file__).parents[1] / "examples/piper_vocoder.toml"
+    built = inlay.build(recipe=recipe, target="x-elite", output=tmp_path / "bundle")
+    assert built.graphs[0].stages == ("npu",)
+    verified = inlay.verify(built.output, input=tmp_path / "frames.npy", on="emulator")
+    assert (verified.verdict, verified.outputs[0].sqnr_db > 30) == ("good", True)
