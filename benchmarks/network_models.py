@@ -1,9 +1,10 @@
 """Export four well-known models as their users would, and make samples for them.
 
-python benchmarks/network_models.py FOLDER [--exporter dynamo|torchscript]
+python benchmarks/network_models.py FOLDER [NAME...] [--exporter dynamo|torchscript] [--photos DIR]
 
 Each model gets NAME.onnx, NAME.calibration.npz and NAME.test.npz, whose sources do not overlap. The photographs are
 scikit-image's, the sentences are those that Inlay verifies language models on, and espeak-ng speaks them.
+With --photos, the photographs are instead those in that folder's "calibration" and "test".
 """
 
 import argparse
@@ -47,7 +48,12 @@ def passages() -> dict[str, list[str]]:
     }
 
 
-def crops() -> dict[str, list[Image.Image]]:
+def crops(photos: Path | None = None) -> dict[str, list[Image.Image]]:
+    if photos:
+        return {
+            split: [Image.open(file).convert("RGB") for file in sorted((photos / split).iterdir())]
+            for split in PHOTOGRAPHS
+        }
     random, found = np.random.default_rng(0), {}
     for split, count in (("calibration", CALIBRATION), ("test", TEST)):
         found[split] = []
@@ -87,7 +93,7 @@ def export(module, path: Path, samples: dict[str, dict[str, np.ndarray]], output
     )
 
 
-def minilm(path: Path, _exporter: str) -> None:
+def minilm(path: Path, _options: argparse.Namespace) -> None:
     import transformers
 
     name = "Xenova/all-MiniLM-L6-v2"
@@ -98,12 +104,20 @@ def minilm(path: Path, _exporter: str) -> None:
 
 
 def classifier(name: str):
-    def write(path: Path, exporter: str) -> None:
+    def write(path: Path, options: argparse.Namespace) -> None:
         import transformers
 
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-        samples = {split: dict(processor(images, return_tensors="np")) for split, images in crops().items()}
-        export(transformers.AutoModelForImageClassification.from_pretrained(name), path, samples, "logits", exporter)
+        samples = {
+            split: dict(processor(images, return_tensors="np")) for split, images in crops(options.photos).items()
+        }
+        export(
+            transformers.AutoModelForImageClassification.from_pretrained(name),
+            path,
+            samples,
+            "logits",
+            options.exporter,
+        )
 
     return write
 
@@ -134,7 +148,7 @@ def resnet18(path: Path) -> None:
     export(model, path, samples, "logits", "dynamo")
 
 
-def whisper(path: Path, exporter: str) -> None:
+def whisper(path: Path, options: argparse.Namespace) -> None:
     import transformers
 
     name, voices = "openai/whisper-tiny", ("en-us", "en-gb+f3", "en-gb-scotland", "en-us+f2")
@@ -143,7 +157,9 @@ def whisper(path: Path, exporter: str) -> None:
         split: [spoken(text, voices[i // 2 % 4]) for i, text in enumerate(texts)] for split, texts in passages().items()
     }
     samples = {split: dict(features(each, sampling_rate=16000, return_tensors="np")) for split, each in waves.items()}
-    export(transformers.WhisperModel.from_pretrained(name).encoder, path, samples, "last_hidden_state", exporter)
+    export(
+        transformers.WhisperModel.from_pretrained(name).encoder, path, samples, "last_hidden_state", options.exporter
+    )
 
 
 MODELS = {
@@ -158,11 +174,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--exporter", choices=("dynamo", "torchscript"), default="dynamo")
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("--photos", type=Path)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name, write in MODELS.items():
+    for name in arguments.names:
         if not (path := arguments.folder / f"{name}.onnx").exists():
-            write(path, arguments.exporter)
+            MODELS[name](path, arguments)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Hold the rules to Qualcomm's compiler and emulator, on generated operators and pairs of them.
 
-python benchmarks/rules.py [CHIP:PRECISION...] [--draws N] [--seed N] [--repaired]
+python benchmarks/rules.py [CHIP:PRECISION...] [--draws N] [--seed N] [--repaired] [--chains N]
 
 With --repaired, each instance is first rewritten as `build` would, and must then compile and come out right.
+With --chains, the instances are that many chains of three and four operators, at the sizes of real networks.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from chain_instances import chain
 from differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
 from inlay import Target
 from instances import instance
@@ -21,10 +23,9 @@ from operator_instances import draws
 DEFAULT = ("8cx-gen-3:w8a16", "x-elite:w8a16", "x-elite:w8a8", "8-elite-gen-5:fp16")
 
 
-def hold(chip: Target, precision: str, drawn: list[tuple[str, int]], *, repair: bool) -> Counter:
+def hold(chip: Target, precision: str, drawn: list[tuple], *, repair: bool) -> Counter:
     tally, cases = Counter(), []
-    for kind, seed in drawn:
-        model, samples = instance(kind, seed)
+    for model, samples in drawn:
         if tried := repaired(model, precision, chip) if repair else model:
             cases.append((describe(model), tried, samples))
         else:
@@ -45,11 +46,16 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=4, help="of each operator; those with many attributes get more")
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--repaired", action="store_true")
+    parser.add_argument("--chains", type=int, default=0, metavar="N")
     arguments = parser.parse_args()
     for index, setting in enumerate(arguments.settings):
         name, _, precision = setting.partition(":")
         print(f"{name} at {precision}", flush=True)
-        drawn = draws(arguments.seed + index * arguments.draws, arguments.draws)
+        if arguments.chains:
+            chains = map(chain, range(first := arguments.seed + index * arguments.chains, first + arguments.chains))
+            drawn = [(sketch.model(output), sketch.samples) for sketch, output in chains]
+        else:
+            drawn = [instance(*each) for each in draws(arguments.seed + index * arguments.draws, arguments.draws)]
         tally = hold(Target.load(name), precision, drawn, repair=arguments.repaired)
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.most_common())
         print(f"  {len(drawn):,} instances: {counts}; {1 - tally['differ'] / len(drawn):.1%} do not differ", flush=True)
