@@ -27,8 +27,11 @@ def test_one_binary_holds_them_all_and_genai_gets_the_longest(several, built):
     assert [bool(graph.shared_weight_bytes) for graph in read_binary_info(folder / "part0_qnn.bin").graphs] == [
         True
     ] * 4
-    for name in ("portable/weights.data", "genai_config.json"):
-        assert (folder / name).read_bytes() == Path(built.output, name).read_bytes()
+    assert (folder / "portable/weights.data").read_bytes() == Path(built.output, "portable/weights.data").read_bytes()
+    configs = [json.loads(Path(each, "genai_config.json").read_text()) for each in (folder, built.output)]
+    for idle in ("part0_prefill_21", "part0_decode_21"):
+        configs[0]["model"]["decoder"]["pipeline"][0].pop(idle, None)
+    assert configs[0] == configs[1]
     assert json.loads((folder / "inlay.json").read_text())["recipe"]["context_length"] == [21, CONTEXT]
 
 

@@ -111,7 +111,13 @@ def test_a_damaged_bundle_is_refused(bundle, damage, message):
 
 
 def test_running_loads_no_build_step(bundle):
-    program = "import sys, inlay; list(inlay.Session(sys.argv[1]).generate('a', max_tokens=1)); print(*sys.modules)"
+    """Only the reference CPU reads a graph itself. Up to there, this is all that an application on a device loads."""
+    program = (
+        "import sys, inlay, inlay.backends.qnn.loader, inlay.tasks.text_generation; inlay.Session; print(*sys.modules);"
+        "list(inlay.Session(sys.argv[1]).generate('a', max_tokens=1)); print(*sys.modules)"
+    )
     loaded = subprocess.run([sys.executable, "-c", program, bundle], capture_output=True, text=True, check=True).stdout
-    assert "inlay.runtime" in loaded
-    assert not {"inlay.pipeline", "inlay.quantize", "huggingface_hub", "onnx", "torch"} & set(loaded.split())
+    anywhere, on_the_cpu = (set(line.split()) for line in loaded.splitlines())
+    assert "inlay.runtime" in anywhere
+    assert "onnx" not in anywhere
+    assert not {"inlay.pipeline", "inlay.quantize", "huggingface_hub", "torch"} & on_the_cpu
