@@ -26,7 +26,7 @@ needs_micro = pytest.mark.skipif(not has_litert(), reason='needs the "micro" ext
 
 
 def build(model, output, **options):
-    defaults = {"target": "snapdragon-x-elite", "context_length": CONTEXT, "prefill_length": PREFILL}
+    defaults = {"target": "snapdragon-x-elite", "context_length": CONTEXT, "prefill_length": PREFILL, "draft_length": 0}
     return inlay.build(model, output=output, **{**defaults, **options})
 
 

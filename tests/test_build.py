@@ -83,7 +83,7 @@ def test_a_moved_bundle_runs_without_its_source(tmp_path):
 
 @needs_emulator
 def test_a_model_cut_into_parts_computes_the_same(model, built, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     result = build(model, tmp_path / "cut")
     assert result.parts == 3
     assert sorted(path.name for path in (tmp_path / "cut").glob("*.bin")) == [

@@ -115,7 +115,7 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
         running.remove(job)
         raise inlay.VendorError("enough", "")
 
-    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(resources, "free_memory", lambda **_: memory)
     monkeypatch.setattr(binaries, "compile_job", stand_in)
@@ -126,7 +126,7 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
 
 def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
     script = "import sys, time; sys.exit(7) if 'part1_qnn' in sys.stdin.read() else time.sleep(600)"
-    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     monkeypatch.setattr(resources, "cores", lambda: 2)
     monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", script))
     with pytest.raises(inlay.VendorError, match=r"part1_qnn.*exit status 7"):

@@ -85,7 +85,7 @@ def test_genai_on_the_cpu_export_gives_our_tokens(model, options, tmp_path):
 
 
 def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder_policy, "MOST_WEIGHTS_IN_A_PART", 1)
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     assert build(model, tmp_path / "bundle").parts == 3
     export(tmp_path / "bundle", tmp_path / "cpu", "cpu")
     assert genai_answers(tmp_path / "cpu") == inlay_answers(tmp_path / "bundle", "cpu")

@@ -33,6 +33,16 @@ def free_memory(*, with_swap: bool = False) -> int:
     return free
 
 
+def total_memory() -> int:
+    import psutil
+
+    total = int(psutil.virtual_memory().total)
+    for limit, _ in _CONTROL_GROUPS:
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(limit.read_text()))
+    return total
+
+
 def require_memory(needed: int, purpose: str, smaller: str = "fewer context lengths") -> None:
     if (free := free_memory(with_swap=True)) < needed:
         raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from inlay.verdicts import Verdict
@@ -66,6 +66,7 @@ class BuildResult:
     reused_steps: int  # that the build cache already held
     verdict: Verdict
     verdict_reason: str
+    draft_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,25 @@ class Estimate:
     decode_ms: float | None
     prefill_bytes_read: int
     decode_bytes_read: int
+    draft_cycles: int | None = None  # These three are None for a bundle without drafts.
+    draft_ms: float | None = None
+    draft_bytes_read: int | None = None
+    bytes_crossing: dict[str, int] = field(default_factory=dict)  # into the NPU and out of it in a step, by graph
+    cache_bytes: int = 0  # which are among those
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """Steps counted over greedy answers. The cycles are the estimate's, and the host's time is this machine's."""
+
+    ran_on: Literal["cpu"]
+    prompts: int
+    tokens: int
+    steps: int
+    tokens_per_step: float
+    cycles_per_token: int | None
+    host_ms_per_token: float
+    groups: dict[str, Drafting]  # where the file names groups of prompts
 
 
 @dataclass(frozen=True)
@@ -151,6 +171,8 @@ class BenchResult:
     estimate: Estimate
     note: str
     shorter_contexts: dict[int, Estimate]
+    draft_length: int = 0
+    drafting: Drafting | None = None
 
 
 @dataclass(frozen=True)

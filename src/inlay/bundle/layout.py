@@ -10,6 +10,7 @@ PORTABLE = "portable/"
 PORTABLE_DATA = f"{PORTABLE}weights.data"
 CPU_DATA = "cpu.data"  # the weights of stages that stay on the CPU
 TABLES_DATA = "prepare.data"  # a decoder's embedding and RoPE tables
+PREDICTIONS = "predictions.npz"  # the built-in text and a decoder's predictions on it, from which drafts start
 
 
 def graph_name(wanted: str, taken: Collection[str]) -> str:

@@ -129,7 +129,12 @@ def build(
         ),
     ] = None,
     prefill_length: Annotated[
-        int | None, typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64]")
+        int | None,
+        typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64 to 256, by size]"),
+    ] = None,
+    draft_length: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Guessed tokens checked in one step; 0 for none.  [default: 32 on the NPU]"),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -151,6 +156,7 @@ def build(
             bits_per_weight=bits_per_weight,
             context_length=context_length,
             prefill_length=prefill_length,
+            draft_length=draft_length,
         )
         show(result, as_json)
     if result.verdict == "wrong":

@@ -20,13 +20,20 @@ _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leave
 
 
 def talk(
-    bundle: Path, prompt: str | None, system: str | None, options: GenerationOptions, on: On, power: str, as_json: bool
+    bundle: Path,
+    prompt: str | None,
+    system: str | None,
+    options: GenerationOptions,
+    on: On,
+    power: str,
+    drafts: bool | None,
+    as_json: bool,
 ) -> None:
     if prompt is None and as_json:
         raise InputError("a chat is not one JSON document.", "add --prompt TEXT, or --input PATH --output FILE.npz")
     ran = preview(bundle, on, prompt, options)
     warn_if_slow(on)
-    with Session(bundle, on=on, power=power) as session:
+    with Session(bundle, on=on, power=power, drafts=drafts) as session:
         print(f"running {ran}", file=sys.stderr)
         if prompt is None:
             _chat(session, system, options)

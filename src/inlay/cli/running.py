@@ -13,6 +13,11 @@ from inlay.report.documents import to_json
 
 Power = Annotated[str, typer.Option(metavar="MODE", help="The NPU's power mode, from extreme_power_saver to burst.")]
 
+Drafts = Annotated[
+    bool | None,
+    typer.Option("--drafts/--no-drafts", help="Check several guessed tokens a step.  [default: only on a device]"),
+]
+
 
 def run(
     bundle: BundleFolder,
@@ -37,6 +42,7 @@ def run(
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     on: Where = "auto",
     power: Power = "balanced",
+    drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
     """Chat with a language model or stream one answer, or run an ONNX model on samples."""
@@ -49,8 +55,8 @@ def run(
         if (samples, output, graph) == (None, None, None):
             from inlay.cli.chat import talk
 
-            talk(bundle, prompt, system, options, on, power, as_json)
-        elif samples and all(value is None for value in (prompt, system, *options.values())):
+            talk(bundle, prompt, system, options, on, power, drafts, as_json)
+        elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
             from inlay.pipeline.run import run_input
 
             show(run_input(bundle, samples, output, on, graph, power), as_json)
@@ -70,13 +76,16 @@ def bench(
     runs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="For each mode.  [default: 100, or 3 answers]")
     ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Count the tokens a step on these: one a line, or JSON.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle on its device. Elsewhere, give the compiler's estimate."""
     with working(as_json=as_json):
         from inlay.pipeline.bench import bench
 
-        show(bench(bundle, on, power or (), runs), as_json)
+        show(bench(bundle, on, power or (), runs, prompts), as_json)
 
 
 def serve(
@@ -93,6 +102,7 @@ def serve(
     idle_power: Annotated[
         str | None, typer.Option(metavar="MODE", help="The mode between answers.  [default: that of --power]")
     ] = None,
+    drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
     """Serve a language model through OpenAI's API."""
@@ -114,6 +124,7 @@ def serve(
             on=on,
             power=power,
             idle_power=idle_power,
+            drafts=drafts,
             announce=announce,
         )
 

@@ -74,6 +74,7 @@ class Recipe(_Table):
     bits_per_weight: FiniteFloat | None = None
     context_length: Annotated[tuple[StrictInt, ...], BeforeValidator(_numbers)] = ()
     prefill_length: StrictInt | None = None
+    draft_length: StrictInt | None = None
     images: Preprocessing | None = None
     cut: Cut = Cut()
     nodes: tuple[NodeChoice, ...] = ()

@@ -60,7 +60,7 @@ class DecoderBuilder:
         if tokens:
             self._mask_shape = [1, 1, config.heads // config.kv_heads * tokens, context_length + tokens]
 
-    def build(self, part: Part, *, last_only: bool = False) -> ir.Model:
+    def build(self, part: Part, *, last_only: bool = False, logits_name: str = interface.LOGITS) -> ir.Model:
         """The graph of `part`. With `last_only` the head reads one position, and the whole stream is an output too."""
         graph = self.graph
         config = self.config
@@ -82,7 +82,7 @@ class DecoderBuilder:
                 stream = graph.op("Gather", f"{stream.name}#last", stream, last, axis=1)
             normed = self.stream_norm("head", stream)
             weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
-            logits = graph.op("MatMul", interface.LOGITS, normed, weight)
+            logits = graph.op("MatMul", logits_name, normed, weight)
             graph.output(logits, [1, 1 if last_only else self.tokens, config.vocab_size])
         return graph.model()
 

@@ -11,6 +11,7 @@ MASK = "mask"
 ROWS = "rows"
 LAST = "last"  # the place in the window of its last real token
 LOGITS = "logits"
+DRAFT_LOGITS = f"{LOGITS}#draft"  # of every token of a tree of guesses
 
 # The weights of the graph that prepares a step's inputs.
 EMBEDDING_TABLE = "embedding"

@@ -31,6 +31,7 @@ def build(
     prefill_length: int | None = None,
     recipe: PathLike | None = None,
     set: FixedInputs | None = None,
+    draft_length: int | None = None,
 ) -> BuildResult | NetworkBuildResult:
     """Quantize and compile a language model, or ONNX or TFLite models. `output` is replaced only at the end.
 
@@ -51,6 +52,7 @@ def build(
         bits_per_weight=bits_per_weight,
         context_length=context_length,
         prefill_length=prefill_length,
+        draft_length=draft_length,
     )
     chip = target_of(settings)
     if settings.output is None:

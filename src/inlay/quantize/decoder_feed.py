@@ -12,9 +12,11 @@ from inlay.bundle.draft import Draft
 from inlay.bundle.staging import require_space
 from inlay.files import sha256_of_all
 from inlay.graph.builder import GraphBuilder, bind_weight, unbound_weights
-from inlay.graph.values import dims, name_of, operand
+from inlay.graph.tensors import Integers, TensorSpec
+from inlay.graph.values import dims, made_by, name_of, operand, weights
 from inlay.load.llm import LlmSource
 from inlay.models import interface
+from inlay.models.predictions import NO_PREDICTIONS, write_predictions
 from inlay.program import Component
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.policy import DecoderPolicy
@@ -24,8 +26,15 @@ _FLOAT_BYTES = 4
 
 class DecoderFeed:
     def __init__(
-        self, source: LlmSource, policy: DecoderPolicy, sequences: Sequence[Sequence[int]], context_length: int
+        self,
+        source: LlmSource,
+        policy: DecoderPolicy,
+        sequences: Sequence[Sequence[int]],
+        context_length: int,
+        *,
+        text_for_drafts: Sequence[Sequence[int]],
     ) -> None:
+        self._text_for_drafts = text_for_drafts
         self._source = source
         self._config = source.config
         self._policy = policy
@@ -38,10 +47,10 @@ class DecoderFeed:
         resources.require_memory(self._memory(), "quantizing this model")
 
     def quantize(self, draft: Draft) -> None:
-        weights = self._source.weights()
+        floats = self._source.weights()
         with progress.step("hash the model"):
             self.source_sha256 = content = sha256_of_all(self._source.model_files())
-        self._quantizer = quantizer = self._policy.quantizer(weights, self._sequences, self._context_length)
+        self._quantizer = quantizer = self._policy.quantizer(floats, self._sequences, self._context_length)
         # The chip, the prefill length, the shorter contexts and the budget play no part until the steps are stored.
         with cache.entry(content, type(quantizer), self.precision, self._context_length, self._sequences) as entry:
             self._require_disk(draft, entry)
@@ -52,6 +61,11 @@ class DecoderFeed:
             self._tables.add(interface.COS_TABLE, quantizer.run.rope_tables[0])
             self._tables.add(interface.SIN_TABLE, quantizer.run.rope_tables[1])
             self._mask_depth = quantizer.store(steps, draft.store(layout.PORTABLE_DATA, "portable"), self._tables)
+            if text := self._text_for_drafts:
+                # Predictions give away the text that they were made on, and a user's own must not be shipped.
+                was_calibrated_on = text[: len(self._sequences)] == self._sequences
+                predictions = steps.predictions() if was_calibrated_on else NO_PREDICTIONS
+                write_predictions(draft.add(layout.PREDICTIONS, "host"), text, predictions)
         self.bits_per_weight = quantizer.bits_per_weight
         self.reused_steps = steps.reused
 
@@ -68,6 +82,9 @@ class DecoderFeed:
             if name == interface.EMBEDDING_TABLE:
                 self._restore_embeddings(GraphBuilder(model.graph), weight)
         self._quantizer.quantize_graph(model, on_host=component.placed == "host")
+        component.outputs = tuple(
+            _with_its_encoding(value) for value in model.graph.outputs if value.name == interface.DRAFT_LOGITS
+        )
         return model
 
     def _restore_embeddings(self, graph: GraphBuilder, table: ir.Value) -> None:
@@ -91,7 +108,7 @@ class DecoderFeed:
         inner = self._config.intermediate_size
         tokens = sum(map(len, self._sequences))
         in_layer = 2.5 * self._config.weights_in_a_layer + 4 * tokens * hidden
-        if self._policy.uses_gptq:
+        if self.precision != "fp16":
             in_layer += tokens * (3 * hidden + 2 * inner) + 5 * inner**2
         in_head = self._config.vocab_size * (2.3 * hidden + 1024)
         return int(_FLOAT_BYTES * max(in_layer, in_head))
@@ -113,3 +130,12 @@ class DecoderFeed:
             f"run `inlay cache --clear`, free some space, or set {cache.FOLDER_VARIABLE} to a folder on another disk"
         )
         require_space(entry.folder, needed, entry.folder.parent, advice)
+
+
+def _with_its_encoding(output: ir.Value) -> TensorSpec:
+    """The record of an output that the host reads as real numbers, and that the graph may give as integers."""
+    form = None
+    if rounding := made_by(output, "QuantizeLinear"):
+        scale, zero_point = (weights(value) for value in rounding.inputs[1:])
+        form = Integers(zero_point.dtype.name, float(scale), int(zero_point))
+    return TensorSpec(name_of(output), "float32", dims(output), form)

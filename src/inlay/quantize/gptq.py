@@ -22,6 +22,7 @@ _CLIPPING = np.linspace(0.3, 1, 8, dtype=np.float32)
 _TRIALS = (1.0, 1.12)
 _BLOCK_CLIPPING = np.linspace(0.75, 1.05, 5, dtype=np.float32)
 _COLUMNS_AT_ONCE = 64
+_FACTORED_AT_ONCE = 128
 _ENTRIES_AT_ONCE = 2**21
 
 
@@ -36,7 +37,7 @@ class Gptq:
         moments[np.diag_indices_from(moments)] += damping * (energy + energy.mean()) / 2 + 1e-20
         backwards = self.order[::-1]
         moments = moments.take(backwards, axis=0).take(backwards, axis=1)
-        factor = np.linalg.cholesky(moments.T)[::-1, ::-1]
+        factor = _cholesky(moments)[::-1, ::-1]
         del moments
         pivots = factor.diagonal()
         self.feedback = np.ascontiguousarray((factor / pivots).T)  # [column, earlier column], in `order`
@@ -88,6 +89,12 @@ def round_rows(matrix: Floats, gptq: Gptq, least_scale: float = 1e-30) -> tuple[
     return codes, scales
 
 
+def round_to_8_bits(matrix: Floats, gptq: Gptq, scales: Floats) -> Array:
+    """Codes [outputs, inputs] for these scales, one for each output. Clipping would gain nothing at this width."""
+    pieces = (gptq.round(matrix[rows], scales[rows, None], -127, 127)[0] for rows in _row_ranges(matrix))
+    return np.concatenate(list(pieces))
+
+
 def round_blocks(matrix: Floats, gptq: Gptq, block_size: int) -> tuple[Array, Floats]:
     """Codes [outputs, inputs] and scales [outputs, blocks] that fp16 holds exactly."""
     codes = np.empty(matrix.shape, np.int8)
@@ -116,6 +123,19 @@ def _second_moments(sequences: Sequence[Floats]) -> Floats:
     for rows, each, place in zip(sequences, weights, places, strict=True):
         np.multiply(rows, np.sqrt(each)[:, None], out=place)
     return weighted.T @ weighted
+
+
+def _cholesky(matrix: Floats) -> Floats:
+    """The lower factor, in place. NumPy's own would compute it all in float64, in three times the time and memory."""
+    for start in range(0, len(matrix), _FACTORED_AT_ONCE):
+        end = start + _FACTORED_AT_ONCE
+        panel = matrix[start:, start:end]
+        panel -= matrix[start:, :start] @ matrix[start:end, :start].T
+        corner = np.linalg.cholesky(panel[:_FACTORED_AT_ONCE])
+        panel[_FACTORED_AT_ONCE:] = panel[_FACTORED_AT_ONCE:] @ np.linalg.inv(corner).T
+        panel[:_FACTORED_AT_ONCE] = corner
+        matrix[:start, start:end] = 0
+    return matrix
 
 
 def _best_scales(blocks: Floats, candidates: Sequence[Floats], gptq: Gptq) -> Floats:

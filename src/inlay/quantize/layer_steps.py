@@ -7,7 +7,10 @@ import numpy as np
 
 from inlay import cache, progress
 from inlay.graph.arrays import Array
+from inlay.models.predictions import Predictions
 from inlay.quantize.layerwise import LayerwiseRun
+
+_PREDICTIONS = "predictions"
 
 
 class LayerSteps:
@@ -36,6 +39,8 @@ class LayerSteps:
                 arrays = work[number]()
                 if number + 1 < len(names):
                     entry.save(streams[number + 1], {"stream": run.stream})
+                elif run.predictions:
+                    entry.save(_PREDICTIONS, run.predictions._asdict())
                 entry.save(names[number], arrays)
                 del arrays
                 entry.drop(streams[number])
@@ -48,6 +53,10 @@ class LayerSteps:
     def layer(self, index: int) -> dict[str, Array]:
         """The result of a layer, or of the head after the last."""
         return self._entry.load(self._names[index + 1])
+
+    def predictions(self) -> Predictions:
+        """The float model's likeliest tokens after each of the calibration text's."""
+        return Predictions(**self._entry.load(_PREDICTIONS))
 
     def derived(self, name: str, compute: Callable[[], Mapping[str, float]]) -> dict[str, float]:
         """Figures that follow from all the steps, and are kept beside them."""

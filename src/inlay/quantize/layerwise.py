@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from inlay.models import interface
 from inlay.models.blocks.block import Positions
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import UNIT_SCALE, DecoderBuilder, Part
+from inlay.models.predictions import Predictions, likeliest
 from inlay.quantize.calibrate import RangeObserver
 from inlay.quantize.gptq import Gptq
 
@@ -51,6 +53,7 @@ class LayerwiseRun:
         self.tokens = np.concatenate(sequences)
         self.lengths = [len(sequence) for sequence in sequences]
         self.stream: Floats = np.empty((0, config.hidden_size), np.float32)  # what the next layer reads
+        self.predictions: Predictions | None = None  # after each token, once the head is measured
         self._norms_have_scales = norms_have_scales
         self._window = config.attention_window(len(rope_tables[0]))
 
@@ -74,20 +77,22 @@ class LayerwiseRun:
         for value in kept:
             value.dtype = ir.DataType.FLOAT
             model.graph.outputs.append(value)
-        wanted = [*map(name_of, kept), *([] if is_head else [interface.stream(index + 1)])]
+        wanted = [*map(name_of, kept), interface.LOGITS if is_head else interface.stream(index + 1)]
 
         # Short sequences keep the cores busier side by side than one at a time.
         at_once = min(resources.cores(), _SEQUENCES_AT_ONCE)
         unit_scale = {UNIT_SCALE: np.ones(self.config.hidden_size, np.float32)}
         observer = RangeObserver(model, {**weights, **unit_scale}, threads=resources.cores() // at_once)
 
-        def observe(stream: Floats) -> list[Floats]:
+        def observe(stream: Floats) -> list[Any]:
             results = observer.run(self._feeds(index, stream))
-            return [results[name][0] for name in wanted]
+            return [likeliest(results[name][0]) if name == interface.LOGITS else results[name][0] for name in wanted]
 
         with ThreadPoolExecutor(at_once) as pool:
             values = dict(zip(wanted, map(list, zip(*pool.map(observe, self.sequences()), strict=True)), strict=True))
-        if not is_head:
+        if is_head:
+            self.predictions = Predictions(*map(np.concatenate, zip(*values.pop(interface.LOGITS), strict=True)))
+        else:
             self.stream = np.concatenate(values.pop(interface.stream(index + 1)))
         return MeasuredLayer(nodes, observer.ranges, products, values)
 

@@ -1,5 +1,6 @@
 """What a back end decides about quantizing: for any graph, and for a decoder that is fed a layer at a time."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
@@ -71,7 +72,7 @@ class DecoderPolicy(ABC):
     uses_gptq: bool
     cache_dtype: Literal["uint8", "float16"]
     keys_are_columns = False
-    most_weights_in_a_part: int | None = None
+    draft_length = 0  # where the user names none
     warnings: Sequence[str] = ()
 
     @abstractmethod
@@ -81,6 +82,14 @@ class DecoderPolicy(ABC):
     def quantizer(
         self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer: ...
+
+    def prefill_length(self, config: DecoderConfig, context_length: int) -> int:
+        """The window where the user names none."""
+        return 64
+
+    def most_weights_in_a_part(self, graphs: int) -> int:
+        """How many weights so many graphs may share in one binary."""
+        return sys.maxsize
 
     def compiler_memory(self, weights: int, graphs: int) -> int:
         """The bytes needed to compile so many graphs over so many weights, or 0 if the build does not compile."""

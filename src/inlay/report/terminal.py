@@ -11,6 +11,7 @@ from inlay.results import (
     BuildResult,
     CacheResult,
     DoctorResult,
+    Drafting,
     ExportResult,
     MeasuredResult,
     VerifyResult,
@@ -78,10 +79,11 @@ def build_summary(result: BuildResult) -> str:
         sharing = f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"
     bits = f" at {result.bits_per_weight:.2f} bits a weight" if result.bits_per_weight else ""
     contexts = " and ".join(f"{length:,}" for length in result.context_lengths)
+    windows = f"prefill {result.prefill_length}" + f", drafts of {result.draft_length}" * bool(result.draft_length)
     reused = f"; {result.reused_steps} steps came from the build cache" if result.reused_steps else ""
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the {chip} of {result.target}"),
-        ("graphs", f"{result.precision}{bits}, context {contexts}, prefill {result.prefill_length}"),
+        ("graphs", f"{result.precision}{bits}, context {contexts}, {windows}"),
         ("placement", placement),
         ("CPU stages", ", ".join(result.cpu_stages)),
         ("device files", device),
@@ -126,22 +128,55 @@ def verify_summary(result: VerifyResult) -> str:
 
 
 def bench_summary(result: BenchResult) -> str:
-    def row(name: str, tokens: int, cycles: int | None, ms: float | None, read: int) -> tuple[str, ...]:
+    def row(name: str, tokens: int, cycles: int | None, ms: float | None, read: int, crossing: int) -> tuple[str, ...]:
+        sizes = megabytes(read), megabytes(crossing)
         if not cycles or not ms:
-            return name, "-", "-", "-", megabytes(read)
-        return name, f"{cycles / 1e6:.2f} M", f"{ms:.2f} ms", f"{tokens * 1000 / ms:,.0f}", megabytes(read)
+            return name, "-", "-", "-", *sizes
+        return name, f"{cycles / 1e6:.2f} M", f"{ms:.2f} ms", f"{tokens * 1000 / ms:,.0f}" if tokens else "-", *sizes
 
     window = result.prefill_length
-    rows: list[tuple[str, ...]] = [("estimate", "cycles", "time", "tokens/s", "bytes read")]
+    rows: list[tuple[str, ...]] = [("estimate", "cycles", "time", "tokens/s", "bytes read", "in and out")]
     for length, cost in {**result.shorter_contexts, result.context_length: result.estimate}.items():
         at = f", context {length:,}" if result.shorter_contexts else ""
-        rows += [
-            row(
-                f"prefill window of {window}{at}", window, cost.prefill_cycles, cost.prefill_ms, cost.prefill_bytes_read
+        steps = {
+            "prefill": (
+                f"prefill window of {window}{at}",
+                window,
+                cost.prefill_cycles,
+                cost.prefill_ms,
+                cost.prefill_bytes_read,
             ),
-            row(f"decoded token{at}", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
-        ]
-    return f"{table(rows)}\n\n{result.note}"
+            "decode": (f"decoded token{at}", 1, cost.decode_cycles, cost.decode_ms, cost.decode_bytes_read),
+            "draft": (
+                f"draft of {result.draft_length}{at}",
+                0,
+                cost.draft_cycles,
+                cost.draft_ms,
+                cost.draft_bytes_read or 0,
+            ),
+        }
+        rows += [row(*steps[kind], crossing) for kind, crossing in cost.bytes_crossing.items()]
+    cache = f"The cache is {megabytes(result.estimate.cache_bytes)} of what goes in."
+    return "\n\n".join([table(rows), f"{result.note} {cache}", *_drafting_summary(result.drafting)])
+
+
+def _drafting_summary(drafting: Drafting | None) -> list[str]:
+    if drafting is None:
+        return []
+    rows = [
+        (
+            name,
+            f"{each.tokens:,}",
+            f"{each.tokens_per_step:.2f}",
+            f"{each.cycles_per_token / 1e6:.2f} M" if each.cycles_per_token else "-",
+            f"{each.host_ms_per_token:.2f} ms",
+        )
+        for name, each in [*drafting.groups.items(), ("all", drafting)]
+    ]
+    return [
+        table([("prompts", "tokens", "tokens a step", "cycles a token", "host a token"), *rows]),
+        "The steps were counted on the reference CPU. The cycles are the estimate's, and the host is this machine.",
+    ]
 
 
 def measured_summary(result: MeasuredResult) -> str:

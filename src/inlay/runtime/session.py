@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
+from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.results import On, Place
 from inlay.runtime.gate import Gate
@@ -27,6 +28,7 @@ class Session:
 
     `on="auto"` takes the bundle's hardware where the machine has it, and else the reference CPU. `power` and
     `rpc_latency` serve a run that names none. Between runs the session falls back to `idle_power`, or else to `power`.
+    `drafts` has a language model check several guessed tokens a step, which by default it does only on a device.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Session:
         power: str = "balanced",
         idle_power: str | None = None,
         rpc_latency: int | None = None,
+        drafts: bool | None = None,
     ) -> None:
         default = Setting(checked_mode(power), checked_latency(rpc_latency))
         idle = power if idle_power is None else checked_mode(idle_power)
@@ -44,12 +47,20 @@ class Session:
         task = task_of(opened)
         loader = loader_for(opened)
         self._place = loader.choose_place(on)
+        if drafts and not task.can_draft(opened):
+            raise InputError(
+                f"{opened.folder} has no graph for drafts.",
+                "run it without, or build a language model with --draft-length",
+            )
+        on_device = self._place == "device"
+        drafts = on_device if drafts is None else drafts
         self._gate = Gate()
         self._closing = threading.Lock()
-        loaded = loader.load(self._place, task.components_to_run(opened), rpc_latency)
+        # On a device, a graph that no session claims would linger in the provider, and could be taken for another's.
+        loaded = loader.load(self._place, task.components_to_run(opened, drafts=drafts or on_device), rpc_latency)
         self._graphs = loaded.sessions
         self._governor = governor_of(self._graphs, default, idle)
-        self._runner = task.runner(opened, loaded, SessionScope(self._gate, self._governor.holding))
+        self._runner = task.runner(opened, loaded, SessionScope(self._gate, self._governor.holding, drafts))
 
     @property
     def on(self) -> Place:

@@ -26,6 +26,7 @@ class SessionScope:
     step: AbstractContextManager[object]  # around each run of a graph; it raises once the session is closed
     # Checks a power mode and an RPC latency at once, and requests them for as long as what it returns is entered.
     powered: Callable[[str | None, int | None], AbstractContextManager[object]]
+    drafts: bool = False  # whether to guess tokens ahead, where the bundle has the graphs for that
 
 
 class Task(ABC):
@@ -43,8 +44,12 @@ class Task(ABC):
     @abstractmethod
     def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner: ...
 
-    def components_to_run(self, bundle: Bundle) -> Sequence[str]:
+    def components_to_run(self, bundle: Bundle, *, drafts: bool) -> Sequence[str]:
+        """Without `drafts`, those that only check guessed tokens are left out."""
         return list(bundle.manifest.components)
+
+    def can_draft(self, bundle: Bundle) -> bool:
+        return False
 
     def misused(self) -> InputError:
         """The error for a caller that asks of a bundle what its task does not do."""

@@ -166,6 +166,10 @@ class TaskTools(ABC):
             "not run", target, estimates.files, first, estimates.components, estimates.note, estimates.warnings
         )
 
+    def bench_prompts(self, loader: Loader, prompts: Path, estimate: Callable[[], Estimates]) -> Any:
+        """The estimate, and what follows from it for the answers to these prompts."""
+        raise InputError(f"{loader.bundle.folder} is not of a language model.", "leave out --prompts")
+
     def time(self, bundle: Bundle, loaded: Loaded, mode: str, runs: int) -> tuple[list[Timing], str]:
         """Time the bundle in the power mode that is in force. Returns the timings, and a note on what was run."""
         timings = []

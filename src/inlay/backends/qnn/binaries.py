@@ -30,6 +30,11 @@ def compiler_memory(weights: int, graphs: int) -> int:
     return 300 * 2**20 + weights * (5 + 3 * graphs)
 
 
+def weights_that_compile_in(memory: int, graphs: int) -> int:
+    fixed = compiler_memory(0, graphs)
+    return (memory - fixed) // (compiler_memory(1, graphs) - fixed)
+
+
 def compilers_at_once(jobs: Sequence[tuple[Path, int]]) -> int:
     """How many compilers this machine has room for. Each job is one of its graphs, and the number that it has."""
     if len(jobs) < 2:

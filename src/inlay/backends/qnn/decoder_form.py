@@ -3,21 +3,37 @@
 A tensor named "a#b" is a piece of the plain form's "a", and takes its encoding.
 """
 
+import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from inlay.backends.qnn.spec import Hexagon
 from inlay.models import interface
 from inlay.models.blocks.attention import SelfAttention, score_tensors
 from inlay.models.blocks.block import Block
+from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
 
 MIRRORED_SCALE = "mirrored_unit_scale"
+
+_MOST_STACKED_HEADS = 4
 
 
 class HtpDecoderBuilder(DecoderBuilder):
     """The cache holds each head's keys as columns, [head size, context], under the shape that values have: that spares
     transposing them all at every step, and onnxruntime-genai wants one shape for both."""
+
+    def __init__(self, config: DecoderConfig, tokens: int, context_length: int, name: str, chip: Hexagon) -> None:
+        super().__init__(config, tokens, context_length, name, norms_have_scales=False)
+        # The vector units take nearly as long over one row of scores as over four. So where a key head has only one,
+        # several heads' keys stand as one matrix, and each query is zero beside the others' keys.
+        most = _MOST_STACKED_HEADS if tokens == 1 and config.heads == config.kv_heads else 1
+        self._stacked = max(count for count in range(1, most + 1) if config.kv_heads % count == 0)
+        # Joining the new values to a cache that crowds the fast memory costs more than a second product does.
+        cache_bytes = 2 * config.kv_heads * config.head_size * context_length
+        self._mixes_apart = 2 * cache_bytes >= chip.vtcm_mb * 2**20
+        self._window = tokens
 
     def block(self, block: Block, layer: int, normed: ir.Value) -> ir.Value:
         if isinstance(block, SelfAttention):
@@ -36,38 +52,85 @@ class HtpDecoderBuilder(DecoderBuilder):
         return self._split(name, both, 2, 2)[0]
 
     def _attention(self, block: SelfAttention, layer: int, normed: ir.Value) -> ir.Value:
-        """Attention with a branch for each key head, which the HTP's units can work on side by side."""
+        """Attention with a branch for each key head, which the HTP's units can work on side by side. The cache is
+        split before anything else is done to it, as the whole of a layer's would spill from the fast memory."""
         graph = self.graph
         at = f"layer{layer}"
-        count = self.config.kv_heads
-        size = self.config.head_size
-        group = self.config.heads // count
+        config = self.config
+        count = config.kv_heads
         queries, keys = (self._heads_with_rope(block, layer, name, normed) for name in ("q", "k"))
         k, v = interface.cache_tensors(range(layer, layer + 1))
+
         keys = [graph.op("Identity", f"{k.new}#{index}", head) for index, head in enumerate(keys)]
         new_keys = self._join(k.new, keys, axis=1)
         past_keys = self.exchange_with_cache(k, new_keys)
         new_values = graph.op("Identity", v.new, block.heads(self, layer, "v", normed))
         past_values = self.exchange_with_cache(v, new_values)
 
-        if self.tokens == 1:
-            new_keys = self.reshape(f"{k.new}#columns", new_keys, 1, count, size, 1)
-        else:
-            new_keys = graph.op("Transpose", f"{k.new}#columns", new_keys, perm=[0, 1, 3, 2])
-        past_keys = self.reshape(f"{k.past}#columns", past_keys, 1, count, size, -1)
-        all_keys = self._split(f"{k.past}#", graph.op("Concat", f"{k.past}#all", past_keys, new_keys, axis=3), count, 1)
-        all_values = graph.op("Concat", f"{v.past}#all", past_values, new_values, axis=2)
-
+        branches = zip(
+            self._probabilities(layer, queries, past_keys, new_keys),
+            self._split(f"{v.past}#", past_values, count, 1),
+            self._split(f"{v.new}#", new_values, count, 1),
+            strict=True,
+        )
         mixed: list[ir.Value] = []
-        for index, head_values in enumerate(self._split(f"{v.past}#", all_values, count, 1)):
-            rows = self._join(f"{at}.q.rope#group{index}", queries[index * group : (index + 1) * group], axis=2)
-            scores_name, masked_name = (f"{name}#{index}" for name in score_tensors(layer))
-            masked = graph.op("Add", masked_name, graph.op("MatMul", scores_name, rows, all_keys[index]), self.mask)
-            probabilities = graph.op("Softmax", f"{at}.attention#{index}", masked, axis=-1)
-            rows = graph.op("MatMul", f"{at}.mixed#{index}", probabilities, head_values)
-            mixed += [rows] if self.tokens == 1 else self._split(f"{at}.mixed#{index}.", rows, group, 2)
+        for index, branch in enumerate(branches):
+            rows = self._mix(layer, index, *branch)
+            mixed += [rows] if self.tokens == 1 else self._split(f"{rows.name}.", rows, config.heads // count, 2)
         merged = self._join(f"{at}.mixed#all", mixed, axis=1 if self.tokens == 1 else 3)
-        return self.project(layer, "o", self.reshape(f"{at}.merged", merged, 1, -1, self.config.heads * size))
+        return self.project(layer, "o", self.reshape(f"{at}.merged", merged, 1, -1, config.heads * config.head_size))
+
+    def _probabilities(self, layer: int, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
+        """For each key head, what its queries make of the cached keys and the new: [1, 1, rows, context + tokens]."""
+        graph = self.graph
+        at = f"layer{layer}"
+        cache = interface.CacheTensor("k", layer)
+        size = self.config.head_size
+        stacked = self._stacked
+        count = self.config.kv_heads // stacked
+        if self.tokens == 1:
+            new = self.reshape(f"{cache.new}#columns", new, 1, count, stacked * size, 1)
+        else:
+            new = graph.op("Transpose", f"{cache.new}#columns", new, perm=[0, 1, 3, 2])
+        past = self.reshape(f"{cache.past}#columns", past, 1, count, stacked * size, -1)
+
+        probabilities: list[ir.Value] = []
+        in_a_branch = len(queries) // count
+        pieces = self._split(f"{cache.past}#", past, count, 1), self._split(f"{cache.new}#columns", new, count, 1)
+        for index, columns in enumerate(zip(*pieces, strict=True)):
+            rows = queries[index * in_a_branch : (index + 1) * in_a_branch]
+            if stacked > 1:
+                rows = [
+                    graph.op(
+                        "Pad",
+                        f"{row.name}.padded",
+                        row,
+                        graph.ints(0, 0, 0, i * size, 0, 0, 0, (stacked - 1 - i) * size),
+                    )
+                    for i, row in enumerate(rows)
+                ]
+            scores_name, masked_name = (f"{name}#{index}" for name in score_tensors(layer))
+            keys = graph.op("Concat", f"{cache.past}#all{index}", *columns, axis=3)
+            scores = graph.op("MatMul", scores_name, self._join(f"{at}.q.rope#group{index}", rows, axis=2), keys)
+            masked = graph.op("Add", masked_name, scores, self._stacked_mask)
+            shares = graph.op("Softmax", f"{at}.attention#{index}", masked, axis=-1)
+            probabilities += self._split(f"{shares.name}.", shares, stacked, 2)
+        return probabilities
+
+    @functools.cached_property
+    def _stacked_mask(self) -> ir.Value:
+        masks = [self.mask] * self._stacked
+        return self._join(f"{interface.MASK}#stacked", masks, axis=2) if self._stacked > 1 else self.mask
+
+    def _mix(self, layer: int, head: int, probabilities: ir.Value, past: ir.Value, new: ir.Value) -> ir.Value:
+        graph = self.graph
+        name = f"layer{layer}.mixed#{head}"
+        if not self._mixes_apart:
+            return graph.op("MatMul", name, probabilities, graph.op("Concat", f"{past.name}#all", past, new, axis=2))
+        names = [f"{probabilities.name}.past", f"{probabilities.name}.new"]
+        shares = graph.multi_op("Split", names, probabilities, graph.ints(self._context_length, self._window), axis=3)
+        of_past = graph.op("MatMul", f"{name}.past", shares[0], past)
+        return graph.op("Add", name, of_past, graph.op("MatMul", f"{name}.new", shares[1], new))
 
     def _heads_with_rope(self, block: SelfAttention, layer: int, projection: str, normed: ir.Value) -> list[ir.Value]:
         """The query or key heads, each [1, 1, tokens, head size]."""

@@ -21,7 +21,7 @@ from inlay.models.rotation import Rotation
 from inlay.models.weights import DecoderWeights
 from inlay.quantize.decoder_table import DecoderTable
 from inlay.quantize.encodings import HEADROOM, MASK_MARGIN, complete_at_16_bits, with_headroom
-from inlay.quantize.gptq import round_rows
+from inlay.quantize.gptq import round_rows, round_to_8_bits
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.layerwise import LayerwiseRun, MeasuredLayer
 from inlay.quantize.policy import LayerQuantizer
@@ -63,6 +63,8 @@ class NpuQuantizer(LayerQuantizer):
             # by a uint8 activation accurately only if its zero point is 128.
             peak = self._rope_gain if cache.kind == "k" else 1.0
             quantized.encodings |= dict.fromkeys((cache.past, cache.new), Encoding.centred_uint8(peak))
+        # A mix of values, or any part of one, lies within the values' own range, but for the rounding of its shares.
+        quantized.encodings[f"layer{index}.mixed"] = Encoding.centred_uint16(1.1)
         for name in stream_tensors(self._config, index):  # Their negatives must fit too.
             low, high = measured.ranges[name]
             quantized.encodings[name] = Encoding.centred_uint16(HEADROOM * max(-low, high))
@@ -109,7 +111,7 @@ class NpuQuantizer(LayerQuantizer):
         if self._budget:
             sequences = self.run.sequences()
             quantized.sample = np.concatenate([sequences[i][:n] for i, n in sampled_lengths(self.run.lengths).items()])
-        return quantized, self.run.measure(index, weights, keep_inputs=bool(self._budget))
+        return quantized, self.run.measure(index, weights, keep_inputs=True)
 
     def _round(
         self, quantized: QuantizedLayer, weights: Mapping[str, Floats], measured: MeasuredLayer
@@ -121,6 +123,10 @@ class NpuQuantizer(LayerQuantizer):
             least[name] = least_weight_scale(*(float(quantized.encodings[tensor].scale) for tensor in tensors))
             quantized.wide[name] = round_weight(weights[name], 1, least[name])
         for name, gptq in measured.with_gptq():
-            codes, scales = round_rows(weights[name].T, gptq, least[name])
-            quantized.narrow[name] = QuantizedWeight.symmetric(codes.T, scales, 1)
+            if self._budget:
+                codes, scales = round_rows(weights[name].T, gptq, least[name])
+                quantized.narrow[name] = QuantizedWeight.symmetric(codes.T, scales, 1)
+            else:  # Beside 4-bit matrices, the error of the 8-bit ones would not be worth the time.
+                scales = quantized.wide[name].scale
+                quantized.wide[name].integers[...] = round_to_8_bits(weights[name].T, gptq, scales).T
         return quantized.to_arrays()

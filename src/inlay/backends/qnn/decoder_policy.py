@@ -1,11 +1,14 @@
 """Settle a decoder's precision on a Snapdragon's NPU or GPU."""
 
+import math
 from collections.abc import Sequence
 
-from inlay.backends.qnn.binaries import compiler_memory
+from inlay import resources
+from inlay.backends.qnn.binaries import compiler_memory, weights_that_compile_in
 from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_gpu import GpuQuantizer
 from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
@@ -14,12 +17,14 @@ from inlay.models.weights import DecoderWeights
 from inlay.quantize.policy import DecoderPolicy, LayerQuantizer
 
 DEFAULT_BITS_PER_WEIGHT = 4.6
-# The HTP compiler's memory grows with the part.
-MOST_WEIGHTS_IN_A_PART = 256 * 2**20
+# A device has room for few binaries, and Qualcomm cuts a 3B model into at most 6. But the compiler's memory grows with
+# the part, so a small machine makes smaller ones.
+WEIGHTS_IN_A_PART = (256 * 2**20, 640 * 2**20)
+_PREFILL_LENGTHS = (64, 128, 256)
 _PRECISIONS = {"npu": ("w8a16", "w4a16"), "gpu": ("fp16", "w4a16")}
 
 
-def decoder_policy(recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
+def decoder_policy(chip: Hexagon, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
     processor = recipe.backend
     precision = recipe.precision
     budget = recipe.bits_per_weight
@@ -37,30 +42,46 @@ def decoder_policy(recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
         raise InputError("a budget of bits is for w4a16 on the NPU.", "leave out --bits-per-weight")
     if budget is not None and not 4 <= budget <= 8:
         raise InputError(f"the budget is {budget:g} bits a weight.", "choose one from 4 to 8")
-    return _ForGpu(precision, is_quantized) if processor == "gpu" else _ForNpu(precision, budget, is_quantized)
+    return _ForGpu(precision, is_quantized) if processor == "gpu" else _ForNpu(chip, precision, budget, is_quantized)
 
 
 class _ForNpu(DecoderPolicy):
     cache_dtype = "uint8"
     keys_are_columns = True
+    draft_length = 32
 
-    def __init__(self, precision: str, budget: float | None, is_quantized: bool) -> None:
+    def __init__(self, chip: Hexagon, precision: str, budget: float | None, is_quantized: bool) -> None:
+        self._chip = chip
         self.precision = precision
         self.uses_gptq = precision == "w4a16"
         self.budget = (budget or DEFAULT_BITS_PER_WEIGHT) if self.uses_gptq else None
-        self.most_weights_in_a_part = MOST_WEIGHTS_IN_A_PART
         if is_quantized:
             self.warnings = [
                 "The NPU rounds the export's weights again; the float model gives a better bundle of that size."
             ]
 
     def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder:
-        return HtpDecoderBuilder(config, tokens, context_length, name, norms_have_scales=False)
+        return HtpDecoderBuilder(config, tokens, context_length, name, self._chip)
 
     def quantizer(
         self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer:
         return NpuQuantizer(weights, sequences, context_length, self.budget)
+
+    def prefill_length(self, config: DecoderConfig, context_length: int) -> int:
+        """The window past which a longer one saves little a token, and only delays the answer to a short prompt.
+
+        The cycles of a layer are fitted to the compiler's estimates, which `benchmarks/llm_shapes.py` prints.
+        """
+        cache_bytes = 2 * config.kv_heads * config.head_size * context_length
+        reading = 0.0328 * (config.weights_in_a_layer * (self.budget or 8) / 8 + cache_bytes)
+        a_token = 0.28 * config.heads * context_length + 0.5 * config.intermediate_size
+        return min(_PREFILL_LENGTHS, key=lambda length: abs(math.log(length * a_token / (1.6 * reading))))
+
+    def most_weights_in_a_part(self, graphs: int) -> int:
+        # By all of the machine's memory, and not by what is free, so that it gives the same bundle every time.
+        least, most = WEIGHTS_IN_A_PART
+        return min(max(weights_that_compile_in(resources.total_memory() // 2, graphs), least), most)
 
     def compiler_memory(self, weights: int, graphs: int) -> int:
         return compiler_memory(weights, graphs)

@@ -58,6 +58,8 @@ class QnnLoader(Loader):
         if place == "emulator" and not as_shipped:
             return list(zip(files, execute.open_on_emulator(paths, self._chip, rpc_latency), strict=True))
         with progress.step("load the graphs"):
+            if place == "cpu" and manifest.shares_weights and manifest.backend == "npu":
+                return list(zip(files, self._decoder_on_cpu(stages), strict=True))
             if place == "cpu":
                 return list(map(self.on_cpu, stages))
             shared = len(paths) > 1 or manifest.shares_weights
@@ -72,6 +74,21 @@ class QnnLoader(Loader):
         from inlay.backends.qnn.reference import open_as_on_the_htp  # An application on a device never loads the IR.
 
         return stage.portable, open_as_on_the_htp(self.bundle.folder / stage.portable)
+
+    def _decoder_on_cpu(self, stages: Sequence[StoredStage]) -> list[GraphSession]:
+        from inlay.backends.shared_weights import open_sharing_weights  # An application on a device never loads the IR.
+
+        # The one graph that is in no binary is the head for a whole window, whose weights are the last part's.
+        last_part = list(self.manifest.binaries)[-1]
+        parts: dict[str, list[str]] = {}
+        for stage in stages:
+            parts.setdefault(stage.binary or last_part, []).append(stage.portable)
+        sessions: dict[str, GraphSession] = {}
+        for files in parts.values():
+            sessions.update(
+                zip(files, open_sharing_weights([self.bundle.folder / file for file in files]), strict=True)
+            )
+        return [sessions[stage.portable] for stage in stages]
 
     def _emulates_own_binary(self) -> bool:
         """Whether the emulator can load the bundle's binary, which it does only if that holds one graph."""

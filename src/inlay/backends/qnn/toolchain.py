@@ -43,7 +43,7 @@ class QnnToolchain(OnnxToolchain):
         super().__init__(chip)
         self.rules = RuleSet(chip, rules.GATES, rules.RULES, rules.MOST_AXES, "Qualcomm's compiler")
         self.policy = HtpPolicy(chip)
-        self.decoder_policy = decoder_policy
+        self.decoder_policy = functools.partial(decoder_policy, chip)
 
     def scheme(self, plan: Plan) -> Scheme:
         return HtpScheme.of(self.chip, plan)

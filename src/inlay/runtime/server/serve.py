@@ -33,6 +33,7 @@ def serve(
     on: On,
     power: str,
     idle_power: str | None,
+    drafts: bool | None,
     announce: Callable[[dict[str, str]], None],
 ) -> None:
     if not api_key and not is_loopback(host):
@@ -44,7 +45,10 @@ def serve(
     if (task := task_of(bundle)) is not TASK:
         raise InputError(f"{folder} is of {task.subject}, and only language models are served.", "use `inlay run`")
     name = bundle.folder.resolve().name
-    with _bound(host, port) as listener, Session(folder, on=on, power=power, idle_power=idle_power) as session:
+    with (
+        _bound(host, port) as listener,
+        Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
+    ):
         app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting)
         config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
         listener.listen()

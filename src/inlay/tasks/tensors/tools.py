@@ -68,8 +68,10 @@ def _check_options(recipe: Recipe) -> None:
         )
     if recipe.bits_per_weight is not None:
         raise InputError("a budget of bits is for language models.", "leave out --bits-per-weight")
-    if recipe.context_length or recipe.prefill_length is not None:
-        raise InputError("context and prefill lengths are for language models.", "fix an ONNX model's with --shape")
+    if recipe.context_length or recipe.prefill_length is not None or recipe.draft_length is not None:
+        raise InputError(
+            "context, prefill and draft lengths are for language models.", "fix an ONNX model's with --shape"
+        )
 
 
 def _refuse_newer_opset(component: Component, recipe: Recipe) -> None:

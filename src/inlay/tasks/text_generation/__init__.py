@@ -30,8 +30,11 @@ class TextGeneration(Task):
     def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
         return TextRunner(self, bundle, loaded, scope)
 
-    def components_to_run(self, bundle: Bundle) -> Sequence[str]:
-        return settings_of(bundle).components_to_run
+    def components_to_run(self, bundle: Bundle, *, drafts: bool) -> Sequence[str]:
+        return settings_of(bundle).components_to_run(drafts=drafts)
+
+    def can_draft(self, bundle: Bundle) -> bool:
+        return settings_of(bundle).draft_length > 0
 
 
 TASK = TextGeneration()

@@ -18,6 +18,7 @@ TextSample = str | Messages
 
 MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 12288
+MAX_PROMPTS = 1000
 _LONGEST_CALIBRATION_SEQUENCE = 512
 # Some templates print today's date, and the same inputs must give the same bundle tomorrow.
 _CALIBRATION_DATE = datetime(2025, 1, 1)
@@ -25,6 +26,8 @@ _CALIBRATION_DATE = datetime(2025, 1, 1)
 _MOST_CHARACTERS_A_TOKEN = 32
 _JSON_LINES = re.compile(r'^\ufeff*[{"].*\n\s*^\ufeff*[{"]', re.MULTILINE)  # An indented record has one such line.
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _QUESTION_KEYS = ("prompt", "question", "instruction")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
 
@@ -59,6 +62,40 @@ def calibration_sequences(
     return sequences
 
 
+def read_prompts(path: Path) -> dict[str, list[TextSample]]:
+    """A file's prompts, by group: a line each, or records as for calibration, or a JSON object of named lists."""
+    text = read_text(path)
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        groups: dict[str, list[TextSample]] = {"": [line for line in text.splitlines() if line.strip()]}
+    elif named := _named_lists(text, path):
+        groups = {
+            name: [_sample(each, f'item {n} of "{name}" in {path}') for n, each in enumerate(members, start=1)]
+            for name, members in named.items()
+        }
+    else:
+        groups = {"": _read_samples(path)}
+    groups = {name: list(map(_as_prompt, members)) for name, members in groups.items() if members}
+    if not 1 <= (count := sum(map(len, groups.values()))) <= MAX_PROMPTS:
+        raise InputError(f"{path} has {count:,} prompts.", f"give from 1 to {MAX_PROMPTS:,}")
+    return groups
+
+
+def _named_lists(text: str, path: Path) -> dict[str, list[object]]:
+    if path.suffix.lower() != ".json" or _JSON_LINES.search(text):
+        return {}
+    document = parse_json(text, str(path))
+    if not isinstance(document, dict) or document.keys() & set(_CONVERSATION_KEYS):
+        return {}
+    return document if all(isinstance(members, list) for members in document.values()) else {}
+
+
+def _as_prompt(sample: TextSample) -> TextSample:
+    """The sample without the answer that it may end with."""
+    if isinstance(sample, str):
+        return _tidy(sample)
+    return sample[:-1] if len(sample) > 1 and sample[-1]["role"] == "assistant" else sample
+
+
 def _sequences(sample: TextSample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
     opening = []
     if isinstance(sample, str):
@@ -88,7 +125,7 @@ def _built_in_samples(for_rounding: bool) -> list[TextSample]:
 def _read_samples(path: Path) -> list[TextSample]:
     text = read_text(path)
     suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".ndjson", ".json"):
+    if suffix not in _JSON_SUFFIXES:
         return [text]
     if suffix == ".json" and text.lstrip().startswith("["):
         records = enumerate(parse_json(text, str(path)), start=1)
@@ -106,7 +143,7 @@ def _sample(record: object, where: str) -> TextSample:
     if isinstance(record, list):
         return _conversation(record, where)
     if isinstance(record, dict):
-        for key in ("messages", "conversations", "conversation"):
+        for key in _CONVERSATION_KEYS:
             if record.get(key) is not None:
                 return _conversation(record[key], f'"{key}" on {where}')
         texts = {key: value for key, value in record.items() if isinstance(value, str)}
@@ -120,7 +157,7 @@ def _sample(record: object, where: str) -> TextSample:
         if asked:
             return [*system, {"role": "user", "content": "\n\n".join(asked)}, *answer[:1]]
     raise InputError(
-        f"{where} is not a calibration sample.",
+        f"{where} is not a calibration sample or a prompt.",
         'write each as {"text": ...}, {"messages": [...]} or {"prompt": ..., "completion": ...}',
     )
 

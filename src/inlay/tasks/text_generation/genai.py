@@ -33,11 +33,16 @@ def genai_config(
     listed = decoder.get("pipeline")
     earlier_stages = listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], dict) else {}
     stages = {}
-    for name in (PREPARE, *graphs.names, WRITE):
+    used = [name for name in graphs.names if name not in graphs.draft]
+    # A binary's graph that no session claims lingers in the provider, and could be taken for another bundle's.
+    idle = [name for each in settings.contexts.values() for name in each.names if name not in used]
+    for name in (PREPARE, *used, *(idle if manifest.backend == "npu" and not for_cpu else ()), WRITE):
         (stage,) = manifest.components[name].stages
         on_chip = not for_cpu and not stage.on_host
         own = _section(earlier_stages, name)
         stages[name] = _without(own, _REPLACED_IN_STAGE) | _stage(folder, manifest.device_file(stage), name, graphs)
+        if name in idle:
+            stages[name] |= {"run_on_prompt": False, "run_on_token_gen": False}
         stages[name]["session_options"] = _session_options(
             [shared, _section(own, "session_options")],
             provider.session_settings if on_chip else REFERENCE_SETTINGS,

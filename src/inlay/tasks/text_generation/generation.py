@@ -9,6 +9,8 @@ from typing import Literal, Self
 
 from inlay import progress
 from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.text_generation.drafting import Drafter
+from inlay.tasks.text_generation.guesses import Successors
 from inlay.tasks.text_generation.sampling import Sampling, until_stop
 from inlay.tasks.text_generation.sequence import TokenSequence
 
@@ -38,10 +40,12 @@ class Generation(Iterator[str]):
         end_tokens: Collection[int],
         sampling: Sampling,
         on_end: Callable[[Answer], None] | None = None,
+        guesses: Successors | None = None,
     ) -> None:
         # The generators see the answer and never this object, so that no cycle keeps an abandoned one alive.
         self._answer = answer = Answer(tuple(prompt))
-        self._pieces = _pieces(answer, _tokens(answer, lease, end_tokens, sampling), tokenizer, sampling, on_end)
+        tokens = _tokens(answer, lease, end_tokens, sampling, guesses)
+        self._pieces = _pieces(answer, tokens, tokenizer, sampling, on_end)
         self._advancing = threading.Lock()
 
     @property
@@ -125,7 +129,9 @@ def _pieces(
             on_end(answer)
 
 
-def _tokens(answer: Answer, lease: Lease, end_tokens: Collection[int], sampling: Sampling) -> Generator[int]:
+def _tokens(
+    answer: Answer, lease: Lease, end_tokens: Collection[int], sampling: Sampling, guesses: Successors | None
+) -> Generator[int]:
     """The lease ends before the last token is handed over, as its reader may never come back."""
     choose = sampling.chooser()
     with lease as sequence:
@@ -137,13 +143,14 @@ def _tokens(answer: Answer, lease: Lease, end_tokens: Collection[int], sampling:
                 read = sequence.length
                 if answer.is_cancelled:
                     break
+        decode = sequence.decode if guesses is None else Drafter(sequence, guesses, answer.prompt).decode
         while not answer.is_cancelled and (token := choose(logits[-1])) not in end_tokens:
             answer.tokens.append(token)
             if len(answer.tokens) == sampling.max_tokens or sequence.is_full:
                 answer.stop_reason = "max_tokens" if len(answer.tokens) == sampling.max_tokens else "context_full"
                 break
             yield token
-            logits = sequence.decode(token)
+            logits = decode(token)
         else:
             answer.stop_reason = "cancelled" if answer.is_cancelled else "end_token"
             return

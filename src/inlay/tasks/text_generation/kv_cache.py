@@ -37,10 +37,11 @@ class Cache:
             for new, old in zip(self._rows, earlier, strict=True):
                 new[..., :kept, :] = old[..., :kept, :]
 
-    def write(self, tensors: Mapping[str, Array], start: int, count: int) -> None:
-        """Take the first `count` of a step's new rows."""
+    def write(self, tensors: Mapping[str, Array], start: int, taken: slice) -> None:
+        """Put these of a step's new rows at `start`."""
         for rows, names in zip(self._rows, self._names, strict=True):
-            rows[..., start : start + count, :] = np.array([tensors[name.new] for name in names])[..., :count, :]
+            new = np.array([tensors[name.new][..., taken, :] for name in names])
+            rows[..., start : start + new.shape[-2], :] = new
 
     def clear(self, start: int, end: int) -> None:
         for rows in self._rows:

@@ -6,10 +6,10 @@ from inlay.errors import InputError
 from inlay.models.config import DecoderConfig
 
 DEFAULT_CONTEXT_LENGTH = 1024
-DEFAULT_PREFILL_LENGTH = 64
 MAX_CONTEXT_LENGTH = 32768
 MAX_CONTEXT_LENGTHS = 4
 MAX_PREFILL_LENGTH = 1024
+MAX_DRAFT_LENGTH = 128
 
 
 def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, ...]:
@@ -26,11 +26,22 @@ def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, .
     return tuple(contexts)
 
 
-def prefill_length(given: int | None, context: int) -> int:
+def prefill_length(given: int | None, usual: int, context: int) -> int:
     widest = min(context, MAX_PREFILL_LENGTH)
-    prefill = min(DEFAULT_PREFILL_LENGTH, context) if given is None else given
+    prefill = min(usual, context) if given is None else given
     if not 1 <= prefill <= widest:
         raise InputError(
             f"the prefill length is {prefill}, with a context of {context:,}.", f"choose one from 1 to {widest:,}"
         )
     return prefill
+
+
+def draft_length(given: int | None, usual: int, context: int) -> int:
+    widest = min(context, MAX_DRAFT_LENGTH)
+    draft = min(usual, context) if given is None else given
+    if draft != 0 and not 2 <= draft <= widest:
+        raise InputError(
+            f"the draft length is {draft}, with a context of {context:,}.",
+            f"choose one from 2 to {widest}, or 0 for no drafts",
+        )
+    return draft

@@ -1,7 +1,6 @@
 """Turn a decoder into a program: prefill and decode for each part and context, and two graphs for the host."""
 
 import hashlib
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from inlay.errors import InputError
 from inlay.load.genai_export import GenaiExport
 from inlay.load.llm import LlmSource, open_llm
 from inlay.load.recipe import Recipe
+from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
 from inlay.program import Component, Program
@@ -22,7 +22,7 @@ from inlay.quantize.decoder_feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
 from inlay.tasks.text_generation.corpus import calibration_sequences
 from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
-from inlay.tasks.text_generation.lengths import context_lengths, prefill_length
+from inlay.tasks.text_generation.lengths import context_lengths, draft_length, prefill_length
 from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, WRITE, ContextGraphs, DecoderSettings
 
 _FEW_CALIBRATION_TOKENS = 1000
@@ -44,14 +44,18 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     if len(recipe.calibration) > 1:
         raise InputError("a language model is calibrated on one file.", "join the texts")
     lengths = context_lengths(config, recipe.context_length)
-    window = prefill_length(recipe.prefill_length, lengths[0])
+    window = prefill_length(recipe.prefill_length, policy.prefill_length(config, lengths[-1]), lengths[0])
+    # A window of 1 asks for a single graph.
+    drafted = draft_length(recipe.draft_length, policy.draft_length * (window > 1), lengths[0])
     text = Path(recipe.calibration[0]).expanduser() if recipe.calibration else None
     sequences = calibration_sequences(text, source.tokenizer, lengths[-1], for_rounding=policy.uses_gptq)
-    feed = DecoderFeed(source, policy, sequences, lengths[-1])
+    built_in = calibration_sequences(None, source.tokenizer, lengths[-1], for_rounding=True) if drafted else []
+    feed = DecoderFeed(source, policy, sequences, lengths[-1], text_for_drafts=built_in)
+    graphs = len(lengths) * (1 + (window > 1) + bool(drafted))
 
-    parts = split_into_parts(config, policy.most_weights_in_a_part or sys.maxsize)
+    parts = split_into_parts(config, policy.most_weights_in_a_part(graphs))
     largest = max(part.weights(config) for part in parts)
-    resources.require_memory(policy.compiler_memory(largest, len(lengths) * (1 + (window > 1))), "compiling this model")
+    resources.require_memory(policy.compiler_memory(largest, graphs), "compiling this model")
     settings = DecoderSettings(
         family=config.family.model_type,
         vocab_size=config.vocab_size,
@@ -59,10 +63,11 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         kv_heads=config.kv_heads,
         head_size=config.head_size,
         prefill_length=window,
+        draft_length=drafted,
         cache_dtype=policy.cache_dtype,
         keys_are_columns=policy.keys_are_columns,
         end_tokens=source.end_tokens,
-        contexts={length: _names(len(parts), window, length, lengths[-1]) for length in reversed(lengths)},
+        contexts={length: _names(len(parts), window, drafted, length, lengths[-1]) for length in reversed(lengths)},
     )
     origin = Origin(name=source.source.name, revision=source.source.revision)
     calibration = Calibration(
@@ -76,7 +81,11 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         components,
         [origin],
         recipe.overridden(
-            precision=policy.precision, bits_per_weight=policy.budget, context_length=lengths, prefill_length=window
+            precision=policy.precision,
+            bits_per_weight=policy.budget,
+            context_length=lengths,
+            prefill_length=window,
+            draft_length=drafted,
         ),
         settings=settings.model_dump(mode="json"),
         files=source.tokenizer.files(),
@@ -87,11 +96,15 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     )
 
 
-def _names(parts: int, window: int, length: int, longest: int) -> ContextGraphs:
+def _names(parts: int, window: int, drafted: int, length: int, longest: int) -> ContextGraphs:
     def named(kind: str) -> tuple[str, ...]:
         return tuple(f"part{index}_{kind}" + ("" if length == longest else f"_{length}") for index in range(parts))
 
-    return ContextGraphs(prefill=named("prefill" if window > 1 else "decode"), decode=named("decode"))
+    return ContextGraphs(
+        prefill=named("prefill" if window > 1 else "decode"),
+        decode=named("decode"),
+        draft=named("draft") if drafted else (),
+    )
 
 
 def _components(
@@ -100,13 +113,18 @@ def _components(
     window = settings.prefill_length
     yield Component(PREPARE, build_prepare(config, settings.context_length), origin, "host")
     for length, graphs in settings.contexts.items():
-        for name in graphs.names:
-            is_decode = name in graphs.decode
-            index = (graphs.decode if is_decode else graphs.prefill).index(name)
-            model = policy.builder(config, 1 if is_decode else window, length, name).build(
-                parts[index], last_only=not is_decode
-            )
-            yield Component(name, model, origin, "chip", binary=f"part{index}")
+        for index, part in enumerate(parts):
+            models = {}
+            if window > 1:
+                name = graphs.prefill[index]
+                models[name] = policy.builder(config, window, length, name).build(part, last_only=True)
+            name = graphs.decode[index]
+            models[name] = policy.builder(config, 1, length, name).build(part)
+            if graphs.draft:
+                name = graphs.draft[index]
+                builder = policy.builder(config, settings.draft_length, length, name)
+                models[name] = builder.build(part, logits_name=interface.DRAFT_LOGITS)
+            yield from (Component(name, model, origin, "chip", binary=f"part{index}") for name, model in models.items())
     dtype = ir.DataType.from_numpy(np.dtype(settings.cache_dtype))
     writer = build_write(config, settings.context_length, dtype, keys_are_columns=settings.keys_are_columns)
     yield Component(WRITE, writer, origin, "host")

@@ -7,33 +7,43 @@ from dataclasses import replace
 from typing import Any
 
 from inlay.backends.loader import Loaded
+from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
+from inlay.models.predictions import read_predictions
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasks.task import Runner, SessionScope, Task
 from inlay.tasks.text_generation.cache_pool import CachePool
 from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Answer, Generation, Lease
-from inlay.tasks.text_generation.kv_cache import CacheLayout
+from inlay.tasks.text_generation.guesses import Successors, successors_in
 from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
 from inlay.tasks.text_generation.sampling import Sampling
-from inlay.tasks.text_generation.sequence import Graphs, StaticModel, TokenSequence
+from inlay.tasks.text_generation.sequence import Executor, Graphs, StaticModel, TokenSequence
 from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
 
 
 def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
-    graphs = {name: component.stages[0] for name, component in loaded.components.items()}
+    def opened(names: Sequence[str]) -> list[Executor]:
+        return [loaded.components[name].stages[0] for name in names if name in loaded.components]
+
+    drafts = [name for name in settings.contexts[settings.context_length].draft if name in loaded.components]
     return StaticModel(
-        prepare=graphs[PREPARE],
+        prepare=opened([PREPARE])[0],
         contexts={
-            length: Graphs([graphs[name] for name in names.prefill], [graphs[name] for name in names.decode])
+            length: Graphs(opened(names.prefill), opened(names.decode), opened(names.draft))
             for length, names in sorted(settings.contexts.items())
         },
         prefill_length=settings.prefill_length,
-        cache=CacheLayout(
-            settings.layers, settings.kv_heads, settings.head_size, settings.cache_dtype, settings.keys_are_columns
-        ),
-        head=graphs.get(WINDOW_HEAD),
+        cache=settings.cache,
+        head=next(iter(opened([WINDOW_HEAD])), None),
+        draft_length=settings.draft_length if drafts else 0,
+        draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
     )
+
+
+def first_guesses(bundle: Bundle) -> Successors:
+    """What drafts know of the model before an answer starts."""
+    return successors_in(*read_predictions(bundle.folder / layout.PREDICTIONS))
 
 
 class TextRunner(Runner):
@@ -44,6 +54,7 @@ class TextRunner(Runner):
         self._model = replace(static_model(self._settings, loaded), guard=scope.step)
         self._tokenizer = Tokenizer(bundle.folder)
         self._caches = CachePool(self._model)
+        self._guesses = first_guesses(bundle) if scope.drafts and self._model.draft_length else None
 
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
         return self._start(prompt, options, self._caches.lease)
@@ -68,7 +79,8 @@ class TextRunner(Runner):
             sampling = Sampling(**options)
             tokens = encode_prompt(prompt, self._tokenizer, self._settings.context_length)
             end_tokens = frozenset(self._settings.end_tokens)
-            return Generation(_under(power, lease(tokens)), self._tokenizer, tokens, end_tokens, sampling, on_end)
+            lent = _under(power, lease(tokens))
+            return Generation(lent, self._tokenizer, tokens, end_tokens, sampling, on_end, self._guesses)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.results import Agreement
+from inlay.tasks.text_generation.guesses import Tree
 from inlay.tasks.text_generation.sequence import StaticModel, TokenSequence
 
 
@@ -57,7 +58,7 @@ def score(
     decoded_per_window: int,
     short_factors_end: int | None = None,
 ) -> Scores:
-    """Score each position. Prefill and decode take turns, so that each reads rows of the cache that the other wrote."""
+    """Score each position. The graphs take turns, so that each reads rows of the cache that the others wrote."""
     short = short_factors_end or model.context_length
     expected = _as_generated(reference, [passage.tokens for passage in passages], short)
     graphs = []
@@ -112,6 +113,9 @@ def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int)
             yield from (("prefill", row) for row in logits)
         for token in tokens[sequence.length :][:decoded_per_window]:
             yield "decode", sequence.decode(token)[0]
+        if drafted := tokens[sequence.length : last_prefilled][: model.draft_length]:
+            checked = sequence.check(Tree.chain(drafted))
+            yield from (("draft", sequence.accept(checked, node)[0]) for node in range(len(drafted)))
 
 
 def _log_softmax(logits: Floats) -> Floats:

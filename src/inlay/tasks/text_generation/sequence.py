@@ -8,7 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from inlay.graph.arrays import Array, Floats
+from inlay.graph.tensors import Integers
 from inlay.models import interface
+from inlay.tasks.text_generation.guesses import Tree
 from inlay.tasks.text_generation.kv_cache import Cache, CacheLayout
 
 
@@ -23,6 +25,7 @@ class Graphs:
 
     prefill: Sequence[Executor]
     decode: Sequence[Executor]
+    draft: Sequence[Executor] = ()
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,23 @@ class StaticModel:
     cache: CacheLayout
     head: Executor | None = None  # gives the logits of a whole window, where prefill gives its last token's
     guard: AbstractContextManager[object] = field(default_factory=nullcontext)  # around each step
+    draft_length: int = 0  # 0 where no draft graphs are open
+    draft_logits: Integers | None = None  # the form in which those give their logits, if not as floats
 
     @property
     def context_length(self) -> int:
         return max(self.contexts)
+
+
+@dataclass(frozen=True)
+class CheckedTree:
+    """What the draft graphs made of a tree. Nothing of it is in the cache yet."""
+
+    tree: Tree
+    tensors: Mapping[str, Array]
+    logits: Array  # [tokens, vocabulary], in steps of `scale` from `zero_point`
+    scale: float
+    zero_point: int
 
 
 class TokenSequence:
@@ -53,6 +69,15 @@ class TokenSequence:
     @property
     def is_full(self) -> bool:
         return len(self._tokens) == self._model.context_length
+
+    @property
+    def draft_length(self) -> int:
+        return self._model.draft_length
+
+    @property
+    def room_in_context(self) -> int:
+        """How many more tokens fit the shortest context that has room for any."""
+        return self._context_for(1) - self.length
 
     def shared_with(self, prompt: Sequence[int]) -> int:
         """How many of the prompt's tokens are here. Never all, as the last is read again for its logits."""
@@ -83,31 +108,60 @@ class TokenSequence:
         """Append one token. Returns its logits, [1, vocabulary]."""
         return self._step([token], is_prompt=False)
 
+    def check(self, tree: Tree) -> CheckedTree:
+        """Compute each token of the tree as if its ancestors alone had been appended. The sequence stays as it is."""
+        model = self._model
+        depths, sees = _ancestry(tree.parents, model.draft_length)
+        context = self._context_for(int(depths.max()) + 1)
+        with model.guard:
+            tensors = self._inputs(tree.tokens, model.draft_length, context)
+            _place_as_tree(tensors, depths, sees)
+            for part in model.contexts[context].draft:
+                tensors |= part.run(tensors)
+        form = model.draft_logits
+        logits = tensors[interface.DRAFT_LOGITS][0, : len(tree.tokens)]
+        return CheckedTree(tree, tensors, logits, form.scale if form else 1.0, form.zero_point if form else 0)
+
+    def accept(self, checked: CheckedTree, node: int) -> Floats:
+        """Append a token of the tree, after its ancestors. Returns its logits, [1, vocabulary]."""
+        taken = slice(node, node + 1)
+        with self._model.guard:
+            self._cache.write(checked.tensors, self.length, taken)
+        self._tokens.append(checked.tree.tokens[node])
+        return (checked.logits[taken].astype(np.float32) - checked.zero_point) * np.float32(checked.scale)
+
     def _step(self, tokens: Sequence[int], *, is_prompt: bool, every_position: bool = False) -> Floats:
         model = self._model
-        start = self.length
         count = len(tokens)
-        longest = model.context_length
-        if start + count > longest:
-            raise IndexError(f"{start + count} tokens do not fit a context of {longest}")
-        context = min(length for length in model.contexts if length >= start + count)
+        context = self._context_for(count)
         parts = model.contexts[context].prefill if is_prompt else model.contexts[context].decode
-        self._cache.resize(context)
-        ids = np.full((1, model.prefill_length if is_prompt else 1), interface.PAD_TOKEN, np.int64)
-        ids[0, :count] = tokens
         with model.guard:
-            tensors = model.prepare.run({interface.INPUT_IDS: ids, interface.START: np.array([start], np.int64)})
-            tensors |= self._cache.tensors
-            if context < longest:
-                tensors[interface.MASK] = np.delete(tensors[interface.MASK], slice(context, longest), axis=-1)
+            tensors = self._inputs(tokens, model.prefill_length if is_prompt else 1, context)
             for part in parts:
                 tensors |= part.run(tensors)
             logits: Floats = tensors[interface.LOGITS][0]
             if every_position and count > 1:
                 logits = np.concatenate([self._earlier_logits(parts[-1], tensors, count - 1), logits])
-        self._cache.write(tensors, start, count)
+        self._cache.write(tensors, self.length, slice(count))
         self._tokens += tokens
         return logits
+
+    def _context_for(self, count: int) -> int:
+        """The shortest context that holds so many more tokens."""
+        if (needed := self.length + count) > self._model.context_length:
+            raise IndexError(f"{needed} tokens do not fit a context of {self._model.context_length}")
+        return min(length for length in self._model.contexts if length >= needed)
+
+    def _inputs(self, tokens: Sequence[int], window: int, context: int) -> dict[str, Array]:
+        """What the graphs of this window and context read, for tokens that follow one another."""
+        self._cache.resize(context)
+        ids = np.full((1, window), interface.PAD_TOKEN, np.int64)
+        ids[0, : len(tokens)] = tokens
+        start = np.array([self.length], np.int64)
+        tensors = self._model.prepare.run({interface.INPUT_IDS: ids, interface.START: start}) | self._cache.tensors
+        if context < (longest := self._model.context_length):
+            tensors[interface.MASK] = np.delete(tensors[interface.MASK], slice(context, longest), axis=-1)
+        return tensors
 
     def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:
         """The logits of a window's earlier positions. A device has no graph for them, and is asked for each."""
@@ -115,3 +169,23 @@ class TokenSequence:
             return self._model.head.run(tensors)[interface.LOGITS][0, :count]
         asked = (tensors | {interface.LAST: np.array([place], np.int32)} for place in range(count))
         return np.concatenate([last_part.run(each)[interface.LOGITS][0] for each in asked])
+
+
+def _ancestry(parents: Sequence[int], window: int) -> tuple[Array, Array]:
+    """Each token's depth, and which tokens it sees: itself and its ancestors. Padding sees only itself."""
+    sees = np.eye(window, dtype=bool)
+    for node, parent in enumerate(parents[1:], start=1):
+        sees[node] |= sees[parent]
+    return sees.sum(axis=1) - 1, sees
+
+
+def _place_as_tree(tensors: dict[str, Array], depths: Array, sees: Array) -> None:
+    """Give each token the position, and the view of the cache, of the token of a chain that lies as deep."""
+    window = len(depths)
+    for name in (interface.COS, interface.SIN):
+        tensors[name] = tensors[name].take(depths, axis=2)
+    chain = tensors[interface.MASK]
+    closed = chain[0, 0, 0, -1]  # The first token never sees the last.
+    mask = chain.reshape(-1, window, chain.shape[-1]).take(depths, axis=1)
+    mask[..., -window:] = np.where(sees, mask[..., -window:][..., depths], closed)
+    tensors[interface.MASK] = mask.reshape(chain.shape)

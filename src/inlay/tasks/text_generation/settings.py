@@ -2,10 +2,11 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Record
+from inlay.tasks.text_generation.kv_cache import CacheLayout
 
 PREPARE = "prepare"  # on the host: token ids become embeddings, RoPE rows and the mask
 WRITE = "write"  # on the host, for onnxruntime-genai: the new rows go into the cache
@@ -17,10 +18,11 @@ class ContextGraphs(Record):
 
     prefill: tuple[str, ...] = Field(min_length=1)
     decode: tuple[str, ...] = Field(min_length=1)
+    draft: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys((*self.prefill, *self.decode)))
+        return list(dict.fromkeys((*self.prefill, *self.decode, *self.draft)))
 
 
 class DecoderSettings(Record):
@@ -30,6 +32,7 @@ class DecoderSettings(Record):
     kv_heads: PositiveInt
     head_size: PositiveInt
     prefill_length: PositiveInt
+    draft_length: NonNegativeInt = 0
     cache_dtype: Literal["uint8", "float16"]
     keys_are_columns: bool = False
     end_tokens: tuple[int, ...]
@@ -44,13 +47,17 @@ class DecoderSettings(Record):
         return max(self.contexts)
 
     @property
-    def components_to_run(self) -> list[str]:
-        return [PREPARE, *(name for graphs in self.contexts.values() for name in graphs.names)]
+    def cache(self) -> CacheLayout:
+        return CacheLayout(self.layers, self.kv_heads, self.head_size, self.cache_dtype, self.keys_are_columns)
+
+    def components_to_run(self, *, drafts: bool) -> list[str]:
+        contexts = self.contexts.values()
+        return [PREPARE, *(name for graphs in contexts for name in graphs.names if drafts or name not in graphs.draft)]
 
 
 def settings_of(bundle: Bundle) -> DecoderSettings:
     settings = bundle.parse(DecoderSettings, bundle.manifest.task.model_dump())
-    for name in (*settings.components_to_run, WRITE):
+    for name in (*settings.components_to_run(drafts=True), WRITE):
         if name not in bundle.manifest.components:
             raise bundle.damaged(f'"{name}" is not among the "components"')
     return settings

@@ -1,22 +1,30 @@
 """The commands, for text generation."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
+from inlay import resources
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Verification
+from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
+from inlay.graph.values import dims
 from inlay.load.recipe import Recipe
 from inlay.load.source import GENAI_CONFIG
 from inlay.program import Program
 from inlay.results import BenchResult, BuildResult, Estimate, GraphEstimate, Place, Placement, Timing, VerifyResult
 from inlay.tasks.task import Task
+from inlay.tasks.text_generation.corpus import read_prompts
+from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
 from inlay.tasks.text_generation.program import decoder_program
 from inlay.tasks.text_generation.runner import static_model
@@ -76,25 +84,12 @@ class TextTools(TaskTools):
             context_lengths=tuple(sorted(settings.contexts)),
             bits_per_weight=manifest.bits_per_weight,
             reused_steps=sealed.reused_steps,
+            draft_length=settings.draft_length,
         )
 
     def bench_result(self, bundle: Bundle, estimates: Estimates) -> BenchResult:
         settings = settings_of(bundle)
-        by_length = {}
-        for length, graphs in sorted(settings.contexts.items()):
-            prefill, decode = (
-                functools.reduce(GraphEstimate.__add__, (estimates.components[name] for name in names))
-                for names in (graphs.prefill, graphs.decode)
-            )
-            by_length[length] = Estimate(
-                prefill.stand_in,
-                prefill.cycles,
-                decode.cycles,
-                prefill.ms,
-                decode.ms,
-                prefill.bytes_read or 0,
-                decode.bytes_read or 0,
-            )
+        by_length = {length: _estimate(bundle, settings, length, estimates) for length in sorted(settings.contexts)}
         return BenchResult(
             ran_on="not run",
             target=bundle.manifest.target.name,
@@ -104,7 +99,49 @@ class TextTools(TaskTools):
             estimate=by_length.pop(settings.context_length),
             note=estimates.note,
             shorter_contexts=by_length,
+            draft_length=settings.draft_length,
         )
+
+    def bench_prompts(self, loader: Loader, prompts: Path, estimate: Callable[[], Estimates]) -> BenchResult:
+        if loader.manifest.backend != "npu":
+            raise InputError("there is no estimate for a GPU bundle.", "time `inlay run --drafts --json` on the device")
+        counts = count_steps(loader, read_prompts(prompts))
+        resources.release_memory()
+        result = self.bench_result(loader.bundle, estimate())
+        costs = {**result.shorter_contexts, result.context_length: result.estimate}
+        groups = {name: count.priced(costs, {}) for name, count in counts.items() if name}
+        return replace(result, drafting=sum(counts.values(), StepCount()).priced(costs, groups))
 
     def time(self, bundle: Bundle, loaded: Loaded, mode: str, runs: int) -> tuple[list[Timing], str]:
         return time_answers(static_model(settings_of(bundle), loaded), mode, runs)
+
+
+def _estimate(bundle: Bundle, settings: DecoderSettings, length: int, estimates: Estimates) -> Estimate:
+    graphs = settings.contexts[length]
+    kinds = {"prefill": graphs.prefill, "decode": graphs.decode} | ({"draft": graphs.draft} if graphs.draft else {})
+    costs = {
+        kind: functools.reduce(GraphEstimate.__add__, (estimates.components[name] for name in names))
+        for kind, names in kinds.items()
+    }
+    draft = costs.get("draft", GraphEstimate(None, None, None, None))
+    return Estimate(
+        stand_in=costs["prefill"].stand_in,
+        prefill_cycles=costs["prefill"].cycles,
+        decode_cycles=costs["decode"].cycles,
+        prefill_ms=costs["prefill"].ms,
+        decode_ms=costs["decode"].ms,
+        prefill_bytes_read=costs["prefill"].bytes_read or 0,
+        decode_bytes_read=costs["decode"].bytes_read or 0,
+        draft_cycles=draft.cycles,
+        draft_ms=draft.ms,
+        draft_bytes_read=draft.bytes_read,
+        bytes_crossing={kind: sum(_bytes_in_and_out(bundle, name) for name in names) for kind, names in kinds.items()},
+        cache_bytes=settings.cache.bytes_a_token * length,
+    )
+
+
+def _bytes_in_and_out(bundle: Bundle, component: str) -> int:
+    (stage,) = bundle.manifest.components[component].stages
+    graph = ir.load(bundle.folder / stage.portable).graph
+    edges = (*graph.inputs, *graph.outputs)
+    return sum(math.prod(dims(value)) * int(value.dtype.itemsize) for value in edges if value.dtype)

@@ -35,7 +35,7 @@ _FEWEST_IN_A_GRAPH = 16
 def load_for_scoring(loader: Loader, place: Place) -> Loaded:
     """Open the graphs that generation needs, and the head for a whole window if there is one for this place."""
     has_head = WINDOW_HEAD in loader.manifest.components and place != "device"
-    return loader.load(place, [*settings_of(loader.bundle).components_to_run, *[WINDOW_HEAD] * has_head])
+    return loader.load(place, [*settings_of(loader.bundle).components_to_run(drafts=True), *[WINDOW_HEAD] * has_head])
 
 
 def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> tuple[VerifyResult, Verification]:
@@ -43,7 +43,8 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     settings = settings_of(bundle)
     _check_options(bundle, options)
     decoded = _DECODED_ON_EMULATOR if place == "emulator" else max(settings.prefill_length // 8, 1)
-    usual = _EMULATOR_WINDOWS * (settings.prefill_length + decoded) if place == "emulator" else DEFAULT_TOKENS
+    turn = settings.prefill_length + decoded + settings.draft_length
+    usual = _EMULATOR_WINDOWS * turn if place == "emulator" else DEFAULT_TOKENS
     wanted = options.tokens or usual
 
     bundle.check_files("host")

@@ -1,0 +1,133 @@
+"""The compiler's estimate for two layers, and for the head, of models that people ship, beside the memory-bound limit.
+
+    python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads] [--timeline]
+
+The weights are random, as the estimate does not depend on their values. They go through the build's own calibration
+and graphs. The limit is the cost of reading the weights and the cache once. With --timeline, each estimate is followed
+by how busy each unit is, and by the kernels and the nodes that take the most cycles.
+"""
+
+import argparse
+import dataclasses
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.backends.qnn.decoder_form import MIRRORED_SCALE, HtpDecoderBuilder
+from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.backends.qnn.estimate import estimate_graph
+from inlay.backends.qnn.spec import stand_in_for
+from inlay.backends.registry import Target
+from inlay.graph.encodings import Encoding
+from inlay.graph.store import WeightStore
+from inlay.models import interface
+from inlay.models.config import DecoderConfig, parse_config
+from inlay.models.decoder import Part
+from inlay.models.layer import Layer
+from inlay.quantize.decoder_table import DecoderTable
+from inlay.quantize.quantized_layer import QuantizedLayer
+from timeline import print_timeline
+
+CHIP = stand_in_for(Target.load("snapdragon-x-elite"))
+CYCLES_A_BYTE = 0.0328  # as the `cycles` section of llm.py measures it
+LAYERS = 2
+SIZES = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+SHAPES = {
+    "qwen3-1.7b": (("qwen3", 2048, 6144, 16, 8, 128), 151936),
+    "llama-3.2-1b": (("llama", 2048, 8192, 32, 8, 64), 128256),
+    "llama-3.2-3b": (("llama", 3072, 8192, 24, 8, 128), 128256),
+    "phi-3.5-mini": (("phi3", 3072, 8192, 32, 32, 96), 32064),
+    "smollm2-1.7b": (("llama", 2048, 8192, 32, 32, 64), 49152),
+    "smollm2-135m": (("llama", 576, 1536, 9, 3, 64), 49152),
+}
+_CALIBRATION_TOKENS = 32
+
+
+class RandomWeights:
+    def __init__(self, config: DecoderConfig) -> None:
+        self.config = config
+        self._random = np.random.default_rng(0)
+
+    def embedding(self) -> np.ndarray:
+        return self._matrix(_CALIBRATION_TOKENS, self.config.hidden_size)
+
+    def layer(self, index: int) -> Layer:
+        matrices = {name: self._matrix(*shape) for name, shape in self.config.projection_shapes().items()}
+        return Layer(matrices, {}, {name: np.ones(size, np.float32) for name, size in self.config.norms().values()})
+
+    def final_norm(self) -> np.ndarray:
+        return np.ones(self.config.hidden_size, np.float32)
+
+    def head(self) -> np.ndarray:
+        return self._matrix(self.config.vocab_size, self.config.hidden_size)
+
+    def _matrix(self, outputs: int, inputs: int) -> np.ndarray:
+        matrix = self._random.random((outputs, inputs), np.float32)
+        matrix -= 0.5
+        matrix *= 3 * inputs**-0.5
+        return matrix
+
+
+class Slice:
+    """Two layers of a model, or its head alone, calibrated and stored in `folder`."""
+
+    def __init__(self, name: str, context: int, bits: int, folder: Path, *, is_head: bool = False) -> None:
+        sizes, vocabulary = SHAPES[name]
+        settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
+        self.config = config = parse_config(settings | {"max_position_embeddings": context}, name)
+        self.part = Part(range(LAYERS if is_head else 0, LAYERS), has_head=is_head)
+        self.context = context
+        self.folder = folder
+        quantizer = NpuQuantizer(RandomWeights(config), [range(_CALIBRATION_TOKENS)], context, None)
+        self.table = table = DecoderTable(config, WeightStore(folder / "weights"))
+        table.add_vector(MIRRORED_SCALE, np.ones(2 * config.hidden_size, np.float32), Encoding.unsigned(8, 0, 1))
+        table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings
+        table.encodings[interface.stream(LAYERS)] = table.encodings[interface.stream(0)]
+        table.spend(bits + 1 if bits == 8 else bits, _NoLosses())
+        for arrays in [quantizer.head()] if is_head else map(quantizer.layer, range(LAYERS)):
+            layer = QuantizedLayer.from_arrays(arrays)
+            for matrix, wide in layer.wide.items():
+                layer.narrow[matrix] = dataclasses.replace(wide, integers=wide.integers >> 4, scale=wide.scale * 16)
+            table.add(layer)
+        cache = 2 * len(self.part.layers) * config.kv_heads * config.head_size * context
+        self.limit = CYCLES_A_BYTE * ((folder / "weights").stat().st_size + cache)
+
+    def graph(self, tokens: int) -> Path:
+        logits = interface.LOGITS if tokens == 1 else interface.DRAFT_LOGITS
+        writer = HtpDecoderBuilder(self.config, tokens, self.context, "slice", CHIP)
+        model = writer.build(self.part, logits_name=logits)
+        self.table.quantize_graph(model, keep_float=[interface.LOGITS])
+        ir.save(model, path := self.folder / f"slice_{tokens}.onnx")
+        return path
+
+
+class _NoLosses(dict):
+    def __missing__(self, name: str) -> float:
+        return 1.0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", help=", ".join(SHAPES))
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1], help="1 is decode; more are windows")
+    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
+    parser.add_argument("--heads", action="store_true", help="the output heads, in place of the layers")
+    parser.add_argument("--timeline", action="store_true")
+    arguments = parser.parse_args()
+    for name in arguments.names or SHAPES:
+        with tempfile.TemporaryDirectory() as folder:
+            piece = Slice(name, arguments.context, arguments.bits, Path(folder), is_head=arguments.heads)
+            for tokens in arguments.tokens:
+                graph = piece.graph(tokens)
+                cycles = estimate_graph(graph, CHIP, lambda _: None).cycles
+                figures = f"{cycles / 1e6:.2f} M cycles, {cycles / piece.limit:.2f} times the limit"
+                print(f"{name}, {tokens} tokens: {figures} of {piece.limit / 1e6:.2f} M", flush=True)
+                if arguments.timeline:
+                    print_timeline(graph, CHIP)
+
+
+if __name__ == "__main__":
+    main()
