@@ -1,8 +1,9 @@
-"""The figures of language models: building, accuracy, cycles, scale, resuming, and Olive beside Inlay.
+"""The figures of language models: building, accuracy, cycles, drafts, scale, resuming, and Olive beside Inlay.
 
-python benchmarks/llm.py WORK [SECTION...] --text FILE [--olive SCRIPT]
+python benchmarks/llm.py WORK [SECTION...] --text FILE [--prompts FILE] [--earlier CHECKOUT] [--olive SCRIPT]
 
 Bundles stay in WORK, and later sections and runs use them again. Every timed build starts from an empty build cache.
+CHECKOUT is another version of Inlay, which the section `earlier` times beside this one.
 SCRIPT takes a folder and the text, runs Olive, and prints each pass's seconds and GiB, then "olive: ... KL x".
 """
 
@@ -20,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from inlay import Session
 from inlay.backends.qnn.compile import compile_apart
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.spec import stand_in_for
@@ -31,21 +33,29 @@ from inlay.graph.store import WeightStore
 from inlay.load.llm import open_llm
 from inlay.models.reference import FloatModel
 from inlay.quantize.decoder_table import DecoderTable
-from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text
+from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text, read_prompts
+from inlay.tasks.text_generation.draft_count import TOKENS_AN_ANSWER
 from inlay.tasks.text_generation.runner import static_model
 from inlay.tasks.text_generation.scoring import Passage, compare, cut_passages, score
+from inlay.tasks.text_generation.sequence import TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 from inlay.tasks.text_generation.verify import load_for_scoring
 from llm_models import RoundedByOnnxRuntime, write_large_llama
-from measure import INLAY, inlay
+from measure import INLAY, inlay, measured
 
-SMALL, MEDIUM = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+PRECISIONS = ("w8a16", "w4a16")
 TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 264
 
 
 class Figures:
-    def __init__(self, work: Path, text: Path, olive: Path | None) -> None:
-        self.work, self.text, self.olive_script = work, text, olive
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.work = arguments.work.absolute()
+        self.text = arguments.text
+        self.prompts = arguments.prompts
+        self.checkout = arguments.earlier
+        self.olive_script = arguments.olive
+        self.precisions = arguments.precision or PRECISIONS
 
     def built(self, model: str, precision: str, backend: str = "npu", *, again: bool = False) -> dict:
         folder = self.work / f"{Path(model).name}-{backend}-{precision}"
@@ -86,10 +96,11 @@ class Figures:
                 self.verify(self.built(*bundle), place, EMULATED_TOKENS)
 
     def verify(self, report: dict, place: str, tokens: int) -> None:
-        got, *_ = inlay("verify", report["output"], "--text", self.text, "--tokens", tokens, "--on", place)
+        got, seconds, peak = inlay("verify", report["output"], "--text", self.text, "--tokens", tokens, "--on", place)
         print(
             f"{Path(report['output']).name} on the {place}, {got['tokens']} tokens: KL {got['kl']:.4f}, "
             f"top-1 {got['top1']:.1%}, perplexity {got['perplexity']:.2f} against {got['reference_perplexity']:.2f}"
+            f"; {seconds:.0f} s, {peak / 2**30:.2f} GiB"
         )
 
     def onnxruntime(self) -> None:
@@ -119,6 +130,44 @@ class Figures:
                 for kind in ("prefill", "decode")
             )
             print(f"{precision}: {'; '.join(steps)}; {once / 1e6:.1f} MB read once {once * rate / 1e6:.2f} M cycles")
+
+    def small(self) -> None:
+        for precision in self.precisions:
+            show_build(report := self.built(SMALL, precision))
+            self.verify(report, "cpu", TOKENS)
+
+    def drafts(self) -> None:
+        assert self.prompts, "this section needs --prompts"
+        for precision in self.precisions:
+            folder = self.built(SMALL, precision)["output"]
+            show_bench(folder, "--prompts", self.prompts)
+            show_agreement(Path(folder), self.prompts)
+
+    def large(self) -> None:
+        assert self.prompts, "this section needs --prompts"
+        for precision in self.precisions:
+            show_build(report := self.built(LARGE, precision))
+            answer, seconds, peak = inlay("run", report["output"], "--prompt", "What is the capital of France?")
+            print(f"  run: {answer['text']!r} in {seconds:.0f} s and {peak / 2**30:.2f} GiB")
+            self.verify(report, "cpu", TOKENS // 2)
+            show_bench(report["output"], *(["--prompts", self.prompts] if precision == "w4a16" else []))
+
+    def earlier(self) -> None:
+        assert self.checkout, "this section needs --earlier"
+        for precision in self.precisions:
+            report = self.built(SMALL, precision)
+            theirs = self.work / f"earlier-{precision}"
+            with tempfile.TemporaryDirectory(dir=self.work) as cache:
+                there = "env", f"PYTHONPATH={self.checkout.absolute() / 'src'}", f"INLAY_CACHE_DIR={cache}"
+                options = "--target", TARGET, "--precision", precision, "-o", theirs
+                _, seconds, _ = measured(*there, *INLAY, "build", SMALL, *options)
+            print(f"{precision}: built in {report['wall']:.0f} s, {report['wall'] / seconds:.2f} times {seconds:.0f} s")
+            rates = [
+                json.loads(measured(*start, *INLAY, "bench", folder, "--on", "cpu", "--json")[0])["timings"][0]
+                for start, folder in (((), report["output"]), (there[:2], theirs))
+            ]
+            ours, earlier = (each["tokens_per_second"] for each in rates)
+            print(f"  {ours:.1f} tokens/s on the reference CPU, {ours / earlier:.2f} times {earlier:.1f}")
 
     def scale(self) -> None:
         large = self.work / "random-llama"
@@ -182,6 +231,44 @@ def show_build(report: dict) -> None:
     )
 
 
+def show_bench(folder: str, *options: object) -> None:
+    report = inlay("bench", folder, *options)[0]
+    cost = report["estimate"]
+    print(
+        f"{Path(folder).name}: decode {cost['decode_cycles'] / 1e6:.2f} M cycles, a draft of {report['draft_length']} "
+        f"{cost['draft_cycles'] / 1e6:.2f} M, a window of {report['prefill_length']} "
+        f"{cost['prefill_cycles'] / 1e6:.2f} M; {cost['bytes_crossing']['decode'] / 1e6:.1f} MB cross in a decode step"
+    )
+    for name, each in {**report["drafting"]["groups"], "all": report["drafting"]}.items() if options else ():
+        print(
+            f"  {name}: {each['tokens_per_step']:.2f} tokens a step, {each['cycles_per_token'] / 1e6:.2f} M cycles a "
+            f"token ({each['cycles_per_token'] / cost['decode_cycles']:.2f} of a decode step), "
+            f"{each['host_ms_per_token']:.2f} ms of the host's"
+        )
+
+
+def show_agreement(folder: Path, prompts: Path) -> None:
+    """Compare greedy answers with drafts and without. Where they part, give the gap between the two tokens."""
+    asked = [prompt for group in read_prompts(prompts).values() for prompt in group]
+    answers = []
+    for drafts in (False, True):
+        with Session(folder, on="cpu", drafts=drafts) as session:
+            answers.append([session.generate(prompt, max_tokens=TOKENS_AN_ANSWER) for prompt in asked])
+            for answer in answers[-1]:
+                "".join(answer)
+    different = [(plain, drafted) for plain, drafted in zip(*answers, strict=True) if plain.tokens != drafted.tokens]
+    print(f"  {len(asked) - len(different)} of {len(asked)} answers with drafts equal plain decoding's")
+    bundle = Bundle.open(folder)
+    for plain, drafted in different:
+        place = next(i for i, (a, b) in enumerate(itertools.zip_longest(plain.tokens, drafted.tokens)) if a != b)
+        sequence = TokenSequence(static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), "cpu")))
+        *_, logits = sequence.prefill(plain.prompt_tokens)
+        for token in plain.tokens[:place]:
+            logits = sequence.decode(token)
+        second, first = np.sort(logits[0])[-2:]
+        print(f"    one parts at token {place}, where the two best logits are {first - second:.4f} apart")
+
+
 def cycles_a_byte() -> float:
     """The slope between two products of one row with a large matrix, which do little but read it."""
     cycles, sizes = [], (4096, 8192)
@@ -201,7 +288,10 @@ def cycles_a_byte() -> float:
     return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
 
 
-SECTIONS = ("olive", "building", "sharing", "accuracy", "onnxruntime", "emulator", "cycles", "scale", "resume")
+SECTIONS = (
+    *("olive", "earlier", "small", "building", "sharing", "accuracy", "onnxruntime", "emulator", "cycles", "drafts"),
+    *("large", "scale", "resume"),
+)
 
 
 def main() -> None:
@@ -209,13 +299,22 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--text", type=Path, required=True)
+    parser.add_argument("--prompts", type=Path)
+    parser.add_argument("--precision", choices=PRECISIONS, action="append", help="for small, drafts, large, earlier")
+    parser.add_argument("--earlier", type=Path)
     parser.add_argument("--olive", type=Path)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     arguments.work.mkdir(parents=True, exist_ok=True)
-    figures = Figures(arguments.work.absolute(), arguments.text, arguments.olive)
-    for section in arguments.sections or SECTIONS[not arguments.olive :]:
+    figures = Figures(arguments)
+    needs = {
+        "olive": arguments.olive,
+        "earlier": arguments.earlier,
+        "drafts": arguments.prompts,
+        "large": arguments.prompts,
+    }
+    for section in arguments.sections or [name for name in SECTIONS if needs.get(name, True)]:
         print(f"== {section}", flush=True)
         getattr(figures, section)()
 

@@ -120,7 +120,7 @@ def four_bits(tmp_path_factory):
     model = tiny.write_model(folder / "model", tiny.config("qwen2", vocab_size=4099), change=uneven)
     (folder / "text.txt").write_text("".join(map(chr, np.random.default_rng(0).integers(33, 127, 1500))))
     options = {"precision": "w4a16", "calibration": folder / "text.txt"}
-    return model, build(model, folder / "bundle", bits_per_weight=5.6, **options), options
+    return model, build(model, folder / "bundle", bits_per_weight=5.75, **options), options
 
 
 def widths(result):
@@ -135,8 +135,9 @@ def test_the_bits_go_where_they_matter(four_bits):
     assert {"layer1.gate.weight", "layer1.up.weight", "layer1.down.weight", "head.weight#1"} <= narrow
     assert not {"head.weight#0", "layer0.v.weight"} & narrow
     stored = sum(8 * tensor.nbytes + 32 * tensor.shape[1] for tensor in matrices.values())
+    stored += 96 * (8 * 96 + 32)  # the head's basis
     assert result.bits_per_weight == pytest.approx(stored / sum(each.size for each in matrices.values()), abs=1e-3)
-    assert 5.4 < result.bits_per_weight <= 5.6
+    assert 5.55 < result.bits_per_weight <= 5.75
     assert result.placement.cpu_nodes == 0
     assert "saw only 1,500 tokens" in result.warnings[0]
 

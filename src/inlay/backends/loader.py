@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+import numpy as np
+
 from inlay.backends.onnx_session import GraphSession, open_on_cpu
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError
-from inlay.graph.arrays import Array
+from inlay.graph.arrays import Array, Zeros
 from inlay.graph.tensors import fed_as
 from inlay.results import On, Place
 
@@ -38,6 +40,7 @@ class LoadedComponent:
 class Loaded:
     components: dict[str, LoadedComponent]
     files: tuple[str, ...]  # that were opened
+    zeros: Zeros = np.zeros  # makes an input that is fed again and again, such as a cache
 
     @property
     def sessions(self) -> list[GraphSession]:
@@ -79,7 +82,11 @@ class Loader(ABC):
             name: LoadedComponent(name, stored, [next(sessions) for _ in stored.stages])
             for name, stored in components.items()
         }
-        return Loaded(loaded, tuple(file for file, _ in opened))
+        return Loaded(loaded, tuple(file for file, _ in opened), self.allocator(place))
+
+    def allocator(self, place: Place) -> Zeros:
+        """What makes arrays that the graphs in that place read most cheaply."""
+        return np.zeros
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
         return stage.portable, open_on_cpu(self.bundle.folder / stage.portable)

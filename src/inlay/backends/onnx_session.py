@@ -1,10 +1,11 @@
 """One graph in ONNX Runtime, on whichever provider its options name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import onnxruntime as ort
 
 from inlay.errors import VendorError
@@ -41,6 +42,21 @@ class PoweredSession(Protocol):
     def set_power(self, mode: str, rpc_latency: int | None) -> None: ...
 
 
+class SharedArray(np.ndarray):
+    """An array in memory that a device reads in place. A provider knows that only from the `ort.OrtValue` that owns
+    it, so that is what a session is fed. A view of the array has no owner, and is copied like any other."""
+
+    owner: ort.OrtValue | None = None
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: str, memory: Any = None) -> "SharedArray":
+        owner = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype).type, memory_info=memory)
+        array: SharedArray = owner.numpy().view(cls)
+        array.owner = owner
+        array.fill(0)
+        return array
+
+
 class OnnxSession:
     def __init__(self, path: Path, options: ort.SessionOptions, content: bytes | None = None) -> None:
         """Open the file, or `content` in its place, whose weights then lie beside `path`."""
@@ -57,7 +73,7 @@ class OnnxSession:
         self.output_names = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
-        feeds = {name: tensors[name] for name in self.input_shapes}
+        feeds = {name: getattr(tensors[name], "owner", None) or tensors[name] for name in self.input_shapes}
         return dict(zip(self.output_names, self._call("run", "run", self.output_names, feeds, options), strict=True))
 
     def close(self) -> None:

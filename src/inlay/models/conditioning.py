@@ -11,10 +11,13 @@ from inlay.models.rotation import Rotation
 # A channel that calibration left nearly silent may not stay so.
 _MOST_UNEVEN_PEAKS = 64
 _DEVIATIONS = 4.5
+# 0.5 would make every direction of the weights one size, at the cost of the loudest inputs.
+_BASIS_POWER = 0.35
+_QUIETEST_DIRECTION = 1e-3
 
 
 def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
-    _scale_heads(layer, "q", np.full((config.heads, config.head_size), config.head_size**-0.5, np.float32))
+    _scale_outputs(layer, "q", np.full((config.heads, config.head_size), config.head_size**-0.5, np.float32))
 
 
 def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
@@ -28,13 +31,31 @@ def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
     peaks = _key_peaks(_heads(layer, "k", normed, config), config.rope.rotated_size)
     if "k" in layer.norms:  # One norm serves every head, so they must share their peaks.
         peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
-    _scale_heads(layer, "k", 1 / peaks)
-    _scale_heads(layer, "q", np.repeat(peaks, group, axis=0))
+    _scale_outputs(layer, "k", 1 / peaks)
+    _scale_outputs(layer, "q", np.repeat(peaks, group, axis=0))
 
     _rotate_values(layer, config.head_size)
     peaks = _peaks(_heads(layer, "v", normed, config))
-    _scale_heads(layer, "v", 1 / peaks)
+    _scale_outputs(layer, "v", 1 / peaks)
     layer.matrices["o"] = layer.matrices["o"] * np.repeat(peaks, group, axis=0).ravel()
+
+
+def even_neurons(layer: Layer) -> None:
+    """Give every neuron of a gated MLP weights of about one size in `down`, where all of them share each step.
+    `up` undoes it, at no cost, as it has a step for each neuron."""
+    sizes = np.einsum("oi,oi->i", layer.matrices["down"], layer.matrices["down"])
+    sizes = np.sqrt(sizes / (sizes.mean() + 1e-30) + 0.1)
+    layer.matrices["down"] = layer.matrices["down"] / sizes
+    _scale_outputs(layer, "up", sizes)
+
+
+def even_basis(matrix: Floats) -> Floats:
+    """A square matrix that takes over the directions which all the outputs of `matrix` [inputs, outputs] share.
+    What is left of `matrix` after it is smaller, and gets finer steps."""
+    sizes, directions = np.linalg.eigh(matrix @ matrix.T)
+    sizes = np.maximum(sizes / (sizes.mean() + 1e-30), _QUIETEST_DIRECTION)
+    basis: Floats = (directions * sizes**_BASIS_POWER) @ directions.T
+    return Rotation(len(basis))(basis)  # Without this its diagonal would dwarf the rest, and take all of its bits.
 
 
 def _heads(layer: Layer, name: str, normed: Floats, config: DecoderConfig) -> Floats:
@@ -69,8 +90,8 @@ def _rotate_values(layer: Layer, head_size: int) -> None:
         layer.biases["v"] = within_heads(layer.biases["v"])
 
 
-def _scale_heads(layer: Layer, name: str, factors: Floats) -> None:
-    """Multiply a projection's outputs by `factors` [heads, head size], after its norm if it has one."""
+def _scale_outputs(layer: Layer, name: str, factors: Floats) -> None:
+    """Multiply a projection's outputs by `factors`, [outputs] or [heads, head size], after its norm if it has one."""
     if name in layer.norms:
         layer.norms[name] = layer.norms[name] * factors[0]
         return

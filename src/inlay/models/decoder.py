@@ -13,6 +13,8 @@ from inlay.models.layer import matrix_name
 
 UNIT_SCALE = "unit_scale"
 HEAD_WEIGHT = "head.weight"
+HEAD_BASIS = "head.basis"  # a square matrix that a quantizer may put before the head
+IN_HEAD_BASIS = "head.rebased"
 HEAD_NORM = "head.norm"
 
 

@@ -15,9 +15,9 @@ from inlay.graph.store import WeightStore
 from inlay.graph.values import dims, is_float, name_of, operand, operands
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import HEAD_WEIGHT
+from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS
 from inlay.models.layer import matrix_name
-from inlay.quantize.budget import Candidate, bits_spent, widened
+from inlay.quantize.budget import WIDE, Candidate, bits_spent, widened
 from inlay.quantize.qdq import Form, NodeForms, Scheme, StoredIntegers, use_integer_edges, write_qdq
 from inlay.quantize.quantized_layer import QuantizedLayer
 from inlay.quantize.sensitivity import head_piece, head_ranges
@@ -35,7 +35,7 @@ class DecoderTable(Scheme):
         self._head_pieces: list[range] = []
         self._weights: set[ir.Value] = set()  # of the graph that is being quantized
 
-    def spend(self, budget: float, losses: Mapping[str, float]) -> float:
+    def spend(self, budget: float, losses: Mapping[str, float], *, has_basis: bool = False) -> float:
         """Choose each matrix's width. Returns the bits a weight that they come to."""
         config = self._config
         shapes = {
@@ -46,9 +46,11 @@ class DecoderTable(Scheme):
         for index, outputs in enumerate(head_ranges(config.vocab_size)):
             shapes[head_piece(index)] = len(outputs), config.hidden_size
         candidates = {name: Candidate(rows, columns, losses[name]) for name, (rows, columns) in shapes.items()}
-        wide = widened(candidates, budget)
+        basis = Candidate(config.hidden_size, config.hidden_size, 0).bits(WIDE) * has_basis
+        for_basis = basis / sum(rows * columns for rows, columns in shapes.values())
+        wide = widened(candidates, budget - for_basis)
         self._narrow = set(candidates) - wide
-        return bits_spent(candidates, wide)
+        return bits_spent(candidates, wide) + for_basis
 
     def add(self, layer: QuantizedLayer) -> None:
         self.mask_depth = min(self.mask_depth, layer.mask_depth)
@@ -70,6 +72,8 @@ class DecoderTable(Scheme):
     def quantize_graph(self, model: ir.Model, keep_float: Collection[str] = ()) -> None:
         """Quantize every tensor that the table has. Inputs and outputs become integers, as converting them at the edge
         of every graph would cost more than some of the layers do."""
+        if HEAD_WEIGHT in model.graph.initializers and IN_HEAD_BASIS in self.encodings:
+            self._rebase_head(GraphBuilder(model.graph))
         if HEAD_WEIGHT in model.graph.initializers and len(self._head_pieces) > 1:
             self._split_head(GraphBuilder(model.graph))
         self._weights = set(unbound_weights(model.graph))
@@ -108,6 +112,13 @@ class DecoderTable(Scheme):
     def _add_matrix(self, name: str, weight: QuantizedWeight, is_narrow: bool) -> None:
         self._store.add(name, weight.integers.astype(ml_dtypes.int4) if is_narrow else weight.integers)
         self._store.add(f"{name}/scale", weight.scale)
+
+    def _rebase_head(self, graph: GraphBuilder) -> None:
+        weight = graph.graph.initializers[HEAD_WEIGHT]
+        (head,) = weight.consumers()
+        basis = graph.weight(HEAD_BASIS, [self._config.hidden_size] * 2)
+        rebased = graph.op("MatMul", IN_HEAD_BASIS, operand(head), basis)
+        graph.replace_output(head.outputs[0], graph.op("MatMul", "rebased_logits", rebased, weight))
 
     def _split_head(self, graph: GraphBuilder) -> None:
         (head,) = graph.graph.initializers.pop(HEAD_WEIGHT).consumers()

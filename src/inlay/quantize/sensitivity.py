@@ -13,7 +13,7 @@ import numpy as np
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import HEAD_WEIGHT
+from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT
 from inlay.models.gradients import LayerPass, RmsNorm, softmax
 from inlay.models.layer import Layer, matrix_name
 from inlay.quantize.layer_steps import LayerSteps
@@ -72,11 +72,13 @@ def _head(config: DecoderConfig, head: QuantizedLayer) -> tuple[Floats, dict[str
     """The gradient at the head's input, and the losses of its ranges."""
     wide = head.wide[HEAD_WEIGHT]
     norm = RmsNorm(head.sample, None, config)
+    basis = head.wide[HEAD_BASIS].real() if HEAD_BASIS in head.wide else np.eye(config.hidden_size, dtype=np.float32)
+    inputs = norm.output @ basis
     vocabulary = range(config.vocab_size)
     pieces = [vocabulary[start : start + _HEAD_OUTPUTS_AT_ONCE] for start in vocabulary[::_HEAD_OUTPUTS_AT_ONCE]]
     probabilities = np.empty((len(head.sample), config.vocab_size), np.float32)
     for piece in pieces:
-        probabilities[:, piece.start : piece.stop] = norm.output @ wide.columns(piece).real()
+        probabilities[:, piece.start : piece.stop] = inputs @ wide.columns(piece).real()
     softmax(probabilities)
     draws = np.random.RandomState(0).random_sample(len(probabilities))
     drawn = [np.searchsorted(row.cumsum(), draw) for row, draw in zip(probabilities, draws, strict=True)]
@@ -88,8 +90,8 @@ def _head(config: DecoderConfig, head: QuantizedLayer) -> tuple[Floats, dict[str
         weights = wide.columns(piece).real()
         chance = probabilities[:, piece.start : piece.stop]
         gradient += chance @ weights.T
-        moved = norm.output @ (head.narrow[HEAD_WEIGHT].columns(piece).real() - weights)
+        moved = inputs @ (head.narrow[HEAD_WEIGHT].columns(piece).real() - weights)
         by_token.append((chance * (1 - chance) * moved * moved).sum(axis=0))
     losses = np.concatenate(by_token)
     ranges = enumerate(head_ranges(config.vocab_size))
-    return norm.backward(gradient), {head_piece(i): float(losses[r.start : r.stop].sum()) for i, r in ranges}
+    return norm.backward(gradient @ basis.T), {head_piece(i): float(losses[r.start : r.stop].sum()) for i, r in ranges}

@@ -16,7 +16,8 @@ from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.store import WeightStore
 from inlay.models import conditioning, interface
 from inlay.models.blocks.attention import score_tensors
-from inlay.models.decoder import HEAD_WEIGHT, stream_tensors
+from inlay.models.blocks.mlp import GatedMlp
+from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS, stream_tensors
 from inlay.models.rotation import Rotation
 from inlay.models.weights import DecoderWeights
 from inlay.quantize.decoder_table import DecoderTable
@@ -29,6 +30,8 @@ from inlay.quantize.quantized_layer import QuantizedLayer
 from inlay.quantize.rounding import round_weight
 from inlay.quantize.sensitivity import losses_at_4_bits, sampled_lengths
 
+_LEAST_OUTPUTS_AN_INPUT = 16  # A narrower head would gain less from a basis of its own than that costs in bits.
+
 
 class NpuQuantizer(LayerQuantizer):
     def __init__(
@@ -37,6 +40,7 @@ class NpuQuantizer(LayerQuantizer):
         self._weights = weights
         self._config = config = weights.config
         self._budget = budget  # of bits a weight; None for 8 bits throughout
+        self._has_basis = bool(budget) and config.vocab_size >= _LEAST_OUTPUTS_AN_INPUT * config.hidden_size
         self._rotation = Rotation(config.hidden_size)
         self.run = LayerwiseRun(config, config.rope.tables(context_length), sequences, norms_have_scales=False)
         self._rope_gain = float(np.abs(self.run.rope_tables[0]).max())
@@ -55,6 +59,8 @@ class NpuQuantizer(LayerQuantizer):
             block.rotate(layer, self._rotation)
         conditioning.fold_attention_scale(layer, self._config)
         conditioning.balance_cache(layer, self._config, self.run.stream)
+        if any(isinstance(block, GatedMlp) for block in self._config.blocks):
+            conditioning.even_neurons(layer)
         weights = layer.graph_weights(index)
         quantized, measured = self._measure(index, weights)
 
@@ -82,6 +88,8 @@ class NpuQuantizer(LayerQuantizer):
         weights = {HEAD_WEIGHT: np.ascontiguousarray(head.T)}
         del head
         quantized, measured = self._measure(self._config.layers, weights)
+        if self._has_basis:
+            _even_head(quantized, weights, measured)
         return self._round(quantized, weights, measured)
 
     def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore) -> float:
@@ -90,7 +98,7 @@ class NpuQuantizer(LayerQuantizer):
         table.add_vector(MIRRORED_SCALE, ones, Encoding.unsigned(8, 0, 1))  # The HTP refuses uint16 here.
         if self._budget:
             losses = steps.derived("losses", functools.partial(losses_at_4_bits, self.run, steps))
-            self.bits_per_weight = round(table.spend(self._budget, losses), 3)
+            self.bits_per_weight = round(table.spend(self._budget, losses, has_basis=self._has_basis), 3)
         with progress.step("store the weights"):
             first = QuantizedLayer.from_arrays(steps.embedding())
             table.encodings |= first.encodings
@@ -130,3 +138,16 @@ class NpuQuantizer(LayerQuantizer):
                 scales = quantized.wide[name].scale
                 quantized.wide[name].integers[...] = round_to_8_bits(weights[name].T, gptq, scales).T
         return quantized.to_arrays()
+
+
+def _even_head(quantized: QuantizedLayer, weights: dict[str, Floats], measured: MeasuredLayer) -> None:
+    """Put a basis before the head. It is rounded first, so that the head makes up for its error."""
+    quantized.wide[HEAD_BASIS] = round_weight(conditioning.even_basis(weights[HEAD_WEIGHT]), 1)
+    basis = quantized.wide[HEAD_BASIS].real()
+    weights[HEAD_WEIGHT] = np.linalg.inv(basis) @ weights[HEAD_WEIGHT]
+    normed, logits = measured.products[HEAD_WEIGHT]
+    measured.products[HEAD_WEIGHT] = IN_HEAD_BASIS, logits
+    rebased: list[Floats] = [rows @ basis for rows in measured.inputs.pop(normed)]
+    measured.inputs[IN_HEAD_BASIS] = rebased
+    peak = max(float(np.abs(rows).max()) for rows in rebased)
+    quantized.encodings[IN_HEAD_BASIS] = Encoding.centred_uint16(HEADROOM * peak)

@@ -21,13 +21,19 @@ _opening = threading.Lock()
 
 
 def open_as_shipped(
-    wrappers: Sequence[Path], backend: Processor, target: Hexagon, *, shared: bool, rpc_latency: int | None = None
+    wrappers: Sequence[Path],
+    backend: Processor,
+    target: Hexagon,
+    *,
+    shared: bool,
+    rpc_latency: int | None = None,
+    has_cache: bool = False,
 ) -> list[OnnxSession]:
     """Open compiled graphs. The first wrapper of a shared binary loads it, and the others find their graphs there."""
+    settings = provider.SHARE_CONTEXTS if shared else {}
+    extra = provider.memory_sharing_options() if has_cache and backend == "npu" else {}
     with _opening:
-        return [
-            _open(path, backend, target, provider.SHARE_CONTEXTS if shared else {}, rpc_latency) for path in wrappers
-        ]
+        return [_open(path, backend, target, settings, extra, rpc_latency) for path in wrappers]
 
 
 def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int | None = None) -> list[OnnxSession]:
@@ -42,12 +48,17 @@ def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int |
 
 
 def _open(
-    path: Path, backend: Processor, target: Hexagon, settings: Mapping[str, str], rpc_latency: int | None
+    path: Path,
+    backend: Processor,
+    target: Hexagon,
+    settings: Mapping[str, str],
+    extra: dict[str, str],
+    rpc_latency: int | None,
 ) -> OnnxSession:
     latency = {"rpc_control_latency": str(rpc_latency)} if rpc_latency and backend == "npu" else {}
     if is_verbose := bool(os.environ.get("INLAY_PROVIDER_LOG")):
         ort.set_default_logger_severity(0)
-    options = provider.qnn_session_options(provider.provider_options(backend, target) | latency, settings)
+    options = provider.qnn_session_options(provider.provider_options(backend, target) | latency | extra, settings)
     options.intra_op_num_threads = 1  # Nothing runs on the CPU, so a pool would only hold threads.
     if is_verbose:
         options.log_severity_level = 0

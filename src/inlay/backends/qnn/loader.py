@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.onnx_session import GraphSession
@@ -10,6 +12,7 @@ from inlay.backends.qnn.spec import Hexagon
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredStage
 from inlay.errors import InputError, VendorError
+from inlay.graph.arrays import Zeros
 from inlay.results import On, Place
 
 
@@ -64,9 +67,17 @@ class QnnLoader(Loader):
                 return list(map(self.on_cpu, stages))
             shared = len(paths) > 1 or manifest.shares_weights
             sessions = execute.open_as_shipped(
-                paths, manifest.backend, self._chip, shared=shared, rpc_latency=rpc_latency
+                paths,
+                manifest.backend,
+                self._chip,
+                shared=shared,
+                rpc_latency=rpc_latency,
+                has_cache=manifest.shares_weights,
             )
             return list(zip(files, sessions, strict=True))
+
+    def allocator(self, place: Place) -> Zeros:
+        return provider.shared_zeros if place == "device" and self.manifest.backend == "npu" else np.zeros
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
         if stage.on_host or self.manifest.shares_weights:  # A decoder's graphs have neither fp16 for the HTP nor int64.

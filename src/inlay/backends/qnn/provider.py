@@ -1,19 +1,22 @@
 """Find the QNN provider, and give it a target's options."""
 
+import contextlib
 import importlib
 import importlib.util
 import platform
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
-from inlay.backends.onnx_session import session_options
+from inlay.backends.onnx_session import SharedArray, session_options
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError
+from inlay.graph.arrays import Array
 from inlay.results import Processor
 
 NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
@@ -62,6 +65,21 @@ def provider_options(backend: Processor, target: Hexagon) -> dict[str, str]:
         "vtcm_mb": str(target.vtcm_mb),  # without it, the compiler assumes 4 MB for every chip
         "offload_graph_io_quantization": "0",
     }
+
+
+def memory_sharing_options() -> dict[str, str]:
+    """What lets the NPU read an input in place. The provider fails on it where there is no NPU."""
+    return {"enable_htp_shared_memory_allocator": "1"} if _devices("NPU") else {}
+
+
+def shared_zeros(shape: Sequence[int], dtype: str) -> Array:
+    """An array that the NPU reads in place, once a session has `memory_sharing_options`; or else an ordinary one."""
+    for device in _devices("NPU")[:1]:
+        if memory := device.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE):
+            # That memory is scarce, and a copy at each step is only slower.
+            with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
+                return SharedArray.zeros(shape, dtype, memory)
+    return np.zeros(shape, dtype)
 
 
 def is_htp(options: Mapping[str, str]) -> bool:

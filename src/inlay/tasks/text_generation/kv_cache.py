@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inlay.graph.arrays import Array
+from inlay.graph.arrays import Array, Zeros
 from inlay.models import interface
 
 
@@ -23,10 +23,9 @@ class CacheLayout:
 
 
 class Cache:
-    def __init__(self, layout: CacheLayout, length: int) -> None:
+    def __init__(self, layout: CacheLayout, length: int, zeros: Zeros = np.zeros) -> None:
         self._layout = layout
-        names = interface.cache_tensors(range(layout.layers))
-        self._names = names[0::2], names[1::2]
+        self._zeros = zeros
         self._allocate(length)
 
     def resize(self, length: int) -> None:
@@ -34,29 +33,27 @@ class Cache:
             kept = min(length, self._length)
             earlier = self._rows
             self._allocate(length)
-            for new, old in zip(self._rows, earlier, strict=True):
-                new[..., :kept, :] = old[..., :kept, :]
+            for name, rows in self._rows.items():
+                rows[:, :, :kept] = earlier[name][:, :, :kept]
 
     def write(self, tensors: Mapping[str, Array], start: int, taken: slice) -> None:
         """Put these of a step's new rows at `start`."""
-        for rows, names in zip(self._rows, self._names, strict=True):
-            new = np.array([tensors[name.new][..., taken, :] for name in names])
-            rows[..., start : start + new.shape[-2], :] = new
+        for name, rows in self._rows.items():
+            new = tensors[name][:, :, taken]
+            rows[:, :, start : start + new.shape[2]] = new
 
     def clear(self, start: int, end: int) -> None:
-        for rows in self._rows:
-            rows[..., start:end, :] = 0
+        for rows in self._rows.values():
+            rows[:, :, start:end] = 0
 
     def _allocate(self, length: int) -> None:
         layout = self._layout
-        heads = (layout.layers, 1, layout.kv_heads)
-        keys, values = blocks = np.zeros((2, *heads, length, layout.head_size), layout.dtype)
-        self.tensors = {
-            name.past: tensor
-            for names, block in zip(self._names, blocks, strict=True)
-            for name, tensor in zip(names, block, strict=True)
-        }
-        if layout.keys_are_columns:
-            keys = keys.reshape(*heads, layout.head_size, length).swapaxes(-1, -2)
         self._length = length
-        self._rows = (keys, values)
+        self.tensors: dict[str, Array] = {}
+        self._rows: dict[str, Array] = {}  # the same memory, a row to a token, by the name of a step's new rows
+        for name in interface.cache_tensors(range(layout.layers)):
+            self.tensors[name.past] = self._zeros((1, layout.kv_heads, length, layout.head_size), layout.dtype)
+            rows = np.asarray(self.tensors[name.past])
+            if name.kind == "k" and layout.keys_are_columns:
+                rows = rows.reshape(1, layout.kv_heads, layout.head_size, length).swapaxes(2, 3)
+            self._rows[name.new] = rows

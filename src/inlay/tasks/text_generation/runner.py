@@ -38,6 +38,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
         head=next(iter(opened([WINDOW_HEAD])), None),
         draft_length=settings.draft_length if drafts else 0,
         draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
+        zeros=loaded.zeros,
     )
 
 

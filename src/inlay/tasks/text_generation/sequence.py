@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from inlay.graph.arrays import Array, Floats
+from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.graph.tensors import Integers
 from inlay.models import interface
 from inlay.tasks.text_generation.guesses import Tree
@@ -38,6 +38,7 @@ class StaticModel:
     guard: AbstractContextManager[object] = field(default_factory=nullcontext)  # around each step
     draft_length: int = 0  # 0 where no draft graphs are open
     draft_logits: Integers | None = None  # the form in which those give their logits, if not as floats
+    zeros: Zeros = np.zeros  # makes the cache
 
     @property
     def context_length(self) -> int:
@@ -58,7 +59,7 @@ class CheckedTree:
 class TokenSequence:
     def __init__(self, model: StaticModel) -> None:
         self._model = model
-        self._cache = Cache(model.cache, min(model.contexts))
+        self._cache = Cache(model.cache, min(model.contexts), model.zeros)
         self._tokens: list[int] = []
         self._prefilled = 0  # the leading tokens that went through prefill in windows counted from the start
 
