@@ -5,6 +5,7 @@ into its two bytes, whose integer products with the weights are exact on any pro
 """
 
 import itertools
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,10 @@ import onnx_ir as ir
 from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN, constant_value
 from inlay.graph.store import content_digest
-from inlay.graph.values import attribute, is_used, made_by, name_of, operand, optional, weights
+from inlay.graph.values import attribute, is_used, made_by, name_of, operand, operands, optional, weights
 
 _BYTE = 256
+_ROWS, _COLUMNS = 2, 3  # axes of the cache
 _MOVING = ("Concat", "Gather", "Reshape", "Split", "Transpose")
 
 
@@ -42,7 +44,7 @@ class UnsignedMatrix:
 
 def compute_in_integers(graph: ir.Graph, matrices: dict[str, UnsignedMatrix], *, with_cache: bool) -> None:
     """Change the graph in place. It then names its matrices without holding them, and `matrices` gains any that it
-    lacked. `with_cache` does the same for products with an 8-bit cache, which pays only for a few rows."""
+    lacked. `with_cache` does the same for products with an 8-bit cache, and is for a graph of one token."""
     writer = _ProductWriter(graph)
     for node in list(graph):
         if node.op_type in _MOVING:
@@ -102,7 +104,7 @@ def _symmetric_matrix(dequantizing: ir.Node) -> ir.ExternalTensor | None:
 
 
 class _ProductWriter:
-    """Replaces a MatMul by a product of bytes, stacked on the batch axis, and the sum of those by their places.
+    """Replaces a MatMul by a product of bytes, stacked before the last axis, and the sum of those by their places.
 
     The product takes one zero point for all rows, so both bytes get the high byte of the activation's. A third term
     makes up for the difference from the low byte.
@@ -114,8 +116,8 @@ class _ProductWriter:
         self._digits: dict[ir.Value, ir.Value] = {}  # of each activation, as several matrices may read it
 
     def with_weights(self, node: ir.Node, left: ir.Node, right: ir.Node, matrix: UnsignedMatrix) -> None:
-        """The activation is [1, tokens, inputs]. The third term is known, and becomes the bias."""
-        places = np.array([_BYTE, 1]).reshape(-1, 1, 1)
+        """The third term is known, and becomes the bias."""
+        places = np.array([_BYTE, 1])
         high, low = divmod(int(weights(operand(left, 2))), _BYTE)
         scales = np.array(weights(operand(right, 1)))
         bias = matrix.column_sums * scales.astype(float) * weights(operand(left, 1)) * (high - low) / places.sum()
@@ -123,31 +125,50 @@ class _ProductWriter:
             self._digits[operand(left)] = self._bytes(node, self._divided(node, operand(left), places))
         parameters = scales, np.uint8(high), np.uint8(matrix.zero_point), bias.astype(np.float32)
         codes = ir.Value(name=operand(right).name)
-        self._replace(node, places, self._digits[operand(left)], codes, operand(left, 1), *map(self._given, parameters))
+        factors = self._digits[operand(left)], codes
+        self._replace(node, places, self._product(node, *factors, operand(left, 1), *map(self._given, parameters)))
 
     def with_cache(self, node: ir.Node, left: ir.Node, right: ir.Node) -> None:
-        """The activation is [1, 1, rows, inputs]. The third term is the product of a row of the low byte."""
+        """The third term is the product of a row of the low byte."""
         high, low = divmod(int(weights(operand(left, 2))), _BYTE)
         terms = np.array([[_BYTE, _BYTE, 0], [1, 1, 0], [-1, _BYTE**2, low]])[: 2 + (low != high)]
-        places, divisors, offsets = terms.T.reshape(3, -1, 1, 1, 1)
+        places, divisors, offsets = terms.T
         digits = self._divided(node, operand(left), divisors)
         if offsets.any():
-            digits = self._add(node, "Add", digits, self._given(offsets.astype(np.int32)))
+            digits = self._add(node, "Add", digits, self._given(offsets[:, None].astype(np.int32)))
+        digits = self._bytes(node, digits)
         parameters = operand(left, 1), operand(right, 1), self._given(np.uint8(high)), operand(right, 2)
-        self._replace(node, places, self._bytes(node, digits), operand(right), *parameters)
+
+        # Joining a step's one new row to the cache would copy all of it, so each gets a product of its own.
+        join = made_by(operand(right), "Concat")
+        if join and attribute(join, "axis") == _COLUMNS:
+            pieces = [self._product(node, digits, piece, *parameters) for piece in operands(join)]
+            products = self._add(node, "Concat", *pieces, axis=-1)
+        elif join and attribute(join, "axis") == _ROWS:
+            past, new = operands(join)
+            first, last, end, axes = (self._given(np.array([each])) for each in (0, -1, sys.maxsize, -1))
+            of_past = self._product(node, self._add(node, "Slice", digits, first, last, axes), past, *parameters)
+            of_new = self._product(node, self._add(node, "Slice", digits, last, end, axes), new, *parameters)
+            products = self._add(node, "Add", of_past, of_new)
+        else:
+            products = self._product(node, digits, operand(right), *parameters)
+        self._replace(node, places, products)
 
     def _divided(self, node: ir.Node, integers: ir.Value, divisors: Array) -> ir.Value:
-        wide = self._add(node, "Cast", integers, to=ir.DataType.INT32)
-        return self._add(node, "Div", wide, self._given(divisors.astype(np.int32)))
+        rows = self._add(node, "Unsqueeze", integers, self._given(np.array([-2])))
+        wide = self._add(node, "Cast", rows, to=ir.DataType.INT32)
+        return self._add(node, "Div", wide, self._given(divisors[:, None].astype(np.int32)))
 
     def _bytes(self, node: ir.Node, digits: ir.Value) -> ir.Value:
         return self._add(node, "Cast", digits, to=ir.DataType.UINT8)  # which keeps the lowest byte
 
-    def _replace(self, node: ir.Node, places: Array, *inputs: ir.Value) -> None:
-        products = self._add(node, "MatMulIntegerToFloat", *inputs, domain=CONTRIB_DOMAIN)
-        node.op_type = "ReduceSum"
-        node.replace_input_with(0, self._add(node, "Mul", products, self._given(places.astype(np.float32))))
-        node.replace_input_with(1, constant_value(self._graph, "integer_form/batch_axis", np.zeros(1, np.int64)))
+    def _product(self, node: ir.Node, *inputs: ir.Value) -> ir.Value:
+        return self._add(node, "MatMulIntegerToFloat", *inputs, domain=CONTRIB_DOMAIN)
+
+    def _replace(self, node: ir.Node, places: Array, products: ir.Value) -> None:
+        """The MatMul stays, to sum the products by their places."""
+        node.replace_input_with(0, self._given(places.astype(np.float32)))
+        node.replace_input_with(1, products)
 
     def _add(self, before: ir.Node, op_type: str, *inputs: ir.Value, domain: str = "", **attributes: int) -> ir.Value:
         result = ir.Value(name=f"integer_form/{next(self._numbers)}")
