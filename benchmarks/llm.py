@@ -45,6 +45,7 @@ from measure import INLAY, inlay, measured
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 PRECISIONS = ("w8a16", "w4a16")
+TIMED_ROUNDS = 5
 TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 264
 
 
@@ -162,11 +163,11 @@ class Figures:
                 options = "--target", TARGET, "--precision", precision, "-o", theirs
                 _, seconds, _ = measured(*there, *INLAY, "build", SMALL, *options)
             print(f"{precision}: built in {report['wall']:.0f} s, {report['wall'] / seconds:.2f} times {seconds:.0f} s")
-            rates = [
-                json.loads(measured(*start, *INLAY, "bench", folder, "--on", "cpu", "--json")[0])["timings"][0]
-                for start, folder in (((), report["output"]), (there[:2], theirs))
+            # In turns, as a shared machine's speed drifts.
+            rounds = [
+                [tokens_a_second((), report["output"]), tokens_a_second(there[:2], theirs)] for _ in range(TIMED_ROUNDS)
             ]
-            ours, earlier = (each["tokens_per_second"] for each in rates)
+            ours, earlier = np.median(rounds, axis=0)
             print(f"  {ours:.1f} tokens/s on the reference CPU, {ours / earlier:.2f} times {earlier:.1f}")
 
     def scale(self) -> None:
@@ -229,6 +230,11 @@ def show_build(report: dict) -> None:
         f"{report['seconds']['compile']:.0f} s in it, {report['wall']:.0f} s in all, {report['peak']:.2f} GiB, "
         f"{report['parts']} parts, binaries {sizes['binaries'] / 1e6:.1f} MB, device {sizes['device'] / 1e6:.1f} MB"
     )
+
+
+def tokens_a_second(launcher: tuple[str, ...], folder: Path) -> float:
+    printed, *_ = measured(*launcher, *INLAY, "bench", folder, "--on", "cpu", "--json")
+    return json.loads(printed)["timings"][0]["tokens_per_second"]
 
 
 def show_bench(folder: str, *options: object) -> None:
