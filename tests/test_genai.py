@@ -92,11 +92,13 @@ def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
 
 
 @needs_emulator
-def test_genai_on_the_emulator_gives_our_tokens(bundle, tmp_path):
+def test_genai_on_the_emulator_gives_our_tokens(model, tmp_path):
     """The device export as it ships, but for its shared binary, which x86 cannot load: each graph gets its own."""
     from inlay.backends.qnn.compile import compile_apart
 
+    bundle = Path(build(model, tmp_path / "bundle", draft_length=4).output)
     export(bundle, tmp_path / "device", "device")
+    assert "part0_draft" in stages(tmp_path / "device")
     for graph in (bundle / "portable").glob("part*.onnx"):
         (tmp_path / "device" / graph.name).unlink()
         compile_apart(graph, tmp_path / "device", inlay.Target.load("SC8380XP"), lambda amount: None)
