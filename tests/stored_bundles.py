@@ -36,7 +36,8 @@ PLACES = {"onnx-for-device": "emulator", "ethos-u-for-device": None}
 
 def results(folder, name):
     """What the stored bundle `name` computes: greedy tokens, or its outputs for the first sample."""
-    with inlay.Session(folder / name, on=PLACES.get(name, "cpu")) as session:
+    has_drafts = (folder / name / "predictions.npz").exists()
+    with inlay.Session(folder / name, on=PLACES.get(name, "cpu"), drafts=has_drafts) as session:
         if name in LANGUAGE_MODELS:
             answer = session.generate("Hello there, how are you?", max_tokens=8)
             "".join(answer)
@@ -48,7 +49,7 @@ def results(folder, name):
 def _write_bundles(folder):
     sources = folder / "sources"
     llm = tiny.write_model(sources / "llm", SMALL_LLM)
-    build(llm, folder / "llm-npu-8-bits", context_length=[32, 64])
+    build(llm, folder / "llm-npu-8-bits", context_length=[32, 64], draft_length=4)
     build(llm, folder / "llm-npu-4-bits", precision="w4a16", prefill_length=1)
     build(llm, folder / "llm-gpu", backend="gpu", precision="w4a16")
     inlay.verify(folder / "llm-npu-8-bits", tokens=40, on="cpu")
