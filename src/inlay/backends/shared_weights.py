@@ -47,7 +47,7 @@ class _Branch:
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         results = self._merged.run(self._fixed | {_IN + name: tensors[name] for name in self.input_shapes})
-        return {name: results[_OUT + name] for name in self.output_names}
+        return {name: results[f"{_OUT}{self._number}/{name}"] for name in self.output_names}
 
     def close(self) -> None:
         self._merged.close()
@@ -74,6 +74,9 @@ def _open(paths: Sequence[Path]) -> list[GraphSession]:
         ir.external_data.load_to_model(model)  # Only vectors are left.
         for value in model.graph.inputs:
             value.name = _IN + name_of(value)
+        for node in model.graph:  # The session would keep several copies of each.
+            node.name = None
+            node.metadata_props.clear()
         graphs.append(ir.to_proto(model.graph))
 
     merged = _merged(graphs, matrices)
@@ -92,36 +95,30 @@ def _open(paths: Sequence[Path]) -> list[GraphSession]:
 
 
 def _merged(graphs: Sequence[onnx.GraphProto], matrices: Mapping[str, UnsignedMatrix]) -> onnx.GraphProto:
-    """A graph with the inputs and outputs of them all, of any shapes, that runs the one that `_CHOICE` numbers."""
+    """A graph with the inputs and outputs of them all. The one that `_CHOICE` numbers runs; the others give nothing."""
     inputs = {value.name: _of_any_shape(value, value.name) for graph in graphs for value in graph.input}
-    outputs = {value.name: value for graph in graphs for value in graph.output}
-    for graph in graphs:
-        for name in outputs.keys() - {value.name for value in graph.output}:
-            nothing = onnx.numpy_helper.from_array(_nothing(outputs[name]))
-            graph.node.append(helper.make_node("Constant", [], [f"absent/{name}"], value=nothing))
-        made = {value.name for value in graph.output}
-        results = [_of_any_shape(value, name if name in made else f"absent/{name}") for name, value in outputs.items()]
+    merged = helper.make_graph([], "merged", [], [])
+    # The branches stand side by side. Nested, each would be copied once for every level around it.
+    for number, graph in enumerate(graphs):
+        at = f"{_OUT}{number}/"
+        own, absent, results = ([_of_any_shape(v, start + v.name) for v in graph.output] for start in ("", "no/", at))
+        nothing = [
+            helper.make_node("Constant", [], [value.name], value=onnx.numpy_helper.from_array(_nothing(value)))
+            for value in absent
+        ]
         for field in ("input", "output", "value_info"):
             graph.ClearField(field)
-        graph.output.extend(results)
-
-    merged = graphs[-1]
-    for number in reversed(range(len(graphs))):
-        at = f"{number or ''}{_OUT}"
-        results = [_of_any_shape(value, at + name) for name, value in outputs.items()]
-        nodes = [
-            helper.make_node("Constant", [], [f"{at}number"], value_int=number),
-            helper.make_node("Equal", [_CHOICE, f"{at}number"], [f"{at}is_chosen"]),
-            helper.make_node(
-                "If",
-                [f"{at}is_chosen"],
-                [each.name for each in results],
-                then_branch=graphs[number],
-                else_branch=merged,
-            ),
-        ]
-        if number < len(graphs) - 1 or number == 0:
-            merged = helper.make_graph(nodes, f"from_{number}", [], results)
+        graph.output.extend(own)
+        otherwise = helper.make_graph(nothing, f"{at}not", [], absent)
+        names = [each.name for each in results]
+        merged.node.extend(
+            [
+                helper.make_node("Constant", [], [f"{number}/number"], value_int=number),
+                helper.make_node("Equal", [_CHOICE, f"{number}/number"], [f"{number}/is_chosen"]),
+                helper.make_node("If", [f"{number}/is_chosen"], names, then_branch=graph, else_branch=otherwise),
+            ]
+        )
+        merged.output.extend(results)
     merged.input.extend([*inputs.values(), helper.make_tensor_value_info(_CHOICE, onnx.TensorProto.INT64, [])])
     for name, matrix in matrices.items():
         tensor = merged.initializer.add(name=name, data_type=onnx.TensorProto.UINT8, dims=matrix.codes.shape)
