@@ -19,6 +19,8 @@ import huggingface_hub
 import numpy as np
 from PIL import Image
 
+from inlay.load.pytorch.child.torchvision_import import import_torchvision
+
 CALIBRATION, TEST = 16, 4
 SHAPES = {"minilm": ["batch_size=1", "sequence_length=128"]}
 PHOTOGRAPHS = {
@@ -177,6 +179,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--photos", type=Path)
     arguments = parser.parse_args()
+    import_torchvision()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
         if not (path := arguments.folder / f"{name}.onnx").exists():

@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+import types
 
 import pytest
 
@@ -7,6 +9,9 @@ import networks
 import tiny
 from helpers import build
 from inlay.backends.qnn import rules
+
+# What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
+sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
 
 
 @pytest.fixture(scope="session", autouse=True)

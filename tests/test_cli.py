@@ -81,12 +81,13 @@ def test_bench_names_the_chip_that_stood_in(target, stand_in, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_says_when_no_chip_can_stand_in(model, tmp_path):
+def test_bench_says_when_a_chip_of_another_architecture_stands_in(model, tmp_path):
     build(model, tmp_path / "bundle", target="SM8650")
-    assert "No chip can stand in" in cli("bench", tmp_path / "bundle").stdout
-    estimate = cli_json("bench", tmp_path / "bundle")["estimate"]
-    assert (estimate["stand_in"], estimate["decode_cycles"]) == (None, None)
-    assert estimate["decode_bytes_read"] > 0
+    report = cli_json("bench", tmp_path / "bundle")
+    assert "no cost model for snapdragon-8-gen-3 (Hexagon v75)" in report["note"]
+    assert report["estimate"]["stand_in"] == "qcs9100"
+    assert report["estimate"]["decode_cycles"] > 1e4
+    assert report["estimate"]["decode_bytes_read"] > 0
 
 
 @pytest.mark.parametrize(

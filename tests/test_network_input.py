@@ -12,7 +12,7 @@ from PIL import Image
 import inlay
 from helpers import cli
 from inlay.graph.tensors import TensorSpec
-from inlay.load.images import Preprocessing
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples import open_samples
 from networks import build, saved, small_cnn, with_cpu_middle, with_dynamic_axes, worst_sqnr

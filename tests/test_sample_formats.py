@@ -9,7 +9,7 @@ from PIL import Image
 
 import inlay
 from inlay.graph.tensors import TensorSpec
-from inlay.load.images import Preprocessing
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.samples import open_samples
 from inlay.tasks.text_generation.corpus import _read_samples
 

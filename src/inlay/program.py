@@ -22,6 +22,7 @@ from inlay.graph.values import dims, is_static
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
 from inlay.load.survey import Survey
+from inlay.measures import Measure
 from inlay.results import Precision
 
 
@@ -43,6 +44,7 @@ class Component:
     cut_at: Sequence[str] = ()  # the tensors at which the recipe starts a new stage
     operators: dict[str, str] = field(default_factory=dict)  # of the nodes of the user's file, by name
     reference: Reference | None = None
+    measure: Measure | None = None  # the task's own. With none, the outputs are judged by their decibels.
     samples: Samples | None = None  # for calibration
     survey: Survey | None = None  # of those samples
     parts: dict[str, dict[str, Array]] = field(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from inlay.verdicts import Verdict
+
+ONLY_ON_A_PAGE = "only on a page"  # in the metadata of a field that `--json` leaves out
 
 Place = Literal["device", "emulator", "cpu"]
 On = Literal["auto", "device", "emulator", "cpu"]  # where the user asks to run
@@ -287,6 +289,26 @@ class SampleRun:
 
 
 @dataclass(frozen=True)
+class TaskScore:
+    """The task's own measure, against the float model. It has no value until real items have been run."""
+
+    name: str
+    metric: str
+    value: float | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An item on which the bundle is furthest from the float model, with what each makes of it."""
+
+    input: str
+    ours: str
+    expected: str
+    agreement: float | None
+    picture: bytes | None = field(default=None, repr=False, metadata={ONLY_ON_A_PAGE: True})  # a small JPEG
+
+
+@dataclass(frozen=True)
 class GraphSummary:
     name: str
     inputs: dict[str, tuple[int | None, ...] | None]
@@ -316,6 +338,7 @@ class NetworkBuildResult:
     warnings: tuple[str, ...]
     verdict: Verdict
     verdict_reason: str
+    task: TaskScore | None = None  # None for plain tensors
 
 
 @dataclass(frozen=True)
@@ -345,6 +368,18 @@ class NetworkVerifyResult:
     warnings: tuple[str, ...]
     verdict: Verdict
     verdict_reason: str
+    task: TaskScore | None = None  # None for plain tensors
+    differences: tuple[Difference, ...] = ()  # largest first
+
+
+@dataclass(frozen=True)
+class PredictionResult:
+    ran_on: Place
+    ran: str
+    task: str
+    results: tuple[dict[str, Any], ...]  # what `Session.predict` gives for each item, with its `input`
+    seconds: float
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -368,6 +403,48 @@ class NetworkBenchResult:
     graphs: dict[str, GraphEstimate]
     note: str
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    name: str
+    op: str
+    cycles: int
+    graph: str
+
+
+@dataclass(frozen=True)
+class LayersResult:
+    ran_on: Literal["not run"]
+    target: str
+    estimate: GraphEstimate  # of the first graph
+    graphs: dict[str, GraphEstimate]
+    layers: tuple[LayerCost, ...]  # graph by graph, the costliest first
+    note: str
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BundleSummary:
+    bundle: str
+    task: str
+    target: str
+    precision: str
+    device_bytes: int
+    verdict: Verdict
+    metric: str | None
+    value: float | None
+    judged_on: Place | Literal["not run"]
+    cycles: int | None  # estimated, of a decoded token or of the first graph
+    stand_in: str | None
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    ran_on: Literal["not run"]
+    bundles: tuple[BundleSummary, ...]
+    note: str
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ class Judgement:
     verdict: Verdict
     reason: str
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
+    metric: str | None = None  # the measure that it rests on
+    value: float | None = None
 
     @property
     def is_a_fault(self) -> bool:

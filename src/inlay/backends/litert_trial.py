@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from inlay.backends.litert_session import LiteRtSession, RunError
-from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
 from inlay.files import scratch_folder
+from inlay.tool import run_module
 
 
 def require_runnable(name: str, content: bytes) -> None:

@@ -17,12 +17,16 @@ from inlay.files import scratch_folder
 from inlay.graph.extract import extract
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import name_of
+from inlay.graph.values import name_of, origin
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component, Program
 from inlay.quantize.qdq import Scheme, restore_real_values, write_qdq
 from inlay.results import Place
+
+# In a stored node's metadata: the node of the user's that it came from, and that one's operator.
+LAYER = "inlay.layer"
+LAYER_OPERATOR = "inlay.layer_operator"
 
 
 class OnnxToolchain(Toolchain):
@@ -59,6 +63,9 @@ class OnnxToolchain(Toolchain):
 
     def _write_planned(self, plan: Plan, draft: Draft) -> list[StoredStage]:
         stages = plan.stages()
+        for node in plan.graph:
+            node.metadata_props[LAYER] = origin(node)
+            node.metadata_props[LAYER_OPERATOR] = plan.component.operators.get(origin(node), node.op_type)
         stored = []
         for number, stage in enumerate(stages):
             name = f"{'npu' if stage.on_npu else 'cpu'}_{plan.component.name}" + f".{number}" * (len(stages) > 1)

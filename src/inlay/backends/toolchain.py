@@ -12,6 +12,7 @@ import onnx_ir as ir
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample
@@ -19,7 +20,7 @@ from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component, Program
 from inlay.quantize.policy import DecoderPolicy, QuantPolicy
-from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place
+from inlay.results import Ability, GraphEstimate, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -94,6 +95,10 @@ class Toolchain(ABC):
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
         """Run a stored component so as to see those of the `wanted` inner tensors that it has."""
+
+    def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
+        """The estimate, and how its cycles divide among the user's layers."""
+        raise VendorError(f"the compiler for {self.chip.name} gives no cycles by layer.", "leave out --layers")
 
     def require_tools(self, processor: str) -> None:  # noqa: B027
         """Raise VendorError, before a build's slow work, if a tool that it needs is not installed."""

@@ -195,6 +195,8 @@ class StoredJudgement(Record):
     verdict: Literal["good", "unchecked", "doubtful", "wrong"]
     reason: str
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
+    metric: str | None = None
+    value: float | None = None
 
 
 NOT_RUN = StoredJudgement(verdict="unchecked", reason="The bundle has not been run. `inlay verify` gives a verdict.")

@@ -14,6 +14,7 @@ from inlay.cli.common import (
     InputPath,
     RecipeFile,
     ShapeTexts,
+    TaskName,
     Where,
     show,
     warn_if_slow,
@@ -45,12 +46,13 @@ def targets(
 
 def check(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="An .onnx or .tflite file, or a hub name.")
+        str | None, typer.Argument(metavar="MODEL", help="A hub name, a folder, or an .onnx, .tflite or .pt2 file.")
     ] = None,
     target: Annotated[
         list[str] | None,
         typer.Option(metavar="CHIP", help="A name from `inlay targets`, or a .toml file. Repeat it to compare chips."),
     ] = None,
+    task: TaskName = None,
     shape: ShapeTexts = None,
     fixed: FixedTexts = None,
     precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
@@ -64,7 +66,7 @@ def check(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say where each node of an ONNX or TFLite model runs, and why."""
+    """Say where each node of a model runs, and why."""
     with working(as_json=as_json):
         from inlay.pipeline.check import check
         from inlay.report import pages
@@ -74,6 +76,7 @@ def check(
             result = check(
                 model,
                 target=chips,
+                task=task,
                 shape=shape,
                 set=fixed,
                 precision=precision,
@@ -90,7 +93,7 @@ def check(
 def build(
     model: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help="ONNX or TFLite files, or a language model's hub name or folder."),
+        typer.Argument(metavar="MODEL...", help="A hub name or a folder, or .onnx, .tflite or .pt2 files."),
     ] = None,
     target: ChipName = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
@@ -109,13 +112,16 @@ def build(
         list[Path] | None,
         typer.Option(
             metavar="PATH",
-            help="An .npz, an input_list.txt, or a folder of arrays or images. For a language model, text or JSONL.",
+            help="A folder of photos or arrays, a text file, an .npz or an input_list.txt. For a language model, "
+            "text or JSONL.",
         ),
     ] = None,
+    task: TaskName = None,
     shape: ShapeTexts = None,
     fixed: FixedTexts = None,
     min_sqnr: Annotated[
-        float | None, typer.Option(metavar="DB", help="What --precision auto must reach.  [default: 30]")
+        float | None,
+        typer.Option(metavar="DB", help="What --precision auto must reach.  [default: the task's measure, or 30]"),
     ] = None,
     recipe: RecipeFile = None,
     bits_per_weight: Annotated[
@@ -125,7 +131,8 @@ def build(
         list[int] | None,
         typer.Option(
             metavar="N",
-            help="Tokens of prompt and answer together. Repeat it for shorter, faster ones.  [default: 1024]",
+            help="Tokens of prompt and answer together, or of an encoder's text. Repeat it for shorter, faster ones."
+            "  [default: 1024; for an encoder 32, 128 and up to 512]",
         ),
     ] = None,
     prefill_length: Annotated[
@@ -149,6 +156,7 @@ def build(
             backend=backend,
             precision=precision,
             calibration=calibration,
+            task=task,
             shape=shape,
             set=fixed,
             min_sqnr=min_sqnr,

@@ -28,7 +28,15 @@ RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Opti
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 InputPath = Annotated[
     Path | None,
-    typer.Option("--input", metavar="PATH", help="Samples: an .npz, an image, or a folder of arrays or of images."),
+    typer.Option("--input", metavar="PATH", help="A photo, lines of text, an .npz, or a folder of photos or arrays."),
+]
+TaskName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="image-classification, object-detection, image-features, text-embedding, text-classification, "
+        "token-classification, reranking, text-generation or tensors.  [default: what the model's files say]",
+    ),
 ]
 
 

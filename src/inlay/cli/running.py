@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from inlay.cli.common import AsJson, BundleFolder, InputPath, Where, show
+from inlay.cli.common import AsJson, BundleFolder, Html, InputPath, Where, show
 from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
@@ -37,7 +37,7 @@ def run(
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
     samples: InputPath = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write an ONNX model's outputs.")
+        Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write the outputs as arrays.")
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     on: Where = "auto",
@@ -45,7 +45,7 @@ def run(
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Chat with a language model or stream one answer, or run an ONNX model on samples."""
+    """Chat with a language model or stream one answer, or run any other model on photos, text or arrays."""
     with working(as_json=as_json):
         from inlay.tasks.text_generation.options import GenerationOptions
 
@@ -62,13 +62,13 @@ def run(
             show(run_input(bundle, samples, output, on, graph, power), as_json)
         else:
             raise InputError(
-                "run takes either text, or samples and a file for the outputs.",
-                "give --prompt TEXT, or --input PATH --output FILE.npz",
+                "run takes either a prompt, or samples.",
+                "give --prompt TEXT, or --input PATH, with --output FILE.npz for arrays",
             )
 
 
 def bench(
-    bundle: BundleFolder,
+    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Several are set side by side.")],
     on: Where = "auto",
     power: Annotated[
         list[str] | None, typer.Option(metavar="MODE", help="A mode to measure.  [default: on a device, every one]")
@@ -79,13 +79,29 @@ def bench(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Count the tokens a step on these: one a line, or JSON.")
     ] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="Give the estimated cycles of each layer.")] = False,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle on its device. Elsewhere, give the compiler's estimate."""
     with working(as_json=as_json):
-        from inlay.pipeline.bench import bench
+        from inlay.pipeline.bench import bench, bench_layers, bench_side_by_side
+        from inlay.report import pages
 
-        show(bench(bundle, on, power or (), runs, prompts), as_json)
+        if layers and len(bundles) > 1:
+            raise InputError("--layers takes one bundle.", "run it for each by itself")
+        if (layers or len(bundles) > 1) and (on != "auto" or power or runs or prompts):
+            raise InputError(
+                "--layers, and bundles side by side, give the compiler's estimate and run nothing.",
+                "leave out --on, --power, --runs and --prompts",
+            )
+        with pages.written(html) as page:
+            if len(bundles) > 1:
+                result: object = bench_side_by_side(bundles)
+            else:
+                result = bench_layers(bundles[0]) if layers else bench(bundles[0], on, power or (), runs, prompts)
+            page(result)
+        show(result, as_json)
 
 
 def serve(
@@ -105,7 +121,7 @@ def serve(
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a language model through OpenAI's API."""
+    """Serve a language model, or a model of text embeddings, through OpenAI's API."""
 
     def announce(facts: dict[str, str]) -> None:
         print(f"running {facts['ran']}", file=sys.stderr)

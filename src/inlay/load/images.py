@@ -3,46 +3,23 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
+from inlay.load.preprocessing import Preprocessing, image_sizes
 
 # PostScript and Windows metafiles are programs, and Pillow knows the others only by their headers.
 _NOT_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
 _NEVER_IMAGES = (".npy", ".npz", ".raw", ".pb", ".txt", ".csv", ".json", ".xml")
 _WHITE_LEVELS = (1, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 _TIFF_SAMPLE_FORMAT = 339
-_Positive = Annotated[FiniteFloat, Field(gt=0)]
-
-
-class Preprocessing(BaseModel):
-    """(pixel * scale - mean) / std. The defaults are ImageNet's."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    resize: Literal["crop", "stretch"] = "crop"
-    channels: Literal["rgb", "bgr"] = "rgb"
-    scale: _Positive = 1 / 255
-    mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat] | FiniteFloat = (0.485, 0.456, 0.406)
-    std: tuple[_Positive, _Positive, _Positive] | _Positive = (0.229, 0.224, 0.225)
-
-    def fits(self, spec: TensorSpec) -> bool:
-        return spec.dtype in ("float32", "uint8") and _channel_axis(spec) is not None
-
-    def describe(self, spec: TensorSpec) -> str:
-        _, colours, height, width = _sizes(spec)
-        how = "scaled and cropped at the centre" if self.resize == "crop" else "stretched"
-        pixels = f"{self.channels.upper() if colours == 3 else 'grey'}, {how} to {width}x{height}"
-        mean, std = (", ".join(f"{number:g}" for number in _for(colours, each)) for each in (self.mean, self.std))
-        return pixels + ("" if spec.dtype == "uint8" else f", times {self.scale:.4g}, less ({mean}), over ({std})")
 
 
 def is_image(path: Path) -> bool:
@@ -64,19 +41,17 @@ class Images:
         self._files = files
         self._spec = spec
         self._how = how
-        self.count = -(-len(files) // _sizes(spec)[0])
+        self.count = -(-len(files) // image_sizes(spec)[0])
         peaks: dict[str, float] = {}
         with_frames = []
         for file in files:
             with _opened(file) as image:
                 if image.mode in ("F", "I"):
-                    peaks[image.mode] = max(peaks.get(image.mode, 0), _deep_pixels(image).max())
+                    peaks[image.mode] = max(peaks.get(image.mode, 0), _deep_pixels(image, like=image).max())
                 if getattr(image, "is_animated", False) and image.format != "MPO":  # which holds a photo's preview
                     with_frames.append(file.name)
         # Such files do not say which value is white, so the brightest of them all decides.
-        self._white = {
-            mode: next((each for each in _WHITE_LEVELS if peak <= 1.05 * each), peak) for mode, peak in peaks.items()
-        }
+        self._white = {mode: _white_for(peak) for mode, peak in peaks.items()}
         self.notes = [
             f"In the {'float' if mode == 'F' else '32-bit'} images, {white:,} was taken for white."
             for mode, white in self._white.items()
@@ -86,45 +61,31 @@ class Images:
 
     def read(self) -> Iterator[dict[str, Array]]:
         spec = self._spec
-        how = self._how
-        batch, colours, height, width = _sizes(spec)
+        batch = image_sizes(spec)[0]
         for first in range(0, len(self._files), batch):
             chosen = (self._files[index % len(self._files)] for index in range(first, first + batch))
-            array = np.stack([self._pixels(file, colours, (width, height)) for file in chosen])
-            if spec.dtype != "uint8":
-                array = (array * np.float32(how.scale) - _for(colours, how.mean)) / _for(colours, how.std)
-            array = array.transpose(0, 3, 1, 2) if _channel_axis(spec) == -3 else array
-            yield {spec.name: np.ascontiguousarray(array if len(spec.shape or ()) == 4 else array[0], spec.dtype)}
-
-    def _pixels(self, file: Path, colours: int, size: tuple[int, int]) -> Array:
-        with _opened(file) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            eight_bits: Image.Image = image
-            if image.mode.startswith(("I", "F")):  # Pillow would clip them to 8 bits, not scale them.
-                levels = _deep_pixels(image) * (255 / self._white.get(image.mode, 2**16 - 1))
-                eight_bits = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
-            plain = eight_bits.convert("RGB" if colours == 3 else "L")
-        smooth = Image.Resampling.BILINEAR
-        plain = ImageOps.fit(plain, size, smooth) if self._how.resize == "crop" else plain.resize(size, smooth)
-        array = np.asarray(plain).reshape(size[1], size[0], colours)
-        return array[..., ::-1] if self._how.channels == "bgr" else array
+            array = np.stack([self._how.array(open_photo(file, self._white), spec) for file in chosen])
+            yield {spec.name: array if len(spec.shape or ()) == 4 else array[0]}
 
 
-def _channel_axis(spec: TensorSpec) -> int | None:
-    shape = spec.shape or ()
-    fitting = (axis for count in (3, 1) for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] == count)
-    return next(fitting, None)
+def open_photo(file: Path | BinaryIO, whites: Mapping[str, float] | None = None) -> Image.Image:
+    with _opened(file) as image:
+        return upright_rgb(image, whites)
 
 
-def _sizes(spec: TensorSpec) -> tuple[int, int, int, int]:
-    """Batch, colours, height and width."""
-    batch, a, b, c = [1, *(size or 1 for size in spec.shape or ())][-4:]
-    return (batch, a, b, c) if _channel_axis(spec) == -3 else (batch, c, a, b)
+def upright_rgb(image: Image.Image, whites: Mapping[str, float] | None = None) -> Image.Image:
+    """A copy, turned as its camera says, with 8 bits a channel. `whites` has the white level of deeper modes."""
+    upright = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip them to 8 bits, not scale them.
+        pixels = _deep_pixels(upright, like=image)
+        own = _white_for(pixels.max()) if image.mode in ("I", "F") else 2**16 - 1
+        levels = pixels * (255 / (whites or {}).get(image.mode, own))
+        upright = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    return upright.convert("RGB")
 
 
-def _for(colours: int, numbers: Sequence[float] | float) -> Array:
-    array = np.atleast_1d(np.asarray(numbers, np.float32))
-    return array if colours == 3 else array.mean(keepdims=True)
+def _white_for(peak: float) -> float:
+    return next((each for each in _WHITE_LEVELS if peak <= 1.05 * each), peak)
 
 
 @functools.cache
@@ -134,7 +95,7 @@ def _formats() -> list[str]:
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Image.Image]:
+def _opened(file: Path | BinaryIO) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -143,15 +104,15 @@ def _opened(file: Path) -> Iterator[Image.Image]:
                 yield image
     except Exception as error:  # The decoders' errors have no common base.
         raise InputError(
-            f"{file} cannot be read as an image ({str(error)[:120]}).",
+            f"{file if isinstance(file, Path) else 'the data'} cannot be read as an image ({str(error)[:120]}).",
             "leave it out, or save its pixels as an array in an .npz",
         ) from None
 
 
-def _deep_pixels(image: Image.Image) -> Array:
-    """The values of an image with more than 8 bits a pixel."""
+def _deep_pixels(image: Image.Image, like: Image.Image) -> Array:
+    """The values of an image with more than 8 bits a pixel. It is `like`, or a copy of it that has lost its tags."""
     pixels = np.asarray(image)
-    if image.mode == "I" and getattr(image, "tag_v2", {}).get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1:
+    if image.mode == "I" and getattr(like, "tag_v2", {}).get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1:
         pixels = pixels.view(np.uint32)  # Pillow reads unsigned values as signed.
     if not np.isfinite(pixels).all() or pixels.min() < -0.05 * pixels.max():
         raise ValueError("it has negative values, NaN or an infinity")

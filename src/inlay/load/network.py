@@ -1,4 +1,4 @@
-"""Find and open a plain ONNX or TFLite model."""
+"""Find a model that is one file, and open it if it is ONNX or TFLite."""
 
 import functools
 import os
@@ -22,11 +22,12 @@ from inlay.tflite.flatbuffer import is_tflite
 from inlay.tflite.read import read_tflite
 
 MAX_NODES = 200_000
-_SUFFIXES = (".onnx", ".tflite")
+_SUFFIXES = (".onnx", ".tflite", ".pt2")
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".ptl")
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 _PARTS_OF_AN_LLM = (".json", ".safetensors")
 _EXPORT_AGAIN = "export the model again"
-_DATA_FILES = "data_files"
+DATA_FILES = "data_files"
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,34 @@ class NetworkFile:
     def is_tflite(self) -> bool:
         return is_tflite(self.path)
 
+    @functools.cached_property
+    def is_pt2(self) -> bool:
+        """By its content, as `torch.export.save` takes any name."""
+        with explain_os_errors(self.path), self.path.open("rb") as file:
+            head = file.read(256)
+        if head.startswith(b"PK\x03\x04") and b"data.pkl" not in head:
+            return self.path.suffix.lower() in (".pt2", *_PICKLES) or b"/data/" in head
+        if head.startswith(b"PK\x03\x04") or (head.startswith(b"\x80") and self.path.suffix.lower() in _PICKLES):
+            raise InputError(
+                f"{self.path} is a pickled PyTorch file, which Inlay does not open, as it can run code.",
+                "save the model with `torch.export.save`, or pass the module to inlay.build with example_inputs",
+            )
+        return False
+
     def sha256(self, model: ir.Model) -> str | None:
         """Of the opened `model`'s files, unless a hub's commit names their content already."""
         with explain_os_errors(self.path):
-            return None if self.revision else sha256_of_all([self.path, *model.meta.get(_DATA_FILES, ())])
+            return None if self.revision else sha256_of_all([self.path, *model.meta.get(DATA_FILES, ())])
+
+
+def names_a_file(name: str, revision: str | None) -> bool:
+    path = Path(name).expanduser()
+    with explain_os_errors(path):
+        return (revision is None and path.is_file()) or (path.suffix.lower() in _SUFFIXES and not path.is_dir())
 
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
-    """The ONNX or TFLite file that `model` names, or None if it names something else, such as a language model."""
+    """The one file that `model` names, or None if it names something else, such as a language model."""
     name = os.fspath(model)
     path = Path(model).expanduser()
     with explain_os_errors(path):
@@ -64,9 +85,8 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     for file in _USUAL_FILES:
         if (source.folder / file).is_file():
             return _file_of(source, file)
-    others = (
-        [] if source.revision else sorted(path.name for path in source.folder.iterdir() if path.suffix in _SUFFIXES)
-    )
+    local = [] if source.revision else sorted(source.folder.iterdir())
+    others = [path.name for path in local if path.suffix in (".onnx", ".tflite")]
     if len(others) > 1:
         raise InputError(f"{name} holds several model files: {', '.join(others[:5])}.", "name the file itself")
     return _file_of(source, others[0]) if others else None
@@ -102,7 +122,7 @@ def open_network(file: NetworkFile) -> ir.Model:
     if file.hub:
         file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_files(model, path)])
     check_data_files(model, path)
-    model.meta[_DATA_FILES] = list(data_files(model, path))
+    model.meta[DATA_FILES] = list(data_files(model, path))
     resources.require_memory(sum(data_files(model, path).values()), f"reading {path.name}", "a part of this one")
     try:
         _read_weights(model, path)

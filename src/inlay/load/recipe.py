@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, Strict
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import read_toml
-from inlay.load.images import Preprocessing
+from inlay.load.preprocessing import Preprocessing
 from inlay.results import Precision
 
 
@@ -65,6 +65,7 @@ class Recipe(_Table):
     revision: _Texts = ()  # the hub's commit for each model, or "" for its newest
     target: str | dict[str, Any] | None = None
     output: str | None = None
+    task: str | None = None  # With none, the model's own files decide.
     backend: str = "npu"
     precision: str = "auto"
     min_sqnr: FiniteFloat | None = None

@@ -25,6 +25,7 @@ _NUMBERED = re.compile(r"[_.-]?\d+$")
 _UNNAMED = re.compile(r"arr_\d+")  # by numpy.savez
 # What people save beside the inputs.
 _RESULTS = re.compile(r"(^|[/_.-])(output|out|label|target|expected|golden|result)s?([/_.\d-]|$)", re.IGNORECASE)
+_INPUT_LIST = re.compile(r".*(input|raw)_?list.*\.txt")
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb")
 
 
@@ -57,6 +58,10 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(files, key=lambda path: _in_natural_order(path.as_posix()))
 
 
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz", ".raw", ".pb") or bool(_INPUT_LIST.fullmatch(path.name))
+
+
 def find_in_file(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
     if path.suffix.lower() == ".txt":
         return _listed(path, inputs, fixed)
@@ -65,7 +70,7 @@ def find_in_file(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str
 
 def find_in_folder(folder: Path, files: Sequence[Path], inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
     """The first of these that the folder has: an input list, test data sets, .npy, .npz or .raw files."""
-    lists = [file for file in files if file.parent == folder and re.fullmatch(r".*(input|raw)_?list.*\.txt", file.name)]
+    lists = [file for file in files if file.parent == folder and _INPUT_LIST.fullmatch(file.name)]
     by_suffix = {
         suffix: [file for file in files if file.suffix.lower() == suffix] for suffix in (".npy", ".npz", ".raw")
     }

@@ -14,8 +14,9 @@ from inlay.files import PathLike
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec, refuse_another_value
 from inlay.load.arrays import MisfitError, StoredArray
-from inlay.load.images import Images, Preprocessing, is_image
-from inlay.load.sample_files import Found, files_under, find_in_file, find_in_folder, listed
+from inlay.load.images import Images, is_image
+from inlay.load.preprocessing import Preprocessing
+from inlay.load.sample_files import Found, files_under, find_in_file, find_in_folder, is_array_file, listed
 
 Sample = dict[str, Array]
 
@@ -65,6 +66,13 @@ def open_samples(
         return _of_images(path, list(pictures), others, inputs, images)
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether these samples are arrays, and not photos or lines of text."""
+    with explain_os_errors(path):
+        files = files_under(path) if path.is_dir() else [path]
+        return any(map(is_array_file, files)) and not any(map(is_image, files))
+
+
 def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
     """A random sample, never for calibration. Integers may be indices or masks, so they are all 1."""
     random = np.random.default_rng(0)
@@ -86,7 +94,7 @@ def _of_images(
         )
     images = Images(files, inputs[0], how)
     return Samples(
-        path.name, images.count, images.read, how.describe(inputs[0]), [*images.notes, *_left_out(path, others)]
+        path.name, images.count, images.read, how.describe(inputs[0]), [*images.notes, *left_out_note(path, others)]
     )
 
 
@@ -107,7 +115,7 @@ def _of_arrays(path: Path, found: Found, inputs: Sequence[TensorSpec], fixed: Ma
         path.name,
         min(counts.values()),
         read,
-        notes=[*dict.fromkeys(found.notes[:3]), *_left_out(path, found.left_out)],
+        notes=[*dict.fromkeys(found.notes[:3]), *left_out_note(path, found.left_out)],
         is_stacked=all(arrays[0].layout(spec)[0][1:] == spec.shape for spec, arrays in columns),
         is_renamed=found.is_renamed,
     )
@@ -125,5 +133,5 @@ def _chained(spec: TensorSpec, arrays: Sequence[StoredArray]) -> Iterator[Array]
         yield from array.samples(spec)
 
 
-def _left_out(path: Path, names: Sequence[str]) -> list[str]:
+def left_out_note(path: Path, names: Sequence[str]) -> list[str]:
     return [f"Left out of {path.name}, as no samples of the model's inputs: {listed(names)}."] if names else []

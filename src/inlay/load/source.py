@@ -1,5 +1,6 @@
 """Find a model's files, in a local folder or on the Hugging Face hub."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -22,11 +23,13 @@ class Source:
     folder: Path
     revision: str | None  # the hub's commit; None for a folder
 
-    def fetch(self, files: Sequence[str]) -> None:
-        """Download those of `files` that the model has, if it comes from the hub."""
+    def fetch(self, files: Sequence[str], *, are_small: bool = False) -> None:
+        """Download those of `files` that the model has, if it comes from the hub. Large ones get a bar."""
         if self.revision and not all((self.folder / file).is_file() for file in files):
-            with progress.unshown_step("download"):
-                _download(self.name, self.revision, files)
+            from huggingface_hub.utils.tqdm import disable_progress_bars
+
+            with progress.unshown_step("download"), disable_progress_bars() if are_small else contextlib.nullcontext():
+                _download(self.name, self.revision, [*files, CONFIG])  # The client warns if nothing matches.
 
 
 def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: str | None = None) -> Source:

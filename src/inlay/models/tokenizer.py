@@ -29,7 +29,7 @@ class Tokenizer:
                 "copy it from the model's repository; `AutoTokenizer.save_pretrained` writes one from older files",
             )
         self._definition = read_text(folder / TOKENIZER)
-        self._codec = _load_codec(self._definition, folder / TOKENIZER)
+        self._codec = load_codec(self._definition, folder / TOKENIZER)
         self._settings = _optional_json(folder / _SPECIAL_TOKENS) | _optional_json(folder / SETTINGS)
         self._special = {
             key: text
@@ -64,11 +64,7 @@ class Tokenizer:
         return list(marked[: marked.index(bare[0])]) if bare else []
 
     def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError("the text holds bytes that are not valid Unicode.", "give it as UTF-8") from None
-        return list(self._codec.encode(text, add_special_tokens=False).ids)
+        return bare_tokens(self._codec, text)
 
     def encode_chat(self, messages: Messages, *, open_answer: bool, now: datetime | None = None) -> list[int]:
         """Through the chat template. A base model has none, and reads the messages as plain text."""
@@ -97,7 +93,7 @@ class Tokenizer:
         return str(self._codec.decode(list(tokens), skip_special_tokens=True))
 
 
-def _load_codec(definition: str, path: Path) -> Any:
+def load_codec(definition: str, path: Path | str) -> Any:
     """Load the tokenizer with either generation of its library, as `transformers` often pins the older one."""
     try:
         loaded: Any = tokenizers.Tokenizer.from_str(definition)
@@ -109,6 +105,15 @@ def _load_codec(definition: str, path: Path) -> Any:
     loaded.no_padding()
     loaded.no_truncation()
     return loaded
+
+
+def bare_tokens(codec: Any, text: str) -> list[int]:
+    """The text's tokens, with no special ones around them."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the text holds bytes that are not valid Unicode.", "give it as UTF-8") from None
+    return list(codec.encode(text, add_special_tokens=False).ids)
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.results import MeasuredResult, On
+from inlay.results import BundleSummary, LayersResult, MeasuredResult, On, SideBySide
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
 from inlay.tasks.registry import task_of
 
@@ -51,3 +51,53 @@ def bench(
             advance(1)
     caveat = "" if place == "device" else " These times say nothing about a device."
     return MeasuredResult(place, loader.describe(place), runs, tuple(timings), note + caveat)
+
+
+def bench_layers(folder: PathLike) -> LayersResult:
+    bundle = Bundle.open(folder)
+    estimates, layers = toolchain_for(chip_of(bundle)).estimate_layers(bundle)
+    order = list(estimates.components)
+    return LayersResult(
+        ran_on="not run",
+        target=bundle.manifest.target.name,
+        estimate=estimates.components[order[0]],
+        graphs=estimates.components,
+        layers=tuple(sorted(layers, key=lambda layer: (order.index(layer.graph), -layer.cycles))),
+        note=estimates.note,
+        warnings=estimates.warnings,
+    )
+
+
+def bench_side_by_side(folders: Sequence[PathLike]) -> SideBySide:
+    """Each bundle's size, the accuracy that its verdict rests on, and its estimate."""
+    rows = []
+    notes = []
+    warnings: list[str] = []
+    for folder, bundle in [(folder, Bundle.open(folder)) for folder in folders]:
+        manifest = bundle.manifest
+        cycles = stand_in = None
+        if manifest.backend == "npu":
+            estimates = toolchain_for(chip_of(bundle)).estimate(bundle)
+            cycles = task_of(bundle).tools().headline_cycles(bundle, estimates)
+            stand_in = next(iter(estimates.components.values())).stand_in
+            notes.append(estimates.note)
+            warnings += [f"{folder}: {warning}" for warning in estimates.warnings]
+        rows.append(
+            BundleSummary(
+                bundle=str(folder),
+                task=manifest.task.name,
+                target=manifest.target.name,
+                precision=manifest.precision,
+                device_bytes=manifest.size(*manifest.device_roles),
+                verdict=manifest.judgement.verdict,
+                metric=manifest.judgement.metric,
+                value=manifest.judgement.value,
+                judged_on=manifest.judgement.ran_on,
+                cycles=cycles,
+                stand_in=stand_in,
+            )
+        )
+    notes.append(
+        "Accuracy is that of each bundle's last build or `inlay verify`; verify all on one data set to compare."
+    )
+    return SideBySide("not run", tuple(rows), " ".join(dict.fromkeys(notes)), tuple(warnings))

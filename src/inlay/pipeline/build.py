@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from inlay import progress, resources
 from inlay.backends.registry import toolchain_for
@@ -10,14 +11,16 @@ from inlay.bundle.draft import Draft
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.load.pytorch.live import as_file
+from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
 from inlay.pipeline.finish import report, seal
-from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, gather, target_of
+from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
 
 def build(
-    model: PathLike | Sequence[PathLike] | None = None,
+    model: PathLike | Sequence[PathLike] | TorchModule | None = None,
     *,
     target: TargetOption | None = None,
     output: PathLike | None = None,
@@ -32,28 +35,36 @@ def build(
     recipe: PathLike | None = None,
     set: FixedInputs | None = None,
     draft_length: int | None = None,
+    task: str | None = None,
+    example_inputs: Any = None,
 ) -> BuildResult | NetworkBuildResult:
-    """Quantize and compile a language model, or ONNX or TFLite models. `output` is replaced only at the end.
+    """Quantize and compile a hub model, a folder, files, or an `nn.Module`. `output` is replaced only at the end.
 
     An option that is not given comes from the `recipe` file, if there is one.
     The GPU's compiler needs the GPU, so a GPU bundle is finished on the device by `inlay compile`.
     """
-    settings = gather(
-        recipe,
-        model=model,
-        target=target,
-        output=output,
-        backend=backend,
-        precision=precision,
-        calibration=calibration,
-        shape=shape,
-        set=set,
-        min_sqnr=min_sqnr,
-        bits_per_weight=bits_per_weight,
-        context_length=context_length,
-        prefill_length=prefill_length,
-        draft_length=draft_length,
-    )
+    with as_file(model, example_inputs) as source:
+        settings = gather(
+            recipe,
+            model=source,
+            target=target,
+            output=output,
+            task=task,
+            backend=backend,
+            precision=precision,
+            calibration=calibration,
+            shape=shape,
+            set=set,
+            min_sqnr=min_sqnr,
+            bits_per_weight=bits_per_weight,
+            context_length=context_length,
+            prefill_length=prefill_length,
+            draft_length=draft_length,
+        )
+        return _build(settings)
+
+
+def _build(settings: Recipe) -> BuildResult | NetworkBuildResult:
     chip = target_of(settings)
     if settings.output is None:
         raise InputError("no output folder is named.", "add -o DIR")

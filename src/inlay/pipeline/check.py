@@ -2,21 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from inlay import resources
 from inlay.backends.registry import toolchain_for
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.load.pytorch.live import as_file
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
-from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, gather, target_of
+from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.place.explain import Explanation
 from inlay.results import CheckResult, Comparison
 from inlay.targets.spec import Chip
 
 
 def check(
-    model: PathLike | None = None,
+    model: PathLike | TorchModule | None = None,
     *,
     target: TargetOption | Sequence[TargetOption] | None = None,
     shape: ShapeOption | None = None,
@@ -25,12 +27,16 @@ def check(
     require_npu: bool = False,
     ask_compiler: bool = False,
     set: FixedInputs | None = None,
+    task: str | None = None,
+    example_inputs: Any = None,
 ) -> CheckResult | Comparison:
     """Explain a model as it stands, and as `build` will leave it when it has data. A list of chips compares them."""
     targets: Sequence[object] = (target or [None]) if isinstance(target, list | tuple) else [target]
-    recipes = [gather(recipe, model=model, target=each, shape=shape, set=set, precision=precision) for each in targets]
-    chips = list(map(target_of, recipes))
-    results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
+    with as_file(model, example_inputs) as source:
+        options = {"model": source, "shape": shape, "set": set, "precision": precision, "task": task}
+        recipes = [gather(recipe, target=each, **options) for each in targets]
+        chips = list(map(target_of, recipes))
+        results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
     if not isinstance(target, list | tuple):
         return results[0]
     warnings = tuple(f"{result.target}: {warning}" for result in results for warning in result.warnings)
@@ -42,8 +48,8 @@ def check(
 def _check(recipe: Recipe, chip: Chip, require_npu: bool, ask_compiler: bool) -> CheckResult:
     toolchain = toolchain_for(chip)
     _, program = steps.open_program(recipe, toolchain, for_check=True)
-    component, *others = program.components
-    if others:
+    *others, component = program.components  # Of the lengths that a task has chosen, the longest asks most.
+    if others and (recipe.shape or len(recipe.model) > 1):
         raise InputError("check explains one model at one set of shapes.", "check each by itself")
     requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
     explanation = Explanation(component, toolchain.rules, requests)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from inlay.backends.registry import Target, find_target, parse_spec
 from inlay.bundle.manifest import Origin
@@ -15,8 +15,13 @@ from inlay.targets.spec import Chip
 TargetOption = PathLike | Target
 ShapeOption = str | Sequence[str] | Mapping[str, Sequence[int] | int]
 
-
 FixedInputs = str | Sequence[str] | Mapping[str, Sequence[float] | float]
+
+
+class TorchModule(Protocol):
+    """An `nn.Module`, which cannot be named where PyTorch is not installed."""
+
+    training: bool
 
 
 def gather(file: PathLike | None, **options: object) -> Recipe:
@@ -60,5 +65,5 @@ def recorded(recipe: Recipe, sources: Sequence[Origin]) -> dict[str, Any]:
     return (
         document
         | {"precision": recipe.precision}
-        | ({"images": recipe.images.model_dump(mode="json")} if recipe.images else {})
+        | ({"images": recipe.images.model_dump(mode="json", exclude_none=True)} if recipe.images else {})
     )

@@ -19,18 +19,16 @@ from inlay.program import Component, Program
 from inlay.quantize.calibrate import calibrate
 from inlay.results import SampleRun
 from inlay.rewrite.driver import rewrite_graph
+from inlay.tasks.choice import find_task
 from inlay.tasks.closing import ClosingCheck, ComponentCheck
-from inlay.tasks.registry import tasks
 from inlay.tasks.task import Task
 
 
 def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = False) -> tuple[Task, Program]:
     """Find the task that the recipe's models are for, and have it read them."""
-    for task in tasks():  # The last takes any model, if only to explain why it is of no known kind.
-        tools = task.tools()
-        if (found := tools.find(recipe)) is not None:
-            break
-    if found is None or (for_check and tools.no_check):
+    task, found, recipe = find_task(recipe)
+    tools = task.tools()
+    if for_check and tools.no_check:
         raise InputError(f"{recipe.model[0]} is not an ONNX or TFLite model.", f"name such a file; {tools.no_check}")
     return task, tools.program(found, recipe, toolchain)
 

@@ -1,12 +1,15 @@
 """`inlay verify`: hold a bundle to the float model that it came from."""
 
 from dataclasses import replace
+from typing import Any
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredJudgement
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.load.pytorch.live import as_file
+from inlay.pipeline.recipes import TorchModule
 from inlay.results import NetworkVerifyResult, On, VerifyResult
 from inlay.tasks.registry import task_of
 from inlay.tasks.tools import VerifyOptions
@@ -19,19 +22,22 @@ def verify(
     text: PathLike | None = None,
     tokens: int | None = None,
     input: PathLike | None = None,
-    reference: PathLike | None = None,
+    reference: PathLike | TorchModule | None = None,
     on: On = "auto",
     max_kl: float | None = None,
     min_sqnr: float | None = None,
+    example_inputs: Any = None,
 ) -> VerifyResult | NetworkVerifyResult:
-    """Score a language model on a `text` file, or an ONNX model on `input` samples, and record it in the bundle."""
+    """Score a language model on a `text` file, or any other on `input` samples, and record it in the bundle."""
     opened = Bundle.open(bundle)
     loader = loader_for(opened)
-    options = VerifyOptions(text, tokens, input, reference, max_kl, min_sqnr)
-    verified = task_of(opened).tools().verify(loader, loader.choose_place(on), options)
+    tools = task_of(opened).tools()
+    with as_file(reference, example_inputs) as source:
+        options = VerifyOptions(text, tokens, input, source, max_kl, min_sqnr)
+        verified = tools.verify(loader, loader.choose_place(on), options)
     result: VerifyResult | NetworkVerifyResult = verified[0]
     earlier = opened.manifest.judgement.to(Judgement)
-    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on).after(earlier)
+    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result)).after(earlier)
     reason = f"An earlier check stands: {earlier.reason}" if standing is earlier else standing.reason
     result = replace(result, verdict=standing.verdict, verdict_reason=reason)
     # A check that proved nothing takes nothing away from one that did.

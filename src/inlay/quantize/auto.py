@@ -14,6 +14,7 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.operators import MOVES_DATA
 from inlay.graph.values import name_of, operand
 from inlay.load.samples import Sample
+from inlay.measures import Measure, Tally
 from inlay.place.plan import Plan
 from inlay.place.verdicts import decide
 from inlay.quantize.compare import Scorer
@@ -25,6 +26,8 @@ DEFAULT_GOAL_DB = 30.0
 # Where nothing meets the goal, so much less than the best is as good.
 _SLACK_DB = 1.0
 _AFFORDABLE = 5e10, range(4, 33)
+_AFFORDABLE_FOR_A_TASK = 1e11, range(8, 33)  # Most items are easy, so a task's loss varies more among them.
+_LEAST_LOSS = 1e-20
 _PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the narrowest
 
 
@@ -42,16 +45,18 @@ class Prover(Protocol):
 class _Candidate:
     precisions: tuple[Precision, ...]  # one, or the two of a mixture
     plan: Plan
-    noise: float  # at the worst output, against its signal
+    noise: float  # the task's loss, or else that of the worst output against its signal
 
     @property
-    def sqnr_db(self) -> float:
+    def decibels(self) -> float:
         return -10 * math.log10(self.noise)
 
 
 def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) -> list[str]:
-    """Set each plan's widths, and return warnings. A model's first graph decides for its others."""
-    goal_db = DEFAULT_GOAL_DB if goal_db is None else goal_db
+    """Set each plan's widths, and return warnings. A model's first graph decides for its others.
+
+    With no `goal_db`, a task that has a measure of its own is searched by that.
+    """
     warnings = []
     for plan in plans:
         first = next(other for other in plans if other.component.source == plan.component.source)
@@ -60,13 +65,16 @@ def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) 
             chosen = {node: first.widths.get(name_of(node)) for node in options}
             plan.widths = {name_of(node): width for node, width in chosen.items() if width in options[node]}
         elif options and plan.component.samples:
-            candidates = _Search(plan, options, prover).candidates(10 ** (-goal_db / 10))
-            best = _fastest(candidates, goal_db, prover)
+            measure = plan.component.measure if goal_db is None else None
+            wanted_db = DEFAULT_GOAL_DB if goal_db is None else goal_db
+            allowed = measure.allowed_loss if measure else 10 ** (-wanted_db / 10)
+            candidates = _Search(plan, options, prover, measure).candidates(allowed)
+            best = _fastest(candidates, allowed, prover)
             plan.widths = best.plan.widths
-            if best.sqnr_db < goal_db:
-                tried = ", ".join(f"{each.sqnr_db:.1f} dB at {'+'.join(each.precisions)}" for each in candidates)
+            if best.noise > allowed and not measure:  # A task's verdict says what it needs to.
+                tried = ", ".join(f"{each.decibels:.1f} dB at {'+'.join(each.precisions)}" for each in candidates)
                 warnings.append(
-                    f"{plan.component.name} falls short of the {goal_db:g} dB wanted: it has {tried}. "
+                    f"{plan.component.name} falls short of the {wanted_db:g} dB wanted: it has {tried}. "
                     "`inlay verify` names the layers, and a recipe can keep them on the CPU."
                 )
     return warnings
@@ -82,21 +90,27 @@ def _options(plan: Plan) -> dict[ir.Node, list[Precision]]:
     return found
 
 
-def _fastest(candidates: Sequence[_Candidate], goal_db: float, prover: Prover) -> _Candidate:
+def _fastest(candidates: Sequence[_Candidate], allowed: float, prover: Prover) -> _Candidate:
     """Of those that are accurate enough. Without an estimate it is the narrowest."""
-    best_db = max(each.sqnr_db for each in candidates)
-    enough = [each for each in candidates if each.sqnr_db >= (goal_db if best_db >= goal_db else best_db - _SLACK_DB)]
+    best_db = max(each.decibels for each in candidates)
+    enough = [each for each in candidates if each.noise <= allowed]
+    enough = enough or [each for each in candidates if each.decibels >= best_db - _SLACK_DB]
     cycles = prover.cycles([each.plan for each in enough]) if len(enough) > 1 else None
     return enough[cycles.index(min(cycles))] if cycles else enough[0]
 
 
 class _Search:
-    def __init__(self, plan: Plan, options: Mapping[ir.Node, Sequence[Precision]], prover: Prover) -> None:
+    def __init__(
+        self, plan: Plan, options: Mapping[ir.Node, Sequence[Precision]], prover: Prover, measure: Measure | None
+    ) -> None:
         assert plan.component.samples is not None
         self._plan = plan
         self._options = options
         self._prover = prover
-        self._samples = plan.affordable_samples(plan.component.samples, *_AFFORDABLE)
+        self._measure = measure
+        self._samples = plan.affordable_samples(
+            plan.component.samples, *(_AFFORDABLE_FOR_A_TASK if measure else _AFFORDABLE)
+        )
         self._exact = self._outputs(CpuModel(plan.component.model.clone()), len(self._samples))
         self._seen: dict[tuple[Precision, ...], list[Sample]] = {}
 
@@ -139,7 +153,13 @@ class _Search:
         return replace(self._plan, widths=widths)
 
     def _noise(self, plan: Plan, expected: Sequence[Sample]) -> float:
-        scores = Scorer(plan.component).add_all(self._samples, self._run(plan, len(expected)), expected).scores()
+        ours = self._run(plan, len(expected))
+        if self._measure:
+            tally = Tally(self._measure)
+            for each in zip(self._samples, ours, expected, strict=False):
+                tally.add(*each)
+            return max(self._measure.loss(tally.outcomes()), _LEAST_LOSS)
+        scores = Scorer(plan.component).add_all(self._samples, ours, expected).scores()
         return float(10 ** (-min(score.sqnr_db for score in scores) / 10))
 
     def _run(self, plan: Plan, count: int) -> list[Sample]:

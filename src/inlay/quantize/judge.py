@@ -1,24 +1,41 @@
 """From the scores of a model's outputs to a verdict."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inlay.load.survey import Survey
+from inlay.measures import Tally
 from inlay.quantize.compare import differs_from_reference
 from inlay.results import OutputScore, Place
-from inlay.verdicts import Judgement
+from inlay.verdicts import Judgement, Verdict
 
 # Below the first, a result is mostly noise. From the second up, labels and embeddings agree with float's.
 WRONG_DB = 10.0
 GOOD_DB = 20.0
+SQNR = "SQNR in dB"
 RANDOM = "The model draws random numbers, so no two runs agree. Turn its noise off, with --set if it has such an input."
 _SHAPE_ADVICE = "Its size follows from values that the NPU rounds; a recipe can keep their nodes on the CPU."
 _NOT_FINITE_DB = -150.0
+# Items can agree by luck, as when nearly all have one label. So many times the loss that `auto` allows is no luck.
+_DOUBTFUL_LOSS = 25
 _PLACES = {"device": "on the device", "emulator": "on the emulator", "cpu": "on the reference CPU"}
 
 
-def judge(scores: Sequence[OutputScore], place: Place, samples: int, survey: Survey, advice: str) -> Judgement:
-    """`advice` is what to do about a poor result. Samples that prove nothing can still raise a doubt, if real."""
-    found = _by_scores(scores, place, samples, advice)
+def judge(
+    scores: Sequence[OutputScore], place: Place, samples: int, survey: Survey, advice: str, tally: Tally | None = None
+) -> Judgement:
+    """By the task's own measure if there is a `tally` of it, and else by decibels.
+
+    `advice` is what to do about a poor result. Samples that prove nothing can still raise a doubt, if real.
+    """
+    if broken := [score for score in scores if score.worst_sample_db < _NOT_FINITE_DB]:
+        fault = f"{named(broken[0])} is infinite or NaN {_PLACES[place]}, for sample {broken[0].worst_sample}"
+        found = Judgement("wrong", f"{fault}. {advice}", place)
+    elif tally:
+        found = _by_measure(tally, place, advice)
+    else:
+        least = min(score.sqnr_db for score in scores)
+        found = replace(_by_scores(scores, place, samples, advice), metric=SQNR, value=least)
     if not survey.flaw:
         return found
     if found.is_a_fault and not survey.is_made_up:
@@ -27,11 +44,32 @@ def judge(scores: Sequence[OutputScore], place: Place, samples: int, survey: Sur
     return Judgement("unchecked", reason, place)
 
 
+def _by_measure(tally: Tally, place: Place, advice: str) -> Judgement:
+    measure = tally.measure
+    outcomes = tally.outcomes()
+    value = measure.value(outcomes)
+    fair = measure.value(outcomes, forgives_ties=True)
+    if value is None or fair is None:
+        reason = f"The float model finds nothing to compare in {len(outcomes):,} items. Verify on items where it does."
+        return Judgement("unchecked", reason, place)
+    found = (
+        f"The {measure.metric} with float is {measure.spelled(value)} {_PLACES[place]}, over {len(outcomes):,} items"
+    )
+    found += f", or {measure.spelled(fair)} but for near ties" * (fair != value)
+    if fair < measure.good:
+        verdict: Verdict = "wrong" if fair < measure.wrong else "doubtful"
+        reason = f"{found}; {measure.spelled(measure.good)} would be good. {advice}"
+    elif measure.loss(outcomes) > _DOUBTFUL_LOSS * measure.allowed_loss:
+        verdict = "doubtful"
+        reason = f"{found}, but the scores behind it are far from float's. {advice}"
+    else:
+        verdict = "good"
+        reason = f"{found}."
+    return Judgement(verdict, reason, place, measure.metric, round(value, 6))
+
+
 def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice: str) -> Judgement:
     where = _PLACES[place]
-    if broken := [score for score in scores if score.worst_sample_db < _NOT_FINITE_DB]:
-        fault = f"{named(broken[0])} is infinite or NaN {where}, for sample {broken[0].worst_sample}"
-        return Judgement("wrong", f"{fault}. {advice}", place)
     score = min(scores, key=lambda each: each.median_sample_db)
     if count := score.misshapen_samples:
         fault = f"{named(score)} has another shape {where} than the original's, for {count} of {samples} samples"

@@ -18,6 +18,7 @@ from inlay.results import (
     Outlook,
     OutputScore,
     RepairCost,
+    TaskScore,
 )
 
 _EXAMPLES = 3
@@ -39,13 +40,21 @@ def share(fraction: float) -> str:
     return "100%" if fraction == 1 else f"{min(fraction, 0.999):.1%}"
 
 
+def measured(metric: str | None, value: float | None) -> str:
+    return f"{metric} {'not measured' if value is None else f'{value:.4g}'}"
+
+
+def _task_rows(task: TaskScore | None) -> list[tuple[str, str]]:
+    return [("task", f"{task.name}; {measured(task.metric, task.value)}")] if task else []
+
+
 def npu_share(state: CheckResult | Outlook) -> str:
     unknown = f" at most: the work of {counted(state.unsized_nodes, 'node')} on the CPU is unknown"
     return share(state.npu_share) + unknown * bool(state.unsized_nodes)
 
 
-def _short(name: str, length: int = 80) -> str:
-    """TensorFlow names a fused operator after all its parts. `--json` has the whole name."""
+def shortened(name: str, length: int = 80) -> str:
+    """For a table, as TensorFlow names a fused operator after all its parts. `--json` has the whole name."""
     return name if len(name) <= length else f"{name[: length - 3]}..."
 
 
@@ -61,7 +70,7 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
     paragraphs = []
     for (rule, is_repaired), members in sorted(groups.items(), key=lambda item: (item[0][1], -len(item[1]))):
         lines = [f"{_tally(Counter(each.op for each in members))}  [{rule}]"]
-        lines += [f"  {_short(each.name)}: {each.reason}" for each in members[:_EXAMPLES]]
+        lines += [f"  {shortened(each.name)}: {each.reason}" for each in members[:_EXAMPLES]]
         lines += [f"  and {len(members) - _EXAMPLES:,} more"] * (len(members) > _EXAMPLES)
         repair = statistics.mode(each.repair for each in members)
         lines.append(
@@ -72,7 +81,11 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
 
 
 def _repair_costs(costs: Mapping[str, RepairCost]) -> list[str]:
-    rows = [(name, f"{cost.multiply_adds:+,}", f"{cost.weights:+,}") for name, cost in costs.items()]
+    rows = [
+        (name, f"{cost.multiply_adds:+,}", f"{cost.weights:+,}")
+        for name, cost in costs.items()
+        if cost != RepairCost(0, 0)
+    ]
     return [table([("repair", "multiply-adds", "weights"), *rows])] if rows else []
 
 
@@ -116,7 +129,7 @@ def comparison_summary(result: Comparison) -> str:
     for name, op in {node.name: node.op for nodes in on_cpu.values() for node in nodes.values()}.items():
         alike.setdefault((op, *(place(each, name) for each in checks)), []).append(name)
     for (op, *places), names in alike.items():
-        rows.append((f"{op} {_short(names[0], 40)}" + f" and {len(names) - 1:,} more" * (len(names) > 1), *places))
+        rows.append((f"{op} {shortened(names[0], 40)}" + f" and {len(names) - 1:,} more" * (len(names) > 1), *places))
     verdict = [] if result.passed is None else [f"--require-npu is {'met' if result.passed else 'MISSED'}"]
     note = f"{printable(result.model)}; nothing was run. One --target alone gives each node's reason."
     return "\n\n".join([table([("", *(each.target for each in checks)), *rows]), note, *verdict])
@@ -152,7 +165,7 @@ def _outputs(scores: Sequence[OutputScore]) -> str:
     rows = [
         (
             f"{score.graph}: {score.name}" if several else score.name,
-            f"{score.sqnr_db:.1f} dB" + (f" (its part {_short(score.part, 40)})" if score.part else ""),
+            f"{score.sqnr_db:.1f} dB" + (f" (its part {shortened(score.part, 40)})" if score.part else ""),
             f"{score.worst_sample_db:.1f} dB (sample {score.worst_sample})",
             f"{score.cosine:.5f}",
             "-" if score.top1 is None else f"{score.top1:.1%}",
@@ -171,6 +184,7 @@ def build_summary(result: NetworkBuildResult) -> str:
     files = f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
+        *_task_rows(result.task),
         *(
             ("graph", f"{graph.name}: " + ", ".join(f"{name} {spelled(shape)}" for name, shape in graph.inputs.items()))
             for graph in result.graphs
@@ -198,11 +212,16 @@ def verify_summary(result: NetworkVerifyResult) -> str:
         ("ran", result.ran),
         ("reference", result.reference),
         ("data", f"{counted(result.samples, 'sample')} of {result.data}"),
+        *_task_rows(result.task),
     ]
     parts = [table(rows), _outputs(result.outputs)]
+    if result.differences:
+        texts = ((each.input, each.ours, each.expected) for each in result.differences[:_EXAMPLES])
+        furthest = [[shortened(text, 38) for text in row] for row in texts]
+        parts.append(table([("differs most", "the bundle", "float"), *furthest]))
     if result.layers:
         worst = [
-            (_short(each.name), each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
+            (shortened(each.name), each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
             for each in result.layers[:_WORST_LAYERS]
         ]
         parts.append(table([(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", *LAYER_COLUMNS), *worst]))

@@ -1,5 +1,6 @@
 """Results as self-contained HTML pages. They load nothing, and every name in them stays text."""
 
+import base64
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,10 +10,10 @@ import jinja2
 
 from inlay.errors import InputError
 from inlay.files import written_whole
-from inlay.report import network
+from inlay.report import costs, network
 from inlay.report.layout import lay_out
 from inlay.report.summaries import summary
-from inlay.results import CheckResult, NetworkVerifyResult
+from inlay.results import CheckResult, LayersResult, NetworkVerifyResult
 
 _COLUMN = 168
 _ROW = 50
@@ -27,7 +28,7 @@ def written(path: Path | None) -> Iterator[Callable[[object], object]]:
     if path is None:
         yield lambda _result: None
         return
-    if path.suffix.lower() in (".onnx", ".tflite", ".npz", ".npy", ".toml", ".json"):
+    if path.suffix.lower() in (".onnx", ".tflite", ".pt2", ".npz", ".npy", ".toml", ".json"):
         raise InputError(f"{path} is not a name for a page.", "end it in .html")
     with written_whole(path) as draft:
         yield lambda result: draft.write_bytes(page(result).encode(errors="replace"))
@@ -48,7 +49,12 @@ def page(result: object) -> str:
         "places": network.PLACES,
         "decibels": network.decibels,
         "layer_columns": network.LAYER_COLUMNS,
+        "measured": network.measured,
+        "by_operator": costs.by_operator,
+        "jpeg_url": lambda content: f"data:image/jpeg;base64,{base64.b64encode(content).decode()}",
     }
+    if isinstance(result, LayersResult):
+        return templates.get_template("layers.html").render(result=result, graphs=costs.by_graph(result))
     if isinstance(result, CheckResult):
         return templates.get_template("check.html").render(result=result, **_drawing(result))
     if isinstance(result, NetworkVerifyResult):

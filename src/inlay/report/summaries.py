@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from inlay import results
-from inlay.report import network, terminal
+from inlay.report import costs, network, predictions, terminal
 
 
 @functools.singledispatch
@@ -29,3 +29,6 @@ summary.register(results.NetworkBenchResult, network.bench_summary)
 summary.register(results.NetworkBuildResult, network.build_summary)
 summary.register(results.NetworkRunResult, network.run_summary)
 summary.register(results.NetworkVerifyResult, network.verify_summary)
+summary.register(results.PredictionResult, predictions.prediction_summary)
+summary.register(results.LayersResult, costs.layers_summary)
+summary.register(results.SideBySide, costs.side_by_side_summary)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Mapping
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -100,6 +100,20 @@ class Session:
     ) -> dict[str, Array]:
         """`run`, off the event loop."""
         return await asyncio.to_thread(self.run, inputs, graph=graph, power=power, rpc_latency=rpc_latency)
+
+    def predict(self, item: object, *, power: str | None = None, rpc_latency: int | None = None) -> dict[str, Any]:
+        """The task's result for one photo, text or pair of texts, with the model's own preprocessing.
+
+        A photo is a path, a file's bytes, a Pillow image, or an array of height x width x RGB bytes.
+        """
+        request = self._governor.request(power, rpc_latency)
+        with self._gate:
+            run = self._runner.prepare_prediction(item)
+            self._governor.begin(request)
+            try:
+                return run()
+            finally:
+                self._governor.end(request)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Stream the answer to a text, or to a list of chat messages. It is greedy unless an option says otherwise."""

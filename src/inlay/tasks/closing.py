@@ -1,6 +1,7 @@
 """The check with which a build ends: samples through the whole bundle, held to the user's own model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from inlay import progress
 from inlay.backends.litert_session import RunError
@@ -11,6 +12,7 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.tensors import fed_as
 from inlay.load.samples import Sample, made_up_sample
 from inlay.load.survey import Survey
+from inlay.measures import Tally
 from inlay.place.plan import Plan
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, WRONG_DB, judge, judge_chip, named
@@ -29,7 +31,9 @@ Emulated = Mapping[str, Sequence[Sequence[Array]]]  # by compiled file, its outp
 
 
 class ComponentCheck:
-    def __init__(self, plan: Plan, loader: Loader) -> None:
+    def __init__(self, plan: Plan, loader: Loader, tally: Tally | None) -> None:
+        """The `tally` is of the task's own measure, and is shared by all the components."""
+        self._tally = tally
         self.plan = plan
         self._component = component = plan.component
         original = component.open_reference()  # first, so that a fault of the user's model is told as such
@@ -42,7 +46,12 @@ class ComponentCheck:
         self.for_emulator = self._inputs[: len(plan.affordable_samples(self.data, *_EMULATED))]
         self.most_telling_sample = self._inputs[0]  # the one on which the emulator did worst
         self._original = list(map(original, self._inputs))
-        self._on_cpu = self._scorer(map(loaded.run, self._inputs))
+        self._on_cpu = Scorer(component, made_up=self.data.is_made_up)
+        for sample, expected in zip(self._inputs, self._original, strict=True):
+            ours = loaded.run(sample)
+            self._on_cpu.add(sample, ours, expected)
+            if tally:
+                tally.add(sample, ours, expected)
         # All the tensors between the stages, as the reference CPU makes them.
         self._tensors = [loaded.run_stages(sample) for sample in self.for_emulator]
         self._is_random = component.is_random(self._inputs[0])
@@ -80,18 +89,21 @@ class ComponentCheck:
         same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
         return judge_chip(emulated, same_samples.scores(self._on_cpu))
 
-    def judgement(self, emulated: Sequence[OutputScore]) -> Judgement:
+    def judgement(self, emulated: Sequence[OutputScore], all_emulated: int) -> Judgement:
+        """`all_emulated` counts the samples of every component, as a task's tally does."""
         if self._is_random:
             return Judgement("unchecked", RANDOM, "cpu")
         advice = self._survey.odd_sample or (_IN_HALF if set(self.plan.precisions().values()) == {"fp16"} else _ADVICE)
-        found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice)
+        found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
         found = worst([found, *self._rewriting_faults()])
         if not emulated:
             return found
         if fault := self.chips_fault(emulated):
             return worst([fault, found])
-        agrees = f"{found.reason} The emulator agrees, on {len(self.for_emulator)} of them."
-        return Judgement("good", agrees, "emulator") if found.verdict == "good" else found
+        agrees = (
+            f"{found.reason} The emulator agrees, on {all_emulated if self._tally else len(self.for_emulator)} of them."
+        )
+        return replace(found, reason=agrees, ran_on="emulator") if found.verdict == "good" else found
 
     def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
         if keeps_integers and self._component.encodings and self._component.is_tflite:
@@ -130,9 +142,11 @@ class ClosingCheck:
         self.warnings: list[str] = []
         self._checks: list[ComponentCheck] = []
         self._skipped: list[Judgement] = []
+        measure = plans[0].component.measure
+        tally = Tally(measure) if measure else None
         for plan in plans:
             try:
-                self._checks.append(ComponentCheck(plan, loader))
+                self._checks.append(ComponentCheck(plan, loader, tally))
                 self.warnings += self._checks[-1].warnings(keeps_integers=keeps_integers)
             except RunError as error:
                 if plan.component.samples:
@@ -149,7 +163,8 @@ class ClosingCheck:
 
     def result(self, emulated: Emulated) -> tuple[SampleRun | None, Judgement]:
         scores = {check: check.on_emulator(emulated) if emulated else [] for check in self._checks}
-        judgement = worst([*(check.judgement(each) for check, each in scores.items()), *self._skipped])
+        count = sum(len(check.for_emulator) for check in scores)
+        judgement = worst([*(check.judgement(each, count) for check, each in scores.items()), *self._skipped])
         if not scores:
             return None, judgement
         data = ", ".join(dict.fromkeys(check.data.name for check in scores))

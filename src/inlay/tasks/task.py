@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from numpy.typing import ArrayLike
 
@@ -16,6 +16,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 
 if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
     from inlay.tasks.tools import TaskTools
 
 
@@ -37,12 +38,17 @@ class Task(ABC):
     takes: str
     usage: str  # how to run one
     rank = 0  # Tasks are asked in this order whether a model is theirs.
+    served_as: Literal["chat", "embeddings"] | None = None  # which of OpenAI's routes it answers
 
     @abstractmethod
     def tools(self) -> TaskTools: ...
 
     @abstractmethod
     def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner: ...
+
+    def suits(self, model: Pretrained) -> bool:
+        """Whether a published model's own files say that it is for this task."""
+        return False
 
     def components_to_run(self, bundle: Bundle, *, drafts: bool) -> Sequence[str]:
         """Without `drafts`, those that only check guessed tokens are left out."""
@@ -64,6 +70,10 @@ class Runner:
 
     def prepare_run(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
         """Check the inputs, and return what runs them. Only that is done under the run's power mode."""
+        raise self._task.misused()
+
+    def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
+        """Preprocess the item, and return what runs it."""
         raise self._task.misused()
 
     def generate(self, prompt: Any, options: Mapping[str, Any]) -> Any:

@@ -166,6 +166,14 @@ class TaskTools(ABC):
             "not run", target, estimates.files, first, estimates.components, estimates.note, estimates.warnings
         )
 
+    def accuracy(self, result: Any) -> tuple[str | None, float | None]:
+        """The one measure of a result of `verify`, and its value, which the manifest keeps with the verdict."""
+        return None, None
+
+    def headline_cycles(self, bundle: Bundle, estimates: Estimates) -> int | None:
+        """The one figure by which bundles of this task are set side by side."""
+        return next(iter(estimates.components.values())).cycles
+
     def bench_prompts(self, loader: Loader, prompts: Path, estimate: Callable[[], Estimates]) -> Any:
         """The estimate, and what follows from it for the answers to these prompts."""
         raise InputError(f"{loader.bundle.folder} is not of a language model.", "leave out --prompts")

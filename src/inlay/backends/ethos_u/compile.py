@@ -5,14 +5,16 @@ import csv
 import importlib.util
 import re
 import shutil
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
 from inlay import resources
 from inlay.backends.ethos_u.spec import EthosU
-from inlay.backends.tool import run_module
 from inlay.errors import InputError, needs_micro_extra
 from inlay.files import scratch_folder
 from inlay.results import GraphEstimate
+from inlay.tool import run_module
 
 PACKAGE = "ethos-u-vela"
 _REASON = re.compile(r"Warning \(supported operators\)[^\n]*? ofm: '([^\n]*)'\s*\n\s*Reason: ([^\n]*(?:\n +[^\n]+)*)")
@@ -36,17 +38,7 @@ def require(target: EthosU) -> None:
 def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[GraphEstimate, dict[str, str]]:
     """The estimate, and why each operator that stays on the CPU does, by the name of its output."""
     with scratch_folder() as folder:
-        shutil.copyfile(source, folder / "model.tflite")
-        options = {
-            "accelerator-config": f"ethos-{target.core}-{target.num_macs}",
-            "config": Path("Arm", "vela.ini"),
-            "system-config": target.system_config,
-            "memory-mode": target.memory_mode,
-            "arena-cache-size": target.sram_kb * 1024,
-            "output-dir": ".",
-        }
-        arguments = ["model.tflite", *(f"--{name}={value}" for name, value in options.items())]
-        printed = run_module("Vela", "ethosu.vela", arguments, folder)
+        printed = _run(source, folder, target)
         shutil.copyfile(folder / "model_vela.tflite", destination)
         with (folder / f"model_summary_{target.system_config}.csv").open(encoding="utf-8", newline="") as file:
             summary = next(csv.DictReader(file))
@@ -67,3 +59,34 @@ def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[Graph
         dram_bytes=used("dram"),
     )
     return estimate, {name: " ".join(words.split()) for name, words in _REASON.findall(printed.replace("\r", ""))}
+
+
+def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> Counter[str]:
+    """The estimate for the NPU's work that leads to each of the file's own `tensors`."""
+    rows: list[dict[str, str]] = []
+    with scratch_folder() as folder:
+        _run(source, folder, target, "--verbose-performance")
+        for path in folder.glob("*per-layer.csv"):
+            with path.open(encoding="utf-8", newline="") as file:
+                rows += csv.DictReader(file)
+    # Vela breaks an operator into steps, of which only the last has the name of its output.
+    cycles: Counter[str] = Counter()
+    leads_to = None
+    for row in reversed(rows):
+        leads_to = row["Name"] if row["Name"] in tensors or leads_to is None else leads_to
+        cycles[leads_to] += round(float(row["Op Cycles"]))
+    return cycles
+
+
+def _run(source: Path, folder: Path, target: EthosU, *flags: str) -> str:
+    shutil.copyfile(source, folder / "model.tflite")
+    options = {
+        "accelerator-config": f"ethos-{target.core}-{target.num_macs}",
+        "config": Path("Arm", "vela.ini"),
+        "system-config": target.system_config,
+        "memory-mode": target.memory_mode,
+        "arena-cache-size": target.sram_kb * 1024,
+        "output-dir": ".",
+    }
+    arguments = ["model.tflite", *(f"--{name}={value}" for name, value in options.items()), *flags]
+    return run_module("Vela", "ethosu.vela", arguments, folder)

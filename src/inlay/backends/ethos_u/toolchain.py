@@ -1,5 +1,6 @@
 """Build for an Ethos-U."""
 
+from collections import Counter
 from pathlib import Path
 
 from inlay import resources
@@ -7,8 +8,11 @@ from inlay.backends.ethos_u import compile as vela
 from inlay.backends.ethos_u import rules
 from inlay.backends.ethos_u.spec import EthosU
 from inlay.backends.micro.int8_file import Int8Policy
+from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.toolchain import MicroToolchain
-from inlay.results import GraphEstimate
+from inlay.backends.toolchain import Estimates
+from inlay.bundle.folder import Bundle
+from inlay.results import GraphEstimate, LayerCost
 from inlay.targets.rule import rules_in
 
 
@@ -34,6 +38,19 @@ class VelaToolchain(MicroToolchain):
 
     def run_compiler(self, source: Path, destination: Path) -> tuple[GraphEstimate, dict[str, str]]:
         return vela.compile_file(source, destination, self.chip)
+
+    def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
+        self.require_installed()
+        bundle.check_files("portable")
+        costs = []
+        for graph, component in bundle.manifest.components.items():
+            origins = Int8Layout.model_validate(component.vendor).origins
+            layers: Counter[tuple[str, str]] = Counter()
+            source = bundle.folder / component.stages[0].portable
+            for tensor, cycles in vela.cycles_by_tensor(source, self.chip, origins).items():
+                layers[origins.get(tensor, (tensor, "-"))] += cycles
+            costs += [LayerCost(*layer, cycles, graph) for layer, cycles in layers.items()]
+        return self.estimate(bundle), costs
 
     def estimate_note(self) -> str:
         return f"Vela's estimate for {self.chip.name} ({self.chip.system_config}, {self.chip.memory_mode})."

@@ -8,9 +8,9 @@ from typing import Any
 
 from inlay import resources
 from inlay.backends.neutron.spec import Neutron
-from inlay.backends.tool import run_module
 from inlay.errors import InputError, VendorError
 from inlay.files import scratch_folder
+from inlay.tool import run_module
 
 PACKAGE = "eiq_neutron_sdk"
 INSTALL = f"install {PACKAGE} from NXP's own package index"

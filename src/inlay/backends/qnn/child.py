@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from inlay.backends.qnn.jobs import CompileJob, Event, TrialJob
-from inlay.backends.tool import crash
 from inlay.logs import vendor_log
+from inlay.tool import crash
 
 WORKER_COMMAND = (sys.executable, "-P", "-m", "inlay.backends.qnn.worker")
 

@@ -3,13 +3,14 @@
 import csv
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from inlay import progress
 from inlay.backends.qnn.binaries import compilers_at_once
 from inlay.backends.qnn.child import side_by_side
 from inlay.backends.qnn.compile import compile_job, compiler_options, single_graph_job
-from inlay.backends.qnn.spec import Hexagon, stand_in_for
+from inlay.backends.qnn.spec import Hexagon, nearest_modelled
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
 from inlay.errors import VendorError
@@ -18,23 +19,26 @@ from inlay.progress import Advance
 from inlay.results import GraphEstimate
 
 _PROFILE = "profile.csv"
+Estimator = Callable[[Path, Hexagon, Advance], GraphEstimate]
 _BYTES_READ = re.compile(rb"read_total_bytes=(\d+)")
 
 
-def estimate_bundle(bundle: Bundle, chip: Hexagon) -> Estimates:
+def estimate_bundle(bundle: Bundle, chip: Hexagon, estimate: Estimator | None = None) -> Estimates:
     if bundle.manifest.backend != "npu":
         raise VendorError(
             "there is no estimate for a GPU bundle: only Qualcomm's NPU compiler has a cost model.",
             "time `inlay run --json` on the device",
         )
     bundle.check_files("portable")
-    stand_in = stand_in_for(chip)
+    stand_in = nearest_modelled(chip)
     files = tuple(stage.portable for stage in bundle.manifest.stages if stage.compiled)
     with progress.step("compile for an estimate", len(files)) as advance:
-        tasks = [functools.partial(estimate_graph, bundle.folder / file, stand_in or chip, advance) for file in files]
+        tasks = [
+            functools.partial(estimate or estimate_graph, bundle.folder / file, stand_in, advance) for file in files
+        ]
         at_once = compilers_at_once([(bundle.folder / file, 1) for file in files])
         by_file = dict(zip(files, side_by_side(tasks, at_once), strict=True))
-    nothing = GraphEstimate(stand_in.name if stand_in else None, 0, 0.0, 0)
+    nothing = GraphEstimate(stand_in.name, 0, 0.0, 0)
     components = {
         name: sum((by_file[stage.portable] for stage in component.stages if stage.compiled), nothing)
         for name, component in bundle.manifest.components.items()
@@ -44,14 +48,19 @@ def estimate_bundle(bundle: Bundle, chip: Hexagon) -> Estimates:
 
 def estimate_graph(graph: Path, chip: Hexagon, advance: Advance) -> GraphEstimate:
     """Compile one graph for its cost. Cycles and time are None unless the compiler has a model of this very chip."""
-    options = {**compiler_options("npu", chip), "profiling_level": "basic", "profiling_file_path": _PROFILE}
     with scratch_folder() as folder:
-        log = folder / "verbose.log"
-        compile_job(single_graph_job(graph, folder, options, verbose=True), chip, advance, log)
-        with log.open("rb") as lines:
-            bytes_read = [int(match[1]) for line in lines if (match := _BYTES_READ.search(line))]
-        with (folder / _PROFILE).open(newline="", encoding="utf-8") as file:
-            events = {row["Event Identifier"]: int(row["Time"]) for row in csv.DictReader(file)}
+        return profile(graph, chip, advance, folder, "basic")
+
+
+def profile(graph: Path, chip: Hexagon, advance: Advance, folder: Path, level: str) -> GraphEstimate:
+    """The estimate. Whatever else the compiler writes at this level of profiling stays in `folder`."""
+    options = {**compiler_options("npu", chip), "profiling_level": level, "profiling_file_path": _PROFILE}
+    log = folder / "verbose.log"
+    compile_job(single_graph_job(graph, folder, options, verbose=True), chip, advance, log)
+    with log.open("rb") as lines:
+        bytes_read = [int(match[1]) for line in lines if (match := _BYTES_READ.search(line))]
+    with (folder / _PROFILE).open(newline="", encoding="utf-8") as file:
+        events = {row["Event Identifier"]: int(row["Time"]) for row in csv.DictReader(file) if row["Time"].isdecimal()}
     if not bytes_read:
         raise VendorError(f"the compiler's log gives no memory traffic for {graph.name}.", "reinstall onnxruntime-qnn")
     microseconds = events.get("Simulated (Accelerator exec time us)")
@@ -59,11 +68,12 @@ def estimate_graph(graph: Path, chip: Hexagon, advance: Advance) -> GraphEstimat
     return GraphEstimate(None, events.get("Simulated (Accelerator exec cycles)"), milliseconds, bytes_read[-1])
 
 
-def _note(target: Hexagon, stand_in: Hexagon | None) -> str:
-    if stand_in is None:
+def _note(target: Hexagon, stand_in: Hexagon) -> str:
+    if stand_in.htp_arch != target.htp_arch:
         return (
-            f"No chip can stand in: the compiler has no cost model for Hexagon v{target.htp_arch}, so there is no "
-            f"estimate of cycles or time. The bytes are its figures for {target.name}. Nothing was run."
+            f"The compiler has no cost model for {target.name} (Hexagon v{target.htp_arch}), so this is its estimate "
+            f"for the nearest chip that has one, {stand_in.name} (v{stand_in.htp_arch}), with {target.vtcm_mb} MB of "
+            "VTCM. It leaves out the CPU stages. Nothing was run."
         )
     chip = f"Hexagon v{target.htp_arch}, {target.vtcm_mb} MB of VTCM"
     who = target.name if stand_in.soc_model == target.soc_model else f"{stand_in.name}, standing in for {target.name}"

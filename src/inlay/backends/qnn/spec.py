@@ -27,7 +27,11 @@ class Hexagon(Target):
 
 def stand_in_for(target: Hexagon) -> Hexagon | None:
     """The chip whose estimate stands in for the target's: one of its architecture that has a cost model."""
-    if target.htp_arch not in _MODELLED_CHIPS:
-        return None
-    name, soc_model = _MODELLED_CHIPS[target.htp_arch]
-    return target.model_copy(update={"name": name, "aliases": (), "soc_model": soc_model})
+    return nearest_modelled(target) if target.htp_arch in _MODELLED_CHIPS else None
+
+
+def nearest_modelled(target: Hexagon) -> Hexagon:
+    """The chip of the nearest architecture that has a cost model, with the target's VTCM."""
+    htp_arch = min(_MODELLED_CHIPS, key=lambda each: abs(each - target.htp_arch))
+    name, soc_model = _MODELLED_CHIPS[htp_arch]
+    return target.model_copy(update={"name": name, "aliases": (), "soc_model": soc_model, "htp_arch": htp_arch})

@@ -18,6 +18,7 @@ from inlay.backends.qnn.policy import HtpPolicy
 from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
 from inlay.backends.toolchain import Compiled, Estimates, Provider
 from inlay.bundle.draft import Draft
@@ -28,7 +29,7 @@ from inlay.files import scratch_folder
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.qdq import Scheme
-from inlay.results import Ability, NetworkBuildResult, Place
+from inlay.results import Ability, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -82,6 +83,9 @@ class QnnToolchain(OnnxToolchain):
 
     def estimate(self, bundle: Bundle) -> Estimates:
         return estimate_bundle(bundle, self.chip)
+
+    def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
+        return estimate_layers(bundle, self.chip)
 
     def open_graph(self, path: Path, place: Place) -> GraphSession:
         return open_on_emulator([path], self.chip)[0] if place == "emulator" else open_as_on_the_htp(path)

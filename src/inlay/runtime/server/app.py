@@ -17,8 +17,16 @@ from starlette.types import Receive, Scope, Send
 
 from inlay.errors import InlayError, InputError
 from inlay.runtime.server.access import Queue, check_caller, read_body
+from inlay.runtime.server.embeddings import embed
 from inlay.runtime.server.replies import LAST_EVENT, Reply, event
-from inlay.runtime.server.requests import AnyRequest, ApiError, ChatRequest, CompletionRequest, parse_request
+from inlay.runtime.server.requests import (
+    AnyRequest,
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    parse_request,
+)
 from inlay.runtime.session import Session
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.prompts import PromptTooLongError
@@ -28,7 +36,9 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 _log = logging.getLogger("uvicorn.error")
 
 
-def make_app(session: Session, model: str, *, api_key: str | None, parallel: int, waiting: int) -> Starlette:
+def make_app(
+    session: Session, model: str, *, api_key: str | None, parallel: int, waiting: int, served_as: str = "chat"
+) -> Starlette:
     queue = Queue(parallel, waiting)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "inlay"}
 
@@ -39,11 +49,22 @@ def make_app(session: Session, model: str, *, api_key: str | None, parallel: int
             raise ApiError(404, f'this server has only the model "{model}".', "model_not_found", "model")
         return _json(card if wanted else {"object": "list", "data": [card]})
 
+    async def not_served(request: Request) -> Response:
+        check_caller(request, api_key)
+        raise ApiError(400, f'"{model}" does not answer {request.url.path}; use {" or ".join(served)}.', param="model")
+
+    endpoints: dict[str, dict[str, Any]] = {
+        "chat": {
+            "/v1/chat/completions": _Answering(session, model, api_key, queue, ChatRequest),
+            "/v1/completions": _Answering(session, model, api_key, queue, CompletionRequest),
+        },
+        "embeddings": {"/v1/embeddings": _Embedding(session, model, api_key, queue)},
+    }
+    served = endpoints[served_as]
     routes = [
         Route("/v1/models", models),
         Route("/v1/models/{model:path}", models),
-        Route("/v1/chat/completions", _Answering(session, model, api_key, queue, ChatRequest), methods=["POST"]),
-        Route("/v1/completions", _Answering(session, model, api_key, queue, CompletionRequest), methods=["POST"]),
+        *(Route(path, served.get(path, not_served), methods=["POST"]) for each in endpoints.values() for path in each),
     ]
     return Starlette(
         routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, InlayError, Exception), _refusal)
@@ -113,6 +134,30 @@ class _Answering:
                 generation.cancel()
                 await asyncio.to_thread(generation.close)
         await _json(document)(request.scope, request.receive, send)
+
+
+@dataclass(frozen=True)
+class _Embedding:
+    session: Session
+    model: str
+    api_key: str | None
+    queue: Queue
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        check_caller(request, self.api_key)
+        try:
+            asked = parse_request(await read_body(request), EmbeddingRequest)
+        except ClientDisconnect:
+            return
+
+        async def answer() -> None:
+            async with self.queue.turn:
+                document = await embed(self.session, self.model, asked)
+            await _json(document)(scope, receive, send)
+
+        with self.queue.place():
+            await _unless_the_client_leaves(answer(), receive)
 
 
 async def _stream(reply: Reply, with_usage: bool, send: Send) -> None:

@@ -2,12 +2,13 @@
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
 from inlay.tasks.text_generation.options import GenerationOptions
 
+MAX_EMBEDDINGS = 2048
 # What Inlay cannot do, and the values that ask nothing of it. To ignore any other would be to answer another question.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
@@ -85,7 +86,22 @@ class CompletionRequest(AnyRequest):
     prompt: str | list[str]
 
 
-Kind = TypeVar("Kind", bound=AnyRequest)
+class EmbeddingRequest(_Strict):
+    input: str | list[str]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _holds_texts(cls, given: object) -> object:
+        if isinstance(given, list) and not 1 <= len(given) <= MAX_EMBEDDINGS:
+            raise ValueError(f"a request takes from 1 to {MAX_EMBEDDINGS:,} texts")
+        if isinstance(given, list) and isinstance(given[0], int | list):
+            raise ValueError("send text, as this model's tokens are not those of OpenAI's")
+        return given
+
+
+Kind = TypeVar("Kind", bound=BaseModel)
 
 
 def parse_request(body: bytes, kind: type[Kind]) -> Kind:

@@ -17,7 +17,6 @@ from inlay.runtime.server.access import is_loopback
 from inlay.runtime.server.app import make_app
 from inlay.runtime.session import Session
 from inlay.tasks.registry import task_of
-from inlay.tasks.text_generation import TASK
 
 _SECONDS_TO_FINISH = 5
 
@@ -42,14 +41,17 @@ def serve(
             "set INLAY_API_KEY, or add --api-key",
         )
     bundle = Bundle.open(folder)
-    if (task := task_of(bundle)) is not TASK:
-        raise InputError(f"{folder} is of {task.subject}, and only language models are served.", "use `inlay run`")
+    if (task := task_of(bundle)).served_as is None:
+        raise InputError(
+            f"{folder} is of {task.subject}, and only language models and text embeddings are served.",
+            "use `inlay run`",
+        )
     name = bundle.folder.resolve().name
     with (
         _bound(host, port) as listener,
         Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
     ):
-        app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting)
+        app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting, served_as=task.served_as)
         config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
         listener.listen()
         address = f"[{host}]" if ":" in host else host

@@ -14,7 +14,7 @@ from inlay.bundle.manifest import Calibration, known_fields
 from inlay.files import PathLike
 from inlay.graph.tensors import TensorSpec
 from inlay.load.arrays import MisfitError
-from inlay.load.images import Preprocessing
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, Samples, open_samples
 from inlay.load.survey import Survey
@@ -54,7 +54,7 @@ def add_calibration_samples(program: Program) -> None:
             program.warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
         component.survey = Survey.of(component.samples)  # A bad sample is thereby refused before any slow work.
         program.warnings += [*samples.notes, *filter(None, [component.survey.odd_sample])]
-    program.calibration = _record(program.components)
+    program.calibration = calibration_record(program.components)
 
 
 def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[PathLike]) -> dict[str, Samples]:
@@ -115,7 +115,7 @@ def _refitted(samples: Samples, inputs: Sequence[TensorSpec]) -> Iterator[Sample
         }
 
 
-def _record(components: Sequence[Component]) -> Calibration:
+def calibration_record(components: Sequence[Component]) -> Calibration:
     sources = [each.samples for each in components if each.samples]
     digest = hashlib.sha256("".join(each.survey.sha256 for each in components if each.survey).encode())
     names = ", ".join(dict.fromkeys(each.name for each in sources))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from inlay.graph.values import name_of
 from inlay.load.arrays import MisfitError
-from inlay.load.images import Preprocessing
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, open_samples
 from inlay.rewrite.fixed_inputs import fix_inputs, fixed_arrays, parse_values, switches

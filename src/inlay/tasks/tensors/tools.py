@@ -15,50 +15,85 @@ from inlay.graph.infer import is_known
 from inlay.graph.operators import is_standard
 from inlay.graph.opsets import NEWEST_OPENED, NEWEST_QUANTIZED, newer_than
 from inlay.graph.values import origin
-from inlay.load.network import NetworkFile, find_network, open_network
+from inlay.load.network import find_network
+from inlay.load.opened import Found, Opened, open_model
+from inlay.load.pretrained import Pretrained, find_pretrained
+from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.program import Component, Program
-from inlay.results import NetworkRunResult, NetworkVerifyResult, Place, Precision
+from inlay.quantize.judge import SQNR
+from inlay.results import NetworkVerifyResult, Place, Precision
 from inlay.tasks.tensors.components import open_components
+from inlay.tasks.tensors.published import wanted_of, with_lengths, with_own_images
 from inlay.tasks.tensors.run import run_to_npz
 from inlay.tasks.tensors.samples import add_calibration_samples
 from inlay.tasks.tensors.switches import fix_switches
-from inlay.tasks.tensors.verify import verify_outputs
+from inlay.tasks.tensors.verify import refuse_other_options, stored_samples, verify_outputs
 from inlay.tasks.tools import RunOptions, TaskTools, VerifyOptions
 
 
 class TensorTools(TaskTools):
-    def find(self, recipe: Recipe) -> Sequence[NetworkFile] | None:
+    def find(self, recipe: Recipe) -> Sequence[Found] | None:
         files = [find_network(name, recipe.revision_of(index)) for index, name in enumerate(recipe.model)]
         if None in files and len(files) > 1:
             raise InputError(f"{recipe.model[files.index(None)]} is not an ONNX or TFLite model.", "build it by itself")
+        if files == [None] and (published := find_pretrained(recipe.model[0], recipe.revision_of(0))):
+            return [published]
         return [file for file in files if file] or None
 
-    def program(self, found: Sequence[NetworkFile], recipe: Recipe, toolchain: Toolchain) -> Program:
-        _check_options(recipe)
+    def program(self, found: Sequence[Found], recipe: Recipe, toolchain: Toolchain) -> Program:
+        self.check_options(recipe)
         toolchain.policy.precisions(recipe, has_ranges=True)  # What the chip lacks is refused before the slow work.
-        with progress.step("read the model"):
-            originals = list(map(open_network, found))
-            recipe, warnings = fix_switches(originals, recipe)
-            components = open_components(found, originals, recipe)
-        sources = {component.source.name: component.source for component in components}
-        return Program(components, [sources[file.name] for file in found], recipe, warnings=warnings)
+        return self.read(found, recipe)
+
+    def check_options(self, recipe: Recipe) -> None:
+        check_graph_options(recipe)
+        if recipe.context_length:
+            raise InputError(
+                "context lengths are for language models and text tasks.", "fix an ONNX model's with --shape"
+            )
+
+    def read(self, found: Sequence[Found], recipe: Recipe) -> Program:
+        """The program, for a build or as the float model that `verify` holds a bundle to."""
+        wanted = wanted_of(found[0], recipe) if isinstance(found[0], Pretrained) else Wanted()
+        opened = [open_model(each, wanted) for each in found]
+        recipe, warnings = with_own_images(opened[0], recipe)
+        return program_of(opened, with_lengths(opened[0], recipe) if wanted.takes == "text" else recipe, warnings)
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:
             _refuse_unknown_operators(component)
             _refuse_newer_opset(component, program.recipe)
         with progress.step("read the samples"):
-            add_calibration_samples(program)
+            self.add_calibration(program)
+
+    def add_calibration(self, program: Program) -> None:
+        add_calibration_samples(program)
 
     def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
-        return verify_outputs(loader, place, options)
+        refuse_other_options(loader.bundle, options)
+        samples, warnings = stored_samples(loader.bundle, options.input)
+        result, record, _ = verify_outputs(loader, place, options, self, samples, warnings)
+        return result, record
 
-    def run(self, loader: Loader, place: Place, options: RunOptions) -> NetworkRunResult:
+    def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
+        return SQNR, min(score.sqnr_db for score in result.outputs)
+
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
         return run_to_npz(loader, place, options)
 
 
-def _check_options(recipe: Recipe) -> None:
+def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str]) -> Program:
+    files = [each.file for each in opened]
+    originals = [each.model for each in opened]
+    with progress.step("fix the shapes"):
+        recipe, on_switches = fix_switches(originals, recipe)
+        components = open_components(files, originals, recipe)
+    sources = {component.source.name: component.source for component in components}
+    return Program(components, [sources[file.name] for file in files], recipe, warnings=[*warnings, *on_switches])
+
+
+def check_graph_options(recipe: Recipe) -> None:
     precisions = get_args(Precision)
     if recipe.backend != "npu":
         raise InputError(f'an ONNX model is built for the NPU, not for "{recipe.backend}".', "leave out --backend")
@@ -68,10 +103,8 @@ def _check_options(recipe: Recipe) -> None:
         )
     if recipe.bits_per_weight is not None:
         raise InputError("a budget of bits is for language models.", "leave out --bits-per-weight")
-    if recipe.context_length or recipe.prefill_length is not None or recipe.draft_length is not None:
-        raise InputError(
-            "context, prefill and draft lengths are for language models.", "fix an ONNX model's with --shape"
-        )
+    if recipe.prefill_length is not None or recipe.draft_length is not None:
+        raise InputError("prefill and draft lengths are for language models.", "fix an ONNX model's with --shape")
 
 
 def _refuse_newer_opset(component: Component, recipe: Recipe) -> None:

@@ -3,8 +3,10 @@
 import itertools
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from inlay import progress
 from inlay.backends.loader import LoadedComponent, Loader
@@ -12,14 +14,15 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.load.network import find_network, open_network
+from inlay.load.opened import Found
+from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples, made_up_sample
 from inlay.load.survey import Survey
-from inlay.program import Component
+from inlay.measures import Tally
+from inlay.program import Component, Program
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, judge, judge_chip
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
-from inlay.tasks.tensors.components import open_components
 from inlay.tasks.tensors.inputs import beyond_calibration
 from inlay.tasks.tensors.layers import score_layers
 from inlay.tasks.tensors.samples import fitting_samples, recipe_of
@@ -29,19 +32,37 @@ from inlay.verdicts import Judgement, worst
 _ADVICE = "The layers below show where the error enters; try a higher --precision for them."
 
 
-def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
-    bundle = loader.bundle
-    min_sqnr = options.min_sqnr
+class SourceReader(Protocol):
+    """The part of a task's tools that reads the float model."""
+
+    def find(self, recipe: Recipe) -> Sequence[Found] | None: ...
+
+    def read(self, found: Sequence[Found], recipe: Recipe) -> Program: ...
+
+
+def refuse_other_options(bundle: Bundle, options: VerifyOptions) -> None:
     if (options.text, options.tokens, options.max_kl) != (None, None, None):
         raise InputError(
             f"{bundle.folder} holds an ONNX model, which is verified on samples.", "use --input and --min-sqnr"
         )
-    if min_sqnr is not None and not math.isfinite(min_sqnr):
-        raise InputError(f"the SQNR limit is {min_sqnr}.", "give a number of decibels")
-    warnings: list[str] = []
-    samples = _find_samples(bundle, options.input, warnings)
-    with progress.step("read the float model"):
-        sources = _open_sources(bundle, options.reference)
+    if options.min_sqnr is not None and not math.isfinite(options.min_sqnr):
+        raise InputError(f"the SQNR limit is {options.min_sqnr}.", "give a number of decibels")
+
+
+def verify_outputs(
+    loader: Loader,
+    place: Place,
+    options: VerifyOptions,
+    reader: SourceReader,
+    samples: Mapping[str, Samples],
+    warnings: list[str],
+) -> tuple[NetworkVerifyResult, Verification, Tally | None]:
+    """Run each graph's `samples`. A task with a measure of its own also gets the tally, in their order."""
+    bundle = loader.bundle
+    min_sqnr = options.min_sqnr
+    sources = _open_sources(bundle, options.reference, reader)
+    measure = next(iter(sources.values())).measure
+    tally = Tally(measure) if measure else None
     loaded = loader.load(place)
     on_cpu = loader.load("cpu") if place == "emulator" and bundle.manifest.size("portable") else None
 
@@ -49,8 +70,9 @@ def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tupl
     layers: list[LayerScore] = []
     judgements = []
     layers_ran_on: Place = "cpu"
+    scored = {name: _score(loaded.components[name], sources[name], data, tally) for name, data in samples.items()}
     for name, data in samples.items():
-        scores = _score(loaded.components[name], sources[name], data)
+        scores = scored[name]
         outputs += scores
         if sources[name].is_random(next(iter(data))):
             judgements.append(Judgement("unchecked", RANDOM, place))
@@ -65,7 +87,8 @@ def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tupl
             if (each := beyond_calibration(loaded.components[name].stored, *item))
         ]
         warnings += outside
-        judgements.append(judge(scores, place, data.count, survey, next(iter(outside), survey.odd_sample or _ADVICE)))
+        advice = next(iter(outside), survey.odd_sample or _ADVICE)
+        judgements.append(judge(scores, place, data.count, survey, advice, tally))
         if bundle.manifest.size("portable"):
             worst_sample = next(itertools.islice(data, min(scores, key=lambda each: each.sqnr_db).worst_sample, None))
             with progress.step("find where the error enters"):
@@ -91,53 +114,61 @@ def verify_outputs(loader: Loader, place: Place, options: VerifyOptions) -> tupl
         verdict=judgement.verdict,
         verdict_reason=judgement.reason,
     )
-    return result, record_of(result, next(iter(sources.values())).source, "data", "samples", "outputs")
+    return result, record_of(result, next(iter(sources.values())).source, "data", "samples", "outputs"), tally
 
 
-def _find_samples(bundle: Bundle, data: PathLike | None, warnings: list[str]) -> dict[str, Samples]:
+def stored_samples(bundle: Bundle, data: PathLike | None) -> tuple[dict[str, Samples], list[str]]:
+    """Each graph's samples, from `data` or else from the calibration's files, and warnings."""
     components = bundle.manifest.components
     calibration = recipe_of(bundle).calibration
     sources = [data] if data else [each for each in calibration if Path(each).exists()]
     if not sources:
-        warnings.append("There is no --input, so a made-up sample was used; only real ones give a fair figure.")
-        return {name: made_up_sample(component.input_specs) for name, component in components.items()}
+        warning = "There is no --input, so a made-up sample was used; only real ones give a fair figure."
+        return {name: made_up_sample(component.input_specs) for name, component in components.items()}, [warning]
     found = fitting_samples(bundle, components, sources)
-    if str(Path(sources[0]).expanduser().resolve()) in calibration:
-        warnings.append("These are the calibration samples; others, given with --input, are a fairer test.")
-    warnings += [note for each in found.values() for note in each.notes]
-    return found
+    return found, [*seen_before(bundle, sources[0]), *(note for each in found.values() for note in each.notes)]
 
 
-def _open_sources(bundle: Bundle, reference: PathLike | None) -> dict[str, Component]:
+def seen_before(bundle: Bundle, data: PathLike) -> list[str]:
+    is_calibration = str(Path(data).expanduser().resolve()) in recipe_of(bundle).calibration
+    return ["These are the calibration samples; others, given with --input, are a fairer test."] * is_calibration
+
+
+def _open_sources(bundle: Bundle, reference: PathLike | None, reader: SourceReader) -> dict[str, Component]:
     """Each of the bundle's components as it was before the build, read again from its model or from `reference`."""
     recipe = recipe_of(bundle)
     next_step = "name the float model with --reference"
     if reference is not None and len(recipe.model) > 1:
         raise InputError("the bundle holds several models, and --reference names one.", "leave it out")
-    recipe = recipe.overridden(model=reference and os.fspath(reference)).model_copy(update={"nodes": ()})
-    files = []
+    recipe = recipe.overridden(model=reference and os.fspath(reference))
     for index, name in enumerate(recipe.model):
         if reference is None and not recipe.revision_of(index) and not Path(name).exists():
             raise InputError(f"the bundle was built from {name}, which is not there now.", next_step)
-        if (file := find_network(name, recipe.revision_of(index))) is None:
-            raise InputError(f"{name} is not an ONNX model.", next_step)
-        files.append(file)
-    sources = open_components(files, list(map(open_network, files)), recipe)
+    # The samples have fixed the inputs that they could, and may be gone.
+    recipe = recipe.model_copy(update={"nodes": (), "calibration": ()})
+    if (found := reader.find(recipe)) is None:
+        raise InputError(f"{recipe.model[0]} is not an ONNX model.", next_step)
+    sources = reader.read(found, recipe).components
     for stored, source in itertools.zip_longest(bundle.manifest.components.values(), sources):
         fits = stored and source and set(source.inputs) == set(stored.input_specs)
         if not fits or not {spec.name for spec in source.outputs} >= {tensor.name for tensor in stored.outputs}:
-            raise InputError(f"{files[0].name} does not have the bundle's inputs and outputs.", next_step)
+            raise InputError(f"{found[0].name} does not have the bundle's inputs and outputs.", next_step)
         if reference is None:
             refuse_changed_source(stored.source, source.source.sha256)
     return {name: replace(source, name=name) for name, source in zip(bundle.manifest.components, sources, strict=True)}
 
 
-def _score(loaded: LoadedComponent, source: Component, samples: Samples) -> list[OutputScore]:
+def _score(
+    loaded: LoadedComponent, source: Component, samples: Samples, tally: Tally | None = None
+) -> list[OutputScore]:
     original = source.open_reference()
     scorer = Scorer(source, [spec.name for spec in loaded.outputs], made_up=samples.is_made_up)
     with progress.step("compare", samples.count) as advance:
         for sample in samples:
             expected = original(sample)
-            scorer.add(sample, loaded.run(sample), expected)
+            ours = loaded.run(sample)
+            scorer.add(sample, ours, expected)
+            if tally:
+                tally.add(sample, ours, expected)
             advance(1)
     return scorer.scores()

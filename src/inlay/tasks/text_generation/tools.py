@@ -87,6 +87,9 @@ class TextTools(TaskTools):
             draft_length=settings.draft_length,
         )
 
+    def accuracy(self, result: VerifyResult) -> tuple[str, float | None]:
+        return "KL", round(result.kl, 6)
+
     def bench_result(self, bundle: Bundle, estimates: Estimates) -> BenchResult:
         settings = settings_of(bundle)
         by_length = {length: _estimate(bundle, settings, length, estimates) for length in sorted(settings.contexts)}
@@ -101,6 +104,9 @@ class TextTools(TaskTools):
             shorter_contexts=by_length,
             draft_length=settings.draft_length,
         )
+
+    def headline_cycles(self, bundle: Bundle, estimates: Estimates) -> int | None:
+        return self.bench_result(bundle, estimates).estimate.decode_cycles
 
     def bench_prompts(self, loader: Loader, prompts: Path, estimate: Callable[[], Estimates]) -> BenchResult:
         if loader.manifest.backend != "npu":

@@ -1,4 +1,4 @@
-"""Run a vendor's tool in a child process, where it can print and crash as it likes."""
+"""Run another project's tool in a child process, where it can print and crash as it likes."""
 
 import re
 import signal

@@ -1,0 +1,47 @@
+"""Export the model of the request on the command line, into the working folder."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from inlay.errors import InlayError, InputError
+from inlay.load.pytorch.messages import ANSWER_FILE, Answer, Request
+
+
+def main() -> None:
+    request = Request.model_validate_json(sys.argv[1])
+    try:
+        answer = _export(request)
+    except InlayError as error:
+        traceback.print_exc()
+        answer = Answer(error=(error.cause, error.next_step))
+    Path(ANSWER_FILE).write_bytes(answer.model_dump_json().encode())
+
+
+def _export(request: Request) -> Answer:
+    # The files have been fetched. Whatever else a config may name, such as a kernel or a backbone, stays on the hub.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    import torch
+
+    from inlay.load.pytorch.child.to_onnx import explained
+    from inlay.load.pytorch.child.torchvision_import import import_torchvision
+
+    def refuse(*_arguments: object, **_options: object) -> NoReturn:
+        raise InputError(f"{request.name} asks for a pickled file, which can run code.", "save it as safetensors")
+
+    torch.load = refuse
+    with explained(f"PyTorch cannot load {request.name}", "check that its files are whole, or upgrade its library"):
+        import_torchvision()
+        if request.kind == "pt2":
+            from inlay.load.pytorch.child.pt2 import export_pt2 as export
+        elif request.kind == "timm":
+            from inlay.load.pytorch.child.timm_models import export_timm as export
+        else:
+            from inlay.load.pytorch.child.transformers_models import export_transformers as export
+        return export(request)
+
+
+if __name__ == "__main__":
+    main()

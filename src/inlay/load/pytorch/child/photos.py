@@ -1,0 +1,33 @@
+"""Hold Inlay's reading of a model's image preprocessing to its library's own code."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from PIL import Image
+
+from inlay.errors import InputError
+from inlay.graph.tensors import TensorSpec
+from inlay.load.image_processors import SET_IMAGES, StatedImages
+from inlay.load.pytorch.child.to_onnx import Tensors
+from inlay.load.pytorch.messages import PIXELS
+
+_MOST_LEVELS_APART = 1.0  # on average, of 255
+
+
+def check_preprocessing(name: str, stated: StatedImages, library: Callable[[Image.Image], torch.Tensor]) -> None:
+    for width, height in [(400, 400)] if stated.keeps_aspect else [(517, 389), (300, 451)]:
+        patches = np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)
+        photo = Image.fromarray(patches).resize((width, height), Image.Resampling.BILINEAR)
+        theirs = library(photo).numpy()
+        ours = stated.how.array(photo, TensorSpec(PIXELS, "float32", (len(theirs), *stated.size)))
+        a_level = stated.how.scale / np.mean(stated.how.std)
+        if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MOST_LEVELS_APART * a_level:
+            raise InputError(f"{name} preprocesses its images in a way that Inlay cannot read from it.", SET_IMAGES)
+
+
+def example_photos(name: str, colours: int, size: tuple[int, int] | None) -> list[Tensors]:
+    if size is None:
+        raise InputError(f"{name} does not say how large its images are.", f"add --shape {PIXELS}=1,3,HEIGHT,WIDTH")
+    random = torch.Generator().manual_seed(0)
+    return [{PIXELS: torch.randn(1, colours, *size, generator=random)} for _ in range(2)]

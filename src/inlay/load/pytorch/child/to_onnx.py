@@ -1,0 +1,132 @@
+"""Export with PyTorch's own exporter, name the nodes after the user's layers, and hold the result to PyTorch's."""
+
+import ast
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from inlay.errors import InlayError, InputError
+from inlay.graph.closeness import sqnr_db
+from inlay.graph.cpu import CpuModel
+from inlay.graph.operators import MULTIPLIES
+from inlay.graph.values import made_by
+from inlay.load.pytorch.messages import DATA_FILE, ONNX_FILE
+
+Tensors = dict[str, torch.Tensor]
+_LEAST_DB = 40.0  # An export in float32 has about 100, and one in half precision 50.
+_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node lies in, from the outermost, and then its own name
+_MODEL = "model"
+
+
+@dataclass
+class Exportable:
+    name: str
+    model: torch.nn.Module
+    call: Callable[[Tensors], Tensors]  # runs the model, from inputs by name to outputs by name
+    examples: Sequence[Tensors]  # The first is traced, and the export is checked on all.
+    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by input, a name for each such axis
+    layer_names: Mapping[str, str] = field(default_factory=dict)  # where they are not those of the model's modules
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, source: Exportable) -> None:
+        super().__init__()
+        self.add_module(_MODEL, source.model)
+        self.training = False
+        self._call = source.call
+        self._names = list(source.examples[0])
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self._call(dict(zip(self._names, tensors, strict=True))).values())
+
+
+@contextlib.contextmanager
+def explained(what: str, next_step: str) -> Iterator[None]:
+    try:
+        yield
+    except (InlayError, MemoryError):
+        raise
+    except Exception as error:  # A model's own code can raise anything.
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        words = str(root).strip().partition("\n")[0][:300].rstrip(".")
+        raise InputError(f"{what}: {type(root).__name__}: {words}.", next_step) from error
+
+
+def write_onnx(source: Exportable, folder: Path) -> None:
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with explained(f"{source.name} does not run in PyTorch", "check the sizes and types of its inputs"):
+            expected = [source.call({name: x.clone() for name, x in each.items()}) for each in source.examples]
+        if not expected[0]:
+            raise InputError(f"{source.name} returns no tensor.", "have its forward return its results")
+        with explained(f"PyTorch cannot export {source.name}", "rewrite that part so that `torch.export` takes it"):
+            model = _export(source, list(expected[0]))
+    _name_nodes(model.graph, source.layer_names)
+    ir.save(model, folder / ONNX_FILE, external_data=DATA_FILE)
+    (folder / DATA_FILE).touch()  # A model may have no weights to put there.
+    _check(source, expected, folder / ONNX_FILE)
+
+
+def _export(source: Exportable, outputs: Sequence[str]) -> ir.Model:
+    example = source.examples[0]
+    axes = tuple(dict.fromkeys(source.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in example)
+    program = torch.export.export(
+        _Positional(source), tuple(each.clone() for each in example.values()), dynamic_shapes=(axes,), strict=False
+    )
+    done = torch.onnx.export(program, input_names=list(example), output_names=outputs, optimize=False, verbose=False)
+    assert done is not None
+    model: ir.Model = done.model
+    # The optimizer folds a batch norm into the layer before it, and would name the result after the norm.
+    for node in model.graph:
+        if node.op_type == "BatchNormalization" and (layer := made_by(node.inputs[0], *MULTIPLIES)):
+            node.metadata_props.update(layer.metadata_props)
+    done.optimize()
+    model = done.model
+    for value, (name, tensor) in zip(model.graph.inputs, example.items(), strict=True):
+        named = source.dynamic.get(name, {})
+        value.shape = ir.Shape([named.get(axis, size) for axis, size in enumerate(tensor.shape)])
+    return model
+
+
+def _name_nodes(graph: ir.Graph, layer_names: Mapping[str, str]) -> None:
+    """Name each LAYER/Operator. The exporter's notes go, as they hold the paths of this machine's source files."""
+    layers: dict[ir.Node, str] = {}
+    for node in graph:
+        if scopes := node.metadata_props.get(_SCOPES):
+            layer = str(["", *ast.literal_eval(scopes)][-2]).removeprefix(_MODEL).removeprefix(".")
+            layers[node] = layer_names.get(layer, layer)
+    for node in reversed(graph):  # One that the optimizer made is of the layer that reads it.
+        readers = (reader for value in node.outputs for reader in value.consumers())
+        layers.setdefault(node, next((layers[reader] for reader in readers if reader in layers), ""))
+    seen: Counter[str] = Counter()
+    for node in graph:
+        name = f"{layers[node]}/{node.op_type}".lstrip("/")
+        seen[name] += 1
+        node.name = name if seen[name] == 1 else f"{name}_{seen[name]}"
+    graph.metadata_props.clear()
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        node.metadata_props.clear()
+
+
+def _check(source: Exportable, expected: Sequence[Tensors], path: Path) -> None:
+    model = CpuModel(ir.load(path))
+    for example, results in zip(source.examples, expected, strict=True):
+        ours = model.run({name: _array(tensor) for name, tensor in example.items()})
+        for name, tensor in results.items():
+            if (level := sqnr_db(ours[name], _array(tensor))) < _LEAST_DB:
+                raise InputError(
+                    f'exported to ONNX, {source.name} gives another "{name}" than in PyTorch ({level:.1f} dB).',
+                    "make its forward depend only on its inputs, with no random numbers and no state",
+                )
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return np.array(tensor.detach().cpu().numpy())

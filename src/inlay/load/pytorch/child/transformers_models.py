@@ -1,0 +1,110 @@
+"""Export a checkpoint of `transformers`, which is also what sentence-transformers keeps."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from inlay.errors import InputError
+from inlay.files import read_json_object
+from inlay.load.image_processors import StatedImages, from_transformers
+from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
+from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
+from inlay.load.pytorch.messages import FEATURES, SEQUENCE, Answer, Request
+from inlay.load.source import CONFIG
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}
+_EXPORT_IT = "export it yourself: as ONNX or .pt2, or with inlay.build(module, example_inputs=...)"
+
+
+def export_transformers(request: Request) -> Answer:
+    wanted = request.wanted
+    model, has_pooler = _load(request)
+    tower = getattr(model, "get_image_features" if wanted.takes == "photos" else "get_text_features", None)
+    run: Callable[..., Any] = (tower or model.base_model) if FEATURES in wanted.outputs else model
+
+    def call(inputs: Tensors) -> Tensors:
+        result = run(**inputs, return_dict=True)
+        if FEATURES in wanted.outputs:
+            is_pooled = tower is not None or (wanted.takes == "photos" and has_pooler)
+            return {FEATURES: _features(result, is_pooled=is_pooled)}
+        tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+        if missing := set(wanted.outputs) - set(tensors):
+            raise InputError(f'{request.name} gives no "{min(missing)}", which the task needs.', "name another --task")
+        return {name: tensors[name] for name in wanted.outputs or tensors}
+
+    export = functools.partial(Exportable, request.name, model, call)
+    if wanted.takes == "photos":
+        stated = _stated_images(request) if wanted.reads_preprocessing else None
+        size = wanted.image_size or (stated.size if stated else None)
+        write_onnx(export(example_photos(request.name, getattr(model.config, "num_channels", 3), size)), Path.cwd())
+        return Answer(images=stated)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request.path, **_OWN_FILES_ONLY)
+    taken = inspect.signature(model.forward).parameters
+    names = [
+        name for name in _TEXT_INPUTS if name in taken and name in (*_TEXT_INPUTS[:2], *tokenizer.model_input_names)
+    ]
+    if "input_ids" not in names:
+        raise InputError(f"{request.name} takes neither photos nor text.", _EXPORT_IT)
+    examples = [_example_text(tokenizer, names, words, padding) for words, padding in ((5, 3), (9, 0))]
+    write_onnx(export(examples, {name: {1: SEQUENCE} for name in names}), Path.cwd())
+    return Answer(tokenizer=tokenizer.backend_tokenizer.to_str(), padding_token=tokenizer.pad_token_id)
+
+
+def _load(request: Request) -> tuple[Any, bool]:
+    """The model, and whether the checkpoint has weights for every pooler that its class makes."""
+    settings = read_json_object(Path(request.path) / CONFIG)
+    name = settings["architectures"][0]
+    kind: Any = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        if "auto_map" in settings:
+            raise InputError(f"{request.name} needs code from its repository, and Inlay runs none.", _EXPORT_IT)
+        raise InputError(f'transformers {transformers.__version__} has no "{name}".', "upgrade transformers")
+    if "quantization_config" in settings:
+        raise InputError(f"{request.name} is quantized already.", "name the float model that it was made from")
+    # Eager attention adds its mask to the scores, which is the form that an NPU takes.
+    model, report = kind.from_pretrained(
+        request.path,
+        use_safetensors=True,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        **_OWN_FILES_ONLY,
+    )
+    model.config.use_cache = False
+    needs_pooler = FEATURES not in request.wanted.outputs
+    if missing := sorted(key for key in report["missing_keys"] if needs_pooler or "pooler." not in key):
+        raise InputError(f'{request.name} has no weights for "{missing[0]}".', "save the whole model again")
+    return model.eval(), not report["missing_keys"]
+
+
+def _features(result: Any, *, is_pooled: bool) -> torch.Tensor:
+    """The model's own pooled vector, or else a vector for each token or position, for the task to pool."""
+    for name in ("image_embeds", "text_embeds", *["pooler_output"] * is_pooled):
+        if isinstance(found := result.get(name), torch.Tensor):
+            return found.flatten(1)
+    states: torch.Tensor = result["last_hidden_state"]
+    return states
+
+
+def _stated_images(request: Request) -> StatedImages:
+    processor = transformers.AutoImageProcessor.from_pretrained(request.path, backend="pil", **_OWN_FILES_ONLY)
+    stated = from_transformers(processor.to_dict(), request.name)  # with the defaults of its class
+    check_preprocessing(request.name, stated, lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0])
+    return stated
+
+
+def _example_text(tokenizer: Any, names: list[str], words: int, padding: int) -> Tensors:
+    ids = tokenizer(" ".join("abcdefghi"[:words]))["input_ids"]
+    rows = {
+        "input_ids": ids + [tokenizer.pad_token_id or 0] * padding,
+        "attention_mask": [1] * len(ids) + [0] * padding,
+        "token_type_ids": [0] * (len(ids) + padding),
+    }
+    return {name: torch.tensor([rows[name]]) for name in names}

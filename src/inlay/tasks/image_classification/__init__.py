@@ -1,0 +1,27 @@
+"""Image classification: a label for a photo."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.tasks.prediction.labels import Labels
+from inlay.tasks.prediction.task import PredictionTask
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+
+
+class ImageClassification(PredictionTask):
+    name = "image-classification"
+    subject = "an image classifier"
+    takes = "photos"
+    head = Labels
+    outputs = ("logits",)
+
+    def suits(self, model: Pretrained) -> bool:
+        if model.is_timm:
+            return model.config.get("num_classes") != 0
+        return "ForImageClassification" in model.architecture and model.takes_images
+
+
+TASK = ImageClassification()

@@ -1,0 +1,46 @@
+"""Image features: one vector for a photo."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Self
+
+from inlay.graph.arrays import Array
+from inlay.load.pytorch.messages import FEATURES
+from inlay.measures import Arrays
+from inlay.tasks.prediction.head import Described
+from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasks.prediction.vectors import Vectors
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+
+
+class Features(Vectors):
+    output: str
+
+    @classmethod
+    def of(cls, model: Described) -> Self:
+        return cls(output=model.output([FEATURES, "image_embeds", "pooler_output", "last_hidden_state"], 2, 3, 4))
+
+    def read(self, inputs: Arrays, outputs: Arrays) -> Array:
+        """Where the model pools nothing itself: a transformer's class token, or the mean of a feature map."""
+        states = outputs[self.output][0]
+        vector: Array = (
+            states.mean(axis=(1, 2)) if states.ndim == 3 else states[0].copy() if states.ndim == 2 else states
+        )
+        return vector
+
+
+class ImageFeatures(PredictionTask):
+    name = "image-features"
+    subject = "an image encoder"
+    takes = "photos"
+    head = Features
+    outputs = (FEATURES,)
+    rank = 10  # A model of timm's that has classes is a classifier.
+
+    def suits(self, model: Pretrained) -> bool:
+        return model.is_timm or (model.architecture.endswith(("Model", "ModelWithProjection")) and model.takes_images)
+
+
+TASK = ImageFeatures()

@@ -1,0 +1,25 @@
+"""Object detection by a model of DETR's kind: a label and a box for each of its queries, with no suppression."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.tasks.object_detection.boxes import Boxes
+from inlay.tasks.prediction.task import PredictionTask
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+
+
+class ObjectDetection(PredictionTask):
+    name = "object-detection"
+    subject = "an object detector"
+    takes = "photos"
+    head = Boxes
+    outputs = ("logits", "pred_boxes")
+
+    def suits(self, model: Pretrained) -> bool:
+        return model.architecture.endswith("ForObjectDetection") and model.takes_images and not model.takes_text
+
+
+TASK = ObjectDetection()

@@ -1,0 +1,91 @@
+"""Boxes, judged by how many of float's confident ones are found again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.measures import Arrays, Outcome
+from inlay.tasks.prediction.head import Described, Head, Item, sigmoid, softmax
+
+# A box is given from the second score up. One of the third must be found by both models, and one of the first is
+# no invention.
+FAINT, GIVEN, CONFIDENT = 0.3, 0.5, 0.7
+LEAST_OVERLAP = 0.8
+
+
+class Detections(NamedTuple):
+    labels: Array
+    scores: Array
+    corners: Array  # left, top, right and bottom, from 0 to 1
+
+
+class Boxes(Head):
+    metric = "box agreement"
+    good = 0.9
+    wrong = 0.6
+    allowed_loss = 0.005
+
+    logits: str
+    boxes: str
+    labels: tuple[str, ...]
+    has_no_object: bool  # as a last class, against which the others compete
+
+    @classmethod
+    def of(cls, model: Described) -> Self:
+        logits = model.output(["logits"], 3)
+        boxes = model.output(["pred_boxes"], 3)
+        if boxes == logits or model.outputs[boxes][-1] != 4:
+            raise InputError(f'{model.files.name} gives no "logits" and "pred_boxes".', "name another --task")
+        count = model.outputs[logits][-1] or 0
+        has_no_object = count == len(model.known_labels) + 1
+        return cls(logits=logits, boxes=boxes, labels=model.labels(count - has_no_object), has_no_object=has_no_object)
+
+    def read(self, inputs: Arrays, outputs: Arrays) -> Detections:
+        logits = outputs[self.logits][0]
+        scores = softmax(logits)[:, :-1] if self.has_no_object else sigmoid(logits)
+        queries, labels = np.nonzero(scores >= FAINT / 2)
+        centres, sizes = np.split(outputs[self.boxes][0][queries].astype(np.float64), 2, axis=1)
+        return Detections(labels, scores[queries, labels], np.hstack([centres - sizes / 2, centres + sizes / 2]))
+
+    def answer(self, item: Item, reading: Detections) -> dict[str, Any]:
+        left, top, right, bottom = item.region
+        pixels = reading.corners * ([right - left, bottom - top] * 2) + [left, top] * 2
+        order = [index for index in np.argsort(-reading.scores, kind="stable") if reading.scores[index] >= GIVEN]
+        boxes = (
+            {"label": self.labels[reading.labels[at]], "score": float(reading.scores[at]), "box": pixels[at].tolist()}
+            for at in order
+        )
+        return {"boxes": list(boxes)}
+
+    def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:
+        return list(map(_outcome, ours, expected))
+
+
+def overlaps(some: Array, others: Array) -> Array:
+    """The intersection over the union, of each of `some` boxes with each of the `others`."""
+    sides = np.minimum(some[:, None, 2:], others[:, 2:]) - np.maximum(some[:, None, :2], others[:, :2])
+    shared = sides.clip(min=0).prod(axis=-1)
+    first, second = ((each[:, 2:] - each[:, :2]).prod(axis=-1) for each in (some, others))
+    ratios: Array = shared / np.maximum(first[:, None] + second - shared, 1e-12)
+    return ratios
+
+
+def _outcome(ours: Detections, expected: Detections) -> Outcome:
+    """Boxes are paired by their overlap, as the order of a model's queries may change with the least noise."""
+    overlap = overlaps(expected.corners, ours.corners) * (expected.labels[:, None] == ours.labels)
+    is_match = overlap >= LEAST_OVERLAP
+    confident = np.flatnonzero(expected.scores >= CONFIDENT)
+    is_free = ours.scores >= GIVEN
+    found = 0
+    for index in confident:
+        if (is_match[index] & is_free).any():
+            is_free[(overlap[index] * is_free).argmax()] = False
+            found += 1
+    # A box of ours that only fits one of float's badly has counted already.
+    is_invented = (ours.scores >= CONFIDENT) & ~(overlap[expected.scores >= FAINT] >= 0.5).any(axis=0)
+    distances = np.square(1 - overlap) + np.square(expected.scores[:, None] - ours.scores)
+    losses = [*distances.min(axis=1, initial=1)[expected.scores >= GIVEN], *np.ones(is_invented.sum())]
+    return Outcome(found, len(confident) + int(is_invented.sum()), 0, float(np.mean(losses)) if losses else 0.0)

@@ -1,0 +1,106 @@
+"""Turn a photo or a text into the inputs of one of a bundle's graphs."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel
+
+from inlay.errors import InputError
+from inlay.graph.tensors import TensorSpec
+from inlay.load.images import open_photo, upright_rgb
+from inlay.load.preprocessing import Preprocessing
+from inlay.models.encoder_tokenizer import EncoderTokenizer
+from inlay.tasks.prediction.head import STARTS_A_WORD, Item
+
+Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
+TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+MAX_CHARACTERS = 1_000_000
+
+
+class TextSettings(BaseModel):
+    padding_token: int
+    lowercase: bool = False
+    prefix: str = ""  # a prompt that goes before every text
+
+
+class PhotoEncoder:
+    def __init__(self, graphs: Graphs, how: Preprocessing) -> None:
+        ((self._graph, (self._input,)),) = graphs.items()
+        self._how = how
+
+    def encode(self, item: object, graph: str | None = None) -> Item:
+        photo = as_photo(item)
+        arrays = {self._input.name: self._how.array(photo, self._input)[np.newaxis]}
+        return Item(self._graph, arrays, region=self._how.region(photo, self._input))
+
+
+class TextEncoder:
+    def __init__(
+        self, graphs: Graphs, tokenizer: EncoderTokenizer, settings: TextSettings, *, counts: range, finds_words: bool
+    ) -> None:
+        """An item is as many texts as `counts` has."""
+        self._graphs = graphs
+        self.lengths = dict(
+            sorted(((name, length_of(each)) for name, each in graphs.items()), key=lambda each: each[1])
+        )
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._counts = counts
+        self._finds_words = finds_words
+
+    def encode(self, item: object, graph: str | None = None) -> Item:
+        """For `graph`, or else for the shortest that fits. A text that is longer than that is cut."""
+        first, *rest = texts = self._texts(item)
+        prepared = [
+            text.lower() if self._settings.lowercase else text for text in (self._settings.prefix + first, *rest)
+        ]
+        tokens = self._tokenizer.encode(prepared, self.lengths[graph] if graph else max(self.lengths.values()))
+        graph = graph or next(name for name, length in self.lengths.items() if length >= len(tokens.ids))
+        padding = self.lengths[graph] - len(tokens.ids)
+        rows = {
+            "input_ids": tokens.ids + [self._settings.padding_token] * padding,
+            "attention_mask": [1] * len(tokens.ids) + [0] * padding,
+            "token_type_ids": tokens.type_ids + [0] * padding,
+        }
+        arrays = {spec.name: np.array([rows[spec.name]], spec.dtype) for spec in self._graphs[graph]}
+        words = self._tokenizer.words(texts[0], len(tokens.first_text)) if self._finds_words else {}
+        if self._finds_words:
+            arrays[STARTS_A_WORD] = np.isin(np.arange(self.lengths[graph]) - tokens.first_text.start, list(words))
+        facts = {"tokens": len(tokens.ids), "truncated": tokens.is_cut}
+        return Item(graph, arrays, facts, text=texts[0], words=list(words.values()))
+
+    def _texts(self, item: object) -> list[str]:
+        texts = list(item) if isinstance(item, tuple | list) else [item]
+        if len(texts) not in self._counts or not all(isinstance(text, str) for text in texts):
+            wanted = " or ".join(("a str", "a pair of them")[count - 1] for count in self._counts)
+            wanted = wanted if 1 in self._counts else "a pair of a query and a passage"
+            raise InputError(f"the item is {repr(item)[:60]}, and the model takes {wanted}.", "pass one item a call")
+        if (longest := max(len(str(text)) for text in texts)) > MAX_CHARACTERS:
+            raise InputError(f"a text has {longest:,} characters, and the limit is {MAX_CHARACTERS:,}.", "split it")
+        return list(map(str, texts))
+
+
+def length_of(inputs: Sequence[TensorSpec]) -> int:
+    return (inputs[0].shape or (0,))[-1] or 0
+
+
+def as_photo(item: object) -> Image.Image:
+    if isinstance(item, str | os.PathLike):
+        return open_photo(Path(item).expanduser())
+    if isinstance(item, bytes):
+        return open_photo(io.BytesIO(item))
+    if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.shape[2:] in ((), (3,), (4,)) and item.ndim > 1:
+        item = Image.fromarray(item)
+    if isinstance(item, Image.Image) and min(item.size):
+        try:
+            return upright_rgb(item)
+        except (OSError, ValueError) as error:
+            raise InputError(f"the image cannot be read ({error}).", "open it again, or pass its path") from None
+    raise InputError(
+        f"the item, of type {type(item).__name__}, is not a photo.",
+        "pass a path, a file's bytes, a Pillow image, or a uint8 array of height x width x 3",
+    )

@@ -1,0 +1,208 @@
+"""The commands, for a task that takes photos or text. Given arrays, each does what it does for plain tensors."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from inlay import progress
+from inlay.backends.loader import Loader
+from inlay.bundle.manifest import Verification
+from inlay.errors import InputError
+from inlay.load.network import NetworkFile, find_network, names_a_file
+from inlay.load.opened import Found, Opened, open_model
+from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
+from inlay.load.pytorch.messages import Wanted
+from inlay.load.recipe import Recipe
+from inlay.load.samples import holds_arrays
+from inlay.load.survey import Survey
+from inlay.models.tokenizer import TOKENIZER
+from inlay.program import Program
+from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, PredictionResult, TaskScore
+from inlay.tasks.prediction.differences import largest_differences
+from inlay.tasks.prediction.encoders import TEXT_INPUTS, length_of
+from inlay.tasks.prediction.head import Described
+from inlay.tasks.prediction.items import Items, Source, as_samples, built_in_items, by_graph, read_items
+from inlay.tasks.prediction.task import FrontSettings, PredictionTask
+from inlay.tasks.prediction.text_model import text_lengths, text_settings
+from inlay.tasks.tensors.inputs import RangeWarning
+from inlay.tasks.tensors.published import wanted_photos, with_lengths, with_own_images
+from inlay.tasks.tensors.samples import calibration_record, recipe_of
+from inlay.tasks.tensors.tools import TensorTools, check_graph_options, program_of
+from inlay.tasks.tensors.verify import refuse_other_options, seen_before, stored_samples, verify_outputs
+from inlay.tasks.tools import RunOptions, Sealed, VerifyOptions
+
+_AS_TENSORS = "build it as plain arrays, with --task tensors"
+_CALIBRATION_TOKENS = 4096  # for each length of text
+_LEAST_TO_CALIBRATE = 8
+_LEAST_TO_VERIFY = 2
+
+
+class PredictionTools(TensorTools):
+    opened_by = "inlay.Session"
+
+    def __init__(self, task: PredictionTask) -> None:
+        self._task = task
+
+    def find(self, recipe: Recipe) -> Sequence[Found] | None:
+        if recipe.task != self._task.name:
+            return None
+        name = recipe.model[0]
+        revision = recipe.revision_of(0)
+        if len(recipe.model) > 1:
+            raise InputError(f"a bundle for {self._task.name} holds one model.", "build each by itself")
+        file = find_network(name, revision) if names_a_file(name, revision) else None
+        model = pretrained_beside(file) if file else find_pretrained(name, revision)
+        if model is None or not (model.takes_images if self._task.takes == "photos" else model.takes_text):
+            needed = "a preprocessor_config.json" if self._task.takes == "photos" else "a tokenizer"
+            raise InputError(
+                f"{name} is not a model for {self._task.name} with a config.json and {needed}.",
+                "put those beside it, or leave out --task",
+            )
+        if model.onnx and not file:  # The bundle's recipe names the folder, as the user did.
+            model = replace(model, onnx=NetworkFile(model.name, model.onnx.path, model.onnx.revision, model.onnx.hub))
+        return [model]
+
+    def check_options(self, recipe: Recipe) -> None:
+        if self._task.takes == "photos":
+            super().check_options(recipe)
+        elif recipe.context_length and recipe.shape:
+            raise InputError("both --context-length and --shape give the lengths of text.", "leave out --shape")
+        check_graph_options(recipe)
+        for path in map(Path, recipe.calibration):  # Bad data is refused before the slow export.
+            if not holds_arrays(path.expanduser()):
+                read_items(self._task, path)
+
+    def read(self, found: Sequence[Found], recipe: Recipe) -> Program:
+        (model,) = found
+        assert isinstance(model, Pretrained)
+        opened, program = (self._read_for_photos if self._task.takes == "photos" else self._read_for_text)(
+            model, recipe
+        )
+        outputs = {spec.name: spec.shape or () for spec in program.components[0].outputs}
+        labels = model.labels or opened.about.labels
+        head = self._task.head.of(Described(model, outputs, labels, program.warnings, program.files))
+        head.load_files(program.files)
+        program.settings |= head.model_dump(mode="json")
+        for component in program.components:
+            component.measure = head
+        return program
+
+    def _read_for_photos(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+        opened = open_model(model, wanted_photos(recipe, self._task.outputs))
+        program = program_of([opened], *with_own_images(opened, recipe))
+        inputs = program.components[0].inputs
+        how = program.recipe.images
+        if how is None or len(inputs) != 1 or not how.fits(inputs[0]):
+            raise InputError(f"{model.name} takes {', '.join(map(str, inputs))}, and not one photo.", _AS_TENSORS)
+        program.settings["images"] = how.model_dump(mode="json")
+        return opened, program
+
+    def _read_for_text(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+        lengths = text_lengths(model, recipe)
+        opened = open_model(model, Wanted(takes="text", outputs=self._task.outputs))
+        names = {value.name for value in opened.model.graph.inputs}
+        if not set(TEXT_INPUTS[:2]) <= names <= set(TEXT_INPUTS):
+            raise InputError(f"the inputs of {model.name} are not input_ids and an attention_mask.", _AS_TENSORS)
+        program = program_of(
+            [opened], with_lengths(opened, recipe, lengths).model_copy(update={"context_length": ()}), ()
+        )
+        for component in program.components:
+            if any(spec.shape != (1, length_of(component.inputs)) for spec in component.inputs):
+                raise InputError(f"{model.name} does not take one text at a time.", _AS_TENSORS)
+            component.name = f"tokens_{length_of(component.inputs)}"
+        program.settings["text"] = text_settings(model, opened).model_dump(mode="json")
+        program.files[TOKENIZER] = (opened.about.tokenizer or "").encode()
+        return opened, program
+
+    def add_calibration(self, program: Program) -> None:
+        paths = [Path(each).expanduser() for each in program.recipe.calibration]
+        if self._task.takes == "photos" or any(map(holds_arrays, paths)):
+            super().add_calibration(program)
+            return
+        found = [read_items(self._task, path) for path in paths] or [built_in_items(self._task, "calibration")]
+        graphs = {component.name: component.inputs for component in program.components}
+        encoder = self._task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
+        sources = _spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
+        routed = by_graph(encoder, sources, next(iter(graphs)), _LEAST_TO_CALIBRATE)
+        for component in program.components:
+            most = max(_CALIBRATION_TOKENS // length_of(component.inputs), _LEAST_TO_CALIBRATE)
+            name = ", ".join(items.name for items in found)
+            component.samples = as_samples(name, encoder, component.name, _spread(routed[component.name], most))
+            component.survey = Survey.of(component.samples)
+        if len(sources) < _LEAST_TO_CALIBRATE:
+            program.warnings.append("Calibration saw only a few lines; without --calibration it has the built-in text.")
+        program.calibration = calibration_record(program.components)
+
+    def build_result(self, sealed: Sealed) -> NetworkBuildResult:
+        result: NetworkBuildResult = super().build_result(sealed)
+        return replace(result, task=self._score(sealed.manifest.judgement.value))
+
+    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
+        bundle = loader.bundle
+        if self._task.takes == "text" and options.text and not options.input:
+            options = replace(options, input=options.text, text=None)
+        refuse_other_options(bundle, options)
+        encoder, head = self._task.open(bundle)
+        if (items := self._to_verify(loader, options)) is None:
+            samples, notes = stored_samples(bundle, options.input)
+        else:
+            routed = by_graph(encoder, items.sources, next(iter(bundle.manifest.components)), _LEAST_TO_VERIFY)
+            samples = {graph: as_samples(items.name, encoder, graph, sources) for graph, sources in routed.items()}
+            notes = list(items.notes)
+        result, record, tally = verify_outputs(loader, place, options, self, samples, notes)
+        assert tally is not None
+        is_real = not any(each.is_made_up for each in samples.values())
+        value = head.value(tally.outcomes()) if is_real else None
+        result = replace(result, task=self._score(value and round(value, 6)))
+        if items:
+            order = [(graph, source) for graph, sources in routed.items() for source in sources]
+            result = replace(result, differences=largest_differences(tally, items, order, encoder, head))
+        return result, record.changed(metric=head.metric, value=value)
+
+    def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
+        return self._task.head.metric, result.task.value if result.task else None
+
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
+        if holds_arrays(options.input.expanduser()) or (options.output and self._task.takes == "photos"):
+            return super().run(loader, place, options)
+        if options.output or options.graph:
+            raise InputError(
+                "--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results"
+            )
+        items = read_items(self._task, options.input)
+        results = []
+        recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
+        with (
+            options.open_session() as session,
+            progress.step("run", len(items.sources)) as advance,
+            recording as caught,
+        ):
+            started = time.perf_counter()
+            for source in items.sources:
+                results.append({"input": items.name_of(source), **session.predict(source)})
+                advance(1)
+        notes = [*items.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning)]
+        if cut := [each for each in results if each.get("truncated")]:
+            notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
+        seconds = round(time.perf_counter() - started, 2)
+        return PredictionResult(place, loader.describe(place), self._task.name, tuple(results), seconds, tuple(notes))
+
+    def _to_verify(self, loader: Loader, options: VerifyOptions) -> Items | None:
+        """None where there are only arrays, or nothing."""
+        if options.input is None and self._task.takes == "text":
+            return built_in_items(self._task, "verification")
+        calibration = (each for each in recipe_of(loader.bundle).calibration if Path(each).exists())
+        if (data := options.input or next(calibration, None)) is None or holds_arrays(Path(data).expanduser()):
+            return None
+        items = read_items(self._task, Path(data))
+        return replace(items, notes=[*seen_before(loader.bundle, data), *items.notes])
+
+    def _score(self, value: float | None) -> TaskScore:
+        return TaskScore(self._task.name, self._task.head.metric, value)
+
+
+def _spread(sources: list[Source], most: int) -> list[Source]:
+    count = min(most, len(sources))
+    return [sources[number * len(sources) // count] for number in range(count)]

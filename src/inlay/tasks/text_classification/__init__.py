@@ -1,0 +1,27 @@
+"""Text classification: a label for a text, or for a pair of texts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.tasks.prediction.labels import Labels
+from inlay.tasks.prediction.task import PredictionTask
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+
+
+class TextClassification(PredictionTask):
+    name = "text-classification"
+    subject = "a text classifier"
+    takes = "text"
+    head = Labels
+    outputs = ("logits",)
+    texts_an_item = range(1, 3)
+    rank = 10  # A reranker has the same architecture, and is asked first.
+
+    def suits(self, model: Pretrained) -> bool:
+        return model.architecture.endswith("ForSequenceClassification") and model.takes_text
+
+
+TASK = TextClassification()

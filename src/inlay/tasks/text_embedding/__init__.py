@@ -1,0 +1,29 @@
+"""Text embedding: one vector for a text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.load.pytorch.messages import FEATURES
+from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasks.text_embedding.pooling import MODULES, Pooling
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+
+
+class TextEmbedding(PredictionTask):
+    name = "text-embedding"
+    subject = "a model of text embeddings"
+    takes = "text"
+    served_as = "embeddings"
+    head = Pooling
+    outputs = (FEATURES,)
+    rank = 20  # A model that takes photos too gives theirs, unless --task says otherwise.
+
+    def suits(self, model: Pretrained) -> bool:
+        is_bare = model.architecture.endswith(("Model", "ModelWithProjection"))
+        return (is_bare or model.has(MODULES)) and model.takes_text
+
+
+TASK = TextEmbedding()
