@@ -46,16 +46,22 @@ def test_it_names_paris(smol):
 
 @needs_wikitext
 def test_accuracy_on_text_that_calibration_never_saw(smol):
-    report = cli_json("verify", smol["output"], "--text", WIKITEXT, "--max-kl", 0.01)
+    report = cli_json("verify", smol["output"], "--text", WIKITEXT, "--max-kl", 0.005)
     assert report["tokens"] == 2048
     assert report["top1"] >= 0.93
     assert report["perplexity"] == pytest.approx(report["reference_perplexity"], rel=0.02)
 
 
-def test_the_compilers_estimate(smol):
-    estimate = cli_json("bench", smol["output"])["estimate"]
+def test_the_compilers_estimate_and_what_drafts_save(smol, tmp_path):
+    (tmp_path / "prompts.txt").write_text(
+        "Explain how a bicycle's gears work.\nWrite a short story about a lighthouse."
+    )
+    report = cli_json("bench", smol["output"], "--prompts", tmp_path / "prompts.txt")
+    estimate = report["estimate"]
     assert estimate["decode_cycles"] <= 5.2e6
     assert estimate["prefill_cycles"] <= 11e6
+    assert report["drafting"]["tokens_per_step"] > 1.5
+    assert report["drafting"]["cycles_per_token"] < estimate["decode_cycles"]
 
 
 def test_4_bits_keep_their_budget_and_are_smaller_and_faster(smol, smol_at_4_bits):
