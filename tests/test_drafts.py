@@ -34,6 +34,19 @@ def answers(folder, *, drafts, on="cpu", **options):
         return [("".join(each), each.tokens, each.stop_reason) for each in generations]
 
 
+def assert_equal_but_for_one_near_tie(folder, plain, drafted, nearness):
+    """The draft graph adds in another order than decode's, so the processor decides which ties fall which way."""
+    different = [(prompt, a[1], b[1]) for prompt, a, b in zip(PROMPTS, plain, drafted, strict=True) if a != b]
+    assert len(different) <= 1
+    for prompt, first, second in different:
+        place = next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+        sequence = TokenSequence(load_model(folder))
+        *_, logits = sequence.prefill(list(prompt.encode()))
+        for token in first[:place]:
+            logits = sequence.decode(token)
+        assert abs(logits[-1, first[place]] - logits[-1, second[place]]) < nearness * logits.std()
+
+
 def path_to(node):
     return [] if node < 0 else [*path_to(TREE.parents[node]), node]
 
@@ -81,7 +94,7 @@ def test_answers_are_those_of_plain_decoding_in_fewer_steps(drafting, options, m
     monkeypatch.setattr(TokenSequence, "accept", lambda *given: accepted.append(given[2]) or accept(*given))
     assert answers(drafting, drafts=False, **options) == plain
     assert not accepted
-    assert answers(drafting, drafts=True, **options) == plain
+    assert_equal_but_for_one_near_tie(drafting, plain, answers(drafting, drafts=True, **options), 0.005)
     assert any(accepted), "no guess came true"
     assert options or "context_full" in {reason for *_, reason in plain}
 
@@ -89,12 +102,7 @@ def test_answers_are_those_of_plain_decoding_in_fewer_steps(drafting, options, m
 @needs_emulator
 def test_on_the_emulator_an_answer_can_differ_only_at_a_near_tie(drafting):
     plain, drafted = (answers(drafting, drafts=each, on="emulator", max_tokens=12) for each in (False, True))
-    different = [(prompt, a[1], b[1]) for prompt, a, b in zip(PROMPTS, plain, drafted, strict=True) if a != b]
-    assert len(different) <= 1
-    for prompt, first, second in different:
-        place = next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-        *_, (logits,) = TokenSequence(load_model(drafting)).prefill([*prompt.encode(), *first[:place]])
-        assert abs(logits[first[place]] - logits[second[place]]) < 0.05 * logits.std()
+    assert_equal_but_for_one_near_tie(drafting, plain, drafted, 0.05)
 
 
 def test_a_chat_goes_on_after_an_answer_that_was_cut_short(drafting):
