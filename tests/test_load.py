@@ -120,7 +120,7 @@ def test_a_hub_model_is_fetched_from_one_commit_and_its_weights_last(tmp_path, m
     assert source.source.revision == "c0ffee"
     assert not list(local.glob("*.safetensors"))
     source.weights()
-    assert calls[-1] == ("c0ffee", [f"model-{i}-of-3.safetensors" for i in (1, 2, 3)])
+    assert calls[-1] == ("c0ffee", [*(f"model-{i}-of-3.safetensors" for i in (1, 2, 3)), "config.json"])
 
 
 def test_a_model_that_the_hub_does_not_give(tmp_path, monkeypatch):

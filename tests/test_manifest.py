@@ -88,7 +88,8 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
     stored = Bundle.open(STORED / "format-1" / name)
     source = STORED / "format-1/sources" / NETWORKS.get(name, "llm")
     data = source.with_suffix(".npz") if name in NETWORKS else None
-    inlay.build(source, recipe=stored.folder / "recipe.toml", calibration=data, output=tmp_path / "bundle")
+    options = {"calibration": data} if data else {"draft_length": 0}  # Format 1 had no drafts.
+    inlay.build(source, recipe=stored.folder / "recipe.toml", output=tmp_path / "bundle", **options)
 
     def shape(manifest):
         components = [
@@ -103,7 +104,9 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
             for key, each in manifest.components.items()
         ]
         roles = {key: file.role for key, file in manifest.files.items()}
-        return json.loads(manifest.task.model_dump_json()), components, manifest.shares_weights, manifest.changes, roles
+        task = {"draft_length": 0} | json.loads(manifest.task.model_dump_json())
+        task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
+        return task, components, manifest.shares_weights, manifest.changes, roles
 
     assert shape(stored.manifest) == shape(Bundle.open(tmp_path / "bundle").manifest)
 

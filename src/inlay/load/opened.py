@@ -11,7 +11,7 @@ from inlay.load.image_processors import from_timm, from_transformers
 from inlay.load.network import DATA_FILES, NetworkFile, open_network
 from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.export import exported, require_packages
-from inlay.load.pytorch.messages import Answer, Request, Wanted
+from inlay.load.pytorch.messages import ExportReply, Request, Wanted
 
 Found = NetworkFile | Pretrained
 
@@ -20,7 +20,7 @@ Found = NetworkFile | Pretrained
 class Opened:
     file: NetworkFile
     model: ir.Model
-    about: Answer = field(default_factory=Answer)  # what a published model's other files say
+    about: ExportReply = field(default_factory=ExportReply)  # what a published model's other files say
 
 
 def open_model(found: Found, wanted: Wanted) -> Opened:
@@ -32,7 +32,7 @@ def open_model(found: Found, wanted: Wanted) -> Opened:
 
 
 def _open_onnx(model: Pretrained, file: NetworkFile, wanted: Wanted) -> Opened:
-    about = Answer(tokenizer=model.tokenizer() if wanted.takes == "text" else None)
+    about = ExportReply(tokenizer=model.tokenizer() if wanted.takes == "text" else None)
     if wanted.takes == "photos" and wanted.reads_preprocessing:
         read = from_timm if model.is_timm else from_transformers
         about.images = read(model.config["pretrained_cfg"] if model.is_timm else model.image_processor, model.name)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.qnn.compile import compiler_options
-from inlay.backends.qnn.jobs import Outcome, Trial
+from inlay.backends.qnn.jobs import JobOutcome, Trial
 from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.qnn.trial import outputs_of, trial_on, try_graphs
@@ -25,7 +25,7 @@ from inlay.place.plan import Plan
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
 from inlay.quantize.qdq import OWNER
 
-_Ask = Callable[[Sequence[ir.Node]], tuple[Outcome, dict[ir.Node, str]]]
+_Ask = Callable[[Sequence[ir.Node]], tuple[JobOutcome, dict[ir.Node, str]]]
 
 
 def refused_nodes(
@@ -73,7 +73,7 @@ def miscomputed_node(
     return None
 
 
-def _compile(model: ir.Model, trial: Trial, chip: Hexagon, folder: Path) -> Outcome:
+def _compile(model: ir.Model, trial: Trial, chip: Hexagon, folder: Path) -> JobOutcome:
     WeightStore(folder / "trial.data").take_weights(model.graph)
     ir.save(model, folder / trial.graph)
     (outcome,) = try_graphs([trial], compiler_options("npu", chip), folder)
@@ -99,7 +99,7 @@ def _culprits(nodes: Sequence[ir.Node], ask: _Ask) -> dict[ir.Node, str]:
     return {nodes[fails - 1]: f"the graph compiles up to this node, and fails with it ({words})"}
 
 
-def _try(model: ir.Model, nodes: Sequence[ir.Node], chip: Hexagon) -> tuple[Outcome, dict[ir.Node, str]]:
+def _try(model: ir.Model, nodes: Sequence[ir.Node], chip: Hexagon) -> tuple[JobOutcome, dict[ir.Node, str]]:
     with scratch_folder() as scratch:
         outcome = _compile(model, Trial(graph="trial.onnx"), chip, scratch)
     # The quantizer's own nodes are refused with their neighbours, so they count only if no operator is.

@@ -34,7 +34,7 @@ class TrialJob(BaseModel):
     provider_options: dict[str, str]
 
 
-class Outcome(BaseModel):
+class JobOutcome(BaseModel):
     refused: dict[str, str] = {}  # the nodes left to the CPU, each with the provider's reason
     error: str | None = None  # why the graph as a whole failed
 
@@ -49,5 +49,5 @@ class Event(BaseModel):
 
     graph: GraphDone | None = None
     binary: BinaryInfo | None = None
-    outcome: Outcome | None = None
+    outcome: JobOutcome | None = None
     error: str | None = None

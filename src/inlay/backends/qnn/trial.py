@@ -8,13 +8,13 @@ import numpy as np
 
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import WorkerError, events
-from inlay.backends.qnn.jobs import Outcome, Trial, TrialJob
+from inlay.backends.qnn.jobs import JobOutcome, Trial, TrialJob
 from inlay.graph.arrays import Array
 from inlay.load.samples import Sample
 from inlay.logs import vendor_log
 
 
-def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -> Iterator[Outcome]:
+def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -> Iterator[JobOutcome]:
     """One outcome a trial, in order. Paths are from `folder`."""
     provider.plugin()
     done = 0
@@ -29,7 +29,7 @@ def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -
         except WorkerError as failure:
             if done < len(trials):
                 done += 1
-                yield Outcome(error=f"it {failure}")
+                yield JobOutcome(error=f"it {failure}")
 
 
 def trial_on(graph: str, samples: Sequence[Sample], stem: Path) -> Trial:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob, Event, GraphDone, Outcome, Trial, TrialJob
+from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob, Event, GraphDone, JobOutcome, Trial, TrialJob
 from inlay.files import scratch_folder
 
 _RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
@@ -63,10 +63,10 @@ def run_trials(job: TrialJob) -> Iterator[Event]:
             try:
                 yield Event(outcome=_try(trial, job.provider_options, traces))
             except Exception as error:  # ONNX Runtime's errors have no common base.
-                yield Event(outcome=Outcome(error=str(error).strip()[-300:]))
+                yield Event(outcome=JobOutcome(error=str(error).strip()[-300:]))
 
 
-def _try(trial: Trial, provider_options: dict[str, str], traces: Path) -> Outcome:
+def _try(trial: Trial, provider_options: dict[str, str], traces: Path) -> JobOutcome:
     traced = {**provider_options, "enable_framework_op_trace": "1", "framework_op_trace_dir": str(traces)}
     options = provider.qnn_session_options(
         traced, {**_RECORD_PLACEMENT, **dict.fromkeys(provider.NO_CPU_FALLBACK, "0")}
@@ -83,7 +83,7 @@ def _try(trial: Trial, provider_options: dict[str, str], traces: Path) -> Outcom
     refused = {node.name: reasons.get(node.name, "") for subgraph in on_cpu for node in subgraph.get_nodes()}
     if trial.inputs and not refused:
         _run_samples(session, trial)
-    return Outcome(refused=refused)
+    return JobOutcome(refused=refused)
 
 
 def _run_samples(session: ort.InferenceSession, trial: Trial) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from inlay import cache, progress, resources
 from inlay.errors import InputError, VendorError, explain_os_errors
 from inlay.files import sha256_of_all
-from inlay.load.pytorch.messages import ANSWER_FILE, DATA_FILE, ONNX_FILE, Answer, Request
+from inlay.load.pytorch.messages import ANSWER_FILE, DATA_FILE, ONNX_FILE, ExportReply, Request
 from inlay.tool import run_module
 
 _EXPORTER = ("torch", "onnxscript")
@@ -26,7 +26,7 @@ def require_packages(name: str, kind: str) -> list[str | None]:
 
 
 @contextlib.contextmanager
-def exported(request: Request, files: Sequence[Path], revision: str | None) -> Iterator[tuple[Path, Answer]]:
+def exported(request: Request, files: Sequence[Path], revision: str | None) -> Iterator[tuple[Path, ExportReply]]:
     """The ONNX file, which is there until the block ends. `files` are all that the export reads."""
     versions = require_packages(request.name, request.kind)
     with explain_os_errors(request.path):
@@ -38,11 +38,11 @@ def exported(request: Request, files: Sequence[Path], revision: str | None) -> I
         yield folder / ONNX_FILE, answer
 
 
-def _export(request: Request, folder: Path) -> Answer:
+def _export(request: Request, folder: Path) -> ExportReply:
     (folder / ANSWER_FILE).unlink(missing_ok=True)
     with progress.step("export from PyTorch"):
         run_module("PyTorch's exporter", "inlay.load.pytorch.child", [request.model_dump_json()], folder)
-    answer = Answer.model_validate_json((folder / ANSWER_FILE).read_bytes())
+    answer = ExportReply.model_validate_json((folder / ANSWER_FILE).read_bytes())
     if answer.error:
         raise InputError(*answer.error)
     answer.sha256 = _digest(folder)
@@ -50,9 +50,9 @@ def _export(request: Request, folder: Path) -> Answer:
     return answer
 
 
-def _whole_answer(folder: Path) -> Answer | None:
+def _whole_answer(folder: Path) -> ExportReply | None:
     with contextlib.suppress(OSError, ValueError):
-        answer = Answer.model_validate_json((folder / ANSWER_FILE).read_bytes())
+        answer = ExportReply.model_validate_json((folder / ANSWER_FILE).read_bytes())
         if answer.sha256 == _digest(folder):
             return answer
     return None

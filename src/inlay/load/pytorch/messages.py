@@ -32,7 +32,7 @@ class Request(BaseModel):
     wanted: Wanted = Wanted()
 
 
-class Answer(BaseModel):
+class ExportReply(BaseModel):
     """What the model's library knows beyond the graph, or else the error."""
 
     images: StatedImages | None = None

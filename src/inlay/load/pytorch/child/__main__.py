@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from inlay.errors import InlayError, InputError
-from inlay.load.pytorch.messages import ANSWER_FILE, Answer, Request
+from inlay.load.pytorch.messages import ANSWER_FILE, ExportReply, Request
 
 
 def main() -> None:
@@ -16,11 +16,11 @@ def main() -> None:
         answer = _export(request)
     except InlayError as error:
         traceback.print_exc()
-        answer = Answer(error=(error.cause, error.next_step))
+        answer = ExportReply(error=(error.cause, error.next_step))
     Path(ANSWER_FILE).write_bytes(answer.model_dump_json().encode())
 
 
-def _export(request: Request) -> Answer:
+def _export(request: Request) -> ExportReply:
     # The files have been fetched. Whatever else a config may name, such as a kernel or a backbone, stays on the hub.
     os.environ["HF_HUB_OFFLINE"] = "1"
     import torch

@@ -12,7 +12,7 @@ from inlay.errors import InputError
 from inlay.graph.tensors import MAX_ELEMENTS
 from inlay.load.pytorch.child.pt2_archive import Pt2Archive, computed_dtype
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
-from inlay.load.pytorch.messages import Answer, Request
+from inlay.load.pytorch.messages import ExportReply, Request
 
 Json = dict[str, Any]
 _ARITHMETIC = "add sub mul truediv floordiv mod neg pos eq ne lt le gt ge and_ or_"
@@ -30,7 +30,7 @@ _LISTS = {"tensors", "optional_tensors", "sym_ints", "sym_bools", "sym_floats", 
 _STATE = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 
 
-def export_pt2(request: Request) -> Answer:
+def export_pt2(request: Request) -> ExportReply:
     archive = Pt2Archive(Path(request.path))
     module = archive.program["graph_module"]
     graph = module["graph"]
@@ -63,7 +63,7 @@ def export_pt2(request: Request) -> Answer:
     layers = {name: each.layer for name, each in model.named_modules() if isinstance(each, _Node)}
     examples = [{name: _example(meta) for name, meta in metas.items()}]
     write_onnx(Exportable(archive.name, model.eval(), call, examples, dynamic, layers), Path.cwd())
-    return Answer()
+    return ExportReply()
 
 
 class _Graph(torch.nn.Module):

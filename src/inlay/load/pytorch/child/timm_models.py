@@ -13,11 +13,11 @@ from inlay.load.checkpoint import SINGLE_FILE
 from inlay.load.image_processors import from_timm
 from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
-from inlay.load.pytorch.messages import FEATURES, PIXELS, Answer, Request
+from inlay.load.pytorch.messages import FEATURES, PIXELS, ExportReply, Request
 from inlay.load.source import CONFIG
 
 
-def export_timm(request: Request) -> Answer:
+def export_timm(request: Request) -> ExportReply:
     folder = Path(request.path)
     config = read_json_object(folder / CONFIG)
     settings = config["pretrained_cfg"]
@@ -42,7 +42,7 @@ def export_timm(request: Request) -> Answer:
 
     examples = example_photos(request.name, colours, request.wanted.image_size or (own_size[0], own_size[1]))
     write_onnx(Exportable(request.name, model.eval(), call, examples), Path.cwd())
-    return Answer(images=stated, labels=_labels(config))
+    return ExportReply(images=stated, labels=_labels(config))
 
 
 def _labels(config: dict[str, Any]) -> dict[int, str]:

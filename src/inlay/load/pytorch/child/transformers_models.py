@@ -14,7 +14,7 @@ from inlay.files import read_json_object
 from inlay.load.image_processors import StatedImages, from_transformers
 from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
-from inlay.load.pytorch.messages import FEATURES, SEQUENCE, Answer, Request
+from inlay.load.pytorch.messages import FEATURES, SEQUENCE, ExportReply, Request
 from inlay.load.source import CONFIG
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -22,7 +22,7 @@ _OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}
 _EXPORT_IT = "export it yourself: as ONNX or .pt2, or with inlay.build(module, example_inputs=...)"
 
 
-def export_transformers(request: Request) -> Answer:
+def export_transformers(request: Request) -> ExportReply:
     wanted = request.wanted
     model, has_pooler = _load(request)
     tower = getattr(model, "get_image_features" if wanted.takes == "photos" else "get_text_features", None)
@@ -43,7 +43,7 @@ def export_transformers(request: Request) -> Answer:
         stated = _stated_images(request) if wanted.reads_preprocessing else None
         size = wanted.image_size or (stated.size if stated else None)
         write_onnx(export(example_photos(request.name, getattr(model.config, "num_channels", 3), size)), Path.cwd())
-        return Answer(images=stated)
+        return ExportReply(images=stated)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.path, **_OWN_FILES_ONLY)
     taken = inspect.signature(model.forward).parameters
@@ -54,7 +54,7 @@ def export_transformers(request: Request) -> Answer:
         raise InputError(f"{request.name} takes neither photos nor text.", _EXPORT_IT)
     examples = [_example_text(tokenizer, names, words, padding) for words, padding in ((5, 3), (9, 0))]
     write_onnx(export(examples, {name: {1: SEQUENCE} for name in names}), Path.cwd())
-    return Answer(tokenizer=tokenizer.backend_tokenizer.to_str(), padding_token=tokenizer.pad_token_id)
+    return ExportReply(tokenizer=tokenizer.backend_tokenizer.to_str(), padding_token=tokenizer.pad_token_id)
 
 
 def _load(request: Request) -> tuple[Any, bool]:
