@@ -166,8 +166,9 @@ ANSWER = {"role": "assistant", "content": "Oui"}
         {"instruction": "Translate", "input": "Yes", "output": "Oui"},
         {"conversations": [{"from": "human", "value": "Translate\n\nYes"}, {"from": "gpt", "value": "Oui"}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Translate\n\nYes"}]}, ANSWER]},
+        {"messages": [{"role": "Human", "content": "Translate\n\nYes"}, {"role": " Assistant", "content": "Oui"}]},
     ],
-    ids=["Alpaca", "ShareGPT", "parts"],
+    ids=["Alpaca", "ShareGPT", "parts", "roles as typed"],
 )
 def test_calibration_records(record, layout, tmp_path):
     count = 2 if layout == "lines.json" else 1

@@ -195,6 +195,8 @@ def test_a_reranker(tmp_path):
     )
     (tmp_path / "pairs.tsv").write_text("a query alone")
     assert "has no tab" in cli("run", tmp_path / "bundle", "--input", tmp_path / "pairs.tsv").stderr
+    (tmp_path / "pairs.tsv").write_text("a query\ta passage\t0.5")
+    assert "has 3 columns" in cli("run", tmp_path / "bundle", "--input", tmp_path / "pairs.tsv").stderr
 
 
 @pytest.mark.slow

@@ -106,8 +106,9 @@ def _lines(path: Path, counts: range) -> Items:
     sources: list[Source] = []
     # Joining files leaves their byte-order marks at the starts of lines.
     for number, line in enumerate((line.lstrip("\ufeff").strip() for line in read_text(path).split("\n")), start=1):
-        texts = tuple(line.split("\t", 1)) if 1 not in counts else (line,)
+        texts = tuple(re.split(r" *\t\s*", line)) if 1 not in counts else (line,)
         if line and len(texts) not in counts:
-            raise InputError(f"line {number} of {path} has no tab.", "write a query, a tab and a passage on each line")
+            fault = "no tab" if len(texts) == 1 else f"{len(texts)} columns"
+            raise InputError(f"line {number} of {path} has {fault}.", "write a query, a tab and a passage on each line")
         sources += [texts] * bool(line)
     return Items(path.name, sources)

@@ -170,8 +170,11 @@ def _message(turn: object, where: str) -> object:
     """A turn of ShareGPT's, or one whose content is a list of parts, as a plain message."""
     if not isinstance(turn, dict):
         return turn
-    if isinstance(speaker := turn.get("from"), str):
-        turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")}
+    if isinstance(turn.get("from"), str):
+        turn = {"role": turn["from"], "content": turn.get("value")}
+    if isinstance(role := turn.get("role"), str):
+        role = role.strip().lower()
+        turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role)}
     if not isinstance(parts := turn.get("content"), list):
         return turn
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
