@@ -34,24 +34,12 @@ def answers(folder, *, drafts, on="cpu", **options):
         return [("".join(each), each.tokens, each.stop_reason) for each in generations]
 
 
-def assert_equal_but_for_one_near_tie(folder, plain, drafted, nearness):
-    """The draft graph adds in another order than decode's, so the processor decides which ties fall which way."""
-    different = [(prompt, a[1], b[1]) for prompt, a, b in zip(PROMPTS, plain, drafted, strict=True) if a != b]
-    assert len(different) <= 1
-    for prompt, first, second in different:
-        place = next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-        sequence = TokenSequence(load_model(folder))
-        *_, logits = sequence.prefill(list(prompt.encode()))
-        for token in first[:place]:
-            logits = sequence.decode(token)
-        assert abs(logits[-1, first[place]] - logits[-1, second[place]]) < nearness * logits.std()
-
-
 def path_to(node):
     return [] if node < 0 else [*path_to(TREE.parents[node]), node]
 
 
 def assert_a_tree_is_its_paths(model, least_db):
+    """With no least figure, they must be equal."""
     prompt = random_tokens(13)
     sequence = TokenSequence(model)
     list(sequence.prefill(prompt))
@@ -61,10 +49,13 @@ def assert_a_tree_is_its_paths(model, least_db):
         sequence.rewind(len(prompt))
         decoded = [sequence.decode(TREE.tokens[node]) for node in path_to(leaf)] + [sequence.decode(7)]
         sequence.rewind(len(prompt))
-        assert worst_sqnr(np.concatenate(drafted), np.concatenate(decoded)) > least_db
+        if least_db:
+            assert worst_sqnr(np.concatenate(drafted), np.concatenate(decoded)) > least_db
+        else:
+            np.testing.assert_array_equal(drafted, decoded)
 
 
-@pytest.mark.parametrize(("on", "least_db"), [("cpu", 40), pytest.param("emulator", 28, marks=needs_emulator)])
+@pytest.mark.parametrize(("on", "least_db"), [("cpu", None), pytest.param("emulator", 28, marks=needs_emulator)])
 def test_each_path_of_a_tree_gets_the_logits_and_the_cache_of_decoding_it(drafting, on, least_db):
     assert_a_tree_is_its_paths(load_model(drafting, on), least_db)
 
@@ -81,7 +72,7 @@ def test_each_path_of_a_tree_gets_the_logits_and_the_cache_of_decoding_it(drafti
 def test_other_masks_and_precisions_in_several_parts(settings, options, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     build(tiny.write_model(tmp_path / "model", settings), tmp_path / "bundle", draft_length=DRAFT, **options)
-    assert_a_tree_is_its_paths(load_model(tmp_path / "bundle"), 40)
+    assert_a_tree_is_its_paths(load_model(tmp_path / "bundle"), 40 if "backend" in options else None)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +85,7 @@ def test_answers_are_those_of_plain_decoding_in_fewer_steps(drafting, options, m
     monkeypatch.setattr(TokenSequence, "accept", lambda *given: accepted.append(given[2]) or accept(*given))
     assert answers(drafting, drafts=False, **options) == plain
     assert not accepted
-    assert_equal_but_for_one_near_tie(drafting, plain, answers(drafting, drafts=True, **options), 0.005)
+    assert answers(drafting, drafts=True, **options) == plain
     assert any(accepted), "no guess came true"
     assert options or "context_full" in {reason for *_, reason in plain}
 
@@ -102,7 +93,15 @@ def test_answers_are_those_of_plain_decoding_in_fewer_steps(drafting, options, m
 @needs_emulator
 def test_on_the_emulator_an_answer_can_differ_only_at_a_near_tie(drafting):
     plain, drafted = (answers(drafting, drafts=each, on="emulator", max_tokens=12) for each in (False, True))
-    assert_equal_but_for_one_near_tie(drafting, plain, drafted, 0.05)
+    different = [(prompt, a[1], b[1]) for prompt, a, b in zip(PROMPTS, plain, drafted, strict=True) if a != b]
+    assert len(different) <= 1
+    for prompt, first, second in different:
+        place = next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+        sequence = TokenSequence(load_model(drafting))
+        *_, logits = sequence.prefill(list(prompt.encode()))
+        for token in first[:place]:
+            logits = sequence.decode(token)
+        assert abs(logits[-1, first[place]] - logits[-1, second[place]]) < 0.05 * logits.std()
 
 
 def test_a_chat_goes_on_after_an_answer_that_was_cut_short(drafting):

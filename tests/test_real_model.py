@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from helpers import cli, cli_json
-from inlay import InputError
+from inlay import InputError, Session
 from inlay.load.llm import open_llm
 
 pytestmark = pytest.mark.slow
@@ -62,6 +62,16 @@ def test_the_compilers_estimate_and_what_drafts_save(smol, tmp_path):
     assert estimate["prefill_cycles"] <= 11e6
     assert report["drafting"]["tokens_per_step"] > 1.5
     assert report["drafting"]["cycles_per_token"] < estimate["decode_cycles"]
+
+
+def test_drafts_change_no_token(smol):
+    """Thirty layers make much of one value that rounds the other way, which a tiny model does not show."""
+    answers = []
+    for drafts in (False, True):
+        with Session(smol["output"], on="cpu", drafts=drafts) as session:
+            prompts = "Write a short story about a lighthouse.", "Why is the sea salty?", "Suggest a name for a bakery."
+            answers.append(["".join(session.generate(prompt, max_tokens=48)) for prompt in prompts])
+    assert answers[0] == answers[1]
 
 
 def test_4_bits_keep_their_budget_and_are_smaller_and_faster(smol, smol_at_4_bits):

@@ -2,6 +2,9 @@
 
 ONNX Runtime would expand every weight to float32, or else round the activations to 8 bits. Here each activation is cut
 into its two bytes, whose integer products with the weights are exact on any processor.
+
+No sum depends on the order of its terms. A draft graph holds a token's ancestors in other columns than decode does, and
+one value that rounds the other way changes thousands in the layers after it, until the two give different answers.
 """
 
 import itertools
@@ -15,7 +18,7 @@ import onnx_ir as ir
 from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN, constant_value
 from inlay.graph.store import content_digest
-from inlay.graph.values import attribute, is_used, made_by, name_of, operand, operands, optional, weights
+from inlay.graph.values import attribute, dims, is_used, made_by, name_of, operand, operands, optional, weights
 
 _BYTE = 256
 _ROWS, _COLUMNS = 2, 3  # axes of the cache
@@ -44,11 +47,13 @@ class UnsignedMatrix:
 
 def compute_in_integers(graph: ir.Graph, matrices: dict[str, UnsignedMatrix], *, with_cache: bool) -> None:
     """Change the graph in place. It then names its matrices without holding them, and `matrices` gains any that it
-    lacked. `with_cache` does the same for products with an 8-bit cache, and is for a graph of one token."""
+    lacked. Without `with_cache`, attention stays in float32, which is faster. No other graph has to equal prefill."""
     writer = _ProductWriter(graph)
     for node in list(graph):
         if node.op_type in _MOVING:
             _move_integers(node)
+        elif node.op_type == "Softmax" and with_cache:
+            writer.softmax(node)
         elif node.op_type == "MatMul":
             left, right = (made_by(value, "DequantizeLinear") for value in node.inputs)
             if not left or not right or _held_as(left) != ir.DataType.UINT16:
@@ -90,6 +95,14 @@ def _move_integers(node: ir.Node) -> None:
             user.replace_input_with(index, operand(reader))
 
 
+def _become(node: ir.Node, op_type: str, *inputs: ir.Value) -> None:
+    node.op_type = op_type
+    node.attributes.clear()
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+
+
 def _held_as(dequantizing: ir.Node) -> ir.DataType | None:
     return (optional(dequantizing, 2) or operand(dequantizing)).dtype
 
@@ -112,6 +125,7 @@ class _ProductWriter:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
+        self._tokens = dims(graph.inputs[0])[1]
         self._numbers = itertools.count()
         self._digits: dict[ir.Value, ir.Value] = {}  # of each activation, as several matrices may read it
 
@@ -137,22 +151,32 @@ class _ProductWriter:
         if offsets.any():
             digits = self._add(node, "Add", digits, self._given(offsets[:, None].astype(np.int32)))
         digits = self._bytes(node, digits)
-        parameters = operand(left, 1), operand(right, 1), self._given(np.uint8(high)), operand(right, 2)
+        zero_points = self._given(np.uint8(high)), operand(right, 2)
 
-        # Joining a step's one new row to the cache would copy all of it, so each gets a product of its own.
+        def product(rows: ir.Value, columns: ir.Value) -> ir.Value:
+            return self._add(node, "MatMulInteger", rows, columns, *zero_points)
+
+        # Joining a step's new rows to the cache would copy all of it, so each gets a product of its own.
         join = made_by(operand(right), "Concat")
         if join and attribute(join, "axis") == _COLUMNS:
-            pieces = [self._product(node, digits, piece, *parameters) for piece in operands(join)]
-            products = self._add(node, "Concat", *pieces, axis=-1)
+            products = self._add(node, "Concat", *(product(digits, piece) for piece in operands(join)), axis=-1)
         elif join and attribute(join, "axis") == _ROWS:
             past, new = operands(join)
-            first, last, end, axes = (self._given(np.array([each])) for each in (0, -1, sys.maxsize, -1))
-            of_past = self._product(node, self._add(node, "Slice", digits, first, last, axes), past, *parameters)
-            of_new = self._product(node, self._add(node, "Slice", digits, last, end, axes), new, *parameters)
-            products = self._add(node, "Add", of_past, of_new)
+            first, last, end, axes = (self._given(np.array([each])) for each in (0, -self._tokens, sys.maxsize, -1))
+            of_past = product(self._add(node, "Slice", digits, first, last, axes), past)
+            products = self._add(node, "Add", of_past, product(self._add(node, "Slice", digits, last, end, axes), new))
         else:
-            products = self._product(node, digits, operand(right), *parameters)
-        self._replace(node, places, products)
+            products = product(digits, operand(right))
+        total = self._add(node, "MatMul", self._given(places.astype(np.int32)), products)
+        _become(node, "DequantizeLinear", total, self._given(weights(operand(left, 1)) * weights(operand(right, 1))))
+
+    def softmax(self, node: ir.Node) -> None:
+        """Its sum is taken in float64, whose rounding is lost again in float32."""
+        axes = self._given(np.array([attribute(node, "axis")]))
+        scores = operand(node)
+        powers = self._add(node, "Exp", self._add(node, "Sub", scores, self._add(node, "ReduceMax", scores, axes)))
+        total = self._add(node, "ReduceSum", self._add(node, "Cast", powers, to=ir.DataType.DOUBLE), axes)
+        _become(node, "Div", powers, self._add(node, "Cast", total, to=ir.DataType.FLOAT))
 
     def _divided(self, node: ir.Node, integers: ir.Value, divisors: Array) -> ir.Value:
         rows = self._add(node, "Unsqueeze", integers, self._given(np.array([-2])))

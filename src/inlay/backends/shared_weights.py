@@ -19,7 +19,8 @@ from inlay.backends.onnx_session import GraphSession, OnnxSession, session_optio
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN
-from inlay.graph.values import dims, name_of
+from inlay.graph.values import name_of
+from inlay.models import interface
 
 # A step is hundreds of short products. Waking a sleeping thread for each would cost as much as the thread saves.
 _SETTINGS = {"session.force_spinning_stop": "1"}
@@ -69,8 +70,7 @@ def _open(paths: Sequence[Path]) -> list[GraphSession]:
         except Exception as error:  # Protobuf's errors and the IR's have no common base.
             raise InputError(f"{path} is not a graph: {error}", "build the bundle again") from None
         branches.append(_Branch(number, model.graph))
-        tokens = dims(model.graph.inputs[0])[1]
-        compute_in_integers(model.graph, matrices, with_cache=tokens == 1)
+        compute_in_integers(model.graph, matrices, with_cache=interface.PREFILL not in str(model.graph.name))
         ir.external_data.load_to_model(model)  # Only vectors are left.
         for value in model.graph.inputs:
             value.name = _IN + name_of(value)

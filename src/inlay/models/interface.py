@@ -13,6 +13,8 @@ LAST = "last"  # the place in the window of its last real token
 LOGITS = "logits"
 DRAFT_LOGITS = f"{LOGITS}#draft"  # of every token of a tree of guesses
 
+PREFILL = "prefill"  # in the name of each graph that reads a prompt
+
 # The weights of the graph that prepares a step's inputs.
 EMBEDDING_TABLE = "embedding"
 COS_TABLE = "cos_table"

@@ -101,7 +101,7 @@ def _names(parts: int, window: int, drafted: int, length: int, longest: int) -> 
         return tuple(f"part{index}_{kind}" + ("" if length == longest else f"_{length}") for index in range(parts))
 
     return ContextGraphs(
-        prefill=named("prefill" if window > 1 else "decode"),
+        prefill=named(interface.PREFILL if window > 1 else "decode"),
         decode=named("decode"),
         draft=named("draft") if drafted else (),
     )
