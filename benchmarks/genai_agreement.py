@@ -1,6 +1,8 @@
 """Check that stock onnxruntime-genai, on a bundle's CPU export, gives Inlay's own greedy tokens.
 
 python benchmarks/genai_agreement.py BUNDLE...
+
+Here Inlay runs the graphs as they are written, as genai does. Its reference CPU's integer products round differently.
 """
 
 import json
@@ -9,8 +11,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import inlay
+from inlay.backends import shared_weights
+from inlay.backends.onnx_session import open_on_cpu
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.tasks.text_generation.runner import static_model
@@ -44,9 +49,11 @@ def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
         chat = Chat(Path(scratch) / "cpu")
         for length in (chat.window * 3 // 4, chat.window, chat.window * 3 + 5):
             prompt = prompt_of_length(session, length)
-            ours = command("run", bundle, "--prompt", prompt, "--max-tokens", MAX_TOKENS, "--on", "cpu")["tokens"]
+            answer = session.generate(prompt, max_tokens=MAX_TOKENS)
+            "".join(answer)
             chat.restart()
-            yield f"a prompt of {length} tokens", ours, chat.ask([{"role": "user", "content": prompt}], MAX_TOKENS)
+            theirs = chat.ask([{"role": "user", "content": prompt}], MAX_TOKENS)
+            yield f"a prompt of {length} tokens", answer.tokens, theirs
         history = []
         for number, question in enumerate(TURNS, start=1):
             history.append({"role": "user", "content": question})
@@ -78,10 +85,15 @@ def turns_on_one_cache(bundle: Path, chat: Chat) -> Iterator[tuple[str, list[int
         history.append({"role": "assistant", "content": chat.tokenizer.decode(theirs)})
 
 
-if __name__ == "__main__":
+@mock.patch.object(shared_weights, "open_sharing_weights", lambda paths: list(map(open_on_cpu, paths)))
+def main() -> None:
     agreed = True
     for folder in sys.argv[1:]:
         for name, ours, theirs in comparisons(Path(folder)):
             print(f"{folder}: {name}: {len(ours)} tokens, {'equal' if ours == theirs else f'DIFFER {ours} {theirs}'}")
             agreed &= ours == theirs
     sys.exit(0 if agreed else 1)
+
+
+if __name__ == "__main__":
+    main()
