@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import inlay
+import stored_tasks
 from helpers import cli_json, needs_emulator, needs_micro, snapshot
 from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
@@ -86,6 +87,23 @@ def test_it_moves_to_another_chip(stored, name, target):
 def test_its_export_has_the_files_that_the_release_gave_it(stored, name, exported, purpose, tmp_path):
     export(stored / name, tmp_path / "again", purpose)
     assert snapshot(tmp_path / "again") | {"inlay.json": ""} == snapshot(stored / exported) | {"inlay.json": ""}
+
+
+def nearly(answer):
+    if isinstance(answer, dict):
+        return {key: nearly(each) for key, each in answer.items()}
+    if isinstance(answer, list):
+        return list(map(nearly, answer))
+    return pytest.approx(answer, rel=0.02, abs=0.02) if isinstance(answer, float) else answer
+
+
+@pytest.mark.parametrize(
+    "record", sorted(STORED.glob("*/tasks/*.json")), ids=lambda path: str(path.relative_to(STORED))
+)
+def test_a_task_answers_as_it_did(record):
+    expected = json.loads(record.read_text())
+    answer = stored_tasks.answer(record.with_suffix(""))
+    assert {key: answer[key] for key in expected} == nearly(expected)
 
 
 def test_its_estimates_are_still_given(stored):

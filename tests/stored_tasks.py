@@ -1,0 +1,49 @@
+"""Tiny bundles that have a task, as a release wrote them, and what they answered then.
+
+python tests/stored_tasks.py        adds those that tests/stored/format-N lacks, for this checkout's format
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import inlay
+import published_models as models
+from inlay.load.pytorch.child.torchvision_import import import_torchvision
+from stored_bundles import STORED
+
+TEXT = "Paris and the river in London"
+TAGS = models.labels("O", "B-LOC", "I-LOC")
+# How each bundle's model is written, and the item that it is asked about.
+TASKS = {
+    "text-embedding": (models.sentence_transformer, TEXT),
+    "token-classification": (lambda folder: models.bert(folder, "BertForTokenClassification", **TAGS), TEXT),
+    "image-classification": (lambda folder: models.vision_model("vit", folder), models.photo(0)),
+    "object-detection": (lambda folder: models.vision_model("detr", folder), models.photo(0)),
+}
+
+
+def answer(bundle):
+    with inlay.Session(bundle, on="cpu") as session:
+        return session.predict(TASKS[bundle.name][1])
+
+
+def main():
+    import_torchvision()
+    for name, (write_model, _) in TASKS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch).resolve()
+            write_model(folder / "model")
+            bundle = Path(models.build(folder / "model", folder / name).output)
+            version = json.loads((bundle / "inlay.json").read_text())["format"]
+            if (stored := STORED / f"format-{version}/tasks" / name).exists():
+                continue
+            for path in (bundle / "inlay.json", bundle / "recipe.toml"):
+                path.write_text(path.read_text().replace(str(folder), "/models"))
+            shutil.copytree(bundle, stored)
+            stored.with_suffix(".json").write_text(json.dumps(answer(stored)))
+
+
+if __name__ == "__main__":
+    main()
