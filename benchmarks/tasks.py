@@ -99,8 +99,8 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
     for file in data.photos[:: len(data.photos) // DETECTED]:
         ours = predict(file)["boxes"]
         photo = picture(file)
-        for matches, size in zip(found.values(), (square, processor.size), strict=True):
-            outputs = model(**processor(photo, size=size, return_tensors="pt"))
+        for matches, size in zip(found.values(), ({"size": square}, {}), strict=True):
+            outputs = model(**processor(photo, **size, return_tensors="pt"))
             (theirs,) = processor.post_process_object_detection(outputs, CONFIDENT, [photo.size[::-1]])
             for label, box in zip(theirs["labels"].tolist(), theirs["boxes"].numpy(), strict=True):
                 alike = [each["box"] for each in ours if each["label"] == model.config.id2label[label]]
@@ -168,7 +168,9 @@ def row(name: str, folder: Path, data: Data, calibration: Path) -> list[str]:
     takes_photos = compare in (top_1, image_features, boxes)
     bundle = folder / "bundle"
     options = ("--calibration", calibration) if takes_photos else ()
-    report, seconds, _ = inlay("build", name, "--target", TARGET, *options, "-o", bundle)
+    if not (record := folder / "build.json").exists():
+        record.write_text(json.dumps(inlay("build", name, "--target", TARGET, *options, "-o", bundle)))
+    report, seconds, _ = json.loads(record.read_text())
     cycles = ", ".join(f"{each['cycles'] / 1e6:.3f}" for each in inlay("bench", bundle)[0]["graphs"].values())
     with Session(bundle, on="cpu") as session, torch.no_grad():
         measured = compare(name, session.predict, data)
