@@ -10,17 +10,21 @@ from pathlib import Path
 
 import inlay
 import published_models as models
+import tiny_whisper
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from stored_bundles import STORED
 
 TEXT = "Paris and the river in London"
 TAGS = models.labels("O", "B-LOC", "I-LOC")
+# A short transcript, so that none of its tokens is a near tie that another processor could settle the other way.
+FEW_WORDS = {"suppressed": tiny_whisper.NO_LETTERS, "d_model": 32, "max_target_positions": 24}
 # How each bundle's model is written, and the item that it is asked about.
 TASKS = {
     "text-embedding": (models.sentence_transformer, TEXT),
     "token-classification": (lambda folder: models.bert(folder, "BertForTokenClassification", **TAGS), TEXT),
     "image-classification": (lambda folder: models.vision_model("vit", folder), models.photo(0)),
     "object-detection": (lambda folder: models.vision_model("detr", folder), models.photo(0)),
+    "speech": (lambda folder: tiny_whisper.write_model(folder, **FEW_WORDS), tiny_whisper.babble(2)),
 }
 
 

@@ -14,8 +14,8 @@ from helpers import PREFILL, build, cli, cli_json, edit_json, load_model, needs_
 from inlay.backends.qnn import decoder_policy
 from inlay.models.tokenizer import Tokenizer
 from inlay.pipeline.export import export
+from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.text_generation.generation import Generation
-from inlay.tasks.text_generation.sampling import Sampling
 from inlay.tasks.text_generation.sequence import TokenSequence
 
 pytest.importorskip("onnxruntime_genai")

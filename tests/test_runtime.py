@@ -13,7 +13,7 @@ import inlay
 from helpers import cli, cli_json, edit_json, needs_emulator
 from inlay.backends.onnx_session import OnnxSession
 from inlay.backends.qnn import machine, provider
-from inlay.tasks.text_generation.sampling import Sampling, until_stop
+from inlay.tasks.decoding.sampling import Sampling, until_stop
 
 
 @pytest.fixture

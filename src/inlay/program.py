@@ -24,6 +24,7 @@ from inlay.load.samples import Samples
 from inlay.load.survey import Survey
 from inlay.measures import Measure
 from inlay.results import Precision
+from inlay.verdicts import Judgement
 
 
 @dataclass(eq=False)
@@ -123,6 +124,8 @@ class Program:
     config_folder: Path | None = None  # holds config files of the user's, whose settings the bundle's take over
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
+    # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
+    judge: Callable[[Any], Judgement] | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property

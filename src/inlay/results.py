@@ -353,6 +353,17 @@ class LayerScore:
 
 
 @dataclass(frozen=True)
+class WordErrorRates:
+    """A rate is None where no words were expected."""
+
+    float_words: int
+    against_float: float | None
+    true_words: int  # of the recordings that have a true transcript
+    against_truth: float | None
+    float_against_truth: float | None
+
+
+@dataclass(frozen=True)
 class NetworkVerifyResult:
     ran_on: Place
     ran: str
@@ -370,6 +381,7 @@ class NetworkVerifyResult:
     verdict_reason: str
     task: TaskScore | None = None  # None for plain tensors
     differences: tuple[Difference, ...] = ()  # largest first
+    word_errors: WordErrorRates | None = None  # of a speech model, which has no `outputs` or `layers`
 
 
 @dataclass(frozen=True)
@@ -380,6 +392,11 @@ class PredictionResult:
     results: tuple[dict[str, Any], ...]  # what `Session.predict` gives for each item, with its `input`
     seconds: float
     warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TranscriptResult(PredictionResult):
+    output: str | None
 
 
 @dataclass(frozen=True)
@@ -395,6 +412,15 @@ class NetworkRunResult:
 
 
 @dataclass(frozen=True)
+class SpeechEstimate:
+    window_cycles: int | None
+    token_cycles: int | None
+    seconds_a_window: float  # These two are assumed.
+    tokens_a_second: int
+    real_time_factor: float | None  # the NPU's seconds for a second of speech
+
+
+@dataclass(frozen=True)
 class NetworkBenchResult:
     ran_on: Literal["not run"]
     target: str
@@ -403,6 +429,7 @@ class NetworkBenchResult:
     graphs: dict[str, GraphEstimate]
     note: str
     warnings: tuple[str, ...] = ()
+    speech: SpeechEstimate | None = None
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,8 @@ def export(
 def verify(
     bundle: BundleFolder,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Plain text to score, in place of a short built-in one.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Text to score, in place of a built-in one; or the recordings' transcripts."),
     ] = None,
     tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")

@@ -28,14 +28,17 @@ RecipeFile = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Opti
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 InputPath = Annotated[
     Path | None,
-    typer.Option("--input", metavar="PATH", help="A photo, lines of text, an .npz, or a folder of photos or arrays."),
+    typer.Option(
+        "--input", metavar="PATH", help="A photo, a recording, arrays, a folder of any of them, or lines of text."
+    ),
 ]
 TaskName = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
         help="image-classification, object-detection, image-features, text-embedding, text-classification, "
-        "token-classification, reranking, text-generation or tensors.  [default: what the model's files say]",
+        "token-classification, reranking, speech-to-text, text-generation or tensors.  "
+        "[default: what the model's files say]",
     ),
 ]
 
@@ -43,8 +46,10 @@ TaskName = Annotated[
 def show(result: object, as_json: bool) -> None:
     """Warnings come last, where they are seen."""
     from inlay.report.summaries import summary
+    from inlay.results import TranscriptResult
 
-    print(to_json(result) if as_json else summary(result), flush=True)
+    is_aside = isinstance(result, TranscriptResult) and not as_json  # so that stdout holds the transcript alone
+    print(to_json(result) if as_json else summary(result), file=sys.stderr if is_aside else sys.stdout, flush=True)
     warn(getattr(result, "warnings", ()))
 
 

@@ -10,6 +10,7 @@ from inlay.cli.common import AsJson, BundleFolder, Html, InputPath, Where, show
 from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
+from inlay.report.terminal import printable
 
 Power = Annotated[str, typer.Option(metavar="MODE", help="The NPU's power mode, from extreme_power_saver to burst.")]
 
@@ -37,7 +38,13 @@ def run(
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
     samples: InputPath = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE.npz", help="Where to write the outputs as arrays.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Arrays as .npz, or a transcript as .srt, .vtt, .txt or .json."
+        ),
+    ] = None,
+    language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="That of the recordings, such as de.  [default: detected]")
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     on: Where = "auto",
@@ -45,21 +52,25 @@ def run(
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Chat with a language model or stream one answer, or run any other model on photos, text or arrays."""
+    """Chat with a language model or stream one answer, or run any other model on photos, text, recordings or arrays."""
     with working(as_json=as_json):
         from inlay.tasks.text_generation.options import GenerationOptions
 
         options = GenerationOptions(
             max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or None
         )
-        if (samples, output, graph) == (None, None, None):
+        if (samples, output, graph, language) == (None, None, None, None):
             from inlay.cli.chat import talk
 
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
         elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
             from inlay.pipeline.run import run_input
 
-            show(run_input(bundle, samples, output, on, graph, power), as_json)
+            def show_line(line: str) -> None:
+                if not as_json:
+                    print(printable(line), flush=True)
+
+            show(run_input(bundle, samples, output, on, graph, power, language, show_line), as_json)
         else:
             raise InputError(
                 "run takes either a prompt, or samples.",
@@ -121,7 +132,7 @@ def serve(
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a language model, or a model of text embeddings, through OpenAI's API."""
+    """Serve a language model, text embeddings or speech to text through OpenAI's API."""
 
     def announce(facts: dict[str, str]) -> None:
         print(f"running {facts['ran']}", file=sys.stderr)

@@ -42,6 +42,10 @@ class Pretrained:
     def is_timm(self) -> bool:
         return "architecture" in self.config and "pretrained_cfg" in self.config
 
+    @property
+    def is_whisper(self) -> bool:
+        return self.architecture == "WhisperForConditionalGeneration"
+
     @functools.cached_property
     def image_processor(self) -> dict[str, Any]:
         alone, joined = map(self.settings, IMAGE_PROCESSORS)
@@ -95,7 +99,7 @@ class Pretrained:
 
 
 def find_pretrained(name: str, revision: str | None) -> Pretrained | None:
-    """None for a single file, a folder with no config, and a model that generates text."""
+    """None for a single file, a folder with no config, and a language model."""
     if names_a_file(name, revision):
         return None
     source = open_source(name, _DESCRIPTIONS, revision)
@@ -104,7 +108,7 @@ def find_pretrained(name: str, revision: str | None) -> Pretrained | None:
     model = Pretrained(source, read_json_object(source.folder / CONFIG), None)
     if not (model.architecture or model.is_timm) or _generates(model):
         return None
-    onnx = find_network(name, source.revision)
+    onnx = None if model.is_whisper else find_network(name, source.revision)
     # Without PyTorch only a tokenizer.json can be read, so with older files the weights are the better start.
     if onnx is None or (model.takes_text and not model.has(TOKENIZER) and model.weight_files()):
         return model
@@ -122,6 +126,6 @@ def pretrained_beside(file: NetworkFile) -> Pretrained | None:
 
 
 def _generates(model: Pretrained) -> bool:
-    if model.has(MODULES) or model.architecture.endswith("Classification"):
+    if model.has(MODULES) or model.architecture.endswith("Classification") or model.is_whisper:
         return False
     return model.architecture.endswith(_GENERATES) or str(model.config.get("model_type")) in FAMILIES

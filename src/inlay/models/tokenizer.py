@@ -75,12 +75,12 @@ class Tokenizer:
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Text as its tokens arrive. A character that spans tokens waits until it is whole."""
         # A token decodes differently at the very start, so the last tokens shown stay as context.
-        shown = list(after[-1:]) if self._decode(after[-1:]).isascii() else []
+        shown = list(after[-1:]) if self.decode(after[-1:]).isascii() else []
         pending = []
         piece = ""
         for token in tokens:
             pending.append(token)
-            piece = self._decode(shown + pending)[len(self._decode(shown)) :]
+            piece = self.decode(shown + pending)[len(self.decode(shown)) :]
             if piece and not piece.endswith(_UNFINISHED_CHARACTER):
                 yield piece
                 shown = pending
@@ -89,7 +89,7 @@ class Tokenizer:
         if piece:
             yield piece
 
-    def _decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return str(self._codec.decode(list(tokens), skip_special_tokens=True))
 
 

@@ -1,19 +1,33 @@
 """`inlay run --input`: a file or folder of inputs, through the bundle's task."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
+from inlay.errors import InputError
 from inlay.results import On
 from inlay.runtime.session import Session
 from inlay.tasks.registry import task_of
 from inlay.tasks.tools import RunOptions
 
 
-def run_input(folder: Path, data: Path, output: Path | None, on: On, graph: str | None, power: str) -> object:
+def run_input(
+    folder: Path,
+    data: Path,
+    output: Path | None,
+    on: On,
+    graph: str | None,
+    power: str,
+    language: str | None,
+    show_line: Callable[[str], None],
+) -> object:
     bundle = Bundle.open(folder)
+    task = task_of(bundle)
+    if language is not None and task.takes != "recordings":
+        raise InputError(f"{folder} is of {task.subject}, and --language is for recordings.", "leave it out")
     loader = loader_for(bundle)
     place = loader.choose_place(on)
-    options = RunOptions(data, output, graph, functools.partial(Session, folder, on=place, power=power))
-    return task_of(bundle).tools().run(loader, place, options)
+    open_session = functools.partial(Session, folder, on=place, power=power)
+    return task.tools().run(loader, place, RunOptions(data, output, graph, open_session, language, show_line))

@@ -93,7 +93,8 @@ def write_and_compile(
             return toolchain.compile(draft, manifest, {}), None
         with progress.step("run the reference"):
             loader = loader_for(draft.as_bundle(manifest))
-            check = ClosingCheck(plans, loader, keeps_integers=toolchain.policy.keeps_given_integers)
+            whole = program.judge(loader) if program.judge else None
+            check = ClosingCheck(plans, loader, whole, keeps_integers=toolchain.policy.keeps_given_integers)
         may_try_again = rounds < MOST_COMPILER_ROUNDS
         try:
             compiled = toolchain.compile(draft, manifest, check.feeds())

@@ -10,6 +10,7 @@ from inlay.results import (
     CheckResult,
     Comparison,
     GraphEstimate,
+    GraphSummary,
     NetworkBenchResult,
     NetworkBuildResult,
     NetworkRunResult,
@@ -22,6 +23,7 @@ from inlay.results import (
 )
 
 _EXAMPLES = 3
+_INPUTS_SHOWN = 6
 _WORST_LAYERS = 8
 PLACES = {"device": "the device", "emulator": "the vendor's emulator", "cpu": "the reference CPU"}
 LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far")
@@ -175,6 +177,12 @@ def _outputs(scores: Sequence[OutputScore]) -> str:
     return table([("output", "SQNR", "worst sample", "cosine", "top-1"), *rows])
 
 
+def _inputs(graph: GraphSummary) -> str:
+    inputs = [f"{name} {spelled(shape)}" for name, shape in graph.inputs.items()]
+    more = len(inputs) - _INPUTS_SHOWN
+    return ", ".join(inputs[:_INPUTS_SHOWN]) + f", and {more:,} more" * (more > 0)
+
+
 def build_summary(result: NetworkBuildResult) -> str:
     sizes = result.bytes
     placement = result.placement
@@ -185,10 +193,7 @@ def build_summary(result: NetworkBuildResult) -> str:
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
         *_task_rows(result.task),
-        *(
-            ("graph", f"{graph.name}: " + ", ".join(f"{name} {spelled(shape)}" for name, shape in graph.inputs.items()))
-            for graph in result.graphs
-        ),
+        *(("graph", f"{graph.name}: {_inputs(graph)}") for graph in result.graphs),
         ("operators", _tally({str(name): count for name, count in result.operators.items()})),
         (
             "placement",
@@ -214,7 +219,7 @@ def verify_summary(result: NetworkVerifyResult) -> str:
         ("data", f"{counted(result.samples, 'sample')} of {result.data}"),
         *_task_rows(result.task),
     ]
-    parts = [table(rows), _outputs(result.outputs)]
+    parts = [table(rows), _outputs(result.outputs)] if result.outputs else [table(rows)]
     if result.differences:
         texts = ((each.input, each.ours, each.expected) for each in result.differences[:_EXAMPLES])
         furthest = [[shortened(text, 38) for text in row] for row in texts]
@@ -245,4 +250,11 @@ def bench_summary(result: NetworkBenchResult) -> str:
     }
     labels = dict.fromkeys(label for column in columns.values() for label in column)
     rows = [(name, *(column.get(label, "-") for label in labels)) for name, column in columns.items()]
-    return f"{table([('estimate', *labels), *rows])}\n\n{result.note}"
+    parts = [table([("estimate", *labels), *rows]), result.note]
+    if (speech := result.speech) and speech.real_time_factor:
+        parts.insert(
+            1,
+            f"The real-time factor is {speech.real_time_factor:.2g}, with the encoder run once for "
+            f"{speech.seconds_a_window:.3g} s of speech, and the decoder {speech.tokens_a_second} times a second.",
+        )
+    return "\n\n".join(parts)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from inlay.report.network import counted, shortened
-from inlay.report.terminal import table
-from inlay.results import PredictionResult
+from inlay.report.terminal import printable, table
+from inlay.results import PredictionResult, TranscriptResult
 
 _NUMBERS_SHOWN = 4
 
@@ -26,3 +26,12 @@ def prediction_summary(result: PredictionResult) -> str:
     rows = [(shortened(each["input"], 60), caption(each)) for each in result.results]
     whole = " `--json` has the whole vectors." * any("embedding" in each for each in result.results)
     return f"{table(rows)}\n\nRan {result.ran}: {counted(len(rows), 'item')} in {result.seconds:g} s.{whole}"
+
+
+def transcript_summary(result: TranscriptResult) -> str:
+    """What follows the text, which was shown as it came."""
+    heard = sum(each["duration"] for each in result.results)
+    languages = ", ".join(dict.fromkeys(each["language"] for each in result.results if each["language"]))
+    sound = f"{heard:,.1f} s of sound" + f" ({languages})" * bool(languages)
+    wrote = f" Wrote {printable(result.output)}." if result.output else ""
+    return f"Ran {result.ran}: {sound} in {result.seconds:g} s.{wrote}"

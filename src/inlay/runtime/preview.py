@@ -8,10 +8,10 @@ from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import On
+from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.registry import task_of
 from inlay.tasks.text_generation import TASK
 from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
-from inlay.tasks.text_generation.sampling import Sampling
 from inlay.tasks.text_generation.settings import settings_of
 
 

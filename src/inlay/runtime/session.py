@@ -16,6 +16,7 @@ from inlay.results import On, Place
 from inlay.runtime.gate import Gate
 from inlay.runtime.power import PowerState, Setting, checked_latency, checked_mode, governor_of
 from inlay.tasks.registry import task_of
+from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.task import SessionScope
 from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Generation
@@ -102,7 +103,7 @@ class Session:
         return await asyncio.to_thread(self.run, inputs, graph=graph, power=power, rpc_latency=rpc_latency)
 
     def predict(self, item: object, *, power: str | None = None, rpc_latency: int | None = None) -> dict[str, Any]:
-        """The task's result for one photo, text or pair of texts, with the model's own preprocessing.
+        """The task's result for one photo, text, pair of texts or recording, with the model's own preprocessing.
 
         A photo is a path, a file's bytes, a Pillow image, or an array of height x width x RGB bytes.
         """
@@ -114,6 +115,21 @@ class Session:
                 return run()
             finally:
                 self._governor.end(request)
+
+    def transcribe(
+        self,
+        recording: object,
+        *,
+        language: str | None = None,
+        power: str | None = None,
+        rpc_latency: int | None = None,
+    ) -> Transcription:
+        """Stream a recording's segments. It is a path, a file's bytes, or a flat array of floats at 16 kHz.
+
+        `language` is a code such as "de", and is otherwise detected.
+        """
+        transcription: Transcription = self._runner.transcribe(recording, language, power, rpc_latency)
+        return transcription
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Stream the answer to a text, or to a list of chat messages. It is greedy unless an option says otherwise."""

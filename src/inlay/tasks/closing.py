@@ -89,20 +89,20 @@ class ComponentCheck:
         same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
         return judge_chip(emulated, same_samples.scores(self._on_cpu))
 
-    def judgement(self, emulated: Sequence[OutputScore], all_emulated: int) -> Judgement:
-        """`all_emulated` counts the samples of every component, as a task's tally does."""
+    def judgement(self, emulated: Sequence[OutputScore], all_emulated: int, whole: Judgement | None) -> Judgement:
+        """`all_emulated` counts the samples of every component, as a task's tally does. A judgement of the `whole`
+        bundle stands for that of this component's outputs."""
         if self._is_random:
             return Judgement("unchecked", RANDOM, "cpu")
         advice = self._survey.odd_sample or (_IN_HALF if set(self.plan.precisions().values()) == {"fp16"} else _ADVICE)
-        found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
+        found = whole or judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
         found = worst([found, *self._rewriting_faults()])
         if not emulated:
             return found
         if fault := self.chips_fault(emulated):
             return worst([fault, found])
-        agrees = (
-            f"{found.reason} The emulator agrees, on {all_emulated if self._tally else len(self.for_emulator)} of them."
-        )
+        count = all_emulated if self._tally else len(self.for_emulator)
+        agrees = f"{found.reason} The emulator agrees, on {'a sample of each graph' if whole else f'{count} of them'}."
         return replace(found, reason=agrees, ran_on="emulator") if found.verdict == "good" else found
 
     def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
@@ -138,7 +138,8 @@ class ComponentCheck:
 class ClosingCheck:
     """Runs the reference CPU at once. The back end then runs `feeds` on its emulator, as it compiles."""
 
-    def __init__(self, plans: Sequence[Plan], loader: Loader, *, keeps_integers: bool) -> None:
+    def __init__(self, plans: Sequence[Plan], loader: Loader, whole: Judgement | None, *, keeps_integers: bool) -> None:
+        self._whole = whole
         self.warnings: list[str] = []
         self._checks: list[ComponentCheck] = []
         self._skipped: list[Judgement] = []
@@ -164,7 +165,9 @@ class ClosingCheck:
     def result(self, emulated: Emulated) -> tuple[SampleRun | None, Judgement]:
         scores = {check: check.on_emulator(emulated) if emulated else [] for check in self._checks}
         count = sum(len(check.for_emulator) for check in scores)
-        judgement = worst([*(check.judgement(each, count) for check, each in scores.items()), *self._skipped])
+        judgement = worst(
+            [*(check.judgement(each, count, self._whole) for check, each in scores.items()), *self._skipped]
+        )
         if not scores:
             return None, judgement
         data = ", ".join(dict.fromkeys(check.data.name for check in scores))

@@ -38,7 +38,7 @@ class Task(ABC):
     takes: str
     usage: str  # how to run one
     rank = 0  # Tasks are asked in this order whether a model is theirs.
-    served_as: Literal["chat", "embeddings"] | None = None  # which of OpenAI's routes it answers
+    served_as: Literal["chat", "embeddings", "transcriptions"] | None = None  # which of OpenAI's routes it answers
 
     @abstractmethod
     def tools(self) -> TaskTools: ...
@@ -74,6 +74,9 @@ class Runner:
 
     def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
         """Preprocess the item, and return what runs it."""
+        raise self._task.misused()
+
+    def transcribe(self, item: object, language: str | None, power: str | None, rpc_latency: int | None) -> Any:
         raise self._task.misused()
 
     def generate(self, prompt: Any, options: Mapping[str, Any]) -> Any:

@@ -59,6 +59,8 @@ class RunOptions:
     output: Path | None
     graph: str | None
     open_session: Callable[[], AbstractContextManager[Any]]  # which is slow, so the input is checked first
+    language: str | None  # of recordings
+    show_line: Callable[[str], None]  # for a result that comes bit by bit
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ def as_on_the_htp(model: ir.Model, *, narrows_integers: bool = True) -> bool:
     limits = [
         constant_value(graph, f"half_limit{sign:+}", np.float32(sign * LARGEST_HALF)) for sign in (-1, 1) if rounded
     ]
+    given_in_fp16 = [index for index, value in enumerate(graph.outputs) if value in rounded]
     for value in rounded:
         maker = value.producer()
         assert maker is not None
@@ -35,6 +36,8 @@ def as_on_the_htp(model: ir.Model, *, narrows_integers: bool = True) -> bool:
             maker.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
         value.type = ir.TensorType(ir.DataType.FLOAT)
         _pass_through(graph, value, [("Clip", limits, {}), *_casts(_HALF, ir.DataType.FLOAT)])
+    for index in given_in_fp16:
+        _give_in_fp16(graph, index)
     for value in constants:
         _pass_through(graph, value, _casts(ir.DataType.FLOAT))
     for value in narrowed if narrows_integers else ():
@@ -76,6 +79,14 @@ def _pass_through(graph: ir.Graph, value: ir.Value, steps: Sequence[_Step]) -> N
         last.type = value.type
         last.shape = value.shape
         graph.outputs[graph.outputs.index(value)] = last
+
+
+def _give_in_fp16(graph: ir.Graph, index: int) -> None:
+    wide = graph.outputs[index]
+    name = name_of(wide)
+    wide.name = f"{name}/in_float"
+    graph.outputs[index] = narrow = ir.Value(name=name, type=ir.TensorType(_HALF), shape=wide.shape)
+    graph.append(ir.node("Cast", [wide], {"to": _HALF}, outputs=[narrow]))
 
 
 def open_as_on_the_htp(path: Path) -> OnnxSession:

@@ -36,19 +36,18 @@ def check_caller(request: Request, api_key: str | None) -> None:
         raise ApiError(403, "with no API key, this server answers only to localhost; start it with --api-key.")
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(
-        413, f"the request is larger than the limit of {MAX_REQUEST_BYTES:,} bytes.", "request_too_large"
-    )
+async def read_body(request: Request, limit: int = MAX_REQUEST_BYTES, seconds: float | None = None) -> bytes:
+    seconds = seconds or SECONDS_FOR_A_BODY
+    too_large = ApiError(413, f"the request is larger than the limit of {limit:,} bytes.", "request_too_large")
     body = bytearray()
     try:
-        async with asyncio.timeout(SECONDS_FOR_A_BODY):
+        async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_REQUEST_BYTES:
+                if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise ApiError(408, f"the request did not arrive within {SECONDS_FOR_A_BODY} seconds.") from None
+        raise ApiError(408, f"the request did not arrive within {seconds} seconds.") from None
     return bytes(body)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from inlay.errors import InlayError, InputError
+from inlay.runtime.server import transcriptions
 from inlay.runtime.server.access import Queue, check_caller, read_body
 from inlay.runtime.server.embeddings import embed
 from inlay.runtime.server.replies import LAST_EVENT, Reply, event
@@ -59,6 +60,7 @@ def make_app(
             "/v1/completions": _Answering(session, model, api_key, queue, CompletionRequest),
         },
         "embeddings": {"/v1/embeddings": _Embedding(session, model, api_key, queue)},
+        "transcriptions": {"/v1/audio/transcriptions": _Transcribing(session, api_key, queue)},
     }
     served = endpoints[served_as]
     routes = [
@@ -127,7 +129,8 @@ class _Answering:
         async with self.queue.turn:
             try:
                 if asked.stream:
-                    await _stream(reply, bool(asked.stream_options and asked.stream_options.include_usage), send)
+                    with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
+                    await _stream(reply.chunks(with_usage=with_usage), send)
                     return
                 document = await reply.whole()
             finally:  # The turn passes on only once the step in hand has ended.
@@ -160,14 +163,46 @@ class _Embedding:
             await _unless_the_client_leaves(answer(), receive)
 
 
-async def _stream(reply: Reply, with_usage: bool, send: Send) -> None:
+@dataclass(frozen=True)
+class _Transcribing:
+    session: Session
+    api_key: str | None
+    queue: Queue
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        check_caller(request, self.api_key)
+        with self.queue.place():  # first, so that only so many uploads are ever in memory
+            try:
+                body = await read_body(request, transcriptions.MAX_UPLOAD_BYTES, transcriptions.SECONDS_FOR_AN_UPLOAD)
+            except ClientDisconnect:
+                return
+            asked = await transcriptions.parse_upload(request.headers, body)
+            del body
+            await _unless_the_client_leaves(self._answer(asked, request, send), receive)
+
+    async def _answer(self, asked: transcriptions.TranscriptionRequest, request: Request, send: Send) -> None:
+        transcription = await asyncio.to_thread(self.session.transcribe, asked.file, language=asked.language)
+        async with self.queue.turn:
+            try:
+                if asked.stream:
+                    await _stream(transcriptions.events(transcription), send)
+                    return
+                reply = await transcriptions.whole_reply(transcription, asked.response_format)
+            finally:
+                transcription.cancel()
+                await asyncio.to_thread(transcription.close)
+        await reply(request.scope, request.receive, send)
+
+
+async def _stream(chunks: AsyncIterator[dict[str, Any]], send: Send) -> None:
     async def write(body: bytes, *, more: bool = True) -> None:
         async with asyncio.timeout(SECONDS_FOR_A_READER):
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
-        async for chunk in reply.chunks(with_usage=with_usage):
+        async for chunk in chunks:
             await write(event(chunk))
     except TimeoutError:
         return

@@ -43,7 +43,7 @@ def serve(
     bundle = Bundle.open(folder)
     if (task := task_of(bundle)).served_as is None:
         raise InputError(
-            f"{folder} is of {task.subject}, and only language models and text embeddings are served.",
+            f"{folder} is of {task.subject}, and only language models, text embeddings and speech models are served.",
             "use `inlay run`",
         )
     name = bundle.folder.resolve().name

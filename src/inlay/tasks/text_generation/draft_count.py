@@ -13,10 +13,10 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Drafting, Estimate
+from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
 from inlay.tasks.text_generation.runner import first_guesses, static_model
-from inlay.tasks.text_generation.sampling import Sampling
 from inlay.tasks.text_generation.sequence import Executor, Graphs, TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 

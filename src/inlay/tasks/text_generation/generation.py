@@ -1,17 +1,16 @@
 """An answer, streamed as text."""
 
-import asyncio
-import threading
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal
 
 from inlay import progress
 from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.decoding.sampling import Sampling, until_stop
+from inlay.tasks.decoding.stream import Stream
 from inlay.tasks.text_generation.drafting import Drafter
 from inlay.tasks.text_generation.guesses import Successors
-from inlay.tasks.text_generation.sampling import Sampling, until_stop
 from inlay.tasks.text_generation.sequence import TokenSequence
 
 StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
@@ -29,7 +28,7 @@ class Answer:
     is_cancelled: bool = False
 
 
-class Generation(Iterator[str]):
+class Generation(Stream[str]):
     """Yields the answer piece by piece, to `for` or to `async for`. Dropping it, or `cancel`, ends it at once."""
 
     def __init__(
@@ -42,11 +41,9 @@ class Generation(Iterator[str]):
         on_end: Callable[[Answer], None] | None = None,
         guesses: Successors | None = None,
     ) -> None:
-        # The generators see the answer and never this object, so that no cycle keeps an abandoned one alive.
         self._answer = answer = Answer(tuple(prompt))
         tokens = _tokens(answer, lease, end_tokens, sampling, guesses)
-        self._pieces = _pieces(answer, tokens, tokenizer, sampling, on_end)
-        self._advancing = threading.Lock()
+        super().__init__(_pieces(answer, tokens, tokenizer, sampling, on_end), answer)
 
     @property
     def prompt_tokens(self) -> tuple[int, ...]:
@@ -70,39 +67,9 @@ class Generation(Iterator[str]):
     def stop_reason(self) -> StopReason | None:
         return self._answer.stop_reason
 
-    def cancel(self, *, wait: bool = False) -> None:
-        """End the answer, from any thread. A step that another thread is making ends first; `wait` waits for it."""
-        self._answer.is_cancelled = True
-        if self._advancing.acquire(blocking=wait):
-            try:
-                self._answer.stop_reason = self._answer.stop_reason or "cancelled"
-                self._pieces.close()
-            finally:
-                self._advancing.release()
-
-    def close(self) -> None:
-        self.cancel(wait=True)
-
-    def __next__(self) -> str:
-        try:
-            with self._advancing:
-                return next(self._pieces)
-        finally:
-            if self._answer.is_cancelled:
-                self.cancel()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> str:
-        try:
-            piece = await asyncio.to_thread(next, self, None)
-        except asyncio.CancelledError:
-            self.cancel()
-            raise
-        if piece is None:
-            raise StopAsyncIteration
-        return piece
+    def _end(self) -> None:
+        self._answer.stop_reason = self._answer.stop_reason or "cancelled"
+        super()._end()
 
 
 def _pieces(

@@ -11,13 +11,13 @@ from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
 from inlay.models.predictions import read_predictions
 from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.task import Runner, SessionScope, Task
 from inlay.tasks.text_generation.cache_pool import CachePool
 from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Answer, Generation, Lease
 from inlay.tasks.text_generation.guesses import Successors, successors_in
 from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
-from inlay.tasks.text_generation.sampling import Sampling
 from inlay.tasks.text_generation.sequence import Executor, Graphs, StaticModel, TokenSequence
 from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
 

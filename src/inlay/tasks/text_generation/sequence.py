@@ -10,8 +10,8 @@ import numpy as np
 from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.graph.tensors import Integers
 from inlay.models import interface
+from inlay.tasks.decoding.kv_cache import Cache, CacheLayout
 from inlay.tasks.text_generation.guesses import Tree
-from inlay.tasks.text_generation.kv_cache import Cache, CacheLayout
 
 
 class Executor(Protocol):

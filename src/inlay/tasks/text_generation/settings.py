@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Record
-from inlay.tasks.text_generation.kv_cache import CacheLayout
+from inlay.tasks.decoding.kv_cache import CacheLayout
 
 PREPARE = "prepare"  # on the host: token ids become embeddings, RoPE rows and the mask
 WRITE = "write"  # on the host, for onnxruntime-genai: the new rows go into the cache

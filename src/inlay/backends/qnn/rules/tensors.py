@@ -102,7 +102,9 @@ def empty_tensor(node: ir.Node, target: Hexagon, precision: Precision) -> str | 
 def element_type(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         return None
-    allowed = (*_TYPES, ir.DataType.UINT8) if node.op_type in (*MOVES_DATA, "Cast") else _TYPES
+    allowed = {*_TYPES, ir.DataType.UINT8} if node.op_type in (*MOVES_DATA, "Cast") else {*_TYPES}
+    if node.op_type == "Cast" and precision == "fp16":  # A task may hand tensors from graph to graph as they are held.
+        allowed.add(ir.DataType.FLOAT16)
     return next((f'"{v.name}" is {str(v.dtype).lower()}' for v in data_tensors(node) if v.dtype not in allowed), None)
 
 

@@ -1,0 +1,57 @@
+"""Change an attention's weights so that 8 bits hold its keys and values well. Its result stays the same."""
+
+import numpy as np
+
+from inlay.graph.arrays import Array, Floats
+
+# A few recordings do not show a channel's extremes, so its range is also judged from its spread.
+_DEVIATIONS = 4.5
+_HEADROOM = 1.1
+
+
+class Channels:
+    """What has been seen of each channel of one projection's result."""
+
+    def __init__(self, width: int) -> None:
+        self._count = 0
+        self._sum = np.zeros(width)
+        self._squares = np.zeros(width)
+        self._least = np.full(width, np.inf)
+        self._most = np.full(width, -np.inf)
+
+    def add(self, rows: Array) -> None:
+        rows = rows.reshape(-1, len(self._sum)).astype(np.float64)
+        self._count += len(rows)
+        self._sum += rows.sum(axis=0)
+        self._squares += np.square(rows).sum(axis=0)
+        self._least = np.minimum(self._least, rows.min(axis=0))
+        self._most = np.maximum(self._most, rows.max(axis=0))
+
+    def centre_and_reach(self) -> tuple[Floats, Floats]:
+        mean = self._sum / self._count
+        deviation = np.sqrt(np.maximum(self._squares / self._count - mean**2, 0))
+        low = np.minimum(self._least, mean - _DEVIATIONS * deviation)
+        high = np.maximum(self._most, mean + _DEVIATIONS * deviation)
+        reach = _HEADROOM * (high - low) / 2
+        reach = np.maximum(reach, np.median(reach) / 4 or 1)  # A channel that was quiet here may not be elsewhere.
+        return ((low + high) / 2).astype(np.float32), reach.astype(np.float32)
+
+
+def condition(weights: dict[str, Floats], module: str, keys: Channels, values: Channels) -> None:
+    """Bring every channel of the keys and the values to within -1 and 1.
+
+    A softmax ignores a shift of all the keys, and its probabilities sum to 1, so a shift of the values comes out whole.
+    """
+    q, k, v, out = (f"{module}.{name}_proj" for name in ("q", "k", "v", "out"))
+    centre, reach = keys.centre_and_reach()
+    _rescale(weights, k, centre, 1 / reach)
+    _rescale(weights, q, np.zeros_like(centre), reach)
+    centre, reach = values.centre_and_reach()
+    _rescale(weights, v, centre, 1 / reach)
+    weights[f"{out}.bias"] = weights[f"{out}.bias"] + weights[f"{out}.weight"] @ centre
+    weights[f"{out}.weight"] = weights[f"{out}.weight"] * reach
+
+
+def _rescale(weights: dict[str, Floats], projection: str, centre: Floats, factors: Floats) -> None:
+    weights[f"{projection}.weight"] = weights[f"{projection}.weight"] * factors[:, None]
+    weights[f"{projection}.bias"] = (weights.get(f"{projection}.bias", 0) - centre) * factors

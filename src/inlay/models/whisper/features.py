@@ -1,0 +1,39 @@
+"""The log-mel spectrogram that Whisper was trained on."""
+
+import functools
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from inlay.graph.arrays import Floats
+
+RATE = 16_000
+HOP = 160
+FFT = 400
+_DECADES_KEPT = 8  # below the window's loudest value
+
+
+def log_mel(samples: Floats, bins: int) -> Floats:
+    """The power in each band, as its logarithm to base 10: [bins, frames]."""
+    frames = sliding_window_view(np.pad(samples, FFT // 2, "reflect"), FFT)[::HOP][:-1]
+    power = np.abs(np.fft.rfft(frames * np.hanning(FFT + 1)[:-1])) ** 2
+    levels: Floats = np.log10(np.maximum(_filters(bins) @ power.T, 1e-10)).astype(np.float32)
+    return levels
+
+
+def features(samples: Floats, bins: int, window: int) -> Floats:
+    """The encoder's input, for up to `window` samples: [1, bins, frames]."""
+    levels = log_mel(np.pad(samples, (0, window - len(samples))), bins)
+    scaled: Floats = np.maximum(levels, levels.max() - _DECADES_KEPT)[None] / 4 + 1
+    return scaled
+
+
+@functools.cache
+def _filters(bins: int) -> Floats:
+    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mels, and logarithmic above."""
+    step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, bins + 2)
+    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
+    hertz = np.fft.rfftfreq(FFT, 1 / RATE)
+    corners = sliding_window_view(edges, 3)
+    return np.array([np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in corners])

@@ -1,0 +1,62 @@
+"""Whisper's special tokens, and the grammar of a transcript: each segment is a time, some text, and a later time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Floats
+
+ENGLISH = "en"
+
+
+class SpecialTokens(BaseModel):
+    """Tokens of text come before `end`, and times are the last of the vocabulary."""
+
+    model_config = ConfigDict(frozen=True)
+
+    start: NonNegativeInt
+    end: NonNegativeInt
+    transcribe: NonNegativeInt
+    no_speech: NonNegativeInt
+    first_time: NonNegativeInt
+    latest_start: NonNegativeInt | None  # of a window's first segment, in steps of time
+    languages: dict[str, NonNegativeInt]  # by code. A model of English alone has none.
+    suppressed: tuple[NonNegativeInt, ...]  # such as the brackets around "[music]"
+
+    def checked_language(self, language: object) -> str | None:
+        """The model's code for a language that is given as "de", "DE" or "de-AT". None is for it to detect."""
+        if language is None:
+            return None if self.languages else ENGLISH
+        code = str(language).strip().lower().replace("_", "-").partition("-")[0]
+        if code not in (known := sorted(self.languages) or [ENGLISH]):
+            raise InputError(
+                f"the model knows no language {str(language)[:40]!r}.",
+                f"leave it out, or give one of these codes: {', '.join(known)}",
+            )
+        return code
+
+    def allowed(self, logits: Floats, written: Sequence[int]) -> Floats:
+        """The logits, with minus infinity for each token that cannot follow those `written`."""
+        first = self.first_time
+        logits = logits.copy()
+        logits[list(self.suppressed)] = -np.inf
+        logits[self.end + 1 : first] = -np.inf
+        if not written:
+            logits[:first] = -np.inf
+            if self.latest_start is not None:
+                logits[first + self.latest_start + 1 :] = -np.inf
+            return logits
+        latest = max(written)
+        if written[-1] < first:  # A segment is open, and must end after it began.
+            logits[first : latest + 1] = -np.inf
+        elif len(written) == 1 or written[-2] >= first:  # One has just been opened.
+            logits[first:] = -np.inf
+        else:  # One has just been closed.
+            logits[: self.end] = -np.inf
+            logits[first:latest] = -np.inf
+        # The probability of "a time comes now" is spread over many neighbouring times.
+        if np.logaddexp.reduce(logits[first:]) > logits[:first].max():
+            logits[:first] = -np.inf
+        return logits

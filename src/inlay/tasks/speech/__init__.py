@@ -1,0 +1,36 @@
+"""Speech to text: Whisper's encoder and decoder as static graphs, judged by the words that they hear."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inlay.backends.loader import Loaded
+from inlay.bundle.folder import Bundle
+from inlay.tasks.speech.runner import SpeechRunner
+from inlay.tasks.task import Runner, SessionScope, Task
+
+if TYPE_CHECKING:
+    from inlay.load.pretrained import Pretrained
+    from inlay.tasks.tools import TaskTools
+
+
+class SpeechToText(Task):
+    name = "speech-to-text"
+    subject = "a speech model"
+    takes = "recordings"
+    usage = "use --input, `predict` or `transcribe`"
+    served_as = "transcriptions"
+
+    def tools(self) -> TaskTools:
+        from inlay.tasks.speech.tools import SpeechTools
+
+        return SpeechTools(self)
+
+    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
+        return SpeechRunner(self, bundle, loaded, scope)
+
+    def suits(self, model: Pretrained) -> bool:
+        return model.is_whisper
+
+
+TASK = SpeechToText()

@@ -1,0 +1,126 @@
+"""From a Whisper checkpoint to a program of two components."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from inlay import progress, resources
+from inlay.backends.loader import Loader
+from inlay.backends.toolchain import Toolchain
+from inlay.bundle.manifest import Origin
+from inlay.errors import InputError
+from inlay.graph.arrays import Floats
+from inlay.graph.cpu import CpuModel
+from inlay.graph.values import origin, original_operators
+from inlay.load.pretrained import Pretrained
+from inlay.load.recipe import Recipe
+from inlay.load.survey import Survey
+from inlay.load.whisper import Whisper, open_whisper
+from inlay.models.whisper.graphs import decoder_graph, encoder_graph
+from inlay.program import Component, Program, Reference
+from inlay.rewrite.normalize import normalize
+from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
+from inlay.tasks.speech.decoding import SpeechModel
+from inlay.tasks.speech.edges import narrow_edges
+from inlay.tasks.speech.float_model import float_settings
+from inlay.tasks.speech.recordings import find_recordings
+from inlay.tasks.speech.runner import loaded_model
+from inlay.tasks.speech.word_errors import Errors, judge_words
+from inlay.tasks.tensors.components import spec_of
+from inlay.tasks.tensors.samples import calibration_record
+from inlay.verdicts import Judgement
+
+_OPTIONS = {"model", "revision", "target", "output", "task", "precision", "calibration", "nodes"}
+_PRECISIONS = ("fp16", "w8a16")
+_BYTES_A_WEIGHT = 16  # at the build's peak, fitted to measurements
+
+
+def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> Program:
+    recipe = _settled(recipe, toolchain)
+    whisper = open_whisper(model)
+    settings = float_settings(whisper)
+    found = [find_recordings(place) for place in recipe.calibration]
+    data = ", ".join(each.name for each in found)
+    with progress.step("read the recordings"):
+        windows = speech_windows([f for each in found for f in each.files], settings.window, data) if found else []
+    resources.require_memory(_BYTES_A_WEIGHT * whisper.config.weight_count, "the build", "a smaller model")
+    with progress.step("read the weights"):
+        weights = whisper.weights()
+        source = Origin(name=model.name, revision=model.source.revision, sha256=whisper.sha256())
+    transcripts = condition_on(whisper, weights, windows) if windows else []
+
+    as_integers = recipe.precision != "fp16"
+    settings = settings.changed(cache_dtype="uint8" if as_integers else "float16")
+    components = _components(whisper, weights, source, recipe, as_integers=as_integers)
+    program = Program(components, [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
+    program.warnings += [note for each in found for note in each.notes]
+    if windows:
+        graphs = (CpuModel(component.model.clone()).run for component in components)
+        samples = samples_of(SpeechModel(settings, whisper.tokenizer, next(graphs), next(graphs)), windows, data)
+        for component in components:
+            component.samples = samples[component.name]
+            component.survey = Survey.of(component.samples)
+        program.calibration = calibration_record(components).changed(samples=len(windows))
+        program.judge = functools.partial(_judge, windows, transcripts)
+    return program
+
+
+def _settled(recipe: Recipe, toolchain: Toolchain) -> Recipe:
+    """Refuse what a speech model does not take, and choose the precision."""
+    if toolchain.decoder_policy is None:
+        raise InputError(f"{toolchain.chip.name} is too small for Whisper.", "choose a Snapdragon from `inlay targets`")
+    if others := recipe.model_dump(exclude=_OPTIONS, exclude_defaults=True):
+        raise InputError(f"a speech model does not take {', '.join(others)}.", "leave it out")
+    if recipe.precision == "auto":
+        recipe = recipe.overridden(precision="w8a16" if recipe.calibration else "fp16")
+    if recipe.precision not in _PRECISIONS:
+        raise InputError(f'a speech model cannot have the precision "{recipe.precision}".', "use fp16 or w8a16")
+    give_data = "add --calibration with a folder of recordings"
+    if recipe.precision != "fp16" and not recipe.calibration:
+        raise InputError(f"{recipe.precision} needs calibration data, and none was given.", give_data)
+    try:
+        toolchain.policy.precisions(recipe, has_ranges=True)
+    except InputError as error:
+        raise InputError(error.cause, f"use w8a16, and {give_data}") from None
+    return recipe
+
+
+def _components(
+    whisper: Whisper, weights: Mapping[str, Floats], source: Origin, recipe: Recipe, *, as_integers: bool
+) -> list[Component]:
+    models = [normalize(graph(whisper.config, weights), {}) for graph in (encoder_graph, decoder_graph)]
+    for choice in recipe.nodes:
+        if not any(choice.covers(origin(node), node.op_type) for model in models for node in model.graph):
+            raise InputError(
+                f'no node matches "{choice.match}" of the recipe.', "see the names in `inlay bench --layers`"
+            )
+    return [_component(model, source, recipe, as_integers=as_integers) for model in models]
+
+
+def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: bool) -> Component:
+    graph = model.graph
+    operators = original_operators(graph)
+    encodings = narrow_edges(model, as_integers=as_integers)
+    return Component(
+        name=str(graph.name),
+        model=model,
+        source=source,
+        binary=str(graph.name),  # The two share no weights, and a large model would not fit one binary.
+        inputs=tuple(map(spec_of, graph.inputs)),
+        outputs=tuple(map(spec_of, graph.outputs)),
+        encodings=encodings,
+        choices={
+            origin(node): choice.precision or "cpu"
+            for choice in recipe.nodes
+            for node in graph
+            if choice.covers(origin(node), node.op_type)
+        },
+        operators=operators,
+        reference=Reference(model.clone()),
+    )
+
+
+def _judge(windows: Sequence[Floats], expected: Sequence[str], loader: Loader) -> Judgement:
+    ours = transcribed(loaded_model(loader.bundle, loader.load("cpu")), windows, "transcribe with the bundle")
+    return judge_words(Errors.of(zip(ours, expected, strict=True)), "cpu")

@@ -1,0 +1,39 @@
+"""Transcribe with a loaded bundle, for any number of threads."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from inlay.backends.loader import Loaded
+from inlay.bundle.folder import Bundle
+from inlay.load.audio import Recording
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.whisper import interface
+from inlay.models.whisper.features import RATE
+from inlay.tasks.speech.decoding import SpeechModel
+from inlay.tasks.speech.settings import settings_of
+from inlay.tasks.speech.transcription import Transcription
+from inlay.tasks.task import Runner, SessionScope, Task
+
+
+def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:
+    encoder, decoder = (loaded.components[name].run for name in (interface.ENCODER, interface.DECODER))
+    return SpeechModel(settings_of(bundle), Tokenizer(bundle.folder), encoder, decoder, loaded.zeros)
+
+
+class SpeechRunner(Runner):
+    def __init__(self, task: Task, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> None:
+        super().__init__(task)
+        self._scope = scope
+        self._model = loaded_model(bundle, loaded)
+
+    def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
+        language = self._model.settings.tokens.checked_language(None)
+        return Transcription(self._model, Recording(item, RATE), language).finish
+
+    def transcribe(self, item: object, language: str | None, power: str | None, rpc_latency: int | None) -> Any:
+        with self._scope.step:
+            powered = self._scope.powered(power, rpc_latency)
+        language = self._model.settings.tokens.checked_language(language)
+        recording = item if isinstance(item, Recording) else Recording(item, RATE)
+        return Transcription(replace(self._model, guard=self._scope.step), recording, language, powered)

@@ -1,0 +1,74 @@
+"""The commands, for a speech model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from inlay.backends.loader import Loader
+from inlay.backends.toolchain import Estimates, Toolchain
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Verification
+from inlay.errors import InputError
+from inlay.load.pretrained import Pretrained, find_pretrained
+from inlay.load.recipe import Recipe
+from inlay.models.whisper.interface import DECODER, ENCODER
+from inlay.program import Program
+from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
+from inlay.tasks.speech.program import speech_program
+from inlay.tasks.speech.run import run_recordings
+from inlay.tasks.speech.settings import settings_of
+from inlay.tasks.speech.verify import verify_speech
+from inlay.tasks.speech.word_errors import METRIC
+from inlay.tasks.task import Task
+from inlay.tasks.tools import RunOptions, Sealed, TaskTools, VerifyOptions
+
+# Of steady speech: about 150 words a minute, with their punctuation and times. A window that ends in a pause of its
+# last third holds five sixths of its length on average.
+_TOKENS_A_SECOND = 4
+_FILLED = 5 / 6
+
+
+class SpeechTools(TaskTools):
+    no_check = "the graphs of a speech model are Inlay's own, and `inlay build` says where their nodes run"
+    opened_by = "inlay.Session"
+    timed_runs = 10
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def find(self, recipe: Recipe) -> Sequence[Pretrained] | None:
+        if recipe.task != self._task.name:
+            return None
+        if len(recipe.model) > 1:
+            raise InputError(f"a bundle for {self._task.name} holds one model.", "build each by itself")
+        model = find_pretrained(recipe.model[0], recipe.revision_of(0))
+        if model is None or not model.is_whisper:
+            raise InputError(
+                f"{recipe.model[0]} is not a Whisper checkpoint.",
+                "name one, such as openai/whisper-base, or leave out --task",
+            )
+        return [model]
+
+    def program(self, found: Sequence[Pretrained], recipe: Recipe, toolchain: Toolchain) -> Program:
+        return speech_program(found[0], recipe, toolchain)
+
+    def build_result(self, sealed: Sealed) -> NetworkBuildResult:
+        result: NetworkBuildResult = super().build_result(sealed)
+        return replace(result, task=TaskScore(self._task.name, METRIC, sealed.manifest.judgement.value))
+
+    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
+        return verify_speech(loader, place, options)
+
+    def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
+        return METRIC, result.task.value if result.task else None
+
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
+        return run_recordings(loader, place, options)
+
+    def bench_result(self, bundle: Bundle, estimates: Estimates) -> NetworkBenchResult:
+        result: NetworkBenchResult = super().bench_result(bundle, estimates)
+        window, token = (estimates.components[name] for name in (ENCODER, DECODER))
+        seconds = _FILLED * settings_of(bundle).window_seconds
+        factor = None
+        if window.ms is not None and token.ms is not None:
+            factor = round((window.ms / seconds + _TOKENS_A_SECOND * token.ms) / 1000, 6)
+        return replace(result, speech=SpeechEstimate(window.cycles, token.cycles, seconds, _TOKENS_A_SECOND, factor))

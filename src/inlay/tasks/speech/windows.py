@@ -1,0 +1,77 @@
+"""Cut a recording of any length into windows, at its pauses, and tell those that hold no speech."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from inlay.graph.arrays import Floats
+from inlay.models.whisper.features import HOP, RATE, log_mel
+
+_PAUSE = RATE // 5
+_BANDS = 8
+_SPAN = RATE // 10
+_LEAST_LOUD_SPANS = 2
+_LEAST_RISE = 0.5  # in decades of power
+
+
+class Windows:
+    """Holds little more than one window, however long the recording is."""
+
+    def __init__(self, blocks: Iterable[Floats], size: int) -> None:
+        self._blocks = iter(blocks)
+        self._size = size
+        self._held = np.zeros(0, np.float32)
+        self.start = 0  # of the next window, in samples
+
+    def next(self) -> Floats:
+        """The samples from `start` on, of which there are none at the end. Where more follow than a window holds,
+        it ends in the quietest moment of its last third, so that no word is cut in two."""
+        pieces = [self._held]
+        length = len(self._held)
+        while length <= self._size and (block := next(self._blocks, None)) is not None:
+            pieces.append(block)
+            length += len(block)
+        self._held = np.concatenate(pieces)
+        if length <= self._size:
+            return self._held
+        backwards = self._held[self._size * 2 // 3 : self._size][::-1]  # Of equal pauses, the last is taken.
+        # Differences leave out rumble, and lift the quiet hiss of an "s".
+        energy = np.square(np.diff(backwards), dtype=np.float64).cumsum()
+        quietest = int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin())
+        return self._held[: self._size - quietest - _PAUSE // 2]
+
+    def advance(self, samples: int) -> None:
+        self._held = self._held[samples:]
+        self.start += samples
+
+
+def is_steady(samples: Floats) -> bool:
+    """Whether no band of frequencies ever rises above its own floor, as in silence, hiss or hum at any loudness.
+
+    Whisper hears words in those, and is often sure of them.
+    """
+    if len(samples) < _LEAST_LOUD_SPANS * _SPAN:
+        return True
+    levels = np.sort(_levels(samples), axis=1)
+    return bool((levels[:, -_LEAST_LOUD_SPANS] - levels[:, levels.shape[1] // 10] < _LEAST_RISE).all())
+
+
+def steady_opening(samples: Floats) -> int:
+    """How many samples at the start can be passed over, as the sound does not change in them.
+
+    Whisper must start its first segment within a second, however much later the speech does.
+    """
+    if is_steady(samples):
+        return len(samples)
+    levels = _levels(samples)
+    spread = np.maximum.accumulate(levels, axis=1) - np.minimum.accumulate(levels, axis=1)
+    first_change = _SPAN * int((spread >= _LEAST_RISE).any(axis=0).argmax())
+    return first_change - RATE // 2 if first_change > RATE else 0
+
+
+def _levels(samples: Floats) -> Floats:
+    """Of each band in each span. They are those of the differences, as rumble would leak into every band."""
+    spans = len(samples) // _SPAN
+    bins = log_mel(np.diff(samples[: spans * _SPAN], prepend=samples[0]), 10 * _BANDS)
+    levels: Floats = bins.reshape(_BANDS, -1, spans, _SPAN // HOP).mean(axis=(1, 3))
+    return levels
