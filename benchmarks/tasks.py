@@ -8,6 +8,7 @@ Bundles and rows stay in WORK, and are not made again.
 """
 
 import argparse
+import itertools
 import json
 import re
 import shutil
@@ -108,6 +109,10 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
     return "; ".join(f"{np.mean(each):.1%} of {len(each)} boxes {how}" for how, each in found.items())
 
 
+def _has_a_confident_box(answer: dict) -> bool:
+    return any(box["score"] >= CONFIDENT for box in answer["boxes"])
+
+
 def labels(name: str, predict: Callable, data: Data) -> str:
     import transformers
 
@@ -174,11 +179,16 @@ def row(name: str, folder: Path, data: Data, calibration: Path) -> list[str]:
     cycles = ", ".join(f"{each['cycles'] / 1e6:.3f}" for each in inlay("bench", bundle)[0]["graphs"].values())
     with Session(bundle, on="cpu") as session, torch.no_grad():
         measured = compare(name, session.predict, data)
+        # A photo in which a detector finds nothing would confirm nothing.
+        answers = ((file, session.predict(file)) for file in reversed(data.photos * takes_photos))
+        telling = (file for file, answer in answers if compare is not boxes or _has_a_confident_box(answer))
+        emulated_photos = list(itertools.islice(telling, EMULATED))
 
     few = folder / ("photos" if takes_photos else "lines.txt")
     if takes_photos:
-        few.mkdir(exist_ok=True)
-        for file in data.photos[-EMULATED:]:
+        shutil.rmtree(few, ignore_errors=True)
+        few.mkdir()
+        for file in emulated_photos:
             shutil.copy(file, few)
     else:
         lines = map("\t".join, data.queries[0][:EMULATED]) if compare is best_passages else data.texts[1 : 1 + EMULATED]
