@@ -9,11 +9,13 @@ import onnx_ir as ir
 import pytest
 
 import inlay
+import networks
 import tiny
 from helpers import cli, cli_json, needs_emulator
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
+from inlay.tasks import closing
 from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.verdicts import Judgement
 from networks import BEST_PLACE, build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
@@ -232,3 +234,12 @@ def test_a_language_model_gets_a_verdict_from_verify(built, bundle, tmp_path):
     assert (inlay.verify(bundle, tokens=64, on="cpu").verdict, stored_verdict(bundle)) == ("good", "good")
     other = tiny.write_model(tmp_path / "other", seed=5)
     assert cli_json("verify", bundle, "--reference", other, "--tokens", 64, status=1)["verdict"] == "wrong"
+
+
+@needs_emulator
+def test_a_model_too_large_for_the_emulator_is_judged_on_the_cpu_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(closing, "_MOST_FOR_AN_EMULATOR", 1)
+    result = networks.build(networks.saved(networks.perceptron, tmp_path))
+    assert (result.verdict, result.sample.ran_on) == ("good", "cpu")
+    assert "emulator agrees" not in result.verdict_reason
+    assert "so none ran" in result.warnings[0]

@@ -1,5 +1,6 @@
 """Whisper's features, graphs and grammar, held to `transformers`."""
 
+import dataclasses
 import types
 
 import numpy as np
@@ -8,9 +9,11 @@ import pytest
 import tiny_whisper
 from helpers import edit_json, worst_sqnr
 from inlay import InputError
+from inlay.graph.cpu import CpuModel
 from inlay.load.pretrained import find_pretrained
 from inlay.load.whisper import open_whisper
 from inlay.models.whisper.features import features
+from inlay.models.whisper.graphs import decoder_graph
 from inlay.tasks.speech.calibration import condition_on
 from inlay.tasks.speech.float_model import float_model
 from tiny_whisper import END, FIRST_TIME, NO_TIMES, RATE, START, babble, forced_logits
@@ -110,3 +113,14 @@ def test_a_checkpoint_that_is_not_whispers_is_refused(file, change, words, tmp_p
     with pytest.raises(InputError) as error:
         opened(tmp_path).weights()
     assert words in error.value.cause
+
+
+def test_the_decoder_for_fp16_has_no_gelu_and_the_same_logits(tmp_path):
+    whisper = opened(tiny_whisper.write_model(tmp_path))
+    weights = whisper.weights()
+    weights["decoder.layers.0.fc1.weight"] *= 4  # to reach beyond the tail's end
+    plain = float_model(whisper, weights)
+    graph = decoder_graph(whisper.config, weights, for_fp16=True)
+    assert "Gelu" not in {node.op_type for node in graph.graph}
+    spelled = dataclasses.replace(plain, decoder=CpuModel(graph).run)
+    assert worst_sqnr(*(forced_logits(model, babble(3), TOKENS) for model in (spelled, plain))) > 70

@@ -48,6 +48,8 @@ class Component:
     measure: Measure | None = None  # the task's own. With none, the outputs are judged by their decibels.
     samples: Samples | None = None  # for calibration
     survey: Survey | None = None  # of those samples
+    typical_input: dict[str, Array] | None = None  # a better made-up sample than a random one
+    close_db: float | None = None  # if not the usual: an emulator this close to float is right, whatever the CPU gets
     parts: dict[str, dict[str, Array]] = field(
         default_factory=dict
     )  # of each output that joins several: where they lie

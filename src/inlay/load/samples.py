@@ -73,7 +73,7 @@ def holds_arrays(path: Path) -> bool:
         return any(map(is_array_file, files)) and not any(map(is_image, files))
 
 
-def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
+def made_up_sample(inputs: Sequence[TensorSpec], typical: Sample | None = None) -> Samples:
     """A random sample, never for calibration. Integers may be indices or masks, so they are all 1."""
     random = np.random.default_rng(0)
     shapes = {spec: [size or 0 for size in spec.shape or ()] for spec in inputs}
@@ -81,7 +81,7 @@ def made_up_sample(inputs: Sequence[TensorSpec]) -> Samples:
         spec.name: np.asarray(random.random(shape) if spec.dtype == "float32" else np.ones(shape), spec.dtype)
         for spec, shape in shapes.items()
     }
-    return Samples("a made-up sample, as no data was given", 1, lambda: iter([sample]), is_made_up=True)
+    return Samples("a made-up sample, as no data was given", 1, lambda: iter([typical or sample]), is_made_up=True)
 
 
 def _of_images(

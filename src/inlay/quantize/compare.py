@@ -23,8 +23,8 @@ _USUAL_SQUASHED = 0.5
 _USUAL_ZERO = 1e-3  # stands for the size of an output that is zero for every real sample
 
 
-def differs_from_reference(emulated: OutputScore, reference: OutputScore) -> bool:
-    return emulated.sqnr_db < min(reference.sqnr_db - MARGIN_DB, CLOSE_DB)
+def differs_from_reference(emulated: OutputScore, reference: OutputScore, close_db: float | None) -> bool:
+    return emulated.sqnr_db < min(reference.sqnr_db - MARGIN_DB, close_db or CLOSE_DB)
 
 
 class Scorer:

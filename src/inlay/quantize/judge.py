@@ -89,9 +89,11 @@ def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice
     )
 
 
-def judge_chip(emulated: Sequence[OutputScore], on_cpu: Sequence[OutputScore]) -> Judgement | None:
+def judge_chip(
+    emulated: Sequence[OutputScore], on_cpu: Sequence[OutputScore], close_db: float | None = None
+) -> Judgement | None:
     """The chip's own fault, if its emulator differs from the reference CPU. Any sample can show one."""
-    differing = [pair for pair in zip(emulated, on_cpu, strict=True) if differs_from_reference(*pair)]
+    differing = [pair for pair in zip(emulated, on_cpu, strict=True) if differs_from_reference(*pair, close_db)]
     if not differing:
         return None
     ours, reference = min(differing, key=lambda pair: pair[0].sqnr_db)

@@ -9,6 +9,7 @@ from inlay.backends.loader import Loader
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import EXACT_DB
 from inlay.graph.cpu import CpuModel
+from inlay.graph.operators import multiply_adds
 from inlay.graph.tensors import fed_as
 from inlay.load.samples import Sample, made_up_sample
 from inlay.load.survey import Survey
@@ -22,6 +23,7 @@ from inlay.verdicts import Judgement, worst
 # The reference CPU gets as many samples as about a minute allows, and an emulator as many as a second does.
 _ON_CPU = 1e11, range(4, 33)
 _EMULATED = 1e9, range(1, 9)
+_MOST_FOR_AN_EMULATOR = 1e11  # multiply-adds in one sample, which take it about six minutes
 _SAME_IN_FLOAT_DB = 50.0
 _ADVICE = "`inlay verify` names the layers where the error enters; try a higher --precision for them."
 
@@ -40,7 +42,7 @@ class ComponentCheck:
         with progress.silenced():
             self._loaded = loaded = loader.load("cpu", [component.name]).components[component.name]
         self._stages = loaded.stored.stages
-        self.data = component.samples or made_up_sample(component.inputs)
+        self.data = component.samples or made_up_sample(component.inputs, component.typical_input)
         self._survey = component.survey or Survey.of(self.data)
         self._inputs = plan.affordable_samples(self.data, *_ON_CPU)
         self.for_emulator = self._inputs[: len(plan.affordable_samples(self.data, *_EMULATED))]
@@ -87,7 +89,7 @@ class ComponentCheck:
 
     def chips_fault(self, emulated: Sequence[OutputScore]) -> Judgement | None:
         same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
-        return judge_chip(emulated, same_samples.scores(self._on_cpu))
+        return judge_chip(emulated, same_samples.scores(self._on_cpu), self._component.close_db)
 
     def judgement(self, emulated: Sequence[OutputScore], all_emulated: int, whole: Judgement | None) -> Judgement:
         """`all_emulated` counts the samples of every component, as a task's tally does. A judgement of the `whole`
@@ -143,6 +145,11 @@ class ClosingCheck:
         self.warnings: list[str] = []
         self._checks: list[ComponentCheck] = []
         self._skipped: list[Judgement] = []
+        self._emulates = all(sum(map(multiply_adds, plan.graph)) <= _MOST_FOR_AN_EMULATOR for plan in plans)
+        if not self._emulates:
+            self.warnings.append(
+                "One sample would take an emulator many minutes, so none ran; `inlay verify --on emulator` does that."
+            )
         measure = plans[0].component.measure
         tally = Tally(measure) if measure else None
         for plan in plans:
@@ -155,7 +162,8 @@ class ClosingCheck:
                 self._skipped.append(Judgement("unchecked", f"A made-up sample does not suit the model. {error.cause}"))
 
     def feeds(self) -> dict[str, list[Sample]]:
-        return {file: samples for check in self._checks for file, samples in check.feeds().items()}
+        checks = self._checks if self._emulates else ()
+        return {file: samples for check in checks for file, samples in check.feeds().items()}
 
     def miscomputed(self, emulated: Emulated) -> list[ComponentCheck]:
         """The checks in which the emulator differs from the reference CPU."""

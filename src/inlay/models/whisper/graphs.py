@@ -12,13 +12,17 @@ from inlay.models.whisper import interface
 from inlay.models.whisper.config import WhisperConfig
 
 _CLOSED = -1e4
+# GELU(x) is relu(x) - a * exp(this polynomial of a), with a = |x|, to within 1e-4. It starts at the highest power.
+_GELU_TAIL = (-0.0190034, -0.33891771, -0.79048032, -0.69314718)
+_END_OF_THE_TAIL = 5.0
 
 
 class _Layers:
     """What the encoder and the decoder are both made of. The residual stream is [1, positions, width]."""
 
-    def __init__(self, name: str, config: WhisperConfig, weights: Mapping[str, Floats]) -> None:
+    def __init__(self, name: str, config: WhisperConfig, weights: Mapping[str, Floats], for_fp16: bool = False) -> None:
         self.graph = GraphBuilder(name)
+        self._for_fp16 = for_fp16
         self.config = config
         self.weights = weights
 
@@ -47,6 +51,21 @@ class _Layers:
         scale, bias = (self.weight(f"{module}.{name}") for name in ("weight", "bias"))
         return self.graph.op("LayerNormalization", module, x, scale, bias, axis=-1, epsilon=1e-5)
 
+    def gelu(self, name: str, x: ir.Value) -> ir.Value:
+        """Most of Whisper's neurons rest in GELU's negative tail, where an NPU's own fp16 GELU is off by up to a
+        third. Those errors add up, so for fp16 the decoder computes the tail by itself. In the encoder that would
+        cost five times the cycles."""
+        graph = self.graph
+        if not self._for_fp16:
+            return graph.op("Gelu", name, x)
+        end, first, *others = (graph.constant(f"gelu{n}", np.float32(n)) for n in (_END_OF_THE_TAIL, *_GELU_TAIL))
+        size = graph.op("Min", f"{name}.bounded", graph.op("Abs", f"{name}.size", x), end)
+        series = first
+        for power, term in enumerate(others):
+            series = graph.op("Add", f"{name}.sum{power}", graph.op("Mul", f"{name}.term{power}", size, series), term)
+        tail = graph.op("Mul", f"{name}.tail", size, graph.op("Exp", f"{name}.share", series))
+        return graph.op("Sub", name, graph.op("Relu", f"{name}.positive", x), tail)
+
     def reshape(self, x: ir.Value, *shape: int, name: str | None = None) -> ir.Value:
         return self.graph.op("Reshape", name or f"{x.name}.shaped", x, self.graph.ints(*shape))
 
@@ -63,7 +82,7 @@ class _Layers:
 
     def add_mlp(self, layer: str, stream: ir.Value) -> ir.Value:
         wide = self.linear(f"{layer}.fc1", self.norm(f"{layer}.final_layer_norm", stream))
-        branch = self.linear(f"{layer}.fc2", self.graph.op("Gelu", f"{layer}.gelu", wide))
+        branch = self.linear(f"{layer}.fc2", self.gelu(f"{layer}.gelu", wide))
         return self.graph.op("Add", f"{layer}.stream", stream, branch)
 
     def cross_shape(self, kind: str) -> tuple[int, ...]:
@@ -141,9 +160,9 @@ def _add_encoder_attention(layers: _Layers, module: str, stream: ir.Value) -> ir
     return layers.add_attention(module, stream, graph.op("Concat", f"{module}.merged", *mixed, axis=2))
 
 
-def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats]) -> ir.Model:
+def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats], *, for_fp16: bool = False) -> ir.Model:
     """From one token, the cache of those before it, and the encoder's result, to the next token's logits."""
-    layers = _Layers(interface.DECODER, config, weights)
+    layers = _Layers(interface.DECODER, config, weights, for_fp16)
     graph = layers.graph
     heads = config.decoder_attention_heads
     length = config.context_length

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay import progress, resources
@@ -17,6 +18,8 @@ from inlay.load.pretrained import Pretrained
 from inlay.load.recipe import Recipe
 from inlay.load.survey import Survey
 from inlay.load.whisper import Whisper, open_whisper
+from inlay.models.whisper import interface
+from inlay.models.whisper.features import RATE, features
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
@@ -33,6 +36,8 @@ from inlay.verdicts import Judgement
 
 _OPTIONS = {"model", "revision", "target", "output", "task", "precision", "calibration", "nodes"}
 _PRECISIONS = ("fp16", "w8a16")
+# The NPU's fp16 GELU keeps the keys and values about 30 dB from float. At 8 bits they are no closer.
+_ENCODER_CLOSE_DB = 18.0
 _BYTES_A_WEIGHT = 16  # at the build's peak, fitted to measurements
 
 
@@ -89,13 +94,27 @@ def _settled(recipe: Recipe, toolchain: Toolchain) -> Recipe:
 def _components(
     whisper: Whisper, weights: Mapping[str, Floats], source: Origin, recipe: Recipe, *, as_integers: bool
 ) -> list[Component]:
-    models = [normalize(graph(whisper.config, weights), {}) for graph in (encoder_graph, decoder_graph)]
+    config = whisper.config
+    graphs = encoder_graph(config, weights), decoder_graph(config, weights, for_fp16=not as_integers)
+    models = [normalize(model, {}) for model in graphs]
     for choice in recipe.nodes:
         if not any(choice.covers(origin(node), node.op_type) for model in models for node in model.graph):
             raise InputError(
                 f'no node matches "{choice.match}" of the recipe.', "see the names in `inlay bench --layers`"
             )
-    return [_component(model, source, recipe, as_integers=as_integers) for model in models]
+    encoder, decoder = (_component(model, source, recipe, as_integers=as_integers) for model in models)
+    encoder.typical_input = {interface.FEATURES: _a_hum_in_syllables(whisper)}
+    encoder.close_db = _ENCODER_CLOSE_DB
+    return [encoder, decoder]
+
+
+def _a_hum_in_syllables(whisper: Whisper) -> Floats:
+    """Its features. Random ones are like no sound at all, and the encoder magnifies any rounding of them."""
+    settings = float_settings(whisper)
+    time = np.arange(3 * RATE) / RATE
+    hum = sum(np.sin(2 * np.pi * 140 * overtone * time) / overtone for overtone in range(1, 20))
+    sound = (0.1 * hum * np.sin(4 * np.pi * time) ** 2).astype(np.float32)
+    return features(sound, settings.mel_bins, settings.window)
 
 
 def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: bool) -> Component:
