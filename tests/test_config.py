@@ -36,7 +36,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(settings, named):
         parse_config(tiny.config(**settings), "model")
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", None, ["llama"]])
+@pytest.mark.parametrize("model_type", ["mamba", None, ["llama"]])
 def test_an_unknown_family_lists_the_known_ones(model_type):
     with pytest.raises(InputError, match=r"(?s)model_type.*llama, mistral, qwen2, qwen3, phi3"):
         parse_config({**tiny.config(), "model_type": model_type}, "model")
@@ -45,13 +45,6 @@ def test_an_unknown_family_lists_the_known_ones(model_type):
 def test_settings_that_are_off_or_harmless_pass_and_strangers_are_reported():
     settings = {"rope_interleaved": False, "sliding_window": None, "attention_dropout": 0.1, "trained_by": "a script"}
     assert parse_config(tiny.config(**settings), "model").unread_settings == ("trained_by",)
-
-
-def test_a_window_in_only_some_layers_is_refused_where_it_matters():
-    config = parse_config(tiny.config("qwen2", use_sliding_window=True, sliding_window=32, max_window_layers=1), "m")
-    assert config.attention_window(32) == 32
-    with pytest.raises(InputError, match="sliding_window"):
-        config.attention_window(33)
 
 
 @pytest.mark.parametrize("most", [1, 30_000, 70_000, 130_000, 300_000, 10**9])

@@ -23,6 +23,7 @@ GPU_OPERATORS = {
     "Add",
     "Concat",
     "Gather",
+    "Gelu",
     "MatMul",
     "MatMulNBits",
     "Mul",
@@ -31,6 +32,7 @@ GPU_OPERATORS = {
     "Sigmoid",
     "Softmax",
     "Split",
+    "Tanh",
     "Transpose",
 }
 

@@ -224,7 +224,7 @@ def test_run_with_no_prompt_is_a_chat(built, session):
     chat = session.conversation()
     first, second = ("".join(chat.generate(text, max_tokens=3)) for text in ("one", "two"))
     assert (done.returncode, done.stdout) == (0, f"{first}\n{second}\n{first}\n")
-    assert "/reset starts afresh" in done.stderr
+    assert "the bundle's context holds 64" in done.stderr
     assert cli("run", built.output, "--prompt", "a", "--power", "brust").returncode == 2
 
 
