@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 
 from inlay.graph.blocks import BlockMatrix, unpack
 from inlay.load.llm import open_llm
-from inlay.models.config import parse_config
+from inlay.models.config_json import parse_config
 from inlay.models.layer import Layer
-from inlay.models.weights import EMBEDDING, FINAL_NORM, CheckpointWeights
+from inlay.models.weights import CheckpointWeights
 
 LARGE = {
     "hidden_size": 2048,
@@ -41,7 +41,8 @@ def write_large_llama(folder: Path, like: str) -> None:
         save_file({name: each.astype(ml_dtypes.bfloat16) for name, each in made.items()}, folder / shard)
         weight_map.update(dict.fromkeys(shapes, shard))
 
-    save("ends.safetensors", {EMBEDDING: (config.vocab_size, config.hidden_size), FINAL_NORM: (config.hidden_size,)})
+    table = config.vocab_size, config.hidden_size
+    save("ends.safetensors", {"model.embed_tokens.weight": table, "model.norm.weight": (config.hidden_size,)})
     modules = {
         f"{'self_attn' if len(name) == 1 else 'mlp'}.{name}_proj": shape
         for name, shape in config.projection_shapes().items()

@@ -23,8 +23,10 @@ from inlay.backends.registry import Target
 from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
 from inlay.models import interface
-from inlay.models.config import DecoderConfig, parse_config
+from inlay.models.config import DecoderConfig
+from inlay.models.config_json import parse_config
 from inlay.models.decoder import Part
+from inlay.models.folding import FoldedWeights
 from inlay.models.layer import Layer
 from inlay.quantize.decoder_table import DecoderTable
 from inlay.quantize.quantized_layer import QuantizedLayer
@@ -80,7 +82,7 @@ class Slice:
         self.part = Part(range(LAYERS if is_head else 0, LAYERS), has_head=is_head)
         self.context = context
         self.folder = folder
-        quantizer = NpuQuantizer(RandomWeights(config), [range(_CALIBRATION_TOKENS)], context, None)
+        quantizer = NpuQuantizer(FoldedWeights(RandomWeights(config)), [range(_CALIBRATION_TOKENS)], context, None)
         self.table = table = DecoderTable(config, WeightStore(folder / "weights"))
         table.add_vector(MIRRORED_SCALE, np.ones(2 * config.hidden_size, np.float32), Encoding.unsigned(8, 0, 1))
         table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings

@@ -2,7 +2,7 @@ import pytest
 
 import tiny
 from inlay import InputError
-from inlay.models.config import parse_config
+from inlay.models.config_json import parse_config
 from inlay.models.decoder import split_into_parts
 
 
@@ -45,6 +45,12 @@ def test_an_unknown_family_lists_the_known_ones(model_type):
 def test_settings_that_are_off_or_harmless_pass_and_strangers_are_reported():
     settings = {"rope_interleaved": False, "sliding_window": None, "attention_dropout": 0.1, "trained_by": "a script"}
     assert parse_config(tiny.config(**settings), "model").unread_settings == ("trained_by",)
+
+
+def test_a_window_has_its_own_mask_only_where_it_hides_something():
+    config = parse_config(tiny.config("qwen2", use_sliding_window=True, sliding_window=32, max_window_layers=1), "m")
+    assert config.within(32).windows == (None,)
+    assert config.within(33).windows == (None, 32)
 
 
 @pytest.mark.parametrize("most", [1, 30_000, 70_000, 130_000, 300_000, 10**9])

@@ -17,7 +17,7 @@ from inlay.backends.qnn import provider
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.load.llm import open_llm
 from inlay.load.recipe import Recipe
-from inlay.models.config import parse_config
+from inlay.models.config_json import parse_config
 from inlay.models.decoder import split_into_parts
 
 TOKENS = random_tokens(30)

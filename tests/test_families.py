@@ -40,6 +40,33 @@ COMPILED = {
         "phi3", partial_rotary_factor=0.75, rope_scaling=longrope(6), original_max_position_embeddings=32
     ),
 }
+# Their windows are longer than the first positions, and shorter than the last.
+NEWER = {
+    "gemma2": tiny.config(
+        "gemma2",
+        head_dim=16,
+        query_pre_attn_scalar=6,
+        sliding_window=21,
+        attn_logit_softcapping=3.0,
+        final_logit_softcapping=6.0,
+    ),
+    "gemma3": tiny.config(
+        "gemma3_text",
+        head_dim=32,
+        query_pre_attn_scalar=20,
+        sliding_window=21,
+        sliding_window_pattern=2,
+        rope_theta=5000.0,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "smollm3": tiny.config("smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=21),
+    "granite": tiny.config(
+        "granite", attention_multiplier=0.1, embedding_multiplier=4.0, residual_multiplier=0.6, logits_scaling=2.0
+    ),
+    "gpt2": tiny.config("gpt2"),
+}
+COMPILED |= NEWER
 FLOAT_ONLY = {
     "llama": tiny.config("llama"),
     "linear": tiny.config("llama", rope_scaling={"type": "linear", "factor": 3.0}),
@@ -58,6 +85,11 @@ FLOAT_ONLY = {
         sliding_window=9,
         layer_types=["sliding_attention", "full_attention"],
     ),
+    "gemma2 as it comes": tiny.config("gemma2", head_dim=16, num_hidden_layers=3, sliding_window=9),
+    "gemma3 as it comes": tiny.config("gemma3_text", head_dim=16, num_hidden_layers=7, sliding_window=9),
+    "smollm3 listed": tiny.config("smollm3", num_hidden_layers=3, no_rope_layers=[0, 1, 0]),
+    "granite as it comes": tiny.config("granite"),
+    "gpt2 unscaled": tiny.config("gpt2", scale_attn_weights=False, layer_norm_epsilon=0.1),
     "phi3 window": tiny.config("phi3", sliding_window=13),
     "phi3 short": tiny.config("phi3", rope_scaling=longrope(8), original_max_position_embeddings=CONTEXT),
     "phi3 su": tiny.config("phi3", rope_scaling=longrope(8, "su"), original_max_position_embeddings=32),

@@ -10,12 +10,14 @@ import inlay
 import tiny
 from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
 from inlay.load.llm import open_llm
-from inlay.models.blocks.block import Positions
 from inlay.models.conditioning import fold_attention_scale
+from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
+from inlay.models.rotation import Rotation
 from inlay.quantize.budget import Candidate, bits_spent, widened
 from inlay.quantize.gptq import Gptq, round_blocks, round_rows
+from inlay.quantize.layerwise import LayerwiseRun
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
@@ -88,24 +90,39 @@ def test_a_budget_goes_to_the_most_loss_for_each_bit():
 def test_gradients_equal_the_float_models_slope(name, tmp_path):
     weights = open_llm(tiny.write_model(tmp_path, COMPILED[name])).weights()
     config, random, reference = weights.config, np.random.default_rng(0), FloatModel(weights)
-    stream, direction = random.normal(size=(2, 16, config.hidden_size))
-    folded = weights.layer(0)
+
+    def drawn(*shape, axis):
+        """With LayerNorms, the folded model has a stream whose mean is zero."""
+        values = random.normal(size=shape)
+        return values - config.family.has_layer_norms * values.mean(axis=axis, keepdims=True)
+
+    stream, direction = drawn(2, 16, config.hidden_size, axis=2)
+    folded = FoldedWeights(weights).layer(0)
     fold_attention_scale(folded, config)
-    done = LayerPass(folded, config, stream, Positions(*config.rope.tables(16), np.triu(np.full((16, 16), -1e30), 1)))
+    run = LayerwiseRun(config, [rope.tables(16) for rope in config.ropes], [[0]], norms_have_scales=True)
+    done = LayerPass(folded, config, stream, run.positions(0, 16))
     at_input, at_outputs = done.backward(direction)
 
     def loss(state, change):
         layer = weights.layer(0)
         layer.matrices = {key: matrix + change.get(key, 0.0) for key, matrix in layer.matrices.items()}
-        return (reference._layer(layer, state, None) * direction).sum()
+        return (reference._layer(layer, 0, state) * direction).sum()
 
-    nudge = random.normal(size=stream.shape) * 1e-6
+    nudge = drawn(*stream.shape, axis=1) * 1e-6
     assert loss(stream + nudge, {}) - loss(stream, {}) == pytest.approx((at_input * nudge).sum(), rel=1e-3)
+    gains = {"q": 1 if "q" in folded.norms else config.query_scale, "o": config.residual_scale}
+    gains["down"] = config.residual_scale
+    shifts = {key: weights.layer(0).biases.get(block.name, 0) for block in config.blocks for key in block.readers}
     for key, matrix in folded.matrices.items():
-        nudge = random.normal(size=matrix.shape) * 1e-7
-        gain = config.head_size**-0.5 if key == "q" and "q" not in folded.norms else 1
-        expected = gain * (at_outputs[key] * (done.inputs[key] @ nudge.T)).sum()
+        nudge = drawn(*matrix.shape, axis=0) * 1e-7
+        expected = gains.get(key, 1) * (at_outputs[key] * ((done.inputs[key] + shifts.get(key, 0)) @ nudge.T)).sum()
         assert loss(stream, {key: nudge}) - loss(stream, {}) == pytest.approx(expected, rel=2e-3)
+
+    rotation = Rotation(config.hidden_size)
+    for block in config.blocks:
+        block.rotate(folded, rotation)
+    rotated, _ = LayerPass(folded, config, rotation(stream), run.positions(0, 16)).backward(rotation(direction))
+    np.testing.assert_allclose(rotated, rotation(at_input), atol=1e-3)
 
 
 def uneven(made):

@@ -12,10 +12,15 @@ import inlay
 import tiny
 from helpers import PREFILL, build, cli, cli_json, edit_json, load_model, needs_emulator, random_tokens, snapshot
 from inlay.backends.qnn import decoder_policy
+from inlay.bundle.folder import Bundle
 from inlay.models.tokenizer import Tokenizer
 from inlay.pipeline.export import export
 from inlay.tasks.decoding.sampling import Sampling
+from inlay.tasks.text_generation.answer_parts import AnswerForm
+from inlay.tasks.text_generation.chat_options import ChatOptions
 from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.prompts import Question
+from inlay.tasks.text_generation.runner import text_tools
 from inlay.tasks.text_generation.sequence import TokenSequence
 
 pytest.importorskip("onnxruntime_genai")
@@ -59,7 +64,11 @@ def inlay_answers(folder, on):
         history = []
         for turn in turns:
             lease = contextlib.nullcontext(TokenSequence(model))
-            generation = Generation(lease, Tokenizer(folder), history + turn, {tiny.EOS}, Sampling(max_tokens=ANSWER))
+            generation = Generation(
+                lease,
+                text_tools(Bundle.open(folder))[1],
+                Question((*history, *turn), Sampling(max_tokens=ANSWER), ChatOptions(), AnswerForm(), range(0)),
+            )
             list(generation)
             answers.append(generation.tokens)
             history += turn + generation.tokens

@@ -26,11 +26,23 @@ SIZES = {
 DTYPES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16, "fp32": np.float32}
 
 
+GPT2_NAMES = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
+
+
 def config(model_type="llama", **settings):
+    sizes = SIZES
+    if model_type == "gpt2":
+        sizes = {GPT2_NAMES.get(key, key): size for key, size in SIZES.items() if key != "num_key_value_heads"}
     return {
         "model_type": model_type,
         "architectures": [FAMILIES[model_type].architecture],
-        **SIZES,
+        **sizes,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": EOS,
@@ -38,9 +50,30 @@ def config(model_type="llama", **settings):
     }
 
 
+def gpt2_tensors(settings, random):
+    hidden, inner = settings["n_embd"], settings["n_inner"]
+    made = {
+        "wte.weight": random.normal(0.1, 0.6, (settings["vocab_size"], hidden)),
+        "wpe.weight": random.normal(0.1, 0.6, (settings["n_positions"], hidden)),
+    }
+    if not settings.get("tie_word_embeddings", True):
+        made["lm_head.weight"] = random.normal(0, 0.3, made["wte.weight"].shape)
+    shapes = {"attn.c_attn": (hidden, 3 * hidden), "attn.c_proj": (hidden, hidden)}
+    shapes |= {"mlp.c_fc": (hidden, inner), "mlp.c_proj": (inner, hidden)}
+    for layer in range(settings["n_layer"]):
+        for name, shape in shapes.items():
+            made[f"h.{layer}.{name}.weight"] = random.normal(0, shape[0] ** -0.5, shape)
+            made[f"h.{layer}.{name}.bias"] = random.normal(0.05, 0.1, shape[1])
+    for name in ("ln_f", *(f"h.{layer}.ln_{n}" for layer in range(settings["n_layer"]) for n in (1, 2))):
+        made |= {f"{name}.weight": random.uniform(0.5, 1.5, hidden), f"{name}.bias": random.normal(0, 0.1, hidden)}
+    return made
+
+
 def tensors(settings, seed=0):
     """Spelled out apart from the product's own table of names, and large enough that every weight matters."""
     random = np.random.default_rng(seed)
+    if settings["model_type"] == "gpt2":
+        return gpt2_tensors(settings, random)
     family, hidden, inner = settings["model_type"], settings["hidden_size"], settings["intermediate_size"]
     size = settings.get("head_dim", 128 if family == "qwen3" else hidden // settings["num_attention_heads"])
     queries, keys = settings["num_attention_heads"] * size, settings["num_key_value_heads"] * size
@@ -51,7 +84,10 @@ def tensors(settings, seed=0):
         shapes |= {f"self_attn.{name}_proj": (n, hidden) for name, n in (("q", queries), ("k", keys), ("v", keys))}
         shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family == "qwen3":
+    is_gemma = family.startswith("gemma")
+    if is_gemma:
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if family in ("qwen3", "gemma3_text"):
         norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
 
     def matrix(outputs, inputs):
@@ -61,7 +97,7 @@ def tensors(settings, seed=0):
         "model.embed_tokens.weight": 3 * matrix(settings["vocab_size"], hidden),
         "model.norm.weight": random.uniform(0.5, 1.5, hidden),
     }
-    if not settings.get("tie_word_embeddings"):
+    if not settings.get("tie_word_embeddings", is_gemma or family == "smollm3"):
         made["lm_head.weight"] = 3 * matrix(settings["vocab_size"], hidden)
     for layer in range(settings["num_hidden_layers"]):
         for name, shape in shapes.items():
@@ -71,7 +107,7 @@ def tensors(settings, seed=0):
                 made[f"model.layers.{layer}.{name}.bias"] = random.normal(0, 0.3, shape[0])
         for name, length in norms.items():
             made[f"model.layers.{layer}.{name}.weight"] = random.uniform(0.5, 1.5, length)
-    return made
+    return {name: each - (is_gemma and "norm" in name) for name, each in made.items()}
 
 
 def write_model(folder, settings=None, *, dtype="fp32", shards=1, change=None, seed=0):

@@ -129,6 +129,7 @@ class RunResult:
     tokens: tuple[int, ...]
     stop_reason: str | None
     seconds: float
+    reasoning: str
 
 
 @dataclass(frozen=True)

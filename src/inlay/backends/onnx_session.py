@@ -1,5 +1,8 @@
 """One graph in ONNX Runtime, on whichever provider its options name."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -57,6 +60,19 @@ class SharedArray(np.ndarray):
         return array
 
 
+_OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _never_free_inherited_sessions() -> None:
+    """Freeing one waits for its threads, which a forked process lacks. It would hang, at the latest as it exits."""
+    for session in _OPEN:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_free_inherited_sessions)
+
+
 class OnnxSession:
     def __init__(self, path: Path, options: ort.SessionOptions, content: bytes | None = None) -> None:
         """Open the file, or `content` in its place, whose weights then lie beside `path`."""
@@ -68,6 +84,7 @@ class OnnxSession:
             self._session: Any = ort.InferenceSession(content or str(path), options, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise self._failure("load", error) from None
+        _OPEN.add(self._session)
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self.input_shapes = {value.name: value.shape for value in inputs}
         self.output_names = [value.name for value in self._session.get_outputs()]

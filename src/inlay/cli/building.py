@@ -143,6 +143,9 @@ def build(
         int | None,
         typer.Option(metavar="N", help="Guessed tokens checked in one step; 0 for none.  [default: 32 on the NPU]"),
     ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A LoRA adapter to merge: its folder, or its hub name.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Quantize and compile a model for a chip."""
@@ -165,6 +168,7 @@ def build(
             context_length=context_length,
             prefill_length=prefill_length,
             draft_length=draft_length,
+            adapter=adapter,
         )
         show(result, as_json)
     if result.verdict == "wrong":

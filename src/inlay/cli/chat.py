@@ -14,7 +14,6 @@ from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.options import GenerationOptions
-from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -45,16 +44,32 @@ def talk(
         seconds = round(time.perf_counter() - started, 2)
         count = len(answer.prompt_tokens)
         print(
-            to_json(RunResult(session.on, ran, answer.text, count, tuple(answer.tokens), answer.stop_reason, seconds))
+            to_json(
+                RunResult(
+                    session.on,
+                    ran,
+                    answer.text,
+                    count,
+                    tuple(answer.tokens),
+                    answer.stop_reason,
+                    seconds,
+                    answer.reasoning,
+                )
+            )
         )
     if answer.stop_reason == "context_full":
         warn(["The answer stops here because the context is full; build with a larger --context-length."])
 
 
 def _read(answer: Generation, *, silently: bool = False) -> None:
+    """The model's thinking goes to stderr."""
+    thought = 0
     try:
-        for piece in answer:
+        for piece in answer.steps():
             if not silently:
+                is_over = thought and piece and piece == answer.text
+                print(answer.reasoning[thought:], end="\n\n" if is_over else "", file=sys.stderr, flush=True)
+                thought = len(answer.reasoning)
                 print(piece, end="", flush=True)
     finally:
         if not silently:
@@ -73,11 +88,14 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
         elif line:
             try:
                 with progress.silenced():
-                    _read(answer := conversation.generate(line, **options))
+                    answer = conversation.generate(line, **(options | {"truncation": "auto"}))
+                    if count := answer.dropped_messages:
+                        warn([f"The context is full, so the oldest {count} messages are dropped."])
+                    _read(answer)
                 if answer.stop_reason == "context_full":
-                    warn(["The context is full; /reset starts afresh."])
+                    warn(["The answer stops here because the context is full."])
             except InputError as error:
-                warn([error.cause + (" /reset starts afresh." if isinstance(error, PromptTooLongError) else "")])
+                warn([error.cause])
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise

@@ -19,6 +19,8 @@ _INTERNAL_ERROR = 70
 class Terminated(KeyboardInterrupt):
     """SIGTERM unwinds as Ctrl-C does, so that both leave nothing half written."""
 
+    exit_status = 128 + signal.SIGTERM
+
 
 def treat_sigterm_as_an_interrupt() -> None:
     signal.signal(signal.SIGTERM, _terminate)

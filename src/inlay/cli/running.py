@@ -34,6 +34,15 @@ def run(
     top_p: Annotated[
         float | None, typer.Option(metavar="X", help="Sample from the likeliest that add up to X.")
     ] = None,
+    min_p: Annotated[
+        float | None, typer.Option(metavar="X", help="Sample from those at least X times as likely as the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="X", help="Above 1, tokens that have occurred get less likely.")
+    ] = None,
+    thinking: Annotated[
+        bool | None, typer.Option("--thinking/--no-thinking", help="For a model that can.  [default: its template's]")
+    ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
     samples: InputPath = None,
@@ -57,7 +66,15 @@ def run(
         from inlay.tasks.text_generation.options import GenerationOptions
 
         options = GenerationOptions(
-            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop or None
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop or None,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
         )
         if (samples, output, graph, language) == (None, None, None, None):
             from inlay.cli.chat import talk

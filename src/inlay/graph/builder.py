@@ -82,15 +82,18 @@ class GraphBuilder:
         self.graph.opset_imports[CONTRIB_DOMAIN] = 1
         return output
 
-    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new` be the graph's output in the place of `old`, and drop the node that made that."""
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Give `new` the name and the readers of `old`, and drop the node that made that."""
         new.name = old.name
         new.type = old.type
         new.shape = old.shape
-        self.graph.outputs[self.graph.outputs.index(old)] = new
+        is_read = bool(old.uses())
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
         maker = old.producer()
         assert maker is not None
         self.graph.remove(maker, safe=True)
+        if is_read:
+            self.graph.sort()
 
     def model(self) -> ir.Model:
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="inlay")

@@ -1,6 +1,6 @@
 """Safetensors weights, in one file or in shards. Pickled checkpoints are never opened."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,7 +11,7 @@ import safetensors
 
 from inlay.errors import InputError, explain_os_errors
 from inlay.files import read_json_object, refuse_lfs_pointer
-from inlay.graph.arrays import Floats
+from inlay.graph.arrays import Array, Floats
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -36,17 +36,23 @@ def shard_names(folder: Path) -> list[str]:
 class SafetensorsCheckpoint:
     """Reads the headers at once and a tensor only when asked, so memory never holds the model."""
 
-    def __init__(self, folder: Path, where: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        shards: Sequence[str],
+        where: str,
+        may_be_integers: Callable[[str], object] = lambda _: False,
+    ) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
-        for shard in shard_names(folder):
+        for shard in shards:
             path = folder / shard
             if not path.is_file():
                 raise _missing(shard, where)
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a dict)
                     header = file.get_slice(name)
-                    if header.get_dtype() not in _FLOAT_TYPES:
+                    if header.get_dtype() not in _FLOAT_TYPES and not may_be_integers(name):
                         raise InputError(
                             f'tensor "{name}" in {path} has the type {header.get_dtype()}.',
                             "use a model saved in bf16, fp16 or fp32",
@@ -54,9 +60,13 @@ class SafetensorsCheckpoint:
                     self.shapes[name] = tuple(header.get_shape())
                     self._paths[name] = path
 
-    def read(self, name: str) -> Floats:
+    def stored(self, name: str) -> Array:
         with _opened(self._paths[name]) as file:
-            tensor: Floats = file.get_tensor(name).astype(np.float32)
+            tensor: Array = file.get_tensor(name)
+        return tensor
+
+    def read(self, name: str) -> Floats:
+        tensor = self.stored(name).astype(np.float32)
         if not np.isfinite(tensor).all():
             raise InputError(f'tensor "{name}" in {self._paths[name]} holds NaN or infinity.', "save the model again")
         return tensor

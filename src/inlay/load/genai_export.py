@@ -101,7 +101,9 @@ def open_export(source: Source) -> GenaiExport:
     ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
     files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
-    return GenaiExport(source, Tokenizer(source.folder), tuple(ends), weights, declared.decoder, files)
+    return GenaiExport(
+        source, Tokenizer(source.folder, config.vocab_size), tuple(ends), weights, declared.decoder, files
+    )
 
 
 def _declared(raw: Mapping[str, Any], where: str) -> _Model:
@@ -123,6 +125,7 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
     (attention,) = found.attentions
     (epsilon,) = found.epsilons
     first = found.layers[0]
+    rope = _rope(attention)
     biased = (name for layer in found.layers for name, p in layer.projections.items() if p.bias is not None)
     return DecoderConfig(
         family=Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp())),
@@ -136,9 +139,11 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
         norm_epsilon=epsilon,
         tied_embeddings=False,
         biased=frozenset(biased),
-        rope=_rope(attention),
+        max_positions=rope.max_positions,
+        ropes=(rope,),
+        rope_of_layer=(0,) * len(found.layers),
         attention_windows=tuple(found.windows),
-        unread_settings=(),
+        attention_scale=attention.head_size**-0.5,
     )
 
 

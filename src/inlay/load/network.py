@@ -16,7 +16,7 @@ from inlay.graph.operators import is_standard
 from inlay.graph.opsets import lower_opset
 from inlay.graph.values import name_of, results
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
-from inlay.load.source import CONFIG, GENAI_CONFIG, Source, open_source
+from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
 from inlay.tflite.flatbuffer import is_tflite
 from inlay.tflite.read import read_tflite
@@ -79,7 +79,8 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     source = open_source(model, (CONFIG, GENAI_CONFIG), revision)
     config = source.folder / CONFIG
     family = read_json_object(config).get("model_type") if config.is_file() else None
-    if (source.folder / GENAI_CONFIG).is_file() or (isinstance(family, str) and family in FAMILIES):
+    is_for_an_llm = any((source.folder / name).is_file() for name in (GENAI_CONFIG, ADAPTER_CONFIG))
+    if is_for_an_llm or (isinstance(family, str) and family in FAMILIES):
         return None
     source.fetch(_USUAL_FILES)
     for file in _USUAL_FILES:

@@ -10,7 +10,7 @@ from inlay.files import read_json_object, read_text
 from inlay.load.checkpoint import INDEX, shard_names
 from inlay.load.network import NetworkFile, find_network, names_a_file
 from inlay.load.onnx_file import inside
-from inlay.load.source import CONFIG, GENAI_CONFIG, Source, open_source
+from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
 from inlay.models.tokenizer import SETTINGS, TOKENIZER
 
@@ -108,6 +108,11 @@ def find_pretrained(name: str, revision: str | None) -> Pretrained | None:
     model = Pretrained(source, read_json_object(source.folder / CONFIG), None)
     if not (model.architecture or model.is_timm) or _generates(model):
         return None
+    if model.has(ADAPTER_CONFIG):
+        raise InputError(
+            f"{source.name} holds an adapter, and only those of language models are merged.",
+            "merge it with `peft`'s `merge_and_unload`, save the result, and build from that",
+        )
     onnx = None if model.is_whisper else find_network(name, source.revision)
     # Without PyTorch only a tokenizer.json can be read, so with older files the weights are the better start.
     if onnx is None or (model.takes_text and not model.has(TOKENIZER) and model.weight_files()):

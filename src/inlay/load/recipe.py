@@ -63,6 +63,8 @@ class Cut(_Table):
 class Recipe(_Table):
     model: _Texts = ()
     revision: _Texts = ()  # the hub's commit for each model, or "" for its newest
+    adapter: str | None = None
+    adapter_revision: str | None = None
     target: str | dict[str, Any] | None = None
     output: str | None = None
     task: str | None = None  # With none, the model's own files decide.
@@ -100,6 +102,7 @@ class Recipe(_Table):
         return recipe.model_copy(
             update={
                 "model": tuple(beside(name) if is_local(name) else name for name in recipe.model),
+                "adapter": beside(recipe.adapter) if recipe.adapter and is_local(recipe.adapter) else recipe.adapter,
                 "target": beside(target) if isinstance(target, str) and target.lower().endswith(".toml") else target,
                 "output": recipe.output and beside(recipe.output),
                 "calibration": tuple(map(beside, recipe.calibration)),
@@ -109,7 +112,8 @@ class Recipe(_Table):
     def overridden(self, **options: object) -> Recipe:
         """Options that are None or empty leave the recipe's own."""
         given = {name: value for name, value in options.items() if value is not None and value != ()}
-        kept = self.model_dump(exclude_none=True, exclude={"revision"} if "model" in given else None)
+        stale = {pinned for name, pinned in (("model", "revision"), ("adapter", "adapter_revision")) if name in given}
+        kept = self.model_dump(exclude_none=True, exclude=stale)
         try:
             return Recipe.model_validate(kept | given)
         except ValidationError as error:

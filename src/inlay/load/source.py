@@ -12,6 +12,7 @@ from inlay import progress
 from inlay.errors import InputError, explain_os_errors
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENAI_CONFIG = "genai_config.json"
 GENAI_PIPELINE = "decoder-pipeline"  # the model type there of a pipeline of static graphs
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -50,7 +51,7 @@ def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: s
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with progress.step("download"), disable_progress_bars():
-        folder = _download(name, revision, files)
+        folder = _download(name, revision, [*files, ADAPTER_CONFIG])  # No kind of model may overlook an adapter.
     return Source(name, folder, folder.name)
 
 
@@ -64,7 +65,8 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
             return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
         except errors.GatedRepoError:
             raise InputError(
-                f"{name} is gated on the hub.", "accept its terms on its page, then log in with `hf auth login`"
+                f"{name} is gated on the hub.",
+                "accept its terms on its page, then log in with `hf auth login`, or set HF_TOKEN",
             ) from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise InputError(

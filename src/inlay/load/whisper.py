@@ -37,7 +37,8 @@ class Whisper:
 
     def weights(self) -> dict[str, Floats]:
         self.files.weight_files()
-        checkpoint = SafetensorsCheckpoint(self.files.source.folder, self.files.name)
+        folder = self.files.source.folder
+        checkpoint = SafetensorsCheckpoint(folder, shard_names(folder), self.files.name)
         stored = {name.removeprefix("model."): name for name in checkpoint.shapes}
         for name, shape in (shapes := self.config.weight_shapes()).items():
             if name not in stored or checkpoint.shapes[stored[name]] != shape:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -13,7 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from inlay.errors import InputError
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+THINKING = ("<think>", "</think>")
 
 
 class _GenerationTag(Extension):
@@ -43,13 +44,15 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(f"the model's chat template does not parse: {error}.", "correct the template") from None
 
-    def render(self, messages: Messages, *, open_answer: bool, now: datetime | None = None) -> str:
+    def render(
+        self, messages: Messages, *, open_answer: bool, now: datetime | None = None, variables: Mapping[str, Any] = {}
+    ) -> str:
+        """The `variables` are `tools`, and any that are the template's own."""
         try:
             return self._template.render(
+                {"tools": None, "documents": None, **variables},
                 messages=messages,
                 add_generation_prompt=open_answer,
-                tools=None,
-                documents=None,
                 strftime_now=(now or datetime.now()).strftime,
             )
         except Exception as error:  # A template can raise anything that Python can.

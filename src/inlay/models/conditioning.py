@@ -17,10 +17,10 @@ _QUIETEST_DIRECTION = 1e-3
 
 
 def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
-    _scale_outputs(layer, "q", np.full((config.heads, config.head_size), config.head_size**-0.5, np.float32))
+    _scale_outputs(layer, "q", np.full((config.heads, config.head_size), config.query_scale, np.float32))
 
 
-def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
+def balance_cache(layer: Layer, config: DecoderConfig, rotated_size: int, stream: Floats) -> None:
     """Make every key and value channel peak near 1, so that one 8-bit scale serves them all.
 
     The queries and the output projection undo it. `stream` is [tokens, hidden], in the basis that `layer` reads.
@@ -28,7 +28,7 @@ def balance_cache(layer: Layer, config: DecoderConfig, stream: Floats) -> None:
     normed = RmsNorm(stream, None, config).output
     group = config.heads // config.kv_heads
 
-    peaks = _key_peaks(_heads(layer, "k", normed, config), config.rope.rotated_size)
+    peaks = _key_peaks(_heads(layer, "k", normed, config), rotated_size)
     if "k" in layer.norms:  # One norm serves every head, so they must share their peaks.
         peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
     _scale_outputs(layer, "k", 1 / peaks)

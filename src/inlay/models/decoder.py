@@ -16,6 +16,8 @@ HEAD_WEIGHT = "head.weight"
 HEAD_BASIS = "head.basis"  # a square matrix that a quantizer may put before the head
 IN_HEAD_BASIS = "head.rebased"
 HEAD_NORM = "head.norm"
+HEAD_BIAS = "head.bias"
+HEAD_CAP = "head.cap"
 
 
 @dataclass(frozen=True)
@@ -68,25 +70,55 @@ class DecoderBuilder:
         config = self.config
         stream_shape = [1, self.tokens, config.hidden_size]
         stream = graph.input(interface.stream(part.layers.start), stream_shape)
-        if part.layers:
-            shape = [1, 1, self.tokens, config.head_size]
-            self._rope_tables = {1: [graph.input(name, shape) for name in (interface.COS, interface.SIN)]}
-            self.mask = graph.input(interface.MASK, self._mask_shape)
+        self._take_positions(part.layers)
         for layer in part.layers:
             for block, name in zip(config.blocks, stream_tensors(config, layer), strict=True):
-                normed = self.stream_norm(f"layer{layer}.{block.name}", stream)
-                stream = graph.op("Add", name, stream, self.block(block, layer, normed))
+                branch = self.block(block, layer, self.stream_norm(f"layer{layer}.{block.name}", stream))
+                if block.post_norm_module:
+                    branch = self.stream_norm(f"layer{layer}.{block.post}", branch)
+                    branch = branch if self._norms_have_scales else self.project(layer, block.post, branch)
+                stream = graph.op("Add", name, stream, branch)
         if part.layers and (last_only or not part.has_head):
             graph.output(stream, stream_shape)
         if part.has_head:
             if last_only:
                 last = graph.input(interface.LAST, [1], ir.DataType.INT32)
                 stream = graph.op("Gather", f"{stream.name}#last", stream, last, axis=1)
-            normed = self.stream_norm("head", stream)
-            weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
-            logits = graph.op("MatMul", logits_name, normed, weight)
+            logits = self._logits(logits_name, self.stream_norm("head", stream))
             graph.output(logits, [1, 1 if last_only else self.tokens, config.vocab_size])
         return graph.model()
+
+    def _take_positions(self, layers: range) -> None:
+        """Make inputs of the RoPE rows and the masks that these layers read."""
+        config = self.config
+        shape = [1, 1, self.tokens, config.head_size]
+        self._rope_tables = {
+            (number, 1): [
+                self.graph.input(interface.numbered(name, number), shape) for name in (interface.COS, interface.SIN)
+            ]
+            for number in dict.fromkeys(config.rope_of_layer[layer] for layer in layers)
+            if number is not None
+        }
+        self._masks = {
+            number: self.graph.input(interface.numbered(interface.MASK, number), self._mask_shape)
+            for number in dict.fromkeys(map(config.mask_of_layer, layers))
+        }
+
+    def mask(self, layer: int) -> ir.Value:
+        return self._masks[self.config.mask_of_layer(layer)]
+
+    def _logits(self, name: str, normed: ir.Value) -> ir.Value:
+        graph = self.graph
+        config = self.config
+        weight = graph.weight(HEAD_WEIGHT, [config.hidden_size, config.vocab_size])
+        has_bias = config.family.has_layer_norms
+        logits = graph.op("MatMul", "head.product" if has_bias or config.logit_cap else name, normed, weight)
+        if has_bias:
+            bias = graph.weight(HEAD_BIAS, [config.vocab_size])
+            logits = graph.op("Add", "head.biased" if config.logit_cap else name, logits, bias)
+        if config.logit_cap:
+            logits = graph.op("Mul", name, graph.op("Tanh", "head.bounded", logits), graph.weight(HEAD_CAP, [1]))
+        return logits
 
     def block(self, block: Block, layer: int, normed: ir.Value) -> ir.Value:
         return block.graph(self, layer, normed)
@@ -113,23 +145,26 @@ class DecoderBuilder:
         self.graph.output(new, [1, config.kv_heads, self.tokens, config.head_size])
         return self.graph.input(cache.past, [1, config.kv_heads, self._context_length, config.head_size])
 
-    def apply_rope(self, at: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
+    def apply_rope(self, layer: int, at: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
         """Rotate `count` heads that lie side by side in the last axis, as x * cos + swap_halves(x) * sin.
 
         Two full-width products cost an NPU fewer cycles than four of half the width.
         """
         graph = self.graph
-        rotated = self.config.rope.rotated_size
+        if (number := self.config.rope_of_layer[layer]) is None:
+            return self.reshape(f"{at}.rope{suffix}", heads, 0, 0, 0, 0)
+        rotated = self.config.rotated_size(layer)
         sizes = [size for size in (rotated // 2, rotated // 2, self.config.head_size - rotated) if size]
         names = [f"{at}.swapped#piece{i}{suffix}" for i in range(count * len(sizes))]
         pieces = list(graph.multi_op("Split", names, heads, graph.ints(*sizes * count), axis=3))
         pieces[0 :: len(sizes)], pieces[1 :: len(sizes)] = pieces[1 :: len(sizes)], pieces[0 :: len(sizes)]
         swapped = graph.op("Concat", f"{at}.swapped{suffix}", *pieces, axis=3)
-        if count not in self._rope_tables:
-            self._rope_tables[count] = [
-                graph.op("Concat", f"{table.name}#{count}", *[table] * count, axis=3) for table in self._rope_tables[1]
+        if (number, count) not in self._rope_tables:
+            self._rope_tables[number, count] = [
+                graph.op("Concat", f"{table.name}#{count}", *[table] * count, axis=3)
+                for table in self._rope_tables[number, 1]
             ]
-        cos, sin = self._rope_tables[count]
+        cos, sin = self._rope_tables[number, count]
         straight = graph.op("Mul", f"{at}.times_cos{suffix}", heads, cos)
         crossed = graph.op("Mul", f"{at}.times_sin{suffix}", swapped, sin)
         return graph.op("Add", f"{at}.rope{suffix}", straight, crossed)

@@ -39,18 +39,30 @@ class LayerPass:
         for number, block in enumerate(config.blocks, start=1):
             norm = RmsNorm(stream, layer.norms.get(block.name), config)
             written, backward = block.forward(layer, config, norm.output, positions)
-            self._blocks.append((block, norm, backward))
             self.inputs |= dict.fromkeys(block.readers, norm.output) | {block.writer: written}
-            if number < len(config.blocks):
+            post_norm = None
+            if block.post_norm_module:
+                post_norm = RmsNorm(layer.project(block.writer, written), layer.norms.get(block.post), config)
+                branch = post_norm.output
+                if block.post in layer.matrices:
+                    self.inputs[block.post] = branch
+                    branch = layer.project(block.post, branch)
+                stream = stream + branch
+            elif number < len(config.blocks):
                 stream = stream + layer.project(block.writer, written)
+            self._blocks.append((block, norm, backward, post_norm))
 
     def backward(self, gradient: Floats) -> tuple[Floats, dict[str, Floats]]:
         """From the gradient at the layer's output, those at its input and at each matrix's output."""
         matrices = self._layer.matrices
         at_outputs = {}
-        for block, norm, backward in reversed(self._blocks):
-            at_outputs[block.writer] = gradient
-            at_outputs |= backward(gradient @ matrices[block.writer])
+        for block, norm, backward, post_norm in reversed(self._blocks):
+            at_branch = gradient
+            if block.post in matrices:
+                at_outputs[block.post] = at_branch
+                at_branch = at_branch @ matrices[block.post]
+            at_outputs[block.writer] = at_branch = post_norm.backward(at_branch) if post_norm else at_branch
+            at_outputs |= backward(at_branch @ matrices[block.writer])
             at_normed = functools.reduce(np.add, (at_outputs[name] @ matrices[name] for name in block.readers))
             gradient = gradient + norm.backward(at_normed)
         return gradient, at_outputs

@@ -12,16 +12,18 @@ from inlay.graph.blocks import BlockMatrix
 @dataclass
 class Layer:
     matrices: dict[str, Floats]  # [outputs, inputs], by projection
-    biases: dict[str, Floats]  # by projection
-    norms: dict[str, Floats]  # each block's input norm by the block's name, and head norms by projection
+    biases: dict[str, Floats]  # by projection, or by the name of a LayerNorm
+    norms: dict[str, Floats]  # a block's by its `name` and `post`, and head norms by projection
+    gains: dict[str, Floats] = field(default_factory=dict)  # single numbers, by the tensor that they scale
     quantized: dict[str, BlockMatrix] = field(default_factory=dict)  # the matrices that the source holds as integers
 
     @classmethod
     def from_graph_weights(cls, weights: Mapping[str, Floats], index: int) -> Layer:
         layer = cls({}, {}, {})
+        kinds = {"weight": layer.matrices, "bias": layer.biases, "norm": layer.norms, "gain": layer.gains}
         for key, weight in weights.items():
             name, kind = key.removeprefix(f"layer{index}.").split(".")
-            {"weight": layer.matrices, "bias": layer.biases, "norm": layer.norms}[kind][name] = weight.T
+            kinds[kind][name] = weight.T
         return layer
 
     def graph_weights(self, index: int) -> dict[str, Floats]:
@@ -30,6 +32,7 @@ class Layer:
             **{matrix_name(index, name): matrix.T for name, matrix in self.matrices.items()},
             **{f"layer{index}.{name}.bias": bias for name, bias in self.biases.items()},
             **{f"layer{index}.{name}.norm": scale for name, scale in self.norms.items()},
+            **{f"layer{index}.{name}.gain": gain for name, gain in self.gains.items()},
         }
 
     def project(self, name: str, state: Floats) -> Floats:

@@ -15,12 +15,12 @@ class Rotation:
     Applying the two factors costs about 2 * sqrt(size) multiplications a value, where a dense matrix costs `size`.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, seed: int = 0) -> None:
         powers_of_two = size & -size
         inner = min(powers_of_two, 128) if size > 128 else size
         self._outer, self._inner = _flat_orthogonal(size // inner), _flat_orthogonal(inner)
         # The legacy generator's stream is frozen, so every NumPy release gives the same signs.
-        self._signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), size)
+        self._signs = np.random.RandomState(seed).choice(np.array([-1, 1], np.float32), size)
 
     def __call__(self, vectors: Floats) -> Floats:
         """Rotate along the last axis."""

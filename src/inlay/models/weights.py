@@ -1,6 +1,7 @@
 """A decoder's weights, read from a checkpoint one layer at a time."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -9,10 +10,9 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 from inlay.graph.blocks import Matrix
 from inlay.models.config import DecoderConfig
+from inlay.models.families import Names
 from inlay.models.layer import Layer
 
-EMBEDDING = "model.embed_tokens.weight"
-FINAL_NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
 
 
@@ -37,36 +37,77 @@ class DecoderWeights(Protocol):
     def head(self) -> Matrix: ...
 
 
-class CheckpointWeights:
-    """Holds a checkpoint to its config: a tensor too few, too many or of another shape is an error."""
+def plain_name(name: str, names: Names) -> str:
+    """Without its prefix, which depends on the class and the version that saved the model."""
+    return re.sub(f"^{names.prefixes}", "", name)
 
-    def __init__(self, config: DecoderConfig, checkpoint: Checkpoint, where: str) -> None:
+
+class PlainlyNamed:
+    """A checkpoint's decoder under plain names. A tied pair may be saved under either name, and has both here."""
+
+    def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
+        names = config.family.names
+        self._checkpoint = checkpoint
+        plain = {plain_name(name, names): name for name in checkpoint.shapes}
+        self._saved_as = {name: saved for name, saved in plain.items() if not re.fullmatch(names.unused, name)}
+        pair = f"{names.embedding}.weight", HEAD
+        if config.tied_embeddings and (saved := [self._saved_as[name] for name in pair if name in self._saved_as]):
+            self._saved_as |= zip(pair, (saved[0], saved[-1]), strict=True)
+        self.shapes = {name: checkpoint.shapes[saved] for name, saved in self._saved_as.items()}
+
+    def read(self, name: str) -> Floats:
+        return self._checkpoint.read(self._saved_as[name])
+
+    def as_saved(self, name: str) -> str:
+        """The name that the tensor has in the files, or would have."""
+        prefixes = (saved.removesuffix(plain) for plain, saved in self._saved_as.items() if HEAD not in (plain, saved))
+        return self._saved_as.get(name) or ("" if name == HEAD else next(prefixes, "")) + name
+
+
+class CheckpointWeights:
+    """Holds a plainly named checkpoint to its config: a tensor too few, too many or of another shape is an error."""
+
+    def __init__(
+        self, config: DecoderConfig, checkpoint: Checkpoint, where: str, as_saved: Callable[[str], str]
+    ) -> None:
         self.config = config
+        self._names = config.family.names
         self._checkpoint = checkpoint
         self._modules = {module: names for block in config.blocks for module, names in block.modules().items()}
-        # A tied pair may be saved under either name, or under both.
-        saved = [name for name in (EMBEDDING, HEAD) if name in checkpoint.shapes]
-        self._embedding, self._head = (saved[0], saved[-1]) if config.tied_embeddings and saved else (EMBEDDING, HEAD)
-        self._check(where)
+        self._check(where, as_saved)
 
     def embedding(self) -> Floats:
-        return self._checkpoint.read(self._embedding)
+        return self._checkpoint.read(f"{self._names.embedding}.weight")
+
+    def positions(self) -> Floats:
+        """Only of a family that learns them."""
+        return self._checkpoint.read(f"{self._names.positions}.weight")
 
     def final_norm(self) -> Floats:
-        return self._checkpoint.read(FINAL_NORM)
+        return self._checkpoint.read(f"{self._names.final_norm}.weight") + self.config.family.norm_offset
+
+    def final_bias(self) -> Floats:
+        """Only of a family with LayerNorms."""
+        return self._checkpoint.read(f"{self._names.final_norm}.bias")
 
     def head(self) -> Floats:
-        return self._checkpoint.read(self._head)
+        return self._checkpoint.read(HEAD)
 
     def layer(self, index: int) -> Layer:
         def read(module: str, kind: str = "weight") -> Floats:
-            return self._checkpoint.read(f"model.layers.{index}.{module}.{kind}")
+            return self._checkpoint.read(f"{self._names.layers}.{index}.{module}.{kind}")
 
-        layer = Layer({}, {}, {name: read(module) for module, (name, _) in self.config.norms().items()})
+        family = self.config.family
+        layer = Layer({}, {}, {})
+        for module, (name, _) in self.config.norms().items():
+            layer.norms[name] = read(module) + family.norm_offset
+            if family.has_layer_norms:
+                layer.biases[name] = read(module, "bias")
         shapes = self.config.projection_shapes()
         for module, names in self._modules.items():
             cuts = np.cumsum([shapes[name][0] for name in names[:-1]], dtype=int)
-            layer.matrices.update(zip(names, np.split(read(module), cuts), strict=True))
+            matrix = np.ascontiguousarray(read(module).T) if self._names.transposed else read(module)
+            layer.matrices.update(zip(names, np.split(matrix, cuts), strict=True))
             if names[0] in self.config.biased:
                 layer.biases.update(zip(names, np.split(read(module, "bias"), cuts), strict=True))
         return layer
@@ -74,31 +115,37 @@ class CheckpointWeights:
     def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
         config = self.config
         shapes = self.config.projection_shapes()
+        of_a_norm = ("weight", "bias") if config.family.has_layer_norms else ("weight",)
         in_layer: dict[str, tuple[int, ...]] = {
-            f"{module}.weight": (size,) for module, (_, size) in config.norms().items()
+            f"{module}.{kind}": (size,) for module, (_, size) in config.norms().items() for kind in of_a_norm
         }
         for module, names in self._modules.items():
-            outputs = sum(shapes[name][0] for name in names)
-            in_layer[f"{module}.weight"] = (outputs, shapes[names[0]][1])
+            shape = sum(shapes[name][0] for name in names), shapes[names[0]][1]
+            in_layer[f"{module}.weight"] = shape[::-1] if self._names.transposed else shape
             if names[0] in config.biased:
-                in_layer[f"{module}.bias"] = (outputs,)
+                in_layer[f"{module}.bias"] = shape[:1]
         table = (config.vocab_size, config.hidden_size)
-        layers = {f"model.layers.{i}.{name}": shape for i in range(config.layers) for name, shape in in_layer.items()}
-        return {self._embedding: table, **layers, FINAL_NORM: (config.hidden_size,), self._head: table}
+        expected: dict[str, tuple[int, ...]] = {f"{self._names.embedding}.weight": table}
+        if self._names.positions:
+            expected[f"{self._names.positions}.weight"] = (config.max_positions, config.hidden_size)
+        for index in range(config.layers):
+            expected |= {f"{self._names.layers}.{index}.{name}": shape for name, shape in in_layer.items()}
+        expected |= {f"{self._names.final_norm}.{kind}": (config.hidden_size,) for kind in of_a_norm}
+        return expected | {HEAD: table}
 
-    def _check(self, where: str) -> None:
+    def _check(self, where: str, as_saved: Callable[[str], str]) -> None:
         expected = self._expected_shapes()
         found = self._checkpoint.shapes
         next_step = "check that config.json and the weights come from the same model"
         for name, shape in expected.items():
             if name not in found:
-                raise InputError(f'{where} has no tensor "{name}", which its config calls for.', next_step)
+                raise InputError(f'{where} has no tensor "{as_saved(name)}", which its config calls for.', next_step)
             if found[name] != shape:
                 raise InputError(
-                    f'tensor "{name}" of {where} has shape {list(found[name])}; its config gives {list(shape)}.',
+                    f'tensor "{as_saved(name)}" of {where} has shape {list(found[name])}; '
+                    f"its config gives {list(shape)}.",
                     next_step,
                 )
         for name in found:
-            # Older checkpoints saved the rotary frequencies, which follow from the config.
-            if name not in expected and not name.endswith("rotary_emb.inv_freq"):
-                raise InputError(f'{where} has a tensor "{name}" that its config has no use for.', next_step)
+            if name not in expected:
+                raise InputError(f'{where} has a tensor "{as_saved(name)}" that its config has no use for.', next_step)

@@ -37,6 +37,7 @@ def build(
     draft_length: int | None = None,
     task: str | None = None,
     example_inputs: Any = None,
+    adapter: PathLike | None = None,
 ) -> BuildResult | NetworkBuildResult:
     """Quantize and compile a hub model, a folder, files, or an `nn.Module`. `output` is replaced only at the end.
 
@@ -50,6 +51,7 @@ def build(
             target=target,
             output=output,
             task=task,
+            adapter=adapter,
             backend=backend,
             precision=precision,
             calibration=calibration,

@@ -16,6 +16,7 @@ from inlay.graph.tensors import Integers, TensorSpec
 from inlay.graph.values import dims, made_by, name_of, operand, weights
 from inlay.load.llm import LlmSource
 from inlay.models import interface
+from inlay.models.folding import FoldedWeights
 from inlay.models.predictions import NO_PREDICTIONS, write_predictions
 from inlay.program import Component
 from inlay.quantize.layer_steps import LayerSteps
@@ -47,7 +48,7 @@ class DecoderFeed:
         resources.require_memory(self._memory(), "quantizing this model")
 
     def quantize(self, draft: Draft) -> None:
-        floats = self._source.weights()
+        floats = FoldedWeights(self._source.weights())
         with progress.step("hash the model"):
             self.source_sha256 = content = sha256_of_all(self._source.model_files())
         self._quantizer = quantizer = self._policy.quantizer(floats, self._sequences, self._context_length)
@@ -58,8 +59,9 @@ class DecoderFeed:
             layers = (functools.partial(quantizer.layer, index) for index in range(self._config.layers))
             steps.finish(quantizer.run, [quantizer.embedding, *layers, quantizer.head])
             self._tables = draft.store(layout.TABLES_DATA, "host")
-            self._tables.add(interface.COS_TABLE, quantizer.run.rope_tables[0])
-            self._tables.add(interface.SIN_TABLE, quantizer.run.rope_tables[1])
+            for number, pair in enumerate(quantizer.run.rope_tables):
+                for name, table in zip((interface.COS_TABLE, interface.SIN_TABLE), pair, strict=True):
+                    self._tables.add(interface.numbered(name, number), table)
             self._mask_depth = quantizer.store(steps, draft.store(layout.PORTABLE_DATA, "portable"), self._tables)
             if text := self._text_for_drafts:
                 # Predictions give away the text that they were made on, and a user's own must not be shipped.
@@ -100,7 +102,7 @@ class DecoderFeed:
         if table.dtype == ir.DataType.INT8:
             scales = graph.constant(f"{table.name}/scale", self._tables[f"{table.name}/scale"])
             rows = graph.op("Mul", "scaled", rows, graph.op("Gather", "row_scales", scales, ids))
-        graph.replace_output(lookup.outputs[0], rows)
+        graph.replace(lookup.outputs[0], rows)
 
     def _memory(self) -> int:
         """The most bytes that a step holds. A layer's floats are there twice, as the graph reads them transposed."""

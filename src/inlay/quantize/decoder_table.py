@@ -54,7 +54,8 @@ class DecoderTable(Scheme):
 
     def add(self, layer: QuantizedLayer) -> None:
         self.mask_depth = min(self.mask_depth, layer.mask_depth)
-        self.encodings |= {**layer.encodings, interface.MASK: Encoding.uint16(self.mask_depth, 0.0)}
+        masks = (interface.numbered(interface.MASK, number) for number in range(len(self._config.windows)))
+        self.encodings |= layer.encodings | dict.fromkeys(masks, Encoding.uint16(self.mask_depth, 0.0))
         for name, vector in layer.vectors.items():  # They meet 16-bit activations.
             self.add_vector(name, vector, Encoding.uint16(float(vector.min()), float(vector.max())))
         for name in layer.wide:
@@ -118,12 +119,13 @@ class DecoderTable(Scheme):
         (head,) = weight.consumers()
         basis = graph.weight(HEAD_BASIS, [self._config.hidden_size] * 2)
         rebased = graph.op("MatMul", IN_HEAD_BASIS, operand(head), basis)
-        graph.replace_output(head.outputs[0], graph.op("MatMul", "rebased_logits", rebased, weight))
+        graph.replace(head.outputs[0], graph.op("MatMul", "rebased_logits", rebased, weight))
 
     def _split_head(self, graph: GraphBuilder) -> None:
         (head,) = graph.graph.initializers.pop(HEAD_WEIGHT).consumers()
+        whole = name_of(head.outputs[0]).partition("#")[0]
         pieces = []
         for index, outputs in enumerate(self._head_pieces):
             weight = graph.weight(head_piece(index), [self._config.hidden_size, len(outputs)])
-            pieces.append(graph.op("MatMul", f"{interface.LOGITS}#{index}", operand(head), weight))
-        graph.replace_output(head.outputs[0], graph.op("Concat", "joined", *pieces, axis=2))
+            pieces.append(graph.op("MatMul", f"{whole}#{index}", operand(head), weight))
+        graph.replace(head.outputs[0], graph.op("Concat", "joined", *pieces, axis=2))

@@ -43,7 +43,7 @@ class LayerwiseRun:
     def __init__(
         self,
         config: DecoderConfig,
-        rope_tables: tuple[Floats, Floats],
+        rope_tables: Sequence[tuple[Floats, Floats]],
         sequences: Sequence[Sequence[int]],
         *,
         norms_have_scales: bool,
@@ -55,15 +55,23 @@ class LayerwiseRun:
         self.stream: Floats = np.empty((0, config.hidden_size), np.float32)  # what the next layer reads
         self.predictions: Predictions | None = None  # after each token, once the head is measured
         self._norms_have_scales = norms_have_scales
-        self._window = config.attention_window(len(rope_tables[0]))
 
     def sequences(self) -> list[Floats]:
         return np.split(self.stream, np.cumsum(self.lengths[:-1], dtype=int))
 
-    def positions(self, tokens: int) -> Positions:
+    def embed(self, table: Floats, positions: Floats | None) -> None:
+        self.stream = table[self.tokens]
+        if positions is not None:
+            self.stream += np.concatenate([positions[:length] for length in self.lengths])
+
+    def positions(self, layer: int, tokens: int) -> Positions:
         distance = np.arange(tokens)[:, None] - np.arange(tokens)
-        mask = np.where((distance >= 0) & (distance < self._window), np.float32(0), _MASKED)
-        return Positions(self.rope_tables[0][:tokens], self.rope_tables[1][:tokens], mask)
+        window = self.config.attention_windows[layer] or tokens
+        mask = np.where((distance >= 0) & (distance < window), np.float32(0), _MASKED)
+        if (number := self.config.rope_of_layer[layer]) is None:
+            return Positions(None, 0, mask)
+        cos, sin = self.rope_tables[number]
+        return Positions((cos[:tokens], sin[:tokens]), self.config.rotated_size(layer), mask)
 
     def measure(self, index: int, weights: Mapping[str, Floats], *, keep_inputs: bool) -> MeasuredLayer:
         """Run a layer, or the head after the last. Each sequence starts a context, so the cache is empty."""
@@ -98,12 +106,13 @@ class LayerwiseRun:
 
     def _feeds(self, index: int, stream: Floats) -> dict[str, Array]:
         config = self.config
-        at = self.positions(len(stream))
+        feeds = {interface.stream(index): stream[None]}
+        if index == config.layers:
+            return feeds
+        at = self.positions(index, len(stream))
+        for name, rows in zip((interface.COS, interface.SIN), at.rope or (), strict=False):
+            feeds[interface.numbered(name, config.rope_of_layer[index] or 0)] = rows[None, None]
+        mask = interface.numbered(interface.MASK, config.mask_of_layer(index))
+        feeds[mask] = np.tile(at.mask, (1, 1, config.heads // config.kv_heads, 1))
         empty = np.zeros((1, config.kv_heads, 0, config.head_size), np.float32)
-        return {
-            interface.stream(index): stream[None],
-            interface.COS: at.cos[None, None],
-            interface.SIN: at.sin[None, None],
-            interface.MASK: np.tile(at.mask, (1, 1, config.heads // config.kv_heads, 1)),
-            **{cache.past: empty for cache in interface.cache_tensors(range(index, index + 1))},
-        }
+        return feeds | {cache.past: empty for cache in interface.cache_tensors(range(index, index + 1))}

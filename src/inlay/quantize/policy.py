@@ -12,7 +12,7 @@ from inlay.graph.store import WeightStore
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
-from inlay.models.weights import DecoderWeights
+from inlay.models.folding import FoldedWeights
 from inlay.place.plan import Plan
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.layerwise import LayerwiseRun
@@ -80,7 +80,7 @@ class DecoderPolicy(ABC):
 
     @abstractmethod
     def quantizer(
-        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
+        self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer: ...
 
     def prefill_length(self, config: DecoderConfig, context_length: int) -> int:

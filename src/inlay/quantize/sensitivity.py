@@ -13,7 +13,7 @@ import numpy as np
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT
+from inlay.models.decoder import HEAD_BASIS, HEAD_BIAS, HEAD_WEIGHT
 from inlay.models.gradients import LayerPass, RmsNorm, softmax
 from inlay.models.layer import Layer, matrix_name
 from inlay.quantize.layer_steps import LayerSteps
@@ -58,7 +58,7 @@ def losses_at_4_bits(run: LayerwiseRun, steps: LayerSteps) -> dict[str, float]:
             layer = Layer.from_graph_weights(weights | quantized.vectors, index)
             errors = {name: weight.real() - weights[name] for name, weight in quantized.narrow.items()}
             for number, stream in enumerate(np.split(quantized.sample, cuts)):
-                forward = LayerPass(layer, config, stream, run.positions(len(stream)))
+                forward = LayerPass(layer, config, stream, run.positions(index, len(stream)))
                 gradients[number], at_outputs = forward.backward(gradients[number])
                 for projection, at_output in at_outputs.items():
                     name = matrix_name(index, projection)
@@ -79,18 +79,26 @@ def _head(config: DecoderConfig, head: QuantizedLayer) -> tuple[Floats, dict[str
     probabilities = np.empty((len(head.sample), config.vocab_size), np.float32)
     for piece in pieces:
         probabilities[:, piece.start : piece.stop] = inputs @ wide.columns(piece).real()
+    probabilities += head.vectors.get(HEAD_BIAS, 0)
+    slopes = np.broadcast_to(np.float32(1), probabilities.shape)  # of each logit, by the head's product
+    if cap := config.logit_cap:
+        np.tanh(probabilities, out=probabilities)
+        slopes = cap * (1 - probabilities * probabilities).astype(np.float16)
+        probabilities *= cap
     softmax(probabilities)
     draws = np.random.RandomState(0).random_sample(len(probabilities))
     drawn = [np.searchsorted(row.cumsum(), draw) for row, draw in zip(probabilities, draws, strict=True)]
     drawn_tokens = np.minimum(drawn, config.vocab_size - 1)
 
-    gradient = -(wide.integers[:, drawn_tokens] * wide.scale[drawn_tokens]).T
+    steps = wide.scale[drawn_tokens] * slopes[np.arange(len(drawn_tokens)), drawn_tokens]
+    gradient = -(wide.integers[:, drawn_tokens] * steps).T
     by_token = []
     for piece in pieces:
         weights = wide.columns(piece).real()
         chance = probabilities[:, piece.start : piece.stop]
-        gradient += chance @ weights.T
-        moved = inputs @ (head.narrow[HEAD_WEIGHT].columns(piece).real() - weights)
+        slope = slopes[:, piece.start : piece.stop]
+        gradient += (chance * slope) @ weights.T
+        moved = inputs @ (head.narrow[HEAD_WEIGHT].columns(piece).real() - weights) * slope
         by_token.append((chance * (1 - chance) * moved * moved).sum(axis=0))
     losses = np.concatenate(by_token)
     ranges = enumerate(head_ranges(config.vocab_size))

@@ -1,5 +1,6 @@
 """Let runs in until the session closes, and let closing wait for those that are in."""
 
+import os
 import threading
 
 from inlay.errors import InputError
@@ -13,8 +14,19 @@ class Gate:
         self._emptied = threading.Condition(self._lock)
         self._inside = 0
         self._is_closed = False
+        self._process = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from the one that opened the session."""
+        return os.getpid() != self._process
 
     def __enter__(self) -> None:
+        if self.is_inherited:
+            raise InputError(
+                "the session was opened before this process was forked, and a fork does not copy its threads.",
+                "open a Session in each process",
+            )
         with self._lock:
             if self._is_closed:
                 raise InputError("the session is closed.", "open a new Session")

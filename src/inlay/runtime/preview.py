@@ -6,23 +6,24 @@ from typing import Any
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.models.tokenizer import Tokenizer
 from inlay.results import On
 from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.registry import task_of
 from inlay.tasks.text_generation import TASK
-from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
-from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasks.text_generation.prompts import Prompt
+from inlay.tasks.text_generation.runner import text_tools
 
 
 def preview(folder: str | os.PathLike[str], on: On, prompt: Prompt | None, options: Mapping[str, Any]) -> str:
     """Refuse a bundle, a prompt or sampling options that cannot work. Returns what would run, and where."""
-    Sampling(**options)
     bundle = Bundle.open(folder)
     if (task := task_of(bundle)) is not TASK:
         raise task.misused()
     bundle.check_files("host")
-    if prompt is not None:
-        encode_prompt(prompt, Tokenizer(bundle.folder), settings_of(bundle).context_length)
+    encoder, _ = text_tools(bundle)
+    if prompt is None:
+        Sampling(**{name: value for name, value in options.items() if name in Sampling.__dataclass_fields__})
+    else:
+        encoder.question(prompt, options)
     loader = loader_for(bundle)
     return loader.describe(loader.choose_place(on))

@@ -147,6 +147,8 @@ class Session:
 
     def close(self) -> None:
         """Wait for the runs in flight, then free the graphs. An unfinished answer raises at its next token."""
+        if self._gate.is_inherited:
+            return
         with self._closing:
             self._gate.close()
             try:

@@ -20,6 +20,8 @@ def find_task(recipe: Recipe) -> tuple[Task, Sequence[Any], Recipe]:
         raise InputError(f'there is no task "{recipe.task}".', f"use one of {', '.join(each.name for each in tasks())}")
     for task in candidates:  # The last takes any model, if only to explain why it is of no known kind.
         if (found := task.tools().find(recipe)) is not None:
+            if recipe.adapter is not None and not task.merges_adapters:
+                raise InputError(f"--adapter is for language models, and this is {task.subject}.", "leave it out")
             return task, found, recipe
     raise InputError(f"{recipe.model[0]} is not a model for the task {recipe.task}.", "leave out --task")
 

@@ -38,6 +38,7 @@ class Task(ABC):
     takes: str
     usage: str  # how to run one
     rank = 0  # Tasks are asked in this order whether a model is theirs.
+    merges_adapters = False
     served_as: Literal["chat", "embeddings", "transcriptions"] | None = None  # which of OpenAI's routes it answers
 
     @abstractmethod

@@ -16,7 +16,7 @@ from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest, Origin, Verification
+from inlay.bundle.manifest import Manifest, Origin, Verification, known_fields
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
@@ -191,6 +191,11 @@ class TaskTools(ABC):
                 clock.append(time.perf_counter())
             timings.append(Timing(mode, name, percentiles(np.diff(clock))))
         return timings, "The inputs are made up."
+
+
+def recipe_of(bundle: Bundle) -> Recipe:
+    """The recipe that built the bundle, without the settings that a later release added."""
+    return bundle.parse(Recipe, known_fields(Recipe, bundle.manifest.recipe))
 
 
 def refuse_changed_source(stored: Origin, sha256: str | None) -> None:

@@ -3,14 +3,13 @@
 A tensor named "a#b" is a piece of the plain form's "a", and takes its encoding.
 """
 
-import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
 from inlay.models import interface
-from inlay.models.blocks.attention import SelfAttention, score_tensors
+from inlay.models.blocks.attention import SelfAttention
 from inlay.models.blocks.block import Block
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
@@ -34,6 +33,7 @@ class HtpDecoderBuilder(DecoderBuilder):
         cache_bytes = 2 * config.kv_heads * config.head_size * context_length
         self._mixes_apart = 2 * cache_bytes >= chip.vtcm_mb * 2**20
         self._window = tokens
+        self._stacked_masks: dict[ir.Value, ir.Value] = {}
 
     def block(self, block: Block, layer: int, normed: ir.Value) -> ir.Value:
         if isinstance(block, SelfAttention):
@@ -68,7 +68,7 @@ class HtpDecoderBuilder(DecoderBuilder):
         past_values = self.exchange_with_cache(v, new_values)
 
         branches = zip(
-            self._probabilities(layer, queries, past_keys, new_keys),
+            self._probabilities(block, layer, queries, past_keys, new_keys),
             self._split(f"{v.past}#", past_values, count, 1),
             self._split(f"{v.new}#", new_values, count, 1),
             strict=True,
@@ -80,7 +80,9 @@ class HtpDecoderBuilder(DecoderBuilder):
         merged = self._join(f"{at}.mixed#all", mixed, axis=1 if self.tokens == 1 else 3)
         return self.project(layer, "o", self.reshape(f"{at}.merged", merged, 1, -1, config.heads * config.head_size))
 
-    def _probabilities(self, layer: int, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
+    def _probabilities(
+        self, block: SelfAttention, layer: int, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value
+    ) -> list[ir.Value]:
         """For each key head, what its queries make of the cached keys and the new: [1, 1, rows, context + tokens]."""
         graph = self.graph
         at = f"layer{layer}"
@@ -109,18 +111,17 @@ class HtpDecoderBuilder(DecoderBuilder):
                     )
                     for i, row in enumerate(rows)
                 ]
-            scores_name, masked_name = (f"{name}#{index}" for name in score_tensors(layer))
             keys = graph.op("Concat", f"{cache.past}#all{index}", *columns, axis=3)
-            scores = graph.op("MatMul", scores_name, self._join(f"{at}.q.rope#group{index}", rows, axis=2), keys)
-            masked = graph.op("Add", masked_name, scores, self._stacked_mask)
+            group = self._join(f"{at}.q.rope#group{index}", rows, axis=2)
+            masked = block.masked_scores(self, layer, group, keys, self._stacked_mask(self.mask(layer)), f"#{index}")
             shares = graph.op("Softmax", f"{at}.attention#{index}", masked, axis=-1)
             probabilities += self._split(f"{shares.name}.", shares, stacked, 2)
         return probabilities
 
-    @functools.cached_property
-    def _stacked_mask(self) -> ir.Value:
-        masks = [self.mask] * self._stacked
-        return self._join(f"{interface.MASK}#stacked", masks, axis=2) if self._stacked > 1 else self.mask
+    def _stacked_mask(self, mask: ir.Value) -> ir.Value:
+        if self._stacked > 1 and mask not in self._stacked_masks:
+            self._stacked_masks[mask] = self._join(f"{mask.name}#stacked", [mask] * self._stacked, axis=2)
+        return self._stacked_masks.get(mask, mask)
 
     def _mix(self, layer: int, head: int, probabilities: ir.Value, past: ir.Value, new: ir.Value) -> ir.Value:
         graph = self.graph
@@ -145,9 +146,12 @@ class HtpDecoderBuilder(DecoderBuilder):
             rows = self.norm(name, heads, self.graph.weight(f"{at}.norm", [size]))
         rows = self.reshape(f"{name}#rows", rows, 1, 1, -1, count * size)
         if projection == "q" or self.tokens == 1:
-            return list(self._split(f"{at}.rope#", self.apply_rope(at, rows, count), count, 3))
+            return list(self._split(f"{at}.rope#", self.apply_rope(layer, at, rows, count), count, 3))
         # A window's keys are the one case that is cheaper head by head.
-        return [self.apply_rope(at, head, 1, f"#{i}") for i, head in enumerate(self._split(f"{name}#", rows, count, 3))]
+        return [
+            self.apply_rope(layer, at, head, 1, f"#{i}")
+            for i, head in enumerate(self._split(f"{name}#", rows, count, 3))
+        ]
 
     def _split(self, prefix: str, value: ir.Value, count: int, axis: int) -> Sequence[ir.Value]:
         names = [f"{prefix}{index}" for index in range(count)]

@@ -1,7 +1,9 @@
 """A decoder for the GPU: fp16 activations, with weights in fp16 or 4-bit blocks."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay import progress
@@ -10,11 +12,11 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
 from inlay.graph.store import WeightStore
-from inlay.models import interface
+from inlay.models import conditioning, interface
 from inlay.models.blocks.attention import score_tensors
 from inlay.models.decoder import HEAD_NORM, HEAD_WEIGHT
+from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
-from inlay.models.weights import DecoderWeights
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.layerwise import LayerwiseRun
 from inlay.quantize.policy import LayerQuantizer
@@ -26,11 +28,11 @@ _MASK_DEPTH = -32768.0
 
 
 class GpuQuantizer(LayerQuantizer):
-    """No weight is rescaled or rotated, so that an export's 4-bit codes stay as they are."""
+    """No matrix is rotated, nor any of an export's rescaled, so that an export's 4-bit codes stay as they are."""
 
     def __init__(
         self,
-        weights: DecoderWeights,
+        weights: FoldedWeights,
         sequences: Sequence[Sequence[int]],
         context_length: int,
         *,
@@ -42,13 +44,22 @@ class GpuQuantizer(LayerQuantizer):
         self._keeps_blocks = keeps_blocks
         self._uses_gptq = uses_gptq
         # Queries and keys both pass through these tables, which thus carry the attention scale between them.
-        cos, sin = (table * config.head_size**-0.25 for table in config.rope.tables(context_length))
-        self.run = LayerwiseRun(config, (cos, sin), sequences, norms_have_scales=True)
+        gain = config.query_scale**0.5
+        tables = [(cos * gain, sin * gain) for cos, sin in (rope.tables(context_length) for rope in config.ropes)]
+        self.run = LayerwiseRun(config, tables, sequences, norms_have_scales=True)
+        self._context_length = context_length
+        self._stream_scale = _stream_scale(weights)
 
     def embedding(self) -> dict[str, Array]:
-        name = interface.EMBEDDING_TABLE
         table = self._weights.embedding()
-        self.run.stream = as_floats(table)[self.run.tokens]
+        if isinstance(table, np.ndarray):
+            table *= self._stream_scale
+        positions = self._weights.positions(self._context_length)
+        self.run.embed(as_floats(table), positions)
+        return self._stored_embedding(table) | ({} if positions is None else {interface.POSITION_TABLE: positions})
+
+    def _stored_embedding(self, table: Matrix) -> dict[str, Array]:
+        name = interface.EMBEDDING_TABLE
         if isinstance(table, BlockMatrix) and not gpu_form.why_not_for_gpu(table):
             return {name: pack_nibbles(table.codes).reshape(self._config.vocab_size, -1), f"{name}/scale": table.scales}
         if self._uses_gptq:
@@ -58,12 +69,18 @@ class GpuQuantizer(LayerQuantizer):
 
     def layer(self, index: int) -> dict[str, Array]:
         layer = self._weights.layer(index)
+        if self._config.rope_of_layer[index] is None:
+            conditioning.fold_attention_scale(layer, self._config)
+        for block in self._config.blocks:
+            if block.post_norm_module:
+                layer.norms[block.post] *= self._stream_scale
         blocks = {matrix_name(index, name): matrix for name, matrix in layer.quantized.items()}
         return self._step(index, layer.graph_weights(index), blocks)
 
     def head(self) -> dict[str, Array]:
         head = self._weights.head()
         weights = {HEAD_WEIGHT: as_floats(head).T, HEAD_NORM: self._weights.final_norm()}
+        weights |= self._weights.after_the_head()
         return self._step(self._config.layers, weights, {HEAD_WEIGHT: head} if isinstance(head, BlockMatrix) else {})
 
     def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore) -> float:
@@ -81,6 +98,11 @@ class GpuQuantizer(LayerQuantizer):
             gpu_form.cast_outputs_to_half(model)
         else:
             gpu_form.convert_to_half(model, self._store)
+            of_the_stream = ("head.input", *(f".{block.name}.input" for block in self._config.blocks))
+            for node in model.graph:
+                if str(node.outputs[0].name).endswith(of_the_stream):
+                    epsilon = self._config.norm_epsilon * self._stream_scale**2
+                    node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
 
     def _step(self, index: int, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix]) -> dict[str, Array]:
         held = {name: self._checked(name, weight, blocks.get(name)) for name, weight in weights.items()}
@@ -106,3 +128,17 @@ class GpuQuantizer(LayerQuantizer):
                 "build with --precision fp16",
             )
         return weight
+
+
+def _stream_scale(weights: FoldedWeights) -> float:
+    """A power of two that keeps the stream within fp16, which the norms that read it undo.
+
+    Where each block ends in a norm, that norm's scale bounds what it adds. Such models do go far beyond fp16.
+    """
+    config = weights.config
+    if not all(block.post_norm_module for block in config.blocks):
+        return 1.0
+    layers = map(weights.layer, range(config.layers))
+    scales = sum(np.abs(layer.norms[block.post]) for layer in layers for block in config.blocks)
+    bound = float(np.max(scales)) * config.hidden_size**0.5
+    return 0.5 ** math.ceil(math.log2(max(2 * bound / LARGEST_HALF, 1)))

@@ -14,12 +14,13 @@ from inlay.graph.blocks import as_floats
 from inlay.graph.encodings import Encoding, Range
 from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.store import WeightStore
+from inlay.graph.values import name_of, operand
 from inlay.models import conditioning, interface
 from inlay.models.blocks.attention import score_tensors
 from inlay.models.blocks.mlp import GatedMlp
 from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS, stream_tensors
+from inlay.models.folding import FoldedWeights
 from inlay.models.rotation import Rotation
-from inlay.models.weights import DecoderWeights
 from inlay.quantize.decoder_table import DecoderTable
 from inlay.quantize.encodings import HEADROOM, MASK_MARGIN, complete_at_16_bits, with_headroom
 from inlay.quantize.gptq import round_rows, round_to_8_bits
@@ -35,43 +36,54 @@ _LEAST_OUTPUTS_AN_INPUT = 16  # A narrower head would gain less from a basis of 
 
 class NpuQuantizer(LayerQuantizer):
     def __init__(
-        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int, budget: float | None
+        self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int, budget: float | None
     ) -> None:
         self._weights = weights
         self._config = config = weights.config
         self._budget = budget  # of bits a weight; None for 8 bits throughout
         self._has_basis = bool(budget) and config.vocab_size >= _LEAST_OUTPUTS_AN_INPUT * config.hidden_size
         self._rotation = Rotation(config.hidden_size)
-        self.run = LayerwiseRun(config, config.rope.tables(context_length), sequences, norms_have_scales=False)
-        self._rope_gain = float(np.abs(self.run.rope_tables[0]).max())
+        self._context_length = context_length
+        tables = [rope.tables(context_length) for rope in config.ropes]
+        self.run = LayerwiseRun(config, tables, sequences, norms_have_scales=False)
+        self._rope_gains = [float(np.abs(cos).max()) for cos, _ in tables]
 
     def embedding(self) -> dict[str, Array]:
         table = self._rotation.in_place(as_floats(self._weights.embedding()))
-        self.run.stream = table[self.run.tokens]
-        rope = Encoding.uint16(-self._rope_gain, self._rope_gain)
-        first = Encoding.centred_uint16(float(max(table.max(), -table.min())))
-        encodings = {interface.COS: rope, interface.SIN: rope, interface.stream(0): first}
-        return QuantizedLayer(encodings, {interface.EMBEDDING_TABLE: round_weight(table, axis=0)}).to_arrays()
+        first = QuantizedLayer(wide={interface.EMBEDDING_TABLE: round_weight(table, axis=0)})
+        peak = float(max(table.max(), -table.min()))
+        if (positions := self._weights.positions(self._context_length)) is not None:
+            first.vectors[interface.POSITION_TABLE] = self._rotation.in_place(positions)
+            peak += float(np.abs(positions).max())
+        self.run.embed(table, positions)
+        for number, gain in enumerate(self._rope_gains):
+            names = (interface.numbered(name, number) for name in (interface.COS, interface.SIN))
+            first.encodings |= dict.fromkeys(names, Encoding.uint16(-gain, gain))
+        first.encodings[interface.stream(0)] = Encoding.centred_uint16(peak)
+        return first.to_arrays()
 
     def layer(self, index: int) -> dict[str, Array]:
         layer = self._weights.layer(index)
         for block in self._config.blocks:
             block.rotate(layer, self._rotation)
         conditioning.fold_attention_scale(layer, self._config)
-        conditioning.balance_cache(layer, self._config, self.run.stream)
+        conditioning.balance_cache(layer, self._config, self._config.rotated_size(index), self.run.stream)
         if any(isinstance(block, GatedMlp) for block in self._config.blocks):
             conditioning.even_neurons(layer)
         weights = layer.graph_weights(index)
         quantized, measured = self._measure(index, weights)
 
+        rope = self._config.rope_of_layer[index]
         for cache in interface.cache_tensors(range(index, index + 1)):
             # Every channel was balanced to peak at 1, and some RoPE scalings then enlarge the keys. The HTP multiplies
             # by a uint8 activation accurately only if its zero point is 128.
-            peak = self._rope_gain if cache.kind == "k" else 1.0
+            peak = self._rope_gains[rope] if cache.kind == "k" and rope is not None else 1.0
             quantized.encodings |= dict.fromkeys((cache.past, cache.new), Encoding.centred_uint8(peak))
         # A mix of values, or any part of one, lies within the values' own range, but for the rounding of its shares.
         quantized.encodings[f"layer{index}.mixed"] = Encoding.centred_uint16(1.1)
-        for name in stream_tensors(self._config, index):  # Their negatives must fit too.
+        post_norms = {f"layer{index}.{block.post}.input" for block in self._config.blocks}
+        branches = [name_of(operand(node)) for node in measured.nodes if node.outputs[0].name in post_norms]
+        for name in (*stream_tensors(self._config, index), *branches):  # Their negatives must fit too.
             low, high = measured.ranges[name]
             quantized.encodings[name] = Encoding.centred_uint16(HEADROOM * max(-low, high))
 
@@ -85,7 +97,7 @@ class NpuQuantizer(LayerQuantizer):
 
     def head(self) -> dict[str, Array]:
         head = self._rotation.fold_into_reader(as_floats(self._weights.head()), self._weights.final_norm())
-        weights = {HEAD_WEIGHT: np.ascontiguousarray(head.T)}
+        weights = {HEAD_WEIGHT: np.ascontiguousarray(head.T), **self._weights.after_the_head()}
         del head
         quantized, measured = self._measure(self._config.layers, weights)
         if self._has_basis:
@@ -106,6 +118,8 @@ class NpuQuantizer(LayerQuantizer):
             tables.add(interface.EMBEDDING_TABLE, embedding.integers)
             tables.add(f"{interface.EMBEDDING_TABLE}/scale", embedding.scale[:, None])
             del embedding
+            for name, floats in first.vectors.items():
+                tables.add(name, floats)
             for index in range(self._config.layers + 1):
                 table.add(QuantizedLayer.from_arrays(steps.layer(index)))
         return table.mask_depth

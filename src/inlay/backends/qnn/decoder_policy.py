@@ -13,7 +13,7 @@ from inlay.errors import InputError
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
-from inlay.models.weights import DecoderWeights
+from inlay.models.folding import FoldedWeights
 from inlay.quantize.policy import DecoderPolicy, LayerQuantizer
 
 DEFAULT_BITS_PER_WEIGHT = 4.6
@@ -64,7 +64,7 @@ class _ForNpu(DecoderPolicy):
         return HtpDecoderBuilder(config, tokens, context_length, name, self._chip)
 
     def quantizer(
-        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
+        self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer:
         return NpuQuantizer(weights, sequences, context_length, self.budget)
 
@@ -99,7 +99,7 @@ class _ForGpu(DecoderPolicy):
         return DecoderBuilder(config, tokens, context_length, name, norms_have_scales=True)
 
     def quantizer(
-        self, weights: DecoderWeights, sequences: Sequence[Sequence[int]], context_length: int
+        self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer:
         keeps_blocks = self.precision == "w4a16"
         return GpuQuantizer(weights, sequences, context_length, keeps_blocks=keeps_blocks, uses_gptq=self.uses_gptq)

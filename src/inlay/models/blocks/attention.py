@@ -24,22 +24,23 @@ def score_tensors(layer: int) -> tuple[str, str]:
     return f"layer{layer}.scores", f"layer{layer}.masked"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SelfAttention(Block):
     """Attention with no scale of its own: that is folded into the queries' weights or the RoPE tables."""
 
     name = "attention"
-    norm_module = "input_layernorm"
     readers = ("q", "k", "v")
     writer = "o"
 
-    fused: bool = False  # The checkpoint holds the readers as one matrix.
+    norm_module: str = "input_layernorm"
+    fused_module: str | None = None  # where the checkpoint holds the readers as one matrix
+    writer_module: str = "self_attn.o_proj"
     qk_norm: bool = False
 
     def modules(self) -> dict[str, tuple[str, ...]]:
-        if self.fused:
-            return {"self_attn.qkv_proj": self.readers, "self_attn.o_proj": ("o",)}
-        return {f"self_attn.{name}_proj": (name,) for name in (*self.readers, "o")}
+        if self.fused_module:
+            return {self.fused_module: self.readers, self.writer_module: ("o",)}
+        return {**{f"self_attn.{name}_proj": (name,) for name in self.readers}, self.writer_module: ("o",)}
 
     def projection_shapes(self, config: DecoderConfig) -> dict[str, tuple[int, int]]:
         queries = config.heads * config.head_size, config.hidden_size
@@ -54,8 +55,8 @@ class SelfAttention(Block):
         graph = builder.graph
         config = builder.config
         at = f"layer{layer}"
-        queries = builder.apply_rope(f"{at}.q", self.heads(builder, layer, "q", normed))
-        keys = builder.apply_rope(f"{at}.k", self.heads(builder, layer, "k", normed))
+        queries = builder.apply_rope(layer, f"{at}.q", self.heads(builder, layer, "q", normed))
+        keys = builder.apply_rope(layer, f"{at}.k", self.heads(builder, layer, "k", normed))
         values = self.heads(builder, layer, "v", normed)
         keys = _after_the_cache(builder, CacheTensor("k", layer), keys)
         values = _after_the_cache(builder, CacheTensor("v", layer), values)
@@ -63,14 +64,26 @@ class SelfAttention(Block):
         # The query heads that share a key head become rows of one matrix, so keys and values are never repeated.
         queries = builder.reshape(f"{at}.q.grouped", queries, 1, config.kv_heads, -1, config.head_size)
         keys = graph.op("Transpose", f"{at}.k.columns", keys, perm=[0, 1, 3, 2])
-        scores_name, masked_name = score_tensors(layer)
-        masked = graph.op("Add", masked_name, graph.op("MatMul", scores_name, queries, keys), builder.mask)
+        masked = self.masked_scores(builder, layer, queries, keys, builder.mask(layer))
         mixed = graph.op("MatMul", f"{at}.mixed", graph.op("Softmax", f"{at}.attention", masked, axis=-1), values)
         if builder.tokens != 1:
             mixed = builder.reshape(f"{at}.mixed.heads", mixed, 1, config.heads, -1, config.head_size)
             mixed = graph.op("Transpose", f"{at}.mixed.tokens", mixed, perm=[0, 2, 1, 3])
         merged = builder.reshape(f"{at}.merged", mixed, 1, -1, config.heads * config.head_size)
         return builder.project(layer, "o", merged)
+
+    def masked_scores(
+        self, builder: DecoderBuilder, layer: int, queries: ir.Value, keys: ir.Value, mask: ir.Value, piece: str = ""
+    ) -> ir.Value:
+        graph = builder.graph
+        scores_name, masked_name = (name + piece for name in score_tensors(layer))
+        if builder.config.score_cap:
+            product = graph.op("MatMul", f"layer{layer}.uncapped{piece}", queries, keys)
+            bounded = graph.op("Tanh", f"layer{layer}.bounded{piece}", product)
+            scores = graph.op("Mul", scores_name, bounded, graph.weight(f"layer{layer}.scores.gain", [1]))
+        else:
+            scores = graph.op("MatMul", scores_name, queries, keys)
+        return graph.op("Add", masked_name, scores, mask)
 
     def heads(self, builder: DecoderBuilder, layer: int, projection: str, normed: ir.Value) -> ir.Value:
         """The nodes of one of the readers, whose result is [1, heads, tokens, head size]."""
@@ -93,22 +106,28 @@ class SelfAttention(Block):
             return heads.transpose(2, 0, 1, 3).reshape(heads.shape[2], -1)
 
         def swap_halves(heads: Floats) -> Floats:
-            size = config.rope.rotated_size
+            size = at.rotated_size
             return np.concatenate([heads[..., size // 2 : size], heads[..., : size // 2], heads[..., size:]], axis=-1)
 
         heads = {name: split(layer.project(name, normed)) for name in self.readers}
         norms = {name: RmsNorm(heads[name], layer.norms[name], config) for name in ("q", "k") if self.qk_norm}
         heads |= {name: norm.output for name, norm in norms.items()}
-        queries, keys = (heads[name] * at.cos + swap_halves(heads[name]) * at.sin for name in ("q", "k"))
-        probabilities = softmax(queries @ keys.swapaxes(-1, -2) + at.mask)
+        cos, sin = at.rope or (np.float32(1), np.float32(0))
+        queries, keys = (heads[name] * cos + swap_halves(heads[name]) * sin for name in ("q", "k"))
+        scores = queries @ keys.swapaxes(-1, -2)
+        if config.score_cap:
+            scores = config.score_cap * np.tanh(scores)
+        probabilities = softmax(scores + at.mask)
 
         def backward(gradient: Floats) -> dict[str, Floats]:
             at_mixed = split(gradient)
             at_scores = at_mixed @ heads["v"].swapaxes(-1, -2)
             at_scores -= np.einsum("...k,...k->...", at_scores, probabilities)[..., None]
             at_scores *= probabilities
+            if config.score_cap:
+                at_scores *= config.score_cap - scores * scores / config.score_cap
             at_rope = {"q": at_scores @ keys, "k": (at_scores.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)}
-            at_heads = {name: each * at.cos + swap_halves(each * at.sin) for name, each in at_rope.items()}
+            at_heads = {name: each * cos + swap_halves(each * sin) for name, each in at_rope.items()}
             at_heads |= {name: norm.backward(at_heads[name]) for name, norm in norms.items()}
             at_heads["v"] = (probabilities.swapaxes(-1, -2) @ at_mixed).sum(axis=1, keepdims=True)
             return {name: merge(each) for name, each in at_heads.items()}

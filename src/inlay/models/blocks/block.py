@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
@@ -23,16 +25,24 @@ Backward = Callable[[Floats], dict[str, Floats]]
 class Positions(NamedTuple):
     """What a sequence's positions give attention: the rows of the RoPE tables, and the additive mask."""
 
-    cos: Floats
-    sin: Floats
+    rope: tuple[Floats, Floats] | None  # cos and sin
+    rotated_size: int
     mask: Floats
 
 
+@dataclass(frozen=True, kw_only=True)
 class Block(ABC):
     name: ClassVar[str]  # also that of its input norm among a layer's weights
-    norm_module: ClassVar[str]  # the input norm's name in a checkpoint
     readers: ClassVar[tuple[str, ...]]  # the projections that read the normalized stream
     writer: ClassVar[str]  # the projection whose result is added to the stream
+
+    norm_module: str  # the input norm's name in a checkpoint
+    post_norm_module: str | None = None  # that of a norm after the writer
+
+    @property
+    def post(self) -> str:
+        """The name of the norm after the writer, and of the matrix that its scale becomes in a rotated basis."""
+        return f"{self.name}_post"
 
     @abstractmethod
     def modules(self) -> dict[str, tuple[str, ...]]:
@@ -44,11 +54,12 @@ class Block(ABC):
 
     def norms(self, config: DecoderConfig) -> dict[str, tuple[str, int]]:
         """Each norm module of a checkpoint's layer, with its name here and its size."""
-        return {self.norm_module: (self.name, config.hidden_size)}
+        named = ((self.norm_module, self.name), (self.post_norm_module, self.post))
+        return {module: (name, config.hidden_size) for module, name in named if module}
 
     @abstractmethod
     def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
-        """Add the block's nodes, and return what it adds to the stream."""
+        """Add the block's nodes, and return the writer's result."""
 
     @abstractmethod
     def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
@@ -60,6 +71,13 @@ class Block(ABC):
         scale = layer.norms.pop(self.name)
         for name in self.readers:
             layer.matrices[name] = rotation.fold_into_reader(layer.matrices[name], scale)
+        if self.post_norm_module:
+            # No matrix follows this norm, so its scale becomes one, between two bases. With the same one on both
+            # sides the diagonal would dwarf the rest, and take all of the bits.
+            scale = layer.norms.pop(self.post)
+            inner = Rotation(len(scale), seed=1)
+            layer.matrices[self.post] = inner(rotation(np.diag(scale)).T)
+            rotation = inner
         layer.matrices[self.writer] = rotation(layer.matrices[self.writer].T).T
         if self.writer in layer.biases:
             layer.biases[self.writer] = rotation(layer.biases[self.writer])

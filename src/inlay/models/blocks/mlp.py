@@ -1,4 +1,4 @@
-"""The gated MLP with SiLU, also known as SwiGLU."""
+"""The MLPs: gated, also known as SwiGLU or GeGLU, and plain. GELU is in its tanh form."""
 
 from __future__ import annotations
 
@@ -17,13 +17,26 @@ if TYPE_CHECKING:
     from inlay.models.decoder import DecoderBuilder
 
 
-@dataclass(frozen=True)
+_GELU_SLOPE = (2 / np.pi) ** 0.5
+_GELU_CUBE = 0.044715
+
+
+def _activation(x: Floats, *, gelu: bool) -> tuple[Floats, Floats]:
+    """The value and the derivative. Both functions are x times a sigmoid, whose tanh form cannot overflow."""
+    inner = _GELU_SLOPE * (x + _GELU_CUBE * x * x * x) if gelu else 0.5 * x
+    inner_slope = _GELU_SLOPE * (1 + 3 * _GELU_CUBE * x * x) if gelu else 0.5
+    sigmoid = 0.5 + 0.5 * np.tanh(inner)
+    return x * sigmoid, sigmoid * (1 + 2 * x * (1 - sigmoid) * inner_slope)
+
+
+@dataclass(frozen=True, kw_only=True)
 class GatedMlp(Block):
     name = "mlp"
-    norm_module = "post_attention_layernorm"
     readers = ("gate", "up")
     writer = "down"
 
+    norm_module: str = "post_attention_layernorm"
+    gelu: bool = False  # in the place of SiLU
     fused: bool = False  # The checkpoint holds the readers as one matrix.
 
     def modules(self) -> dict[str, tuple[str, ...]]:
@@ -38,16 +51,38 @@ class GatedMlp(Block):
     def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
         graph = builder.graph
         gate = builder.project(layer, "gate", normed)
-        silu = graph.op("Mul", f"layer{layer}.silu", gate, graph.op("Sigmoid", f"layer{layer}.sigmoid", gate))
-        gated = graph.op("Mul", f"layer{layer}.gated", silu, builder.project(layer, "up", normed))
+        if self.gelu:
+            opened = graph.op("Gelu", f"layer{layer}.gelu", gate, approximate="tanh")
+        else:
+            opened = graph.op("Mul", f"layer{layer}.silu", gate, graph.op("Sigmoid", f"layer{layer}.sigmoid", gate))
+        gated = graph.op("Mul", f"layer{layer}.gated", opened, builder.project(layer, "up", normed))
         return builder.project(layer, "down", gated)
 
     def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
         gate, up = (layer.project(name, normed) for name in self.readers)
-        sigmoid = 0.5 + 0.5 * np.tanh(0.5 * gate)
+        opened, slope = _activation(gate, gelu=self.gelu)
+        return opened * up, lambda gradient: {"gate": gradient * up * slope, "up": gradient * opened}
 
-        def backward(gradient: Floats) -> dict[str, Floats]:
-            scaled = gradient * sigmoid
-            return {"gate": scaled * up * (1 + gate * (1 - sigmoid)), "up": scaled * gate}
 
-        return gate * sigmoid * up, backward
+@dataclass(frozen=True, kw_only=True)
+class PlainMlp(Block):
+    name = "mlp"
+    readers = ("up",)
+    writer = "down"
+
+    def modules(self) -> dict[str, tuple[str, ...]]:
+        return {"mlp.c_fc": ("up",), "mlp.c_proj": ("down",)}
+
+    def projection_shapes(self, config: DecoderConfig) -> dict[str, tuple[int, int]]:
+        widening = config.intermediate_size, config.hidden_size
+        return {"up": widening, "down": widening[::-1]}
+
+    def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
+        opened = builder.graph.op(
+            "Gelu", f"layer{layer}.gelu", builder.project(layer, "up", normed), approximate="tanh"
+        )
+        return builder.project(layer, "down", opened)
+
+    def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
+        opened, slope = _activation(layer.project("up", normed), gelu=True)
+        return opened, lambda gradient: {"up": gradient * slope}

@@ -125,7 +125,12 @@ class _Answering:
         return self.session.complete(prompts[0], **asked.options())
 
     async def _answer(self, asked: AnyRequest, generation: Generation, request: Request, send: Send) -> None:
-        reply = Reply(generation, self.model, is_chat=isinstance(asked, ChatRequest))
+        reply = Reply(
+            generation,
+            self.model,
+            is_chat=isinstance(asked, ChatRequest),
+            with_logprobs=bool(asked.options()["logprobs"]),
+        )
         async with self.queue.turn:
             try:
                 if asked.stream:

@@ -6,8 +6,6 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-import uvicorn
-
 from inlay import progress
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
@@ -15,10 +13,9 @@ from inlay.errors import InputError
 from inlay.results import On
 from inlay.runtime.server.access import is_loopback
 from inlay.runtime.server.app import make_app
+from inlay.runtime.server.lifetime import Server
 from inlay.runtime.session import Session
 from inlay.tasks.registry import task_of
-
-_SECONDS_TO_FINISH = 5
 
 
 def serve(
@@ -52,7 +49,6 @@ def serve(
         Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
     ):
         app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting, served_as=task.served_as)
-        config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
         listener.listen()
         address = f"[{host}]" if ":" in host else host
         # Once it has finished the answers in hand, uvicorn raises the signal that stopped it.
@@ -65,7 +61,7 @@ def serve(
                     "ran": loader_for(bundle).describe(session.on),
                 }
             )
-            uvicorn.Server(config).run([listener])
+            Server(app).run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -1,7 +1,7 @@
 """How an answer's tokens are chosen, and where it ends."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -12,16 +12,24 @@ from inlay.graph.arrays import Floats
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
+MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int | None = None
-    temperature: float | None = None  # None is greedy, unless top_k or top_p asks for sampling
+    temperature: float | None = None  # None is greedy, unless top_k, top_p or min_p asks for sampling
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None  # This and the next count the answer's tokens, as OpenAI's do.
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None  # This counts the prompt's too, as that of `transformers` does.
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None  # how many of the likeliest tokens to record beside each chosen one
 
     def __post_init__(self) -> None:
         limits: dict[str, tuple[type, float, float, str]] = {
@@ -30,12 +38,25 @@ class Sampling:
             "top_k": (Integral, 1, math.inf, "a whole number, 1 or more"),
             "top_p": (Real, 0, 1, "a number from 0 to 1"),
             "seed": (Integral, -math.inf, math.inf, "a whole number"),
+            "min_p": (Real, 0, 1, "a number from 0 to 1"),
+            "frequency_penalty": (Real, -2, 2, "a number from -2 to 2"),
+            "presence_penalty": (Real, -2, 2, "a number from -2 to 2"),
+            "repetition_penalty": (Real, 0.01, 100, "a number from 0.01 to 100, where 1 changes nothing"),
+            "top_logprobs": (Integral, 0, MAX_TOP_LOGPROBS, f"a whole number from 0 to {MAX_TOP_LOGPROBS}"),
         }
         for name, (kind, low, high, wanted) in limits.items():
             value = getattr(self, name)
             is_sound = isinstance(value, kind) and not isinstance(value, bool) and low <= getattr(self, name) <= high
             if value is not None and not is_sound:
                 raise InputError(f"{name} is {value!r}.", f"give {wanted}")
+        if not isinstance(self.logprobs, bool | None):
+            raise InputError(f"logprobs is {self.logprobs!r}.", "give True, and a number as top_logprobs")
+        biases = self.logit_bias or {}
+        if not isinstance(biases, Mapping) or not all(
+            isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= 100
+            for token, bias in biases.items()
+        ):
+            raise InputError(f"logit_bias is {repr(biases)[:60]}.", "map token ids to numbers from -100 to 100")
         texts = self.stop_strings if isinstance(self.stop, str | list | tuple | None) else [self.stop]
         if len(texts) > MAX_STOP_STRINGS or not all(isinstance(t, str) and len(t) <= MAX_STOP_LENGTH for t in texts):
             raise InputError(
@@ -44,14 +65,32 @@ class Sampling:
             )
 
     @property
+    def records_logprobs(self) -> bool:
+        return bool(self.logprobs or self.top_logprobs)
+
+    @property
     def stop_strings(self) -> list[str]:
         return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if text != ""]
+
+    def adjusted(self, logits: Floats, prompt: Sequence[int], answer: Sequence[int]) -> Floats:
+        """With the penalties and the biases."""
+        if not (self.repetition_penalty or self.frequency_penalty or self.presence_penalty or self.logit_bias):
+            return logits
+        logits = logits.astype(np.float32)
+        if penalty := self.repetition_penalty:
+            seen = np.unique([*prompt, *answer])
+            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+        used, counts = np.unique(np.array(answer, int), return_counts=True)
+        logits[used] -= (self.frequency_penalty or 0) * counts + (self.presence_penalty or 0)
+        if self.logit_bias:
+            logits[list(self.logit_bias)] += list(self.logit_bias.values())
+        return logits
 
     def chooser(self) -> Callable[[Floats], int]:
         """What picks a token from logits. Each has its own random numbers, so other answers do not affect a seed."""
         temperature = self.temperature
         if temperature is None:
-            temperature = 0 if self.top_k is None and self.top_p is None else 1
+            temperature = 0 if (self.top_k, self.top_p, self.min_p) == (None, None, None) else 1
         if temperature < 1e-5:
             return lambda logits: int(logits.argmax())
         random = np.random.default_rng(None if self.seed is None else int(self.seed) % 2**64)
@@ -63,9 +102,11 @@ class Sampling:
             if is_cut := self.top_p is not None and self.top_p < 1:
                 tokens = tokens[np.argsort(logits[tokens])[::-1]]
             scores = logits[tokens].astype(np.float64)
-            mass = np.exp((scores - scores.max()) / temperature).cumsum()
+            shares = np.exp((scores - scores.max()) / temperature)
             if is_cut:
-                mass = mass[: mass.searchsorted((self.top_p or 0) * mass[-1]) + 1]
+                mass = shares.cumsum()
+                shares = shares[: mass.searchsorted((self.top_p or 0) * mass[-1]) + 1]
+            mass = np.where(shares >= (self.min_p or 0), shares, 0).cumsum()
             return int(tokens[min(mass.searchsorted(random.random() * mass[-1], "right"), len(mass) - 1)])
 
         return choose

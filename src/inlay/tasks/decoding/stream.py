@@ -37,6 +37,9 @@ class Stream(Iterator[Piece]):
         self._pieces.close()
 
     def __next__(self) -> Piece:
+        return self._advance()
+
+    def _advance(self) -> Piece:
         try:
             with self._advancing:
                 return next(self._pieces)
@@ -48,8 +51,11 @@ class Stream(Iterator[Piece]):
         return self
 
     async def __anext__(self) -> Piece:
+        return await self._off_the_loop(self)
+
+    async def _off_the_loop(self, pieces: Iterator[Piece]) -> Piece:
         try:
-            piece = await asyncio.to_thread(next, self, None)
+            piece = await asyncio.to_thread(next, pieces, None)
         except asyncio.CancelledError:
             self.cancel()
             raise

@@ -28,10 +28,10 @@ from inlay.tasks.prediction.task import FrontSettings, PredictionTask
 from inlay.tasks.prediction.text_model import text_lengths, text_settings
 from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.tasks.tensors.published import wanted_photos, with_lengths, with_own_images
-from inlay.tasks.tensors.samples import calibration_record, recipe_of
+from inlay.tasks.tensors.samples import calibration_record
 from inlay.tasks.tensors.tools import TensorTools, check_graph_options, program_of
 from inlay.tasks.tensors.verify import refuse_other_options, seen_before, stored_samples, verify_outputs
-from inlay.tasks.tools import RunOptions, Sealed, VerifyOptions
+from inlay.tasks.tools import RunOptions, Sealed, VerifyOptions, recipe_of
 
 _AS_TENSORS = "build it as plain arrays, with --task tensors"
 _CALIBRATION_TOKENS = 4096  # for each length of text

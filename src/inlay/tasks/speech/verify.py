@@ -20,9 +20,8 @@ from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.word_errors import METRIC, Errors, judge_words
-from inlay.tasks.tensors.samples import recipe_of
 from inlay.tasks.tensors.verify import seen_before
-from inlay.tasks.tools import VerifyOptions, record_of, refuse_changed_source
+from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 
 _DIFFERENCES = 8
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Calibration, known_fields
+from inlay.bundle.manifest import Calibration
 from inlay.files import PathLike
 from inlay.graph.tensors import TensorSpec
 from inlay.load.arrays import MisfitError
@@ -19,6 +19,7 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, Samples, open_samples
 from inlay.load.survey import Survey
 from inlay.program import Component, Program
+from inlay.tasks.tools import recipe_of
 
 _FEW_SAMPLES = 8
 
@@ -63,11 +64,6 @@ def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[Pat
     inputs = {name: _Inputs(stored[name].input_specs, stored[name].fixed) for name in graphs}
     found, _ = _fitting(inputs, sources, recipe_of(bundle))
     return {name: found[name][0] for name in inputs if name in found}
-
-
-def recipe_of(bundle: Bundle) -> Recipe:
-    """The recipe that built the bundle, without the settings that a later release added."""
-    return bundle.parse(Recipe, known_fields(Recipe, bundle.manifest.recipe))
 
 
 def _fitting(

@@ -25,8 +25,8 @@ from inlay.quantize.judge import RANDOM, judge, judge_chip
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
 from inlay.tasks.tensors.inputs import beyond_calibration
 from inlay.tasks.tensors.layers import score_layers
-from inlay.tasks.tensors.samples import fitting_samples, recipe_of
-from inlay.tasks.tools import VerifyOptions, record_of, refuse_changed_source
+from inlay.tasks.tensors.samples import fitting_samples
+from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.verdicts import Judgement, worst
 
 _ADVICE = "The layers below show where the error enters; try a higher --precision for them."

@@ -20,6 +20,7 @@ class TextGeneration(Task):
     subject = "a language model"
     takes = "text"
     usage = "use --prompt, or `generate`"
+    merges_adapters = True
     served_as = "chat"
     rank = 200  # It is asked last, as its errors best explain a folder or a hub name that no task knows.
 

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 from inlay.errors import InputError
+from inlay.models.chat import Messages
 from inlay.tasks.text_generation.generation import Answer, Generation
 from inlay.tasks.text_generation.options import GenerationOptions
 from inlay.tasks.text_generation.sequence import TokenSequence
@@ -20,20 +21,30 @@ class Conversation:
         self._sequence = sequence
         self._turn: Callable[[], Generation | None] = lambda: None
         self._starting = threading.Lock()
-        self.messages: list[dict[str, str]] = [] if system is None else [{"role": "system", "content": system}]
+        self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
 
     def generate(self, text: str, **options: Unpack[GenerationOptions]) -> Generation:
         if not isinstance(text, str):
             raise InputError(f"a turn is a text, not a {type(text).__name__}.", "the conversation keeps the messages")
-        question = {"role": "user", "content": text}
+        return self._continue([{"role": "user", "content": text}], options)
 
+    def give_results(self, results: Mapping[str, str], **options: Unpack[GenerationOptions]) -> Generation:
+        """Go on from the last answer's tool calls, with each one's result by its id."""
+        messages = [{"role": "tool", "tool_call_id": call, "content": text} for call, text in results.items()]
+        return self._continue(messages, options)
+
+    def _continue(self, new: Messages, options: GenerationOptions) -> Generation:
         def record(answer: Answer) -> None:
-            self.messages += [question, {"role": "assistant", "content": answer.text}]
+            said: dict[str, Any] = {"role": "assistant", "content": answer.text}
+            if answer.tool_calls:  # A template shows the thinking again while the same question is being answered.
+                said |= {"tool_calls": answer.tool_calls, "reasoning_content": answer.reasoning}
+            self.messages += [*map(dict, new), said]
+            del self.messages[answer.question.dropped.start : answer.question.dropped.stop]
 
         with self._starting:
             if earlier := self._turn():
                 earlier.cancel(wait=True)
-            generation = self._start([*self.messages, question], options, self._lease, record)
+            generation = self._start([*self.messages, *new], options, self._lease, record)
             self._turn = weakref.ref(generation)
         return generation
 

@@ -11,12 +11,10 @@ from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.models.tokenizer import Tokenizer
 from inlay.results import Drafting, Estimate
-from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.text_generation.generation import Generation
-from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
-from inlay.tasks.text_generation.runner import first_guesses, static_model
+from inlay.tasks.text_generation.prompts import Prompt
+from inlay.tasks.text_generation.runner import first_guesses, static_model, text_tools
 from inlay.tasks.text_generation.sequence import Executor, Graphs, TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 
@@ -61,9 +59,9 @@ def count_steps(loader: Loader, groups: Mapping[str, Sequence[Prompt]]) -> dict[
     if not settings.draft_length:
         raise InputError(f"{bundle.folder} has no graph for drafts.", "build it again with --draft-length 32")
     bundle.check_files("host")
-    tokenizer = Tokenizer(bundle.folder)
+    encoder, grammars = text_tools(bundle)
     prompts = [
-        (group, encode_prompt(prompt, tokenizer, settings.context_length))
+        (group, encoder.question(prompt, {"max_tokens": TOKENS_AN_ANSWER}))
         for group, members in groups.items()
         for prompt in members
     ]
@@ -79,12 +77,11 @@ def count_steps(loader: Loader, groups: Mapping[str, Sequence[Prompt]]) -> dict[
         for length, each in model.contexts.items()
     }
     model = dataclasses.replace(model, contexts=contexts)
-    sampling = Sampling(max_tokens=TOKENS_AN_ANSWER)
     counts = {group: StepCount() for group in groups}
     with progress.step("answer the prompts", len(prompts)) as advance:
         for group, prompt in prompts:
             sequence = TokenSequence(model)
-            answer = Generation(nullcontext(sequence), tokenizer, prompt, settings.end_tokens, sampling, None, guesses)
+            answer = Generation(nullcontext(sequence), grammars, prompt, None, guesses)
             with progress.silenced():
                 next(answer, None)
                 runs.clear()  # of any tokens that the first piece of text took

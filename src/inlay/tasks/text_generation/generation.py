@@ -1,16 +1,22 @@
 """An answer, streamed as text."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from inlay import progress
-from inlay.models.tokenizer import Tokenizer
-from inlay.tasks.decoding.sampling import Sampling, until_stop
+from inlay.graph.arrays import Floats
+from inlay.tasks.decoding.sampling import until_stop
 from inlay.tasks.decoding.stream import Stream
+from inlay.tasks.text_generation.call_formats import ToolCall
 from inlay.tasks.text_generation.drafting import Drafter
+from inlay.tasks.text_generation.grammars import Constraint, Grammars
 from inlay.tasks.text_generation.guesses import Successors
+from inlay.tasks.text_generation.prompts import Question
 from inlay.tasks.text_generation.sequence import TokenSequence
 
 StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
@@ -20,9 +26,12 @@ Lease = AbstractContextManager[TokenSequence]
 
 @dataclass
 class Answer:
-    prompt: tuple[int, ...]
+    question: Question
     tokens: list[int] = field(default_factory=list)
     text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
     cached_tokens: int = 0
     stop_reason: StopReason | None = None
     is_cancelled: bool = False
@@ -34,25 +43,28 @@ class Generation(Stream[str]):
     def __init__(
         self,
         lease: Lease,
-        tokenizer: Tokenizer,
-        prompt: Sequence[int],
-        end_tokens: Collection[int],
-        sampling: Sampling,
+        grammars: Grammars,
+        question: Question,
         on_end: Callable[[Answer], None] | None = None,
         guesses: Successors | None = None,
     ) -> None:
-        self._answer = answer = Answer(tuple(prompt))
-        tokens = _tokens(answer, lease, end_tokens, sampling, guesses)
-        super().__init__(_pieces(answer, tokens, tokenizer, sampling, on_end), answer)
+        self._answer = answer = Answer(question)
+        tokens = _tokens(answer, lease, grammars, grammars.constraint(question), guesses)
+        super().__init__(_pieces(answer, tokens, grammars, on_end), answer)
 
     @property
     def prompt_tokens(self) -> tuple[int, ...]:
-        return self._answer.prompt
+        return self._answer.question.tokens
 
     @property
     def cached_tokens(self) -> int:
         """How many of the prompt's tokens did not have to be read again."""
         return self._answer.cached_tokens
+
+    @property
+    def dropped_messages(self) -> int:
+        """How many of the oldest messages were left out, with `truncation="auto"`."""
+        return len(self._answer.question.dropped)
 
     @property
     def tokens(self) -> list[int]:
@@ -64,8 +76,38 @@ class Generation(Stream[str]):
         return self._answer.text
 
     @property
+    def reasoning(self) -> str:
+        """What the model has thought before its answer. It is not yielded."""
+        return self._answer.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """In OpenAI's shape, once the answer has ended."""
+        return self._answer.tool_calls
+
+    @property
+    def logprobs(self) -> list[dict[str, Any]]:
+        """In OpenAI's shape, for each of the `tokens`, if they were asked for. No sampling option changes them."""
+        return self._answer.logprobs
+
+    @property
     def stop_reason(self) -> StopReason | None:
         return self._answer.stop_reason
+
+    def __next__(self) -> str:
+        while not (piece := self._advance()):
+            pass
+        return piece
+
+    def steps(self) -> Iterator[str]:
+        """The pieces, and an empty one whenever there is more `reasoning` or there are more `tool_calls`."""
+        return iter(self._advance, None)
+
+    async def steps_async(self) -> AsyncIterator[str]:
+        steps = self.steps()
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                yield await self._off_the_loop(steps)
 
     def _end(self) -> None:
         self._answer.stop_reason = self._answer.stop_reason or "cancelled"
@@ -73,20 +115,20 @@ class Generation(Stream[str]):
 
 
 def _pieces(
-    answer: Answer,
-    tokens: Generator[int],
-    tokenizer: Tokenizer,
-    sampling: Sampling,
-    on_end: Callable[[Answer], None] | None,
+    answer: Answer, tokens: Generator[int], grammars: Grammars, on_end: Callable[[Answer], None] | None
 ) -> Generator[str]:
     def stop() -> None:
         answer.stop_reason = "stop_string"
         tokens.close()
 
+    question = answer.question
+    decoded = grammars.tokenizer.stream(tokens, after=question.tokens, shown=question.form.marks)
     try:
-        for piece in until_stop(tokenizer.stream(tokens, after=answer.prompt), sampling.stop_strings, stop):
-            answer.text += piece
-            yield piece
+        for part in question.form.parts(until_stop(decoded, question.sampling.stop_strings, stop)):
+            answer.text += part.text
+            answer.reasoning += part.reasoning
+            answer.tool_calls += part.calls if question.options.parallel_tool_calls else part.calls[:1]
+            yield part.text
     except GeneratorExit:
         answer.stop_reason = answer.stop_reason or "cancelled"
         raise
@@ -97,22 +139,33 @@ def _pieces(
 
 
 def _tokens(
-    answer: Answer, lease: Lease, end_tokens: Collection[int], sampling: Sampling, guesses: Successors | None
+    answer: Answer, lease: Lease, grammars: Grammars, constraint: Constraint | None, guesses: Successors | None
 ) -> Generator[int]:
     """The lease ends before the last token is handed over, as its reader may never come back."""
-    choose = sampling.chooser()
+    prompt = answer.question.tokens
+    sampling = answer.question.sampling
+    sample = sampling.chooser()
+
+    def choose(logits: Floats) -> int:
+        adjusted = sampling.adjusted(logits, prompt, answer.tokens)
+        return sample(constraint.restrict(adjusted) if constraint else adjusted)
+
     with lease as sequence:
         answer.cached_tokens = sequence.length
-        with progress.step("read the prompt", len(answer.prompt) - sequence.length) as advance:
+        with progress.step("read the prompt", len(prompt) - sequence.length) as advance:
             read = sequence.length
-            for logits in sequence.prefill(answer.prompt[read:]):  # noqa: B007  (the last window's are used below)
+            for logits in sequence.prefill(prompt[read:]):  # noqa: B007  (the last window's are used below)
                 advance(sequence.length - read)
                 read = sequence.length
                 if answer.is_cancelled:
                     break
-        decode = sequence.decode if guesses is None else Drafter(sequence, guesses, answer.prompt).decode
-        while not answer.is_cancelled and (token := choose(logits[-1])) not in end_tokens:
+        decode = sequence.decode if guesses is None else Drafter(sequence, guesses, prompt).decode
+        while not answer.is_cancelled and (token := choose(logits[-1])) not in grammars.end_tokens:
             answer.tokens.append(token)
+            if constraint:
+                constraint.accept(token)
+            if sampling.records_logprobs:
+                answer.logprobs.append(_logprobs(logits[-1], token, sampling.top_logprobs or 0, grammars))
             if len(answer.tokens) == sampling.max_tokens or sequence.is_full:
                 answer.stop_reason = "max_tokens" if len(answer.tokens) == sampling.max_tokens else "context_full"
                 break
@@ -122,3 +175,18 @@ def _tokens(
             answer.stop_reason = "cancelled" if answer.is_cancelled else "end_token"
             return
     yield token
+
+
+def _logprobs(logits: Floats, chosen: int, count: int, grammars: Grammars) -> dict[str, Any]:
+    shifted = logits.astype(np.float64) - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+
+    def entry(token: int) -> dict[str, Any]:
+        spelled = grammars.bytes_of(token)
+        return {"token": spelled.decode(errors="replace"), "logprob": float(shifted[token]), "bytes": list(spelled)}
+
+    likeliest: Sequence[int] = np.argpartition(-shifted, count)[:count].tolist()
+    return {
+        **entry(chosen),
+        "top_logprobs": [entry(each) for each in sorted(likeliest, key=lambda t: (-shifted[t], t))],
+    }

@@ -1,5 +1,7 @@
 """The two small graphs that stay on the CPU: one prepares a step's inputs, and one writes the cache."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
@@ -31,28 +33,44 @@ def build_prepare(config: DecoderConfig, context_length: int) -> ir.Model:
     before_end = graph.op("Sub", "before_end", graph.op("Max", "some", real_count, one), graph.ints(1))
     graph.output(graph.op("Cast", interface.LAST, before_end, to=ir.DataType.INT32), [1], ir.DataType.INT32)
 
-    # Padding reads the table's last row, as the negative index that it is.
-    table = graph.weight(interface.EMBEDDING_TABLE, [config.vocab_size, config.hidden_size])
-    graph.output(graph.op("Gather", interface.stream(0), table, ids), [1, _TOKENS, config.hidden_size])
-
     offsets = graph.op("Range", "offsets", zero, graph.op("Size", "count", ids), one)
     positions = graph.op("Add", "positions", start, offsets)
     # Padding beyond the context lands on the last row, which no later token can exist to read.
     slots = graph.op("Min", "slots", positions, graph.ints(context_length - 1))
     slot_grid = graph.op("Unsqueeze", "slot_grid", slots, graph.ints(0, 1))
-    for name, table_name in ((interface.COS, interface.COS_TABLE), (interface.SIN, interface.SIN_TABLE)):
-        looked_up = graph.op("Gather", name, graph.weight(table_name, [context_length, config.head_size]), slot_grid)
-        graph.output(looked_up, [1, 1, _TOKENS, config.head_size])
 
-    graph.output(_mask(graph, config, context_length, start, positions), [1, 1, "queries", "keys"])
+    graph.output(_embedded(graph, config, context_length, ids, slots), [1, _TOKENS, config.hidden_size])
+    for number in range(len(config.ropes)):
+        for name, table_name in ((interface.COS, interface.COS_TABLE), (interface.SIN, interface.SIN_TABLE)):
+            table = graph.weight(interface.numbered(table_name, number), [context_length, config.head_size])
+            looked_up = graph.op("Gather", interface.numbered(name, number), table, slot_grid)
+            graph.output(looked_up, [1, 1, _TOKENS, config.head_size])
+    for mask in _masks(graph, config, context_length, start, positions):
+        graph.output(mask, [1, 1, "queries", "keys"])
     graph.output(_cache_rows(graph, config, slot_grid), [1, config.kv_heads, _TOKENS, 3], _INT64)
     return graph.model()
 
 
-def _mask(
-    graph: GraphBuilder, config: DecoderConfig, context_length: int, start: ir.Value, positions: ir.Value
+def _embedded(
+    graph: GraphBuilder, config: DecoderConfig, context_length: int, ids: ir.Value, slots: ir.Value
 ) -> ir.Value:
-    """The mask. Its columns are the cache's rows and then the new tokens; its rows repeat for each head of a group."""
+    # Padding reads the table's last row, as the negative index that it is.
+    table = graph.weight(interface.EMBEDDING_TABLE, [config.vocab_size, config.hidden_size])
+    if not config.family.names.positions:
+        return graph.op("Gather", interface.stream(0), table, ids)
+    shifts = graph.constant(interface.SHIFTS, np.zeros(1, np.int64))
+    shifts.shape = ir.Shape(["shifted"])
+    graph.graph.inputs.append(shifts)
+    learned = graph.weight(interface.POSITION_TABLE, [context_length, config.hidden_size])
+    places = graph.op("Gather", "learned_positions", learned, graph.op("Add", "shifted_slots", slots, shifts))
+    return graph.op("Add", interface.stream(0), graph.op("Gather", "token_rows", table, ids), places)
+
+
+def _masks(
+    graph: GraphBuilder, config: DecoderConfig, context_length: int, start: ir.Value, positions: ir.Value
+) -> Iterator[ir.Value]:
+    """A mask for each window. Its columns are the cache's rows and then the new tokens; its rows repeat for each head
+    of a group."""
     cache_rows = graph.op(
         "Range",
         "cache_rows",
@@ -65,14 +83,17 @@ def _mask(
     held = graph.op("Where", "held_positions", is_written, cache_rows, graph.ints(2 * context_length))
     keys = graph.op("Concat", "key_positions", held, positions, axis=0)
     queries = graph.op("Unsqueeze", "query_positions", positions, graph.ints(0, 1, 3))
-    visible = graph.op("LessOrEqual", "is_earlier", keys, queries)
-    window = config.attention_window(context_length)
-    if window < context_length:
-        last_forgotten = graph.op("Sub", "last_forgotten", queries, graph.ints(window))
-        visible = graph.op("And", "is_visible", visible, graph.op("Greater", "is_recent", keys, last_forgotten))
+    is_earlier = graph.op("LessOrEqual", "is_earlier", keys, queries)
     opened = graph.constant("open", np.float32(0))
-    mask = graph.op("Where", "head_mask", visible, opened, graph.weight(interface.MASK_DEPTH, []))
-    return graph.op("Tile", interface.MASK, mask, graph.ints(1, 1, config.heads // config.kv_heads, 1))
+    repeats = graph.ints(1, 1, config.heads // config.kv_heads, 1)
+    for number, window in enumerate(config.windows):
+        visible = is_earlier
+        if window:
+            last_forgotten = graph.op("Sub", f"last_forgotten{number}", queries, graph.ints(window))
+            is_recent = graph.op("Greater", f"is_recent{number}", keys, last_forgotten)
+            visible = graph.op("And", f"is_visible{number}", is_earlier, is_recent)
+        mask = graph.op("Where", f"head_mask{number}", visible, opened, graph.weight(interface.MASK_DEPTH, []))
+        yield graph.op("Tile", interface.numbered(interface.MASK, number), mask, repeats)
 
 
 def _cache_rows(graph: GraphBuilder, config: DecoderConfig, slot_grid: ir.Value) -> ir.Value:

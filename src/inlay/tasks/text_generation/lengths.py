@@ -14,7 +14,7 @@ MAX_DRAFT_LENGTH = 128
 
 def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, ...]:
     """The lengths to build, from the shortest."""
-    longest = min(config.rope.max_positions, MAX_CONTEXT_LENGTH)
+    longest = min(config.max_positions, MAX_CONTEXT_LENGTH)
     contexts = sorted(set(given or [min(DEFAULT_CONTEXT_LENGTH, longest)]))
     for context in contexts:
         if not 2 <= context <= longest:
@@ -22,7 +22,6 @@ def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, .
             raise InputError(f"the context length is {context}.", f"choose one from 2 to {longest:,}, which is {limit}")
     if len(contexts) > MAX_CONTEXT_LENGTHS:
         raise InputError(f"there are {len(contexts)} context lengths.", f"choose at most {MAX_CONTEXT_LENGTHS}")
-    config.attention_window(contexts[-1])  # refuses windows that differ by layer
     return tuple(contexts)
 
 

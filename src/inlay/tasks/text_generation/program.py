@@ -14,6 +14,7 @@ from inlay.errors import InputError
 from inlay.load.genai_export import GenaiExport
 from inlay.load.llm import LlmSource, open_llm
 from inlay.load.recipe import Recipe
+from inlay.load.transformers_folder import TransformersFolder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
@@ -27,6 +28,7 @@ from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, WRITE, Co
 
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000
+_ADAPTER_BESIDE = "The adapter in the model's folder is merged. If the weights have it already, move it elsewhere."
 _ONLY_FOR_ONNX = {"cut", "images", "min_sqnr", "nodes", "shape"}
 
 
@@ -36,7 +38,11 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
             f"{recipe.model[0]} is not an ONNX or TFLite model.",
             f"name one; {toolchain.chip.name} runs no language model",
         )
-    source = open_llm(recipe.model[0], recipe.revision_of(0))
+    found_beside = False
+    source = open_llm(recipe.model[0], recipe.revision_of(0), recipe.adapter, recipe.adapter_revision)
+    if isinstance(source, TransformersFolder) and source.adapter:
+        found_beside = recipe.adapter is None and source.adapter.source == source.source
+        recipe = recipe.overridden(adapter=source.adapter.source.name, adapter_revision=source.adapter.source.revision)
     config = source.config
     policy = toolchain.decoder_policy(recipe, source.is_quantized)
     if others := recipe.model_dump(include=_ONLY_FOR_ONNX, exclude_defaults=True):
@@ -76,7 +82,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         sha256=hashlib.sha256(repr(sequences).encode()).hexdigest(),
     )
     with progress.step("lay out the graphs"):
-        components = list(_components(config, policy, parts, settings, origin))
+        components = list(_components(config.within(lengths[-1]), policy, parts, settings, origin))
     return Program(
         components,
         [origin],
@@ -92,7 +98,11 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         config_folder=source.source.folder if isinstance(source, GenaiExport) else None,
         calibration=calibration,
         layers=feed,
-        warnings=[*_warnings(source, policy, lengths[-1], calibration), *policy.warnings],
+        warnings=[
+            *[_ADAPTER_BESIDE] * found_beside,
+            *_warnings(source, policy, lengths[-1], calibration),
+            *policy.warnings,
+        ],
     )
 
 
@@ -136,7 +146,14 @@ def _components(
 def _warnings(source: LlmSource, policy: DecoderPolicy, context_length: int, calibration: Calibration) -> Iterator[str]:
     if source.config.unread_settings:
         yield f"config.json has settings that Inlay does not read: {', '.join(source.config.unread_settings)}."
-    if (short := source.config.rope.short_factors_end) and context_length > short:
+    if isinstance(source, TransformersFolder) and source.packing and policy.precision != "fp16":
+        yield (
+            f"The checkpoint's {source.packing.quant_method.upper()} weights are rounded again; "
+            "the float model gives a better bundle of that size."
+        )
+    if spare := source.tokenizer.spare_tokens:
+        yield f"The model has no embedding for the tokenizer's {', '.join(spare[:5])}; a prompt with one is refused."
+    if (short := source.config.short_factors_end) and context_length > short:
         yield (
             "This context is beyond the model's original one, so LongRoPE's long factors always apply. The original "
             f"uses its short ones up to {short:,} tokens; `inlay verify` measures the difference."

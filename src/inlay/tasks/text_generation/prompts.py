@@ -1,10 +1,19 @@
-"""Turn a prompt into tokens that fit a bundle."""
+"""Turn a prompt and its options into tokens that fit a bundle, and into what the answer must be."""
 
+import bisect
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from inlay.errors import InputError
-from inlay.models.chat import Messages, checked_messages
+from inlay.models.chat import THINKING, Messages
 from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.decoding.sampling import Sampling
+from inlay.tasks.text_generation.answer_parts import AnswerForm
+from inlay.tasks.text_generation.chat_options import ChatOptions, for_templates
+from inlay.tasks.text_generation.options import GenerationOptions
+from inlay.tasks.text_generation.tool_prompts import ToolPrompts
 
 
 class PromptTooLongError(InputError):
@@ -21,20 +30,88 @@ class PlainText:
 Prompt = str | Messages | PlainText
 
 
-def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context_length: int) -> list[int]:
-    if isinstance(prompt, PlainText):
-        if not isinstance(prompt.text, str):
-            raise InputError(f"the text to continue is a {type(prompt.text).__name__}.", "give a str")
-        tokens = tokenizer.opening + tokenizer.encode(prompt.text)
-    else:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        tokens = tokenizer.encode_chat(checked_messages(messages, "the prompt"), open_answer=True)
-    if not tokens:
-        raise InputError("the prompt is empty.", "give the model some text to continue")
-    if len(tokens) > context_length:
-        raise PromptTooLongError(
-            f"the prompt is {len(tokens):,} tokens long, any chat template included, "
-            f"and the bundle's context holds {context_length:,}.",
-            "shorten the prompt, or build again with a larger --context-length",
-        )
-    return tokens
+@dataclass(frozen=True)
+class Question:
+    tokens: tuple[int, ...]
+    sampling: Sampling
+    options: ChatOptions
+    form: AnswerForm
+    dropped: range  # the messages that were left out to make room
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, context_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._context_length = context_length
+
+    @functools.cached_property
+    def _tool_prompts(self) -> ToolPrompts:
+        return ToolPrompts(self._tokenizer)
+
+    def question(self, prompt: Prompt, given: Mapping[str, Any]) -> Question:
+        if unknown := given.keys() - GenerationOptions.__annotations__.keys():
+            raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+        for_sampling = dict(given)
+        options = ChatOptions.taken_from(for_sampling)
+        sampling = Sampling(**for_sampling)
+        if beyond := [token for token in sampling.logit_bias or () if not 0 <= token < self._vocab_size]:
+            raise InputError(f"logit_bias names the token {beyond[0]}.", f"use ids from 0 to {self._vocab_size - 1}")
+        dropped = range(0)
+        if isinstance(prompt, PlainText):
+            tokens = self._plain(prompt.text, options)
+            form = AnswerForm()
+        else:
+            messages = for_templates([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            if options.truncation == "auto":
+                dropped = self._oldest_to_drop(messages, options, sampling.max_tokens)
+            tokens = self._chat([*messages[: dropped.start], *messages[dropped.stop :]], options)
+            form = self._form(tokens, options)
+        if not tokens:
+            raise InputError("the prompt is empty.", "give the model some text to continue")
+        if len(tokens) > self._context_length:
+            raise PromptTooLongError(
+                f"the prompt is {len(tokens):,} tokens long, any chat template included, "
+                f"and the bundle's context holds {self._context_length:,}.",
+                "shorten the prompt, or build again with a larger --context-length",
+            )
+        return Question(tuple(tokens), sampling, options, form, dropped)
+
+    def _plain(self, text: object, options: ChatOptions) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"the text to continue is a {type(text).__name__}.", "give a str")
+        if options.tools or options.chat_template_kwargs or options.truncation == "auto":
+            raise InputError("tools, chat_template_kwargs and truncation are for chats.", "give messages, not a text")
+        return self._tokenizer.opening + self._tokenizer.encode(text)
+
+    def _chat(self, messages: Messages, options: ChatOptions) -> list[int]:
+        tokenizer = self._tokenizer
+        messages, tools, own = tokenizer.guard.tagged([messages, options.tools_as_given, options.chat_template_kwargs])
+        variables: dict[str, Any] = {}
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            messages, variables = self._tool_prompts.prepared(messages, tools)
+        return tokenizer.encode_guarded(tokenizer.render(messages, open_answer=True, **own, **variables))
+
+    def _oldest_to_drop(self, messages: Messages, options: ChatOptions, max_tokens: int | None) -> range:
+        """Whole turns, after the system messages and before the last turn, until the answer has room."""
+        room = min(max_tokens or self._context_length // 4, self._context_length // 2)
+        first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
+        starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index]["role"] == "user")]
+
+        def fits(start: int) -> bool:
+            return len(self._chat([*messages[:first], *messages[start:]], options)) + room <= self._context_length
+
+        return range(first, starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _form(self, tokens: list[int], options: ChatOptions) -> AnswerForm:
+        tokenizer = self._tokenizer
+        ending = tokenizer.decode(tokens[-16:], with_special=True).rstrip()
+        thinks = tokenizer.template is not None and THINKING[1] in tokenizer.template.source
+        form = AnswerForm(thinks and not ending.endswith(THINKING[1]), thinks and ending.endswith(THINKING[0]))
+        if not options.callable:
+            return form
+        if not self._tool_prompts.can_read_calls:
+            raise InputError(
+                "this model does not write its tool calls as JSON in a way that Inlay reads.", "leave out tools"
+            )
+        return form.with_calls(self._tool_prompts.format, [function.name for function in options.callable])

@@ -11,13 +11,13 @@ from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
 from inlay.models.predictions import read_predictions
 from inlay.models.tokenizer import Tokenizer
-from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.task import Runner, SessionScope, Task
 from inlay.tasks.text_generation.cache_pool import CachePool
 from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Answer, Generation, Lease
+from inlay.tasks.text_generation.grammars import Grammars
 from inlay.tasks.text_generation.guesses import Successors, successors_in
-from inlay.tasks.text_generation.prompts import Prompt, encode_prompt
+from inlay.tasks.text_generation.prompts import Prompt, PromptEncoder
 from inlay.tasks.text_generation.sequence import Executor, Graphs, StaticModel, TokenSequence
 from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
 
@@ -42,6 +42,13 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
     )
 
 
+def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
+    settings = settings_of(bundle)
+    tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
+    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length)
+    return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
+
+
 def first_guesses(bundle: Bundle) -> Successors:
     """What drafts know of the model before an answer starts."""
     return successors_in(*read_predictions(bundle.folder / layout.PREDICTIONS))
@@ -53,7 +60,7 @@ class TextRunner(Runner):
         self._settings = settings_of(bundle)
         self._scope = scope
         self._model = replace(static_model(self._settings, loaded), guard=scope.step)
-        self._tokenizer = Tokenizer(bundle.folder)
+        self._encoder, self._grammars = text_tools(bundle)
         self._caches = CachePool(self._model)
         self._guesses = first_guesses(bundle) if scope.drafts and self._model.draft_length else None
 
@@ -77,11 +84,8 @@ class TextRunner(Runner):
         with self._scope.step:
             options = dict(options)
             power = self._scope.powered(options.pop("power", None), options.pop("rpc_latency", None))
-            sampling = Sampling(**options)
-            tokens = encode_prompt(prompt, self._tokenizer, self._settings.context_length)
-            end_tokens = frozenset(self._settings.end_tokens)
-            lent = _under(power, lease(tokens))
-            return Generation(lent, self._tokenizer, tokens, end_tokens, sampling, on_end, self._guesses)
+            question = self._encoder.question(prompt, options)
+            return Generation(_under(power, lease(question.tokens)), self._grammars, question, on_end, self._guesses)
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ class TokenSequence:
         depths, sees = _ancestry(tree.parents, model.draft_length)
         context = self._context_for(int(depths.max()) + 1)
         with model.guard:
-            tensors = self._inputs(tree.tokens, model.draft_length, context)
+            tensors = self._inputs(tree.tokens, model.draft_length, context, depths)
             _place_as_tree(tensors, depths, sees)
             for part in model.contexts[context].draft:
                 tensors |= part.run(tensors)
@@ -153,16 +153,22 @@ class TokenSequence:
             raise IndexError(f"{needed} tokens do not fit a context of {self._model.context_length}")
         return min(length for length in self._model.contexts if length >= needed)
 
-    def _inputs(self, tokens: Sequence[int], window: int, context: int) -> dict[str, Array]:
+    def _inputs(
+        self, tokens: Sequence[int], window: int, context: int, depths: Array | None = None
+    ) -> dict[str, Array]:
         """What the graphs of this window and context read, for tokens that follow one another."""
         self._cache.resize(context)
         ids = np.full((1, window), interface.PAD_TOKEN, np.int64)
         ids[0, : len(tokens)] = tokens
         start = np.array([self.length], np.int64)
-        tensors = self._model.prepare.run({interface.INPUT_IDS: ids, interface.START: start}) | self._cache.tensors
+        slots = np.minimum(self.length + np.arange(window), self._model.context_length - 1)
+        shifts = np.zeros(1, np.int64) if depths is None else self.length + depths - slots
+        given = {interface.INPUT_IDS: ids, interface.START: start, interface.SHIFTS: shifts}
+        tensors = self._model.prepare.run(given)
         if context < (longest := self._model.context_length):
-            tensors[interface.MASK] = np.delete(tensors[interface.MASK], slice(context, longest), axis=-1)
-        return tensors
+            for name in interface.all_numbered(interface.MASK, tensors):
+                tensors[name] = np.delete(tensors[name], slice(context, longest), axis=-1)
+        return tensors | self._cache.tensors
 
     def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:
         """The logits of a window's earlier positions. A device has no graph for them, and is asked for each."""
@@ -183,10 +189,11 @@ def _ancestry(parents: Sequence[int], window: int) -> tuple[Array, Array]:
 def _place_as_tree(tensors: dict[str, Array], depths: Array, sees: Array) -> None:
     """Give each token the position, and the view of the cache, of the token of a chain that lies as deep."""
     window = len(depths)
-    for name in (interface.COS, interface.SIN):
+    for name in (*interface.all_numbered(interface.COS, tensors), *interface.all_numbered(interface.SIN, tensors)):
         tensors[name] = tensors[name].take(depths, axis=2)
-    chain = tensors[interface.MASK]
-    closed = chain[0, 0, 0, -1]  # The first token never sees the last.
-    mask = chain.reshape(-1, window, chain.shape[-1]).take(depths, axis=1)
-    mask[..., -window:] = np.where(sees, mask[..., -window:][..., depths], closed)
-    tensors[interface.MASK] = mask.reshape(chain.shape)
+    for name in interface.all_numbered(interface.MASK, tensors):
+        chain = tensors[name]
+        closed = chain[0, 0, 0, -1]  # The first token never sees the last.
+        mask = chain.reshape(-1, window, chain.shape[-1]).take(depths, axis=1)
+        mask[..., -window:] = np.where(sees, mask[..., -window:][..., depths], closed)
+        tensors[name] = mask.reshape(chain.shape)

@@ -16,7 +16,7 @@ from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text
 from inlay.tasks.text_generation.runner import static_model
 from inlay.tasks.text_generation.scoring import Scores, cut_passages, score
 from inlay.tasks.text_generation.settings import WINDOW_HEAD, DecoderSettings, settings_of
-from inlay.tasks.tools import VerifyOptions, record_of, refuse_changed_source
+from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.verdicts import Judgement
 
 DEFAULT_TOKENS = 2048
@@ -48,7 +48,7 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     wanted = options.tokens or usual
 
     bundle.check_files("host")
-    tokenizer = Tokenizer(bundle.folder)
+    tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
     text = None if options.text is None else Path(options.text)
     ids = first_tokens(tokenizer, read_plain_text(text), wanted + 1)
     passages = cut_passages(ids, tokenizer.opening, settings.context_length, wanted)
@@ -57,7 +57,7 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     source = _open_source(bundle, settings, options.reference)
     reference = source.reference()
     loaded = load_for_scoring(loader, place)
-    short = source.config.rope.short_factors_end
+    short = source.config.short_factors_end
     scores = score(static_model(settings, loaded), reference, passages, decoded, short)
 
     warnings = []
@@ -128,10 +128,15 @@ def _open_source(bundle: Bundle, settings: DecoderSettings, reference: PathLike 
     next_step = "name the float model with --reference"
     if reference is None and origin.revision is None and not Path(origin.name).is_dir():
         raise InputError(f"the bundle was built from {origin.name}, which is not there now.", next_step)
-    source = open_llm(origin.name, origin.revision) if reference is None else open_llm(reference)
-    if reference is None and origin.revision is None:
+    recipe = recipe_of(bundle)
+    has_local_adapter = recipe.adapter is not None and recipe.adapter_revision is None
+    if reference is None and has_local_adapter and not Path(str(recipe.adapter)).is_dir():
+        raise InputError(f"the bundle was built with the adapter {recipe.adapter}, which is not there now.", next_step)
+    built_from = origin.name, origin.revision, recipe.adapter, recipe.adapter_revision
+    source = open_llm(*built_from) if reference is None else open_llm(reference)
+    if reference is None and (origin.revision is None or has_local_adapter):
         refuse_changed_source(origin, sha256_of_all(source.model_files()))
-    if source.config.rope.max_positions < settings.context_length:
+    if source.config.max_positions < settings.context_length:
         raise InputError(f"{source.source.name} has fewer positions than the bundle's context.", next_step)
     if source.config.vocab_size != settings.vocab_size:
         raise InputError(

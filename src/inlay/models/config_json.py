@@ -1,0 +1,218 @@
+"""Read a model's config.json. Every setting is used, known to be harmless, refused, or reported."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from inlay.errors import InputError, describe_invalid
+from inlay.models.config import DecoderConfig
+from inlay.models.families import FAMILIES, Family
+from inlay.models.rope import SCALINGS, Rope, RopeSettings
+
+_Size = Annotated[int, Field(ge=1, le=2**24)]
+
+# Training, generation defaults and bookkeeping: none of these changes what a forward pass computes.
+_HARMLESS = re.compile(
+    r"_.*|.*(dropout|pdrop|_token_id|_token_ids|_version)|model_type|architectures|auto_map|(torch_)?dtype"
+    r"|initializer_range|use_cache|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
+    r"|output_(attentions|hidden_states)|pruned_heads|chunk_size_feed_forward|id2label|label2id|return_dict"
+    r"|cache_implementation|use_bfloat16"
+)
+# A setting that we do not know, with one of these words in its name, is taken to change the maths.
+_MATHS = re.compile(
+    r"rope|rotary|alibi|position|window|attn|attention|causal|head|layer|norm|eps|bias|mlp|ffn|act|expert|moe|quant"
+    r"|spars|scal|mult|mup|cap|clip|clamp|logit|embed|residual|dim|size|factor|interleave|sink|qk"
+)
+_NEUTRAL = {"is_causal": True, "interpolate_factor": 1, "full_attn_mod": 1}
+_EVERY_FAMILY_READS = ("rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor")
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size | None
+    num_hidden_layers: int = Field(ge=1, le=512)
+    num_attention_heads: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    hidden_act: str | None = None
+    max_position_embeddings: int = Field(2048, ge=2)
+    original_max_position_embeddings: int | None = None
+    rms_norm_eps: float = Field(1e-6, ge=0)
+    tie_word_embeddings: bool = False
+
+
+class _Variations(BaseModel):
+    """The settings that only some families have."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0  # The layers before this one have no window.
+    sliding_window_pattern: PositiveInt | None = None  # Every so many layers, one has none.
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    no_rope_layers: tuple[bool, ...] | None = None  # Against its name, true where a layer has RoPE.
+    no_rope_layer_interval: PositiveInt | None = None
+    rope_local_base_freq: float | None = None  # for the layers that have a window
+    query_pre_attn_scalar: PositiveFloat | None = None
+    attention_multiplier: PositiveFloat | None = None
+    scale_attn_weights: bool = True
+    attn_logit_softcapping: PositiveFloat | None = None
+    final_logit_softcapping: PositiveFloat | None = None
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def rotates(self, layers: int) -> tuple[bool, ...]:
+        interval = self.no_rope_layer_interval or layers + 1
+        return self.no_rope_layers or tuple((layer + 1) % interval != 0 for layer in range(layers))
+
+    def slides(self, layers: int) -> tuple[bool, ...]:
+        if self.layer_types is not None:
+            return tuple(kind == "sliding_attention" for kind in self.layer_types)
+        if self.no_rope_layer_interval:
+            return tuple(not rotates for rotates in self.rotates(layers))
+        pattern = self.sliding_window_pattern or layers + 1
+        return tuple(layer >= self.max_window_layers and (layer + 1) % pattern != 0 for layer in range(layers))
+
+    def attention_scale(self, head_size: int) -> float:
+        usual = (self.query_pre_attn_scalar or head_size) ** -0.5 if self.scale_attn_weights else 1.0
+        return float(self.attention_multiplier or usual)
+
+
+def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
+    family = _family(whole, where)
+    section = whole.get(family.text_section) if family.text_section else whole
+    if not isinstance(section, Mapping):
+        raise _unsupported(where, f'"{family.text_section}" is not an object')
+    raw = {family.aliases.get(key, key): value for key, value in section.items() if key not in family.ignored}
+    given = {**family.defaults, **raw}
+    try:
+        settings = _Settings.model_validate(given)
+        variations = _Variations.model_validate({**family.defaults, **{k: raw[k] for k in family.settings if k in raw}})
+        head_size = settings.head_dim or settings.hidden_size // settings.num_attention_heads
+        ropes = [_rope(each, family, settings, head_size, where) for each in _by_rope(given, family, variations)]
+    except ValidationError as error:
+        raise _unsupported(where, describe_invalid(error)) from None
+    if settings.hidden_act not in (None, *family.activation_names):
+        raise _unsupported(where, f'"hidden_act" is "{settings.hidden_act}", not "{family.activation_names[0]}"')
+    kv_heads = settings.num_key_value_heads or settings.num_attention_heads
+    if settings.num_attention_heads % kv_heads:
+        raise _unsupported(where, f'"num_key_value_heads" ({kv_heads}) does not divide "num_attention_heads"')
+    layers = settings.num_hidden_layers
+    rotates = variations.rotates(layers)[:layers]
+    slides = variations.slides(layers)
+    for key, each in (("no_rope_layers", rotates), ("layer_types", slides)):
+        if len(each) != layers:
+            raise _unsupported(where, f'"{key}" names {len(each)} of {layers} layers')
+    window = variations.sliding_window if variations.use_sliding_window else None
+    layer_ropes = [ropes[-1 if slides[i] else 0] if ropes and rotates[i] else None for i in range(layers)]
+    used = tuple(rope for rope in dict.fromkeys(layer_ropes) if rope)
+    optional_biases = (name for key, names in family.bias_settings.items() if given.get(key) for name in names)
+    return DecoderConfig(
+        family=family,
+        vocab_size=settings.vocab_size,
+        hidden_size=settings.hidden_size,
+        intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
+        layers=layers,
+        heads=settings.num_attention_heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        max_positions=settings.max_position_embeddings,
+        norm_epsilon=settings.rms_norm_eps,
+        tied_embeddings=settings.tie_word_embeddings,
+        biased=frozenset((*family.biased, *optional_biases)),
+        ropes=used,
+        rope_of_layer=tuple(used.index(rope) if rope else None for rope in layer_ropes),
+        attention_windows=tuple(window if each else None for each in slides),
+        attention_scale=variations.attention_scale(head_size),
+        score_cap=variations.attn_logit_softcapping,
+        logit_cap=variations.final_logit_softcapping,
+        embedding_scale=settings.hidden_size**0.5 if family.scales_embeddings else variations.embedding_multiplier,
+        residual_scale=variations.residual_multiplier,
+        logit_scale=1 / variations.logits_scaling,
+        unread_settings=_unread_settings(raw, family, where),
+    )
+
+
+def _unsupported(where: str, fault: str) -> InputError:
+    return InputError(f"in the config.json of {where}, {fault}.", "correct the setting, or choose another model")
+
+
+def _family(raw: Mapping[str, Any], where: str) -> Family:
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise InputError(
+            f'{where} has "model_type": {json.dumps(model_type)}, a family that Inlay does not know.',
+            f"choose a model of one of these families: {', '.join(FAMILIES)}",
+        )
+    family = FAMILIES[model_type]
+    architectures = raw.get("architectures") or [family.architecture]
+    if str(architectures).lower() != str([family.architecture]).lower():
+        raise _unsupported(where, f'"architectures" is {json.dumps(architectures)}, not {family.architecture}')
+    return family
+
+
+def _by_rope(given: Mapping[str, Any], family: Family, variations: _Variations) -> list[Mapping[str, Any]]:
+    """The settings as each kind of layer reads them for its RoPE: one kind, or those with no window and those with."""
+    if family.names.positions:
+        return []
+    if variations.rope_local_base_freq is None:
+        return [given]
+    by_kind = given.get("rope_parameters")
+    by_kind = by_kind if isinstance(by_kind, dict) else {}
+    local = {"rope_theta": variations.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
+    return [{**given, "rope_parameters": by_kind.get("full_attention")}, local]
+
+
+def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, head_size: int, where: str) -> Rope:
+    key = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
+    nested = given.get(key) or {}
+    if not isinstance(nested, dict):
+        raise _unsupported(where, f'"{key}" is not an object')
+    merged = {
+        "rope_theta": given.get("rope_theta"),
+        "partial_rotary_factor": given.get("partial_rotary_factor"),
+        "original_max_position_embeddings": settings.max_position_embeddings,
+        **{name: value for name, value in nested.items() if value is not None},
+    }
+    if settings.original_max_position_embeddings:
+        merged["original_max_position_embeddings"] = settings.original_max_position_embeddings
+    older_type = merged.pop("type", "default")
+    rope_type = str(merged.get("rope_type", older_type))
+    merged["rope_type"] = family.rope_aliases.get(rope_type, rope_type)
+    if merged["rope_type"] not in SCALINGS:
+        raise _unsupported(where, f'"{key}" has the type "{rope_type}"; Inlay implements {", ".join(SCALINGS)}')
+    parsed = RopeSettings.model_validate({name: value for name, value in merged.items() if value is not None})
+    rope = Rope(parsed, head_size, settings.max_position_embeddings)
+    if parsed.partial_rotary_factor != 1 and not family.partial_rotary:
+        raise _unsupported(where, f'"partial_rotary_factor" is not 1, which no {family.model_type} model has')
+    if rope.rotated_size % 2 or not rope.rotated_size:
+        raise _unsupported(where, f'"head_dim" leaves {rope.rotated_size} channels to rotate, and they go in pairs')
+    pairs = rope.rotated_size // 2
+    if parsed.rope_type == "longrope" and not len(parsed.short_factor) == len(parsed.long_factor) == pairs:
+        raise _unsupported(where, f'"short_factor" and "long_factor" must each hold {pairs} numbers')
+    return rope
+
+
+def _unread_settings(raw: Mapping[str, Any], family: Family, where: str) -> tuple[str, ...]:
+    read = {*_Settings.model_fields, *_EVERY_FAMILY_READS, *family.settings, *family.bias_settings}
+    unread = []
+    for key, value in raw.items():
+        is_off = value == _NEUTRAL[key] if key in _NEUTRAL else value is None or value is False
+        if key in read or is_off or _HARMLESS.fullmatch(key):
+            continue
+        if _MATHS.search(key.lower()):
+            raise InputError(
+                f'the config.json of {where} sets "{key}" to {json.dumps(value)[:60]}, '
+                f"which Inlay does not implement for {family.model_type} models.",
+                "if that setting does not change what the model computes, remove it in a local copy",
+            )
+        unread.append(key)
+    return tuple(unread)

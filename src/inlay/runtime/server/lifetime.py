@@ -1,0 +1,85 @@
+"""End what would otherwise never end: a connection that sends no request, and answers when the server must stop."""
+
+import asyncio
+import json
+import socket
+
+import uvicorn
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from inlay.runtime.server.replies import LAST_EVENT, event
+from inlay.runtime.server.requests import ApiError
+
+SECONDS_FOR_HEADERS = 10
+SECONDS_TO_FINISH = 5
+_SECONDS_FOR_A_STEP = 60  # after that, for the step in hand, which cannot be interrupted
+
+
+class _ImpatientProtocol(H11Protocol):
+    """uvicorn waits for a request's headers without a limit."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._wait_for_headers()
+
+    def on_response_complete(self) -> None:
+        self._wait_for_headers()
+        super().on_response_complete()
+
+    def _wait_for_headers(self) -> None:
+        last = self.cycle
+        self.loop.call_later(SECONDS_FOR_HEADERS, lambda: self.transport.close() if self.cycle is last else None)
+
+
+class Server(uvicorn.Server):
+    """After a signal, the answers in hand get a few seconds. Those that need more end with an error of the API's."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._time_is_up = asyncio.Event()
+        super().__init__(
+            uvicorn.Config(
+                self._until_time_is_up,
+                interface="asgi3",
+                http=_ImpatientProtocol,
+                log_level="warning",
+                lifespan="off",
+                timeout_graceful_shutdown=SECONDS_TO_FINISH + _SECONDS_FOR_A_STEP,
+            )
+        )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._time_is_up.set)
+        await super().shutdown(sockets)
+
+    async def _until_time_is_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sent: list[Message] = []
+
+        async def recording(message: Message) -> None:
+            sent[:] = [message]
+            await send(message)
+
+        async def work() -> None:
+            await self._app(scope, receive, recording)
+
+        working, waiting = tasks = asyncio.create_task(work()), asyncio.create_task(self._time_is_up.wait())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # A second signal leaves no time at all.
+            pass
+        finally:
+            waiting.cancel()
+        if working.done() and not working.cancelled():
+            return working.result()
+        working.cancel()
+        await asyncio.wait([working])
+        refusal = ApiError(503, "the server is stopping.", "server_stopping")
+        if not sent:
+            await Response(json.dumps(refusal.document), refusal.status, media_type="application/json")(
+                scope, receive, send
+            )
+        elif sent[0].get("more_body") or sent[0]["type"] == "http.response.start":
+            await send({"type": "http.response.body", "body": event(refusal.document) + LAST_EVENT})
+        return None
