@@ -100,7 +100,10 @@ def check_schemas(bundle: Path) -> None:
             if answer.stop_reason == "end_token":
                 ended += 1
                 checker = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-                fitting += checker.is_valid(json.loads(text))
+                faults = [fault.message for fault in checker.iter_errors(json.loads(text))]
+                fitting += not faults
+                if faults:
+                    print(f"seed {tried - 1}: {faults[0]}")
     seconds = time.perf_counter() - started
     print(
         f"{fitting} of {ended} answers that ended fit their schema, of {tried} in all; {tokens / seconds:.1f} tokens/s"

@@ -73,11 +73,12 @@ def main() -> None:
             print(f"  {verified['verdict']}: {verified['verdict_reason']}")
             speech = inlay("bench", bundle)[0]["speech"]
             print(
-                f"  {speech['window_cycles'] / 1e6:.2f} M cycles a window, "
-                f"or {cycles_without_the_projections(bundle) / 1e6:.2f} M "
-                f"without the cross-attention projections; {speech['token_cycles'] / 1e6:.2f} M a token; "
-                f"real-time factor {speech['real_time_factor']:.4f}"
+                f"  {speech['window_cycles'] / 1e6:.2f} M cycles a window, {speech['token_cycles'] / 1e6:.2f} M a "
+                f"token; real-time factor {speech['real_time_factor']:.4f}"
             )
+            if precision == "w8a16":
+                cycles = cycles_without_the_projections(bundle)
+                print(f"  {cycles / 1e6:.2f} M a window without the cross-attention projections")
             if arguments.emulator:
                 clip = min(find_recordings(test).files, key=lambda file: file.stat().st_size)
                 for place in ("emulator", "cpu"):
