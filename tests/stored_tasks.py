@@ -3,6 +3,7 @@
 python tests/stored_tasks.py        adds those that tests/stored/format-N lacks, for this checkout's format
 """
 
+import functools
 import json
 import shutil
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import inlay
 import published_models as models
+import tiny
 import tiny_whisper
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from stored_bundles import STORED
@@ -26,9 +28,22 @@ TASKS = {
     "object-detection": (lambda folder: models.vision_model("detr", folder), models.photo(0)),
     "speech": (lambda folder: tiny_whisper.write_model(folder, **FEW_WORDS), tiny_whisper.babble(2)),
 }
+# Decoders with two masks and two RoPEs, and with learned positions.
+SMALL = {"vocab_size": 258, "tie_word_embeddings": False}
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+DECODERS = {
+    "gemma3": tiny.config("gemma3_text", head_dim=16, sliding_window=9, sliding_window_pattern=2, **SMALL, **NARROW),
+    "gpt2": tiny.config("gpt2", n_embd=32, n_inner=32, n_head=2, **SMALL),
+}
+DECODER_OPTIONS = {"backend": "gpu", "context_length": 48, "prefill_length": 8, "draft_length": 4}
+TASKS |= {name: (functools.partial(tiny.write_model, settings=each), TEXT) for name, each in DECODERS.items()}
 
 
 def answer(bundle):
+    if bundle.name in DECODERS:  # The bias fixes the tokens, so that the guesses come true and no near tie matters.
+        with inlay.Session(bundle, on="cpu", drafts=True) as session:
+            generation = session.complete(TEXT, max_tokens=10, logit_bias={97: 100}, logprobs=True)
+            return {"text": "".join(generation), "logprobs": [each["logprob"] for each in generation.logprobs]}
     with inlay.Session(bundle, on="cpu") as session:
         return session.predict(TASKS[bundle.name][1])
 
@@ -39,7 +54,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch).resolve()
             write_model(folder / "model")
-            bundle = Path(models.build(folder / "model", folder / name).output)
+            bundle = Path(
+                models.build(folder / "model", folder / name, **(DECODER_OPTIONS if name in DECODERS else {})).output
+            )
             version = json.loads((bundle / "inlay.json").read_text())["format"]
             if (stored := STORED / f"format-{version}/tasks" / name).exists():
                 continue

@@ -1,6 +1,7 @@
 import codecs
 import json
 import shutil
+import types
 
 import huggingface_hub
 import numpy as np
@@ -127,3 +128,16 @@ def test_a_model_that_the_hub_does_not_give(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="owner/no-such-model is not a folder, and the hub did not give it"):
         open_llm("owner/no-such-model")
+
+
+@pytest.mark.parametrize(("status", "says_to_log_in"), [(401, True), (403, True), (502, False)])
+def test_a_refusal_of_access_says_how_to_log_in(status, says_to_log_in, monkeypatch):
+    def snapshot_download(*_given, **_options):
+        cause = RuntimeError(f"{status} from the hub")
+        cause.response = types.SimpleNamespace(status_code=status)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no snapshot") from cause
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    with pytest.raises(InputError) as refusal:
+        open_llm("owner/gated")
+    assert ("hf auth login" in refusal.value.next_step) == says_to_log_in

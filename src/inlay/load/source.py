@@ -15,6 +15,7 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENAI_CONFIG = "genai_config.json"
 GENAI_PIPELINE = "decoder-pipeline"  # the model type there of a pipeline of static graphs
+_LOG_IN = "accept its terms on its page, then log in with `hf auth login`, or set HF_TOKEN"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -64,10 +65,7 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
             patterns = [escape(file) for file in files]
             return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
         except errors.GatedRepoError:
-            raise InputError(
-                f"{name} is gated on the hub.",
-                "accept its terms on its page, then log in with `hf auth login`, or set HF_TOKEN",
-            ) from None
+            raise InputError(f"{name} is gated on the hub.", _LOG_IN) from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise InputError(
                 f"there is no folder or hub model named {name}.",
@@ -77,7 +75,11 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
             if isinstance(error, OSError) and error.errno:
                 raise
             reason = str(error.__cause__ or error).strip().partition("\n")[0][:160]
+            # The client reports some refusals of access as if the network were down.
+            is_refused = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0) in (401, 403)
             raise InputError(
                 f"{name} is not a folder, and the hub did not give it ({reason}).",
-                "check the spelling and the network, or name a local folder",
+                f"if it is gated, {_LOG_IN}"
+                if is_refused
+                else "check the spelling and the network, or name a local folder",
             ) from None

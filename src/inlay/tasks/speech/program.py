@@ -38,7 +38,7 @@ _OPTIONS = {"model", "revision", "target", "output", "task", "precision", "calib
 _PRECISIONS = ("fp16", "w8a16")
 # The NPU's fp16 GELU keeps the keys and values about 30 dB from float. At 8 bits they are no closer.
 _ENCODER_CLOSE_DB = 18.0
-_BYTES_A_WEIGHT = 16  # at the build's peak, fitted to measurements
+_BYTES_A_WEIGHT = 20  # at the build's peak, by the difference between the tiny and the base model
 
 
 def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> Program:
