@@ -41,7 +41,7 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
     except InlayError as error:
         _fail(error.cause, error.next_step, error.exit_status, as_json)
     except KeyboardInterrupt as stop:
-        status = 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+        status = stop.exit_status if isinstance(stop, Terminated) else 128 + signal.SIGINT
         _fail("interrupted; nothing was left half written.", "run the command again", status, as_json)
     except MemoryError:
         _fail("the machine ran out of memory.", "close other programs, or choose a smaller model", 2, as_json)

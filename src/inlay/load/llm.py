@@ -47,9 +47,9 @@ def open_llm(
             f"{source.name} has no {CONFIG} and no {GENAI_CONFIG}.",
             "name a model saved by `transformers`, or by onnxruntime-genai's model builder",
         )
-    highest = opened.tokenizer.highest_id
     vocab_size = opened.config.vocab_size
     if opened.tokenizer.highest_ordinary_id >= vocab_size:  # An added token beyond it does no harm until it is used.
+        highest = opened.tokenizer.highest_id
         raise InputError(
             f'the tokenizer of {source.name} has ids up to {highest}, but "vocab_size" is {vocab_size}.',
             "use the tokenizer that belongs to this model",

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from inlay.load.preprocessing import Preprocessing
 from inlay.load.sample_files import Found, files_under, find_in_file, find_in_folder, is_array_file, listed
 
 Sample = dict[str, Array]
+_Item = TypeVar("_Item")
+
+
+def spread(items: Sequence[_Item], most: int) -> list[_Item]:
+    """At most so many of the items, evenly spaced."""
+    count = min(most, len(items))
+    return [items[number * len(items) // count] for number in range(count)]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +31,7 @@ from inlay.runtime.server.requests import (
     parse_request,
 )
 from inlay.runtime.session import Session
+from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.prompts import PromptTooLongError
 
@@ -60,7 +63,7 @@ def make_app(
             "/v1/completions": _Answering(session, model, api_key, queue, CompletionRequest),
         },
         "embeddings": {"/v1/embeddings": _Embedding(session, model, api_key, queue)},
-        "transcriptions": {"/v1/audio/transcriptions": _Transcribing(session, api_key, queue)},
+        "transcriptions": {"/v1/audio/transcriptions": _Transcribing(session, model, api_key, queue)},
     }
     served = endpoints[served_as]
     routes = [
@@ -96,25 +99,42 @@ async def _refusal(_request: Request, error: Exception) -> Response:
 
 
 @dataclass(frozen=True)
-class _Answering:
+class _Endpoint(ABC):
     """An ASGI endpoint, so that it can listen for the client's leaving while it waits and works."""
 
     session: Session
     model: str
     api_key: str | None
     queue: Queue
-    kind: type[ChatRequest | CompletionRequest]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         check_caller(request, self.api_key)
-        try:
-            asked = parse_request(await read_body(request), self.kind)
-        except ClientDisconnect:
-            return
+        with contextlib.suppress(ClientDisconnect):  # It left before its whole body had come.
+            await self._serve(request, send)
+
+    @abstractmethod
+    async def _serve(self, request: Request, send: Send) -> None: ...
+
+    @contextlib.asynccontextmanager
+    async def _turn_for(self, work: Generation | Transcription) -> AsyncIterator[None]:
+        async with self.queue.turn:
+            try:
+                yield
+            finally:  # The turn passes on only once the step in hand has ended.
+                work.cancel()
+                await asyncio.to_thread(work.close)
+
+
+@dataclass(frozen=True)
+class _Answering(_Endpoint):
+    kind: type[ChatRequest | CompletionRequest]
+
+    async def _serve(self, request: Request, send: Send) -> None:
+        asked = parse_request(await read_body(request), self.kind)
         with self.queue.place():
             generation = await asyncio.to_thread(self._start, asked)
-            await _unless_the_client_leaves(self._answer(asked, generation, request, send), receive)
+            await _unless_the_client_leaves(self._answer(asked, generation, request, send), request.receive)
 
     def _start(self, asked: ChatRequest | CompletionRequest) -> Generation:
         if isinstance(asked, ChatRequest):
@@ -131,72 +151,43 @@ class _Answering:
             is_chat=isinstance(asked, ChatRequest),
             with_logprobs=bool(asked.options()["logprobs"]),
         )
-        async with self.queue.turn:
-            try:
-                if asked.stream:
-                    with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-                    await _stream(reply.chunks(with_usage=with_usage), send)
-                    return
-                document = await reply.whole()
-            finally:  # The turn passes on only once the step in hand has ended.
-                generation.cancel()
-                await asyncio.to_thread(generation.close)
+        async with self._turn_for(generation):
+            if asked.stream:
+                with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
+                await _stream(reply.chunks(with_usage=with_usage), send)
+                return
+            document = await reply.whole()
         await _json(document)(request.scope, request.receive, send)
 
 
-@dataclass(frozen=True)
-class _Embedding:
-    session: Session
-    model: str
-    api_key: str | None
-    queue: Queue
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        check_caller(request, self.api_key)
-        try:
-            asked = parse_request(await read_body(request), EmbeddingRequest)
-        except ClientDisconnect:
-            return
+class _Embedding(_Endpoint):
+    async def _serve(self, request: Request, send: Send) -> None:
+        asked = parse_request(await read_body(request), EmbeddingRequest)
 
         async def answer() -> None:
             async with self.queue.turn:
                 document = await embed(self.session, self.model, asked)
-            await _json(document)(scope, receive, send)
+            await _json(document)(request.scope, request.receive, send)
 
         with self.queue.place():
-            await _unless_the_client_leaves(answer(), receive)
+            await _unless_the_client_leaves(answer(), request.receive)
 
 
-@dataclass(frozen=True)
-class _Transcribing:
-    session: Session
-    api_key: str | None
-    queue: Queue
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        check_caller(request, self.api_key)
+class _Transcribing(_Endpoint):
+    async def _serve(self, request: Request, send: Send) -> None:
         with self.queue.place():  # first, so that only so many uploads are ever in memory
-            try:
-                body = await read_body(request, transcriptions.MAX_UPLOAD_BYTES, transcriptions.SECONDS_FOR_AN_UPLOAD)
-            except ClientDisconnect:
-                return
+            body = await read_body(request, transcriptions.MAX_UPLOAD_BYTES, transcriptions.SECONDS_FOR_AN_UPLOAD)
             asked = await transcriptions.parse_upload(request.headers, body)
             del body
-            await _unless_the_client_leaves(self._answer(asked, request, send), receive)
+            await _unless_the_client_leaves(self._answer(asked, request, send), request.receive)
 
     async def _answer(self, asked: transcriptions.TranscriptionRequest, request: Request, send: Send) -> None:
         transcription = await asyncio.to_thread(self.session.transcribe, asked.file, language=asked.language)
-        async with self.queue.turn:
-            try:
-                if asked.stream:
-                    await _stream(transcriptions.events(transcription), send)
-                    return
-                reply = await transcriptions.whole_reply(transcription, asked.response_format)
-            finally:
-                transcription.cancel()
-                await asyncio.to_thread(transcription.close)
+        async with self._turn_for(transcription):
+            if asked.stream:
+                await _stream(transcriptions.events(transcription), send)
+                return
+            reply = await transcriptions.whole_reply(transcription, asked.response_format)
         await reply(request.scope, request.receive, send)
 
 

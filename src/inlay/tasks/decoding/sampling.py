@@ -128,3 +128,8 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str], on_stop: Callable[[]
             yield piece
     if held:
         yield held
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits.astype(np.float64) - logits.max()
+    return shifted - math.log(np.exp(shifted).sum())

@@ -15,7 +15,7 @@ from inlay.load.opened import Found, Opened, open_model
 from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
-from inlay.load.samples import holds_arrays
+from inlay.load.samples import holds_arrays, spread
 from inlay.load.survey import Survey
 from inlay.models.tokenizer import TOKENIZER
 from inlay.program import Program
@@ -23,7 +23,7 @@ from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, Predic
 from inlay.tasks.prediction.differences import largest_differences
 from inlay.tasks.prediction.encoders import TEXT_INPUTS, length_of
 from inlay.tasks.prediction.head import Described
-from inlay.tasks.prediction.items import Items, Source, as_samples, built_in_items, by_graph, read_items
+from inlay.tasks.prediction.items import Items, as_samples, built_in_items, by_graph, read_items
 from inlay.tasks.prediction.task import FrontSettings, PredictionTask
 from inlay.tasks.prediction.text_model import text_lengths, text_settings
 from inlay.tasks.tensors.inputs import RangeWarning
@@ -124,12 +124,12 @@ class PredictionTools(TensorTools):
         found = [read_items(self._task, path) for path in paths] or [built_in_items(self._task, "calibration")]
         graphs = {component.name: component.inputs for component in program.components}
         encoder = self._task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
-        sources = _spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
+        sources = spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
         routed = by_graph(encoder, sources, next(iter(graphs)), _LEAST_TO_CALIBRATE)
         for component in program.components:
             most = max(_CALIBRATION_TOKENS // length_of(component.inputs), _LEAST_TO_CALIBRATE)
             name = ", ".join(items.name for items in found)
-            component.samples = as_samples(name, encoder, component.name, _spread(routed[component.name], most))
+            component.samples = as_samples(name, encoder, component.name, spread(routed[component.name], most))
             component.survey = Survey.of(component.samples)
         if len(sources) < _LEAST_TO_CALIBRATE:
             program.warnings.append("Calibration saw only a few lines; without --calibration it has the built-in text.")
@@ -201,8 +201,3 @@ class PredictionTools(TensorTools):
 
     def _score(self, value: float | None) -> TaskScore:
         return TaskScore(self._task.name, self._task.head.metric, value)
-
-
-def _spread(sources: list[Source], most: int) -> list[Source]:
-    count = min(most, len(sources))
-    return [sources[number * len(sources) // count] for number in range(count)]

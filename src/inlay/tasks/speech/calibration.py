@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +12,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.cpu import CpuModel
 from inlay.load.audio import Recording
-from inlay.load.samples import Sample, Samples
+from inlay.load.samples import Sample, Samples, spread
 from inlay.load.whisper import Whisper
 from inlay.models.whisper import interface
 from inlay.models.whisper.conditioning import Channels, condition
@@ -28,12 +27,6 @@ from inlay.tasks.speech.windows import Windows, is_steady
 MOST_RECORDINGS = 64
 MOST_WINDOWS = 8  # as they were recorded, and as many again that are filled with several short recordings
 _MOST_STEPS = 512
-_Item = TypeVar("_Item")
-
-
-def spread(items: Sequence[_Item], most: int) -> list[_Item]:
-    count = min(most, len(items))
-    return [items[number * len(items) // count] for number in range(count)]
 
 
 def speech_windows(files: Sequence[Path], size: int, where: str) -> list[Floats]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
-from inlay.tasks.decoding.sampling import until_stop
+from inlay.tasks.decoding.sampling import log_softmax, until_stop
 from inlay.tasks.decoding.stream import Stream
 from inlay.tasks.text_generation.call_formats import ToolCall
 from inlay.tasks.text_generation.drafting import Drafter
@@ -178,15 +178,14 @@ def _tokens(
 
 
 def _logprobs(logits: Floats, chosen: int, count: int, grammars: Grammars) -> dict[str, Any]:
-    shifted = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
+    logprobs = log_softmax(logits)
 
     def entry(token: int) -> dict[str, Any]:
         spelled = grammars.bytes_of(token)
-        return {"token": spelled.decode(errors="replace"), "logprob": float(shifted[token]), "bytes": list(spelled)}
+        return {"token": spelled.decode(errors="replace"), "logprob": float(logprobs[token]), "bytes": list(spelled)}
 
-    likeliest: Sequence[int] = np.argpartition(-shifted, count)[:count].tolist()
+    likeliest: Sequence[int] = np.argpartition(-logprobs, count)[:count].tolist()
     return {
         **entry(chosen),
-        "top_logprobs": [entry(each) for each in sorted(likeliest, key=lambda t: (-shifted[t], t))],
+        "top_logprobs": [entry(each) for each in sorted(likeliest, key=lambda t: (-logprobs[t], t))],
     }

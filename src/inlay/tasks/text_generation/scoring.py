@@ -11,6 +11,7 @@ import numpy as np
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.results import Agreement
+from inlay.tasks.decoding.sampling import log_softmax
 from inlay.tasks.text_generation.guesses import Tree
 from inlay.tasks.text_generation.sequence import StaticModel, TokenSequence
 
@@ -98,7 +99,7 @@ def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], s
 
 def compare(logits: Floats, expected: Floats, following: int) -> tuple[float, bool, float, float]:
     """KL(float || ours) in nats, whether the top tokens agree, and each side's loss on the token that follows."""
-    ours, theirs = _log_softmax(logits), _log_softmax(expected)
+    ours, theirs = log_softmax(logits), log_softmax(expected)
     kl = float((np.exp(theirs) * (theirs - ours)).sum())
     return kl, bool(ours.argmax() == theirs.argmax()), -float(ours[following]), -float(theirs[following])
 
@@ -116,11 +117,6 @@ def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int)
         if drafted := tokens[sequence.length : last_prefilled][: model.draft_length]:
             checked = sequence.check(Tree.chain(drafted))
             yield from (("draft", sequence.accept(checked, node)[0]) for node in range(len(drafted)))
-
-
-def _log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits.astype(np.float64) - logits.max()
-    return shifted - math.log(np.exp(shifted).sum())
 
 
 def _agreement(table: Floats) -> Agreement:

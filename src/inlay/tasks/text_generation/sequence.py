@@ -161,8 +161,11 @@ class TokenSequence:
         ids = np.full((1, window), interface.PAD_TOKEN, np.int64)
         ids[0, : len(tokens)] = tokens
         start = np.array([self.length], np.int64)
-        slots = np.minimum(self.length + np.arange(window), self._model.context_length - 1)
-        shifts = np.zeros(1, np.int64) if depths is None else self.length + depths - slots
+        if depths is None:
+            shifts = np.zeros(1, np.int64)
+        else:
+            slots = np.minimum(self.length + np.arange(window), self._model.context_length - 1)
+            shifts = self.length + depths - slots
         given = {interface.INPUT_IDS: ids, interface.START: start, interface.SHIFTS: shifts}
         tensors = self._model.prepare.run(given)
         if context < (longest := self._model.context_length):
