@@ -12,9 +12,12 @@ import psutil
 import pytest
 
 import inlay
-from helpers import INLAY, build, snapshot
-from inlay.backends.qnn import child
+import networks
+from helpers import INLAY, build, needs_emulator, snapshot
+from inlay.backends.qnn import child, toolchain
 from inlay.bundle import staging
+from inlay.bundle.folder import Bundle
+from inlay.bundle.layout import is_bundles_name
 from inlay.graph.store import WeightStore
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -81,8 +84,46 @@ def test_a_compiler_that_ends_quietly_with_nothing(model, earlier, monkeypatch):
 def test_a_disk_that_is_full_from_the_start(model, earlier, monkeypatch):
     usage = shutil.disk_usage(earlier)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(inlay.InputError, match="too full"):
+    with pytest.raises(inlay.InputError, match=r"too full: about [1-9].* are needed there, which is [1-9]"):
         build(model, earlier)
+
+
+@needs_emulator
+def test_a_full_temporary_folder_is_not_the_outputs_disk(tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model = networks.saved(networks.perceptron, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "trial_on", full)
+        with pytest.raises(inlay.InputError, match=r"temporary folder.*\n.*set TMP"):
+            networks.build(model)
+    monkeypatch.setattr(toolchain, "compile_binaries", full)
+    with pytest.raises(inlay.InputError, match=r"disk that holds .*bundle is full"):
+        networks.build(model)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: b"", lambda text: text[:500], lambda text: text.replace(b"task", b"x")]
+)
+def test_a_damaged_manifest_does_not_block_a_rebuild(bundle, damage):
+    manifest = bundle / "inlay.json"
+    manifest.write_bytes(damage(manifest.read_bytes()))
+    (bundle / "notes.txt").touch()
+    with pytest.raises(inlay.InputError, match=r"notes\.txt, which is not part"), staging.staged(bundle):
+        pass
+    (bundle / "notes.txt").unlink()
+    with staging.staged(bundle) as folder:
+        (folder / "new").touch()
+    assert [path.name for path in bundle.iterdir()] == ["new"]
+
+
+def test_every_file_of_a_stored_bundle_is_known_by_its_name():
+    folders = [path.parent for path in Path(__file__).with_name("stored").rglob("inlay.json")]
+    files = (Bundle.open(folder).manifest.files.items() for folder in folders)
+    assert {
+        name for each in files for name, file in each if file.role != "firmware" and not is_bundles_name(name)
+    } == set()
 
 
 @pytest.mark.parametrize(("owner", "name"), [(WeightStore, "add"), (os, "fsync")])

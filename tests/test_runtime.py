@@ -201,6 +201,10 @@ def test_a_binary_for_something_else_is_refused(network, change, message, tmp_pa
     [
         ("Snapdragon(R) X Elite - X1E80100 - Qualcomm(R) Oryon(TM) CPU", "snapdragon-x-elite"),
         ("Snapdragon (TM) 8cx Gen 3 @ 3.0 GHz", "snapdragon-8cx-gen-3"),
+        ("Snapdragon(R) X 12-core X1E80100 @ 3.40 GHz", "snapdragon-x-elite"),
+        ("Snapdragon(R) X Plus - X1P64100 - Qualcomm(R) Oryon(TM) CPU", "snapdragon-x-elite"),
+        ("Snapdragon(R) X Plus - X1P-42-100 - Qualcomm(R) Oryon(TM) CPU", "snapdragon-x-plus-8-core"),
+        ("QCS9075", "qcs9075"),
         ("SM8650", "snapdragon-8-gen-3"),
         ("Snapdragon 8 Elite Gen 5", "snapdragon-8-elite-gen-5"),
         ("", None),

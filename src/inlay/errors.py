@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import errno
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+
+SCRATCH_PREFIX = "inlay-"  # of Inlay's own folders in the temporary one
+_LEAST_FREE_BYTES = 2**20
 
 
 class InlayError(Exception):
@@ -41,7 +49,17 @@ def needs_micro_extra(what: str) -> VendorError:
     )
 
 
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
+
+
 def disk_full(place: object) -> InputError:
+    temporary = tempfile.gettempdir()
+    if str(place) == temporary or str(place).startswith(str(Path(temporary, SCRATCH_PREFIX))):
+        variable = "TMP" if os.name == "nt" else "TMPDIR"
+        return InputError(
+            f"the temporary folder, {temporary}, is full.", f"free some space, or set {variable} to a larger disk"
+        )
     return InputError(f"the disk that holds {place} is full.", "free some space, or write to another disk")
 
 

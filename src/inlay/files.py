@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from inlay.errors import InputError, explain_os_errors
+from inlay.errors import SCRATCH_PREFIX, InputError, explain_os_errors
 
 PathLike = str | os.PathLike[str]
 
@@ -110,7 +110,7 @@ def scratch_folder() -> Iterator[Path]:
     """A temporary folder. On Windows a file that is still mapped cannot be removed, and that is no error."""
     with (
         explain_os_errors(tempfile.gettempdir()),
-        tempfile.TemporaryDirectory(prefix="inlay-", ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as folder,
     ):
         yield Path(folder)
 

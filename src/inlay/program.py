@@ -37,7 +37,7 @@ class Component:
     # Set by a task that wrote the graph in the back end's own form, so that it is neither rewritten nor split:
     # it runs on the host's CPU, or on the chip, or is for the chip's form but only `verify` runs it.
     placed: Literal["host", "chip", "verify"] | None = None
-    binary: str = "npu"  # Components that have the same name here are compiled together, and share their weights.
+    binary: str = "npu"  # A decoder's components that have the same name here share one binary, and its weights.
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     encodings: dict[str, Encoding] = field(default_factory=dict)  # those of a model that came quantized, by tensor

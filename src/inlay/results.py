@@ -45,6 +45,18 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class DeviceMemory:
+    """The bytes that a loaded bundle takes on a Snapdragon, by its binaries' own metadata."""
+
+    weights: int  # with the graphs' code
+    cache: int  # of keys and values, at the longest context
+    inputs_and_outputs: int  # of every graph, as loading counts them, beyond that one cache
+    spill: int  # inner tensors that do not fit the NPU's own memory
+    total: int
+    limit: int  # what one process of the NPU can map
+
+
+@dataclass(frozen=True)
 class BuildResult:
     output: str
     model: str
@@ -69,6 +81,7 @@ class BuildResult:
     verdict: Verdict
     verdict_reason: str
     draft_length: int = 0
+    memory: DeviceMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +189,8 @@ class BenchResult:
     shorter_contexts: dict[int, Estimate]
     draft_length: int = 0
     drafting: Drafting | None = None
+    memory: DeviceMemory | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -340,6 +355,7 @@ class NetworkBuildResult:
     verdict: Verdict
     verdict_reason: str
     task: TaskScore | None = None  # None for plain tensors
+    memory: DeviceMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -431,6 +447,7 @@ class NetworkBenchResult:
     note: str
     warnings: tuple[str, ...] = ()
     speech: SpeechEstimate | None = None
+    memory: DeviceMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -500,6 +517,8 @@ class MeasuredResult:
     runs: int
     timings: tuple[Timing, ...]
     note: str
+    memory: DeviceMemory | None = None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The half of a back end that runs a bundle: it chooses where, and opens the graphs there."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,8 +76,13 @@ class Loader(ABC):
         """Open the named components, or all of them."""
         components = {name: self.manifest.components[name] for name in names or self.manifest.components}
         stages = [stage for component in components.values() for stage in component.stages]
-        for_chip = iter(self.open_stages([stage for stage in stages if not stage.on_host], place, rpc_latency))
-        opened = [self.on_cpu(stage) if stage.on_host else next(for_chip) for stage in stages]
+        on_chip = self.open_stages([stage for stage in stages if not stage.on_host], place, rpc_latency)
+        with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the chip.
+            for _, session in on_chip:
+                on_failure.callback(session.close)
+            for_chip = iter(on_chip)
+            opened = [self.on_cpu(stage) if stage.on_host else next(for_chip) for stage in stages]
+            on_failure.pop_all()
         sessions = (session for _, session in opened)
         loaded = {
             name: LoadedComponent(name, stored, [next(sessions) for _ in stored.stages])

@@ -41,6 +41,7 @@ class PoweredSession(Protocol):
     """A graph on hardware that has power modes."""
 
     power_lock: AbstractContextManager[object]
+    has_power_id: bool  # Without one it follows the mode of the graph that loaded its binary, and can send nothing.
 
     def set_power(self, mode: str, rpc_latency: int | None) -> None: ...
 
@@ -85,6 +86,7 @@ class OnnxSession:
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise self._failure("load", error) from None
         _OPEN.add(self._session)
+        self._owner: Any = None
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self.input_shapes = {value.name: value.shape for value in inputs}
         self.output_names = [value.name for value in self._session.get_outputs()]
@@ -93,9 +95,14 @@ class OnnxSession:
         feeds = {name: getattr(tensors[name], "owner", None) or tensors[name] for name in self.input_shapes}
         return dict(zip(self.output_names, self._call("run", "run", self.output_names, feeds, options), strict=True))
 
+    def depend_on(self, owner: "OnnxSession") -> None:
+        """Keep what `owner` has loaded until this graph is closed too."""
+        self._owner = owner._session
+
     def close(self) -> None:
-        """Frees the graph at once, as nothing else refers to it."""
+        """Frees the graph at once, unless another depends on it."""
         self._session = None
+        self._owner = None
 
     def _call(self, action: str, method: str, *arguments: object) -> Any:
         try:

@@ -20,7 +20,7 @@ from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component, Program
 from inlay.quantize.policy import DecoderPolicy, QuantPolicy
-from inlay.results import Ability, GraphEstimate, LayerCost, NetworkBuildResult, Place
+from inlay.results import Ability, DeviceMemory, GraphEstimate, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -66,6 +66,7 @@ class Provider:
     options: Mapping[str, str]
     session_settings: Mapping[str, str]
     option_names: Collection[str]  # every one that Inlay ever sets, for any chip
+    default_options: Mapping[str, str] = field(default_factory=dict)  # which the user's own choice overrides
 
 
 class Toolchain(ABC):
@@ -99,6 +100,10 @@ class Toolchain(ABC):
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         """The estimate, and how its cycles divide among the user's layers."""
         raise VendorError(f"the compiler for {self.chip.name} gives no cycles by layer.", "leave out --layers")
+
+    def device_memory(self, bundle: Bundle, cache_bytes: int) -> tuple[DeviceMemory | None, list[str]]:
+        """What the loaded bundle takes of a memory that the chip shares with its host, and why it may not load."""
+        return None, []
 
     def require_tools(self, processor: str) -> None:  # noqa: B027
         """Raise VendorError, before a build's slow work, if a tool that it needs is not installed."""

@@ -15,7 +15,7 @@ from inlay.graph.store import WeightStore
 class Draft:
     def __init__(self, folder: Path, output: Path) -> None:
         self.folder = folder
-        self._output = output  # where it will be, for messages
+        self.output = output  # where it will be, for messages
         self._roles: dict[str, Role] = {}
         self._finished: dict[str, StoredFile] = {}
         self._stores: dict[str, WeightStore] = {}
@@ -54,7 +54,7 @@ class Draft:
         return self._finished[name]
 
     def require_space(self, needed: int) -> None:
-        require_space(self.folder, needed, self._output, "free some space, or write to another disk")
+        require_space(self.folder, needed, self.output, "free some space, or write to another disk")
 
     def clear(self) -> None:
         """Remove all that has been written."""

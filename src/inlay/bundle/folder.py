@@ -20,6 +20,10 @@ _RESTORE = "copy the bundle again, or run `inlay build` again"
 _Part = TypeVar("_Part", bound=BaseModel)
 
 
+class NewerFormatError(InputError):
+    """A bundle that a later release wrote, which is not to be taken for a damaged one."""
+
+
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
@@ -37,7 +41,7 @@ class Bundle:
         if type(version) is not int or version < 1:
             raise InputError(f'{path} has no valid "format".', _RESTORE)
         if version > FORMAT:
-            raise InputError(
+            raise NewerFormatError(
                 f"{folder} has bundle format {version}, and this Inlay reads up to {FORMAT}.", "upgrade Inlay"
             )
         try:

@@ -1,5 +1,6 @@
 """The names that a new bundle gives its files. Readers take them from the manifest."""
 
+import fnmatch
 import itertools
 import re
 from collections.abc import Collection
@@ -11,6 +12,18 @@ PORTABLE_DATA = f"{PORTABLE}weights.data"
 CPU_DATA = "cpu.data"  # the weights of stages that stay on the CPU
 TABLES_DATA = "prepare.data"  # a decoder's embedding and RoPE tables
 PREDICTIONS = "predictions.npz"  # the built-in text and a decoder's predictions on it, from which drafts start
+
+_OTHER_NAMES = (
+    *(PORTABLE + "*.onnx", PORTABLE + "*.tflite", "npu_*.onnx", "npu_*.tflite", "cpu_*.onnx", "part*_*.onnx"),
+    *("*_qnn.bin", "prepare.onnx", "write.onnx", "genai_config.json", "dense.safetensors"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+)
+
+
+def is_bundles_name(name: str) -> bool:
+    """Whether a build gives a file this name, for a folder whose manifest can no longer say."""
+    patterns = (MANIFEST, RECIPE, PORTABLE_DATA, CPU_DATA, TABLES_DATA, PREDICTIONS, *_OTHER_NAMES)
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def graph_name(wanted: str, taken: Collection[str]) -> str:

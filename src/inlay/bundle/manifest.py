@@ -175,10 +175,24 @@ class Changes(Record):
     repair_costs: dict[str, StoredRepairCost] = {}
 
 
+class StoredMemory(Record):
+    """The bytes of device memory that one binary needs, by its own metadata."""
+
+    weights: int  # with the graphs' code
+    inputs_and_outputs: int  # of all its graphs
+    spill: int
+    largest_graph_io: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.inputs_and_outputs + self.spill
+
+
 class Compilation(Record):
     tools: dict[str, str]
     placement: StoredPlacement
     bytes_saved_by_sharing: int | None
+    memory: dict[str, StoredMemory] = {}  # by binary
 
 
 class Verification(Record):

@@ -1,6 +1,8 @@
 """A bundle is whole or absent: it is built beside its destination, and then swapped in."""
 
 import contextlib
+import json
+import math
 import os
 import shutil
 import time
@@ -9,9 +11,10 @@ from pathlib import Path
 
 import filelock
 
-from inlay.bundle.folder import Bundle
-from inlay.bundle.layout import MANIFEST
+from inlay.bundle.folder import Bundle, NewerFormatError
+from inlay.bundle.layout import MANIFEST, is_bundles_name
 from inlay.errors import InputError, explain_os_errors
+from inlay.files import MAX_TEXT_BYTES
 
 # What file managers leave in any folder that they show, and the draft of a manifest.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "._", f".{MANIFEST}.")
@@ -45,10 +48,30 @@ def require_space(folder: Path, needed: int, called: Path, next_step: str) -> No
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise InputError(
-            f"the disk that holds {called} is too full: about {needed / 1e6:,.0f} MB are needed there, "
-            f"and {free / 1e6:,.0f} MB are free.",
+            f"the disk that holds {called} is too full: about {_size(needed)} are needed there, "
+            f"which is {_size(needed - free)} more than it has free.",
             next_step,
         )
+
+
+def _size(count: int) -> str:
+    """Rounded up, in a unit that does not make it 0."""
+    return f"{math.ceil(count / 1e6):,} MB" if count >= 1e7 else f"{math.ceil(count / 1e3):,} kB"
+
+
+def _own_files(folder: Path) -> set[str]:
+    """The files that Inlay wrote there. A damaged manifest leaves its remains, and Inlay's own names, to tell by."""
+    if not (folder / MANIFEST).is_file():
+        return set()
+    try:
+        return {MANIFEST, *Bundle.open(folder).manifest.files}
+    except NewerFormatError:
+        raise
+    except InputError:
+        with (folder / MANIFEST).open("rb") as file:
+            remains = file.read(MAX_TEXT_BYTES)
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+        return {name for name in names if is_bundles_name(name) or f"{json.dumps(name)}: {{".encode() in remains}
 
 
 def _check_replaceable(destination: Path) -> None:
@@ -57,7 +80,7 @@ def _check_replaceable(destination: Path) -> None:
     elsewhere = "choose a new or empty folder with -o"
     if not destination.is_dir():
         raise InputError(f"{destination} is a file, not a folder.", elsewhere)
-    ours = {MANIFEST, *Bundle.open(destination).manifest.files} if (destination / MANIFEST).is_file() else set()
+    ours = _own_files(destination)
     ours |= {parent.as_posix() for name in ours for parent in Path(name).parents}
     for path in destination.rglob("*"):
         name = path.relative_to(destination).as_posix()

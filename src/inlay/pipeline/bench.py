@@ -1,7 +1,9 @@
 """`inlay bench`: time a bundle in each power mode where it can run, and elsewhere give the compiler's estimate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from inlay import progress
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
@@ -29,13 +31,14 @@ def bench(
     if prompts is not None:
         if modes or runs or on not in ("auto", "cpu"):
             raise InputError("--prompts counts steps on the reference CPU.", "leave out --on, --power and --runs")
-        return tools.bench_prompts(loader, Path(prompts), lambda: toolchain_for(chip_of(bundle)).estimate(bundle))
+        toolchain = toolchain_for(chip_of(bundle))
+        return _with_memory(tools.bench_prompts(loader, Path(prompts), lambda: toolchain.estimate(bundle)), bundle)
     if on == "auto" and place != "device":
         if modes or runs:
             raise InputError(
                 "with no device here, there is only an estimate.", "leave out --power and --runs, or add --on cpu"
             )
-        return tools.bench_result(bundle, toolchain_for(chip_of(bundle)).estimate(bundle))
+        return _with_memory(tools.bench_result(bundle, toolchain_for(chip_of(bundle)).estimate(bundle)), bundle)
 
     loaded = loader.load(place, task.components_to_run(bundle, drafts=place == "device"))
     governor = governor_of(loaded.sessions, Setting("balanced"), "balanced")
@@ -50,7 +53,14 @@ def bench(
             timings += timed
             advance(1)
     caveat = "" if place == "device" else " These times say nothing about a device."
-    return MeasuredResult(place, loader.describe(place), runs, tuple(timings), note + caveat)
+    result = MeasuredResult(place, loader.describe(place), runs, tuple(timings), note + caveat)
+    return result if place == "cpu" else _with_memory(result, bundle)
+
+
+def _with_memory(result: Any, bundle: Bundle) -> object:
+    cache_bytes = task_of(bundle).tools().cache_bytes(bundle)
+    memory, warnings = toolchain_for(chip_of(bundle)).device_memory(bundle, cache_bytes)
+    return replace(result, memory=memory, warnings=(*result.warnings, *warnings))
 
 
 def bench_layers(folder: PathLike) -> LayersResult:

@@ -85,6 +85,5 @@ def _build(settings: Recipe) -> BuildResult | NetworkBuildResult:
         compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
         manifest = seal(draft, compiled.manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0
-    return report(
-        tools, replace(compiled, manifest=manifest), settings.output, seconds, program.warnings, reused_steps, sample
-    )
+    compiled = replace(compiled, manifest=manifest)
+    return report(tools, toolchain, compiled, settings.output, seconds, program.warnings, reused_steps, sample)

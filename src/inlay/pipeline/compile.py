@@ -7,13 +7,13 @@ from inlay.backends.registry import chip_of, find_target, loader_for, toolchain_
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import NOT_RUN, Manifest, StoredChip
+from inlay.bundle.manifest import NOT_RUN
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline.finish import report, seal
+from inlay.pipeline.moving import compile_moved
 from inlay.results import BuildResult, NetworkBuildResult
-from inlay.targets.spec import Chip
 from inlay.tasks.registry import task_of
 
 
@@ -38,15 +38,9 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult |
         manifest = manifest.changed(verified=tuple(each.changed(stale=True) for each in manifest.verified))
         if manifest.judgement.verdict == "good" and manifest.judgement.ran_on != "cpu":  # It was of the earlier binary.
             manifest = manifest.changed(judgement=manifest.judgement.changed(**dict(NOT_RUN)))
-        compiled = toolchain.compile(draft, manifest if chip == earlier else _moved(manifest, chip), {})
+        if chip == earlier:
+            compiled = toolchain.compile(draft, manifest, {})
+        else:
+            compiled = compile_moved(draft, manifest, toolchain, build_again)
         manifest = seal(draft, compiled.manifest, tools, toolchain, bundle.folder)
-    return report(tools, replace(compiled, manifest=manifest), folder, seconds)
-
-
-def _moved(manifest: Manifest, chip: Chip) -> Manifest:
-    """The manifest for another chip, whose fallbacks the earlier chip's reasons would not explain."""
-    components = {
-        name: each.changed(placement=each.placement and each.placement.changed(fallbacks=()))
-        for name, each in manifest.components.items()
-    }
-    return manifest.changed(target=StoredChip(**chip.model_dump(mode="json")), components=components)
+    return report(tools, toolchain, replace(compiled, manifest=manifest), folder, seconds)

@@ -12,6 +12,7 @@ from inlay.backends.registry import built_in_targets
 from inlay.backends.toolchain import Compiled, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Changes, Manifest, StoredChip, StoredFallback, StoredRepairCost, StoredTask
 from inlay.files import PathLike
 from inlay.pipeline.recipes import recorded
@@ -78,6 +79,7 @@ def seal(
 
 def report(
     tools: TaskTools,
+    toolchain: Toolchain,
     compiled: Compiled,
     output: PathLike,
     seconds: dict[str, float],
@@ -86,10 +88,12 @@ def report(
     sample: SampleRun | None = None,
 ) -> BuildResult | NetworkBuildResult:
     """The result of `build` or `compile`, with the warnings and reused steps that came before the compiler's own."""
-    unique = list(dict.fromkeys((*warnings, *compiled.warnings)))
+    bundle = Bundle(Path(output).expanduser(), compiled.manifest)
+    memory, may_not_load = toolchain.device_memory(bundle, tools.cache_bytes(bundle))
+    unique = list(dict.fromkeys((*warnings, *compiled.warnings, *may_not_load)))
     if not any(component.partitions for component in compiled.manifest.components.values()):
         unique.append("NOTHING RUNS ON THE NPU: every node stayed on the CPU.")
     reused_steps += compiled.reused_steps
-    sealed = Sealed(compiled.manifest, os.fspath(output), seconds, unique, sample, reused_steps)
+    sealed = Sealed(compiled.manifest, os.fspath(output), seconds, unique, sample, reused_steps, memory)
     result: BuildResult | NetworkBuildResult = tools.build_result(sealed)
     return result

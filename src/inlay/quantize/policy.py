@@ -2,12 +2,13 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
+from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
@@ -32,6 +33,10 @@ class QuantPolicy(ABC):
 
     def settle(self, plan: Plan, *, has_data: bool) -> None:  # noqa: B027
         """Adjust the plan, once its ranges are known."""
+
+    def unmet_by(self, graph: ir.Graph, given: Mapping[str, Encoding]) -> Iterator[str]:
+        """What the chip asks of encodings, and these do not keep to."""
+        return iter(())
 
     def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
         """Fit the weights to the samples, and choose where a node could have several precisions. Returns warnings."""

@@ -5,7 +5,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from inlay.graph.tensors import spelled
-from inlay.report.terminal import command, kibibytes, megabytes, printable, table, verdict_row
+from inlay.report.terminal import (
+    command,
+    kibibytes,
+    megabytes,
+    memory_paragraphs,
+    memory_rows,
+    printable,
+    table,
+    verdict_row,
+)
 from inlay.results import (
     CheckResult,
     Comparison,
@@ -202,6 +211,7 @@ def build_summary(result: NetworkBuildResult) -> str:
         ("rewrites", _tally(result.rewrites)),
         ("calibration", counted(result.calibration_samples, "sample") if result.calibration_samples else "none"),
         *(_estimate_rows(result.estimate) or [("device files", files)]),
+        *memory_rows(result.memory),
         *([] if result.compiled else [("compiled", f"no; finish with {command('inlay', 'compile', result.output)}")]),
         *([("sharing", f"{megabytes(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
         ("time", f"{result.seconds['total']:.0f} s" + (f" ({steps})" if steps else "")),
@@ -250,7 +260,7 @@ def bench_summary(result: NetworkBenchResult) -> str:
     }
     labels = dict.fromkeys(label for column in columns.values() for label in column)
     rows = [(name, *(column.get(label, "-") for label in labels)) for name, column in columns.items()]
-    parts = [table([("estimate", *labels), *rows]), result.note]
+    parts = [table([("estimate", *labels), *rows]), *memory_paragraphs(result.memory), result.note]
     if (speech := result.speech) and speech.real_time_factor:
         parts.insert(
             1,

@@ -10,6 +10,7 @@ from inlay.results import (
     BenchResult,
     BuildResult,
     CacheResult,
+    DeviceMemory,
     DoctorResult,
     Drafting,
     ExportResult,
@@ -36,6 +37,23 @@ def verdict_row(verdict: Verdict, reason: str) -> tuple[str, str]:
 
 def megabytes(count: int) -> str:
     return f"{count / 1e6:,.1f} MB"
+
+
+def memory_rows(memory: DeviceMemory | None) -> list[tuple[str, str]]:
+    if memory is None:
+        return []
+    parts = {
+        "weights": memory.weights,
+        "cache": memory.cache,
+        "inputs and outputs": memory.inputs_and_outputs,
+        "spill": memory.spill,
+    }
+    listed = ", ".join(f"{name} {count / 1e6:,.1f}" for name, count in parts.items() if count)
+    return [("device memory", f"{megabytes(memory.total)} ({listed}), of {megabytes(memory.limit)} a process")]
+
+
+def memory_paragraphs(memory: DeviceMemory | None) -> list[str]:
+    return [table([row]) for row in memory_rows(memory)]
 
 
 def command(*words: str) -> str:
@@ -87,6 +105,7 @@ def build_summary(result: BuildResult) -> str:
         ("placement", placement),
         ("CPU stages", ", ".join(result.cpu_stages)),
         ("device files", device),
+        *memory_rows(result.memory),
         ("sharing", sharing),
         ("time", f"{result.seconds['total']:.0f} s ({steps}){reused}"),
         verdict_row(result.verdict, result.verdict_reason),
@@ -157,7 +176,8 @@ def bench_summary(result: BenchResult) -> str:
         }
         rows += [row(*steps[kind], crossing) for kind, crossing in cost.bytes_crossing.items()]
     cache = f"The cache is {megabytes(result.estimate.cache_bytes)} of what goes in."
-    return "\n\n".join([table(rows), f"{result.note} {cache}", *_drafting_summary(result.drafting)])
+    memory = memory_paragraphs(result.memory)
+    return "\n\n".join([table(rows), *memory, f"{result.note} {cache}", *_drafting_summary(result.drafting)])
 
 
 def _drafting_summary(drafting: Drafting | None) -> list[str]:
@@ -190,7 +210,7 @@ def measured_summary(result: MeasuredResult) -> str:
         )
         for each in result.timings
     ]
-    return f"{table([header, *rows])}\n\nRan {result.ran}. {result.note}"
+    return "\n\n".join([table([header, *rows]), *memory_paragraphs(result.memory), f"Ran {result.ran}. {result.note}"])
 
 
 def doctor_summary(result: DoctorResult) -> str:

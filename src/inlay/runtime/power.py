@@ -44,6 +44,8 @@ class PowerState:
     wishes: tuple[str, ...]  # the modes requested by the runs in flight, the most demanding first
     changes: int  # how often the setting has changed since the session opened
     applied: bool  # False on the CPU and the GPU, which have no such modes
+    # False as well while a run asks for a latency of its own, and some graphs cannot send it, as they share a binary.
+    rpc_latency_applied: bool = False
 
 
 def checked_mode(mode: object) -> str:
@@ -74,7 +76,10 @@ class Governor:
         idle_mode: str,
         send: Callable[[Setting], None] | None,
         lock: AbstractContextManager[object],
+        *,
+        every_graph_sends: bool = True,
     ) -> None:
+        self._every_graph_sends = every_graph_sends
         self._default = default
         self._idle = default._replace(mode=idle_mode)
         self._send = send
@@ -139,8 +144,9 @@ class Governor:
             requests = [request.mode for request, count in list(self._requests.items()) for _ in range(count)]
             listed = () if self._is_closed else tuple(sorted(requests, key=_DEMAND.__getitem__, reverse=True))
             mode, latency = self._in_force or self._wanted()
+            has_latency = self._is_applied and (self._every_graph_sends or latency == self._default.rpc_latency)
             return PowerState(
-                mode, latency, self._default.mode, self._idle.mode, listed, self._changes, self._is_applied
+                mode, latency, self._default.mode, self._idle.mode, listed, self._changes, self._is_applied, has_latency
             )
 
     def _drop(self, request: Setting) -> None:
@@ -171,14 +177,15 @@ class Governor:
 
 
 def governor_of(sessions: Iterable[GraphSession], default: Setting, idle: str) -> Governor:
-    """One governor for all of a bundle's graphs. Each may have a power id of its own, and all get the same setting."""
+    """One governor for all of a bundle's graphs. Each binary has a power id, and all get the same setting."""
     graphs = [each for each in sessions if isinstance(each, PoweredSession)]
+    owners = [graph for graph in graphs if graph.has_power_id]
     lock = threading.RLock()
-    for graph in graphs:
+    for graph in owners:
         graph.power_lock = lock
 
     def send(setting: Setting) -> None:
-        for graph in graphs:
+        for graph in owners:
             graph.set_power(*setting)
 
-    return Governor(default, idle, send if graphs else None, lock)
+    return Governor(default, idle, send if owners else None, lock, every_graph_sends=owners == graphs)

@@ -1,6 +1,7 @@
 """The public way to run a bundle."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Mapping
@@ -53,15 +54,17 @@ class Session:
                 f"{opened.folder} has no graph for drafts.",
                 "run it without, or build a language model with --draft-length",
             )
-        on_device = self._place == "device"
-        drafts = on_device if drafts is None else drafts
+        drafts = self._place == "device" if drafts is None else drafts
         self._gate = Gate()
         self._closing = threading.Lock()
-        # On a device, a graph that no session claims would linger in the provider, and could be taken for another's.
-        loaded = loader.load(self._place, task.components_to_run(opened, drafts=drafts or on_device), rpc_latency)
+        loaded = loader.load(self._place, task.components_to_run(opened, drafts=drafts), rpc_latency)
         self._graphs = loaded.sessions
-        self._governor = governor_of(self._graphs, default, idle)
-        self._runner = task.runner(opened, loaded, SessionScope(self._gate, self._governor.holding, drafts))
+        with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the NPU.
+            for graph in self._graphs:
+                on_failure.callback(graph.close)
+            self._governor = governor_of(self._graphs, default, idle)
+            self._runner = task.runner(opened, loaded, SessionScope(self._gate, self._governor.holding, drafts))
+            on_failure.pop_all()
 
     @property
     def on(self) -> Place:

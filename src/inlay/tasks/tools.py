@@ -24,6 +24,7 @@ from inlay.load.samples import made_up_sample
 from inlay.logs import vendor_log
 from inlay.program import Program
 from inlay.results import (
+    DeviceMemory,
     GraphEstimate,
     GraphSummary,
     Latency,
@@ -73,6 +74,7 @@ class Sealed:
     warnings: Sequence[str]
     sample: SampleRun | None
     reused_steps: int
+    memory: DeviceMemory | None
 
     def common_fields(self) -> dict[str, Any]:
         """The fields that every task's result has."""
@@ -91,6 +93,7 @@ class Sealed:
                 portable=manifest.size("portable"),
                 saved_by_sharing=manifest.compiled.bytes_saved_by_sharing if manifest.compiled else 0,
             ),
+            "memory": self.memory,
             "seconds": self.seconds,
             "log": str(vendor_log()),
             "warnings": tuple(self.warnings),
@@ -167,6 +170,10 @@ class TaskTools(ABC):
         return NetworkBenchResult(
             "not run", target, estimates.files, first, estimates.components, estimates.note, estimates.warnings
         )
+
+    def cache_bytes(self, bundle: Bundle) -> int:
+        """How much of the graphs' inputs is a cache of keys and values."""
+        return 0
 
     def accuracy(self, result: Any) -> tuple[str | None, float | None]:
         """The one measure of a result of `verify`, and its value, which the manifest keeps with the verdict."""

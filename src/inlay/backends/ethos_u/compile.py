@@ -39,9 +39,10 @@ def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[Graph
     """The estimate, and why each operator that stays on the CPU does, by the name of its output."""
     with scratch_folder() as folder:
         printed = _run(source, folder, target)
-        shutil.copyfile(folder / "model_vela.tflite", destination)
+        compiled = (folder / "model_vela.tflite").read_bytes()
         with (folder / f"model_summary_{target.system_config}.csv").open(encoding="utf-8", newline="") as file:
             summary = next(csv.DictReader(file))
+    destination.write_bytes(compiled)
 
     def used(*memories: str) -> int:
         return round(1024 * sum(float(summary[f"{memory}_memory_used"]) for memory in memories))

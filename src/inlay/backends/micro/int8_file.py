@@ -1,13 +1,16 @@
 """Quantize a planned graph, and write it as int8 TFLite."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from inlay.backends.micro.encodings import NoRangeError, centred_copies, choose_encodings
+import onnx_ir as ir
+
+from inlay.backends.micro.encodings import NoRangeError, as_int8, centred_copies, choose_encodings
 from inlay.backends.micro.layers import is_layer, kept_weight, round_layer
 from inlay.backends.micro.loader import Int8Layout
 from inlay.errors import InputError
+from inlay.graph.encodings import Encoding
 from inlay.graph.layout import is_fully_connected
 from inlay.graph.quantized import Int8Parameters
 from inlay.graph.values import GIVEN_WEIGHT, name_of, operand, origin
@@ -38,6 +41,16 @@ class Int8Policy(QuantPolicy):
                 'leave [[nodes]] and the cut\'s "at" out of the recipe',
             )
         return ("w8a8",)
+
+    def unmet_by(self, graph: ir.Graph, given: Mapping[str, Encoding]) -> Iterator[str]:
+        for node in graph:
+            if node.op_type in self.tied_operators:
+                if given.get(name_of(operand(node))) != given.get(name_of(node.outputs[0])):
+                    yield f"the result of a {node.op_type} must have its operand's scale and zero point"
+            elif self.centres_products and node.op_type == "MatMul" and not is_fully_connected(node):
+                sides = (given.get(name_of(operand(node, index))) for index in (0, 1))
+                if any(side and as_int8(side).zero_point for side in sides):
+                    yield "both sides of a product of two activations need a zero point of 0"
 
     def parameters(self, plan: Plan) -> Int8Parameters:
         graph = plan.graph

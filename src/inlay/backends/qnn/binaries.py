@@ -1,28 +1,30 @@
 """Compile a bundle's context binaries: side by side where there is room, and only those not in the build cache."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
+from pydantic import TypeAdapter
 
 from inlay import cache, progress, resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import side_by_side
 from inlay.backends.qnn.compile import CompiledBinary, compile_job, compiler_options
 from inlay.backends.qnn.jobs import CompileJob, Trial
+from inlay.backends.qnn.memory import memory_of
 from inlay.backends.qnn.spec import Hexagon
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
-from inlay.bundle.manifest import Compilation, Manifest, StoredPlacement
-from inlay.files import sha256
+from inlay.bundle.manifest import Compilation, Manifest, StoredPlacement, StoredStage
 from inlay.progress import Advance
-from inlay.results import Placement
 
 _STEP = "compiled"
 _REPORT = "report"
+_AS_JSON = TypeAdapter(CompiledBinary)
 
 
 def compiler_memory(weights: int, graphs: int) -> int:
@@ -46,12 +48,14 @@ def compile_binaries(
     draft: Draft, manifest: Manifest, chip: Hexagon, trials: Mapping[str, Trial]
 ) -> tuple[Compilation, int]:
     """Compile every binary, and count those that the build cache held. `trials` are for the emulator, by file."""
+    options = compiler_options(manifest.backend, chip)
     jobs = [
         CompileJob(
             folder=draft.folder,
             graphs={str(stage.compiled): stage.portable for stage in stages},
             binary=binary,
-            provider_options=compiler_options(manifest.backend, chip),
+            provider_options=options,
+            fingerprint=_fingerprint(draft, stages, options),
             must_share=manifest.shares_weights,
             runs=dict(trials),
         )
@@ -59,8 +63,7 @@ def compile_binaries(
     ]
     with progress.step("compile and emulate" if trials else "compile", sum(len(job.graphs) for job in jobs)) as advance:
         if manifest.shares_weights and manifest.backend == "npu" and not trials:
-            weights = draft.finished(layout.PORTABLE_DATA).sha256
-            tasks = [functools.partial(_compile_or_restore, job, chip, weights, advance) for job in jobs]
+            tasks = [functools.partial(_compile_or_restore, job, chip, advance) for job in jobs]
             sizes = [(draft.folder / stages[0].portable, len(stages)) for stages in manifest.binaries.values()]
             resources.release_memory()
             done = side_by_side(tasks, compilers_at_once(sizes))
@@ -77,6 +80,7 @@ def compile_binaries(
             npu_nodes=sum(each.npu_nodes for each in placements), cpu_nodes=sum(each.cpu_nodes for each in placements)
         ),
         bytes_saved_by_sharing=None if None in saved else sum(filter(None, saved)),
+        memory={job.binary: memory_of(each.info) for job, (each, _) in zip(jobs, done, strict=True) if each.info},
     )
     return compilation.changed(soc_model=chip.soc_model), sum(was_cached for _, was_cached in done)
 
@@ -85,20 +89,23 @@ def _weights_in(graph: Path) -> int:
     return sum(math.prod(tensor.dims) for tensor in onnx.load(graph, load_external_data=False).graph.initializer)
 
 
-def _compile_or_restore(job: CompileJob, chip: Hexagon, weights: str, advance: Advance) -> tuple[CompiledBinary, bool]:
-    graphs = {wrapper: (graph, sha256(job.folder / graph)) for wrapper, graph in job.graphs.items()}
+def _fingerprint(draft: Draft, stages: Sequence[StoredStage], options: Mapping[str, str]) -> str:
+    """A hash of all that a binary is compiled from."""
+    files = [*(stage.portable for stage in stages), layout.PORTABLE_DATA]
+    hashes = [draft.finished(name).sha256 for name in files if (draft.folder / name).exists()]
+    return hashlib.sha256(repr((files, hashes, options)).encode()).hexdigest()[:24]
+
+
+def _compile_or_restore(job: CompileJob, chip: Hexagon, advance: Advance) -> tuple[CompiledBinary, bool]:
     files = job.binary, *job.graphs
-    ingredients = weights, graphs, job.binary, job.provider_options, chip.htp_arch, provider.tool_versions()
-    with cache.entry(*ingredients) as entry:
+    with cache.entry(job.fingerprint, files, chip.htp_arch, provider.tool_versions()) as entry:
         if entry.has(_STEP):
             arrays = entry.load(_STEP)
             for name in files:
                 (job.folder / name).write_bytes(arrays[name].data)
-            npu_nodes, cpu_nodes, saved = arrays[_REPORT].tolist()
             advance(len(job.graphs))
-            return CompiledBinary(Placement(npu_nodes, cpu_nodes), saved), True
+            return _AS_JSON.validate_json(arrays[_REPORT].tobytes()), True
         compiled = compile_job(job, chip, advance)
-        report = [compiled.placement.npu_nodes, compiled.placement.cpu_nodes, compiled.bytes_saved_by_sharing]
         contents = {name: np.fromfile(job.folder / name, np.uint8) for name in files}
-        entry.save(_STEP, {_REPORT: np.array(report), **contents})
+        entry.save(_STEP, {_REPORT: np.frombuffer(_AS_JSON.dump_json(compiled), np.uint8), **contents})
         return compiled, False

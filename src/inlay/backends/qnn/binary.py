@@ -20,7 +20,11 @@ _Version = c_uint32 * 3
 class GraphInfo:
     name: str
     vtcm_mb: int
-    shared_weight_bytes: int
+    shared_weight_bytes: int  # the same figure in every graph of the binary
+    own_bytes: int  # its other constants, and its operators
+    io_bytes: int
+    spill_bytes: int
+    tensor_bytes: int  # inner tensors that never fit the NPU's own memory
 
 
 @dataclass(frozen=True)
@@ -141,5 +145,15 @@ def _describe(binary: _Binary, path: Path) -> BinaryInfo:
         if graph.version != _RECORD_VERSION or graph.htp_size < ctypes.sizeof(_HtpGraph):
             raise unknown_layout
         htp = graph.htp.contents
-        graphs.append(GraphInfo(graph.name.decode(), htp.vtcm_bytes >> 20, htp.shared_weight_bytes))
+        graphs.append(
+            GraphInfo(
+                name=graph.name.decode(),
+                vtcm_mb=htp.vtcm_bytes >> 20,
+                shared_weight_bytes=htp.shared_weight_bytes,
+                own_bytes=htp.constant_bytes + htp.op_bytes,
+                io_bytes=htp.io_bytes,
+                spill_bytes=htp.spill_fill_bytes,
+                tensor_bytes=htp.ddr_tensor_bytes,
+            )
+        )
     return BinaryInfo(binary.soc_model, binary.htp.contents.htp_arch, tuple(graphs))

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
-from inlay.backends.qnn.jobs import CompileJob, Event, TrialJob
+from inlay.backends.qnn.jobs import Event, Job
 from inlay.logs import vendor_log
 from inlay.tool import crash
 
@@ -62,7 +62,7 @@ def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_
             team.dismiss()
 
 
-def events(job: CompileJob | TrialJob, log: Path) -> Generator[Event]:
+def events(job: Job, log: Path) -> Generator[Event]:
     # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
     error = None
     environment = {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}

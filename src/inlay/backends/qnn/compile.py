@@ -1,7 +1,7 @@
 """Compile graphs with Qualcomm's compiler, in a child process, so that its crash is an ordinary error."""
 
 import contextlib
-import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,18 +10,23 @@ from inlay.backends.qnn.binary import BinaryInfo
 from inlay.backends.qnn.child import WorkerError, events
 from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob
 from inlay.backends.qnn.spec import Hexagon
-from inlay.errors import VendorError, disk_full
+from inlay.errors import VendorError, disk_full, is_full
 from inlay.logs import vendor_log
 from inlay.progress import Advance
 from inlay.results import Placement, Processor
-
-_LEAST_FREE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class CompiledBinary:
     placement: Placement
-    bytes_saved_by_sharing: int | None
+    info: BinaryInfo | None  # The GPU's binary tells nothing.
+
+    @property
+    def bytes_saved_by_sharing(self) -> int | None:
+        if self.info is None:
+            return None
+        shared = [graph.shared_weight_bytes for graph in self.info.graphs]
+        return sum(shared) - max(shared)
 
 
 def compiler_options(backend: Processor, target: Hexagon) -> dict[str, str]:
@@ -46,11 +51,9 @@ def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | 
         raise _failure(job, str(failure)) from None
     if not all((job.folder / name).is_file() for name in (job.binary, *job.graphs)):
         raise _failure(job, "ended without writing a binary")
-    if info is None:
-        return CompiledBinary(Placement(npu_nodes, cpu_nodes), None)
-    _check_metadata(job, info, target)
-    shared = [graph.shared_weight_bytes for graph in info.graphs]
-    return CompiledBinary(Placement(npu_nodes, cpu_nodes), sum(shared) - max(shared))
+    if info:
+        _check_metadata(job, info, target)
+    return CompiledBinary(Placement(npu_nodes, cpu_nodes), info)
 
 
 def compile_apart(graph: Path, folder: Path, target: Hexagon, advance: Advance) -> Path:
@@ -73,8 +76,9 @@ def single_graph_job(graph: Path, folder: Path, provider_options: dict[str, str]
 
 def _failure(job: CompileJob, what: str) -> Exception:
     # The compiler does not check its writes, so a full disk shows as any other failure.
-    if shutil.disk_usage(job.folder).free < _LEAST_FREE_BYTES:
-        return disk_full(job.folder)
+    for folder in (job.folder, Path(tempfile.gettempdir())):
+        if is_full(folder):
+            return disk_full(folder)
     return VendorError(
         f"Qualcomm's compiler, working on {job.binary}, {what.rstrip('.')}.",
         f"read its log, {vendor_log()}; a smaller --shape, --context-length or --prefill-length asks less of it",

@@ -52,5 +52,7 @@ def abilities(any_chip: Hexagon) -> Iterator[Ability]:
     on_npu = (
         f"{tried}, on {chip.name if chip else machine.processor_name() or 'this Snapdragon'}" if is_right else _FAILED
     )
+    if has_npu and chip:
+        on_npu += f"; the NPU's library is {provider.dsp_library(chip.htp_arch) or 'the copy in the driver'}"
     yield Ability("run on a Hexagon NPU", has_npu and is_right, on_npu if has_npu else _ABSENT)
     yield Ability("compile and run for an Adreno GPU", has_gpu, "found, and not tried" if has_gpu else _ABSENT)

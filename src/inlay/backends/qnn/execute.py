@@ -1,8 +1,15 @@
-"""Open graphs on a Snapdragon's NPU or GPU, or on Qualcomm's emulator of the NPU."""
+"""Open graphs on a Snapdragon's NPU or GPU, or on Qualcomm's emulator of the NPU.
 
+The first session that opens a shared binary loads it, and the provider parks the binary's other graphs in one list for
+the whole process, by name. The next session that asks for such a name gets that graph, whichever file it came from and
+even if its owner is closed. So nothing is left in that list, and nothing that others left there is trusted.
+"""
+
+import contextlib
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnxruntime as ort
@@ -16,50 +23,71 @@ from inlay.backends.qnn.spec import Hexagon
 from inlay.files import scratch_folder
 from inlay.results import Processor
 
-# The provider parks a shared binary's graphs in one list for the whole process, where another session could take them.
 _opening = threading.Lock()
 
 
-def open_as_shipped(
-    wrappers: Sequence[Path],
-    backend: Processor,
-    target: Hexagon,
-    *,
-    shared: bool,
-    rpc_latency: int | None = None,
-    has_cache: bool = False,
-) -> list[OnnxSession]:
-    """Open compiled graphs. The first wrapper of a shared binary loads it, and the others find their graphs there."""
-    settings = provider.SHARE_CONTEXTS if shared else {}
-    extra = provider.memory_sharing_options() if has_cache and backend == "npu" else {}
-    with _opening:
-        return [_open(path, backend, target, settings, extra, rpc_latency) for path in wrappers]
+@dataclass(frozen=True)
+class Opener:
+    backend: Processor
+    target: Hexagon
+    rpc_latency: int | None = None
+    more_options: Mapping[str, str] = field(default_factory=dict)  # for the provider
+
+    def __post_init__(self) -> None:
+        if _is_verbose():
+            ort.set_default_logger_severity(0)  # reaches the back end only if set before the provider is registered
+
+    def open_alone(self, path: Path) -> OnnxSession:
+        """Open a portable graph, or the wrapper of a binary that holds no other graph."""
+        with _opening:
+            return self._open(path, {}, has_power_id=True)
+
+    def open_shared(self, wanted: Sequence[Path], wrappers: Sequence[Path]) -> list[OnnxSession]:
+        """Open some of the `wrappers` of one binary."""
+        sessions: list[OnnxSession] = []
+        with _opening, contextlib.ExitStack() as on_failure:
+            self._discard_parked(wrappers)
+            try:
+                for path in wanted:
+                    session = self._open(path, provider.SHARE_CONTEXTS, has_power_id=not sessions)
+                    on_failure.callback(session.close)
+                    if sessions:
+                        session.depend_on(sessions[0])
+                    sessions.append(session)
+            finally:
+                self._discard_parked([path for path in wrappers if path not in wanted[: len(sessions)]])
+            on_failure.pop_all()
+        return sessions
+
+    def _discard_parked(self, wrappers: Sequence[Path]) -> None:
+        """Claim these graphs and drop them. With no back end to load, one that is not parked fails in a millisecond."""
+        for path in wrappers:
+            with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
+                ort.InferenceSession(str(path), provider.options_only_to_claim(self.backend), enable_fallback=False)
+
+    def _open(self, path: Path, settings: Mapping[str, str], *, has_power_id: bool) -> OnnxSession:
+        on_npu = self.backend == "npu"
+        latency = {"rpc_control_latency": str(self.rpc_latency)} if self.rpc_latency and on_npu else {}
+        chosen = {**provider.provider_options(self.backend, self.target), **latency, **self.more_options}
+        options = provider.qnn_session_options(chosen, settings)
+        options.intra_op_num_threads = 1  # Nothing runs on the CPU, so a pool would only hold threads.
+        if _is_verbose():
+            options.log_severity_level = 0
+        if on_npu:
+            return HtpSession(path, options, self.rpc_latency, has_power_id=has_power_id)
+        return OnnxSession(path, options)
+
+
+def _is_verbose() -> bool:
+    return bool(os.environ.get("INLAY_PROVIDER_LOG"))
 
 
 def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int | None = None) -> list[OnnxSession]:
-    """Compile each portable graph by itself and open it, as the emulator crashes on a binary that two graphs share."""
+    """Compile each portable graph by itself and open it, as the emulator crashes on a binary with shared weights."""
     sessions = []
     with progress.step("compile for the emulator", len(graphs)) as advance:
         for graph in graphs:
             with scratch_folder() as folder:
                 wrapper = compile_apart(graph, folder, target, advance)
-                sessions += open_as_shipped([wrapper], "npu", target, shared=False, rpc_latency=rpc_latency)
+                sessions.append(Opener("npu", target, rpc_latency).open_alone(wrapper))
     return sessions
-
-
-def _open(
-    path: Path,
-    backend: Processor,
-    target: Hexagon,
-    settings: Mapping[str, str],
-    extra: dict[str, str],
-    rpc_latency: int | None,
-) -> OnnxSession:
-    latency = {"rpc_control_latency": str(rpc_latency)} if rpc_latency and backend == "npu" else {}
-    if is_verbose := bool(os.environ.get("INLAY_PROVIDER_LOG")):
-        ort.set_default_logger_severity(0)
-    options = provider.qnn_session_options(provider.provider_options(backend, target) | latency | extra, settings)
-    options.intra_op_num_threads = 1  # Nothing runs on the CPU, so a pool would only hold threads.
-    if is_verbose:
-        options.log_severity_level = 0
-    return HtpSession(path, options, rpc_latency) if backend == "npu" else OnnxSession(path, options)

@@ -23,6 +23,7 @@ class CompileJob(BaseModel):
     graphs: dict[str, str]  # the wrapper model to write in `folder`, and the graph's path from there
     binary: str = Field(pattern=f"{BINARY_SUFFIX}$")
     provider_options: dict[str, str]
+    fingerprint: str | None = Field(default=None, pattern="^[0-9a-f]+$")  # makes the graphs' names their own
     verbose: bool = False
     must_share: bool = True  # Unrelated models may have no weight in common.
     runs: dict[str, Trial] = {}  # by wrapper. A session that has just compiled can run, even into a shared binary.
@@ -32,6 +33,14 @@ class TrialJob(BaseModel):
     folder: Path
     trials: Sequence[Trial]
     provider_options: dict[str, str]
+
+
+class MetadataJob(BaseModel):
+    folder: Path
+    binaries: Sequence[str]
+
+
+Job = CompileJob | TrialJob | MetadataJob
 
 
 class JobOutcome(BaseModel):

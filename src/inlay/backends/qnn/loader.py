@@ -1,6 +1,8 @@
 """Open a bundle on a Snapdragon, on Qualcomm's emulator, or on the reference CPU."""
 
+import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.onnx_session import GraphSession
 from inlay.backends.qnn import execute, machine, provider
+from inlay.backends.qnn.memory import reused_io_options
 from inlay.backends.qnn.spec import Hexagon
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredStage
@@ -41,7 +44,8 @@ class QnnLoader(Loader):
         if place == "cpu":
             return f"the portable graphs, on the reference CPU (nothing ran on the {processor})"
         if self._emulates_own_binary():
-            return "the bundle's context binary, on Qualcomm's HTP emulator"
+            binaries = "binary" if len(self.manifest.binaries) == 1 else "binaries"
+            return f"the bundle's context {binaries}, on Qualcomm's HTP emulator"
         return (
             "the portable graphs, each compiled apart, on Qualcomm's HTP emulator "
             "(it cannot load a shared binary, so the bundle's own was not run)"
@@ -65,16 +69,32 @@ class QnnLoader(Loader):
                 return list(zip(files, self._decoder_on_cpu(stages), strict=True))
             if place == "cpu":
                 return list(map(self.on_cpu, stages))
-            shared = len(paths) > 1 or manifest.shares_weights
-            sessions = execute.open_as_shipped(
-                paths,
-                manifest.backend,
-                self._chip,
-                shared=shared,
-                rpc_latency=rpc_latency,
-                has_cache=manifest.shares_weights,
-            )
-            return list(zip(files, sessions, strict=True))
+            return list(zip(files, self._as_shipped(stages, rpc_latency), strict=True))
+
+    def _as_shipped(self, stages: Sequence[StoredStage], rpc_latency: int | None) -> list[GraphSession]:
+        manifest = self.manifest
+        has_cache = manifest.shares_weights and manifest.backend == "npu"
+        more = {**provider.memory_sharing_options(), **reused_io_options(manifest)} if has_cache else {}
+        opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more)
+        paths = [self.bundle.folder / manifest.device_file(stage) for stage in stages]
+        shared = [each for each in manifest.binaries.values() if manifest.compiled and len(each) > 1]
+        sessions: dict[Path, GraphSession] = {}
+        with contextlib.ExitStack() as on_failure:
+
+            @on_failure.callback
+            def close_all() -> None:
+                for session in sessions.values():
+                    session.close()
+
+            for in_binary in shared:
+                wrappers = [self.bundle.folder / manifest.device_file(stage) for stage in in_binary]
+                if wanted := [path for path in paths if path in wrappers]:
+                    sessions.update(zip(wanted, opener.open_shared(wanted, wrappers), strict=True))
+            for path in paths:
+                if path not in sessions:
+                    sessions[path] = opener.open_alone(path)
+            on_failure.pop_all()
+        return [sessions[path] for path in paths]
 
     def allocator(self, place: Place) -> Zeros:
         return provider.shared_zeros if place == "device" and self.manifest.backend == "npu" else np.zeros
@@ -102,10 +122,8 @@ class QnnLoader(Loader):
         return [sessions[stage.portable] for stage in stages]
 
     def _emulates_own_binary(self) -> bool:
-        """Whether the emulator can load the bundle's binary, which it does only if that holds one graph."""
-        manifest = self.manifest
-        graphs = sum(map(len, manifest.binaries.values()))
-        return manifest.compiled is not None and not manifest.shares_weights and graphs == 1
+        """Whether the emulator can load the bundle's binaries. It crashes on one that has shared weights."""
+        return self.manifest.compiled is not None and self.manifest.compiled.bytes_saved_by_sharing == 0
 
     def _check_binaries(self, place: Place) -> None:
         """Refuse a context binary that this machine cannot load, before the vendor's library can crash on it."""

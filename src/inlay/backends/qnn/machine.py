@@ -9,6 +9,12 @@ from inlay.backends.qnn import BACKEND
 from inlay.backends.qnn.spec import Hexagon
 
 _SOC_FILE = Path("/sys/devices/soc0/machine")
+# A PC may give only its part number. The X Plus of 10 cores is the X Elite's die, and that of 8 cores another.
+_CHIP_OF_PART = {
+    r"x1e\w{5}|x1p6\d{4}": "sc8380xp",
+    r"x1p[24]\d{4}|x12\d{4}": "sc8340xp",
+    r"x2e\d{5}": "sc8480xp",
+}
 
 
 def processor_name() -> str:
@@ -25,6 +31,7 @@ def processor_name() -> str:
 def this_chip(*others: Hexagon) -> Hexagon | None:
     """The chip that this machine has, among the built-in ones and `others`. The longest name that fits wins."""
     words = _words(processor_name())
+    words = next((f" {code} " for part, code in _CHIP_OF_PART.items() if re.search(f" ({part}) ", words)), words)
     chips = (*others, *BACKEND.chips)
     matches = [(len(name), chip) for chip in chips for name in (chip.name, *chip.aliases) if _words(name) in words]
     return max(matches, key=lambda match: match[0])[1] if matches else None
@@ -33,4 +40,5 @@ def this_chip(*others: Hexagon) -> Hexagon | None:
 def _words(name: str) -> str:
     """The name in the form " snapdragon x elite x1e80100 ", so that only whole words match."""
     plain = re.sub(r"\((r|tm)\)", "", name.lower()).replace("+", " plus")
+    plain = re.sub(r"\b(x\d[ep]?)-(\d\d)-(\d{3})\b", r"\1\2\3", plain)  # a part number, as X1E-80-100
     return f" {' '.join(re.findall(r'[a-z0-9]+', plain))} "

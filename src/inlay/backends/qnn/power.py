@@ -1,4 +1,4 @@
-"""A graph on the HTP, whose one power-configuration id lives as long as it does."""
+"""A graph on the HTP. The session that loads a binary has its one power-configuration id, for as long as it lives."""
 
 import threading
 from collections.abc import Mapping
@@ -17,8 +17,9 @@ class HtpSession(OnnxSession):
     Its own record of both has no lock. So every change happens under `power_lock`, and a plain run carries none.
     """
 
-    def __init__(self, path: Path, options: ort.SessionOptions, rpc_latency: int | None) -> None:
+    def __init__(self, path: Path, options: ort.SessionOptions, rpc_latency: int | None, *, has_power_id: bool) -> None:
         super().__init__(path, options)
+        self.has_power_id = has_power_id
         self.power_lock: AbstractContextManager[object] = threading.RLock()
         self._mode = "default"
         self._opening_latency = self._latency = self._wanted_latency = rpc_latency

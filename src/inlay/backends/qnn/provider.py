@@ -3,10 +3,12 @@
 import contextlib
 import importlib
 import importlib.util
+import os
 import platform
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,7 +30,11 @@ OPTION_NAMES = (
     "vtcm_mb",
     "offload_graph_io_quantization",
     "enable_dx12_shared_memory_allocator",
+    "htp_reused_io_limit_mb",
 )
+# What an application gets unless its developer says otherwise, as in Olive's recipes and on AI Hub.
+DEFAULT_POWER = {"htp_performance_mode": "burst"}
+DSP_PATH = "ADSP_LIBRARY_PATH"  # where the NPU's side of QNN is looked for; ";" divides it on every system
 
 _PACKAGE = "onnxruntime_qnn"
 _registering = threading.Lock()
@@ -54,6 +60,28 @@ def has_hardware(backend: Processor) -> bool:
 
 def has_emulator() -> bool:
     return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("arm64", "aarch64")
+
+
+def require_device(kind: str) -> Any:
+    """The hardware of that kind. With none, the provider offers the CPU, where it compiles and emulates the HTP."""
+    if devices := _devices(kind) or _devices("CPU"):
+        return devices[0]
+    if is_arm():
+        raise VendorError(
+            f"this Arm machine has no Qualcomm {kind}, and on Arm the QNN provider compiles only for its own hardware.",
+            "build on x86-64 Linux or Windows; on a Snapdragon, check that you may use /dev/fastrpc-cdsp",
+        )
+    raise VendorError("the QNN provider finds nothing to run on in this machine.", "reinstall onnxruntime-qnn")
+
+
+def dsp_library(htp_arch: int) -> Path | None:
+    """The NPU's side of QNN that a session will get, or None if that is left to the driver's own copy."""
+    folders = filter(None, os.environ.get(DSP_PATH, "").split(";"))
+    return next((path for each in folders if (path := Path(each, f"libQnnHtpV{htp_arch}Skel.so")).is_file()), None)
 
 
 def provider_options(backend: Processor, target: Hexagon) -> dict[str, str]:
@@ -89,18 +117,34 @@ def is_htp(options: Mapping[str, str]) -> bool:
 def qnn_session_options(options: Mapping[str, str], settings: Mapping[str, str]) -> ort.SessionOptions:
     """Options for a session that runs wholly on QNN, or fails."""
     session = session_options({**NO_CPU_FALLBACK, **settings})
-    # With no such hardware, the provider offers itself for the CPU, where it compiles and emulates the HTP.
-    devices = _devices("NPU" if is_htp(options) else "GPU") or _devices("CPU")
-    if not devices:
-        raise VendorError("the QNN provider finds nothing to run on in this machine.", "reinstall onnxruntime-qnn")
-    session.add_provider_for_devices(devices[:1], dict(options))
+    session.add_provider_for_devices([require_device("NPU" if is_htp(options) else "GPU")], dict(options))
     return session
+
+
+def options_only_to_claim(backend: Processor) -> ort.SessionOptions:
+    """Options with which a wrapper takes its graph if that is parked, and otherwise fails without a word."""
+    session = session_options({**NO_CPU_FALLBACK, **SHARE_CONTEXTS})
+    session.log_severity_level = 4
+    session.intra_op_num_threads = 1
+    library = Path(plugin().get_qnn_htp_path() if backend == "npu" else plugin().get_qnn_gpu_path())
+    absent = library.parent / "absent" / library.name
+    session.add_provider_for_devices([require_device(backend.upper())], {"backend_path": str(absent)})
+    return session
+
+
+def _put_own_dsp_libraries_first(package: ModuleType) -> None:
+    """Windows' wheel leaves the path alone, and QNN may then pair its own host side with the driver's older copy."""
+    own = str(package.LIB_DIR_FULL_PATH)
+    others = (each for each in os.environ.get(DSP_PATH, "").split(";") if each not in ("", own))
+    os.environ[DSP_PATH] = ";".join([own, *others])
 
 
 def _devices(kind: str) -> list[Any]:
     package = plugin()
     with _registering:
         if not any(device.ep_name == package.EP_NAME for device in ort.get_ep_devices()):
+            if is_arm():
+                _put_own_dsp_libraries_first(package)
             try:
                 ort.register_execution_provider_library(package.EP_NAME, package.get_library_path())
             except Exception as error:  # ONNX Runtime's errors have no common base.

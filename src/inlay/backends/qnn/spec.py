@@ -19,9 +19,16 @@ class Hexagon(Target):
     vtcm_mb: int = Field(strict=True, ge=1, le=64)
     fp16: StrictBool
     windows: StrictBool = False
+    # What one process of the NPU can map. Its addresses have 32 bits, and 3,483 MiB has failed on a Snapdragon 8 Elite.
+    mappable_mb: int = Field(default=3400, strict=True, ge=1, le=2**20)
 
     @property
     def has_16_bit_weights(self) -> bool:
+        return self.htp_arch >= 73
+
+    @property
+    def can_share_weights(self) -> bool:
+        """By Qualcomm's word. The compiler writes a shared binary for any architecture."""
         return self.htp_arch >= 73
 
 

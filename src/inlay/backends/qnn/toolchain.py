@@ -8,15 +8,17 @@ import onnx_ir as ir
 
 from inlay.backends.onnx_session import GraphSession
 from inlay.backends.onnx_toolchain import OnnxToolchain
-from inlay.backends.qnn import diagnose, doctor, provider, rules
+from inlay.backends.qnn import diagnose, doctor, machine, provider, rules
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
+from inlay.backends.qnn.memory import load_warnings, read_memory, reused_io_options
 from inlay.backends.qnn.policy import HtpPolicy
 from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
+from inlay.backends.qnn.sharing import with_binaries_assigned
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
@@ -24,12 +26,12 @@ from inlay.backends.toolchain import Compiled, Estimates, Provider
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
-from inlay.errors import InputError, VendorError
+from inlay.errors import InputError, VendorError, explain_os_errors
 from inlay.files import scratch_folder
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.qdq import Scheme
-from inlay.results import Ability, LayerCost, NetworkBuildResult, Place
+from inlay.results import Ability, DeviceMemory, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -50,11 +52,21 @@ class QnnToolchain(OnnxToolchain):
         return HtpScheme.of(self.chip, plan)
 
     def require_tools(self, processor: str) -> None:
-        if processor == "npu":
-            provider.plugin()
+        if processor != "npu":
+            return
+        provider.plugin()
+        if provider.is_arm():
+            provider.require_device("NPU")
+            here = machine.this_chip(self.chip)
+            if here and here.soc_model != self.chip.soc_model:
+                raise VendorError(
+                    f"this machine is a {here.name}, and on a Snapdragon the QNN provider compiles only for that chip.",
+                    f"build for {self.chip.name} on x86-64 Linux or Windows, or use --target {here.name}",
+                )
 
     def require_compiler(self, manifest: Manifest, build_again: str) -> None:
         provider.plugin()
+        self.require_tools(manifest.backend)
         if manifest.backend == "gpu" and not provider.has_hardware("gpu"):
             raise VendorError(
                 "Qualcomm's GPU compiler needs an Adreno GPU, and this machine has none. The bundle is unchanged.",
@@ -66,12 +78,14 @@ class QnnToolchain(OnnxToolchain):
             )
 
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
+        manifest = with_binaries_assigned(manifest, draft.folder, self.chip)
         with scratch_folder() as scratch:
             fed = feeds.items() if provider.has_emulator() else ()
             trials = {
                 file: trial_on(file, samples, scratch / str(number)) for number, (file, samples) in enumerate(fed)
             }
-            compilation, reused = compile_binaries(draft, manifest, self.chip, trials)
+            with explain_os_errors(draft.output):  # and not as the temporary folder's
+                compilation, reused = compile_binaries(draft, manifest, self.chip, trials)
             emulated = {file: outputs_of(trial) for file, trial in trials.items()}
         return Compiled(manifest.changed(compiled=compilation), (), reused, emulated)
 
@@ -84,6 +98,21 @@ class QnnToolchain(OnnxToolchain):
     def estimate(self, bundle: Bundle) -> Estimates:
         return estimate_bundle(bundle, self.chip)
 
+    def device_memory(self, bundle: Bundle, cache_bytes: int) -> tuple[DeviceMemory | None, list[str]]:
+        manifest = bundle.manifest
+        if manifest.compiled is None or manifest.backend != "npu" or not manifest.binaries:
+            return None, []
+        binaries = list((manifest.compiled.memory or read_memory(bundle)).values())
+        needed = DeviceMemory(
+            weights=sum(each.weights for each in binaries),
+            cache=cache_bytes,
+            inputs_and_outputs=max(sum(each.inputs_and_outputs for each in binaries) - cache_bytes, 0),
+            spill=sum(each.spill for each in binaries),
+            total=sum(each.total for each in binaries),
+            limit=self.chip.mappable_mb * 2**20,
+        )
+        return needed, list(load_warnings(manifest, binaries, self.chip))
+
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         return estimate_layers(bundle, self.chip)
 
@@ -92,7 +121,9 @@ class QnnToolchain(OnnxToolchain):
 
     def provider(self, manifest: Manifest) -> Provider:
         options = provider.provider_options(manifest.backend, self.chip)
-        return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES)
+        options |= reused_io_options(manifest) if manifest.shares_weights else {}
+        defaults = provider.DEFAULT_POWER if manifest.backend == "npu" else {}
+        return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
 
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
         return doctor.abilities(self.chip)

@@ -15,15 +15,28 @@ from pydantic import TypeAdapter
 from inlay import resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.binary import read_binary_info
-from inlay.backends.qnn.jobs import BINARY_SUFFIX, CompileJob, Event, GraphDone, JobOutcome, Trial, TrialJob
+from inlay.backends.qnn.jobs import (
+    BINARY_SUFFIX,
+    CompileJob,
+    Event,
+    GraphDone,
+    Job,
+    JobOutcome,
+    MetadataJob,
+    Trial,
+    TrialJob,
+)
 from inlay.files import scratch_folder
 
 _RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
 
 
 def run(job: CompileJob) -> Iterator[Event]:
-    # The provider names a graph after its path, so relative paths give the same binary wherever the folder is.
-    os.chdir(job.folder)
+    # The provider names a graph after its path. A relative one gives the same binary wherever the folder is, and a
+    # detour through a folder named for the content keeps two bundles from having graphs of one name.
+    detour = f"{job.fingerprint}/../" if job.fingerprint else ""
+    if job.fingerprint:
+        Path(job.fingerprint).mkdir()
     if job.verbose:
         ort.set_default_logger_severity(0)  # reaches the back end only if set before the provider is registered
     # The provider names the binary after the first wrapper, so that one gets its own name only at the end.
@@ -40,7 +53,7 @@ def run(job: CompileJob) -> Iterator[Event]:
             settings |= {**provider.SHARE_CONTEXTS, "ep.stop_share_ep_contexts": str(int(index == len(job.graphs)))}
         options = provider.qnn_session_options(job.provider_options, settings)
         options.log_severity_level = 0 if job.verbose else 2
-        sessions.append(ort.InferenceSession(graph, options, enable_fallback=False))
+        sessions.append(ort.InferenceSession(detour + graph, options, enable_fallback=False))
         yield Event(graph=_count_nodes(sessions[-1]))
         resources.release_memory()
     for wrapper, session in zip(job.graphs, sessions, strict=True):
@@ -48,6 +61,8 @@ def run(job: CompileJob) -> Iterator[Event]:
             _run_samples(session, job.runs[wrapper])
     del session
     sessions.clear()
+    if job.fingerprint:
+        Path(job.fingerprint).rmdir()
     Path(first_wrapper).replace(next(iter(job.graphs)))
     unshared = (wrapper.removesuffix(".onnx") + BINARY_SUFFIX for wrapper in job.graphs)
     if strays := [name for name in unshared if name != job.binary and Path(name).exists()]:
@@ -57,7 +72,6 @@ def run(job: CompileJob) -> Iterator[Event]:
 
 
 def run_trials(job: TrialJob) -> Iterator[Event]:
-    os.chdir(job.folder)
     for trial in job.trials:
         with scratch_folder() as traces:
             try:
@@ -111,14 +125,20 @@ def _count_nodes(session: ort.InferenceSession) -> GraphDone:
     return done
 
 
+def _events(job: Job) -> Iterator[Event]:
+    os.chdir(job.folder)
+    if isinstance(job, MetadataJob):
+        return (Event(binary=read_binary_info(Path(name))) for name in job.binaries)
+    return run(job) if isinstance(job, CompileJob) else run_trials(job)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
     faulthandler.enable()
     with os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1) as events:
         os.dup2(2, 1)
         try:
-            job: CompileJob | TrialJob = TypeAdapter(CompileJob | TrialJob).validate_json(sys.stdin.buffer.read())
-            for event in run(job) if isinstance(job, CompileJob) else run_trials(job):
+            for event in _events(TypeAdapter(Job).validate_json(sys.stdin.buffer.read())):
                 print(event.model_dump_json(), file=events)
         except Exception as error:  # Whatever it is, the parent reports it.
             print(Event(error=str(error).strip() or repr(error)).model_dump_json(), file=events)

@@ -125,7 +125,6 @@ def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: 
         name=str(graph.name),
         model=model,
         source=source,
-        binary=str(graph.name),  # The two share no weights, and a large model would not fit one binary.
         inputs=tuple(map(spec_of, graph.inputs)),
         outputs=tuple(map(spec_of, graph.outputs)),
         encodings=encodings,

@@ -58,6 +58,10 @@ class SpeechTools(TaskTools):
     def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
         return verify_speech(loader, place, options)
 
+    def cache_bytes(self, bundle: Bundle) -> int:
+        settings = settings_of(bundle)
+        return settings.cache.bytes_a_token * settings.context_length
+
     def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
         return METRIC, result.task.value if result.task else None
 

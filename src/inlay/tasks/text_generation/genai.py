@@ -113,7 +113,7 @@ def _session_options(
                 kept_options |= _without(
                     _section(entry, provider.name) or _section(entry, provider.name.upper()), managed
                 )
-    providers = [{provider.name: {**kept_options, **provider.options}}] if on_chip else []
+    providers = [{provider.name: {**provider.default_options, **kept_options, **provider.options}}] if on_chip else []
     return {**kept, **settings, "provider_options": providers}
 
 

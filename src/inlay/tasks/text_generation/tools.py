@@ -87,6 +87,10 @@ class TextTools(TaskTools):
             draft_length=settings.draft_length,
         )
 
+    def cache_bytes(self, bundle: Bundle) -> int:
+        settings = settings_of(bundle)
+        return settings.cache.bytes_a_token * settings.context_length
+
     def accuracy(self, result: VerifyResult) -> tuple[str, float | None]:
         return "KL", round(result.kl, 6)
 

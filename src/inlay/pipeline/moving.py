@@ -1,0 +1,108 @@
+"""Compile a bundle for another chip than it was quantized for, and find what that chip would have had otherwise."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from inlay import progress
+from inlay.backends.registry import chip_of, loader_for, toolchain_for
+from inlay.backends.toolchain import Compiled, Toolchain
+from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest, StoredChip, StoredJudgement
+from inlay.errors import InputError, VendorError
+from inlay.graph.closeness import sqnr_db
+from inlay.pipeline import steps
+from inlay.pipeline.recipes import gather
+from inlay.pipeline.stored_runs import StageRun, is_quick_to_emulate, plausible_sample, stage_runs
+from inlay.place.explain import Explanation, Forecast
+from inlay.quantize.judge import WRONG_DB
+
+
+def compile_moved(draft: Draft, manifest: Manifest, toolchain: Toolchain, build_again: str) -> Compiled:
+    """The draft holds the portable files. A compiler that places operators itself leaves the rules to say what a build
+    would have repaired. One that takes a graph whole or not at all has an emulator, which is held to the CPU."""
+    earlier = toolchain_for(chip_of(draft.as_bundle(manifest)))
+    manifest = _for_chip(manifest, toolchain)
+    bundle = draft.as_bundle(manifest)
+    if toolchain.policy.keeps_given_integers:
+        warnings = list(_rules_warnings(bundle, toolchain, earlier, build_again))
+        compiled = toolchain.compile(draft, manifest, {})
+        return replace(compiled, warnings=[*warnings, *compiled.warnings])
+    runs = _reference_runs(bundle)
+    try:
+        compiled = toolchain.compile(draft, manifest, {str(run.stage.compiled): [run.inputs] for run in runs})
+    except VendorError as error:
+        raise VendorError(f"{error.cause} The bundle was quantized for {earlier.chip.name}.", build_again) from None
+    return _judged(compiled, runs, build_again) if compiled.emulated else compiled
+
+
+def _for_chip(manifest: Manifest, toolchain: Toolchain) -> Manifest:
+    """The manifest for another chip, whose fallbacks the earlier chip's reasons would not explain."""
+    components = {
+        name: each.changed(placement=each.placement and each.placement.changed(fallbacks=()))
+        for name, each in manifest.components.items()
+    }
+    return manifest.changed(target=StoredChip(**toolchain.chip.model_dump(mode="json")), components=components)
+
+
+def _rules_warnings(bundle: Bundle, toolchain: Toolchain, earlier: Toolchain, build_again: str) -> Iterator[str]:
+    chip = toolchain.chip.name
+    for stage in bundle.manifest.stages:
+        recipe = gather(None, model=bundle.folder / stage.portable, target=toolchain.chip, task="tensors")
+        (component,) = steps.open_program(recipe, toolchain)[1].components
+        now, before = (
+            set(each.policy.unmet_by(component.model.graph, component.encodings)) for each in (toolchain, earlier)
+        )
+        if unmet := now - before:
+            raise InputError(
+                f"the bundle was quantized for {earlier.chip.name}, and on {chip} {min(unmet)}.", build_again
+            )
+        requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
+        explanation = Explanation(component, toolchain.rules, requests)
+        plan = steps.rewrite_and_place(component, toolchain, requests)
+        result = explanation.result(plan, Forecast(False), recipe.precision, require_npu=False)
+        if repaired := [node for node in result.nodes if node.place == "cpu" and node.repair]:
+            yield (
+                f"{len(repaired):,} of the operators break the rules of {chip}, such as a {repaired[0].op}: "
+                f"{repaired[0].reason} A build for that chip repairs them: {build_again}."
+            )
+
+
+def _reference_runs(bundle: Bundle) -> list[StageRun]:
+    """What goes into and out of each of the chip's stages. A decoder's graphs are held to its texts, by `verify`."""
+    if bundle.manifest.shares_weights or not is_quick_to_emulate(bundle):
+        return []
+    with progress.step("run the reference"), progress.silenced():
+        components = loader_for(bundle).load("cpu").components.values()
+        try:
+            runs = [run for each in components for run in stage_runs(each, plausible_sample(each.stored))]
+        except VendorError:  # A made-up sample does not suit the model, and the verdict says that nothing ran.
+            return []
+    return [run for run in runs if run.stage.compiled]
+
+
+def _judged(compiled: Compiled, runs: Sequence[StageRun], build_again: str) -> Compiled:
+    scores = [
+        (sqnr_db(ours, expected), name)
+        for run in runs
+        for ours, (name, expected) in zip(
+            compiled.emulated[str(run.stage.compiled)][0], run.outputs.items(), strict=True
+        )
+        if expected.dtype.kind == "f"
+    ]
+    earlier = compiled.manifest.judgement
+    if not scores or earlier.verdict == "wrong":
+        return compiled
+    decibels, name = min(scores)
+    found = (
+        f'On a made-up sample, the emulator of {compiled.manifest.target.name} gives "{name}" {decibels:.1f} dB from'
+    )
+    if decibels < WRONG_DB:
+        reason = f"{found} the reference CPU. `inlay verify --on emulator` tries real ones; or {build_again}."
+        judgement = StoredJudgement(verdict="doubtful", reason=reason, ran_on="emulator")
+    elif earlier.verdict == "unchecked":
+        reason = f"{found} the reference CPU, and nothing further. `inlay verify` gives a verdict."
+        judgement = StoredJudgement(verdict="unchecked", reason=reason, ran_on="emulator")
+    else:
+        return compiled
+    return replace(compiled, manifest=compiled.manifest.changed(judgement=judgement))

@@ -1,0 +1,50 @@
+"""One sample through each stage of a stored bundle, for the commands that have neither its source nor its data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.backends.loader import LoadedComponent
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import StoredComponent, StoredStage
+from inlay.graph.operators import multiply_adds
+from inlay.graph.tensors import fed_as
+from inlay.load.samples import Sample, made_up_sample
+
+_MOST_EMULATED = 2e10  # multiply-adds, which take an emulator about a minute
+
+
+class StageRun(NamedTuple):
+    stage: StoredStage
+    inputs: Sample
+    outputs: Sample
+
+
+def plausible_sample(component: StoredComponent) -> Sample:
+    """A made-up sample, in the ranges that calibration saw. Masks and flags are all set."""
+    random = np.random.default_rng(0)
+    (sample,) = made_up_sample(component.input_specs)
+    arrays = dict(sample)
+    for tensor in component.inputs:
+        if tensor.calibrated:
+            low, high = tensor.calibrated
+            is_flag = np.dtype(tensor.dtype).kind != "f" and high - low <= 1
+            drawn = random.uniform(high if is_flag else low, high, arrays[tensor.name].shape)
+            arrays[tensor.name] = np.asarray(drawn).astype(tensor.dtype)
+    return arrays
+
+
+def stage_runs(component: LoadedComponent, sample: Sample) -> Iterator[StageRun]:
+    tensors = dict(sample)
+    for stage, session in zip(component.stored.stages, component.stages, strict=True):
+        inputs = fed_as(session.input_shapes, tensors)
+        outputs = session.run(inputs)
+        tensors |= outputs
+        yield StageRun(stage, inputs, outputs)
+
+
+def is_quick_to_emulate(bundle: Bundle) -> bool:
+    graphs = (ir.load(bundle.folder / stage.portable).graph for stage in bundle.manifest.stages if stage.compiled)
+    return sum(multiply_adds(node) for graph in graphs for node in graph) <= _MOST_EMULATED
