@@ -103,9 +103,13 @@ def limit_bytes() -> int:
     raise InputError(f"{LIMIT_VARIABLE} is {given!r}.", "set it to a number of gigabytes, or to 0 to keep nothing")
 
 
-def _root() -> Path:
+def home() -> Path:
     base = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_dir("inlay", appauthor=False)
-    return Path(base).expanduser().absolute() / "builds"
+    return Path(base).expanduser().absolute()
+
+
+def _root() -> Path:
+    return home() / "builds"
 
 
 @contextlib.contextmanager

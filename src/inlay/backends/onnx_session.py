@@ -16,7 +16,8 @@ from inlay.graph.arrays import Array
 
 # The reference computes each quantized operator in float, as the file spells it. Left alone, ONNX Runtime swaps in
 # kernels that round the activations again, and its results would then depend on the processor.
-REFERENCE_SETTINGS = {"session.disable_quant_qdq": "1", "session.intra_op.allow_spinning": "0"}
+AS_WRITTEN = {"session.disable_quant_qdq": "1"}
+REFERENCE_SETTINGS = {**AS_WRITTEN, "session.intra_op.allow_spinning": "0"}
 
 
 def session_options(settings: Mapping[str, str]) -> ort.SessionOptions:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from inlay.backends.handover import Handover
+from inlay.backends.loader import Loader
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredComponent
@@ -133,15 +135,15 @@ class Toolchain(ABC):
     def provider(self, manifest: Manifest) -> Provider | None:
         return None
 
-    def ship(self, draft: Draft, manifest: Manifest, *, for_device: bool, opened_by: str) -> Shipped:
-        """Add whatever else an export needs. `opened_by` names the libraries that run the bundle's task."""
+    def ship(
+        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+    ) -> Shipped:
+        """Add whatever else an export needs. `source` runs the bundle that it is made from."""
         if not for_device:
-            return Shipped(f"load the folder with {opened_by} on the CPU")
-        provider = self.provider(manifest)
-        registered = f", with the {provider.name.upper()} provider registered" if provider else ""
+            return Shipped(f"load the folder with {handover.opened_by} on the CPU")
         warning = "The bundle is not compiled, so the device will compile it at every start; see `inlay compile`."
         return Shipped(
-            f"load the folder with {opened_by} on the device{registered}", () if manifest.compiled else [warning]
+            f"load the folder with {handover.opened_by} on the device", () if manifest.compiled else [warning]
         )
 
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:

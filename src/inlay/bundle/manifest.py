@@ -28,7 +28,8 @@ def _stays_inside(name: str) -> str:
 FileName = Annotated[str, AfterValidator(_stays_inside)]
 # "host" files serve wherever the bundle runs, "compiled" ones the chip, and "portable" ones the CPU and the compiler.
 # "config" files are the user's to edit: onnxruntime-genai's, and the recipe. "firmware" is a device's file, as C.
-Role = Literal["host", "config", "compiled", "portable", "firmware"]
+# "application" files are what an export adds for a program that has no Inlay: one model to open, a README and a proof.
+Role = Literal["host", "config", "compiled", "portable", "firmware", "application"]
 _Other = TypeVar("_Other")
 
 

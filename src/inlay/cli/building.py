@@ -209,13 +209,17 @@ def export(
         typer.Option("--for", help="device: only what an application ships. cpu: the same pipeline, with no NPU."),
     ],
     force: Annotated[bool, typer.Option("--force", help="Export for a device even if the verdict is wrong.")] = False,
+    sample: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Put this input of yours in the device's self-test, and not a made-up one."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a folder for an application to load."""
     with working(as_json=as_json):
         from inlay.pipeline.export import export
 
-        result = export(bundle, output, purpose, force=force)
+        result = export(bundle, output, purpose, force=force, sample=sample)
         show(result, as_json)
 
 

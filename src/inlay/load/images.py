@@ -117,3 +117,10 @@ def _deep_pixels(image: Image.Image, like: Image.Image) -> Array:
     if not np.isfinite(pixels).all() or pixels.min() < -0.05 * pixels.max():
         raise ValueError("it has negative values, NaN or an infinity")
     return pixels.astype(np.float64)
+
+
+def made_up_photo() -> Image.Image:
+    """Edges, fine detail and smooth shades, as a photo has them."""
+    size = 256  # that of Pillow's gradients
+    fractal = Image.effect_mandelbrot((size, size), (-2, -1.5, 1, 1.5), 20)
+    return Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])

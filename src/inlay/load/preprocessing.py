@@ -1,5 +1,6 @@
 """How a photo becomes a model's input: its resizing, cropping and normalization."""
 
+import json
 import math
 from typing import Annotated, Literal
 
@@ -41,6 +42,25 @@ class Preprocessing(BaseModel):
         pixels = f"{self.channels.upper() if colours == 3 else 'grey'}, {how} to {width}x{height}"
         mean, std = (", ".join(f"{number:g}" for number in _for(colours, each)) for each in (self.mean, self.std))
         return pixels + ("" if spec.dtype == "uint8" else f", times {self.scale:.4g}, less ({mean}), over ({std})")
+
+    def instructions(self, spec: TensorSpec) -> str:
+        """All that `array` does, for whoever must do the same in another language."""
+        _, colours, height, width = image_sizes(spec)
+        if self.resize == "stretch":
+            steps = [f"resize it to {width}x{height}"]
+        else:
+            if isinstance(self.resize_to, tuple):
+                size = f"to {self.resize_to[1]}x{self.resize_to[0]}"
+            else:
+                size = f"to a shorter side of {self.resize_to}" if self.resize_to else f"to just cover {width}x{height}"
+            steps = [f"resize it {size}", f"crop the centre to {width}x{height}"]
+        steps[0] += f" with a {self.filter} filter"
+        steps.append(f"take its pixels as {self.channels.upper() if colours == 3 else 'grey'} from 0 to 255")
+        if spec.dtype != "uint8":
+            mean, std = (", ".join(f"{number:g}" for number in _for(colours, each)) for each in (self.mean, self.std))
+            steps += [f"multiply by {self.scale:.8g}", f"subtract ({mean})", f"divide by ({std})"]
+        layout = "first" if _channel_axis(spec) == -3 else "last"
+        return f"{json.dumps(spec.name)} is a photo, with its channels {layout}: {'; '.join(steps)}."
 
     def region(self, photo: Image.Image, spec: TensorSpec) -> Region:
         """The part of the photo that the model sees."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from inlay import progress
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
+from inlay.backends.stored_runs import StageRun, is_quick_to_emulate, plausible_sample, stage_runs
 from inlay.backends.toolchain import Compiled, Toolchain
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
@@ -13,7 +14,6 @@ from inlay.errors import InputError, VendorError
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline import steps
 from inlay.pipeline.recipes import gather
-from inlay.pipeline.stored_runs import StageRun, is_quick_to_emulate, plausible_sample, stage_runs
 from inlay.place.explain import Explanation, Forecast
 from inlay.quantize.judge import WRONG_DB
 

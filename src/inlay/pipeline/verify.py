@@ -9,6 +9,7 @@ from inlay.bundle.manifest import StoredJudgement
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
+from inlay.pipeline.local_paths import anonymous_record, with_local_paths
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import NetworkVerifyResult, On, VerifyResult
 from inlay.tasks.registry import task_of
@@ -29,7 +30,8 @@ def verify(
     example_inputs: Any = None,
 ) -> VerifyResult | NetworkVerifyResult:
     """Score a language model on a `text` file, or any other on `input` samples, and record it in the bundle."""
-    opened = Bundle.open(bundle)
+    stored = Bundle.open(bundle)
+    opened = with_local_paths(stored)
     loader = loader_for(opened)
     tools = task_of(opened).tools()
     with as_file(reference, example_inputs) as source:
@@ -42,8 +44,9 @@ def verify(
     result = replace(result, verdict=standing.verdict, verdict_reason=reason)
     # A check that proved nothing takes nothing away from one that did.
     is_news = standing is not earlier and (standing.verdict != "unchecked" or earlier.verdict == "unchecked")
+    record = verified[1] if opened is stored else anonymous_record(verified[1])
     try:
-        opened.record(verified[1], StoredJudgement.of(standing) if is_news else opened.manifest.judgement)
+        opened.record(record, StoredJudgement.of(standing) if is_news else opened.manifest.judgement)
     except InputError as error:
         return replace(result, warnings=(*result.warnings, f"The result is not recorded in the bundle: {error.cause}"))
     return result

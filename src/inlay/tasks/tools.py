@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from inlay.backends.handover import Handover, Trial
 from inlay.backends.loader import Loaded, Loader
+from inlay.backends.stored_runs import plausible_sample
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
@@ -20,7 +22,7 @@ from inlay.bundle.manifest import Manifest, Origin, Verification, known_fields
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
-from inlay.load.samples import made_up_sample
+from inlay.load.samples import Sample, made_up_sample
 from inlay.logs import vendor_log
 from inlay.program import Program
 from inlay.results import (
@@ -129,6 +131,23 @@ class TaskTools(ABC):
 
     @abstractmethod
     def run(self, loader: Loader, place: Place, options: RunOptions) -> object: ...
+
+    def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
+        """What an export tells an application's developer. `sample` is the user's data for its self-test."""
+        given = self.read_sample(bundle, sample.expanduser()) if sample else {}
+        return Handover(self.opened_by, self.usage_notes(bundle), lambda: self.trials(bundle, given), bool(given))
+
+    def usage_notes(self, bundle: Bundle) -> list[str]:
+        """Paragraphs on how to prepare the inputs and read the outputs."""
+        return []
+
+    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
+        """The first item of the user's data, for each component that can take it."""
+        raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
+
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+        components = bundle.manifest.components.items()
+        return [Trial([name], given.get(name) or plausible_sample(each)) for name, each in components]
 
     def write_config(  # noqa: B027
         self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool

@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from inlay import progress
+from inlay.backends.handover import Handover
 from inlay.backends.litert_trial import require_runnable
+from inlay.backends.loader import Loader
 from inlay.backends.micro import firmware
 from inlay.backends.micro.compiled_file import compilers_placement, excesses, uncompiled_estimate
 from inlay.backends.micro.int8_file import Int8Policy, requantized, write_int8_file
@@ -179,7 +181,9 @@ class MicroToolchain(Toolchain):
         limits = {name_of(value): unsaturated_range(value) for node in component.model.graph for value in node.outputs}
         return Probed(session.run(fed_as(session.input_shapes, sample)), limits)
 
-    def ship(self, draft: Draft, manifest: Manifest, *, for_device: bool, opened_by: str) -> Shipped:
+    def ship(
+        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+    ) -> Shipped:
         if not for_device:
             return Shipped("load the folder with inlay.Session, or the .tflite file with LiteRT")
         operators = firmware.write_c_files(draft, manifest, self.npu_registration)

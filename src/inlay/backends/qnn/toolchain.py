@@ -6,9 +6,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from inlay.backends.handover import Handover
+from inlay.backends.loader import Loader
 from inlay.backends.onnx_session import GraphSession
 from inlay.backends.onnx_toolchain import OnnxToolchain
 from inlay.backends.qnn import diagnose, doctor, machine, provider, rules
+from inlay.backends.qnn.application.models import write_models
+from inlay.backends.qnn.application.readme import README, write_readme
+from inlay.backends.qnn.application.self_test import write_self_test
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle
@@ -22,7 +27,7 @@ from inlay.backends.qnn.sharing import with_binaries_assigned
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
-from inlay.backends.toolchain import Compiled, Estimates, Provider
+from inlay.backends.toolchain import Compiled, Estimates, Provider, Shipped
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -124,6 +129,22 @@ class QnnToolchain(OnnxToolchain):
         options |= reused_io_options(manifest) if manifest.shares_weights else {}
         defaults = provider.DEFAULT_POWER if manifest.backend == "npu" else {}
         return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
+
+    def ship(
+        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+    ) -> Shipped:
+        shipped = super().ship(draft, manifest, handover, source, for_device=for_device)
+        # A decoder's graphs are Inlay's own, and onnxruntime-genai chains them.
+        models = {} if manifest.shares_weights else write_models(draft, manifest)
+        if not for_device:
+            return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime") if models else shipped
+        options = self.provider(manifest)
+        proof = write_self_test(draft, manifest, models, options, handover, source)
+        write_readme(draft, manifest, models, options, handover, proof, self.chip)
+        return Shipped(
+            f"read {README}: it has the packages, the lines that load the folder, and the self-test",
+            [*shipped.warnings, *proof.warnings],
+        )
 
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
         return doctor.abilities(self.chip)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import TYPE_CHECKING, Self
 
 from inlay.graph.arrays import Array
@@ -29,6 +30,12 @@ class Features(Vectors):
             states.mean(axis=(1, 2)) if states.ndim == 3 else states[0].copy() if states.ndim == 2 else states
         )
         return vector
+
+    def instructions(self) -> str:
+        return (
+            f"The photo's vector is {json.dumps(self.output)}. If that has three axes, it is the first token's; "
+            "if four, the mean over height and width."
+        )
 
 
 class ImageFeatures(PredictionTask):

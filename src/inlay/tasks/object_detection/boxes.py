@@ -1,5 +1,6 @@
 """Boxes, judged by how many of float's confident ones are found again."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import Described, Head, Item, sigmoid, softmax
+from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
 
 # A box is given from the second score up. One of the third must be found by both models, and one of the first is
 # no invention.
@@ -59,6 +60,13 @@ class Boxes(Head):
             for at in order
         )
         return {"boxes": list(boxes)}
+
+    def instructions(self) -> str:
+        how = 'a softmax, whose last class is "no object"' if self.has_no_object else "a sigmoid"
+        return (
+            f"Each query's {json.dumps(self.logits)} become scores by {how}; keep those from {GIVEN} up. "
+            f"{json.dumps(self.boxes)} has its centre, width and height, as shares of the input's. {LABELS_ARE}"
+        )
 
     def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:
         return list(map(_outcome, ours, expected))

@@ -1,6 +1,7 @@
 """Turn a photo or a text into the inputs of one of a bundle's graphs."""
 
 import io
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -37,6 +38,9 @@ class PhotoEncoder:
         arrays = {self._input.name: self._how.array(photo, self._input)[np.newaxis]}
         return Item(self._graph, arrays, region=self._how.region(photo, self._input))
 
+    def instructions(self) -> str:
+        return self._how.instructions(self._input)
+
 
 class TextEncoder:
     def __init__(
@@ -72,6 +76,15 @@ class TextEncoder:
             arrays[STARTS_A_WORD] = np.isin(np.arange(self.lengths[graph]) - tokens.first_text.start, list(words))
         facts = {"tokens": len(tokens.ids), "truncated": tokens.is_cut}
         return Item(graph, arrays, facts, text=texts[0], words=list(words.values()))
+
+    def instructions(self) -> str:
+        settings = self._settings
+        steps = [f"put {json.dumps(settings.prefix)} before it"] * bool(settings.prefix)
+        steps += ["make it lower case"] * settings.lowercase
+        return (
+            f"For a text: {'; '.join([*steps, 'tokenize it with tokenizer.json, special tokens included'])}; take the "
+            f"shortest model that holds it; and pad with the token {settings.padding_token}, under a mask of 0."
+        )
 
     def _texts(self, item: object) -> list[str]:
         texts = list(item) if isinstance(item, tuple | list) else [item]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from inlay.load.pretrained import Pretrained
 
 _NEAR_TIE = 0.85  # the least ratio of two probabilities
+LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
 STARTS_A_WORD = "#starts a word"  # among a text's arrays, though no graph reads it
 
 
@@ -68,6 +69,10 @@ class Head(BaseModel, Measure):
     @abstractmethod
     def answer(self, item: Item, reading: Any) -> dict[str, Any]:
         """The item's result, in what JSON can hold."""
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """What `read` and `answer` do, for whoever must do the same in another language."""
 
     @property
     def file_names(self) -> Sequence[str]:

@@ -1,5 +1,6 @@
 """A label for a whole photo or text, judged by how often it is float's."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import Described, Head, Item, divergence, is_near_tie, sigmoid, softmax
+from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, divergence, is_near_tie, sigmoid, softmax
 
 _RUNNERS_UP = 5
 _SAME_SCORE = 0.05  # as a share of its size, or of 1
@@ -46,6 +47,10 @@ class Labels(Head):
         order = np.argsort(-reading, kind="stable")[:_RUNNERS_UP]
         top = [{"label": self.labels[index], "score": float(reading[index])} for index in order]
         return {**top[0], "top": top}
+
+    def instructions(self) -> str:
+        scores = "are the scores" if self.activation == "none" else f"become scores by a {self.activation}"
+        return f"The values of {json.dumps(self.output)} {scores}, one for each label. {LABELS_ARE}"
 
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
         return list(map(self._outcome, ours, expected))

@@ -2,20 +2,23 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from inlay import progress
+from inlay.backends.handover import Trial
 from inlay.backends.loader import Loader
+from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
+from inlay.load.images import made_up_photo
 from inlay.load.network import NetworkFile, find_network, names_a_file
 from inlay.load.opened import Found, Opened, open_model
 from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
-from inlay.load.samples import holds_arrays, spread
+from inlay.load.samples import Sample, holds_arrays, spread
 from inlay.load.survey import Survey
 from inlay.models.tokenizer import TOKENIZER
 from inlay.program import Program
@@ -188,6 +191,25 @@ class PredictionTools(TensorTools):
             notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
         seconds = round(time.perf_counter() - started, 2)
         return PredictionResult(place, loader.describe(place), self._task.name, tuple(results), seconds, tuple(notes))
+
+    def usage_notes(self, bundle: Bundle) -> list[str]:
+        return [each.instructions() for each in self._task.open(bundle)]
+
+    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
+        if holds_arrays(path):
+            return super().read_sample(bundle, path)
+        return self._encoded(bundle, read_items(self._task, path).sources[0])
+
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+        """Noise is no fair test of a model that was calibrated on photos or on text."""
+        item = (
+            made_up_photo() if self._task.takes == "photos" else built_in_items(self._task, "verification").sources[1]
+        )
+        return super().trials(bundle, {**self._encoded(bundle, item), **given})
+
+    def _encoded(self, bundle: Bundle, item: object) -> dict[str, Sample]:
+        encoder, _ = self._task.open(bundle)
+        return {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}
 
     def _to_verify(self, loader: Loader, options: VerifyOptions) -> Items | None:
         """None where there are only arrays, or nothing."""

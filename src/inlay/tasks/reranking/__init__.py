@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -42,6 +43,10 @@ class Ranks(Head):
 
     def answer(self, item: Item, reading: float) -> dict[str, Any]:
         return {"score": float(sigmoid(np.array(reading))) if self.is_squashed else reading}
+
+    def instructions(self) -> str:
+        score = f"{'the sigmoid of ' * self.is_squashed}{json.dumps(self.output)}"
+        return f"Tokenize the query and the passage as a pair. Their score is {score}."
 
     def compare(self, ours: Sequence[float], expected: Sequence[float]) -> list[Outcome]:
         mine = np.array(ours)

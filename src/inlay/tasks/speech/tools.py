@@ -1,18 +1,26 @@
 """The commands, for a speech model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+
+from inlay.backends.handover import Trial
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
+from inlay.load.audio import Recording
 from inlay.load.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
-from inlay.models.whisper.interface import DECODER, ENCODER
+from inlay.load.samples import Sample
+from inlay.models.whisper.features import FFT, HOP, RATE, features
+from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, LOGIT_STEP, POSITION, TOKEN
 from inlay.program import Program
 from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
+from inlay.tasks.decoding.kv_cache import Cache
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
 from inlay.tasks.speech.settings import settings_of
@@ -57,6 +65,34 @@ class SpeechTools(TaskTools):
 
     def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
         return verify_speech(loader, place, options)
+
+    def usage_notes(self, bundle: Bundle) -> list[str]:
+        settings = settings_of(bundle)
+        return [
+            f'"{FEATURES}" is Whisper\'s log-mel spectrogram of {settings.window_seconds:g} seconds at {RATE:,} Hz: '
+            f"{settings.mel_bins} bands, windows of {FFT} samples, and a hop of {HOP}.",
+            "Run the encoder once for a window. Then run the decoder once for each token, with the encoder's outputs, "
+            'the token, its position, and caches that start as zeros. Copy each "new" output into its "past" input at '
+            "that position: a head's values lie as [position, size], and its keys as [size, position], whatever shape "
+            f"they declare. Logits of 16 bits are in steps of {LOGIT_STEP:g}. "
+            'The special tokens are in inlay.json, under "task" and "tokens".',
+        ]
+
+    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
+        settings = settings_of(bundle)
+        sound = np.zeros(0, np.float32)
+        for block in Recording(path, RATE).blocks():
+            if len(sound := np.concatenate([sound, block])) >= settings.window:
+                break
+        return {ENCODER: {FEATURES: features(sound[: settings.window], settings.mel_bins, settings.window)}}
+
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+        settings = settings_of(bundle)
+        seconds = np.arange(settings.window) / RATE
+        hum = np.sin(2 * np.pi * seconds) * np.sign(np.sin(2 * np.pi * 140 * seconds)) / 10  # with a voice's overtones
+        heard = given.get(ENCODER) or {FEATURES: features(hum.astype(np.float32), settings.mel_bins, settings.window)}
+        first = {TOKEN: np.array([[settings.tokens.start]], np.int32), POSITION: np.zeros((1, 1), np.int32)}
+        return [Trial([ENCODER, DECODER], {**heard, **first, **Cache(settings.cache, settings.context_length).tensors})]
 
     def cache_bytes(self, bundle: Bundle) -> int:
         settings = settings_of(bundle)

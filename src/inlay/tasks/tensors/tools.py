@@ -1,6 +1,7 @@
 """The commands, for plain tensors."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 import onnx_ir as ir
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
+from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
 from inlay.graph.builder import OPSET
@@ -20,16 +22,17 @@ from inlay.load.opened import Found, Opened, open_model
 from inlay.load.pretrained import Pretrained, find_pretrained
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
+from inlay.load.samples import Sample
 from inlay.program import Component, Program
 from inlay.quantize.judge import SQNR
 from inlay.results import NetworkVerifyResult, Place, Precision
 from inlay.tasks.tensors.components import open_components
 from inlay.tasks.tensors.published import wanted_of, with_lengths, with_own_images
 from inlay.tasks.tensors.run import run_to_npz
-from inlay.tasks.tensors.samples import add_calibration_samples
+from inlay.tasks.tensors.samples import add_calibration_samples, fitting_samples
 from inlay.tasks.tensors.switches import fix_switches
 from inlay.tasks.tensors.verify import refuse_other_options, stored_samples, verify_outputs
-from inlay.tasks.tools import RunOptions, TaskTools, VerifyOptions
+from inlay.tasks.tools import RunOptions, TaskTools, VerifyOptions, recipe_of
 
 
 class TensorTools(TaskTools):
@@ -81,6 +84,16 @@ class TensorTools(TaskTools):
 
     def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
         return run_to_npz(loader, place, options)
+
+    def usage_notes(self, bundle: Bundle) -> list[str]:
+        how = recipe_of(bundle).images
+        specs = [spec for each in bundle.manifest.components.values() for spec in each.input_specs]
+        photos = [how.instructions(spec) for spec in specs if how and how.fits(spec)]
+        return list(dict.fromkeys(photos)) or ["Prepare the inputs as for the original model."]
+
+    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
+        fitting = fitting_samples(bundle, bundle.manifest.components, [path])
+        return {name: next(iter(samples)) for name, samples in fitting.items()}
 
 
 def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str]) -> Program:

@@ -1,5 +1,6 @@
 """From a vector for each token to one for the text, as the modules of a sentence-transformers model say."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -77,6 +78,15 @@ class Pooling(Vectors):
             vector = self._weights[f"{number}.linear.weight"] @ vector + self._weights.get(f"{number}.linear.bias", 0)
             vector = {"Identity": vector, "Tanh": np.tanh(vector), "ReLU": vector.clip(min=0)}[step.activation]
         return vector
+
+    def instructions(self) -> str:
+        steps = [f"take {json.dumps(self.output)}"]
+        if self.modes:
+            steps.append(f"pool the tokens that are not padding, by sentence-transformers' {' and '.join(self.modes)}")
+        for number, step in enumerate(self.steps):
+            dense = f'apply "{number}.linear" of {_DENSE_WEIGHTS}, and then {step.activation}'
+            steps.append(dense if step.kind == "Dense" else "scale it to a length of 1")
+        return f"For the text's vector: {'; '.join(steps)}."
 
 
 def _pooled(tokens: Array, mode: Mode) -> Array:

@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay import resources
+from inlay.backends.handover import Trial
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle import layout
@@ -19,16 +21,20 @@ from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.graph.values import dims
 from inlay.load.recipe import Recipe
+from inlay.load.samples import Sample
 from inlay.load.source import GENAI_CONFIG
+from inlay.models import interface
+from inlay.models.tokenizer import Tokenizer
 from inlay.program import Program
 from inlay.results import BenchResult, BuildResult, Estimate, GraphEstimate, Place, Placement, Timing, VerifyResult
+from inlay.tasks.decoding.kv_cache import Cache
 from inlay.tasks.task import Task
-from inlay.tasks.text_generation.corpus import read_prompts
+from inlay.tasks.text_generation.corpus import read_plain_text, read_prompts
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
 from inlay.tasks.text_generation.program import decoder_program
 from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.settings import DecoderSettings, settings_of
+from inlay.tasks.text_generation.settings import PREPARE, DecoderSettings, settings_of
 from inlay.tasks.text_generation.timing import time_answers
 from inlay.tasks.text_generation.verify import verify_predictions
 from inlay.tasks.tools import RunOptions, Sealed, TaskTools, VerifyOptions
@@ -86,6 +92,32 @@ class TextTools(TaskTools):
             reused_steps=sealed.reused_steps,
             draft_length=settings.draft_length,
         )
+
+    def usage_notes(self, bundle: Bundle) -> list[str]:
+        settings = settings_of(bundle)
+        return [
+            "This is a pipeline for onnxruntime-genai, which takes text and gives text. For a chat, apply the "
+            "tokenizer's chat template to the messages first.",
+            f"The context holds {settings.context_length:,} tokens. A prompt is padded to a multiple of "
+            f"{settings.prefill_length} after its length is checked, so check that the padded length fits. "
+            "A pipeline cannot rewind: make a new generator.",
+        ]
+
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+        """The start of the built-in text, as a prompt and as a single step."""
+        settings = settings_of(bundle)
+        graphs = settings.contexts[settings.context_length]
+        text = Tokenizer(bundle.folder, settings.vocab_size).encode(read_plain_text(None))
+        start = np.zeros(1, np.int64)
+        empty = {
+            interface.START: start,
+            interface.SHIFTS: start,
+            **Cache(settings.cache, settings.context_length).tensors,
+        }
+        return [
+            Trial([PREPARE, *parts], {interface.INPUT_IDS: np.resize(np.array(text, np.int64), (1, window)), **empty})
+            for parts, window in {graphs.prefill: settings.prefill_length, graphs.decode: 1}.items()
+        ]
 
     def cache_bytes(self, bundle: Bundle) -> int:
         settings = settings_of(bundle)

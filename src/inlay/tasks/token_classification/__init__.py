@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,7 +10,16 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import STARTS_A_WORD, Described, Head, Item, divergence, is_near_tie, softmax
+from inlay.tasks.prediction.head import (
+    LABELS_ARE,
+    STARTS_A_WORD,
+    Described,
+    Head,
+    Item,
+    divergence,
+    is_near_tie,
+    softmax,
+)
 from inlay.tasks.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
@@ -47,6 +57,9 @@ class Entities(Head):
             score = float(reading[first:after].max(axis=1).mean())
             entities.append({"label": label, "score": score, "text": item.text[start:end], "start": start, "end": end})
         return {"entities": entities}
+
+    def instructions(self) -> str:
+        return f"A word's label is the highest of {json.dumps(self.output)} at its first token. {LABELS_ARE}"
 
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
         return list(map(self._outcome, ours, expected))

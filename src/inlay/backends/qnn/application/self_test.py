@@ -1,0 +1,127 @@
+"""An export's `selftest` folder: a C++ program, inputs, and the outputs that a device must give for them."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from inlay import progress
+from inlay.backends.handover import Handover, trial_runs
+from inlay.backends.loader import Loader
+from inlay.backends.qnn import provider
+from inlay.backends.qnn.application.models import session_settings
+from inlay.backends.stored_runs import StageRun, is_quick_to_emulate
+from inlay.backends.toolchain import Provider
+from inlay.bundle.draft import Draft
+from inlay.bundle.manifest import Manifest
+from inlay.errors import VendorError
+from inlay.graph.arrays import Array
+from inlay.graph.tensors import fed_as
+from inlay.graph.values import is_static, name_of
+from inlay.load.samples import Sample
+from inlay.quantize.judge import WRONG_DB
+from inlay.results import Place
+
+FOLDER = "selftest"
+_PROGRAM = ("selftest.cpp", "CMakeLists.txt")
+# A chip should give its emulator's very integers, and round fp16 nearly alike. The CPU rounds otherwise throughout.
+_LEAST_DB: dict[Place, float] = {"emulator": 30, "cpu": WRONG_DB}
+
+
+@dataclass(frozen=True)
+class Proof:
+    expected_from: Place | None  # None, if the export has no self-test
+    warnings: Sequence[str] = ()
+
+    @property
+    def least_db(self) -> float:
+        return _LEAST_DB[self.expected_from or "cpu"]
+
+
+def write_self_test(
+    draft: Draft,
+    manifest: Manifest,
+    models: Mapping[str, str],
+    asked: Provider,
+    handover: Handover,
+    source: Loader,
+) -> Proof:
+    is_shared = manifest.compiled is None or manifest.compiled.bytes_saved_by_sharing != 0
+    has_portable = bool(source.manifest.size("portable")) or not manifest.binaries
+    can_emulate = manifest.backend == "npu" and provider.has_emulator() and not is_shared
+    if not has_portable and not can_emulate:
+        return Proof(None, ["The export has no self-test; one of the bundle that it came from would."])
+    proof = Proof("emulator" if can_emulate and (not has_portable or is_quick_to_emulate(source.bundle)) else "cpu")
+    try:
+        with progress.step("make the self-test"), progress.silenced():
+            runs = dict(trial_runs(source, proof.expected_from or "cpu", handover.trials()))
+    except VendorError as error:
+        if handover.is_users_sample:
+            raise
+        return Proof(None, [f"The export has no self-test, as a made-up input fails: {error.cause} Give --sample."])
+
+    cases = _Cases(draft, proof.least_db)
+    for key, value in {**asked.default_options, **asked.options}.items():
+        cases.add("option", _quoted(key), _quoted(value))
+    for key, value in session_settings(draft.folder, models.values()).items():
+        cases.add("setting", _quoted(key), _quoted(value))
+    if is_shared:
+        cases.add("shared_weights")
+    by_stage = {run.stage.portable: run for each in runs.values() for run in each}
+    for stage in (stage for stage in manifest.stages if stage.compiled):
+        run = by_stage.get(stage.portable)
+        cases.add_graph("stage", manifest.device_file(stage), [run] if run else [])
+    for name, file in models.items():
+        cases.add_graph("model" if manifest.components[name].partitions else "cpu_model", file, runs.get(name, []))
+    draft.add(f"{FOLDER}/cases.txt", "application").write_bytes("".join(cases.lines).encode())
+    for name in _PROGRAM:
+        content = resources.files(__package__).joinpath(FOLDER, name).read_bytes()
+        draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
+    return proof
+
+
+class _Cases:
+    """The statements that selftest.cpp describes, and their tensors' files."""
+
+    def __init__(self, draft: Draft, least_db: float) -> None:
+        self._draft = draft
+        self._least_db = least_db
+        self.lines: list[str] = []
+
+    def add(self, *words: object) -> None:
+        self.lines.append(" ".join(map(str, words)) + "\n")
+
+    def add_graph(self, kind: str, file: str, runs: Sequence[StageRun]) -> None:
+        """With no runs, the graph is only opened."""
+        self.add(kind, _quoted(file))
+        if not runs:
+            return
+        graph = ir.load(self._draft.folder / file).graph
+        tensors = {name: array for run in reversed(runs) for name, array in run.inputs.items()}
+        tensors |= {name: array for run in runs for name, array in run.outputs.items()}
+        for _, array in _as_held(graph.inputs, tensors):
+            self.add("input", *self._stored(array))
+        for value, array in _as_held(graph.outputs, tensors):
+            is_chosen = array.dtype.name in ("bool", "int32", "int64") or not is_static(value)
+            self.add("output", *self._stored(array), f"{self._least_db:g}", int(is_chosen))
+
+    def _stored(self, array: Array) -> tuple[object, ...]:
+        is_uniform = array.size > 1 and array.min() == array.max()  # as an empty cache is
+        content = (array.flat[:1] if is_uniform else array).tobytes()
+        name = f"data/{hashlib.sha256(content).hexdigest()[:16]}.bin"  # A stage's output is often the next one's input.
+        self._draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
+        return onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim, *array.shape, _quoted(name)
+
+
+def _as_held(edges: Sequence[ir.Value], tensors: Sample) -> Iterator[tuple[ir.Value, Array]]:
+    held = fed_as({name_of(value): list(value.shape or ()) for value in edges}, tensors)
+    return ((value, np.asarray(held[name_of(value)])) for value in edges)
+
+
+def _quoted(text: str) -> str:
+    """As C++'s std::quoted reads it."""
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
