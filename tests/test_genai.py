@@ -105,9 +105,12 @@ def test_genai_on_the_emulator_gives_our_tokens(model, tmp_path):
     """The device export as it ships, but for its shared binary, which x86 cannot load: each graph gets its own."""
     from inlay.backends.qnn.compile import compile_apart
 
-    bundle = Path(build(model, tmp_path / "bundle", draft_length=4).output)
+    bundle = Path(build(model, tmp_path / "bundle", draft_length=4, context_length=[32, 64]).output)
     export(bundle, tmp_path / "device", "device")
-    assert "part0_draft" in stages(tmp_path / "device")
+    claimed = {stage["filename"] for stage in stages(tmp_path / "device").values()}
+    (in_binary,) = Bundle.open(bundle).manifest.binaries.values()
+    assert len(in_binary) == 6
+    assert {stage.compiled for stage in in_binary} <= claimed
     for graph in (bundle / "portable").glob("part*.onnx"):
         (tmp_path / "device" / graph.name).unlink()
         compile_apart(graph, tmp_path / "device", inlay.Target.load("SC8380XP"), lambda amount: None)

@@ -70,4 +70,4 @@ def _edges(draft: Draft, manifest: Manifest, component: str, file: str) -> list[
 
 def _as_text(text: str) -> str:
     """One line, in which no name from a model can become a link, an image or HTML."""
-    return re.sub(r"([\\`*<\[]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\*<\[]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
