@@ -10,7 +10,7 @@ import inlay
 import networks
 from helpers import build, cli, cli_json, needs_emulator
 from inlay.backends.qnn import machine, provider
-from inlay.backends.qnn.memory import load_warnings
+from inlay.backends.qnn.memory import load_warnings, reused_io_options
 from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 
@@ -38,6 +38,13 @@ def test_a_bundle_that_the_chip_cannot_map_is_warned_of(tmp_path):
     binaries = list(manifest.compiled.memory.values())
     assert not list(load_warnings(manifest, binaries, chip))
     assert "error 1002" in next(load_warnings(manifest, binaries * 2, chip))
+
+
+def test_only_a_decoder_past_the_limit_tells_qnn_that_its_cache_is_reused(model, tmp_path):
+    manifest = Bundle.open(build(model, tmp_path / "bundle", draft_length=4).output).manifest
+    chip = inlay.Target.load("x-elite")
+    assert reused_io_options(manifest, chip) == {}
+    assert reused_io_options(manifest, chip.model_copy(update={"mappable_mb": 0})) == {"htp_reused_io_limit_mb": "1"}
 
 
 def test_shared_weights_on_an_old_hexagon_are_warned_of(bundle, built):

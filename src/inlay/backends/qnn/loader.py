@@ -74,7 +74,7 @@ class QnnLoader(Loader):
     def _as_shipped(self, stages: Sequence[StoredStage], rpc_latency: int | None) -> list[GraphSession]:
         manifest = self.manifest
         has_cache = manifest.shares_weights and manifest.backend == "npu"
-        more = {**provider.memory_sharing_options(), **reused_io_options(manifest)} if has_cache else {}
+        more = {**provider.memory_sharing_options(), **reused_io_options(manifest, self._chip)} if has_cache else {}
         opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more)
         paths = [self.bundle.folder / manifest.device_file(stage) for stage in stages]
         shared = [each for each in manifest.binaries.values() if manifest.compiled and len(each) > 1]

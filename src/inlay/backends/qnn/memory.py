@@ -41,12 +41,15 @@ def read_memory(bundle: Bundle) -> dict[str, StoredMemory]:
         ) from None
 
 
-def reused_io_options(manifest: Manifest) -> dict[str, str]:
+def reused_io_options(manifest: Manifest, chip: Hexagon) -> dict[str, str]:
     """Tell QNN that a decoder's graphs take turns on one cache. Else it makes room for every graph's own, as it loads.
 
-    Twice the largest graph's inputs and outputs leaves room for the caches of shorter contexts.
+    Twice the largest graph's inputs and outputs leaves room for the caches of shorter contexts. The emulator refuses
+    the option, so it is given only to a bundle that would not fit in one process without it.
     """
     binaries = manifest.compiled.memory.values() if manifest.compiled else ()
+    if sum(each.total for each in binaries) <= chip.mappable_mb * 2**20:
+        return {}
     limits = [2 * each.largest_graph_io for each in binaries if 2 * each.largest_graph_io < each.inputs_and_outputs]
     return {"htp_reused_io_limit_mb": str(math.ceil(max(limits) / 2**20))} if limits else {}
 

@@ -126,7 +126,7 @@ class QnnToolchain(OnnxToolchain):
 
     def provider(self, manifest: Manifest) -> Provider:
         options = provider.provider_options(manifest.backend, self.chip)
-        options |= reused_io_options(manifest) if manifest.shares_weights else {}
+        options |= reused_io_options(manifest, self.chip) if manifest.shares_weights else {}
         defaults = provider.DEFAULT_POWER if manifest.backend == "npu" else {}
         return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
 
