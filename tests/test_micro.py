@@ -201,6 +201,25 @@ def test_without_the_converter_a_neutron_bundle_is_finished_later(model, monkeyp
     ]
 
 
+def test_a_bundle_that_moves_to_another_vendor_is_held_to_its_rules(monkeypatch, tmp_path):
+    def grouped(s):
+        return s.op("Conv", s.input([1, 8, 8, 8]), s.weight(8, 4, 1, 1), group=2)
+
+    def product(s):
+        return s.op("MatMul", s.op("Sigmoid", s.input([8, 8])), s.input([8, 8]))
+
+    neutron_stand_in.install(tmp_path / "site", monkeypatch)
+    built = build(networks.saved(product, tmp_path), "imx93")
+    before = snapshot(tmp_path / "bundle")
+    with pytest.raises(inlay.InputError, match="quantized for imx93, and on imxrt700 both sides of a product"):
+        compile_bundle(built.output, "imxrt700")
+    assert snapshot(tmp_path / "bundle") == before
+    moved = compile_bundle(build(networks.saved(grouped, tmp_path), "imx93").output, "imxrt700")
+    assert (
+        "1 of the operators break the rules of imxrt700, such as this one: There must be one group" in moved.warnings[0]
+    )
+
+
 def test_where_the_converter_is_installed_the_spec_is_read_from_it(monkeypatch, tmp_path):
     neutron_stand_in.install(tmp_path, monkeypatch, "3.0.1")
     for name, macs in (("imxrt700", 16), ("imxrt900", 32)):

@@ -14,7 +14,6 @@ from inlay.errors import InputError, VendorError
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline import steps
 from inlay.pipeline.recipes import gather
-from inlay.place.explain import Explanation, Forecast
 from inlay.quantize.judge import WRONG_DB
 
 
@@ -58,13 +57,12 @@ def _rules_warnings(bundle: Bundle, toolchain: Toolchain, earlier: Toolchain, bu
                 f"the bundle was quantized for {earlier.chip.name}, and on {chip} {min(unmet)}.", build_again
             )
         requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
-        explanation = Explanation(component, toolchain.rules, requests)
-        plan = steps.rewrite_and_place(component, toolchain, requests)
-        result = explanation.result(plan, Forecast(False), recipe.precision, require_npu=False)
-        if repaired := [node for node in result.nodes if node.place == "cpu" and node.repair]:
+        objections = (toolchain.rules.objections(node, requests(node)[-1]) for node in component.model.graph)
+        repairable = [found for found in objections if found and all(each.rule.repair for each in found)]
+        if repairable:
             yield (
-                f"{len(repaired):,} of the operators break the rules of {chip}, such as a {repaired[0].op}: "
-                f"{repaired[0].reason} A build for that chip repairs them: {build_again}."
+                f"{len(repairable):,} of the operators break the rules of {chip}, such as this one: "
+                f"{repairable[0][0].rule.sentence} A build from the float model repairs them: {build_again}."
             )
 
 
