@@ -148,7 +148,10 @@ def test_the_pipeline_points_at_the_context_models_with_the_targets_options(bund
     ]
     assert (pipeline["part0_prefill"]["run_on_token_gen"], pipeline["part0_decode"]["run_on_prompt"]) == (False, False)
     qnn = {"backend_type": "htp", "soc_model": "60", "vtcm_mb": "8", "offload_graph_io_quantization": "0"}
-    on_npu = {"session.disable_cpu_ep_fallback": "1", "provider_options": [{"qnn": qnn}]}
+    on_npu = {
+        "session.disable_cpu_ep_fallback": "1",
+        "provider_options": [{"qnn": qnn | {"htp_performance_mode": "burst"}}],
+    }
     assert pipeline["part0_prefill"]["session_options"] == pipeline["part0_decode"]["session_options"] == on_npu
     assert pipeline["write"]["session_options"]["provider_options"] == []
 
@@ -157,9 +160,14 @@ def test_a_device_export_holds_what_ships_and_nothing_else(built, bundle, tmp_pa
     before = snapshot(bundle)
     report = cli_json("export", bundle, "-o", tmp_path / "app", "--for", "device")
     shipped = snapshot(tmp_path / "app")
-    assert report["bytes"] == built.bytes.device
-    assert shipped.pop("inlay.json")
-    assert shipped == {name: digest for name, digest in before.items() if "/" not in name and name != "inlay.json"}
+    files = Bundle.open(tmp_path / "app").manifest.files
+    added = {name: file.bytes for name, file in files.items() if file.role == "application"}
+    assert {name.split("/")[0] for name in added} == {"README.md", "selftest"}
+    shortened = (bundle / "recipe.toml").stat().st_size - files["recipe.toml"].bytes  # by its paths
+    assert report["bytes"] == built.bytes.device + sum(added.values()) - shortened
+    rewritten = dict.fromkeys([*added, "inlay.json", "recipe.toml"], "")
+    assert set(rewritten) <= set(shipped)
+    assert shipped | rewritten == {name: digest for name, digest in before.items() if "/" not in name} | rewritten
     assert snapshot(bundle) == before
     with pytest.raises(inlay.InputError, match="exported for a device"):
         inlay.Session(tmp_path / "app", on="cpu")

@@ -28,6 +28,7 @@ TABLES = {
     "repair_costs",
     "origins",
     "fixed",
+    "memory",
 }
 KINDS = ["llm-npu-8-bits", "onnx-staged", pytest.param("ethos-u", marks=needs_micro)]
 
@@ -108,7 +109,9 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
         task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
         return task, components, manifest.shares_weights, manifest.changes, roles
 
-    assert shape(stored.manifest) == shape(Bundle.open(tmp_path / "bundle").manifest)
+    # Which stages share a binary is settled on compiling.
+    compile_bundle(again := shutil.copytree(stored.folder, tmp_path / "again"))
+    assert shape(Bundle.open(again).manifest) == shape(Bundle.open(tmp_path / "bundle").manifest)
 
 
 @pytest.mark.parametrize("name", ["llm-npu-8-bits", "onnx-staged"])

@@ -158,7 +158,8 @@ def test_a_device_export_has_both_graphs_and_the_tokenizer(ears, tmp_path):
     cli_json("export", ears, "-o", tmp_path / "app", "--for", "device")
     exported = Bundle.open(tmp_path / "app")
     exported.check_files(*exported.manifest.device_roles)
-    assert {"encoder_qnn.bin", "decoder_qnn.bin", "tokenizer.json"} <= {each.name for each in exported.folder.iterdir()}
+    assert len(exported.manifest.binaries) == 2
+    assert {*exported.manifest.binaries, "tokenizer.json"} <= {each.name for each in exported.folder.iterdir()}
 
 
 def test_openais_client_transcribes_through_the_server(folder, ears, heard):

@@ -1,6 +1,7 @@
 """What users stored with a release opens in every later one, and programs written against a release keep working."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -86,7 +87,10 @@ def test_it_moves_to_another_chip(stored, name, target):
 )
 def test_its_export_has_the_files_that_the_release_gave_it(stored, name, exported, purpose, tmp_path):
     export(stored / name, tmp_path / "again", purpose)
-    assert snapshot(tmp_path / "again") | {"inlay.json": ""} == snapshot(stored / exported) | {"inlay.json": ""}
+    rewritten = {"inlay.json": "", "recipe.toml": ""}
+    assert snapshot(tmp_path / "again") | rewritten == snapshot(stored / exported) | rewritten
+    without_folders = re.sub(r'"/[^"]*/', '"', (stored / exported / "recipe.toml").read_text())
+    assert (tmp_path / "again/recipe.toml").read_text() == without_folders
 
 
 def nearly(answer):
