@@ -10,7 +10,7 @@ from inlay.load.samples import Sample
 from inlay.results import Place
 
 
-class Trial(NamedTuple):
+class TrialInputs(NamedTuple):
     """Components that run in turn. Each reads, by name, the `inputs` and what those before it gave."""
 
     components: Sequence[str]
@@ -21,11 +21,11 @@ class Trial(NamedTuple):
 class Handover:
     opened_by: str  # the libraries that run the task in an application
     notes: Sequence[str]  # on preparing the inputs and reading the outputs, with the model's own names as JSON strings
-    trials: Callable[[], Sequence[Trial]]  # which a chip that has no use for them never pays for
+    trials: Callable[[], Sequence[TrialInputs]]  # which a chip that has no use for them never pays for
     is_users_sample: bool = False
 
 
-def trial_runs(loader: Loader, place: Place, trials: Sequence[Trial]) -> Iterator[tuple[str, list[StageRun]]]:
+def trial_runs(loader: Loader, place: Place, trials: Sequence[TrialInputs]) -> Iterator[tuple[str, list[StageRun]]]:
     """The name of each component that is tried, and what went into and out of its stages."""
     loaded = loader.load(place, dict.fromkeys(name for trial in trials for name in trial.components))
     try:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inlay.backends.handover import Handover, Trial
+from inlay.backends.handover import Handover, TrialInputs
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.stored_runs import plausible_sample
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
@@ -145,9 +145,9 @@ class TaskTools(ABC):
         """The first item of the user's data, for each component that can take it."""
         raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
 
-    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
         components = bundle.manifest.components.items()
-        return [Trial([name], given.get(name) or plausible_sample(each)) for name, each in components]
+        return [TrialInputs([name], given.get(name) or plausible_sample(each)) for name, each in components]
 
     def write_config(  # noqa: B027
         self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool

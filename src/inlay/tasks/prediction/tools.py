@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from inlay import progress
-from inlay.backends.handover import Trial
+from inlay.backends.handover import TrialInputs
 from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
@@ -200,7 +200,7 @@ class PredictionTools(TensorTools):
             return super().read_sample(bundle, path)
         return self._encoded(bundle, read_items(self._task, path).sources[0])
 
-    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
         """Noise is no fair test of a model that was calibrated on photos or on text."""
         item = (
             made_up_photo() if self._task.takes == "photos" else built_in_items(self._task, "verification").sources[1]

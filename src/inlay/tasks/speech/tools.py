@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inlay.backends.handover import Trial
+from inlay.backends.handover import TrialInputs
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
@@ -86,13 +86,17 @@ class SpeechTools(TaskTools):
                 break
         return {ENCODER: {FEATURES: features(sound[: settings.window], settings.mel_bins, settings.window)}}
 
-    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
         settings = settings_of(bundle)
         seconds = np.arange(settings.window) / RATE
         hum = np.sin(2 * np.pi * seconds) * np.sign(np.sin(2 * np.pi * 140 * seconds)) / 10  # with a voice's overtones
         heard = given.get(ENCODER) or {FEATURES: features(hum.astype(np.float32), settings.mel_bins, settings.window)}
         first = {TOKEN: np.array([[settings.tokens.start]], np.int32), POSITION: np.zeros((1, 1), np.int32)}
-        return [Trial([ENCODER, DECODER], {**heard, **first, **Cache(settings.cache, settings.context_length).tensors})]
+        return [
+            TrialInputs(
+                [ENCODER, DECODER], {**heard, **first, **Cache(settings.cache, settings.context_length).tensors}
+            )
+        ]
 
     def cache_bytes(self, bundle: Bundle) -> int:
         settings = settings_of(bundle)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay import resources
-from inlay.backends.handover import Trial
+from inlay.backends.handover import TrialInputs
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle import layout
@@ -103,7 +103,7 @@ class TextTools(TaskTools):
             "A pipeline cannot rewind: make a new generator.",
         ]
 
-    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[Trial]:
+    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
         """The start of the built-in text, as a prompt and as a single step."""
         settings = settings_of(bundle)
         graphs = settings.contexts[settings.context_length]
@@ -115,7 +115,9 @@ class TextTools(TaskTools):
             **Cache(settings.cache, settings.context_length).tensors,
         }
         return [
-            Trial([PREPARE, *parts], {interface.INPUT_IDS: np.resize(np.array(text, np.int64), (1, window)), **empty})
+            TrialInputs(
+                [PREPARE, *parts], {interface.INPUT_IDS: np.resize(np.array(text, np.int64), (1, window)), **empty}
+            )
             for parts, window in {graphs.prefill: settings.prefill_length, graphs.decode: 1}.items()
         ]
 
