@@ -35,6 +35,7 @@ def test_auto_takes_the_fastest_precision_that_meets_the_goal(tmp_path):
     assert worst_sqnr(chosen[1], on="cpu") > 55
 
 
+@pytest.mark.slow
 def test_auto_raises_only_the_sensitive_nodes(tmp_path):
     model = saved(lambda s: convolutions(s, sensitive=True), tmp_path, samples=4)
     narrow = build(model, precision="w8a8")

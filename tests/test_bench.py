@@ -30,6 +30,7 @@ def test_velas_layers_have_the_users_names(tmp_path):
     assert "CONV_2D" in cli("bench", bundle, "--layers").stdout
 
 
+@pytest.mark.slow
 def test_bundles_side_by_side(network, built, tmp_path):
     model = networks.saved(networks.perceptron, tmp_path)
     other = networks.build(model, target="SM8650", precision="w8a8").output

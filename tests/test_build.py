@@ -82,6 +82,7 @@ def test_a_moved_bundle_runs_without_its_source(tmp_path):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_a_model_cut_into_parts_computes_the_same(model, built, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     result = build(model, tmp_path / "cut")

@@ -78,6 +78,7 @@ def tab(browser):
     opened.close()
 
 
+@pytest.mark.slow
 def test_the_graph_page_at_5000_nodes(tab, tmp_path):
     def make(s):
         y = s.input([4, 8])

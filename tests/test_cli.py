@@ -68,6 +68,7 @@ def test_run_puts_only_the_answer_on_stdout_and_says_where_it_ran(bundle):
 
 
 @pytest.mark.parametrize(("target", "stand_in"), [("SC8380XP", "qcs9100"), ("SM8850", "sa8797")])
+@pytest.mark.slow
 def test_bench_names_the_chip_that_stood_in(target, stand_in, tmp_path):
     # In a smaller model each operator's fixed cost outweighs its work, and a window can cost less than a token.
     model = tiny.write_model(tmp_path / "model", tiny.config(hidden_size=384, intermediate_size=1024))

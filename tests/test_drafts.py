@@ -69,6 +69,7 @@ def test_each_path_of_a_tree_gets_the_logits_and_the_cache_of_decoding_it(drafti
     ],
     ids=["sliding window", "gpu", "4 bits, and a key head for each query head"],
 )
+@pytest.mark.slow
 def test_other_masks_and_precisions_in_several_parts(settings, options, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     build(tiny.write_model(tmp_path / "model", settings), tmp_path / "bundle", draft_length=DRAFT, **options)
@@ -91,6 +92,7 @@ def test_answers_are_those_of_plain_decoding_in_fewer_steps(drafting, options, m
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_on_the_emulator_an_answer_can_differ_only_at_a_near_tie(drafting):
     plain, drafted = (answers(drafting, drafts=each, on="emulator", max_tokens=12) for each in (False, True))
     different = [(prompt, a[1], b[1]) for prompt, a, b in zip(PROMPTS, plain, drafted, strict=True) if a != b]
@@ -139,6 +141,7 @@ def test_the_default_has_drafts_and_ships_nothing_of_the_users_text(model, draft
     assert answers(result.output, drafts=True, max_tokens=9) == answers(result.output, drafts=False, max_tokens=9)
 
 
+@pytest.mark.slow
 def test_bench_prices_the_steps_that_it_counts(drafting, tmp_path):
     (tmp_path / "prompts.json").write_text(json.dumps({"short": ["a", "b"], "long": ["What is it all for, then?"]}))
     report = cli_json("bench", drafting, "--prompts", tmp_path / "prompts.json")

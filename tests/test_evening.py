@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 
 import inlay
 import tiny
@@ -48,6 +49,7 @@ def test_at_8_bits_columns_make_up_for_each_other():
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_a_wide_head_gets_a_basis_within_the_budget(tmp_path, monkeypatch, empty_cache):
     def with_a_shared_direction(made):
         made["lm_head.weight"] += 4 * made["lm_head.weight"][0].copy()

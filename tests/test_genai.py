@@ -101,6 +101,7 @@ def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_genai_on_the_emulator_gives_our_tokens(model, tmp_path):
     """The device export as it ships, but for its shared binary, which x86 cannot load: each graph gets its own."""
     from inlay.backends.qnn.compile import compile_apart

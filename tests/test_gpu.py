@@ -146,6 +146,7 @@ def test_what_the_gpu_cannot_hold_is_refused(tmp_path):
 
 
 @pytest.mark.skipif(provider.has_hardware("gpu"), reason="this machine has an Adreno")
+@pytest.mark.slow
 def test_with_no_adreno(model, tmp_path):
     bundle = tmp_path / "bundle"
     built = cli("build", model, "--target", "SM8750", "--backend", "gpu", "-o", bundle, "--context-length", 64)

@@ -63,6 +63,7 @@ def with_outliers(folder, loudness):
     ("backend", "on", "loudness", "least_db"),
     [("gpu", "cpu", 200, 35), ("npu", "cpu", 30, 15), pytest.param("npu", "emulator", 30, 15, marks=needs_emulator)],
 )
+@pytest.mark.slow
 def test_a_stream_far_beyond_fp16(backend, on, loudness, least_db, tmp_path):
     """At a loudness of 30, two channels have 95% of the stream's energy."""
     model = with_outliers(tmp_path / "model", loudness)

@@ -47,6 +47,7 @@ WRONG = {
 
 @needs_emulator
 @pytest.mark.parametrize(("target", "precision", "seed"), [(OLD, "w8a16", 0), (NEW, "w8a8", 1)], ids=["v68", "v81"])
+@pytest.mark.slow
 def test_the_rules_agree_with_the_compiler(target, precision, seed, tmp_path):
     cases = [(*instance(kind, seed), precision) for kind in KINDS]
     findings = list(ask_the_vendor(cases, target, tmp_path))
@@ -61,6 +62,7 @@ def test_the_rules_agree_with_the_compiler(target, precision, seed, tmp_path):
 
 @needs_emulator
 @pytest.mark.parametrize(("precision", "seeds"), [("w8a16", range(60)), ("w8a8", range(15)), ("fp16", range(15))])
+@pytest.mark.slow
 def test_the_rules_agree_on_chains_of_real_size(precision, seeds, tmp_path):
     cases = [(sketch.model(output), sketch.samples, precision) for sketch, output in map(chain, seeds)]
     findings = list(ask_the_vendor(cases, NEW, tmp_path))

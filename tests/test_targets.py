@@ -60,6 +60,7 @@ def one_layer(tmp_path_factory):
 @pytest.mark.parametrize(
     "chip", [chip for chip in built_in_targets() if chip.family == "hexagon"], ids=lambda chip: chip.name
 )
+@pytest.mark.slow
 def test_the_real_compiler_takes_the_whole_decoder_and_confirms_the_spec(chip, one_layer, tmp_path):
     result = build(output=tmp_path / "bundle", target=chip, **one_layer)
     assert result.placement.cpu_nodes == 0

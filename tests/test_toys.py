@@ -53,6 +53,7 @@ def speller(tmp_path):
         pytest.param("ethos-u55-128", "cpu", "speller_model.c", marks=needs_micro),
     ],
 )
+@pytest.mark.slow
 def test_the_toy_task_on_any_vendor(speller, target, place, shipped, tmp_path):
     model, words = speller
     bundle = tmp_path / "bundle"
@@ -71,6 +72,7 @@ def test_the_toy_task_on_any_vendor(speller, target, place, shipped, tmp_path):
     assert (manifest["files"]["particulars.txt"]["role"], manifest["verified"][0]["agreement"]) == ("host", 1)
 
 
+@pytest.mark.slow
 def test_what_the_toys_share_with_every_task_and_vendor(speller, tmp_path):
     model, words = speller
     bundle = tmp_path / "bundle"

@@ -85,6 +85,7 @@ def test_predict_takes_a_photo_in_any_form(classifier, unseen):
             session.generate("Hello")
 
 
+@pytest.mark.slow
 def test_a_tasks_bundle_still_runs_and_verifies_on_arrays(classifier, tmp_path):
     bundle = classifier[0]["output"]
     np.savez(tmp_path / "in.npz", pixel_values=np.random.default_rng(0).uniform(-1, 1, (3, 1, 3, 32, 32)).astype("f"))
