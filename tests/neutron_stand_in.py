@@ -34,6 +34,7 @@ def convertModel(content, context):  # noqa: N802
     assert isinstance(content, list)
     assert context.targetOpts.npu.numMacs
     assert context.compilationOpts.minNumOpsPerGraph == 1
+    assert context.compilationOpts.excludeGraphPasses == "HoistSliceAboveTranspose,MergeTranspose"
     Path("in.tflite").write_bytes(bytes(content))
     file = load(Path("in.tflite"))
     file.operators[:-1] = [Operator("NeutronGraph", file.inputs, file.operators[-1].inputs[:1], is_custom=True)]

@@ -10,6 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# NXP's own back end for ExecuTorch never runs the converter with these, and its checks are the rules here.
+_EXCLUDED_PASSES = "HoistSliceAboveTranspose,MergeTranspose"
+
 
 def _module(package: str, name: str) -> Any:
     return getattr(importlib.import_module(package), name, None) or importlib.import_module(f"{package}.{name}")
@@ -48,6 +51,7 @@ def main(package: str, action: str, output: str, *others: str) -> None:
     context = module.CompilationContext()
     context.targetOpts = module.getNeutronTarget(name)
     context.compilationOpts.minNumOpsPerGraph = 1
+    context.compilationOpts.excludeGraphPasses = _EXCLUDED_PASSES
     if action == "fetch":
         context.compilationOpts.fetchConstantsToSRAM = True
     Path(output).write_bytes(bytes(convert(list(Path(source).read_bytes()), context)))
