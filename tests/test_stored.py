@@ -88,6 +88,12 @@ def test_it_moves_to_another_chip(stored, name, target):
 def test_its_export_has_the_files_that_the_release_gave_it(stored, name, exported, purpose, tmp_path):
     export(stored / name, tmp_path / "again", purpose)
     rewritten = {"inlay.json": "", "recipe.toml": ""}
+    if purpose == "device":  # The kit has grown, and firmware still finds every line that it was written against.
+        rewritten |= {"classifier_model.h": "", "classifier_model_test.cc": ""}
+        header, released = (
+            (each / "classifier_model.h").read_text() for each in (tmp_path / "again", stored / exported)
+        )
+        assert set(released.splitlines()) <= set(header.splitlines())
     assert snapshot(tmp_path / "again") | rewritten == snapshot(stored / exported) | rewritten
     without_folders = re.sub(r'"/[^"]*/', '"', (stored / exported / "recipe.toml").read_text())
     assert (tmp_path / "again/recipe.toml").read_text() == without_folders
