@@ -4,6 +4,7 @@ from pathlib import Path
 
 from inlay.backends.ethos_u import rules as ethos_u
 from inlay.backends.micro import rules as tflite_forms
+from inlay.backends.micro.untouched_rules import untouched_rules
 from inlay.backends.neutron.rules import both_flows, new_flow, old_flow
 from inlay.backends.qnn import rules as hexagon
 from inlay.targets.rule import Rule, rules_in
@@ -36,7 +37,13 @@ The repair is the file of [`rewrite/lower`](../src/inlay/rewrite/lower) that `bu
 ## Int8 TFLite
 
 Inlay writes these operators: {", ".join(sorted(tflite_forms.WRITTEN))}. `build` refuses a node that still breaks one of
-these rules after its repair.
+these rules after its repair, unless it is an operator of a TFLite file, which is then passed through.
+"""
+UNTOUCHED = """
+## Operators that are passed through
+
+The first of these that fits says why one stays on the CPU. An Ethos-U takes a plain fused LSTM, and a U85 also
+reads and assigns variables.
 """
 NEUTRON = f"""
 ## Neutron, both flows
@@ -59,7 +66,9 @@ def table(rules: list[Rule], supported: set[str] = tflite_forms.WRITTEN) -> str:
 
 
 def pages() -> dict[Path, str]:
-    micro = MICRO + table(tflite_forms.GATES) + NEUTRON + table(both_flows.SHARED)
+    micro = (
+        MICRO + table(tflite_forms.GATES) + UNTOUCHED + table(untouched_rules()) + NEUTRON + table(both_flows.SHARED)
+    )
     for name, rules in MICRO_RULES.items():
         micro += f"\n## {name}\n" + table([rule for rule in rules if rule not in both_flows.SHARED])
     return {

@@ -7,7 +7,9 @@ import pytest
 
 import networks
 import tiny
-from helpers import build
+from helpers import MOST_STEPS, build
+from inlay.backends.micro.tflm_check import TflmCheck
+from inlay.backends.micro.tflm_runs import steps_apart
 from inlay.backends.qnn import rules
 
 # What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
@@ -18,6 +20,23 @@ sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._
 def logs_and_cache_in_scratch_folders(tmp_path_factory):
     os.environ["INLAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
     os.environ["INLAY_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def every_int8_file_runs_on_tflm(monkeypatch):
+    """A build is content if the CPU's operators run. The files that the tests build must run whole, and as on LiteRT,
+    unless they hold a custom operator or uint8, for which there are no kernels."""
+    judgement = TflmCheck.judgement
+
+    def strictly(check, results):
+        found = judgement(check, results)
+        if check.whole and check.values and not (found and found.is_a_fault):
+            assert results[-1].outputs, results[-1].complaint
+            expected = [[run[tensor] for tensor in check.whole.outputs] for run in check.values]
+            assert steps_apart(results[-1].outputs, expected, check.whole) <= MOST_STEPS
+        return found
+
+    monkeypatch.setattr(TflmCheck, "judgement", strictly)
 
 
 @pytest.fixture

@@ -11,18 +11,21 @@ import pytest
 import inlay
 from inlay.backends.qnn import provider
 from inlay.backends.registry import loader_for, toolchain_for
+from inlay.backends.tflite_session import has_tflm
 from inlay.bundle.folder import Bundle
 from inlay.tasks.text_generation.runner import static_model
 from inlay.tasks.text_generation.sequence import TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 from inlay.tasks.text_generation.verify import load_for_scoring
-from inlay.tflite.flatbuffer import has_litert
+from inlay.tflite.schema import has_litert
 
 CONTEXT, PREFILL = 64, 8
+MOST_STEPS = 8  # of 8 bits, between TensorFlow Lite Micro and LiteRT
 INLAY = (sys.executable, "-m", "inlay")
 
 needs_emulator = pytest.mark.skipif(not provider.has_emulator(), reason="the HTP emulator runs only on x86-64 Linux")
 needs_micro = pytest.mark.skipif(not has_litert(), reason='needs the "micro" extra')
+needs_tflm = pytest.mark.skipif(not has_tflm(), reason="TensorFlow Lite Micro has wheels only for x86-64 Linux")
 
 
 def build(model, output, **options):

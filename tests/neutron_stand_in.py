@@ -27,7 +27,8 @@ def CompilationContext():  # noqa: N802
 
 def convertModel(content, context):  # noqa: N802
     """It takes every operator but the last."""
-    from inlay.tflite.flatbuffer import Operator, load, to_bytes
+    from inlay.tflite.flatbuffer import load, to_bytes
+    from inlay.tflite.objects import Operator
 
     if os.environ.get("CONVERTER_CRASHES"):
         os.abort()

@@ -184,6 +184,14 @@ def constant_coordinates(s, _kind):
     return s.op("GatherND", x, indices, batch_dims=batch_axes)
 
 
+@makes("constant_picks")
+def constant_picks(s, _kind):
+    x = s.input(s.shape(1, 2, 3, 4, least=2))
+    axis = s.number(-len(x.shape), len(x.shape) - 1)
+    size = dims(x)[axis]
+    return s.op("Gather", x, s.rng.integers(-size, size, s.pick([], [1], [3], [2, 2])), axis=axis)
+
+
 @makes("saturated_sigmoid")
 def saturated_sigmoid(s, _kind):
     x = s.input([3, 8])

@@ -176,8 +176,10 @@ def test_a_spec_that_cannot_work_is_refused_with_the_cause(chip, old, new, messa
 
 
 def test_options_that_a_microcontroller_lacks_are_refused(model, tmp_path):
-    with pytest.raises(inlay.InputError, match="w8a8 only"):
+    with pytest.raises(inlay.InputError, match="w8a8 or w8a16 only"):
         inlay.build(model, target="imx93", precision="fp16", output=tmp_path / "bundle")
+    with pytest.raises(inlay.InputError, match="w8a8 only"):
+        inlay.build(model, target="imxrt700", precision="w8a16", output=tmp_path / "bundle")
     with pytest.raises(inlay.InputError, match="add --calibration"):
         inlay.build(model, target="imx93", output=tmp_path / "bundle")
 

@@ -73,6 +73,7 @@ FORMS = [
     (lambda s: s.op("Relu", s.input([1, 5])), "lone_clamp", ""),
     (lambda s: s.op("Clip", conv(s), -2.0, 3.0), "clip_limits", ""),
     (lambda s: s.op("Exp", s.input([8])), "neutron_operator", ""),
+    (lambda s: s.op("Gather", s.input([4, 8]), [-1]), "no_gather", "no_gather"),
 ]
 
 
@@ -169,6 +170,7 @@ def test_a_product_of_activations_gets_zero_points_of_0_on_neutron(tmp_path):
 def test_the_ethos_u_rules_agree_with_vela(chip, seed, tmp_path):
     """`benchmarks/vela_rules.py` does the same at length."""
     kinds = "ArgMax AveragePool Conv ConvTranspose DepthToSpace Div Gather MaxPool ReduceMean Resize Slice Sqrt pair"
+    kinds += " SpaceToDepth"
     target, outcomes = inlay.Target.load(chip), []
     for model, samples in (instance(kind, seed + more) for kind in kinds.split() for more in (0, 1)):
         if file := written(model, samples, target, tmp_path, repaired=False):

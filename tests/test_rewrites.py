@@ -35,6 +35,7 @@ REPAIRS = {
     "explicit_pads": "Conv MaxPool",
     "fold_rows": "conv_1d",
     "fused": "fused_activation fused_product fused_norm EmbedLayerNormalization",
+    "gather": "constant_picks",
     "gather_nd": "constant_coordinates",
     "gemm": "Gemm",
     "keep_axes": "dropped_axes",

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import inlay
+import untouched_files
 from differential import describe, sqnr
 from helpers import cli, needs_micro
-from inlay.tflite.flatbuffer import ALIGNMENT, Operator, Tensor, load, to_bytes
+from inlay.tflite.flatbuffer import load, to_bytes
+from inlay.tflite.objects import Operator, Tensor
 from inlay.tflite.read import read_tflite
+from inlay.tflite.schema import ALIGNMENT
 from instances import instance, run
 from micro_differential import on_litert, sqnr_on_litert, written
 from networks import saved as saved_onnx
@@ -21,7 +24,7 @@ from tflite_files import DRAFTS, classifier, saved
 pytestmark = needs_micro
 NEUTRON = inlay.Target.load("imxrt700")
 TOO_WIDE_FOR_INT8 = ("LpNormalization", "ReduceProd")  # Their small values round to 0.
-NOT_IN_INT8 = ("CEIL", "COS", "FLOOR", "ROUND", "SIN")
+STEPWISE = ("Ceil", "Floor", "Round")  # Rounding their input can move a result by a whole step.
 
 
 def build(model, output="bundle", **options):
@@ -40,14 +43,10 @@ def test_each_operator_is_read_quantized_and_kept_bit_for_bit(name, monkeypatch,
     expected, read = on_litert(model, samples), run(read_tflite(model), samples)
     assert [array.shape for array in read] == [array.shape for array in expected]
     assert sqnr(read, expected) > 90
-    if name in NOT_IN_INT8:
-        with pytest.raises(inlay.InputError, match=rf'"model/{name.lower()}_1:0" \({name}\).*no such operator'):
-            build(model, calibration=model.with_suffix(".npz"))
-        return
     int8, _ = build(model, calibration=model.with_suffix(".npz"))
     assert {tensor.dtype for tensor in load(int8).tensors} <= {"int8", "int32"}
     assert sqnr(on_litert(int8, samples), expected) > 20
-    monkeypatch.setattr("inlay.backends.litert_trial.run_module", lambda *_: "")  # two processes for each is slow
+    monkeypatch.setattr("inlay.backends.tflite_trial.run_module", lambda *_: "")  # two processes for each is slow
     again, result = build(int8, "again")
     np.testing.assert_equal(on_litert(again, samples), on_litert(int8, samples))
     assert not any("bit for bit" in warning for warning in result.warnings)
@@ -57,7 +56,9 @@ def test_drawn_onnx_operators_keep_their_values(tmp_path):
     coarse, count = [], 0
     for kind, seed in draws(0, 2):
         model, samples = instance(kind, seed)
-        if kind not in TOO_WIDE_FOR_INT8 and (file := written(model, samples, inlay.Target.load("imx93"), tmp_path)):
+        if kind not in TOO_WIDE_FOR_INT8 + STEPWISE and (
+            file := written(model, samples, inlay.Target.load("imx93"), tmp_path)
+        ):
             count += 1
             coarse += [describe(model)] * (sqnr_on_litert(file, model, samples) < 20)
     assert count > 150
@@ -102,7 +103,7 @@ def test_an_unreadable_operator_is_explained_and_can_be_cut_off(tmp_path):
         ("boxes", "Detect")
     ]
     with pytest.raises(inlay.InputError, match=r'"boxes" of custom\.tflite is a Detect'):
-        build(model, "cut")
+        build(model, "cut", target="x-elite")
     (tmp_path / "recipe.toml").write_text(f'[cut]\noutputs = "{file.outputs[0].name}"')
     cut, _ = build(model, "cut", recipe=tmp_path / "recipe.toml")
     samples = samples_of(tmp_path / "model.tflite")
@@ -148,6 +149,8 @@ def test_fuzzed_files_are_read_or_refused(tmp_path):
     model, dice, refused = saved(classifier, tmp_path), random.Random(0), 0
     originals = [model.read_bytes(), build(model, calibration=tmp_path / "model.npz")[0].read_bytes()]
     originals += [saved(DRAFTS[name], tmp_path).read_bytes() for name in ("masked", "keras flatten", "parts")]
+    untouched = untouched_files.lstm, untouched_files.svdf, untouched_files.streaming, untouched_files.loop
+    originals += [saved(make, tmp_path).read_bytes() for make in (*untouched, untouched_files.detector)]
     for turn in range(600):
         content = bytearray(originals[turn % len(originals)])
         for _ in range(dice.choice((1, 1, 2, 6))):

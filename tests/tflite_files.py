@@ -3,7 +3,8 @@
 import numpy as np
 
 from inlay.backends.litert_session import LiteRtSession
-from inlay.tflite.flatbuffer import Flatbuffer, Operator, Tensor, to_bytes
+from inlay.tflite.flatbuffer import to_bytes
+from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 
 
 class Draft:

@@ -17,13 +17,15 @@ from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
 from inlay.graph.encodings import Encoding
 from inlay.graph.infer import draws_random_numbers
+from inlay.graph.opaque import Completer
 from inlay.graph.tensors import TensorSpec
 from inlay.graph.values import dims, is_static
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
 from inlay.load.survey import Survey
 from inlay.measures import Measure
-from inlay.results import Precision
+from inlay.results import Precision, StateKind
+from inlay.tflite.objects import Flatbuffer
 from inlay.verdicts import Judgement
 
 
@@ -55,7 +57,9 @@ class Component:
     )  # of each output that joins several: where they lie
     squashed: Collection[str] = ()  # the outputs that a Sigmoid or a Tanh keeps within 1
     fixed: dict[str, Array] = field(default_factory=dict)  # the inputs that have become constants
-    is_tflite: bool = False  # It was read from such a file, whose inputs and outputs keep their layout.
+    tflite: Flatbuffer | None = None  # the file that it was read from, whose inputs and outputs keep their layout
+    is_whole: bool = True  # It was not cut, and has all its inputs.
+    state: StateKind | None = None  # if it keeps any from run to run
 
     @property
     def file_name(self) -> str:
@@ -74,6 +78,7 @@ class Component:
             inputs=tuple(StoredTensor.of(spec).changed(calibrated=ranges.get(spec.name)) for spec in self.inputs),
             outputs=tuple(map(StoredTensor.of, self.outputs)),
             fixed=self.fixed_values,
+            state=self.state,
         )
 
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
@@ -81,6 +86,11 @@ class Component:
         assert self.reference is not None, "only its task can judge a component that the task placed"
         run = self.reference.open()
         return lambda inputs: run({**self.fixed, **inputs})
+
+    def runnable(self, model: ir.Model) -> tuple[ir.Model, Completer]:
+        """A copy of one of the component's graphs that ONNX Runtime can run, and what makes its inputs of a sample.
+        Any state starts anew."""
+        return (self.reference or Reference(model)).runnable(model, self.fixed)
 
     def is_random(self, sample: Mapping[str, Array]) -> bool:
         """Whether two runs of the user's model on this sample differ. Noise that is scaled by zero is none."""
@@ -99,6 +109,9 @@ class Reference:
 
     def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         return CpuModel(self.model.clone()).run
+
+    def runnable(self, model: ir.Model, fixed: Mapping[str, Array]) -> tuple[ir.Model, Completer]:
+        return model.clone(), Completer()
 
 
 class LayerFeed(Protocol):
@@ -128,6 +141,9 @@ class Program:
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
     judge: Callable[[Any], Judgement] | None = None
+    passes_operators_through: bool = (
+        False  # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
+    )
     warnings: list[str] = field(default_factory=list)
 
     @property

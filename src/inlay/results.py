@@ -13,6 +13,10 @@ Place = Literal["device", "emulator", "cpu"]
 On = Literal["auto", "device", "emulator", "cpu"]  # where the user asks to run
 Processor = Literal["npu", "gpu"]
 Precision = Literal["w8a8", "w8a16", "fp16"]  # of one operator on the NPU
+# What a model's state is for. A "stream" comes a step at a time. LSTMs that take a whole "sequence" in each run keep
+# their state too, though the next run is usually of another sequence.
+StateKind = Literal["stream", "sequence"]
+StateUse = Literal["carry", "clear"]  # from one sample to the next
 
 
 @dataclass(frozen=True)
@@ -204,6 +208,8 @@ class GraphEstimate:
     sram_bytes: int | None = None
     flash_bytes: int | None = None
     dram_bytes: int | None = None
+    arena_bytes: int | None = None  # TensorFlow Lite Micro's, which is part of the SRAM, or of the DRAM if there is any
+    arena_measured: bool | None = None  # by its own allocator. Otherwise it is an estimate.
 
     def __add__(self, other: GraphEstimate) -> GraphEstimate:
         """The cost of running one graph after the other."""

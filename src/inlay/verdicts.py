@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 Verdict = Literal["good", "unchecked", "doubtful", "wrong"]  # from the best to the worst
@@ -21,6 +21,12 @@ class Judgement:
     @property
     def is_a_fault(self) -> bool:
         return self.verdict in ("doubtful", "wrong")
+
+    def seconded_by(self, other: Judgement | None) -> Judgement:
+        """With the word of a further check, which can find a fault and otherwise only adds its sentence."""
+        if other is None or other.is_a_fault:
+            return worst([self, other or self])
+        return self if self.is_a_fault else replace(self, reason=f"{self.reason} {other.reason}")
 
     def after(self, earlier: Judgement) -> Judgement:
         """What stands once this has followed `earlier`. A fault is cleared only by a check that could have shown it."""

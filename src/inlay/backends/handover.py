@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from inlay.backends.loader import Loader
 from inlay.backends.stored_runs import StageRun, stage_runs
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.samples import Sample
 from inlay.results import Place
 
@@ -23,6 +24,7 @@ class Handover:
     notes: Sequence[str]  # on preparing the inputs and reading the outputs, with the model's own names as JSON strings
     trials: Callable[[], Sequence[TrialInputs]]  # which a chip that has no use for them never pays for
     is_users_sample: bool = False
+    photos: Preprocessing | None = None  # if the bundle knows how a photo becomes its input
 
 
 def trial_runs(loader: Loader, place: Place, trials: Sequence[TrialInputs]) -> Iterator[tuple[str, list[StageRun]]]:

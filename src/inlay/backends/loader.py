@@ -8,7 +8,7 @@ from typing import get_args
 
 import numpy as np
 
-from inlay.backends.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.onnx_session import GraphSession, StatefulSession, open_on_cpu
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError
@@ -35,6 +35,12 @@ class LoadedComponent:
         for stage in self.stages[first_stage:]:
             tensors |= stage.run(fed_as(stage.input_shapes, tensors))
         return tensors
+
+    def reset(self) -> None:
+        """Put any state back as it was before the first run."""
+        for stage in self.stages if self.stored.state else ():
+            if isinstance(stage, StatefulSession):
+                stage.reset()
 
 
 @dataclass(frozen=True)

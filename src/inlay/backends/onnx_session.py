@@ -38,6 +38,13 @@ class GraphSession(Protocol):
 
 
 @runtime_checkable
+class StatefulSession(Protocol):
+    """A graph that may keep state from one run to the next."""
+
+    def reset(self) -> None: ...
+
+
+@runtime_checkable
 class PoweredSession(Protocol):
     """A graph on hardware that has power modes."""
 

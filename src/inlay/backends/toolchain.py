@@ -25,6 +25,7 @@ from inlay.quantize.policy import DecoderPolicy, QuantPolicy
 from inlay.results import Ability, DeviceMemory, GraphEstimate, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
+from inlay.verdicts import Judgement
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Compiled:
     reused_steps: int = 0
     # By compiled file, the emulator's outputs, in order, for each of the samples that it was fed.
     emulated: Mapping[str, Sequence[Sequence[Array]]] = field(default_factory=dict)
+    runtime_check: Judgement | None = None  # of a run on the device's own runtime, where that installs here
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,10 @@ class Toolchain(ABC):
     def device_memory(self, bundle: Bundle, cache_bytes: int) -> tuple[DeviceMemory | None, list[str]]:
         """What the loaded bundle takes of a memory that the chip shares with its host, and why it may not load."""
         return None, []
+
+    def to_pass_through(self, component: Component) -> set[str]:
+        """The operators of a TFLite file that Inlay can read, and should yet hand to the compiler as they came."""
+        return set()
 
     def require_tools(self, processor: str) -> None:  # noqa: B027
         """Raise VendorError, before a build's slow work, if a tool that it needs is not installed."""

@@ -125,6 +125,8 @@ class StoredEstimate(Record):
     sram_bytes: int | None = None
     flash_bytes: int | None = None
     dram_bytes: int | None = None
+    arena_bytes: int | None = None
+    arena_measured: bool | None = None
 
 
 class StoredStage(Record):
@@ -144,6 +146,7 @@ class StoredComponent(Record):
     inputs: tuple[StoredTensor, ...] = ()
     outputs: tuple[StoredTensor, ...] = ()
     fixed: dict[str, list[Any]] = {}  # the inputs of the model that the build made constants, with their values
+    state: Literal["stream", "sequence"] | None = None  # if it keeps any from run to run
     placement: StoredPlacement | None = None  # where one file holds both the NPU's operators and the CPU's
     estimate: StoredEstimate | None = None  # where the compiler gives one as it compiles
     vendor: dict[str, Any] = {}  # what only the back end reads

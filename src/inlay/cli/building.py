@@ -241,6 +241,9 @@ def verify(
     min_sqnr: Annotated[
         float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")
     ] = None,
+    state: Annotated[
+        Literal["carry", "clear"] | None, typer.Option(help="A model's state between samples.  [default: carry]")
+    ] = None,
     html: Html = None,
     as_json: AsJson = False,
 ) -> None:
@@ -259,6 +262,7 @@ def verify(
                 reference=reference,
                 on=on,
                 max_kl=max_kl,
+                state=state,
                 min_sqnr=min_sqnr,
             )
             page(result)

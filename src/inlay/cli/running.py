@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -56,6 +56,10 @@ def run(
         str | None, typer.Option(metavar="CODE", help="That of the recordings, such as de.  [default: detected]")
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
+    state: Annotated[
+        Literal["carry", "clear"] | None,
+        typer.Option(help="A model's state between samples.  [default: carry; clear if each is a whole sequence]"),
+    ] = None,
     on: Where = "auto",
     power: Power = "balanced",
     drafts: Drafts = None,
@@ -76,7 +80,7 @@ def run(
             repetition_penalty=repetition_penalty,
             chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
         )
-        if (samples, output, graph, language) == (None, None, None, None):
+        if all(value is None for value in (samples, output, graph, language, state)):
             from inlay.cli.chat import talk
 
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
@@ -87,7 +91,7 @@ def run(
                 if not as_json:
                     print(printable(line), flush=True)
 
-            show(run_input(bundle, samples, output, on, graph, power, language, show_line), as_json)
+            show(run_input(bundle, samples, output, on, graph, power, language, state, show_line), as_json)
         else:
             raise InputError(
                 "run takes either a prompt, or samples.",

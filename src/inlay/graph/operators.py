@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.values import (
+    MULTIPLY_ADDS,
     attribute,
     constant,
     dims,
@@ -205,6 +206,8 @@ def is_depthwise(node: ir.Node) -> bool:
 
 def multiply_adds(node: ir.Node) -> int:
     """The node's multiply-adds, for the operators that hold nearly all of a network's arithmetic; else 0."""
+    if MULTIPLY_ADDS in node.meta:
+        return int(node.meta[MULTIPLY_ADDS])
     if not has_static_shapes(node) or not results(node):
         return 0
     try:

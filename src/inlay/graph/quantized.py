@@ -45,9 +45,10 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class Int8Parameters:
-    """All that turns a float graph into an int8 one."""
+    """All that turns a float graph into one with int8 weights."""
 
-    encodings: Mapping[str, Parameters]  # by tensor
+    bits: Mapping[str, int]  # of each node's activations: 8, 16, or 32 for float
+    encodings: Mapping[int, Mapping[str, Parameters]]  # at each of the integer widths, by tensor
     layers: Mapping[str, tuple[QuantizedWeight, QuantizedWeight]]  # weights and bias, by node
     operands: Mapping[tuple[str, int], Parameters]  # where a node reads an operand in another encoding than its own
 

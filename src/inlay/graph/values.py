@@ -14,6 +14,9 @@ GIVEN_ZERO_POINT = "given_zero_point"
 ORIGIN = "origin"
 HOST_WORK = "host_work"  # a node that Inlay added to run on the CPU, which is no fallback of the user's
 ORIGINAL_OPERATOR = "users_operator"  # where the user's file calls it otherwise
+PASSED_THROUGH = "passed_through"  # of an opaque node: the operator of a TFLite file that it stands for
+MULTIPLY_ADDS = "multiply_adds"  # of such a node
+HAS_EFFECT = "has_effect"  # of a tensor whose node must run even if nothing reads it
 
 
 def constant(value: ir.Value | None) -> Array | None:
@@ -94,7 +97,11 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
+    return bool(value.uses() or value.is_graph_output() or value.meta.get(HAS_EFFECT))
+
+
+def is_passed_through(node: ir.Node) -> bool:
+    return PASSED_THROUGH in node.meta
 
 
 def results(node: ir.Node) -> list[ir.Value]:

@@ -36,6 +36,7 @@ class NetworkFile:
     path: Path
     revision: str | None = None
     hub: Source | None = None
+    untouched: frozenset[str] = frozenset()  # the operators of a TFLite file that are to be passed through
 
     @functools.cached_property
     def is_tflite(self) -> bool:
@@ -114,7 +115,7 @@ def open_network(file: NetworkFile) -> ir.Model:
     """The model as its file has it, but with its functions inlined, and its nodes named and in order."""
     path = file.path
     if file.is_tflite:
-        return read_tflite(path)
+        return read_tflite(path, file.untouched)
     with explain_os_errors(path):
         resources.require_memory(2 * path.stat().st_size, f"reading {path.name}", "its weights as external data")
     model = read_model(path)

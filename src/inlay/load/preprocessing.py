@@ -62,6 +62,14 @@ class Preprocessing(BaseModel):
         layout = "first" if _channel_axis(spec) == -3 else "last"
         return f"{json.dumps(spec.name)} is a photo, with its channels {layout}: {'; '.join(steps)}."
 
+    def per_channel(self, spec: TensorSpec) -> tuple[Array, Array]:
+        """The gain and the offset that turn a pixel's value, from 0 to 255, into the input's."""
+        colours = image_sizes(spec)[1]
+        if spec.dtype == "uint8":
+            return np.ones(colours), np.zeros(colours)
+        mean, std = (np.broadcast_to(_for(colours, each), colours) for each in (self.mean, self.std))
+        return self.scale / std, -mean / std
+
     def region(self, photo: Image.Image, spec: TensorSpec) -> Region:
         """The part of the photo that the model sees."""
         (width, height), (left, top, right, bottom) = self._geometry(photo, spec)

@@ -7,7 +7,7 @@ from inlay.backends.registry import chip_of, find_target, loader_for, toolchain_
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import NOT_RUN
+from inlay.bundle.manifest import NOT_RUN, StoredJudgement
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
 from inlay.files import PathLike
@@ -15,6 +15,7 @@ from inlay.pipeline.finish import report, seal
 from inlay.pipeline.moving import compile_moved
 from inlay.results import BuildResult, NetworkBuildResult
 from inlay.tasks.registry import task_of
+from inlay.verdicts import Judgement
 
 
 def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult | NetworkBuildResult:
@@ -42,5 +43,9 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult |
             compiled = toolchain.compile(draft, manifest, {})
         else:
             compiled = compile_moved(draft, manifest, toolchain, build_again)
-        manifest = seal(draft, compiled.manifest, tools, toolchain, bundle.folder)
+        manifest = compiled.manifest
+        if compiled.runtime_check and compiled.runtime_check.is_a_fault:
+            judgement = manifest.judgement.to(Judgement).seconded_by(compiled.runtime_check)
+            manifest = manifest.changed(judgement=StoredJudgement.of(judgement))
+        manifest = seal(draft, manifest, tools, toolchain, bundle.folder)
     return report(tools, toolchain, replace(compiled, manifest=manifest), folder, seconds)

@@ -7,10 +7,10 @@ from pathlib import Path
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
-from inlay.results import On
+from inlay.results import On, StateUse
 from inlay.runtime.session import Session
 from inlay.tasks.registry import task_of
-from inlay.tasks.tools import RunOptions
+from inlay.tasks.tools import RunOptions, check_state_option
 
 
 def run_input(
@@ -21,13 +21,15 @@ def run_input(
     graph: str | None,
     power: str,
     language: str | None,
+    state: StateUse | None,
     show_line: Callable[[str], None],
 ) -> object:
     bundle = Bundle.open(folder)
     task = task_of(bundle)
     if language is not None and task.takes != "recordings":
         raise InputError(f"{folder} is of {task.subject}, and --language is for recordings.", "leave it out")
+    check_state_option(bundle, state)
     loader = loader_for(bundle)
     place = loader.choose_place(on)
     open_session = functools.partial(Session, folder, on=place, power=power)
-    return task.tools().run(loader, place, RunOptions(data, output, graph, open_session, language, show_line))
+    return task.tools().run(loader, place, RunOptions(data, output, graph, open_session, language, show_line, state))

@@ -73,7 +73,7 @@ def quantize_program(program: Program, plans: Sequence[Plan], toolchain: Toolcha
 
 
 def _settle_ranges(plans: Sequence[Plan], toolchain: Toolchain) -> None:
-    if any(plan.component.samples and plan.requests.mentioned != {"fp16"} for plan in plans):
+    if any(plan.component.samples and toolchain.policy.needs_ranges(plan) for plan in plans):
         calibrate(plans)
     for plan in plans:
         toolchain.policy.settle(plan, has_data=plan.component.samples is not None)
@@ -104,6 +104,7 @@ def write_and_compile(
         else:
             if not may_try_again or not (changes := _repair(check.miscomputed(compiled.emulated), plans, toolchain)):
                 sample, judgement = check.result(compiled.emulated)
+                judgement = judgement.seconded_by(compiled.runtime_check)
                 manifest = compiled.manifest.changed(judgement=StoredJudgement.of(judgement))
                 return replace(compiled, manifest=manifest, warnings=[*check.warnings, *compiled.warnings]), sample
         program.warnings += changes

@@ -11,9 +11,9 @@ from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
 from inlay.pipeline.local_paths import anonymous_record, with_local_paths
 from inlay.pipeline.recipes import TorchModule
-from inlay.results import NetworkVerifyResult, On, VerifyResult
+from inlay.results import NetworkVerifyResult, On, StateUse, VerifyResult
 from inlay.tasks.registry import task_of
-from inlay.tasks.tools import VerifyOptions
+from inlay.tasks.tools import VerifyOptions, check_state_option
 from inlay.verdicts import Judgement
 
 
@@ -28,14 +28,19 @@ def verify(
     max_kl: float | None = None,
     min_sqnr: float | None = None,
     example_inputs: Any = None,
+    state: StateUse | None = None,
 ) -> VerifyResult | NetworkVerifyResult:
-    """Score a language model on a `text` file, or any other on `input` samples, and record it in the bundle."""
+    """Score a language model on a `text` file, or any other on `input` samples, and record it in the bundle.
+
+    A model's own `state` is carried from sample to sample, unless it is "clear".
+    """
     stored = Bundle.open(bundle)
+    check_state_option(stored, state)
     opened = with_local_paths(stored)
     loader = loader_for(opened)
     tools = task_of(opened).tools()
     with as_file(reference, example_inputs) as source:
-        options = VerifyOptions(text, tokens, input, source, max_kl, min_sqnr)
+        options = VerifyOptions(text, tokens, input, source, max_kl, min_sqnr, state)
         verified = tools.verify(loader, loader.choose_place(on), options)
     result: VerifyResult | NetworkVerifyResult = verified[0]
     earlier = opened.manifest.judgement.to(Judgement)

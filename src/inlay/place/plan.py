@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.errors import InputError
@@ -21,6 +22,10 @@ from inlay.rewrite.driver import History
 from inlay.targets.rule import Effect, Objection, Rule, RuleSet
 
 MOST_COMPILER_ROUNDS = 12
+ON_THE_CPU = (
+    1e11,
+    range(4, 33),
+)  # the multiply-adds and the samples that a build affords to judge itself: about a minute
 _WORK_AN_ELEMENT_HELD = 500  # Samples and their results stay in memory, so large ones are costly with little work too.
 
 
@@ -96,13 +101,18 @@ class Plan:
             )
 
     def assume_ranges(self) -> None:
-        """Give every tensor a range. Where only placement is asked, any will do."""
+        """Give every tensor a range. For placement any will do, but they differ as real ones do: a compiler keeps one
+        copy of equal tables of scales, and would understate the size."""
         floats = filter(is_float, (*self.graph.inputs, *(value for node in self.graph for value in node.outputs)))
-        self.ranges = dict.fromkeys(map(name_of, floats), Range(-4, 4)) | self.ranges
+        random = np.random.default_rng(0)
+        self.ranges = {
+            name_of(each): Range(*random.uniform((-5, 3), (-3, 5)).tolist()) for each in floats
+        } | self.ranges
 
     def affordable_samples(self, samples: Samples, most_multiply_adds: float, counts: range) -> list[Sample]:
-        """As many samples as that much work allows, within `counts`, and spread over the data."""
+        """As many samples as that much work allows, within `counts`, spread over the data unless state links them."""
         held = sum(math.prod(dims(value)) for value in (*self.graph.inputs, *self.graph.outputs) if is_static(value))
         work = max(sum(map(multiply_adds, self.graph)), _WORK_AN_ELEMENT_HELD * held, 1)
         count = min(max(int(most_multiply_adds / work), counts[0]), counts[-1], samples.count)
-        return list(itertools.islice(samples, 0, samples.count // count * count, samples.count // count))
+        stride = 1 if self.component.state else samples.count // count
+        return list(itertools.islice(samples, 0, stride * count, stride))

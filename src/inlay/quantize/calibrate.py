@@ -12,6 +12,7 @@ from inlay.graph.arrays import Array
 from inlay.graph.builder import constant_value
 from inlay.graph.cpu import CpuModel
 from inlay.graph.encodings import Range
+from inlay.graph.opaque import opaque_results
 from inlay.graph.values import is_float, name_of, results
 from inlay.place.plan import Plan
 from inlay.quantize.mask_depth import fit_masks
@@ -103,8 +104,15 @@ def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
     masked = {name_of(value): TAME_DEPTH / 2 for mask in plan.history.masks for value in mask.gains}
     for mask in plan.history.masks:  # An earlier calibration has made it too shallow to tell from the scores.
         mask.tame()
-    observer = RangeObserver(plan.component.model.clone(), {}, floats, ignored_beyond=masked)
-    for sample in plan.component.samples or ():
-        observer.run(sample)
+    component = plan.component
+    model, complete = component.runnable(component.model)
+    if not len(model.graph) and opaque_results(plan.graph):  # All of it is passed through.
+        return {}
+    observer = RangeObserver(model, {}, floats, ignored_beyond=masked)
+    for sample in component.samples or ():  # in their order, as any state is carried along
+        observer.run(complete(sample))
         advance(1)
+    for sample in component.samples or () if component.state else ():  # Any of them could come first after a reset.
+        complete.reset()
+        observer.run(complete(sample))
     return observer.ranges

@@ -136,15 +136,15 @@ def _observe(plan: Plan, statistics: Mapping[ir.Node, _Statistics]) -> None:
     if not statistics:
         return
     samples = plan.affordable_samples(plan.component.samples, *_AFFORDABLE)
-    read = list(dict.fromkeys(operand(node) for node in statistics))
-    needed = ancestors(read)
-    made = [value for value in read if value.producer()]
-    model = (
-        CpuModel(extract([node for node in plan.graph if node in needed], plan.component.name, made)) if made else None
-    )
+    whole, complete = plan.component.runnable(plan.component.model)
+    names = {operand(node).name for node in statistics}
+    made = [value for node in whole.graph for value in node.outputs if value.name in names]
+    needed = ancestors(made)
+    nodes = [node for node in whole.graph if node in needed]
+    model = CpuModel(extract(nodes, plan.component.name, made)) if made else None
     random = np.random.default_rng(0)
     for sample in samples:
-        tensors = sample | (model.run(sample) if model else {})
+        tensors = sample | (model.run(complete(sample)) if model else {})
         for node, each in statistics.items():
             x = tensors[name_of(operand(node))].reshape(dims(operand(node)))
             each.add(_rows(node, x, _ROWS // len(samples), random))

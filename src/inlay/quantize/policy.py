@@ -31,6 +31,10 @@ class QuantPolicy(ABC):
     def precisions(self, recipe: Recipe, *, has_ranges: bool) -> tuple[Precision, ...]:
         """The precisions that a node may get, from the lowest. Raises InputError for options that the chip lacks."""
 
+    def needs_ranges(self, plan: Plan) -> bool:
+        """Whether samples, if there are any, are to be run through the float graph."""
+        return plan.requests.mentioned != {"fp16"}
+
     def settle(self, plan: Plan, *, has_data: bool) -> None:  # noqa: B027
         """Adjust the plan, once its ranges are known."""
 

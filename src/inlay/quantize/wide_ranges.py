@@ -10,7 +10,13 @@ import onnx_ir as ir
 from inlay.graph.encodings import Range
 from inlay.graph.operators import MOVES_DATA, RESHAPES, data_inputs, data_tensors
 from inlay.graph.values import constant, is_float, made_by, name_of, operand, scalar
+from inlay.targets.rule import Rule
 
+ONE_SCALE = Rule(
+    "unlike_parts",
+    "It joins quantities of unlike size, of which one scale would lose the smaller.",
+    "nothing, as it only copies; or export the parts as separate outputs",
+)
 _UNLIKE = 8  # One scale for both would cost the smaller part three bits.
 _SEPARATES = ("Slice", "Split")
 

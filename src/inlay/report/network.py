@@ -106,7 +106,12 @@ def _figures(estimate: GraphEstimate | None) -> dict[str, str]:
         return {}
     sizes = {"SRAM": estimate.sram_bytes, "flash": estimate.flash_bytes, "DRAM": estimate.dram_bytes}
     timed = {} if estimate.cycles is None else {"cycles": f"{estimate.cycles:,}", "time": f"{estimate.ms or 0:.2f} ms"}
-    return timed | {name: kibibytes(size) for name, size in sizes.items() if size}
+    figures = timed | {name: kibibytes(size) for name, size in sizes.items() if size}
+    if estimate.arena_bytes:
+        figures["arena"] = (
+            f"{kibibytes(estimate.arena_bytes)} ({'measured' if estimate.arena_measured else 'estimated'})"
+        )
+    return figures
 
 
 def _estimate_rows(estimate: GraphEstimate | None) -> list[tuple[str, str]]:

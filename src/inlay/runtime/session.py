@@ -58,6 +58,7 @@ class Session:
         self._gate = Gate()
         self._closing = threading.Lock()
         loaded = loader.load(self._place, task.components_to_run(opened, drafts=drafts), rpc_latency)
+        self._components = list(loaded.components.values())
         self._graphs = loaded.sessions
         with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the NPU.
             for graph in self._graphs:
@@ -104,6 +105,15 @@ class Session:
     ) -> dict[str, Array]:
         """`run`, off the event loop."""
         return await asyncio.to_thread(self.run, inputs, graph=graph, power=power, rpc_latency=rpc_latency)
+
+    def reset(self) -> None:
+        """Clear the state that a TFLite model keeps from run to run, in its LSTMs, SVDFs and variables.
+
+        That state is the session's, so each stream of data needs a session of its own. Other models have none.
+        """
+        with self._gate:
+            for component in self._components:
+                component.reset()
 
     def predict(self, item: object, *, power: str | None = None, rpc_latency: int | None = None) -> dict[str, Any]:
         """The task's result for one photo, text, pair of texts or recording, with the model's own preprocessing.

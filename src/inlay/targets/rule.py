@@ -8,6 +8,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from inlay.graph.infer import working_on
+from inlay.graph.values import is_passed_through
 from inlay.results import Precision
 from inlay.targets.spec import Chip
 
@@ -50,10 +51,14 @@ class RuleSet:
     compiler: str  # its name in a sentence
     file_format: str = "ONNX"  # that the compiler reads
     channel_multiple: int = 1  # to which the repairs pad channels
+    passed_through: Sequence[Rule] | None = None  # the only ones for an opaque node, if the compiler can be given one
     _by_operator: dict[str, list[list[Rule]]] = field(default_factory=dict, init=False)
 
     def objections(self, node: ir.Node, precision: Precision) -> list[Objection]:
         """Every rule that the node breaks at this precision."""
+        if self.passed_through is not None and is_passed_through(node):
+            found = ((each, each.test(node, self.chip, precision)) for each in self.passed_through)
+            return [Objection(each, seen) for each, seen in found if seen][:1]
         if node.op_type not in self._by_operator:
             self._by_operator[node.op_type] = [
                 [each for each in listed if not each.operators or node.op_type in each.operators]

@@ -4,25 +4,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from inlay import progress
-from inlay.backends.litert_session import RunError
 from inlay.backends.loader import Loader
+from inlay.backends.tflite_session import MissingKernelError, RunError
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import EXACT_DB
 from inlay.graph.cpu import CpuModel
+from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import multiply_adds
 from inlay.graph.tensors import fed_as
 from inlay.load.samples import Sample, made_up_sample
 from inlay.load.survey import Survey
 from inlay.measures import Tally
-from inlay.place.plan import Plan
+from inlay.place.plan import ON_THE_CPU, Plan
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, WRONG_DB, judge, judge_chip, named
 from inlay.results import OutputScore, SampleRun
 from inlay.verdicts import Judgement, worst
 
-# The reference CPU gets as many samples as about a minute allows, and an emulator as many as a second does.
-_ON_CPU = 1e11, range(4, 33)
-_EMULATED = 1e9, range(1, 9)
+_EMULATED = 1e9, range(1, 9)  # as many samples as a second allows
 _MOST_FOR_AN_EMULATOR = 1e11  # multiply-adds in one sample, which take it about six minutes
 _SAME_IN_FLOAT_DB = 50.0
 _ADVICE = "`inlay verify` names the layers where the error enters; try a higher --precision for them."
@@ -44,7 +43,7 @@ class ComponentCheck:
         self._stages = loaded.stored.stages
         self.data = component.samples or made_up_sample(component.inputs, component.typical_input)
         self._survey = component.survey or Survey.of(self.data)
-        self._inputs = plan.affordable_samples(self.data, *_ON_CPU)
+        self._inputs = plan.affordable_samples(self.data, *ON_THE_CPU)
         self.for_emulator = self._inputs[: len(plan.affordable_samples(self.data, *_EMULATED))]
         self.most_telling_sample = self._inputs[0]  # the one on which the emulator did worst
         self._original = list(map(original, self._inputs))
@@ -108,7 +107,7 @@ class ComponentCheck:
         return replace(found, reason=agrees, ran_on="emulator") if found.verdict == "good" else found
 
     def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
-        if keeps_integers and self._component.encodings and self._component.is_tflite:
+        if keeps_integers and self._component.encodings and self._component.tflite:
             for score in self.on_cpu():
                 if score.sqnr_db < EXACT_DB:
                     yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
@@ -126,8 +125,8 @@ class ComponentCheck:
 
     def _score_rewritten(self) -> list[OutputScore]:
         component = self._component
-        # A quantized original rounds where the rewritten float graph does not.
-        if component.encodings or self._is_random:
+        # A quantized original rounds where the rewritten float graph does not, and opaque nodes have no float form.
+        if component.encodings or self._is_random or opaque_results(component.model.graph):
             return []
         runs = map(CpuModel(component.model.clone()).run, self.for_emulator)
         shaped = ({spec.name: spec.shaped(run[spec.name]) for spec in component.outputs} for run in runs)
@@ -156,6 +155,8 @@ class ClosingCheck:
             try:
                 self._checks.append(ComponentCheck(plan, loader, tally))
                 self.warnings += self._checks[-1].warnings(keeps_integers=keeps_integers)
+            except MissingKernelError as error:
+                self._skipped.append(Judgement("unchecked", f"Nothing was run: {error.cause}"))
             except RunError as error:
                 if plan.component.samples:
                     raise

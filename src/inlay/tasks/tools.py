@@ -1,13 +1,14 @@
 """The half of a task that the commands use: it reads a model into a program, and scores and reports its bundle."""
 
 import dataclasses
+import functools
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Origin, Verification, known_fields
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, made_up_sample
 from inlay.logs import vendor_log
@@ -38,6 +40,7 @@ from inlay.results import (
     RepairCost,
     SampleRun,
     Sizes,
+    StateUse,
     Timing,
 )
 
@@ -52,6 +55,7 @@ class VerifyOptions:
     reference: PathLike | None
     max_kl: float | None
     min_sqnr: float | None
+    state: StateUse | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class RunOptions:
     open_session: Callable[[], AbstractContextManager[Any]]  # which is slow, so the input is checked first
     language: str | None  # of recordings
     show_line: Callable[[str], None]  # for a result that comes bit by bit
+    state: StateUse | None = None
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,11 @@ class TaskTools(ABC):
     def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
         """What an export tells an application's developer. `sample` is the user's data for its self-test."""
         given = self.read_sample(bundle, sample.expanduser()) if sample else {}
-        return Handover(self.opened_by, self.usage_notes(bundle), lambda: self.trials(bundle, given), bool(given))
+        trials = functools.partial(self.trials, bundle, given)
+        return Handover(self.opened_by, self.usage_notes(bundle), trials, bool(given), self.photo_preprocessing(bundle))
+
+    def photo_preprocessing(self, bundle: Bundle) -> Preprocessing | None:
+        return None
 
     def usage_notes(self, bundle: Bundle) -> list[str]:
         """Paragraphs on how to prepare the inputs and read the outputs."""
@@ -241,3 +250,10 @@ def record_of(result: Any, reference: Origin, *measures: str) -> Verification:
     fields = dataclasses.asdict(result)
     kept = {name: fields[name] for name in ("ran_on", "ran", "files", *measures)}
     return Verification(reference=reference, **kept)
+
+
+def check_state_option(bundle: Bundle, state: StateUse | None) -> None:
+    if state is not None and state not in get_args(StateUse):
+        raise InputError(f"state cannot be {state!r}.", f"choose {' or '.join(get_args(StateUse))}")
+    if state and not any(component.state for component in bundle.manifest.components.values()):
+        raise InputError(f"{bundle.folder} keeps no state from sample to sample.", "leave out --state")

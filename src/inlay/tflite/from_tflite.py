@@ -14,11 +14,10 @@ from inlay.tflite.vocabulary import BINARY, CLAMPS, FUSED_CLAMPS, REDUCTIONS, SA
 Made = tuple[ir.Value | Sequence[ir.Value], bool]
 Translation = Callable[[Reader], Made]
 TRANSLATIONS: dict[str, Translation] = {}
-_FLOAT_ONLY = {"CEIL": "Ceil", "COS": "Cos", "FLOOR": "Floor", "NEG": "Neg", "ROUND": "Round", "SIN": "Sin"}
 _UNARY = {
     **{code: name for name, code in UNARY.items()},
-    **_FLOAT_ONLY,
     "DEQUANTIZE": "Identity",
+    "NEG": "Neg",
     "QUANTIZE": "Identity",
 }
 _BINARY = {**{code: name for name, code in BINARY.items()}, "ADD_N": "Sum", "POW": "Pow"}

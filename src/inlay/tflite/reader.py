@@ -4,6 +4,7 @@ TFLite has the channels last, and ONNX first. An image stays in ONNX's order unt
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from inlay.graph.arrays import Array
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.infer import evaluate, infer_types
 from inlay.graph.values import ORIGIN, ORIGINAL_OPERATOR, constant, dims, is_float, name_of
-from inlay.tflite.flatbuffer import Operator, Tensor
+from inlay.tflite.objects import RESOURCE, Operator, Tensor
 
-DOMAIN = "tflite"  # of the operators that cannot be read
+DOMAIN = "tflite"  # of the operators that are passed through
 TO_FIRST = [0, 3, 1, 2]
 TO_LAST = [0, 2, 3, 1]
 Operand = ir.Value | Array | float | Sequence[int] | None
@@ -52,7 +53,7 @@ class Reader:
     ) -> Sequence[ir.Value]:
         """Arithmetic on shapes is worked out at once, as other operators' settings come from it."""
         graph = self.builder.graph
-        source = self.operator.outputs[0].name
+        source = self.operator.origin
         name = self._fresh(f"{source}/{op_type}")
         outputs = [ir.Value(name=self._fresh(f"{name}/out")) for _ in range(count)]
         node = ir.node(op_type, list(map(self._operand, inputs)), attributes, outputs=outputs, name=name, domain=domain)
@@ -64,9 +65,6 @@ class Reader:
             graph.remove(node, safe=True)
             return list(map(self._constant, arrays))
         return outputs
-
-    def knows(self, tensor: Tensor) -> bool:
-        return tensor.data is not None or tensor in self._values or tensor in self._inputs
 
     def value(self, tensor: Tensor | None, *, first: bool = False) -> ir.Value:
         """The tensor's real numbers, with the channels last as in the file, or `first`."""
@@ -94,7 +92,12 @@ class Reader:
                 raise ValueError(f'weight "{tensor.name}" holds NaN')
             return self._constant(array.astype(np.float32) if array.dtype.kind == "f" else array)
         axis = {} if weight.axis is None else {"axis": list(order or range(array.ndim)).index(weight.axis + lacking)}
-        return self.op("DequantizeLinear", array, weight.scale, weight.zero_point, **axis)
+        if array.dtype != np.int64:
+            return self.op("DequantizeLinear", array, weight.scale, weight.zero_point, **axis)
+        # The bias of a layer with 16-bit activations. ONNX restores 32 bits at most, which most such biases fit in.
+        if np.array_equal(narrow := array.astype(np.int32), array):
+            return self.op("DequantizeLinear", narrow, weight.scale, weight.zero_point.astype(np.int32), **axis)
+        return self._constant(replace(weight, integers=array, axis=axis.get("axis")).real())
 
     def setting(self, index: int) -> Array:
         array = constant(self.value(self.operator.inputs[index]))
@@ -133,7 +136,7 @@ class Reader:
         self._values[tensor] = {first: self._rounded(value, tensor)}
 
     def _rounded(self, value: ir.Value, tensor: Tensor) -> ir.Value:
-        if tensor.scale is None or tensor.zero_point is None:
+        if tensor.scale is None or tensor.zero_point is None or tensor.zero_point.itemsize > 2:
             return value
         parameters = self._constant(tensor.scale.reshape(())), self._constant(tensor.zero_point.reshape(()))
         return self.op("DequantizeLinear", self.op("QuantizeLinear", value, *parameters, folds=False), *parameters)
@@ -158,5 +161,7 @@ class Reader:
 
 
 def real_type(tensor: Tensor) -> ir.DataType:
+    if tensor.dtype == RESOURCE:
+        return ir.DataType.INT32
     is_real = tensor.scale is not None or np.dtype(tensor.dtype).kind == "f"
     return ir.DataType.FLOAT if is_real else ir.DataType.from_numpy(np.dtype(tensor.dtype))

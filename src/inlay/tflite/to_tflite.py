@@ -1,4 +1,4 @@
-"""Each ONNX operator in TFLite's, at int8. `targets.rules.tflite_forms` says which forms can come here."""
+"""Each ONNX operator in TFLite's, in integers. `backends.micro.rules` says which forms can come here."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,15 +36,19 @@ from inlay.graph.values import (
     reduced_axes,
     scalar,
 )
-from inlay.tflite.flatbuffer import Tensor
-from inlay.tflite.vocabulary import BINARY, CLAMPS, FUSED_CLAMPS, REDUCTIONS, SAME, UNARY, VALID
-from inlay.tflite.writer import Writer, parameters_of
+from inlay.tflite.objects import Tensor
+from inlay.tflite.vocabulary import BINARY, CLAMPS, FUSED_CLAMPS, LONGEST_PADDED_STRIDE, REDUCTIONS, SAME, UNARY, VALID
+from inlay.tflite.writer import Writer
 
 Translation = Callable[[ir.Node, Writer], None]
 TRANSLATIONS: dict[str, Translation] = {}
 _IMAGE = channels_last(4)
-_LONGEST_PADDED_STRIDE = 3  # Beyond it, Vela wants the padding as an operator of its own.
 _INT32 = 2
+# TensorFlow Lite Micro aborts if the step of a sum is further below its operands', as when the sum is always 0.
+_FINEST_SUM = {8: 2**18, 16: 2**13}
+# The only encodings in which the kernels give these results, by width.
+_PROBABILITIES: dict[int, Parameters] = {8: (np.float32(2**-8), np.int8(-128)), 16: (np.float32(2**-15), np.int16(0))}
+_WITHIN_ONE: dict[int, Parameters] = {8: (np.float32(2**-7), np.int8(0)), 16: _PROBABILITIES[16]}
 
 
 def _translates(*op_types: str) -> Callable[[Translation], Translation]:
@@ -68,9 +72,11 @@ def _finish(
     result = (clamp or node).outputs[0]
     if limits := clamp_limits(clamp):
         options["fusedActivationFunction"] = FUSED_CLAMPS[limits]
-    w.define(
-        result, w.op(code, inputs, w.tensor(held_shape(result, order), w.encoding(result)), kind, **options), order
-    )
+    encoding = w.encoding(result)
+    if encoding and code in ("ADD", "SUB"):
+        coarsest = max(np.float32(each.encoding[0]) for each in inputs if each and each.encoding)
+        encoding = max(encoding[0], coarsest / _FINEST_SUM[w.bits]), encoding[1]
+    w.define(result, w.op(code, inputs, w.tensor(held_shape(result, order), encoding), kind, **options), order)
 
 
 def _move(
@@ -90,15 +96,13 @@ def _unary(node: ir.Node, w: Writer) -> None:
         case "LeakyRelu":
             _finish(node, w, order, "LEAKY_RELU", [x], "LeakyRelu", alpha=attribute(node, "alpha", 0.01))
         case "Neg":
-            zero = w.rounded(np.zeros(1, np.float32), w.quantization.encodings[name_of(operand(node))])
+            zero = w.rounded(np.zeros(1, np.float32), w.quantization.encodings[w.bits][name_of(operand(node))])
             _finish(node, w, order, "SUB", [zero, x], "Sub")
         case "Softmax":
-            encoding = np.float32(1 / 256), np.int8(-128)
+            encoding = _PROBABILITIES[w.bits]
             w.define(node.outputs[0], w.op("SOFTMAX", [x], w.tensor(x.shape, encoding), "Softmax", beta=1.0), order)
         case "Sigmoid" | "Tanh":
-            encoding = (
-                (np.float32(1 / 128), np.int8(0)) if node.op_type == "Tanh" else (np.float32(1 / 256), np.int8(-128))
-            )
+            encoding = (_WITHIN_ONE if node.op_type == "Tanh" else _PROBABILITIES)[w.bits]
             w.define(node.outputs[0], w.op(UNARY[node.op_type], [x], w.tensor(x.shape, encoding)), order)
         case _:
             _finish(node, w, order, UNARY.get(node.op_type, "RSQRT"), [x])
@@ -109,11 +113,11 @@ def _clamp(node: ir.Node, w: Writer) -> None:
     (x, order) = _first(node, w)
     limits = clamp_limits(node)
     assert limits is not None
-    if limits in CLAMPS:
+    if limits in CLAMPS and (w.bits, CLAMPS[limits]) != (16, "RELU_0_TO_1"):  # which LiteRT lacks
         _finish(node, w, order, CLAMPS[limits], [x])
         return
     for code, limit in zip(("MAXIMUM", "MINIMUM"), limits, strict=True):
-        if math.isfinite(limit) and (encoding := parameters_of(x)):
+        if math.isfinite(limit) and (encoding := x.encoding):
             x = w.op(
                 code, [x, w.rounded(np.array([limit], np.float32), encoding)], w.like(x, x.shape), "MaximumMinimum"
             )
@@ -139,7 +143,7 @@ def _binary(node: ir.Node, w: Writer) -> None:
 
 
 def _padded(w: Writer, x: Tensor, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
-    encoding = parameters_of(x)
+    encoding = x.encoding
     assert encoding is not None
     result = w.like(x, [size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True)])
     filler = w.rounded(np.asarray(fill, np.float32), encoding)
@@ -153,7 +157,7 @@ def _windowed(node: ir.Node, w: Writer, axes: Sequence[Window]) -> tuple[Tensor,
     x = w.read(operand(node), _IMAGE)
     padding = VALID
     if any(axis.is_padded for axis in axes):
-        is_same = all(axis.is_same and axis.stride <= _LONGEST_PADDED_STRIDE for axis in axes)
+        is_same = all(axis.is_same and axis.stride <= LONGEST_PADDED_STRIDE for axis in axes)
         if not attribute(node, "count_include_pad", 0) and (is_same or node.op_type == "AveragePool"):
             padding = SAME
         else:
@@ -257,7 +261,7 @@ def _reduction(node: ir.Node, w: Writer) -> None:
     if code == "ARG_MAX":
         x = w.op(code, [x, w.integers(order.index(axes[0]))], w.tensor(shape, None), "ArgMax", outputType=_INT32)
     elif axes:
-        encoding = w.encoding(result) if code in ("MEAN", "SUM") else parameters_of(x)
+        encoding = w.encoding(result) if code in ("MEAN", "SUM") else x.encoding
         x = w.op(
             code, (x, w.integers(sorted(map(order.index, axes)))), w.tensor(shape, encoding), "Reducer", keepDims=keeps
         )
@@ -280,7 +284,7 @@ def _reshape(node: ir.Node, w: Writer) -> None:
 @_translates("Cast", "DequantizeLinear", "QuantizeLinear")
 def _edge(node: ir.Node, w: Writer) -> None:
     """The model's own integers, or indices of another width."""
-    w.define(node.outputs[0], *w.held[operand(node)])
+    w.define(node.outputs[0], *w.at_width(operand(node)))
 
 
 @_translates("Transpose")

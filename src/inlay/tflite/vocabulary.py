@@ -4,13 +4,21 @@ import math
 
 SAME = 0
 VALID = 1
+LONGEST_PADDED_STRIDE = 3  # Beyond it, Vela wants the padding as an operator of its own.
+DETECTION = "TFLite_Detection_PostProcess"
+LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 UNARY = {
     "Abs": "ABS",
+    "Ceil": "CEIL",
+    "Cos": "COS",
     "Elu": "ELU",
     "Exp": "EXP",
+    "Floor": "FLOOR",
     "HardSwish": "HARD_SWISH",
     "Log": "LOG",
+    "Round": "ROUND",
     "Sigmoid": "LOGISTIC",
+    "Sin": "SIN",
     "Sqrt": "SQRT",
     "Tanh": "TANH",
 }
@@ -26,7 +34,7 @@ FUSED_CLAMPS: dict[tuple[float, float], int] = {(0, math.inf): 1, (-1, 1): 2, (0
 # The first version of each operator that takes int8, where that is not 2.
 INT8_VERSIONS = {
     **dict.fromkeys(("DEPTH_TO_SPACE", "ELU", "HARD_SWISH", "LEAKY_RELU", "PRELU", "QUANTIZE", "RELU_0_TO_1"), 1),
-    **dict.fromkeys(("RELU_N1_TO_1", "RESHAPE"), 1),
+    **dict.fromkeys(("CEIL", "COS", "FLOOR", "RELU_N1_TO_1", "RESHAPE", "ROUND", "SIN"), 1),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "MUL", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TILE"), 3),
     "FULLY_CONNECTED": 5,
     "TRANSPOSE_CONV": 3,

@@ -4,13 +4,13 @@ import configparser
 import csv
 import importlib.util
 import re
-import shutil
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 from inlay import resources
 from inlay.backends.ethos_u.spec import EthosU
+from inlay.backends.ethos_u.workarounds import for_a_u55_or_u65, mended
 from inlay.errors import InputError, needs_micro_extra
 from inlay.files import scratch_folder
 from inlay.results import GraphEstimate
@@ -42,7 +42,7 @@ def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[Graph
         compiled = (folder / "model_vela.tflite").read_bytes()
         with (folder / f"model_summary_{target.system_config}.csv").open(encoding="utf-8", newline="") as file:
             summary = next(csv.DictReader(file))
-    destination.write_bytes(compiled)
+    destination.write_bytes(mended(compiled))
 
     def used(*memories: str) -> int:
         return round(1024 * sum(float(summary[f"{memory}_memory_used"]) for memory in memories))
@@ -56,8 +56,7 @@ def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[Graph
             round(float(n)) for key, n in summary.items() if key.endswith("_read_bytes") and "sram" not in key
         ),
         sram_bytes=used("sram"),
-        flash_bytes=used("on_chip_flash", "off_chip_flash"),
-        dram_bytes=used("dram"),
+        dram_bytes=used("dram") if summary["feature_map_storage_area"] == "DRAM" else 0,
     )
     return estimate, {name: " ".join(words.split()) for name, words in _REASON.findall(printed.replace("\r", ""))}
 
@@ -80,7 +79,8 @@ def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> 
 
 
 def _run(source: Path, folder: Path, target: EthosU, *flags: str) -> str:
-    shutil.copyfile(source, folder / "model.tflite")
+    content = source.read_bytes()
+    (folder / "model.tflite").write_bytes(content if target.core == "u85" else for_a_u55_or_u65(content))
     options = {
         "accelerator-config": f"ethos-{target.core}-{target.num_macs}",
         "config": Path("Arm", "vela.ini"),

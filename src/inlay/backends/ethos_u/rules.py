@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from inlay.backends.ethos_u.spec import EthosU
 from inlay.graph.layout import held_shape, order_of, read_order
-from inlay.graph.operators import is_depthwise, slice_spans, windows
+from inlay.graph.operators import RESHAPES, is_depthwise, slice_spans, windows
 from inlay.graph.resize import resize_axes, resize_modes, tensorflow_recipe
 from inlay.graph.tensors import spelled
 from inlay.graph.values import attribute, axis_of, dims, operand, rank, reduced_axes
@@ -14,9 +14,23 @@ from inlay.results import Precision
 from inlay.targets.gates import IN_OTHERS
 from inlay.targets.rule import rule
 from inlay.targets.seen import is_dilated, resize_numbers, window_numbers
+from inlay.tflite.objects import Operator
+from inlay.tflite.state import is_plain_lstm
 
-_NEVER = {"DepthToSpace", "SpaceToDepth", "Sqrt"}
-_ONLY_ON_U85 = {"Div", "Gather"}
+_NEVER = {"DepthToSpace", "SpaceToDepth"}
+_ONLY_ON_U85 = {"Ceil", "Cos", "Div", "Floor", "Round", "Sin", "Sqrt"}  # The functions are written as a Gather.
+# What Vela and LiteRT have for int16. Any other node keeps 8 bits in a 16-bit model.
+WITH_16_BITS = RESHAPES | {
+    *("Abs", "Add", "AveragePool", "Clip", "Concat", "Conv", "ConvTranspose", "Exp", "Gemm", "GlobalAveragePool"),
+    *("GlobalMaxPool", "LeakyRelu", "Log", "MatMul", "Max", "MaxPool", "Min", "Mul", "Neg", "Pad", "Pow", "ReduceMax"),
+    *("ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Sub", "Tanh"),
+    "Transpose",
+}
+
+
+def takes_untouched(operator: Operator, target: EthosU) -> bool:
+    """Whether the NPU runs an operator that is passed through. A plain LSTM is quantized, if it is not yet."""
+    return is_plain_lstm(operator) or (operator.code in ("ASSIGN_VARIABLE", "READ_VARIABLE") and not _is_older(target))
 
 
 def _is_older(target: EthosU) -> bool:
@@ -97,8 +111,10 @@ def arg_max_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | N
     return None if is_taken else f"it is over axis {axis} of {spelled(dims(x))}"
 
 
-@rule("Gather", "It must be along the first axis.", "transpose that axis to the front")
+@rule("Gather", "Only the U85 gathers, and along the first axis.", "use slices", repair="gather")
 def gather_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    if _is_older(target):
+        return f"the core is {target.core}"
     return None if axis_of(node, 0) == 0 else f"it is along axis {axis_of(node, 0)}"
 
 

@@ -7,9 +7,10 @@ from inlay import resources
 from inlay.backends.ethos_u import compile as vela
 from inlay.backends.ethos_u import rules
 from inlay.backends.ethos_u.spec import EthosU
-from inlay.backends.micro.int8_file import Int8Policy
 from inlay.backends.micro.loader import Int8Layout
+from inlay.backends.micro.policy import Int8Policy
 from inlay.backends.micro.toolchain import MicroToolchain
+from inlay.backends.micro.untouched_rules import untouched_rules
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
 from inlay.results import GraphEstimate, LayerCost
@@ -22,8 +23,9 @@ class VelaToolchain(MicroToolchain):
     is_quick = True
 
     def __init__(self, chip: EthosU) -> None:
-        super().__init__(chip, rules_in(rules), "Vela")
-        self.policy = Int8Policy(chip)
+        super().__init__(chip, rules_in(rules), untouched_rules(rules.takes_untouched), "Vela")
+        types = frozenset({"int8", "int16", "uint8"})
+        self.policy = Int8Policy(chip, with_16_bits=rules.WITH_16_BITS, layer_types=types)
         self.npu_registration = {"ethos-u": "AddEthosU()"}
 
     def compiler_version(self) -> dict[str, str]:

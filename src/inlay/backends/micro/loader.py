@@ -1,29 +1,39 @@
-"""Run a microcontroller's bundle here: the int8 file that went into the compiler, on LiteRT."""
+"""Run a microcontroller's bundle here: the int8 file that went into the compiler, on the CPU."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from inlay.backends.litert_session import LiteRtSession
 from inlay.backends.loader import Loader
 from inlay.backends.onnx_session import GraphSession
+from inlay.backends.tflite_runtimes import open_tflite, runtime_for
+from inlay.backends.tflite_session import TfliteSession
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Record, StoredComponent, StoredStage
 from inlay.errors import VendorError
 from inlay.results import On, Place
+
+if TYPE_CHECKING:
+    from inlay.tflite.objects import Flatbuffer
 
 
 class Int8Layout(Record):
     """What a TFLite file does not say of itself. It is the `vendor` field of its component."""
 
     channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the model is their last there
-    origins: dict[str, tuple[str, str]]  # the user's node and operator behind each operator, by its output
+    origins: dict[str, tuple[str, str]]  # the user's node and operator behind each operator, by its label
+    is_kept: bool = False  # It has the operators and the integers of the user's own file.
+
+    def name_origins(self, file: "Flatbuffer") -> None:
+        """Give the operators of the int8 file, or of what a compiler has made of it, the names of the user's nodes."""
+        for operator in file.operators:
+            operator.origin = self.origins.get(operator.label, [operator.label])[0]
 
 
-def open_int8_file(folder: Path, component: StoredComponent, *, probed: bool = False) -> LiteRtSession:
-    """Open the component's one stage. If it is `probed`, a run gives every tensor."""
+def open_int8_file(folder: Path, component: StoredComponent) -> TfliteSession:
+    """Open the component's one stage."""
     file = component.stages[0].portable
-    channels_last = component.vendor["channels_last"]
-    return LiteRtSession(file, (folder / file).read_bytes(), channels_last, component.output_specs, probed=probed)
+    return open_tflite(file, (folder / file).read_bytes(), component.vendor["channels_last"], component.output_specs)
 
 
 def check_components(bundle: Bundle) -> None:
@@ -47,7 +57,10 @@ class MicroLoader(Loader):
         return "cpu"
 
     def describe(self, place: Place) -> str:
-        return "the int8 TFLite file, on LiteRT's reference kernels on the CPU (nothing ran on the NPU)"
+        files = (stage.portable for stage in self.manifest.stages)
+        runtimes = dict.fromkeys(runtime_for(file, (self.bundle.folder / file).read_bytes()) for file in files)
+        kernels = " and ".join(f"{runtime}'s" for runtime in runtimes)
+        return f"the int8 TFLite file, on {kernels} reference kernels on the CPU (nothing ran on the NPU)"
 
     def open_stages(
         self, stages: Sequence[StoredStage], place: Place, rpc_latency: int | None

@@ -36,13 +36,14 @@ WRITTEN = RESHAPES | {
     *("HardSwish", "LeakyRelu", "Log", "MatMul", "Max", "MaxPool", "Min", "Mul", "Neg", "PRelu", "Pad", "Pow"),
     *("QuantizeLinear", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "Sigmoid", "Slice"),
     *("Softmax", "SpaceToDepth", "Split", "Sqrt", "Sub", "Tanh", "Tile", "Transpose"),
+    *("Ceil", "Cos", "Floor", "Round", "Sin"),
 }
 _WINDOWS = "AveragePool Conv ConvTranspose MaxPool"
 
 
-@rule((), "The chip computes in int8 only.", "use w8a8")
+@rule((), "The chip computes in integers only.", "use w8a8")
 def only_int8(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if precision == "w8a8" else f"the precision is {precision}"
+    return f"the precision is {precision}" if precision == "fp16" else None
 
 
 @rule((), "Tensors must be float, or int8, but for indices.", "compute it outside the model")

@@ -1,18 +1,35 @@
 """Build one int8 TFLite file for each component. The vendor's compiler has the last word on each operator's place."""
 
+import contextlib
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from inlay import progress
 from inlay.backends.handover import Handover
-from inlay.backends.litert_trial import require_runnable
+from inlay.backends.litert_session import LiteRtSession
 from inlay.backends.loader import Loader
 from inlay.backends.micro import firmware
-from inlay.backends.micro.compiled_file import compilers_placement, excesses, uncompiled_estimate
-from inlay.backends.micro.int8_file import Int8Policy, requantized, write_int8_file
-from inlay.backends.micro.loader import Int8Layout, open_int8_file
+from inlay.backends.micro.compiled_file import (
+    NO_ESTIMATE,
+    compilers_placement,
+    excesses,
+    left_on_the_cpu,
+    load_compiled,
+)
+from inlay.backends.micro.int8_file import NoKernelError, refuse_without_kernel, write_int8_file
+from inlay.backends.micro.linked_file import LinkedFile
+from inlay.backends.micro.loader import Int8Layout
+from inlay.backends.micro.policy import Int8Policy
 from inlay.backends.micro.rules import GATES, MOST_AXES
+from inlay.backends.micro.tflm_check import TflmCheck, run_checks
+from inlay.backends.micro.tflm_runs import run_on_tflm
+from inlay.backends.stored_runs import plausible_sample
+from inlay.backends.tflite_runtimes import runtime_for
+from inlay.backends.tflite_session import TFLM, WHERE_TFLM_INSTALLS, MissingKernelError, has_tflm
+from inlay.backends.tflite_trial import require_runnable
 from inlay.backends.toolchain import Compiled, Estimates, Probed, Shipped, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -20,9 +37,10 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Compilation, Manifest, StoredEstimate, StoredFallback, StoredPlacement, StoredStage
 from inlay.errors import InlayError, InputError
 from inlay.files import scratch_folder
+from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import name_of
+from inlay.graph.values import name_of, origin
 from inlay.load.samples import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
@@ -30,7 +48,10 @@ from inlay.program import Component, Program
 from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place, Placement
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
-from inlay.tflite.flatbuffer import has_litert, require_litert
+from inlay.tflite.flatbuffer import to_bytes
+from inlay.tflite.objects import Flatbuffer
+from inlay.tflite.schema import has_litert, require_litert
+from inlay.verdicts import worst
 
 
 class MicroToolchain(Toolchain):
@@ -42,9 +63,11 @@ class MicroToolchain(Toolchain):
     npu_registration: Mapping[str, str]  # the compiler's custom operator, and the resolver's call that registers it
     is_quick = False  # The compiler takes about a second, so `check` asks it wherever it is installed.
 
-    def __init__(self, chip: Chip, rules: Sequence[Rule], compiler: str, channel_multiple: int = 1) -> None:
+    def __init__(
+        self, chip: Chip, rules: Sequence[Rule], untouched: Sequence[Rule], compiler: str, channel_multiple: int = 1
+    ) -> None:
         super().__init__(chip)
-        self.rules = RuleSet(chip, GATES, rules, MOST_AXES, compiler, self.portable_form, channel_multiple)
+        self.rules = RuleSet(chip, GATES, rules, MOST_AXES, compiler, self.portable_form, channel_multiple, untouched)
 
     @abstractmethod
     def compiler_version(self) -> dict[str, str]:
@@ -56,7 +79,7 @@ class MicroToolchain(Toolchain):
 
     @abstractmethod
     def run_compiler(self, source: Path, destination: Path) -> tuple[GraphEstimate, dict[str, str]]:
-        """The estimate, and the compiler's reason for each operator that stays on the CPU, by its output's name."""
+        """Its own estimate, and its reason for each operator that stays on the CPU, by its output's name."""
 
     @abstractmethod
     def estimate_note(self) -> str: ...
@@ -71,66 +94,110 @@ class MicroToolchain(Toolchain):
     def require_compiler(self, manifest: Manifest, build_again: str) -> None:
         self.require_installed()
 
+    def to_pass_through(self, component: Component) -> set[str]:
+        """Those that could not be written again. A file that is kept gets no repairs, so there a repair is no help."""
+        is_kept = self.policy.keeps(component, self.policy.layer_types)
+        return {
+            origin(node)
+            for node in (component.model.graph if component.tflite else ())
+            for each in self.rules.objections(node, "w8a8")
+            if each.rule.effect == "unwritable" and (is_kept or not each.rule.repair)
+        }
+
     def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
         written = {}
         for plan in plans:
             name = plan.component.name
             compiled = f"npu_{name}.tflite"
             stage = StoredStage(portable=f"{layout.PORTABLE}{name}.tflite", compiled=compiled, binary=compiled)
-            held, placement = write_int8_file(plan, self.policy, draft.add(stage.portable, "portable"))
-            if plan.component.encodings:
-                require_runnable(plan.component.file_name, (draft.folder / stage.portable).read_bytes())
+            path = draft.add(stage.portable, "portable")
+            file = write_int8_file(plan, self.policy, path, self._ask_compiler if self.compiler_version() else None)
+            # A file that is kept is tried as the reference, before anything else runs it.
+            if not file.layout.is_kept and (plan.component.encodings or opaque_results(plan.graph)):
+                with contextlib.suppress(MissingKernelError):  # The verdict says so.
+                    require_runnable(plan.component.file_name, path.read_bytes())
             stored = plan.component.stored([stage]).changed(
-                placement=StoredPlacement.of(placement), vendor=held.model_dump()
+                placement=StoredPlacement.of(file.placement), vendor=file.layout.model_dump(exclude_defaults=True)
             )
-            written[name] = Written(stored, {"w8a8": len(held.origins)}, list(requantized(plan)))
+            written[name] = Written(stored, file.operators, file.warnings)
         return written
 
+    def _ask_compiler(self, file: Flatbuffer) -> Collection[str]:
+        with scratch_folder() as scratch:
+            (scratch / "model.tflite").write_bytes(to_bytes(file))
+            self.run_compiler(scratch / "model.tflite", scratch / "compiled.tflite")
+            return left_on_the_cpu(load_compiled(scratch / "compiled.tflite"))
+
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
-        """Compile each file, or with no compiler only check its sizes."""
-        warnings = []
+        """Compile each file, if there is a compiler. Then run it on the firmware's runtime, and check its sizes."""
         tools = self.compiler_version()
-        components = {}
-        placements = []
+        files: dict[str, LinkedFile] = {}
+        checks = []
         with progress.step("compile" if tools else "check the sizes"):
             for name, component in manifest.components.items():
                 (stage,) = component.stages
                 assert component.placement is not None
-                placement, estimate = self.compile_file(
-                    draft.folder / stage.portable,
-                    draft.add(str(stage.compiled), "compiled") if tools else None,
-                    Int8Layout.model_validate(component.vendor),
-                    component.placement.to(Placement),
-                )
-                if excess := next(excesses(estimate, self.chip), None):
-                    raise InputError(
-                        f"{name} is too large for the chip: it {excess}.",
-                        "use a smaller model or input; if your board has more, "
-                        f"edit `inlay targets {self.chip.name} --toml`",
+                held = Int8Layout.model_validate(component.vendor)
+                source = draft.folder / stage.portable
+                destination = draft.add(str(stage.compiled), "compiled") if tools else None
+                files[name] = self.compile_file(source, destination, held, component.placement.to(Placement))
+                if has_tflm():
+                    samples = feeds.get(str(stage.compiled)) or [plausible_sample(component)]
+                    checks.append(
+                        TflmCheck.prepare(name, *files[name].with_cpu_part(source, held), samples, held.channels_last)
                     )
-                components[name] = component.changed(
-                    placement=StoredPlacement.of(placement), estimate=StoredEstimate.of(estimate)
-                )
-                placements.append(placement)
-                warnings += self._cpu_warnings(len(placement.fallbacks), estimate)
+        with progress.step(f"run {TFLM}"):
+            judgements, arenas = run_checks(checks, [each.arena_job() for each in files.values() if checks])
+        estimates = {name: file.estimate(arena) for (name, file), arena in itertools.zip_longest(files.items(), arenas)}
+        compiled = self._recorded(manifest, files, estimates, tools)
+        return replace(compiled, runtime_check=worst(judgements) if judgements else None)
 
+    def _recorded(
+        self,
+        manifest: Manifest,
+        files: Mapping[str, LinkedFile],
+        estimates: Mapping[str, GraphEstimate],
+        tools: dict[str, str],
+    ) -> Compiled:
+        """The manifest with each file's placement and sizes. A file that does not fit the chip is refused."""
+        warnings = []
+        components = {}
+        for name, file in files.items():
+            estimate = estimates[name]
+            if excess := next(excesses(estimate, self.chip), None):
+                raise InputError(
+                    f"{name} is too large for the chip: it {excess}.",
+                    "use a smaller model or input; if your board has more, "
+                    f"edit `inlay targets {self.chip.name} --toml`",
+                )
+            components[name] = manifest.components[name].changed(
+                placement=StoredPlacement.of(file.placement), estimate=StoredEstimate.of(estimate)
+            )
+            warnings += self._cpu_warnings(len(file.placement.fallbacks), estimate)
+        placements = [file.placement for file in files.values()]
         fallbacks = tuple(map(StoredFallback.of, dict.fromkeys(node for each in placements for node in each.fallbacks)))
+        if fallbacks and not has_tflm():
+            warnings.append(f"The operators on the CPU were not tried on {TFLM}: {WHERE_TFLM_INSTALLS}.")
         whole = StoredPlacement(npu_nodes=sum(each.npu_nodes for each in placements), cpu_nodes=len(fallbacks))
         manifest = manifest.changed(
             components=components,
             changes=manifest.changes.changed(fallbacks=fallbacks),
             compiled=Compilation(tools=tools, placement=whole, bytes_saved_by_sharing=None) if tools else None,
         )
-        return Compiled(manifest, warnings + ([] if tools else self.uncompiled_warnings(in_check=False)))
+        warnings += [] if tools else self.uncompiled_warnings(in_check=False)
+        return Compiled(manifest, warnings)
 
-    def compile_file(
-        self, source: Path, destination: Path | None, held: Int8Layout, by_rules: Placement
-    ) -> tuple[Placement, GraphEstimate]:
-        """Compile to `destination`. With none, the rules' placement stands, and the estimate has only sizes."""
+    def compile_file(self, source: Path, destination: Path | None, held: Int8Layout, by_rules: Placement) -> LinkedFile:
+        """Compile to `destination`. With none, the rules' placement stands."""
         if destination is None:
-            return by_rules, uncompiled_estimate(source)
+            return LinkedFile.uncompiled(source, by_rules)
         estimate, reasons = self.run_compiler(source, destination)
-        return compilers_placement(destination, held, by_rules.fallbacks, self.rules.compiler, reasons), estimate
+        file = load_compiled(destination)
+        held.name_origins(file)
+        build_again = f"build it from its source for {self.chip.name}, and if that fails too, end it before that node"
+        refuse_without_kernel(file.all_operators(), source.stem, build_again)
+        placement = compilers_placement(file, held, by_rules.fallbacks, self.rules.compiler, reasons)
+        return LinkedFile(file, destination.read_bytes(), placement, estimate)
 
     def forecast(self, plan: Plan, *, ask_compiler: bool) -> Forecast:
         if ask_compiler:
@@ -149,10 +216,15 @@ class MicroToolchain(Toolchain):
         plan.assume_ranges()
         with progress.step("ask the compiler" if compiles else "check the sizes"), scratch_folder() as scratch:
             source = scratch / "model.tflite"
-            written = write_int8_file(plan, self.policy, source)
-            placement, estimate = self.compile_file(
-                source, source.with_stem("compiled") if compiles else None, *written
-            )
+            try:
+                written = write_int8_file(plan, self.policy, source, self._ask_compiler if compiles else None)
+                destination = source.with_stem("compiled") if compiles else None
+                file = self.compile_file(source, destination, written.layout, written.placement)
+            except NoKernelError as error:
+                return Forecast(False, warnings=[f"`build` will refuse the model: {error.cause}"])
+            # Without a compiler the arena is that of another file than the one that will be linked.
+            estimate = file.estimate(*run_on_tflm([file.arena_job()] if compiles and has_tflm() else []))
+        placement = file.placement
         warnings = [
             f"The model is too large, so `build` will refuse it: it {each}." for each in excesses(estimate, self.chip)
         ]
@@ -167,7 +239,7 @@ class MicroToolchain(Toolchain):
         """The estimates that were recorded when the files were compiled."""
         manifest = bundle.manifest
         estimates = {
-            name: component.estimate.to(GraphEstimate) if component.estimate else GraphEstimate(None, None, None, None)
+            name: component.estimate.to(GraphEstimate) if component.estimate else NO_ESTIMATE
             for name, component in manifest.components.items()
         }
         warnings = self._cpu_warnings(len(manifest.changes.fallbacks), next(iter(estimates.values())))
@@ -177,7 +249,13 @@ class MicroToolchain(Toolchain):
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
-        session = open_int8_file(bundle.folder, bundle.manifest.components[component.name], probed=True)
+        stored = bundle.manifest.components[component.name]
+        held = Int8Layout.model_validate(stored.vendor)
+        file = stored.stages[0].portable
+        content = (bundle.folder / file).read_bytes()
+        if held.is_kept or runtime_for(file, content) == TFLM:  # No layer was rounded, or LiteRT cannot show them.
+            return Probed({}, {})
+        session = LiteRtSession(file, content, held.channels_last, stored.output_specs, probed=True)
         limits = {name_of(value): unsaturated_range(value) for node in component.model.graph for value in node.outputs}
         return Probed(session.run(fed_as(session.input_shapes, sample)), limits)
 
@@ -186,17 +264,14 @@ class MicroToolchain(Toolchain):
     ) -> Shipped:
         if not for_device:
             return Shipped("load the folder with inlay.Session, or the .tflite file with LiteRT")
-        operators = firmware.write_c_files(draft, manifest, self.npu_registration)
-        warnings = [
-            f"TensorFlow Lite Micro has no kernel for {code}; the firmware must bring one."
-            for code in operators
-            if code in firmware.NOT_IN_MICRO
-        ]
+        operators, warnings = firmware.write_kit(draft, manifest, self.npu_registration, handover, source)
         if manifest.compiled is None:
             warnings.append(
                 "The bundle is not compiled, so firmware would run all of it on the CPU; see `inlay compile`."
             )
-        return Shipped("link the .c file; the .h file registers those operators", warnings, operators)
+        return Shipped(
+            "link the .c file; its _test.cc shows how to run it, and checks it on the board", warnings, operators
+        )
 
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
         try:

@@ -25,15 +25,9 @@ from inlay.quantize.encodings import HEADROOM
 from inlay.quantize.given import implied_encodings, settled_precision, unencoded
 from inlay.quantize.policy import EITHER_WIDTH, GIVE_DATA, QuantPolicy
 from inlay.quantize.qdq import LARGEST_HALF
-from inlay.quantize.wide_ranges import joins_of_unlike_parts, largest_value, roots_of_squares
+from inlay.quantize.wide_ranges import ONE_SCALE, joins_of_unlike_parts, largest_value, roots_of_squares
 from inlay.results import Precision
-from inlay.targets.rule import Objection, Rule
-
-_ONE_SCALE = Rule(
-    "unlike_parts",
-    "It joins quantities of unlike size, of which one scale would lose the smaller.",
-    "nothing, as it only copies; or export the parts as separate outputs",
-)
+from inlay.targets.rule import Objection
 
 
 class HtpPolicy(QuantPolicy):
@@ -104,7 +98,7 @@ class HtpPolicy(QuantPolicy):
             if fits_half([node]):
                 raised[name_of(node)] = "fp16"
             elif any(node in joining_nodes(output) for output in plan.graph.outputs):
-                plan.keep_on_the_cpu([node], Objection(_ONE_SCALE, ""))
+                plan.keep_on_the_cpu([node], Objection(ONE_SCALE, ""))
             else:
                 raised[name_of(node)] = "w8a16"
         return raised

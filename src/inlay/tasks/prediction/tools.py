@@ -10,11 +10,12 @@ from inlay import progress
 from inlay.backends.handover import TrialInputs
 from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Verification
+from inlay.bundle.manifest import Verification, known_fields
 from inlay.errors import InputError
 from inlay.load.images import made_up_photo
 from inlay.load.network import NetworkFile, find_network, names_a_file
 from inlay.load.opened import Found, Opened, open_model
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
@@ -191,6 +192,9 @@ class PredictionTools(TensorTools):
             notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
         seconds = round(time.perf_counter() - started, 2)
         return PredictionResult(place, loader.describe(place), self._task.name, tuple(results), seconds, tuple(notes))
+
+    def photo_preprocessing(self, bundle: Bundle) -> Preprocessing | None:
+        return bundle.parse(FrontSettings, known_fields(FrontSettings, bundle.manifest.task.model_dump())).images
 
     def usage_notes(self, bundle: Bundle) -> list[str]:
         return [each.instructions() for each in self._task.open(bundle)]

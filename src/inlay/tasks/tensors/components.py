@@ -1,13 +1,9 @@
 """Open each model at each set of shapes, as one component."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from inlay.backends.litert_session import LiteRtSession
-from inlay.backends.litert_trial import require_runnable
 from inlay.bundle.layout import graph_name
 from inlay.bundle.manifest import Origin
 from inlay.errors import InputError
@@ -15,7 +11,7 @@ from inlay.graph.arrays import Array
 from inlay.graph.encodings import Encoding
 from inlay.graph.parts import is_squashed, parts_of
 from inlay.graph.tensors import TensorSpec
-from inlay.graph.values import name_of, origin, original_operators
+from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of, origin, original_operators
 from inlay.load.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.program import Component, Reference
@@ -24,24 +20,11 @@ from inlay.rewrite.fold import compute_in_float32
 from inlay.rewrite.given_encodings import lift_encodings
 from inlay.rewrite.normalize import cut, normalize
 from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
-from inlay.tflite.flatbuffer import load, to_bytes
-from inlay.tflite.read import INTEGERS, as_reference
+from inlay.tasks.tensors.tflite_reference import TfliteReference
+from inlay.tflite.read import INTEGERS, SOURCE_FILE
+from inlay.tflite.state import VARIABLE_OPERATORS, state_kind
 
 MAX_GRAPHS = 64
-
-
-@dataclass
-class _TfliteReference(Reference):
-    """A whole TFLite file runs on LiteRT, so that the reference owes nothing to how Inlay reads it."""
-
-    path: Path
-    is_quantized: bool
-
-    def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-        content = to_bytes(as_reference(load(self.path)))
-        if self.is_quantized:
-            require_runnable(self.path.name, content)
-        return LiteRtSession(self.path.name, content).run
 
 
 def open_components(files: Sequence[NetworkFile], originals: Sequence[ir.Model], recipe: Recipe) -> list[Component]:
@@ -89,7 +72,13 @@ def _open(
         for node in graph
         if choice.covers(origin(node), operators.get(origin(node), node.op_type))
     }
-    on_litert = file.is_tflite and not is_cut
+    untouched = [node.meta[PASSED_THROUGH] for node in graph if is_passed_through(node)]
+    if is_cut and any(operator.code in VARIABLE_OPERATORS for operator in untouched):
+        raise InputError(
+            f"the cut of {file.path.name} reads a variable, which the rest of the model may assign.",
+            "build the whole model, or cut it before its first variable",
+        )
+    needs_a_trial = bool(given or untouched)
     return Component(
         name,
         model,
@@ -100,13 +89,17 @@ def _open(
         choices=choices,
         cut_at=recipe.cut.at,
         operators=operators,
-        reference=_TfliteReference(reference, file.path, bool(given)) if on_litert else Reference(reference),
+        reference=TfliteReference(reference, file.path, not is_cut, needs_a_trial)
+        if file.is_tflite
+        else Reference(reference),
         parts={
             name_of(value): {name_of(part): where for part, where in parts_of(value).items()} for value in graph.outputs
         },
         squashed={name_of(value) for value in graph.outputs if is_squashed(value)},
         fixed=fixed,
-        is_tflite=file.is_tflite,
+        tflite=original.meta.get(SOURCE_FILE),
+        is_whole=not is_cut and not fixed,
+        state=state_kind(untouched),
     )
 
 

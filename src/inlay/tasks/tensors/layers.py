@@ -11,6 +11,7 @@ from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import sqnr_db
+from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import MULTIPLIES, multiply_adds
 from inlay.graph.probe import Probe
 from inlay.graph.values import is_float, is_static, name_of, operands, origin, original_operators, results
@@ -36,8 +37,14 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     floats = {name_of(v) for node in source.model.graph for v in results(node) if is_float(v) and is_static(v)}
     makers = {name_of(v): node for node in reference.graph for v in node.outputs if v.name in floats}
     ours, limits = toolchain_for(chip_of(bundle)).probe(bundle, source, set(makers), sample, place)
-    names = [name for name in makers if name in ours]
-    probe = Probe(_with_where(reference), set(names))
+    if not ours:
+        return []
+    runnable, complete = source.runnable(reference)
+    computed = {value.name for node in runnable.graph for value in node.outputs}
+    if not (names := [name for name in makers if name in ours and name in computed]):
+        return []
+    sample = complete(sample)
+    probe = Probe(_with_where(runnable), set(names))
     exact = probe.with_noise(sample, {})
     ours = {name: ours[name].reshape(exact[name].shape) for name in names}
     alone = probe.stepwise(sample, ours)
@@ -51,6 +58,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
         total, own = (sqnr_db(ours[name][is_open], each[is_open]) for each in (whole, step))
         node = _weighted_node(makers[name], ours)
         layers[name] = LayerScore(origin(node), operators[origin(node)], source.name, len(layers), total, own, None)
+    if opaque_results(reference.graph):  # Their results are given, so no noise would pass through them.
+        return list(layers.values())
     outputs = [tensor.name for tensor in bundle.manifest.components[source.name].outputs]
     affordable = int(_MULTIPLY_ADDS / max(sum(map(multiply_adds, source.model.graph)), 1))
     for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:

@@ -19,6 +19,11 @@ from inlay.tasks.tensors.runner import graphs_named, refuse_several
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import RunOptions
 
+_CLEARED = (
+    "Each sample is a whole sequence, so the model's state was cleared before it. Firmware and inlay.Session keep it "
+    "until they are reset, as --state carry does."
+)
+
 
 def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunResult:
     if options.output is None:
@@ -29,17 +34,22 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunR
     refuse_several(found)
     ((graph, samples),) = found.items()
 
+    is_sequence = loader.manifest.components[graph].state == "sequence"
+    clears_state = options.state == "clear" or (options.state is None and is_sequence)
     with written_whole(options.output, unless_it_is=options.input) as draft, options.open_session() as session:
         started = time.perf_counter()
-        runs = []
+        runs: list[Sample] = []
         recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
         with progress.step("run", samples.count) as advance, recording as caught:
             for sample in samples:
+                if clears_state and runs:
+                    session.reset()
                 runs.append(session.run(sample, graph=graph))
                 advance(1)
         seconds = round(time.perf_counter() - started, 2)
         arrays, notes = _stacked(runs)
         notes = (*samples.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning), *notes)
+        notes += (_CLEARED,) * (clears_state and options.state is None and len(runs) > 1)
         with zipfile.ZipFile(draft, "w") as archive:  # numpy.savez would take an output named "file" for its argument.
             for key, array in arrays.items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:

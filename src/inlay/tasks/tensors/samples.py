@@ -20,6 +20,7 @@ from inlay.load.samples import Sample, Samples, open_samples
 from inlay.load.survey import Survey
 from inlay.program import Component, Program
 from inlay.tasks.tools import recipe_of
+from inlay.tflite.kept import is_quantized_throughout
 
 _FEW_SAMPLES = 8
 
@@ -50,7 +51,7 @@ def add_calibration_samples(program: Program) -> None:
             program.warnings.append(
                 f"Images were read as {samples.preprocessing}. For other preprocessing, set [images] in a --recipe."
             )
-        if samples.count < _FEW_SAMPLES:
+        if samples.count < _FEW_SAMPLES and not (component.tflite and is_quantized_throughout(component.tflite)):
             count = "one sample" if samples.count == 1 else f"{samples.count} samples"
             program.warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
         component.survey = Survey.of(component.samples)  # A bad sample is thereby refused before any slow work.

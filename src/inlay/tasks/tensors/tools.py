@@ -1,6 +1,7 @@
 """The commands, for plain tensors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -16,9 +17,10 @@ from inlay.graph.builder import OPSET
 from inlay.graph.infer import is_known
 from inlay.graph.operators import is_standard
 from inlay.graph.opsets import NEWEST_OPENED, NEWEST_QUANTIZED, newer_than
-from inlay.graph.values import origin
-from inlay.load.network import find_network
+from inlay.graph.values import ORIGINAL_OPERATOR, origin
+from inlay.load.network import NetworkFile, find_network
 from inlay.load.opened import Found, Opened, open_model
+from inlay.load.preprocessing import Preprocessing
 from inlay.load.pretrained import Pretrained, find_pretrained
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
@@ -47,7 +49,21 @@ class TensorTools(TaskTools):
     def program(self, found: Sequence[Found], recipe: Recipe, toolchain: Toolchain) -> Program:
         self.check_options(recipe)
         toolchain.policy.precisions(recipe, has_ranges=True)  # What the chip lacks is refused before the slow work.
-        return self.read(found, recipe)
+        program = self.read(found, recipe)
+        untouched: dict[str, frozenset[str]] = {}
+        for component in program.components:
+            if names := toolchain.to_pass_through(component):
+                untouched[component.source.name] = untouched.get(component.source.name, frozenset()) | names
+        if untouched:
+            again = [
+                replace(each, untouched=untouched.get(each.name, frozenset()))
+                if isinstance(each, NetworkFile)
+                else each
+                for each in found
+            ]
+            program = self.read(again, recipe)
+        program.passes_operators_through = toolchain.rules.passed_through is not None
+        return program
 
     def check_options(self, recipe: Recipe) -> None:
         check_graph_options(recipe)
@@ -65,7 +81,8 @@ class TensorTools(TaskTools):
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:
-            _refuse_unknown_operators(component)
+            if not (component.tflite and program.passes_operators_through):
+                _refuse_unknown_operators(component)
             _refuse_newer_opset(component, program.recipe)
         with progress.step("read the samples"):
             self.add_calibration(program)
@@ -85,8 +102,11 @@ class TensorTools(TaskTools):
     def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
         return run_to_npz(loader, place, options)
 
+    def photo_preprocessing(self, bundle: Bundle) -> Preprocessing | None:
+        return recipe_of(bundle).images
+
     def usage_notes(self, bundle: Bundle) -> list[str]:
-        how = recipe_of(bundle).images
+        how = self.photo_preprocessing(bundle)
         specs = [spec for each in bundle.manifest.components.values() for spec in each.input_specs]
         photos = [how.instructions(spec) for spec in specs if how and how.fits(spec)]
         return list(dict.fromkeys(photos)) or ["Prepare the inputs as for the original model."]
@@ -138,7 +158,7 @@ def _refuse_unknown_operators(component: Component) -> None:
         if not is_known(node):
             what = f'of the domain "{node.domain or "ai.onnx"}", which neither the NPU nor ONNX Runtime has'
             raise InputError(
-                f'node "{origin(node)}" of {component.file_name} is a {node.op_type} '
-                f"{'in a form that Inlay cannot read' if component.is_tflite else what}.",
+                f'node "{origin(node)}" of {component.file_name} is a {node.meta.get(ORIGINAL_OPERATOR, node.op_type)} '
+                f"{'that Inlay can build only for a microcontroller' if component.tflite else what}.",
                 "export it with standard operators, or leave it out with [cut] in a --recipe",
             )

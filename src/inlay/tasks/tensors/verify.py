@@ -70,7 +70,11 @@ def verify_outputs(
     layers: list[LayerScore] = []
     judgements = []
     layers_ran_on: Place = "cpu"
-    scored = {name: _score(loaded.components[name], sources[name], data, tally) for name, data in samples.items()}
+    clears_state = options.state == "clear"
+    scored = {
+        name: _score(loaded.components[name], sources[name], data, tally, clears_state=clears_state)
+        for name, data in samples.items()
+    }
     for name, data in samples.items():
         scores = scored[name]
         outputs += scores
@@ -159,12 +163,20 @@ def _open_sources(bundle: Bundle, reference: PathLike | None, reader: SourceRead
 
 
 def _score(
-    loaded: LoadedComponent, source: Component, samples: Samples, tally: Tally | None = None
+    loaded: LoadedComponent,
+    source: Component,
+    samples: Samples,
+    tally: Tally | None = None,
+    *,
+    clears_state: bool = False,
 ) -> list[OutputScore]:
     original = source.open_reference()
     scorer = Scorer(source, [spec.name for spec in loaded.outputs], made_up=samples.is_made_up)
     with progress.step("compare", samples.count) as advance:
         for sample in samples:
+            if clears_state:
+                loaded.reset()
+                original = source.open_reference()
             expected = original(sample)
             ours = loaded.run(sample)
             scorer.add(sample, ours, expected)

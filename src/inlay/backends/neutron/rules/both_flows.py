@@ -44,7 +44,14 @@ def scales(node: ir.Node) -> list[float]:
 @rule((), "Neutron has no such operator in this flow of the converter.", IN_OTHERS)
 def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     is_there = node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW)
-    return None if is_there else f"it is {node.op_type}, and the converter is {target.converter_version}"
+    if is_there or node.op_type in no_gather.operators:
+        return None
+    return f"it is {node.op_type}, and the converter is {target.converter_version}"
+
+
+@rule("Gather", "Neutron does not gather.", "use slices", repair="gather")
+def no_gather(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    return shapes(node)
 
 
 @rule(

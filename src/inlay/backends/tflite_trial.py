@@ -1,4 +1,5 @@
-"""LiteRT aborts on scales that make no sense together. A file that came quantized is first tried in a child process."""
+"""A runtime aborts on scales or operands that make no sense together. So a file that holds any of the user's own is
+first tried in a child process."""
 
 import contextlib
 import sys
@@ -6,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from inlay.backends.litert_session import LiteRtSession, RunError
+from inlay.backends.tflite_runtimes import open_tflite, runtime_for
+from inlay.backends.tflite_session import RunError
 from inlay.errors import InputError, VendorError
 from inlay.files import scratch_folder
 from inlay.tool import run_module
 
 
 def require_runnable(name: str, content: bytes) -> None:
+    """Raises MissingKernelError, and tries nothing, if no runtime here has the file's operators."""
+    runtime = runtime_for(name, content)
     with scratch_folder() as scratch:
         (scratch / "trial.tflite").write_bytes(content)
         try:
-            run_module("LiteRT", "inlay.backends.litert_trial", ["trial.tflite"], scratch)
+            run_module(runtime, "inlay.backends.tflite_trial", ["trial.tflite"], scratch)
         except VendorError as error:
             raise InputError(
                 f"{name} is damaged, or its scales do not fit together: {error.cause}", "quantize the float model again"
@@ -25,7 +29,7 @@ def require_runnable(name: str, content: bytes) -> None:
 
 if __name__ == "__main__":
     try:
-        session = LiteRtSession("it", Path(sys.argv[1]).read_bytes())
+        session = open_tflite("it", Path(sys.argv[1]).read_bytes())
     except VendorError as failure:
         sys.exit(failure.cause)
     with contextlib.suppress(RunError):
