@@ -27,6 +27,7 @@ def cycles(built):
     return cli_json("bench", built.output)["estimate"]["cycles"]
 
 
+@pytest.mark.slow
 def test_auto_takes_the_fastest_precision_that_meets_the_goal(tmp_path):
     model = saved(convolutions, tmp_path, samples=4)
     chosen = [build(model, precision="auto", min_sqnr=goal, output=tmp_path / str(goal)) for goal in (20, 55)]

@@ -19,6 +19,7 @@ def test_a_moment_is_shared_among_the_layers_that_run_in_it():
 
 
 @needs_micro
+@pytest.mark.slow
 def test_velas_layers_have_the_users_names(tmp_path):
     model = tflite_files.saved(tflite_files.classifier, tmp_path, "classifier")
     bundle = networks.build(model, target="ethos-u55-128", precision=None).output

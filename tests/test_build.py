@@ -42,6 +42,7 @@ def test_a_short_binary_is_noticed(bundle):
         read_binary_info(path)
 
 
+@pytest.mark.slow
 def test_sharing_halves_the_binary_and_the_summary_says_by_how_much(tmp_path):
     model = tiny.write_model(tmp_path / "model", tiny.config(hidden_size=384, intermediate_size=2048))
     result = build(model, tmp_path / "bundle")

@@ -38,6 +38,7 @@ def layers_run(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_killed_build_goes_on_where_it_stopped(built, model, tmp_path, layers_run, empty_cache, monkeypatch):
     bundle, expected = tmp_path / "bundle", snapshot(Path(built.output))
     assert subprocess.run([sys.executable, "-c", DIES_IN_THE_SECOND_LAYER, model, bundle]).returncode == 9

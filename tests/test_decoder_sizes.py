@@ -34,6 +34,7 @@ def policy(precision):
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_stacked_heads_and_values_mixed_apart_compute_the_model(tmp_path):
     settings = tiny.config(num_attention_heads=8, num_key_value_heads=8, head_dim=64, max_position_embeddings=512)
     model = tiny.write_model(tmp_path / "model", settings)

@@ -108,6 +108,7 @@ def test_vela_has_the_last_word(rules_take_it, monkeypatch, tmp_path):
     assert fallback.reason.startswith("Vela leaves its DEPTH_TO_SPACE on the CPU: ") == rules_take_it
 
 
+@pytest.mark.slow
 def test_chips_side_by_side(tmp_path):
     arguments = [
         "check",
@@ -184,6 +185,7 @@ def test_options_that_a_microcontroller_lacks_are_refused(model, tmp_path):
         inlay.build(model, target="imx93", output=tmp_path / "bundle")
 
 
+@pytest.mark.slow
 def test_without_the_converter_a_neutron_bundle_is_finished_later(model, monkeypatch, tmp_path):
     built = build(model, "imxrt700")
     assert (built.compiled, built.placement.npu_nodes, "`inlay compile`" in built.warnings[-1]) == (False, 7, True)

@@ -183,6 +183,7 @@ def test_what_only_a_run_on_tflm_shows_stops_the_build_too(tmp_path):
     ("make", "precision"),
     [(files.lstm, "w8a8"), (files.streaming, "w8a8"), (classifier, "w8a16"), (files.uint8_network, None)],
 )
+@pytest.mark.slow
 def test_a_quantized_file_does_no_worse_than_with_vela_alone(make, precision, tmp_path):
     model = quantized(make, tmp_path, target=U55, precision=precision) if precision else saved(make, tmp_path)
     built = build(model, calibration=None)
@@ -234,6 +235,7 @@ def test_a_converters_leftovers_are_taken_out_of_a_quantized_file(tmp_path):
 
 
 @needs_tflm
+@pytest.mark.slow
 def test_a_file_that_would_crash_litert_runs_on_tflm(monkeypatch, tmp_path):
     file = load(model := quantized(files.svdf, tmp_path))
     times, state = file.operators[0].inputs[2:5:2]

@@ -193,6 +193,7 @@ def refusals(path, contents, action):
     return refused
 
 
+@pytest.mark.slow
 def test_fuzzed_models(tmp_path):
     def make(s):
         y = s.op("Conv", s.op("Pad", s.input([1, 1, 4, 4]), [0, 0, 1, 1] * 2), s.weight(2, 1, 1, 1), strides=[2, 2])

@@ -96,6 +96,7 @@ def test_a_module_that_cannot_be_exported_is_explained(tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_a_pt2_file_is_built_and_none_of_its_pickles_or_code_is_run(pt2, tmp_path):
     class Trap:
         def __reduce__(self):

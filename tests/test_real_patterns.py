@@ -125,6 +125,7 @@ def test_an_input_that_only_chooses_a_branch_is_fixed(tmp_path):
             session.run(sample | {"rate": 8000})
 
 
+@pytest.mark.slow
 def test_set_fixes_an_input_with_no_samples(tmp_path):
     options = switched(tmp_path, [0]), "--target", "x-elite", "--shape", "x=1,4"
     assert "--set rate=VALUE" in cli_json("check", *options)["warnings"][0]

@@ -73,6 +73,7 @@ def test_new_bundles_have_graph_names_of_their_own(tmp_path):
     assert names[0] == names[2] != names[1]
 
 
+@pytest.mark.slow
 def test_only_graphs_with_weights_in_common_share_a_binary(tmp_path):
     models = [
         networks.saved(lambda s: networks.perceptron(s, rows=4), tmp_path, "few"),

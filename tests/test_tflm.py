@@ -137,6 +137,7 @@ def gru(s):
     return s.op("GRU", s.input([12, 1, 8]), s.weight(1, 48, 8), s.weight(1, 48, 16), s.weight(1, 96), hidden_size=16)
 
 
+@pytest.mark.slow
 def test_flash_is_the_size_of_the_linked_file_in_check_too(tmp_path):
     model = networks.saved(gru, tmp_path)
     built = networks.build(model, target=U55, precision="w8a8")

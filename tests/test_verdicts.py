@@ -111,6 +111,7 @@ def test_the_reference_overflows_fp16(tmp_path):
     assert build(model, precision="auto").verdict == "good"
 
 
+@pytest.mark.slow
 def test_wrong_is_a_failure_and_is_remembered(tmp_path):
     model, bundle, app = saved(loudness, tmp_path), tmp_path / "bundle", tmp_path / "app"
     options = "--target", "x-elite", "--precision", "fp16", "--calibration", model.with_suffix(".npz")
