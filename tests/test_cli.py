@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer.main
 
 import inlay
 import tiny
 from helpers import build, cli, cli_json, needs_emulator
+from inlay.cli.commands import app
+from inlay.report.terminal import duration, size, time_taken
 
 SMALL = ("--context-length", 64, "--prefill-length", 8)
 
@@ -26,7 +29,7 @@ def test_build_prints_a_summary_and_keeps_vendor_noise_in_the_log(model, tmp_pat
     assert done.returncode == 0, done.stderr
     summary = dict(line.split("  ", 1) for line in done.stdout.splitlines())
     assert "on the NPU, 0 fell back" in summary["placement"]
-    assert "MB saved" in summary["sharing"]
+    assert "kB saved" in summary["sharing"]
     assert "my [red] bundle" in summary["next"]
     assert "compile ..." in done.stderr
     assert "onnxruntime" not in done.stderr
@@ -119,3 +122,20 @@ def test_help_loads_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "onnxruntime", "pydantic"} & set(loaded.split())
     assert cli("--version").stdout == f"inlay {inlay.__version__}\n"
+
+
+def test_each_command_has_a_whole_summary_and_an_example_with_its_own_options():
+    listed = cli("--help").stdout
+    for name, command in typer.main.get_command(app).commands.items():
+        assert command.help.partition("\n")[0] in listed
+        examples = [line.split() for line in command.epilog.splitlines()[2:]]
+        assert {tuple(words[:2]) for words in examples} == {("inlay", name)}
+        options = {option for each in command.params for option in each.opts}
+        assert {word for words in examples for word in words if word[0] == "-"} <= options
+
+
+def test_no_figure_is_printed_as_zero():
+    assert [size(count) for count in (12, 40_000, 2_500_000)] == ["12 bytes", "40.0 kB", "2.5 MB"]
+    assert [duration(ms) for ms in (0.0042, 3.0)] == ["4.2 µs", "3.00 ms"]
+    assert time_taken({"read": 0.5, "compile": 7.2, "total": 7.7}) == "8 s (compile 7 s)"
+    assert time_taken({"read": 0.2, "total": 0.3}) == "under a second"

@@ -66,7 +66,11 @@ def check(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say where each node of a model runs, and why."""
+    """Say where each node of a model runs, and why.
+
+    It needs no samples and writes no bundle. Each node that would fall to the CPU gets a reason, and either the repair
+    that `build` will make, or advice.
+    """
     with working(as_json=as_json):
         from inlay.pipeline.check import check
         from inlay.report import pages
@@ -104,7 +108,8 @@ def build(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="For an ONNX model w8a8, w8a16 or fp16. For a language model w4a16, or w8a16 (fp16 on the GPU)."
+            help="Bits of the weights and the activations: w8a8, w8a16 or fp16. "
+            "A language model takes w4a16, or w8a16 (fp16 on the GPU)."
             "  [default: auto]",
         ),
     ] = None,
@@ -112,8 +117,8 @@ def build(
         list[Path] | None,
         typer.Option(
             metavar="PATH",
-            help="A folder of photos or arrays, a text file, an .npz or an input_list.txt. For a language model, "
-            "text or JSONL.",
+            help="Real inputs, from which the ranges are measured: an .npz, a folder of photos, recordings or arrays, "
+            "a text file, or an input_list.txt. For a language model, text or JSONL.",
         ),
     ] = None,
     task: TaskName = None,
@@ -121,17 +126,20 @@ def build(
     fixed: FixedTexts = None,
     min_sqnr: Annotated[
         float | None,
-        typer.Option(metavar="DB", help="What --precision auto must reach.  [default: the task's measure, or 30]"),
+        typer.Option(
+            metavar="DB", help="The SQNR that --precision auto must reach.  [default: the task's measure, or 30]"
+        ),
     ] = None,
     recipe: RecipeFile = None,
     bits_per_weight: Annotated[
-        float | None, typer.Option(metavar="X", help="What w4a16 may spend on the NPU, from 4 to 8.  [default: 4.6]")
+        float | None, typer.Option(metavar="X", help="The average for w4a16 on the NPU, from 4 to 8.  [default: 4.6]")
     ] = None,
     context_length: Annotated[
         list[int] | None,
         typer.Option(
             metavar="N",
-            help="Tokens of prompt and answer together, or of an encoder's text. Repeat it for shorter, faster ones."
+            help="Tokens of prompt and answer together, or of an encoder's text. "
+            "Repeat it to add shorter, faster lengths."
             "  [default: 1024; for an encoder 32, 128 and up to 512]",
         ),
     ] = None,
@@ -148,7 +156,11 @@ def build(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantize and compile a model for a chip."""
+    """Quantize and compile a model for a chip.
+
+    The result is a bundle: a folder that the other commands take. Language and text models are calibrated on built-in
+    text. Other models need --calibration to be quantized.
+    """
     with working(as_json=as_json):
         from inlay.pipeline.build import build
 
@@ -180,7 +192,11 @@ def compile_(
     target: Annotated[str | None, typer.Option(metavar="CHIP", help="Another chip than the bundle's own.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Finish a GPU or Neutron bundle where its compiler is, or compile again without quantizing again."""
+    """Compile a bundle again, without quantizing again.
+
+    This moves a bundle to another chip or compiler release. It also finishes one for a GPU or a Neutron, on a machine
+    that has its compiler.
+    """
     with working(as_json=as_json):
         from inlay.pipeline.compile import compile_bundle
 
@@ -211,7 +227,7 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Export for a device even if the verdict is wrong.")] = False,
     sample: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Put this input of yours in the device's self-test, and not a made-up one."),
+        typer.Option(metavar="FILE", help="An input of yours for the device's self-test, in place of a made-up one."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -242,12 +258,17 @@ def verify(
         float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")
     ] = None,
     state: Annotated[
-        Literal["carry", "clear"] | None, typer.Option(help="A model's state between samples.  [default: carry]")
+        Literal["carry", "clear"] | None,
+        typer.Option(help="What to do with a model's own state between samples.  [default: carry]"),
     ] = None,
     html: Html = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare a bundle's results with the float model's."""
+    """Compare a bundle's results with the original model's.
+
+    It ends with a verdict, which is recorded in the bundle: good, unchecked, doubtful or wrong. KL is the divergence of
+    a language model's predictions, where 0 is equal. SQNR is signal over error in decibels, where more is better.
+    """
     with working(as_json=as_json):
         from inlay.pipeline.verify import verify
         from inlay.report import pages

@@ -1,5 +1,6 @@
 """The list of commands."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -27,8 +28,26 @@ def inlay(
     """Put a neural network on an edge NPU, and prove that the result is right."""
 
 
-for command in (targets, check, build, compile_, verify, run, bench, export, serve, cache, doctor):
-    app.command(command.__name__.rstrip("_"))(command)
+_EXAMPLES: dict[Callable[..., None], list[str]] = {
+    targets: ["targets", "targets snapdragon-x-elite --toml"],
+    check: ["check model.onnx --target snapdragon-x-elite", "check model.tflite --target imx93 --target imxrt700"],
+    build: [
+        "build HuggingFaceTB/SmolLM2-135M-Instruct --target x-elite -o smol",
+        "build model.onnx --target x-elite --calibration samples.npz -o bundle",
+    ],
+    compile_: ["compile bundle --target snapdragon-8-gen-3"],
+    verify: ["verify smol", "verify bundle --input other.npz --html accuracy.html"],
+    run: ['run smol --prompt "Name three rivers."', "run bundle --input samples.npz -o results.npz"],
+    bench: ["bench bundle", "bench bundle --layers"],
+    export: ["export bundle -o app --for device"],
+    serve: ["serve smol --port 8000"],
+    cache: ["cache --clear"],
+    doctor: ["doctor"],
+}
+for command, examples in _EXAMPLES.items():
+    lines = "".join(f"\n  inlay {example}" for example in examples)
+    # A paragraph that starts with \b keeps its lines.
+    app.command(command.__name__.rstrip("_"), epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")(command)
 
 
 def main() -> None:

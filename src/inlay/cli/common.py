@@ -60,4 +60,4 @@ def warn(warnings: Iterable[str]) -> None:
 
 def warn_if_slow(on: str) -> None:
     if on == "emulator":
-        warn(["The emulator is slow: expect about a second for every billion multiply-adds."])
+        print("The emulator is slow: expect about a second for every billion multiply-adds.", file=sys.stderr)

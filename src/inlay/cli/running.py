@@ -29,7 +29,9 @@ def run(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
     ] = None,
-    temperature: Annotated[float | None, typer.Option(metavar="X", help="Sample.  [default: greedy]")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="X", help="Sample at this temperature.  [default: greedy]")
+    ] = None,
     top_k: Annotated[int | None, typer.Option(metavar="N", help="Sample from the N likeliest tokens.")] = None,
     top_p: Annotated[
         float | None, typer.Option(metavar="X", help="Sample from the likeliest that add up to X.")
@@ -41,7 +43,8 @@ def run(
         float | None, typer.Option(metavar="X", help="Above 1, tokens that have occurred get less likely.")
     ] = None,
     thinking: Annotated[
-        bool | None, typer.Option("--thinking/--no-thinking", help="For a model that can.  [default: its template's]")
+        bool | None,
+        typer.Option("--thinking/--no-thinking", help="Whether to think first.  [default: as its template says]"),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Make sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End the answer before this text.")] = None,
@@ -53,19 +56,26 @@ def run(
         ),
     ] = None,
     language: Annotated[
-        str | None, typer.Option(metavar="CODE", help="That of the recordings, such as de.  [default: detected]")
+        str | None, typer.Option(metavar="CODE", help="The recordings' language, such as de.  [default: detected]")
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     state: Annotated[
         Literal["carry", "clear"] | None,
-        typer.Option(help="A model's state between samples.  [default: carry; clear if each is a whole sequence]"),
+        typer.Option(
+            help="What to do with a model's own state between samples.  "
+            "[default: carry; clear if each sample is a whole sequence]"
+        ),
     ] = None,
     on: Where = "auto",
     power: Power = "balanced",
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Chat with a language model or stream one answer, or run any other model on photos, text, recordings or arrays."""
+    """Run a bundle on a prompt, or on files.
+
+    A language model answers --prompt, or with none starts a chat. Any other model takes --input: photos, lines of text,
+    recordings or arrays.
+    """
     with working(as_json=as_json):
         from inlay.tasks.text_generation.options import GenerationOptions
 
@@ -103,19 +113,23 @@ def bench(
     bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Several are set side by side.")],
     on: Where = "auto",
     power: Annotated[
-        list[str] | None, typer.Option(metavar="MODE", help="A mode to measure.  [default: on a device, every one]")
+        list[str] | None,
+        typer.Option(metavar="MODE", help="A power mode to measure.  [default: on a device, every one]"),
     ] = None,
     runs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="For each mode.  [default: 100, or 3 answers]")
+        int | None, typer.Option(metavar="N", min=1, help="Runs in each power mode.  [default: 100, or 3 answers]")
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Count the tokens a step on these: one a line, or JSON.")
+        Path | None, typer.Option(metavar="FILE", help="Measure what drafts save on these prompts, one a line.")
     ] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Give the estimated cycles of each layer.")] = False,
     html: Html = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a bundle on its device. Elsewhere, give the compiler's estimate."""
+    """Give a bundle's speed, measured or estimated.
+
+    On the bundle's device it is measured, in each power mode. Elsewhere it is the compiler's estimate.
+    """
     with working(as_json=as_json):
         from inlay.pipeline.bench import bench, bench_layers, bench_side_by_side
         from inlay.report import pages
@@ -138,22 +152,27 @@ def bench(
 
 def serve(
     bundle: BundleFolder,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 8000,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes any free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any address but loopback needs an API key.")
+    ] = "127.0.0.1",
     api_key: Annotated[
-        str | None, typer.Option(metavar="KEY", envvar="INLAY_API_KEY", help="What clients must send.")
+        str | None, typer.Option(metavar="KEY", envvar="INLAY_API_KEY", help="The key that clients must send.")
     ] = None,
     parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Answers made at once.")] = 2,
     queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 16,
     on: Where = "auto",
     power: Power = "balanced",
     idle_power: Annotated[
-        str | None, typer.Option(metavar="MODE", help="The mode between answers.  [default: that of --power]")
+        str | None, typer.Option(metavar="MODE", help="The power mode between answers.  [default: that of --power]")
     ] = None,
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a language model, text embeddings or speech to text through OpenAI's API."""
+    """Serve a bundle through OpenAI's API.
+
+    The bundle is of a language model, of text embeddings, or of speech to text.
+    """
 
     def announce(facts: dict[str, str]) -> None:
         print(f"running {facts['ran']}", file=sys.stderr)

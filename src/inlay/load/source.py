@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from glob import escape
@@ -30,7 +31,9 @@ class Source:
         if self.revision and not all((self.folder / file).is_file() for file in files):
             from huggingface_hub.utils.tqdm import disable_progress_bars
 
-            with progress.unshown_step("download"), disable_progress_bars() if are_small else contextlib.nullcontext():
+            has_bars = sys.stderr.isatty() and not are_small  # The client's own would litter a log.
+            step = progress.unshown_step if has_bars else progress.step
+            with step("download"), contextlib.nullcontext() if has_bars else disable_progress_bars():
                 _download(self.name, self.revision, [*files, CONFIG])  # The client warns if nothing matches.
 
 

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from inlay.progress import Advance
 
 _SECONDS_BETWEEN_LINES = 10
+_last_step: list[str] = []
 
 
 def show_step(name: str, total: int | None) -> AbstractContextManager[Advance]:
@@ -37,5 +38,7 @@ def _lines(name: str, total: int | None) -> Iterator[Advance]:
             last_line = time.monotonic()
             print(f"{name}: {done} of {total}", file=sys.stderr)
 
-    print(f"{name} ...", file=sys.stderr)
+    if _last_step != [name]:  # A step that comes in pieces, as a download does, is announced once.
+        _last_step[:] = [name]
+        print(f"{name} ...", file=sys.stderr)
     yield advance

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from inlay.report.network import PLACES, measured, shortened
-from inlay.report.terminal import megabytes, table
+from inlay.report.terminal import size, table
 from inlay.results import LayerCost, LayersResult, SideBySide
 
 _LAYERS_SHOWN = 15
@@ -46,7 +46,7 @@ def side_by_side_summary(result: SideBySide) -> str:
             each.bundle,
             each.target,
             each.precision,
-            megabytes(each.device_bytes),
+            size(each.device_bytes),
             "-" if each.cycles is None else f"{each.cycles:,}" + f" (as {each.stand_in})" * bool(each.stand_in),
             each.verdict,
             f"{measured(each.metric, each.value)}, on {PLACES[each.judged_on]}" if each.value is not None else "-",

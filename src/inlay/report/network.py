@@ -7,13 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from inlay.graph.tensors import spelled
 from inlay.report.terminal import (
     command,
+    duration,
     kibibytes,
-    megabytes,
     memory_paragraphs,
     memory_rows,
     printable,
+    size,
     table,
+    time_taken,
     verdict_row,
+    within,
 )
 from inlay.results import (
     CheckResult,
@@ -85,7 +88,9 @@ def _reasons(verdicts: Iterable[NodeVerdict]) -> list[str]:
         lines += [f"  and {len(members) - _EXAMPLES:,} more"] * (len(members) > _EXAMPLES)
         repair = statistics.mode(each.repair for each in members)
         lines.append(
-            f"  -> build repairs this ({repair})" if is_repaired else f"  -> stays on the CPU; {members[0].advice}"
+            f"  -> build repairs this ({repair})"
+            if is_repaired
+            else f"  -> stays on the CPU. What to do: {members[0].advice}"
         )
         paragraphs.append("\n".join(map(printable, lines)))
     return paragraphs
@@ -105,8 +110,8 @@ def _figures(estimate: GraphEstimate | None) -> dict[str, str]:
     if estimate is None:
         return {}
     sizes = {"SRAM": estimate.sram_bytes, "flash": estimate.flash_bytes, "DRAM": estimate.dram_bytes}
-    timed = {} if estimate.cycles is None else {"cycles": f"{estimate.cycles:,}", "time": f"{estimate.ms or 0:.2f} ms"}
-    figures = timed | {name: kibibytes(size) for name, size in sizes.items() if size}
+    timed = {} if estimate.cycles is None else {"cycles": f"{estimate.cycles:,}", "time": duration(estimate.ms or 0)}
+    figures = timed | {name: kibibytes(count) for name, count in sizes.items() if count}
     if estimate.arena_bytes:
         figures["arena"] = (
             f"{kibibytes(estimate.arena_bytes)} ({'measured' if estimate.arena_measured else 'estimated'})"
@@ -135,7 +140,10 @@ def comparison_summary(result: Comparison) -> str:
             "CPU nodes after build": f"{len(each.after_build.fallbacks):,}",
             "NPU partitions": f"{each.after_build.partitions:,}",
             "multiply-adds on the NPU": npu_share(each.after_build),
-            **{f"estimated {name}": text for name, text in _figures(each.after_build.estimate).items()},
+            **{
+                name if name == "arena" else f"estimated {name}": text
+                for name, text in _figures(each.after_build.estimate).items()
+            },
         }
         for each in checks
     ]
@@ -200,10 +208,7 @@ def _inputs(graph: GraphSummary) -> str:
 def build_summary(result: NetworkBuildResult) -> str:
     sizes = result.bytes
     placement = result.placement
-    steps = ", ".join(
-        f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total" and seconds >= 0.5
-    )
-    files = f"{megabytes(sizes.device)}; {megabytes(sizes.portable)} more are portable graphs"
+    files = f"{size(sizes.device)}; {size(sizes.portable)} more are portable graphs"
     rows = [
         ("bundle", f"{result.output}, from {result.model} for the NPU of {result.target}"),
         *_task_rows(result.task),
@@ -218,8 +223,8 @@ def build_summary(result: NetworkBuildResult) -> str:
         *(_estimate_rows(result.estimate) or [("device files", files)]),
         *memory_rows(result.memory),
         *([] if result.compiled else [("compiled", f"no; finish with {command('inlay', 'compile', result.output)}")]),
-        *([("sharing", f"{megabytes(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
-        ("time", f"{result.seconds['total']:.0f} s" + (f" ({steps})" if steps else "")),
+        *([("sharing", f"{size(sizes.saved_by_sharing)} saved")] if sizes.saved_by_sharing else []),
+        ("time", time_taken(result.seconds)),
         verdict_row(result.verdict, result.verdict_reason),
         ("log", result.log),
         ("next", command("inlay", "verify", result.output, "--input", "SAMPLES")),
@@ -252,7 +257,7 @@ def verify_summary(result: NetworkVerifyResult) -> str:
 
 def run_summary(result: NetworkRunResult) -> str:
     arrays = ", ".join(f"{name} {spelled(shape)}" for name, shape in result.outputs.items())
-    ran = f"{counted(result.samples, 'sample')} through {result.graph}, in {result.seconds:g} s"
+    ran = f"{counted(result.samples, 'sample')} through {result.graph}{within(result.seconds)}"
     return table([("ran", result.ran), ("samples", ran), ("wrote", f"{result.output}: {arrays}")])
 
 
@@ -260,7 +265,7 @@ def bench_summary(result: NetworkBenchResult) -> str:
     columns = {
         name: {"cycles": "-", "time": "-"}
         | _figures(cost)
-        | ({} if cost.sram_bytes else {"bytes read": megabytes(cost.bytes_read or 0)})
+        | ({"bytes read": size(cost.bytes_read)} if cost.bytes_read and not cost.flash_bytes else {})
         for name, cost in result.graphs.items()
     }
     labels = dict.fromkeys(label for column in columns.values() for label in column)

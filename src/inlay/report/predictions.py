@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inlay.report.network import counted, shortened
-from inlay.report.terminal import printable, table
+from inlay.report.terminal import printable, table, within
 from inlay.results import PredictionResult, TranscriptResult
 
 _NUMBERS_SHOWN = 4
@@ -25,7 +25,7 @@ def caption(answer: Mapping[str, Any]) -> str:
 def prediction_summary(result: PredictionResult) -> str:
     rows = [(shortened(each["input"], 60), caption(each)) for each in result.results]
     whole = " `--json` has the whole vectors." * any("embedding" in each for each in result.results)
-    return f"{table(rows)}\n\nRan {result.ran}: {counted(len(rows), 'item')} in {result.seconds:g} s.{whole}"
+    return f"{table(rows)}\n\nRan {result.ran}: {counted(len(rows), 'item')}{within(result.seconds)}.{whole}"
 
 
 def transcript_summary(result: TranscriptResult) -> str:
@@ -34,4 +34,4 @@ def transcript_summary(result: TranscriptResult) -> str:
     languages = ", ".join(dict.fromkeys(each["language"] for each in result.results if each["language"]))
     sound = f"{heard:,.1f} s of sound" + f" ({languages})" * bool(languages)
     wrote = f" Wrote {printable(result.output)}." if result.output else ""
-    return f"Ran {result.ran}: {sound} in {result.seconds:g} s.{wrote}"
+    return f"Ran {result.ran}: {sound}{within(result.seconds)}.{wrote}"

@@ -35,8 +35,26 @@ def verdict_row(verdict: Verdict, reason: str) -> tuple[str, str]:
     return "verdict", f"{verdict.upper() if verdict == 'wrong' else verdict}. {reason}"
 
 
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB"
+def size(count: int) -> str:
+    if count < 1000:
+        return f"{count} bytes"
+    return f"{count / 1e3:,.1f} kB" if count < 1e6 else f"{count / 1e6:,.1f} MB"
+
+
+def duration(ms: float) -> str:
+    return f"{ms:,.2f} ms" if ms >= 0.1 else f"{ms * 1000:.1f} µs"
+
+
+def within(seconds: float) -> str:
+    """The end of a sentence on how long something took, if that was long enough to measure."""
+    return f" in {seconds:g} s" if seconds else ""
+
+
+def time_taken(seconds: Mapping[str, float]) -> str:
+    """The total, and the steps that took long enough to show."""
+    steps = ", ".join(f"{name} {each:.0f} s" for name, each in seconds.items() if name != "total" and each > 0.5)
+    total = f"{seconds['total']:.0f} s" if seconds["total"] > 0.5 else "under a second"
+    return f"{total} ({steps})" if steps else total
 
 
 def memory_rows(memory: DeviceMemory | None) -> list[tuple[str, str]]:
@@ -48,8 +66,8 @@ def memory_rows(memory: DeviceMemory | None) -> list[tuple[str, str]]:
         "inputs and outputs": memory.inputs_and_outputs,
         "spill": memory.spill,
     }
-    listed = ", ".join(f"{name} {count / 1e6:,.1f}" for name, count in parts.items() if count)
-    return [("device memory", f"{megabytes(memory.total)} ({listed}), of {megabytes(memory.limit)} a process")]
+    listed = ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
+    return [("device memory", f"{size(memory.total)} ({listed}); a process can map {size(memory.limit)}")]
 
 
 def memory_paragraphs(memory: DeviceMemory | None) -> list[str]:
@@ -74,18 +92,15 @@ def targets_table(rows: Iterable[Mapping[str, str]]) -> str:
 def build_summary(result: BuildResult) -> str:
     sizes = result.bytes
     chip = result.backend.upper()
-    steps = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items() if name != "total")
     placement = "not known until it is compiled"
-    device = megabytes(sizes.device)
+    device = size(sizes.device)
     next_step = command("inlay", "verify", result.output)
     if result.placement:
         placement = (
             f"{result.placement.npu_nodes:,} operators on the {chip}, {result.placement.cpu_nodes} fell back to the CPU"
         )
         binaries = "1 context binary" if result.parts == 1 else f"{result.parts} context binaries"
-        device += (
-            f", with {binaries} of {megabytes(sizes.binaries)}; {megabytes(sizes.portable)} more are portable graphs"
-        )
+        device += f", with {binaries} of {size(sizes.binaries)}; {size(sizes.portable)} more are portable graphs"
     else:
         next_step += f", then on the device: {command('inlay', 'compile', result.output)}"
     sharing = (
@@ -94,7 +109,7 @@ def build_summary(result: BuildResult) -> str:
         else "there is only one graph"
     )
     if sizes.saved_by_sharing:
-        sharing = f"{megabytes(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"
+        sharing = f"{size(sizes.saved_by_sharing)} saved: prefill and decode use one copy of the weights"
     bits = f" at {result.bits_per_weight:.2f} bits a weight" if result.bits_per_weight else ""
     contexts = " and ".join(f"{length:,}" for length in result.context_lengths)
     windows = f"prefill {result.prefill_length}" + f", drafts of {result.draft_length}" * bool(result.draft_length)
@@ -107,7 +122,7 @@ def build_summary(result: BuildResult) -> str:
         ("device files", device),
         *memory_rows(result.memory),
         ("sharing", sharing),
-        ("time", f"{result.seconds['total']:.0f} s ({steps}){reused}"),
+        ("time", time_taken(result.seconds) + reused),
         verdict_row(result.verdict, result.verdict_reason),
         ("log", result.log),
         ("next", next_step),
@@ -116,13 +131,14 @@ def build_summary(result: BuildResult) -> str:
 
 
 def cache_summary(result: CacheResult) -> str:
-    held = f"{megabytes(result.bytes)} in {result.entries} entries, of at most {result.limit_bytes / 1e9:g} GB"
-    freed = [("freed", megabytes(result.freed_bytes))] if result.freed_bytes else []
+    held = f"{size(result.bytes)} in {result.entries} entries" if result.entries else "nothing"
+    held += f", of at most {result.limit_bytes / 1e9:g} GB"
+    freed = [("freed", size(result.freed_bytes))] if result.freed_bytes else []
     return table([("folder", result.folder), ("holds", held), *freed])
 
 
 def export_summary(result: ExportResult) -> str:
-    rows = [("exported", f"{result.output}, {megabytes(result.bytes)}"), ("files", " ".join(result.files))]
+    rows = [("exported", f"{result.output}, {size(result.bytes)}"), ("files", " ".join(result.files))]
     operators = [("operators", " ".join(result.operators))] if result.operators else []
     return table([*rows, *operators, ("next", result.next)])
 
@@ -148,10 +164,16 @@ def verify_summary(result: VerifyResult) -> str:
 
 def bench_summary(result: BenchResult) -> str:
     def row(name: str, tokens: int, cycles: int | None, ms: float | None, read: int, crossing: int) -> tuple[str, ...]:
-        sizes = megabytes(read), megabytes(crossing)
+        sizes = size(read), size(crossing)
         if not cycles or not ms:
             return name, "-", "-", "-", *sizes
-        return name, f"{cycles / 1e6:.2f} M", f"{ms:.2f} ms", f"{tokens * 1000 / ms:,.0f}" if tokens else "-", *sizes
+        return (
+            name,
+            f"{cycles / 1e6:.2f} M" if cycles >= 1e5 else f"{cycles:,}",
+            duration(ms),
+            f"{tokens * 1000 / ms:,.0f}" if tokens else "-",
+            *sizes,
+        )
 
     window = result.prefill_length
     rows: list[tuple[str, ...]] = [("estimate", "cycles", "time", "tokens/s", "bytes read", "in and out")]
@@ -175,7 +197,7 @@ def bench_summary(result: BenchResult) -> str:
             ),
         }
         rows += [row(*steps[kind], crossing) for kind, crossing in cost.bytes_crossing.items()]
-    cache = f"The cache is {megabytes(result.estimate.cache_bytes)} of what goes in."
+    cache = f"The cache is {size(result.estimate.cache_bytes)} of what goes in."
     memory = memory_paragraphs(result.memory)
     return "\n\n".join([table(rows), *memory, f"{result.note} {cache}", *_drafting_summary(result.drafting)])
 
@@ -189,7 +211,7 @@ def _drafting_summary(drafting: Drafting | None) -> list[str]:
             f"{each.tokens:,}",
             f"{each.tokens_per_step:.2f}",
             f"{each.cycles_per_token / 1e6:.2f} M" if each.cycles_per_token else "-",
-            f"{each.host_ms_per_token:.2f} ms",
+            duration(each.host_ms_per_token),
         )
         for name, each in [*drafting.groups.items(), ("all", drafting)]
     ]
