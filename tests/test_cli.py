@@ -136,6 +136,6 @@ def test_each_command_has_a_whole_summary_and_an_example_with_its_own_options():
 
 def test_no_figure_is_printed_as_zero():
     assert [size(count) for count in (12, 40_000, 2_500_000)] == ["12 bytes", "40.0 kB", "2.5 MB"]
-    assert [duration(ms) for ms in (0.0042, 3.0)] == ["4.2 µs", "3.00 ms"]
+    assert [duration(ms) for ms in (0.0042, 3.0)] == ["0.0042 ms", "3.00 ms"]
     assert time_taken({"read": 0.5, "compile": 7.2, "total": 7.7}) == "8 s (compile 7 s)"
     assert time_taken({"read": 0.2, "total": 0.3}) == "under a second"

@@ -42,7 +42,7 @@ def size(count: int) -> str:
 
 
 def duration(ms: float) -> str:
-    return f"{ms:,.2f} ms" if ms >= 0.1 else f"{ms * 1000:.1f} µs"
+    return f"{ms:,.2f} ms" if ms >= 0.1 else f"{ms:.2g} ms"
 
 
 def within(seconds: float) -> str:

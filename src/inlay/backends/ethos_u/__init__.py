@@ -15,7 +15,7 @@ class EthosUBackend(MicroBackend[EthosU]):
     family = "ethos-u"
     spec = EthosU
     rank = 2
-    packages = ("ai-edge-litert", "ethos-u-vela")
+    packages = ("ai-edge-litert", "ethos-u-vela", "tflite-micro")
 
     def columns(self, chip: EthosU) -> dict[str, str]:
         return {

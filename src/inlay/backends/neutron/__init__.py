@@ -18,7 +18,7 @@ class NeutronBackend(MicroBackend[Neutron]):
     family = "neutron"
     spec = Neutron
     rank = 1
-    packages = ("ai-edge-litert",)
+    packages = ("ai-edge-litert", "tflite-micro")
 
     def columns(self, chip: Neutron) -> dict[str, str]:
         return {
