@@ -49,6 +49,11 @@ def test_an_operator_with_no_16_bit_form_keeps_8_and_stays_on_the_npu(tmp_path):
     ]
 
 
+def test_hard_swish_keeps_16_bits(tmp_path):
+    built = build(networks.saved(lambda s: s.op("HardSwish", s.op("Mul", s.input([4, 64]), 3.0)), tmp_path), "w8a16")
+    assert (built.precision, built.placement.fallbacks, built.sample.outputs[0].sqnr_db > 70) == ("w8a16", (), True)
+
+
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
 def test_a_long_padded_stride_runs_on_the_npu(precision, tmp_path):
     built = build(saved(DRAFTS["long stride"], tmp_path), precision)

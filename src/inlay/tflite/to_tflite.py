@@ -98,6 +98,8 @@ def _unary(node: ir.Node, w: Writer) -> None:
         case "Neg":
             zero = w.rounded(np.zeros(1, np.float32), w.quantization.encodings[w.bits][name_of(operand(node))])
             _finish(node, w, order, "SUB", [zero, x], "Sub")
+        case "HardSwish" if w.bits == 16:
+            _wide_hard_swish(node, w, x, order)
         case "Softmax":
             encoding = _PROBABILITIES[w.bits]
             w.define(node.outputs[0], w.op("SOFTMAX", [x], w.tensor(x.shape, encoding), "Softmax", beta=1.0), order)
@@ -106,6 +108,16 @@ def _unary(node: ir.Node, w: Writer) -> None:
             w.define(node.outputs[0], w.op(UNARY[node.op_type], [x], w.tensor(x.shape, encoding)), order)
         case _:
             _finish(node, w, order, UNARY.get(node.op_type, "RSQRT"), [x])
+
+
+def _wide_hard_swish(node: ir.Node, w: Writer, x: Tensor, order: Order) -> None:
+    """x * relu6(x + 3) / 6, as the runtimes have the operator only for int8, and its networks need 16 bits most."""
+    scale, zero = w.quantization.encodings[16][name_of(node.outputs[0])]
+    three, sixth = (w.rounded(np.array([each], np.float32), (np.float32(each / 2**14), zero)) for each in (3, 1 / 6))
+    gate = w.tensor(x.shape, (np.float32(6 / 32767), zero))
+    w.op("ADD", [x, three], gate, "Add", fusedActivationFunction=FUSED_CLAMPS[0, 6])
+    sixfold = w.op("MUL", [x, gate], w.tensor(x.shape, (6 * scale, zero)), "Mul")
+    _finish(node, w, order, "MUL", [sixfold, sixth], "Mul")
 
 
 @_translates("Clip", "Relu")

@@ -19,12 +19,12 @@ from inlay.tflite.state import is_plain_lstm
 
 _NEVER = {"DepthToSpace", "SpaceToDepth"}
 _ONLY_ON_U85 = {"Ceil", "Cos", "Div", "Floor", "Round", "Sin", "Sqrt"}  # The functions are written as a Gather.
-# What Vela and LiteRT have for int16. Any other node keeps 8 bits in a 16-bit model.
+# What can be written in int16 for both Vela and LiteRT. Any other node keeps 8 bits in a 16-bit model.
 WITH_16_BITS = RESHAPES | {
     *("Abs", "Add", "AveragePool", "Clip", "Concat", "Conv", "ConvTranspose", "Exp", "Gemm", "GlobalAveragePool"),
     *("GlobalMaxPool", "LeakyRelu", "Log", "MatMul", "Max", "MaxPool", "Min", "Mul", "Neg", "Pad", "Pow", "ReduceMax"),
     *("ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Resize", "Sigmoid", "Slice", "Softmax", "Split", "Sub", "Tanh"),
-    "Transpose",
+    *("HardSwish", "Transpose"),
 }
 
 
