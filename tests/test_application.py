@@ -216,18 +216,18 @@ def test_a_detector_with_suppression(self_test, tmp_path):
 @needs_cpp
 @pytest.mark.slow
 def test_a_hub_classifier_from_its_readme_alone(self_test, tmp_path):
-    name = "timm/mobilenetv3_small_100.lamb_in1k"
+    name = "timm/resnet18.a1_in1k"
     fetched(name, "config.json")
     photos = published_models.photos(tmp_path / "photos", 8)
     bundle = inlay.build(name, target="x-elite", calibration=photos, precision="w8a16", output=tmp_path / "b").output
     app = exported(bundle, force=True)
     readme = (app / "README.md").read_text()
-    assert "shorter side of 256 with a bicubic filter; crop the centre to 224x224" in readme
+    assert "shorter side of 235 with a bicubic filter; crop the centre to 224x224" in readme
     assert "multiply by 0.0039215686; subtract (0.485, 0.456, 0.406); divide by (0.229, 0.224, 0.225)" in readme
 
-    photo = Image.open(min(photos.iterdir())).convert("RGB").resize((256, 256))
+    photo = Image.open(min(photos.iterdir())).convert("RGB").resize((235, 235))
     photo.save(tmp_path / "photo.png")
-    pixels = (np.asarray(photo)[16:240, 16:240] * 0.0039215686 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    pixels = (np.asarray(photo)[6:230, 6:230] * 0.0039215686 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     manifest = json.loads((app / "inlay.json").read_text())
     ((tensor,),) = (each["inputs"] for each in manifest["components"].values())
     inputs = {tensor["name"]: pixels.transpose(2, 0, 1)[None].astype(np.float32)}
