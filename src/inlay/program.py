@@ -141,9 +141,8 @@ class Program:
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
     judge: Callable[[Any], Judgement] | None = None
-    passes_operators_through: bool = (
-        False  # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
-    )
+    # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
+    passes_operators_through: bool = False
     warnings: list[str] = field(default_factory=list)
 
     @property

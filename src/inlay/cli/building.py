@@ -23,6 +23,7 @@ from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
 from inlay.report.terminal import targets_table
+from inlay.results import StateUse
 
 
 def targets(
@@ -258,7 +259,7 @@ def verify(
         float | None, typer.Option(metavar="DB", help="Exit with status 1 if an output's SQNR is below this.")
     ] = None,
     state: Annotated[
-        Literal["carry", "clear"] | None,
+        StateUse | None,
         typer.Option(help="What to do with a model's own state between samples.  [default: carry]"),
     ] = None,
     html: Html = None,

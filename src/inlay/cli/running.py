@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -11,6 +11,7 @@ from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
 from inlay.report.terminal import printable
+from inlay.results import StateUse
 
 Power = Annotated[str, typer.Option(metavar="MODE", help="The NPU's power mode, from extreme_power_saver to burst.")]
 
@@ -60,7 +61,7 @@ def run(
     ] = None,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     state: Annotated[
-        Literal["carry", "clear"] | None,
+        StateUse | None,
         typer.Option(
             help="What to do with a model's own state between samples.  "
             "[default: carry; clear if each sample is a whole sequence]"

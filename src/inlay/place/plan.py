@@ -22,10 +22,8 @@ from inlay.rewrite.driver import History
 from inlay.targets.rule import Effect, Objection, Rule, RuleSet
 
 MOST_COMPILER_ROUNDS = 12
-ON_THE_CPU = (
-    1e11,
-    range(4, 33),
-)  # the multiply-adds and the samples that a build affords to judge itself: about a minute
+# The multiply-adds and the samples that a build affords to judge itself: about a minute.
+ON_THE_CPU = 1e11, range(4, 33)
 _WORK_AN_ELEMENT_HELD = 500  # Samples and their results stay in memory, so large ones are costly with little work too.
 
 

@@ -29,8 +29,7 @@ def peak_of_activations(graph: Flatbuffer) -> int:
 
 
 def estimated_arena(file: Flatbuffer) -> int:
-    graphs = file, *file.subgraphs
-    tensors = [tensor for graph in graphs for tensor in graph.tensors]
+    tensors = [tensor for graph in file.graphs for tensor in graph.tensors]
     operators = list(file.all_operators())
     variables = {name: sum(t.bytes for t in each.outputs) for name, each in accesses(file) if each.outputs}
     state = sum(tensor.bytes for tensor in tensors if tensor.is_variable) + sum(variables.values())
@@ -38,13 +37,13 @@ def estimated_arena(file: Flatbuffer) -> int:
     bookkeeping = _FOR_A_TENSOR * len(tensors) + _FOR_AN_OPERATOR * len(operators) + _FOR_A_CHANNEL * channels
     # Vela places the activations itself, all within one tensor that its operator reads and nothing makes.
     scratch = (tensor.bytes for each in operators if each.is_for_an_npu for tensor in each.computed_inputs)
-    activations = max([sum(map(peak_of_activations, graphs)), *scratch])
+    activations = max([sum(map(peak_of_activations, file.graphs)), *scratch])
     return activations + state + _FOR_THE_MODEL + bookkeeping + npu_kernels_share(file)
 
 
 def ample_arena(file: Flatbuffer) -> int:
     """A size that is surely enough, for a machine where memory is no concern."""
-    tensors = (tensor for graph in (file, *file.subgraphs) for tensor in graph.tensors if tensor.data is None)
+    tensors = (tensor for graph in file.graphs for tensor in graph.tensors if tensor.data is None)
     largest = max((tensor.bytes for tensor in tensors), default=0)
     return min(4 * estimated_arena(file) + 16 * largest + 2**20, 2**31 - 1)
 

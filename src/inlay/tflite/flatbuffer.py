@@ -191,7 +191,7 @@ def to_bytes(file: Flatbuffer) -> bytes:
     if unknown := [code for code, is_custom in versions if not is_custom and code.startswith("BUILTIN_")]:
         raise InputError(f"the operator {unknown[0]} is newer than the installed LiteRT.", "upgrade ai-edge-litert")
     buffers: list[Array | None] = [None]
-    graphs = [_stored_graph(graph, list(versions), buffers) for graph in (file, *file.subgraphs)]
+    graphs = [_stored_graph(graph, list(versions), buffers) for graph in file.graphs]
     graphs[0].name = "main"
     if (size := sum(data.nbytes for data in buffers if data is not None)) > MAX_BYTES // 2:
         raise InputError(f"the weights take {size:,} bytes, too many for a microcontroller.", "use a smaller model")

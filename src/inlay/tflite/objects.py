@@ -54,6 +54,11 @@ class Tensor:
         return self.data is None and not self.is_variable
 
     @property
+    def holds_indices(self) -> bool:
+        """Whether its values are exact, and stand for no real numbers."""
+        return self.scale is None and self.dtype != "float32"
+
+    @property
     def encoding(self) -> Parameters | None:
         """The one scale and zero point of a quantized activation."""
         if self.scale is None or self.zero_point is None:
@@ -134,9 +139,14 @@ class Flatbuffer:
         inner = (t for each in self.operators for t in (*each.inputs, *each.outputs, *each.intermediates) if t)
         return list(dict.fromkeys((*self.inputs, *inner, *self.outputs)))
 
+    @property
+    def graphs(self) -> tuple[Flatbuffer, ...]:
+        """Every subgraph, from the first, which is this one."""
+        return self, *self.subgraphs
+
     def all_operators(self) -> Iterator[Operator]:
         """Those of every subgraph."""
-        return (operator for graph in (self, *self.subgraphs) for operator in graph.operators)
+        return (operator for graph in self.graphs for operator in graph.operators)
 
     def part(self, operators: Sequence[Operator], outputs: Sequence[Tensor]) -> Flatbuffer:
         """A file of some of the operators, which takes as inputs whatever they read of the others' results."""

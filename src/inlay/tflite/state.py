@@ -6,7 +6,8 @@ from inlay.results import StateKind
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-VARIABLE_OPERATORS = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
+READS_AND_ASSIGNMENTS = ("ASSIGN_VARIABLE", "READ_VARIABLE")
+VARIABLE_OPERATORS = (*READS_AND_ASSIGNMENTS, "CALL_ONCE", "VAR_HANDLE")
 # The places of an LSTM's operands. Each group of four has the gates in the order input, forget, cell, output.
 INPUT_WEIGHTS = slice(1, 5)
 RECURRENT_WEIGHTS = slice(5, 9)
@@ -66,7 +67,7 @@ def accesses(graph: Flatbuffer) -> Iterator[tuple[Variable, Operator]]:
 
 
 def count_variables(file: Flatbuffer) -> int:
-    return len({variable for graph in (file, *file.subgraphs) for variable, _ in accesses(graph)})
+    return len({variable for graph in file.graphs for variable, _ in accesses(graph)})
 
 
 def quantizable_variables(file: Flatbuffer) -> dict[str, Variable]:

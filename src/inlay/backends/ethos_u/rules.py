@@ -15,7 +15,7 @@ from inlay.targets.gates import IN_OTHERS
 from inlay.targets.rule import rule
 from inlay.targets.seen import is_dilated, resize_numbers, window_numbers
 from inlay.tflite.objects import Operator
-from inlay.tflite.state import is_plain_lstm
+from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_plain_lstm
 
 _NEVER = {"DepthToSpace", "SpaceToDepth"}
 _ONLY_ON_U85 = {"Ceil", "Cos", "Div", "Floor", "Round", "Sin", "Sqrt"}  # The functions are written as a Gather.
@@ -30,7 +30,7 @@ WITH_16_BITS = RESHAPES | {
 
 def takes_untouched(operator: Operator, target: EthosU) -> bool:
     """Whether the NPU runs an operator that is passed through. A plain LSTM is quantized, if it is not yet."""
-    return is_plain_lstm(operator) or (operator.code in ("ASSIGN_VARIABLE", "READ_VARIABLE") and not _is_older(target))
+    return is_plain_lstm(operator) or (operator.code in READS_AND_ASSIGNMENTS and not _is_older(target))
 
 
 def _is_older(target: EthosU) -> bool:

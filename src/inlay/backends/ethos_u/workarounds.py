@@ -37,7 +37,7 @@ def mended(compiled: bytes) -> bytes:
 
 def _disguise_booleans(file: Flatbuffer) -> bool:
     """It fails on a subgraph that gives a boolean, as every loop's condition does. These cores compute with none."""
-    tensors = [tensor for graph in (file, *file.subgraphs) for tensor in graph.tensors if tensor.dtype == "bool"]
+    tensors = [tensor for graph in file.graphs for tensor in graph.tensors if tensor.dtype == "bool"]
     for tensor in tensors:
         tensor.name += _WAS_BOOL
         tensor.dtype = "int8"

@@ -23,6 +23,7 @@ from inlay.tflite.read import is_translated
 from inlay.tflite.tflm_kernels import is_users_own, what_is_lacking
 
 _ON_NO_NPU = ("CEIL", "COS", "FLOOR", "ROUND", "SIN", "SQRT")  # One that gathers can run them once they are tables.
+WRITE_IT_OTHERWISE = "write it with other operators; [cut] in a --recipe ends the model before it"
 # Compiles a file, and returns the labels of the operators that stay on the CPU.
 AskCompiler = Callable[[Flatbuffer], Collection[str]]
 
@@ -69,12 +70,12 @@ def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: As
     )
 
 
-def refuse_without_kernel(on_cpu: Iterable[Operator], model: str, next_step: str | None = None) -> None:
+def refuse_without_kernel(on_cpu: Iterable[Operator], model: str, next_step: str = WRITE_IT_OTHERWISE) -> None:
     for operator in on_cpu:
         if lacking := what_is_lacking(operator):
             raise NoKernelError(
                 f'node "{operator.origin}" of {model} stays on the CPU, and {TFLM} has no {lacking}.',
-                next_step or "write it with other operators; [cut] in a --recipe ends the model before it",
+                next_step,
             )
 
 

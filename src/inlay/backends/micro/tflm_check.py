@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from inlay.backends.micro.int8_file import NoKernelError
+from inlay.backends.micro.int8_file import WRITE_IT_OTHERWISE, NoKernelError
 from inlay.backends.micro.tflm_runs import Runs, TflmJob, TflmResult, run_on_tflm, steps_apart
 from inlay.backends.tflite_runtimes import open_tflite
 from inlay.backends.tflite_session import TFLM, MissingKernelError, RunError
@@ -88,7 +88,7 @@ class TflmCheck:
         what = f'node "{failed[0].origin}" ({failed[0].code})' if failed else "an operator"
         return NoKernelError(
             f"{what} of {self.name} stays on the CPU, and {TFLM} cannot run it: {result.complaint}",
-            "write it with other operators; [cut] in a --recipe ends the model before it",
+            WRITE_IT_OTHERWISE,
         )
 
 

@@ -12,7 +12,7 @@ from inlay.files import scratch_folder
 from inlay.graph.arrays import Array
 from inlay.tflite.arena import ample_arena
 from inlay.tflite.flatbuffer import to_bytes
-from inlay.tflite.objects import Flatbuffer
+from inlay.tflite.objects import Flatbuffer, Tensor
 from inlay.tool import run_module
 
 Runs = Sequence[Sequence[Array]]  # for each run in turn, the file's inputs or its outputs, as it holds them
@@ -79,15 +79,17 @@ def steps_apart(ours: Runs, theirs: Runs, file: Flatbuffer) -> float:
     for index, tensor in enumerate(file.outputs if len(ours) else ()):
         mine, other = (np.stack([np.ravel(run[index]) for run in runs]).astype(np.float64) for runs in (ours, theirs))
         difference = float(np.nan_to_num(np.abs(mine - other), posinf=0).max(initial=0))
-        if tensor.scale is None and tensor.dtype != "float32":
+        if tensor.holds_indices:
             difference = min(difference, 1)
-        most = max(most, difference / step_of(tensor.dtype, other, is_quantized=tensor.scale is not None))
+        most = max(most, difference / step_of(tensor, other))
     return most
 
 
-def step_of(dtype: str, values: Array, *, is_quantized: bool) -> float:
+def step_of(tensor: Tensor, values: Array) -> float:
     """One step of 8 bits, in the tensor's own numbers."""
-    if dtype == "float32" or (is_quantized and dtype == "int32"):
+    if tensor.holds_indices:
+        return 1
+    if tensor.dtype in ("float32", "int32"):
         finite = values[np.isfinite(values)]
         return max(float(finite.max(initial=0) - finite.min(initial=0)) / 256, 1e-9)
-    return 256 if is_quantized and dtype == "int16" else 1
+    return 256 if tensor.dtype == "int16" else 1

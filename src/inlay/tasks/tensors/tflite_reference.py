@@ -19,7 +19,7 @@ from inlay.program import Reference
 from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.objects import RESOURCE, Flatbuffer
 from inlay.tflite.read import as_reference, load_source
-from inlay.tflite.state import is_quantizable_layer
+from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_quantizable_layer
 
 
 class _FromTheFile(Completer):
@@ -95,4 +95,4 @@ def _matters(result: ir.Value) -> bool:
 
 def _may_be_quantized(node: ir.Node) -> bool:
     operator = node.meta[PASSED_THROUGH]
-    return operator.code in ("ASSIGN_VARIABLE", "READ_VARIABLE") or is_quantizable_layer(operator)
+    return operator.code in READS_AND_ASSIGNMENTS or is_quantizable_layer(operator)

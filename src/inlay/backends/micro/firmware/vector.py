@@ -45,7 +45,6 @@ def vector_for(bundle: Bundle, name: str, sample: Sample) -> BoardVector:
         steps += math.ceil(steps_apart(outputs, expected, file))
     found = []
     for tensor, arrays in zip(file.outputs, map(np.stack, zip(*expected, strict=True)), strict=True):
-        is_index = tensor.scale is None and tensor.dtype != "float32"
-        step = 0 if is_index else step_of(tensor.dtype, arrays, is_quantized=tensor.scale is not None)
+        step = 0 if tensor.holds_indices else step_of(tensor, arrays)
         found.append(ExpectedOutput(c_type(tensor.dtype), arrays.tobytes(), steps * step))
     return BoardVector(len(feeds), [array.tobytes() for array in feeds[0]], found)
