@@ -8,7 +8,8 @@ import pytest
 import inlay
 import networks
 import neutron_stand_in
-from helpers import needs_micro
+from helpers import needs_emulator, needs_micro
+from inlay.backends.registry import toolchain_for
 from inlay.pipeline.compile import compile_bundle
 from inlay.tflite.flatbuffer import load
 from tflite_files import DRAFTS, classifier, saved
@@ -96,3 +97,27 @@ def test_the_last_step_of_a_sequence_is_taken_on_the_npu(target, tmp_path):
     model = networks.saved(lambda s: s.op("Gather", s.op("Relu", s.input([1, 5, 8])), np.int64(-1), axis=1), tmp_path)
     built = build(model, target=target)
     assert (built.placement.fallbacks, built.verdict) == ((), "good")
+
+
+@pytest.mark.parametrize(
+    ("target", "has_more_bits"),
+    [(U55, True), ("imxrt700", False), pytest.param("snapdragon-x-elite", True, marks=needs_emulator)],
+)
+def test_a_higher_precision_is_advised_only_where_the_chip_has_one(target, has_more_bits, tmp_path):
+    built = build(networks.saved(quiet_beside_loud, tmp_path), "w8a8", target)
+    for reason in (built.verdict_reason, inlay.verify(built.output, on="cpu").verdict_reason):
+        assert ("Try a higher --precision" in reason) == has_more_bits
+        assert (f"{target} has no higher precision" in reason) != has_more_bits
+
+
+@pytest.mark.parametrize(
+    ("target", "used", "has_more_bits"),
+    [
+        (U55, {"w8a8", "w8a16"}, False),
+        ("qcs6490", {"w8a16"}, False),
+        ("qcs6490", {"w8a8", "w8a16"}, True),
+        ("snapdragon-x-elite", {"w8a16", "fp16"}, True),
+    ],
+)
+def test_the_highest_precision_follows_from_the_chip(target, used, has_more_bits):
+    assert toolchain_for(inlay.Target.load(target)).policy.has_higher_precision(used) == has_more_bits

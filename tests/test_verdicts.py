@@ -234,7 +234,9 @@ def test_a_language_model_gets_a_verdict_from_verify(built, bundle, tmp_path):
     assert inlay.verify(bundle, text=tmp_path / "same.txt", on="cpu").verdict == "unchecked"
     assert (inlay.verify(bundle, tokens=64, on="cpu").verdict, stored_verdict(bundle)) == ("good", "good")
     other = tiny.write_model(tmp_path / "other", seed=5)
-    assert cli_json("verify", bundle, "--reference", other, "--tokens", 64, status=1)["verdict"] == "wrong"
+    report = cli_json("verify", bundle, "--reference", other, "--tokens", 64, status=1)
+    assert report["verdict"] == "wrong"
+    assert report["verdict_reason"].endswith("Try --calibration text like your own.")  # It has 8 bits already.
 
 
 @needs_emulator

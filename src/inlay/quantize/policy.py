@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal
 
 import onnx_ir as ir
@@ -30,6 +30,10 @@ class QuantPolicy(ABC):
     @abstractmethod
     def precisions(self, recipe: Recipe, *, has_ranges: bool) -> tuple[Precision, ...]:
         """The precisions that a node may get, from the lowest. Raises InputError for options that the chip lacks."""
+
+    def has_higher_precision(self, used: Collection[str]) -> bool:
+        """Whether --precision could raise any node of a bundle whose nodes have these."""
+        return False
 
     def needs_ranges(self, plan: Plan) -> bool:
         """Whether samples, if there are any, are to be run through the float graph."""

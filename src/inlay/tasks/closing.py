@@ -19,14 +19,13 @@ from inlay.place.plan import ON_THE_CPU, Plan
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, WRONG_DB, judge, judge_chip, named
 from inlay.results import OutputScore, SampleRun
+from inlay.tasks.advice import remedy
 from inlay.verdicts import Judgement, worst
 
 _EMULATED = 1e9, range(1, 9)  # as many samples as a second allows
 _MOST_FOR_AN_EMULATOR = 1e11  # multiply-adds in one sample, which take it about six minutes
 _SAME_IN_FLOAT_DB = 50.0
-_ADVICE = "`inlay verify` names the layers where the error enters; try a higher --precision for them."
 
-_IN_HALF = "fp16 ends at 65,504: `inlay verify` names the layers that fail, and --precision auto can quantize them."
 
 Emulated = Mapping[str, Sequence[Sequence[Array]]]  # by compiled file, its outputs in order for each sample
 
@@ -35,6 +34,7 @@ class ComponentCheck:
     def __init__(self, plan: Plan, loader: Loader, tally: Tally | None) -> None:
         """The `tally` is of the task's own measure, and is shared by all the components."""
         self._tally = tally
+        self._advice = f"`inlay verify` names the layers where the error enters. {remedy(loader.bundle)}"
         self.plan = plan
         self._component = component = plan.component
         original = component.open_reference()  # first, so that a fault of the user's model is told as such
@@ -95,7 +95,7 @@ class ComponentCheck:
         bundle stands for that of this component's outputs."""
         if self._is_random:
             return Judgement("unchecked", RANDOM, "cpu")
-        advice = self._survey.odd_sample or (_IN_HALF if set(self.plan.precisions().values()) == {"fp16"} else _ADVICE)
+        advice = self._survey.odd_sample or self._advice
         found = whole or judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
         found = worst([found, *self._rewriting_faults()])
         if not emulated:

@@ -1,7 +1,7 @@
 """How a graph is quantized for a microcontroller: int8 weights, and activations of 8 bits or, on some chips, 16."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -64,6 +64,10 @@ class Int8Policy(QuantPolicy):
         if recipe.precision == "auto" and self.with_16_bits:
             return ("w8a16", "w8a8")  # The last holds, unless `choose_widths` finds it too coarse.
         return ("w8a16",) if recipe.precision == "w8a16" else ("w8a8",)
+
+    def has_higher_precision(self, used: Collection[str]) -> bool:
+        # A model gets 16 bits as a whole, so any node that still has 8 can have no more.
+        return bool(self.with_16_bits) and "w8a16" not in used
 
     def types_for(self, plan: Plan) -> frozenset[str]:
         """Those of `layer_types` that the build's precision allows."""

@@ -46,6 +46,9 @@ class HtpPolicy(QuantPolicy):
             raise InputError(f"{why} needs calibration data, and none was given.", GIVE_DATA + other)
         return ("fp16",)
 
+    def has_higher_precision(self, used: Collection[str]) -> bool:
+        return any(each != ("fp16" if self._chip.fp16 else "w8a16") for each in used)
+
     def settle(self, plan: Plan, *, has_data: bool) -> None:
         """Keep the encodings of a model that came quantized. With no data, a node that they miss runs in fp16."""
         known = implied_encodings(plan.graph, plan.component.encodings)

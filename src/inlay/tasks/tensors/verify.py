@@ -23,13 +23,12 @@ from inlay.program import Component, Program
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, judge, judge_chip
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
+from inlay.tasks.advice import remedy
 from inlay.tasks.tensors.inputs import beyond_calibration
 from inlay.tasks.tensors.layers import score_layers
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.verdicts import Judgement, worst
-
-_ADVICE = "The layers below show where the error enters; try a higher --precision for them."
 
 
 class SourceReader(Protocol):
@@ -70,6 +69,7 @@ def verify_outputs(
     layers: list[LayerScore] = []
     judgements = []
     layers_ran_on: Place = "cpu"
+    by_layer = f"The layers below show where the error enters. {remedy(bundle)}"
     clears_state = options.state == "clear"
     scored = {
         name: _score(loaded.components[name], sources[name], data, tally, clears_state=clears_state)
@@ -91,7 +91,7 @@ def verify_outputs(
             if (each := beyond_calibration(loaded.components[name].stored, *item))
         ]
         warnings += outside
-        advice = next(iter(outside), survey.odd_sample or _ADVICE)
+        advice = next(iter(outside), survey.odd_sample or by_layer)
         judgements.append(judge(scores, place, data.count, survey, advice, tally))
         if bundle.manifest.size("portable"):
             worst_sample = next(itertools.islice(data, min(scores, key=lambda each: each.sqnr_db).worst_sample, None))

@@ -6,7 +6,7 @@ import numpy as np
 
 from inlay.backends.loader import Loaded, Loader
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Origin, Verification
+from inlay.bundle.manifest import Manifest, Origin, Verification
 from inlay.errors import InputError
 from inlay.files import PathLike, sha256_of_all
 from inlay.load.llm import LlmSource, open_llm
@@ -72,7 +72,7 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
             f"{short:,} tokens. KL is {scores.by_factors['short'].kl:.4f} on those{later}. "
             f"For shorter texts, build with --context-length {short} or less."
         )
-    judgement = _judge(scores, len(set(ids)), place)
+    judgement = _judge(scores, len(set(ids)), place, _advice(bundle.manifest))
     result = VerifyResult(
         ran_on=place,
         ran=loader.describe(place),
@@ -95,14 +95,20 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     return result, record_of(result, origin, "text", "tokens", "kl", "top1", "perplexity", "reference_perplexity")
 
 
-def _judge(scores: Scores, distinct_tokens: int, place: Place) -> Judgement:
+def _advice(manifest: Manifest) -> str:
+    """Only the options that could still be raised."""
+    options = ["a higher --precision"] if manifest.precision == "w4a16" else []
+    options += ["more --bits-per-weight"] if manifest.bits_per_weight else []
+    return f"Try {', or '.join([*options, '--calibration text like your own'])}."
+
+
+def _judge(scores: Scores, distinct_tokens: int, place: Place, advice: str) -> Judgement:
     """Each graph is judged by itself too, as decode gets only a few of the tokens."""
     graphs = {f" in {name}": each for name, each in scores.by_graph.items() if each.tokens >= _FEWEST_IN_A_GRAPH}
     where, agreement = max(
         {"": scores.overall, **graphs}.items(), key=lambda item: np.nan_to_num(item[1].kl, nan=np.inf)
     )
     found = f"KL is {agreement.kl:.4f}{where}, over {agreement.tokens:,} tokens"
-    advice = "Try a higher --precision or --bits-per-weight, or --calibration text like your own."
     if not agreement.kl <= _DOUBTFUL_KL:
         return Judgement("wrong", f"{found}: the bundle predicts other text than the model. {advice}", place)
     if scores.overall.tokens < _FEWEST_TOKENS or distinct_tokens < _FEWEST_DISTINCT_TOKENS:
