@@ -68,6 +68,7 @@ class MicroToolchain(Toolchain):
     ) -> None:
         super().__init__(chip)
         self.rules = RuleSet(chip, GATES, rules, MOST_AXES, compiler, self.portable_form, channel_multiple, untouched)
+        self._left_on_the_cpu: dict[bytes, Collection[str]] = {}  # the compiler's answers, by file
 
     @abstractmethod
     def compiler_version(self) -> dict[str, str]:
@@ -123,10 +124,13 @@ class MicroToolchain(Toolchain):
         return written
 
     def _ask_compiler(self, file: Flatbuffer) -> Collection[str]:
-        with scratch_folder() as scratch:
-            (scratch / "model.tflite").write_bytes(to_bytes(file))
-            self.run_compiler(scratch / "model.tflite", scratch / "compiled.tflite")
-            return left_on_the_cpu(load_compiled(scratch / "compiled.tflite"))
+        content = to_bytes(file)
+        if content not in self._left_on_the_cpu:
+            with scratch_folder() as scratch:
+                (scratch / "model.tflite").write_bytes(content)
+                self.run_compiler(scratch / "model.tflite", scratch / "compiled.tflite")
+                self._left_on_the_cpu[content] = left_on_the_cpu(load_compiled(scratch / "compiled.tflite"))
+        return self._left_on_the_cpu[content]
 
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         """Compile each file, if there is a compiler. Then run it on the firmware's runtime, and check its sizes."""

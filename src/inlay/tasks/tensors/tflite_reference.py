@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -48,6 +48,7 @@ class TfliteReference(Reference):
     path: Path
     is_whole: bool
     needs_a_trial: bool  # It has scales or operators that Inlay has not checked.
+    _passed_a_trial: set[bytes] = field(default_factory=set, init=False, repr=False)
 
     def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         if self.is_whole:
@@ -81,8 +82,9 @@ class TfliteReference(Reference):
 
     def _tried(self, file: Flatbuffer) -> bytes:
         content = to_bytes(file)
-        if self.needs_a_trial:
+        if self.needs_a_trial and content not in self._passed_a_trial:  # A trial starts a process.
             require_runnable(self.path.name, content)
+            self._passed_a_trial.add(content)
         return content
 
 
