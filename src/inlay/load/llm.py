@@ -26,7 +26,7 @@ def open_llm(
     merged = None if adapter is None else open_adapter(open_source(adapter, tokenizer.FILES, adapter_revision))
     if not merged and _has(source, ADAPTER_CONFIG):
         merged = open_adapter(source)
-        if not _has(source, GENAI_CONFIG) and not _has_weights(source):
+        if not _has(source, GENAI_CONFIG) and not _can_fetch_checkpoint(source):
             source = _base_of(merged)
     if merged and _has(source, ADAPTER_CONFIG) and source.name != merged.source.name:
         raise InputError(
@@ -35,8 +35,7 @@ def open_llm(
         )
 
     # Exports often carry a copy of config.json. Where both forms are whole, the float weights are the better start.
-    is_whole = _has(source, CONFIG) and (_has(source, SINGLE_FILE) or _has(source, INDEX))
-    if _has(source, GENAI_CONFIG) and not is_whole:
+    if _has(source, GENAI_CONFIG) and not _has_checkpoint(source):
         if merged:
             raise InputError(f"an adapter cannot be merged into the export {source.name}.", _NAME_BOTH)
         opened: LlmSource = open_export(source)
@@ -61,10 +60,14 @@ def _has(source: Source, name: str) -> bool:
     return (source.folder / name).is_file()
 
 
-def _has_weights(source: Source) -> bool:
+def _has_checkpoint(source: Source) -> bool:
+    return _has(source, CONFIG) and (_has(source, SINGLE_FILE) or _has(source, INDEX))
+
+
+def _can_fetch_checkpoint(source: Source) -> bool:
     if _has(source, CONFIG):
         source.fetch(shard_names(source.folder))
-    return _has(source, CONFIG) and (_has(source, SINGLE_FILE) or _has(source, INDEX))
+    return _has_checkpoint(source)
 
 
 def _base_of(adapter: Adapter) -> Source:

@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from inlay.errors import InputError, describe_invalid
-from inlay.files import read_json_object, sha256_of_all
+from inlay.files import sha256_of_all
 from inlay.graph.arrays import Floats
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
 from inlay.load.pretrained import Pretrained
@@ -44,7 +43,7 @@ class Whisper:
             if name not in stored or checkpoint.shapes[stored[name]] != shape:
                 raise InputError(
                     f'{self.files.name} has no tensor "{name}" of the shape {list(shape)} that its {CONFIG} implies.',
-                    "fetch both files again; merge an adapter into its base model first",
+                    "fetch both files again",
                 )
         return {name: checkpoint.read(stored[name]) for name in shapes}
 
@@ -71,14 +70,11 @@ def open_whisper(model: Pretrained) -> Whisper:
                 "use a model with Whisper's usual features",
             )
     codec = tokenizer.Tokenizer(model.source.folder)
-    added = read_json_object(model.source.folder / tokenizer.TOKENIZER).get("added_tokens", [])
-    return Whisper(model, config, codec, _special_tokens(model.name, added, config, generation))
+    return Whisper(model, config, codec, _special_tokens(model.name, codec.added_tokens, config, generation))
 
 
-def _special_tokens(
-    name: str, added: list[dict[str, Any]], config: WhisperConfig, generation: _Generation
-) -> SpecialTokens:
-    ids = {match[1]: each["id"] for each in added if (match := re.fullmatch(r"<\|([a-z]+)\|>", each["content"]))}
+def _special_tokens(name: str, added: dict[str, int], config: WhisperConfig, generation: _Generation) -> SpecialTokens:
+    ids = {match[1]: number for token, number in added.items() if (match := re.fullmatch(r"<\|([a-z]+)\|>", token))}
     for needed in ("endoftext", "startoftranscript", "transcribe", "notimestamps"):
         if ids.get(needed, config.vocab_size) >= config.vocab_size - 1:
             raise InputError(

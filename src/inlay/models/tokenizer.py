@@ -82,6 +82,10 @@ class Tokenizer:
         return int(max(set(self._codec.get_vocab().values()) - self._added.keys(), default=0))
 
     @property
+    def added_tokens(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._added.items()}
+
+    @property
     def spare_tokens(self) -> list[str]:
         """The added ones that the model has no embedding for."""
         return [token.content for number, token in self._added.items() if number >= (self._vocab_size or number + 1)]
