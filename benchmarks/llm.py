@@ -1,9 +1,8 @@
-"""The figures of language models: building, accuracy, cycles, drafts, scale, resuming, and Olive beside Inlay.
+"""The figures of language models: building, sharing, accuracy, cycles, drafts, resuming, and Olive beside Inlay.
 
-python benchmarks/llm.py WORK [SECTION...] --text FILE [--prompts FILE] [--earlier CHECKOUT] [--olive SCRIPT]
+python benchmarks/llm.py WORK [SECTION...] --text FILE [--prompts FILE] [--olive SCRIPT]
 
 Bundles stay in WORK, and later sections and runs use them again. Every timed build starts from an empty build cache.
-CHECKOUT is another version of Inlay, which the section `earlier` times beside this one.
 SCRIPT takes a folder and the text, runs Olive, and prints each pass's seconds and GiB, then "olive: ... KL x".
 """
 
@@ -40,10 +39,11 @@ from inlay.tasks.text_generation.scoring import Passage, compare, cut_passages, 
 from inlay.tasks.text_generation.sequence import TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 from inlay.tasks.text_generation.verify import load_for_scoring
-from llm_models import RoundedByOnnxRuntime, write_large_llama
-from measure import INLAY, inlay, measured
+from measure import INLAY, inlay
+from stock_rounding import RoundedByOnnxRuntime
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+GPT2 = "openai-community/gpt2"
 PRECISIONS = ("w8a16", "w4a16")
 TIMED_ROUNDS = 5
 TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 264
@@ -54,7 +54,6 @@ class Figures:
         self.work = arguments.work.absolute()
         self.text = arguments.text
         self.prompts = arguments.prompts
-        self.checkout = arguments.earlier
         self.olive_script = arguments.olive
         self.precisions = arguments.precision or PRECISIONS
 
@@ -71,13 +70,6 @@ class Figures:
             record.write_text(json.dumps(report | {"wall": wall, "before": before, "peak": peak / 2**30}))
         return json.loads(record.read_text())
 
-    def building(self) -> None:
-        for model in (SMALL, MEDIUM):
-            for precision in ("w8a16", "w4a16"):
-                show_build(self.built(model, precision))
-            wide, narrow = (self.built(model, each)["bytes"]["device"] for each in ("w8a16", "w4a16"))
-            print(f"  device files at 4 bits are {narrow / wide:.3f} times those at 8")
-
     def sharing(self) -> None:
         report = self.built(SMALL, "w8a16")
         bundle, shared = Bundle.open(report["output"]), report["bytes"]["binaries"]
@@ -88,13 +80,12 @@ class Figures:
         print(f"shared {shared / 1e6:.1f} MB, compiled apart {apart / 1e6:.1f} MB: {shared / apart:.3f}")
 
     def accuracy(self) -> None:
-        for bundle in ((SMALL, "w8a16"), (SMALL, "w4a16"), (MEDIUM, "w4a16"), (SMALL, "w4a16", "gpu")):
-            self.verify(self.built(*bundle), "cpu", TOKENS)
+        self.verify(self.built(SMALL, "w4a16", "gpu"), "cpu", TOKENS)
+        self.verify(self.built(GPT2, "w8a16"), "cpu", TOKENS // 2)
 
     def emulator(self) -> None:
-        for bundle in ((SMALL, "w4a16"), (MEDIUM, "w4a16"), (SMALL, "w8a16")):
-            for place in ("emulator", "cpu"):
-                self.verify(self.built(*bundle), place, EMULATED_TOKENS)
+        for place in ("emulator", "cpu"):
+            self.verify(self.built(SMALL, "w4a16"), place, EMULATED_TOKENS)
 
     def verify(self, report: dict, place: str, tokens: int) -> None:
         got, seconds, peak = inlay("verify", report["output"], "--text", self.text, "--tokens", tokens, "--on", place)
@@ -105,17 +96,16 @@ class Figures:
         )
 
     def onnxruntime(self) -> None:
-        for model in (SMALL, MEDIUM):
-            source = open_llm(model)
-            ids = first_tokens(source.tokenizer, read_plain_text(self.text), TOKENS + 1)
-            passages = cut_passages(ids, source.tokenizer.opening, 1024, TOKENS)
-            ours, theirs = (
-                FloatModel(weights).logits([passage.tokens for passage in passages])
-                for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
-            )
-            following = [token for passage in passages for token in passage.following]
-            kl, top1, loss, _ = np.mean([compare(*row) for row in zip(ours, theirs, following, strict=True)], axis=0)
-            print(f"{model}, ONNX Runtime's 4 bits: KL {kl:.4f}, top-1 {top1:.1%}, perplexity {np.exp(loss):.2f}")
+        source = open_llm(SMALL)
+        ids = first_tokens(source.tokenizer, read_plain_text(self.text), TOKENS + 1)
+        passages = cut_passages(ids, source.tokenizer.opening, 1024, TOKENS)
+        ours, theirs = (
+            FloatModel(weights).logits([passage.tokens for passage in passages])
+            for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
+        )
+        following = [token for passage in passages for token in passage.following]
+        kl, top1, loss, _ = np.mean([compare(*row) for row in zip(ours, theirs, following, strict=True)], axis=0)
+        print(f"ONNX Runtime's 4 bits: KL {kl:.4f}, top-1 {top1:.1%}, perplexity {np.exp(loss):.2f}")
 
     def cycles(self) -> None:
         rate = cycles_a_byte()
@@ -136,6 +126,8 @@ class Figures:
         for precision in self.precisions:
             show_build(report := self.built(SMALL, precision))
             self.verify(report, "cpu", TOKENS)
+            speeds = sorted(tokens_a_second(report["output"]) for _ in range(TIMED_ROUNDS))
+            print(f"  {np.median(speeds):.1f} tokens/s on the reference CPU, from {speeds[0]:.1f} to {speeds[-1]:.1f}")
 
     def drafts(self) -> None:
         assert self.prompts, "this section needs --prompts"
@@ -152,36 +144,6 @@ class Figures:
             print(f"  run: {answer['text']!r} in {seconds:.0f} s and {peak / 2**30:.2f} GiB")
             self.verify(report, "cpu", TOKENS // 2)
             show_bench(report["output"], *(["--prompts", self.prompts] if precision == "w4a16" else []))
-
-    def earlier(self) -> None:
-        assert self.checkout, "this section needs --earlier"
-        for precision in self.precisions:
-            report = self.built(SMALL, precision)
-            theirs = self.work / f"earlier-{precision}"
-            with tempfile.TemporaryDirectory(dir=self.work) as cache:
-                there = "env", f"PYTHONPATH={self.checkout.absolute() / 'src'}", f"INLAY_CACHE_DIR={cache}"
-                options = "--target", TARGET, "--precision", precision, "-o", theirs
-                _, seconds, _ = measured(*there, *INLAY, "build", SMALL, *options)
-            print(f"{precision}: built in {report['wall']:.0f} s, {report['wall'] / seconds:.2f} times {seconds:.0f} s")
-            # In turns, as a shared machine's speed drifts.
-            rounds = [
-                [tokens_a_second((), report["output"]), tokens_a_second(there[:2], theirs)] for _ in range(TIMED_ROUNDS)
-            ]
-            ours, earlier = np.median(rounds, axis=0)
-            print(f"  {ours:.1f} tokens/s on the reference CPU, {ours / earlier:.2f} times {earlier:.1f}")
-
-    def scale(self) -> None:
-        large = self.work / "random-llama"
-        if not (large / "config.json").exists():
-            write_large_llama(large, like=SMALL)
-        rates = []
-        for model in (SMALL, str(large)):
-            config, report = open_llm(model).config, self.built(model, "w8a16")
-            count = config.layers * config.weights_in_a_layer + config.vocab_size * config.hidden_size
-            rates.append(report["wall"] / count)
-            show_build(report)
-            print(f"  {count / 1e6:,.0f} M parameters, {rates[-1] * 1e6:.2f} s a million")
-        print(f"time a parameter: {rates[1] / rates[0]:.2f} times the small model's")
 
     def resume(self) -> None:
         whole, folder = Bundle.open(self.built(SMALL, "w8a16")["output"]), self.work / "resumed"
@@ -232,9 +194,8 @@ def show_build(report: dict) -> None:
     )
 
 
-def tokens_a_second(launcher: tuple[str, ...], folder: Path) -> float:
-    printed, *_ = measured(*launcher, *INLAY, "bench", folder, "--on", "cpu", "--json")
-    return json.loads(printed)["timings"][0]["tokens_per_second"]
+def tokens_a_second(folder: Path) -> float:
+    return inlay("bench", folder, "--on", "cpu")[0]["timings"][0]["tokens_per_second"]
 
 
 def show_bench(folder: str, *options: object) -> None:
@@ -294,10 +255,7 @@ def cycles_a_byte() -> float:
     return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
 
 
-SECTIONS = (
-    *("olive", "earlier", "small", "building", "sharing", "accuracy", "onnxruntime", "emulator", "cycles", "drafts"),
-    *("large", "scale", "resume"),
-)
+SECTIONS = ("olive", "small", "sharing", "resume", "accuracy", "onnxruntime", "emulator", "cycles", "drafts", "large")
 
 
 def main() -> None:
@@ -306,20 +264,14 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--prompts", type=Path)
-    parser.add_argument("--precision", choices=PRECISIONS, action="append", help="for small, drafts, large, earlier")
-    parser.add_argument("--earlier", type=Path)
+    parser.add_argument("--precision", choices=PRECISIONS, action="append", help="for small, drafts, large")
     parser.add_argument("--olive", type=Path)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     arguments.work.mkdir(parents=True, exist_ok=True)
     figures = Figures(arguments)
-    needs = {
-        "olive": arguments.olive,
-        "earlier": arguments.earlier,
-        "drafts": arguments.prompts,
-        "large": arguments.prompts,
-    }
+    needs = {"olive": arguments.olive, "drafts": arguments.prompts, "large": arguments.prompts}
     for section in arguments.sections or [name for name in SECTIONS if needs.get(name, True)]:
         print(f"== {section}", flush=True)
         getattr(figures, section)()
