@@ -21,7 +21,7 @@ from PIL import Image
 from inlay import Session
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.report.terminal import table
-from inlay.tasks.object_detection.boxes import CONFIDENT, LEAST_OVERLAP, overlaps
+from inlay.tasks.object_detection.boxes import CONFIDENT, GIVEN, LEAST_OVERLAP, overlaps
 from measure import inlay
 
 TARGET = "snapdragon-x-elite"
@@ -90,23 +90,41 @@ def embeddings(name: str, predict: Callable, data: Data) -> str:
 
 
 def boxes(name: str, predict: Callable, data: Data) -> str:
-    """The library gives each photo a size of its own. It is asked both so, and at the bundle's one size."""
+    """The library gives each photo a size of its own. It is asked both so, and at the bundle's one size.
+
+    Its two answers are compared too, to tell what the size costs from what the build does.
+    """
     import transformers
 
     model = transformers.AutoModelForObjectDetection.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     square = dict.fromkeys(("height", "width"), processor.size["shortest_edge"])
-    found = {"at the same size": [], "at each photo's own": []}
+
+    def detected(photo: Image.Image, **size: dict[str, int]) -> list[dict]:
+        outputs = model(**processor(photo, **size, return_tensors="pt"))
+        (answer,) = processor.post_process_object_detection(outputs, GIVEN, [photo.size[::-1]])
+        columns = (answer[key].tolist() for key in ("labels", "scores", "boxes"))
+        return [
+            {"label": model.config.id2label[label], "score": score, "box": box}
+            for label, score, box in zip(*columns, strict=True)
+        ]
+
+    found = {"at the same size": [], "at each photo's own": [], "of those by float at the one size": []}
     for file in data.photos[:: len(data.photos) // DETECTED]:
-        ours = predict(file)["boxes"]
-        photo = picture(file)
-        for matches, size in zip(found.values(), ({"size": square}, {}), strict=True):
-            outputs = model(**processor(photo, **size, return_tensors="pt"))
-            (theirs,) = processor.post_process_object_detection(outputs, CONFIDENT, [photo.size[::-1]])
-            for label, box in zip(theirs["labels"].tolist(), theirs["boxes"].numpy(), strict=True):
-                alike = [each["box"] for each in ours if each["label"] == model.config.id2label[label]]
-                matches.append(bool(alike) and overlaps(box[None], np.array(alike)).max() >= LEAST_OVERLAP)
+        ours, at_one_size, at_own = (
+            predict(file)["boxes"],
+            detected(picture(file), size=square),
+            detected(picture(file)),
+        )
+        pairs = (ours, at_one_size), (ours, at_own), (at_one_size, at_own)
+        for matches, (given, wanted) in zip(found.values(), pairs, strict=True):
+            matches += [_is_among(each, given) for each in wanted if each["score"] > CONFIDENT]
     return "; ".join(f"{np.mean(each):.1%} of {len(each)} boxes {how}" for how, each in found.items())
+
+
+def _is_among(wanted: dict, given: list[dict]) -> bool:
+    alike = [each["box"] for each in given if each["label"] == wanted["label"]]
+    return bool(alike) and overlaps(np.array([wanted["box"]]), np.array(alike)).max() >= LEAST_OVERLAP
 
 
 def _has_a_confident_box(answer: dict) -> bool:
