@@ -1,26 +1,15 @@
 """Published models on which a verdict is easily wrong, in either direction. They are skipped without the hub."""
 
-import json
-from pathlib import Path
-
 import huggingface_hub
 import numpy as np
-import onnx
-import onnxruntime as ort
 import pytest
 
 import inlay
+import piper_voice
 from helpers import needs_emulator
 
 pytestmark = [pytest.mark.slow, needs_emulator]
 
-VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-PHONEMES = (
-    "ðə kˈɛɾəl ɪz ˌɔn ðə stˈoʊv.",  # noqa: RUF001
-    "plˈiːz klˈoʊz ðə wˈɪndoʊ bᵻfˌoɹ juː lˈiːv.",  # noqa: RUF001
-    "ɪt ɹˈeɪnd ˈɔːl nˈaɪt, ænd ðə ɹˈɪvɚ ɹˈoʊz.",  # noqa: RUF001
-    "hˌaʊ mˈɛni bˈʊks dˈɪd ʃiː bɹˈɪŋ?",  # noqa: RUF001
-)
 REVIEWS = [
     "A warm, funny and beautifully acted film.",
     "I wanted those two hours of my life back.",
@@ -81,20 +70,16 @@ def test_a_near_tie_raises_no_alarm_for_a_classifier(tmp_path):
 
 @pytest.fixture
 def sentences(tmp_path):
-    """Piper's inputs: each phoneme is followed by a pad, between a start and an end mark."""
-    table = json.loads(Path(fetched(VOICE[0], f"{VOICE[1]}.json")).read_text(encoding="utf-8"))["phoneme_id_map"]
-    rows = [[table[mark][0] for mark in "_".join(f"^{text}$")] for text in PHONEMES]
-    arrays = {
-        "input": np.array([np.pad(row, (0, 128 - len(row))) for row in rows]),
-        "input_lengths": list(map(len, rows)),
-    }
-    np.savez(tmp_path / "sentences.npz", **arrays)
-    return tmp_path / "sentences.npz"
+    return piper_voice.write_sentences(
+        fetched(piper_voice.VOICES, f"{piper_voice.VOICE}.json"), tmp_path / "sentences.npz"
+    )
 
 
 def test_piper_is_judged_by_its_audio(sentences, tmp_path):
-    options = {"shape": "input=1,128", "set": "scales=0,1,0", "calibration": sentences}
-    built = inlay.build(fetched(*VOICE), target="x-elite", output=tmp_path / "bundle", **options)
+    model = fetched(piper_voice.VOICES, piper_voice.VOICE)
+    built = inlay.build(
+        model, target="x-elite", output=tmp_path / "bundle", calibration=sentences, **piper_voice.WITHOUT_NOISE
+    )
     (audio,) = inlay.verify(built.output, on="emulator").outputs
     assert (audio.name, audio.misshapen_samples, built.placement.npu_nodes > 250) == ("output", 0, True)
     # The vocoder magnifies fp16's rounding in the encoder about a hundredfold, so sentences differ widely.
@@ -103,16 +88,8 @@ def test_piper_is_judged_by_its_audio(sentences, tmp_path):
 
 
 def test_a_recipe_puts_pipers_vocoder_on_the_npu(sentences, tmp_path):
-    frames = "/Mul_7_output_0"
-    model = onnx.load(fetched(*VOICE))
-    model.graph.output.add(name=frames)
-    whole = ort.InferenceSession(model.SerializeToString())
-    with np.load(sentences) as stored:
-        feeds = [{name: stored[name][index : index + 1] for name in stored} for index in range(2)]
-    latents = [whole.run([frames], feed | {"scales": np.float32([0, 1, 0])})[0][..., :64] for feed in feeds]
-    np.save(tmp_path / "frames.npy", latents)
-    recipe = Path(__file__).parents[1] / "examples/piper_vocoder.toml"
-    built = inlay.build(recipe=recipe, target="x-elite", output=tmp_path / "bundle")
+    piper_voice.write_vocoder_inputs(fetched(piper_voice.VOICES, piper_voice.VOICE), sentences, tmp_path / "frames.npy")
+    built = inlay.build(recipe=piper_voice.VOCODER_RECIPE, target="x-elite", output=tmp_path / "bundle")
     assert built.graphs[0].stages == ("npu",)
     verified = inlay.verify(built.output, input=tmp_path / "frames.npy", on="emulator")
     assert (verified.verdict, verified.outputs[0].sqnr_db > 30) == ("good", True)
