@@ -157,8 +157,8 @@ class Figures:
                 build.kill()
             for attempt in ("after the kill", "once more"):
                 report, wall, _ = inlay(*arguments)
-                same = Bundle.open(folder).manifest == whole.manifest.model_copy(update={"verified": ()})
-                print(f"{attempt}: {report['reused_steps']} steps reused, {wall:.0f} s, the same bundle: {same}")
+                same = Bundle.open(folder).manifest.files == whole.manifest.files
+                print(f"{attempt}: {report['reused_steps']} steps reused, {wall:.0f} s, the same files: {same}")
 
     def olive(self) -> None:
         assert self.olive_script, "this section needs --olive"
