@@ -11,8 +11,8 @@ from networks import build, saved, worst_sqnr
 pytestmark = needs_emulator
 
 
-def overhanging_pool(s):
-    y = s.op("Tanh", s.op("Conv", s.input([1, 3, 12, 12]), s.weight(4, 3, 1, 1)))
+def overhanging_pool(s, activation="Tanh"):
+    y = s.op(activation, s.op("Conv", s.input([1, 3, 12, 12]), s.weight(4, 3, 1, 1)))
     options = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1}
     return s.op("Conv", s.op("AveragePool", y, **options), s.weight(4, 4, 1, 1))
 
@@ -45,10 +45,12 @@ def test_then_the_cpu(tmp_path, without_rules, monkeypatch):
     assert built.verdict == "good"
 
 
-def test_a_fault_that_stays_is_the_verdict_and_is_traced(tmp_path, without_rules, monkeypatch):
+# A Relu becomes part of the Conv before it, so the tensor between the two is not there to be read.
+@pytest.mark.parametrize(("activation", "verdict"), [("Tanh", "wrong"), ("Relu", "doubtful")])
+def test_a_fault_that_stays_is_the_verdict_and_is_traced(activation, verdict, tmp_path, without_rules, monkeypatch):
     monkeypatch.setattr(QnnToolchain, "miscomputed", lambda *_: None)
-    built = build(saved(overhanging_pool, tmp_path))
-    assert (built.verdict, built.sample.agrees) == ("wrong", False)
+    built = build(saved(lambda s: overhanging_pool(s, activation), tmp_path))
+    assert (built.verdict, built.sample.agrees) == (verdict, False)
     assert inlay.verify(built.output, on="cpu").verdict_reason.startswith("An earlier check stands")
     verified = inlay.verify(built.output, on="emulator")
     assert (verified.layers_ran_on, verified.layers[0].op) == ("emulator", "AveragePool")

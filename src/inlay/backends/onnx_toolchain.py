@@ -21,7 +21,7 @@ from inlay.graph.values import name_of, origin
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component, Program
-from inlay.quantize.qdq import Scheme, restore_real_values, write_qdq
+from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq
 from inlay.results import Place
 
 # In a stored node's metadata: the node of the user's that it came from, and that one's operator.
@@ -91,7 +91,8 @@ class OnnxToolchain(Toolchain):
         for stage in bundle.manifest.components[component.name].stages:
             model = ir.load(bundle.folder / stage.portable)
             restore_real_values(model.graph, wanted)
-            shown = [value for node in model.graph for value in node.outputs if value.name in wanted]
+            named = (value for node in model.graph for value in node.outputs if value.name in wanted)
+            shown = [value for value in named if not is_inside_an_integer_operator(value)]
             probed.limits.update({name_of(value): unsaturated_range(value) for value in shown})
             model.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
             with scratch_folder() as scratch:

@@ -80,6 +80,14 @@ def restore_real_values(graph: ir.Graph, names: Collection[str]) -> None:
             graph.insert_after(maker, ir.node("Cast", [half], {"to": ir.DataType.FLOAT}, outputs=[real]))
 
 
+def is_inside_an_integer_operator(value: ir.Value) -> bool:
+    """Whether it lies between an operator on dequantized operands and its QuantizeLinear. A compiler makes one
+    operator of those nodes, and cannot if anything else reads the value."""
+    maker = value.producer()
+    is_rounded = [reader.op_type for reader in value.consumers()] == ["QuantizeLinear"]
+    return is_rounded and maker is not None and any(made_by(each, "DequantizeLinear") for each in maker.inputs)
+
+
 def _quantizes_a_spare_result(node: ir.Node) -> bool:
     """Such a node must stay, though nothing reads it: an operator is in integers only if all its results are."""
     maker = operand(node).producer() if node.op_type == "QuantizeLinear" else None
