@@ -3,13 +3,14 @@
 import re
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import inlay
 from helpers import cli_json
-from inlay.backends.qnn import policy
+from inlay.backends.qnn import policy, prover
 from inlay.backends.qnn.prover import HtpProver
-from networks import build, perceptron, saved, worst_sqnr
+from networks import build, perceptron, saved, with_dynamic_axes, worst_sqnr
 
 
 def convolutions(s, *, sensitive=False):
@@ -53,6 +54,20 @@ def test_auto_raises_only_the_sensitive_nodes(tmp_path):
 def test_the_estimate_decides_among_those_that_are_accurate_enough(estimates, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(HtpProver, "cycles", lambda *_: estimates)
     assert build(saved(perceptron, tmp_path), precision="auto", min_sqnr=20).precision == expected
+
+
+def test_a_small_gain_at_one_shape_does_not_outweigh_a_loss_at_another(tmp_path, monkeypatch):
+    by_rows = {"w8a8": {4: 9, 8: 50}, "w8a16": {4: 10, 8: 20}, "fp16": {4: 30, 8: 19}}
+
+    def estimate(file, *_):
+        graph = ir.load(file).graph
+        widths = {node.inputs[2].dtype.bitwidth for node in graph if node.op_type == "QuantizeLinear"}
+        return by_rows[f"w8a{max(widths)}" if widths else "fp16"][graph.inputs[0].shape[0]]
+
+    monkeypatch.setattr(prover, "_cycles", estimate)
+    model = with_dynamic_axes(saved(perceptron, tmp_path), "rows", 64)
+    assert build(model, precision="auto", min_sqnr=20, shape=["rows=4"]).precision == "w8a8"
+    assert build(model, precision="auto", min_sqnr=20, shape=["rows=4", "rows=8"]).precision == "w8a16"
 
 
 @pytest.mark.parametrize(("target", "best"), [("x-elite", "fp16"), ("8cx-gen-3", "w8a16")])

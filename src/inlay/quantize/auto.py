@@ -37,8 +37,8 @@ class Prover(Protocol):
     def on_cpu(self, plan: Plan) -> CpuModel:
         """The whole planned graph, computing as the chip would."""
 
-    def cycles(self, plans: Sequence[Plan]) -> list[int] | None:
-        """The estimate for each, if the compiler has one."""
+    def cycles(self, models: Sequence[Sequence[Plan]]) -> list[int] | None:
+        """The estimate for each model, summed over its graphs, if the compiler has one."""
 
 
 @dataclass
@@ -53,23 +53,22 @@ class _Candidate:
 
 
 def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) -> list[str]:
-    """Set each plan's widths, and return warnings. A model's first graph decides for its others.
+    """Set each plan's widths, and return warnings. A model's graphs get the same widths: its first shows which are
+    accurate enough, and all of them which are fastest.
 
     With no `goal_db`, a task that has a measure of its own is searched by that.
     """
     warnings = []
     for plan in plans:
-        first = next(other for other in plans if other.component.source == plan.component.source)
-        options = _options(plan)
+        first, *others = (other for other in plans if other.component.source == plan.component.source)
         if first is not plan:
-            chosen = {node: first.widths.get(name_of(node)) for node in options}
-            plan.widths = {name_of(node): width for node, width in chosen.items() if width in options[node]}
-        elif options and plan.component.samples:
+            plan.widths = _widths_like(first, plan)
+        elif (options := _options(plan)) and plan.component.samples:
             measure = plan.component.measure if goal_db is None else None
             wanted_db = DEFAULT_GOAL_DB if goal_db is None else goal_db
             allowed = measure.allowed_loss if measure else 10 ** (-wanted_db / 10)
             candidates = _Search(plan, options, prover, measure).candidates(allowed)
-            best = _fastest(candidates, allowed, prover)
+            best = _fastest(candidates, others, allowed, prover)
             plan.widths = best.plan.widths
             if best.noise > allowed and not measure:  # A task's verdict says what it needs to.
                 tried = ", ".join(f"{each.decibels:.1f} dB at {'+'.join(each.precisions)}" for each in candidates)
@@ -90,12 +89,25 @@ def _options(plan: Plan) -> dict[ir.Node, list[Precision]]:
     return found
 
 
-def _fastest(candidates: Sequence[_Candidate], allowed: float, prover: Prover) -> _Candidate:
-    """Of those that are accurate enough. Without an estimate it is the narrowest."""
+def _widths_like(first: Plan, plan: Plan) -> dict[str, Precision]:
+    """The widths of the first graph's nodes, for those of the same names in another that can have them."""
+    options = _options(plan)
+    chosen = {node: first.widths.get(name_of(node)) for node in options}
+    return {name_of(node): width for node, width in chosen.items() if width in options[node]}
+
+
+def _fastest(candidates: Sequence[_Candidate], others: Sequence[Plan], allowed: float, prover: Prover) -> _Candidate:
+    """Of those that are accurate enough. Without an estimate it is the narrowest.
+
+    The cycles of the model's other graphs count too, as widths that suit a short input can slow a long one.
+    """
     best_db = max(each.decibels for each in candidates)
     enough = [each for each in candidates if each.noise <= allowed]
     enough = enough or [each for each in candidates if each.decibels >= best_db - _SLACK_DB]
-    cycles = prover.cycles([each.plan for each in enough]) if len(enough) > 1 else None
+    if len(enough) == 1:
+        return enough[0]
+    models = [[each.plan, *(replace(plan, widths=_widths_like(each.plan, plan)) for plan in others)] for each in enough]
+    cycles = prover.cycles(models)
     return enough[cycles.index(min(cycles))] if cycles else enough[0]
 
 

@@ -36,21 +36,22 @@ class HtpProver:
         as_on_the_htp(model, narrows_integers=False)  # The graph has the CPU's stages too.
         return CpuModel(model)
 
-    def cycles(self, plans: Sequence[Plan]) -> list[int] | None:
+    def cycles(self, models: Sequence[Sequence[Plan]]) -> list[int] | None:
         if (stand_in := stand_in_for(self._chip)) is None:
             return None
-        stages = [(index, stage) for index, plan in enumerate(plans) for stage in plan.stages() if stage.on_npu]
+        plans = [(index, plan) for index, graphs in enumerate(models) for plan in graphs]
+        stages = [(index, plan, stage) for index, plan in plans for stage in plan.stages() if stage.on_npu]
         with scratch_folder() as scratch, progress.step("estimate each precision", len(stages)) as advance:
             files = [scratch / f"{number}.onnx" for number in range(len(stages))]
-            for (index, stage), file in zip(stages, files, strict=True):
+            for (_, plan, stage), file in zip(stages, files, strict=True):
                 model = extract(stage.nodes, file.stem)
-                write_qdq(model, HtpScheme.of(self._chip, plans[index]))
+                write_qdq(model, HtpScheme.of(self._chip, plan))
                 WeightStore(file.with_suffix(".data")).take_weights(model.graph)
                 ir.save(model, file)
             tasks = [functools.partial(_cycles, file, stand_in, advance) for file in files]
             found = side_by_side(tasks, compilers_at_once([(file, 1) for file in files]))
-        totals = [0] * len(plans)
-        for (index, _), cycles in zip(stages, found, strict=True):
+        totals = [0] * len(models)
+        for (index, *_), cycles in zip(stages, found, strict=True):
             totals[index] += cycles
         return totals
 
