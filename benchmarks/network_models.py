@@ -129,6 +129,7 @@ def resnet18(path: Path) -> None:
     import safetensors.torch
     import transformers
 
+    import_torchvision()
     sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic", "num_labels": 1000}
     model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
     renames = {
