@@ -192,8 +192,25 @@ def test_masked_positions_are_left_out(tmp_path):
         padded = {**np.load(model.with_suffix(".npz"))}
         padded["x0"][:, :, 5:] *= 5  # as padding does not keep to the range of real tokens
         np.savez(tmp_path / "padded.npz", **padded)
-        levels[name] = inlay.verify(built.output, input=tmp_path / "padded.npz").outputs[0].sqnr_db
-    assert levels["attention_mask"] > 30 > 10 > levels["token_types"]
+        verified = inlay.verify(built.output, input=tmp_path / "padded.npz")
+        first = verified.layers[0]
+        levels[name] = verified.outputs[0].sqnr_db, first.output_db, first.own_db, first.sqnr_db
+    assert min(levels["attention_mask"]) > 30 > 10 > max(levels["token_types"])
+
+
+def test_the_layer_to_blame_is_found_by_the_outputs_worst_part(tmp_path):
+    def make(s):
+        x, y = s.input([1, 64], low=0, high=600), s.input([1, 64])
+        boxes, scores = s.op("Mul", x, 1.1), s.op("Sin", s.op("Mul", y, 3.0))
+        return s.op("Concat", boxes, scores, axis=1)
+
+    model = saved(make, tmp_path)
+    beyond = {**np.load(model.with_suffix(".npz"))}
+    beyond["x1"] *= 2  # which only the scores read
+    np.savez(tmp_path / "beyond.npz", **beyond)
+    verified = inlay.verify(build(model).output, input=tmp_path / "beyond.npz")
+    assert verified.layers[0].output_db == pytest.approx(verified.outputs[0].worst_sample_db, abs=3)
+    assert verified.outputs[0].worst_sample_db < 10
 
 
 def test_a_made_up_sample_raises_no_alarm(tmp_path):

@@ -51,9 +51,7 @@ class Scorer:
             else:
                 counted = _unmasked(inputs, theirs.shape)
                 pooled.add(*((each if counted is True else each[counted]) for each in (mine, theirs)))
-                kept = np.broadcast_to(
-                    np.reshape(counted, np.shape(counted) + (1,) * (theirs.ndim - np.ndim(counted))), theirs.shape
-                )
+                kept = unmasked_values(inputs, theirs.shape)
                 powers = {part: _powers(mine[kept & where], theirs[kept & where]) for part, where in parts.items()}
             for part, pair in powers.items():
                 self._powers[name].setdefault(part, []).append(pair)
@@ -111,6 +109,12 @@ def _powers(ours: Array, expected: Array) -> tuple[float, float]:
     closeness = Closeness()
     closeness.add(ours, expected)
     return closeness.signal / expected.size, closeness.noise / expected.size
+
+
+def unmasked_values(inputs: Sample, shape: tuple[int, ...]) -> Array:
+    """Whether each value of a tensor of this shape is at a real position, and not at padding."""
+    real = _unmasked(inputs, shape)
+    return np.broadcast_to(np.reshape(real, np.shape(real) + (1,) * (len(shape) - np.ndim(real))), shape)
 
 
 def _unmasked(inputs: Sample, shape: tuple[int, ...]) -> Array | bool:

@@ -17,6 +17,7 @@ from inlay.graph.probe import Probe
 from inlay.graph.values import is_float, is_static, name_of, operands, origin, original_operators, results
 from inlay.load.samples import Sample
 from inlay.program import Component
+from inlay.quantize.compare import Scorer, unmasked_values
 from inlay.results import LayerScore, Place
 from inlay.rewrite.masks import TAME_DEPTH
 from inlay.rewrite.opset import upgrade_opset
@@ -55,7 +56,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
         ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
         is_open = np.abs(exact[name]) < TAME_DEPTH / 2  # A mask is meant to differ.
         errors[name] = np.where(is_open, ours[name] - np.where(is_open, step, 0), np.float32(0))
-        total, own = (sqnr_db(ours[name][is_open], each[is_open]) for each in (whole, step))
+        counted = is_open & unmasked_values(sample, is_open.shape)
+        total, own = (sqnr_db(ours[name][counted], each[counted]) for each in (whole, step))
         node = _weighted_node(makers[name], ours)
         layers[name] = LayerScore(origin(node), operators[origin(node)], source.name, len(layers), total, own, None)
     if opaque_results(reference.graph):  # Their results are given, so no noise would pass through them.
@@ -65,7 +67,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:
         disturbed = probe.with_noise(sample, {name: errors[name]})
         disturbed[name] = exact[name] + errors[name]
-        layers[name] = replace(layers[name], output_db=min(sqnr_db(disturbed[each], exact[each]) for each in outputs))
+        scores = Scorer(source, outputs).add_all([sample], [disturbed], [exact]).scores()  # as the verdict counts
+        layers[name] = replace(layers[name], output_db=min(score.sqnr_db for score in scores))
     return list(layers.values())
 
 
