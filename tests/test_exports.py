@@ -165,6 +165,14 @@ def test_the_users_other_settings_are_kept(int4, tmp_path):
     assert ours["model"]["decoder"]["pipeline"][0]["prepare"]["session_options"]["intra_op_num_threads"] == 1
 
 
+def test_its_search_gives_the_sampling_defaults(int4, tmp_path):
+    edit_json(int4 / "genai_config.json", lambda config: config["search"].update(do_sample=True, temperature=0.6))
+    result = build(int4, tmp_path / "bundle", backend="gpu")
+    assert not [warning for warning in result.warnings if "genai_config.json" in warning]
+    with inlay.Session(tmp_path / "bundle") as session:
+        assert session.sampling_defaults == {"temperature": 0.6, "top_k": 50, "top_p": 1, "min_p": 0}
+
+
 def edit_model(change):
     def edit(folder):
         model = onnx.load(folder / "model.onnx", load_external_data=False)

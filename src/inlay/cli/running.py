@@ -31,17 +31,29 @@ def run(
         int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="X", help="Sample at this temperature.  [default: greedy]")
+        float | None, typer.Option(metavar="X", help="Sample at this temperature; 0 is greedy.  [default: the model's]")
     ] = None,
-    top_k: Annotated[int | None, typer.Option(metavar="N", help="Sample from the N likeliest tokens.")] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Sample from the N likeliest tokens; 0 is no limit.  [default: the model's]"),
+    ] = None,
     top_p: Annotated[
-        float | None, typer.Option(metavar="X", help="Sample from the likeliest that add up to X.")
+        float | None,
+        typer.Option(
+            metavar="X", help="Sample from the likeliest that add up to X; 1 is no limit.  [default: the model's]"
+        ),
     ] = None,
     min_p: Annotated[
-        float | None, typer.Option(metavar="X", help="Sample from those at least X times as likely as the likeliest.")
+        float | None,
+        typer.Option(
+            metavar="X",
+            help="Sample from those at least X times as likely as the likeliest; 0 is no limit.  "
+            "[default: the model's]",
+        ),
     ] = None,
     repetition_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="Above 1, tokens that have occurred get less likely.")
+        float | None,
+        typer.Option(metavar="X", help="Above 1, tokens that have occurred get less likely.  [default: the model's]"),
     ] = None,
     thinking: Annotated[
         bool | None,
@@ -76,6 +88,8 @@ def run(
 
     A language model answers --prompt, or with none starts a chat. Any other model takes --input: photos, lines of text,
     recordings or arrays.
+
+    A sampling option that is left out comes from the model's generation_config.json.
     """
     with working(as_json=as_json):
         from inlay.tasks.text_generation.options import GenerationOptions

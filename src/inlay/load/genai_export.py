@@ -15,6 +15,7 @@ from inlay.load import onnx_file
 from inlay.load.export_graph import ExportAttention, ExportGraph, recognize
 from inlay.load.export_reference import ExportReference
 from inlay.load.export_weights import ExportWeights, constant_input, read_floats, unexpected
+from inlay.load.generation_config import GenerationConfig, read_genai_search
 from inlay.load.source import GENAI_CONFIG, GENAI_PIPELINE, Source
 from inlay.models.blocks.attention import SelfAttention
 from inlay.models.blocks.mlp import GatedMlp
@@ -57,6 +58,7 @@ class GenaiExport:
     source: Source
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
+    generation: GenerationConfig
     _weights: ExportWeights
     _decoder: _Decoder
     _files: tuple[Path, ...]
@@ -101,9 +103,9 @@ def open_export(source: Source) -> GenaiExport:
     ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
     files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
-    return GenaiExport(
-        source, Tokenizer(source.folder, config.vocab_size), tuple(ends), weights, declared.decoder, files
-    )
+    tokenizer = Tokenizer(source.folder, config.vocab_size)
+    generation = read_genai_search(raw.get("search", {}), source.name, config.vocab_size)
+    return GenaiExport(source, tokenizer, tuple(ends), generation, weights, declared.decoder, files)
 
 
 def _declared(raw: Mapping[str, Any], where: str) -> _Model:

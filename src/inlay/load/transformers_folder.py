@@ -9,6 +9,7 @@ from inlay.files import read_json_object
 from inlay.load import packed_checkpoint
 from inlay.load.adapter import Adapter, MergedCheckpoint
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
+from inlay.load.generation_config import GENERATION_KEYS, GenerationConfig, read_generation_config
 from inlay.load.source import CONFIG, Source
 from inlay.models.config import DecoderConfig
 from inlay.models.config_json import parse_config
@@ -25,6 +26,7 @@ class TransformersFolder:
     config: DecoderConfig
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
+    generation: GenerationConfig
     packing: packed_checkpoint.Packing | None
     adapter: Adapter | None
     is_quantized: bool = False  # None of its integers are kept.
@@ -67,18 +69,26 @@ class TransformersFolder:
 def open_transformers_folder(source: Source, adapter: Adapter | None) -> TransformersFolder:
     raw = read_json_object(source.folder / CONFIG)
     packing = packed_checkpoint.packing_of(raw, source.name)
-    config = parse_config({key: value for key, value in raw.items() if key != packed_checkpoint.SETTING}, source.name)
+    architecture = {key: value for key, value in raw.items() if key != packed_checkpoint.SETTING}
+    if (source.folder / GENERATION_CONFIG).is_file():
+        generation_file = GENERATION_CONFIG
+        generation = read_json_object(source.folder / GENERATION_CONFIG)
+    else:
+        # Older models keep these settings in config.json, where `transformers` looks only if the other file is missing.
+        generation_file = CONFIG
+        generation = {key: value for key, value in raw.items() if key in GENERATION_KEYS}
+        architecture = {key: value for key, value in architecture.items() if key not in GENERATION_KEYS}
+    config = parse_config(architecture, source.name)
     if adapter:
         config = replace(config, vocab_size=adapter.vocab_size(config.family.names) or config.vocab_size)
     # A fine-tune that saved a tokenizer may have added tokens, or a chat template.
     own = adapter.source.folder if adapter and (adapter.source.folder / TOKENIZER).is_file() else source.folder
     tokenizer = Tokenizer(own, config.vocab_size)
-    generation_path = source.folder / GENERATION_CONFIG
-    generation = read_json_object(generation_path) if generation_path.is_file() else {}
     # Chat models often name their end-of-turn token in only one of the three.
     given = (generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token)
     named = [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
     if not all(type(token) is int for token in named):
         raise InputError(f'"eos_token_id" of {source.name} is not a token id or a list of them.', "correct it")
     ends = tuple(dict.fromkeys(token for token in named if 0 <= token < config.vocab_size))
-    return TransformersFolder(source, config, tokenizer, ends, packing, adapter)
+    generation_config = read_generation_config(generation, generation_file, source.name, config.vocab_size)
+    return TransformersFolder(source, config, tokenizer, ends, generation_config, packing, adapter)

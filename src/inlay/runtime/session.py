@@ -23,6 +23,7 @@ from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.options import GenerationOptions
 from inlay.tasks.text_generation.prompts import PlainText, Prompt
+from inlay.tasks.text_generation.runner import TextRunner
 
 
 class Session:
@@ -76,6 +77,13 @@ class Session:
     def power(self) -> PowerState:
         """The power configuration at this moment."""
         return self._governor.state
+
+    @property
+    def sampling_defaults(self) -> GenerationOptions:
+        """The options that a language model's answers take from its own config. With none, they are greedy."""
+        if isinstance(self._runner, TextRunner):
+            return self._runner.sampling_defaults
+        return GenerationOptions()
 
     def run(
         self,
@@ -145,7 +153,10 @@ class Session:
         return transcription
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
-        """Stream the answer to a text, or to a list of chat messages. It is greedy unless an option says otherwise."""
+        """Stream the answer to a text, or to a list of chat messages.
+
+        An option that is left out, or is None, comes from `sampling_defaults`. `temperature=0` is greedy.
+        """
         generation: Generation = self._runner.generate(prompt, options)
         return generation
 

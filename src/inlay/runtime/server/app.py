@@ -137,12 +137,19 @@ class _Answering(_Endpoint):
             await _unless_the_client_leaves(self._answer(asked, generation, request, send), request.receive)
 
     def _start(self, asked: ChatRequest | CompletionRequest) -> Generation:
+        options = asked.options()
+        if "temperature" not in self.session.sampling_defaults:
+            # Many clients send these values with every request, which must not make a greedy model sample.
+            if asked.top_p == 1:
+                options["top_p"] = None
+            if asked.min_p == 0:
+                options["min_p"] = None
         if isinstance(asked, ChatRequest):
-            return self.session.generate([message.plain() for message in asked.messages], **asked.options())
+            return self.session.generate([message.plain() for message in asked.messages], **options)
         prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
         if len(prompts) != 1:
             raise ApiError(400, "a request takes one prompt.", "unsupported_parameter", "prompt")
-        return self.session.complete(prompts[0], **asked.options())
+        return self.session.complete(prompts[0], **options)
 
     async def _answer(self, asked: AnyRequest, generation: Generation, request: Request, send: Send) -> None:
         reply = Reply(

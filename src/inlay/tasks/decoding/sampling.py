@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from typing import Any, Self
 
 import numpy as np
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 
+MAX_LOGIT_BIAS = 100
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
@@ -19,7 +21,7 @@ MAX_TOP_LOGPROBS = 20
 class Sampling:
     max_tokens: int | None = None
     temperature: float | None = None  # None is greedy, unless top_k, top_p or min_p asks for sampling
-    top_k: int | None = None
+    top_k: int | None = None  # 0 is no limit
     top_p: float | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
@@ -35,7 +37,7 @@ class Sampling:
         limits: dict[str, tuple[type, float, float, str]] = {
             "max_tokens": (Integral, 1, math.inf, "a whole number, 1 or more"),
             "temperature": (Real, 0, 100, "a number from 0 to 100"),
-            "top_k": (Integral, 1, math.inf, "a whole number, 1 or more"),
+            "top_k": (Integral, 0, math.inf, "a whole number, 1 or more, or 0 for no limit"),
             "top_p": (Real, 0, 1, "a number from 0 to 1"),
             "seed": (Integral, -math.inf, math.inf, "a whole number"),
             "min_p": (Real, 0, 1, "a number from 0 to 1"),
@@ -53,7 +55,7 @@ class Sampling:
             raise InputError(f"logprobs is {self.logprobs!r}.", "give True, and a number as top_logprobs")
         biases = self.logit_bias or {}
         if not isinstance(biases, Mapping) or not all(
-            isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= 100
+            isinstance(token, Integral) and isinstance(bias, Real) and abs(bias) <= MAX_LOGIT_BIAS
             for token, bias in biases.items()
         ):
             raise InputError(f"logit_bias is {repr(biases)[:60]}.", "map token ids to numbers from -100 to 100")
@@ -63,6 +65,13 @@ class Sampling:
                 f"stop is {repr(self.stop)[:60]}.",
                 f"give up to {MAX_STOP_STRINGS} texts of up to {MAX_STOP_LENGTH} characters",
             )
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Each option that was not given takes its default, and so does each token that `logit_bias` does not name."""
+        taken = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        if "logit_bias" in defaults and self.logit_bias is not None:
+            taken["logit_bias"] = {**defaults["logit_bias"], **self.logit_bias}
+        return replace(self, **taken)
 
     @property
     def records_logprobs(self) -> bool:
@@ -90,7 +99,8 @@ class Sampling:
         """What picks a token from logits. Each has its own random numbers, so other answers do not affect a seed."""
         temperature = self.temperature
         if temperature is None:
-            temperature = 0 if (self.top_k, self.top_p, self.min_p) == (None, None, None) else 1
+            asks_for_sampling = self.top_k or self.top_p is not None or self.min_p is not None
+            temperature = 1 if asks_for_sampling else 0
         if temperature < 1e-5:
             return lambda logits: int(logits.argmax())
         random = np.random.default_rng(None if self.seed is None else int(self.seed) % 2**64)

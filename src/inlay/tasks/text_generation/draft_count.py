@@ -60,11 +60,9 @@ def count_steps(loader: Loader, groups: Mapping[str, Sequence[Prompt]]) -> dict[
         raise InputError(f"{bundle.folder} has no graph for drafts.", "build it again with --draft-length 32")
     bundle.check_files("host")
     encoder, grammars = text_tools(bundle)
-    prompts = [
-        (group, encoder.question(prompt, {"max_tokens": TOKENS_AN_ANSWER}))
-        for group, members in groups.items()
-        for prompt in members
-    ]
+    # The model's own sampling would give another count at every run.
+    options = {"max_tokens": TOKENS_AN_ANSWER, "temperature": 0, "repetition_penalty": 1}
+    prompts = [(group, encoder.question(prompt, options)) for group, members in groups.items() for prompt in members]
     model = static_model(settings, loader.load("cpu", settings.components_to_run(drafts=True)))
     guesses = first_guesses(bundle)
     runs: list[tuple[tuple[int, str, int], float]] = []

@@ -49,6 +49,8 @@ def genai_config(
             provider,
             on_chip=on_chip,
         )
+    # An earlier section stands as it is, since removing a key from it is an edit too.
+    search = _section(earlier, "search") if "search" in earlier else _default_search(settings)
     keys = interface.CacheTensor("k", "%d")
     values = interface.CacheTensor("v", "%d")
     return {
@@ -80,11 +82,27 @@ def genai_config(
             },
         },
         "search": {
-            **_without(_section(earlier, "search"), _REPLACED_IN_SEARCH),
+            **_without(search, _REPLACED_IN_SEARCH),
             "max_length": settings.context_length,
             "past_present_share_buffer": True,
         },
     }
+
+
+def _default_search(settings: DecoderSettings) -> dict[str, Any]:
+    """The model's sampling defaults, as far as genai has them. It refuses a file that names min_p."""
+    defaults = settings.sampling
+    search: dict[str, Any] = {}
+    if defaults.do_sample:
+        search["do_sample"] = True
+        search["temperature"] = defaults.temperature
+        search["top_k"] = min(defaults.top_k, settings.vocab_size)  # genai refuses a larger one.
+        search["top_p"] = defaults.top_p
+        if defaults.top_p == 0:  # That leaves only the likeliest token, but genai would take it for no limit.
+            search["top_k"] = 1
+    if defaults.repetition_penalty != 1:
+        search["repetition_penalty"] = defaults.repetition_penalty
+    return search
 
 
 def _stage(folder: Path, file: str, name: str, graphs: ContextGraphs) -> dict[str, Any]:

@@ -24,7 +24,14 @@ from inlay.quantize.policy import DecoderPolicy
 from inlay.tasks.text_generation.corpus import calibration_sequences
 from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
 from inlay.tasks.text_generation.lengths import context_lengths, draft_length, prefill_length
-from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, WRITE, ContextGraphs, DecoderSettings
+from inlay.tasks.text_generation.settings import (
+    PREPARE,
+    WINDOW_HEAD,
+    WRITE,
+    ContextGraphs,
+    DecoderSettings,
+    SamplingDefaults,
+)
 
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000
@@ -73,6 +80,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         cache_dtype=policy.cache_dtype,
         keys_are_columns=policy.keys_are_columns,
         end_tokens=source.end_tokens,
+        sampling=SamplingDefaults.of(source.generation.sampling),
         contexts={length: _names(len(parts), window, drafted, length, lengths[-1]) for length in reversed(lengths)},
     )
     origin = Origin(name=source.source.name, revision=source.source.revision)
@@ -101,6 +109,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         warnings=[
             *[_ADAPTER_BESIDE] * found_beside,
             *_warnings(source, policy, lengths[-1], calibration),
+            *source.generation.warnings(lengths[-1]),
             *policy.warnings,
         ],
     )

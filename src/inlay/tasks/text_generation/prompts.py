@@ -40,10 +40,13 @@ class Question:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, context_length: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, context_length: int, defaults: GenerationOptions | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context_length = context_length
+        self._defaults = defaults or GenerationOptions()
 
     @functools.cached_property
     def _tool_prompts(self) -> ToolPrompts:
@@ -54,7 +57,7 @@ class PromptEncoder:
             raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
         for_sampling = dict(given)
         options = ChatOptions.taken_from(for_sampling)
-        sampling = Sampling(**for_sampling)
+        sampling = Sampling(**for_sampling).with_defaults(self._defaults)
         if beyond := [token for token in sampling.logit_bias or () if not 0 <= token < self._vocab_size]:
             raise InputError(f"logit_bias names the token {beyond[0]}.", f"use ids from 0 to {self._vocab_size - 1}")
         dropped = range(0)

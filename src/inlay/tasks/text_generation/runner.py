@@ -17,6 +17,7 @@ from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Answer, Generation, Lease
 from inlay.tasks.text_generation.grammars import Grammars
 from inlay.tasks.text_generation.guesses import Successors, successors_in
+from inlay.tasks.text_generation.options import GenerationOptions
 from inlay.tasks.text_generation.prompts import Prompt, PromptEncoder
 from inlay.tasks.text_generation.sequence import Executor, Graphs, StaticModel, TokenSequence
 from inlay.tasks.text_generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
@@ -45,7 +46,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
 def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
     settings = settings_of(bundle)
     tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
-    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length)
+    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length, settings.sampling.options())
     return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
 
 
@@ -63,6 +64,10 @@ class TextRunner(Runner):
         self._encoder, self._grammars = text_tools(bundle)
         self._caches = CachePool(self._model)
         self._guesses = first_guesses(bundle) if scope.drafts and self._model.draft_length else None
+
+    @property
+    def sampling_defaults(self) -> GenerationOptions:
+        return self._settings.sampling.options()
 
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
         return self._start(prompt, options, self._caches.lease)

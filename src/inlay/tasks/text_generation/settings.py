@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Record
 from inlay.tasks.decoding.kv_cache import CacheLayout
+from inlay.tasks.decoding.sampling import MAX_LOGIT_BIAS
+from inlay.tasks.text_generation.options import GenerationOptions
 
 PREPARE = "prepare"  # on the host: token ids become embeddings, RoPE rows and the mask
 WRITE = "write"  # on the host, for onnxruntime-genai: the new rows go into the cache
@@ -25,6 +27,33 @@ class ContextGraphs(Record):
         return list(dict.fromkeys((*self.prefill, *self.decode, *self.draft)))
 
 
+class SamplingDefaults(Record):
+    """How the model's authors want its tokens to be chosen. Each field's default changes nothing."""
+
+    do_sample: bool = False
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_k: NonNegativeInt = 0
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    suppress_tokens: tuple[NonNegativeInt, ...] = ()
+
+    def options(self) -> GenerationOptions:
+        """The same, as options of `generate`."""
+        options = GenerationOptions()
+        if self.do_sample:
+            options["temperature"] = self.temperature
+            options["top_k"] = self.top_k
+            options["top_p"] = self.top_p
+            options["min_p"] = self.min_p
+        if self.repetition_penalty != 1:
+            options["repetition_penalty"] = self.repetition_penalty
+        if self.suppress_tokens:
+            # A finite bias still leaves a choice where a schema allows only suppressed tokens.
+            options["logit_bias"] = dict.fromkeys(self.suppress_tokens, -MAX_LOGIT_BIAS)
+        return options
+
+
 class DecoderSettings(Record):
     family: str
     vocab_size: PositiveInt
@@ -36,6 +65,7 @@ class DecoderSettings(Record):
     cache_dtype: Literal["uint8", "float16"]
     keys_are_columns: bool = False
     end_tokens: tuple[int, ...]
+    sampling: SamplingDefaults = SamplingDefaults()
     contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)  # from the longest
 
     @classmethod
