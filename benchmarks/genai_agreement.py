@@ -46,10 +46,10 @@ def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
     """Each case's name, Inlay's tokens and genai's."""
     with tempfile.TemporaryDirectory() as scratch, inlay.Session(bundle, on="cpu") as session:
         command("export", bundle, "-o", Path(scratch) / "cpu", "--for", "cpu")
-        chat = Chat(Path(scratch) / "cpu")
+        chat = Chat(Path(scratch) / "cpu", do_sample=False, repetition_penalty=1.0)
         for length in (chat.window * 3 // 4, chat.window, chat.window * 3 + 5):
             prompt = prompt_of_length(session, length)
-            answer = session.generate(prompt, max_tokens=MAX_TOKENS)
+            answer = session.generate(prompt, max_tokens=MAX_TOKENS, temperature=0, repetition_penalty=1)
             "".join(answer)
             chat.restart()
             theirs = chat.ask([{"role": "user", "content": prompt}], MAX_TOKENS)
@@ -57,7 +57,7 @@ def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
         history = []
         for number, question in enumerate(TURNS, start=1):
             history.append({"role": "user", "content": question})
-            answer = session.generate(history, max_tokens=MAX_TOKENS)
+            answer = session.generate(history, max_tokens=MAX_TOKENS, temperature=0, repetition_penalty=1)
             text = "".join(answer)
             chat.restart()
             yield f"chat turn {number}, read afresh", answer.tokens, chat.ask(history, MAX_TOKENS)

@@ -11,7 +11,9 @@ import onnxruntime_genai as og
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **search: float) -> None:
+        """`search` overrides the model's own sampling in genai_config.json: `do_sample=False` is greedy."""
+        self.search = search
         config = json.loads((folder / "genai_config.json").read_text(encoding="utf-8"))["model"]
         self.context_length = config["context_length"]
         self.window = config["decoder"]["sliding_window"]["window_size"]
@@ -27,7 +29,9 @@ class Chat:
 
     def restart(self) -> None:
         """A pipeline cannot rewind, so a new generator is the way back."""
-        self.generator = og.Generator(self.model, og.GeneratorParams(self.model))
+        params = og.GeneratorParams(self.model)
+        params.set_search_options(**self.search)
+        self.generator = og.Generator(self.model, params)
         self.cached: list[int] = []
 
     def ask(self, messages: list[dict[str, str]], max_tokens: int = 200) -> list[int]:
