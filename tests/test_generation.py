@@ -1,18 +1,21 @@
-"""How tokens are chosen when a call leaves it to the model: by its own config, as `transformers` reads it."""
+"""How tokens are chosen: by the model's own config, and never from logits that overflowed."""
 
 import contextlib
+import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import inlay
 import tiny
-from helpers import CONTEXT, INLAY, build, cli_json, edit_json
+from helpers import CONTEXT, INLAY, build, cli, cli_json, edit_json
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.load.generation_config import GENERATION_KEYS, ModelSampling, read_genai_search
@@ -20,6 +23,7 @@ from inlay.load.llm import open_llm
 from inlay.pipeline.export import export
 from inlay.tasks.decoding.sampling import Sampling
 from inlay.tasks.text_generation.draft_count import count_steps
+from inlay.tasks.text_generation.sequence import TokenSequence
 from inlay.tasks.text_generation.settings import SamplingDefaults
 
 VOCABULARY = tiny.SIZES["vocab_size"]
@@ -318,3 +322,120 @@ def test_the_users_edits_of_the_search_outlast_the_defaults(sampled, tmp_path):
     export(bundle, tmp_path / "cpu", "cpu")
     edited, exported = (json.loads((folder / "genai_config.json").read_text()) for folder in (bundle, tmp_path / "cpu"))
     assert exported["search"] == edited["search"]
+
+
+def with_weights_changed(built, folder, graph, change):
+    """A copy of a GPU bundle, after `change` has had the stored fp16 weights of one graph, by name."""
+    bundle = shutil.copytree(built.output, folder)
+    weights = {}
+    for name, value in ir.load(bundle / graph).graph.initializers.items():
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype == ir.DataType.FLOAT16:
+            path = Path(tensor.path)
+            weights[name] = np.memmap(path, np.float16, "r+", tensor.offset, tuple(tensor.shape))
+    change(weights)
+    for array in weights.values():
+        array.flush()
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    file = path.relative_to(bundle).as_posix()
+    edit_json(bundle / "inlay.json", lambda manifest: manifest["files"][file].update(sha256=digest))
+    return bundle
+
+
+def with_a_bad_token(built, folder, token):
+    """The token's embedding has overflowed, so a text without it is answered as before."""
+    return with_weights_changed(built, folder, "prepare.onnx", lambda weights: weights["embedding"][token].fill(np.inf))
+
+
+@pytest.fixture(scope="module")
+def spoiled(greedy, tmp_path_factory):
+    return with_a_bad_token(greedy, tmp_path_factory.mktemp("spoiled") / "bundle", ord("!"))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"response_format": {"type": "json_object"}}], ids=str)
+def test_finite_weights_whose_products_overflow_are_an_error(greedy, options, tmp_path):
+    def enlarge_the_head(weights):
+        (head,) = (array for array in weights.values() if VOCABULARY in array.shape)
+        head[:] = np.sign(head) * 60000
+
+    bundle = with_weights_changed(greedy, tmp_path / "bundle", "portable/part0_decode.onnx", enlarge_the_head)
+    with inlay.Session(bundle) as session:
+        answer = session.generate("hello", **options)
+        with pytest.raises(inlay.VendorError, match=r"infinite or NaN at token 1 .*\nnext: .*--backend npu"):
+            next(answer)
+    assert answer.tokens == []
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("drafts", [False, True])
+def test_an_overflow_in_mid_answer_leaves_no_cache_to_reuse(greedy, spoiled, drafts):
+    with inlay.Session(spoiled, drafts=drafts, idle_power="power_saver") as session:
+        answer = session.generate("hello", logit_bias={ord("!"): 100})
+        with pytest.raises(inlay.VendorError, match="at token 2 "):
+            "".join(answer)
+        assert (answer.tokens, session.power.mode) == ([ord("!")], "power_saver")
+        again = session.generate("hello", max_tokens=16)
+        assert ("".join(again), again.cached_tokens) == (answer_of(greedy), 0)
+
+
+def test_a_conversation_goes_on_without_the_turn_that_overflowed(greedy, spoiled):
+    with inlay.Session(spoiled) as session:
+        chat = session.conversation()
+        # The next turn starts alike, and the bad token has spoiled the rows before it in its window.
+        with pytest.raises(inlay.VendorError, match="infinite or NaN"):
+            "".join(chat.generate("hello!"))
+        assert chat.messages == []
+        assert "".join(chat.generate("hello", max_tokens=16)) == answer_of(greedy)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wrong_guess_that_overflows_does_not_end_the_answer(greedy, tmp_path, monkeypatch):
+    guessed = []
+    check = TokenSequence.check
+
+    def recording(sequence, tree):
+        guessed.extend(tree.tokens[1:])
+        return check(sequence, tree)
+
+    monkeypatch.setattr(TokenSequence, "check", recording)
+    with inlay.Session(greedy.output, drafts=True) as session:
+        answer = session.generate("hello", max_tokens=16)
+        expected = "".join(answer)
+    wrong = next(token for token in guessed if token not in (*answer.prompt_tokens, *answer.tokens))
+    guessed.clear()
+    with inlay.Session(with_a_bad_token(greedy, tmp_path / "bundle", wrong), drafts=True) as session:
+        assert "".join(session.generate("hello", max_tokens=16)) == expected
+    assert wrong in guessed
+
+
+def test_the_command_line_fails_on_an_overflow(spoiled):
+    for done in (cli("run", spoiled, "--prompt", "hello!"), cli("run", spoiled, input=b"hello!\n")):
+        assert (done.returncode, done.stdout.strip()) == (3, "")
+        assert "infinite or NaN" in done.stderr
+        assert "--backend npu" in done.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no pseudo-terminal")
+def test_a_chat_at_a_terminal_goes_on_after_an_overflow(greedy, spoiled):
+    keyboard, terminal = os.openpty()
+    try:
+        os.write(keyboard, b"hello!\nhello\n/exit\n")
+        done = cli("run", spoiled, "--max-tokens", 16, stdin=terminal, timeout=60)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert (done.returncode, done.stdout) == (0, f"\n{answer_of(greedy)}\n")
+    assert "infinite or NaN" in done.stderr
+
+
+def test_the_server_reports_an_overflow_and_serves_the_next_request(greedy, spoiled):
+    openai = pytest.importorskip("openai")
+    asked = {"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 16}
+    overflowing = asked | {"logit_bias": {str(ord("!")): 100}}
+    with served(spoiled, "--drafts", "--parallel", "1") as client:
+        with pytest.raises(openai.InternalServerError, match=r"infinite or NaN.*Next: ") as whole:
+            client.chat.completions.create(**overflowing)
+        with pytest.raises(openai.APIError, match=r"infinite or NaN.*Next: ") as streamed:
+            list(client.chat.completions.create(**overflowing, stream=True))
+        assert whole.value.code == streamed.value.code == "non_finite_logits"
+        assert client.chat.completions.create(**asked).choices[0].message.content == answer_of(greedy)

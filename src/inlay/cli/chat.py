@@ -12,7 +12,7 @@ from inlay.report.documents import to_json
 from inlay.results import On, RunResult
 from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
-from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
 from inlay.tasks.text_generation.options import GenerationOptions
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
@@ -96,6 +96,10 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
                     warn(["The answer stops here because the context is full."])
             except InputError as error:
                 warn([error.cause])
+            except NonFiniteLogitsError as error:
+                if not is_typed:  # A script must see the failure in the exit status.
+                    raise
+                warn([f"{error.cause} Next: {error.next_step}."])
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise

@@ -32,7 +32,7 @@ from inlay.runtime.server.requests import (
 )
 from inlay.runtime.session import Session
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.text_generation.generation import Generation
+from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
 from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
@@ -90,6 +90,8 @@ def _as_api_error(error: Exception) -> ApiError:
         code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
         return ApiError(400, f"{error.cause} Next: {error.next_step}.", code)
     _log.error("%s", error)
+    if isinstance(error, NonFiniteLogitsError):  # Unlike a vendor's message, this one names no file of the server's.
+        return ApiError(500, f"{error.cause} Next: {error.next_step}.", "non_finite_logits")
     return ApiError(500, "the model could not be run; the server's log has the cause.")
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from inlay.graph.arrays import Floats
 from inlay.models.predictions import likeliest
 from inlay.tasks.text_generation.guesses import Guesser, Successors
@@ -31,8 +33,13 @@ class Drafter:
         self._node = 0
         if len(tree.tokens) == 1:  # With nothing to check, the smaller graph will do.
             logits = self._sequence.decode(token)
-            self._guesser.learn(likeliest(logits))
+            if np.isfinite(logits).all():
+                self._guesser.learn(likeliest(logits))
             return logits
         self._checked = self._sequence.check(tree)
+        if self._checked.logits.dtype.kind == "f" and not np.isfinite(self._checked.logits).all():
+            # One guess that overflows spoils the whole tree, though the answer may never hold it.
+            self._checked = None
+            return self._sequence.decode(token)
         self._guesser.learn(likeliest(self._checked.logits, self._checked.scale))
         return self._sequence.accept(self._checked, 0)

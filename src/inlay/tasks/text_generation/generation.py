@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from inlay import progress
+from inlay.errors import VendorError
 from inlay.graph.arrays import Floats
 from inlay.tasks.decoding.sampling import log_softmax, until_stop
 from inlay.tasks.decoding.stream import Stream
@@ -22,6 +23,10 @@ from inlay.tasks.text_generation.sequence import TokenSequence
 StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
 # Lends a sequence that holds a start of the prompt, for as long as tokens are being made.
 Lease = AbstractContextManager[TokenSequence]
+
+
+class NonFiniteLogitsError(VendorError):
+    """The model's logits hold NaN or an infinity, so no token can be chosen from them."""
 
 
 @dataclass
@@ -147,6 +152,14 @@ def _tokens(
     sample = sampling.chooser()
 
     def choose(logits: Floats) -> int:
+        if not np.isfinite(logits).all():
+            # Any row of the cache may hold NaN by now, and attention would spread it even from behind a mask.
+            sequence.rewind(0)
+            raise NonFiniteLogitsError(
+                f"the model's logits are infinite or NaN at token {len(answer.tokens) + 1:,} of the answer, "
+                "most likely because a value went beyond fp16's limit of 65,504.",
+                "build the model with --backend npu, which calibrates its ranges, or try another prompt",
+            )
         adjusted = sampling.adjusted(logits, prompt, answer.tokens)
         return sample(constraint.restrict(adjusted) if constraint else adjusted)
 
