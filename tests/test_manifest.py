@@ -14,6 +14,7 @@ from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
+from inlay.tasks.text_generation.settings import SamplingDefaults
 from stored_bundles import NETWORKS, STORED
 
 # Tables that are keyed by name, in which a new key would be a new entry and not a new field.
@@ -105,7 +106,8 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
             for key, each in manifest.components.items()
         ]
         roles = {key: file.role for key, file in manifest.files.items()}
-        task = {"draft_length": 0} | json.loads(manifest.task.model_dump_json())
+        added_since = {"draft_length": 0, "sampling": SamplingDefaults().model_dump(mode="json")}
+        task = added_since | json.loads(manifest.task.model_dump_json())
         task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
         return task, components, manifest.shares_weights, manifest.changes, roles
 
