@@ -383,7 +383,7 @@ def test_a_conversation_goes_on_without_the_turn_that_overflowed(greedy, spoiled
         chat = session.conversation()
         # The next turn starts alike, and the bad token has spoiled the rows before it in its window.
         with pytest.raises(inlay.VendorError, match="infinite or NaN"):
-            "".join(chat.generate("hello!"))
+            "".join(chat.generate("hel!"))
         assert chat.messages == []
         assert "".join(chat.generate("hello", max_tokens=16)) == answer_of(greedy)
 
