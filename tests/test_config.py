@@ -36,6 +36,31 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(settings, named):
         parse_config(tiny.config(**settings), "model")
 
 
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"layer_types": ["attention", "mamba"]}, "layer_types"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
+        ({"layer_types": None}, "layer_types"),
+        ({"layer_types": ["attention"]}, "layer_types"),
+        ({"num_local_experts": 4}, "num_local_experts"),
+        ({"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ({"mlp_bias": True}, "mlp_bias"),
+    ],
+)
+def test_of_granite_4_only_the_dense_models_pass(settings, named):
+    with pytest.raises(InputError, match=named):
+        parse_config(tiny.config("granitemoehybrid", **settings), "model")
+
+
+@pytest.mark.parametrize("key", ["layer_types", "num_local_experts"])
+def test_granite_4_has_mamba_layers_and_experts_unless_its_config_says_otherwise(key):
+    settings = tiny.config("granitemoehybrid")
+    del settings[key]
+    with pytest.raises(InputError, match=key):
+        parse_config(settings, "model")
+
+
 @pytest.mark.parametrize("model_type", ["mamba", None, ["llama"]])
 def test_an_unknown_family_lists_the_known_ones(model_type):
     with pytest.raises(InputError, match=r"(?s)model_type.*llama, mistral, qwen2, qwen3, phi3"):

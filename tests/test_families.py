@@ -29,6 +29,10 @@ def longrope(pairs, kind="longrope"):
     }
 
 
+def without(settings, *keys):
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
 # One of each form of graph.
 COMPILED = {
     "llama3 tied": tiny.config("llama", rope_scaling=LLAMA3, tie_word_embeddings=True, rope_theta=500.0),
@@ -64,9 +68,22 @@ NEWER = {
     "granite": tiny.config(
         "granite", attention_multiplier=0.1, embedding_multiplier=4.0, residual_multiplier=0.6, logits_scaling=2.0
     ),
+    "granite4": tiny.config(
+        "granitemoehybrid",
+        position_embedding_type="rope",
+        rope_theta=500.0,
+        attention_multiplier=0.1,
+        embedding_multiplier=4.0,
+        residual_multiplier=0.6,
+        logits_scaling=2.0,
+        num_experts_per_tok=0,
+        init_method="mup",
+        normalization_function="rmsnorm",
+    ),
     "gpt2": tiny.config("gpt2"),
 }
 COMPILED |= NEWER
+COMPILED["granite4 no positions"] = NEWER["granite4"] | {"position_embedding_type": "nope"}
 FLOAT_ONLY = {
     "llama": tiny.config("llama"),
     "linear": tiny.config("llama", rope_scaling={"type": "linear", "factor": 3.0}),
@@ -89,6 +106,11 @@ FLOAT_ONLY = {
     "gemma3 as it comes": tiny.config("gemma3_text", head_dim=16, num_hidden_layers=7, sliding_window=9),
     "smollm3 listed": tiny.config("smollm3", num_hidden_layers=3, no_rope_layers=[0, 1, 0]),
     "granite as it comes": tiny.config("granite"),
+    "granite4 as it comes": without(tiny.config("granitemoehybrid"), "shared_intermediate_size"),
+    "granite4 null positions": NEWER["granite4"] | {"position_embedding_type": None},
+    "granite4 biased and tied": NEWER["granite4"] | {"attention_bias": True, "tie_word_embeddings": True},
+    "granite4 newer layer types": NEWER["granite4"] | {"layer_types": ["full_attention", "attention"]},
+    "granite4 block types": without(NEWER["granite4"], "layer_types") | {"layers_block_type": ["full_attention"] * 2},
     "gpt2 unscaled": tiny.config("gpt2", scale_attn_weights=False, layer_norm_epsilon=0.1),
     "phi3 window": tiny.config("phi3", sliding_window=13),
     "phi3 short": tiny.config("phi3", rope_scaling=longrope(8), original_max_position_embeddings=CONTEXT),

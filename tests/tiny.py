@@ -39,6 +39,11 @@ def config(model_type="llama", **settings):
     sizes = SIZES
     if model_type == "gpt2":
         sizes = {GPT2_NAMES.get(key, key): size for key, size in SIZES.items() if key != "num_key_value_heads"}
+    if model_type == "granitemoehybrid":
+        # The class defaults to experts and Mamba layers. Its MLP's size is not "intermediate_size".
+        layer_types = ["attention"] * settings.get("num_hidden_layers", SIZES["num_hidden_layers"])
+        sizes = {**SIZES, "shared_intermediate_size": 160, "num_local_experts": 0, "layer_types": layer_types}
+        sizes["mamba_n_heads"] = 4  # `transformers` checks it against the hidden size, even with no Mamba layer.
     return {
         "model_type": model_type,
         "architectures": [FAMILIES[model_type].architecture],
@@ -83,6 +88,10 @@ def tensors(settings, seed=0):
     else:
         shapes |= {f"self_attn.{name}_proj": (n, hidden) for name, n in (("q", queries), ("k", keys), ("v", keys))}
         shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
+    if family == "granitemoehybrid":
+        shared = settings.get("shared_intermediate_size", 1024)
+        shapes = {name: shape for name, shape in shapes.items() if name.startswith("self_attn")}
+        shapes |= {"shared_mlp.input_linear": (2 * shared, hidden), "shared_mlp.output_linear": (hidden, shared)}
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     is_gemma = family.startswith("gemma")
     if is_gemma:

@@ -59,6 +59,8 @@ class _Variations(BaseModel):
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
     no_rope_layers: tuple[bool, ...] | None = None  # Against its name, true where a layer has RoPE.
     no_rope_layer_interval: PositiveInt | None = None
+    position_embedding_type: Literal["rope", "nope"] | None = "rope"  # None is another way to say "nope".
+    num_local_experts: Literal[0] = 0
     rope_local_base_freq: float | None = None  # for the layers that have a window
     query_pre_attn_scalar: PositiveFloat | None = None
     attention_multiplier: PositiveFloat | None = None
@@ -70,6 +72,8 @@ class _Variations(BaseModel):
     logits_scaling: PositiveFloat = 1.0
 
     def rotates(self, layers: int) -> tuple[bool, ...]:
+        if self.position_embedding_type != "rope":
+            return (False,) * layers
         interval = self.no_rope_layer_interval or layers + 1
         return self.no_rope_layers or tuple((layer + 1) % interval != 0 for layer in range(layers))
 
@@ -95,7 +99,7 @@ def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
     given = {**family.defaults, **raw}
     try:
         settings = _Settings.model_validate(given)
-        variations = _Variations.model_validate({**family.defaults, **{k: raw[k] for k in family.settings if k in raw}})
+        variations = _variations(raw, family, settings.num_hidden_layers)
         head_size = settings.head_dim or settings.hidden_size // settings.num_attention_heads
         ropes = [_rope(each, family, settings, head_size, where) for each in _by_rope(given, family, variations)]
     except ValidationError as error:
@@ -157,6 +161,19 @@ def _family(raw: Mapping[str, Any], where: str) -> Family:
     if str(architectures).lower() != str([family.architecture]).lower():
         raise _unsupported(where, f'"architectures" is {json.dumps(architectures)}, not {family.architecture}')
     return family
+
+
+def _variations(raw: Mapping[str, Any], family: Family, layers: int) -> _Variations:
+    given = dict(family.defaults)
+    for key in family.settings:
+        if key in raw:
+            given[key] = raw[key]
+    layer_types = given.get("layer_types")
+    if layer_types is None and family.default_layer_type:
+        layer_types = [family.default_layer_type] * layers
+    if isinstance(layer_types, list):
+        given["layer_types"] = [family.layer_type_aliases.get(str(kind), kind) for kind in layer_types]
+    return _Variations.model_validate(given)
 
 
 def _by_rope(given: Mapping[str, Any], family: Family, variations: _Variations) -> list[Mapping[str, Any]]:

@@ -35,7 +35,10 @@ class Family:
     # What `transformers` assumes when config.json is silent, where that differs from Llama.
     defaults: Mapping[str, object] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # from the family's name for a setting to Llama's
-    ignored: tuple[str, ...] = ()  # settings that its checkpoints have and `transformers` never reads
+    # Settings that its checkpoints have, and that `transformers` reads never, or only for parts that Inlay refuses.
+    ignored: tuple[str, ...] = ()
+    default_layer_type: str | None = None  # Every layer is of this type where config.json lists no "layer_types".
+    layer_type_aliases: Mapping[str, str] = field(default_factory=dict)
     # Projections that always have a bias, and the settings that give others one.
     biased: tuple[str, ...] = ()
     bias_settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -47,6 +50,14 @@ class Family:
     scales_embeddings: bool = False  # by the root of the hidden size
     norm_offset: float = 0.0  # is added to every stored scale of a norm
     has_layer_norms: bool = False  # which centre their input and have a bias, where an RMS norm does neither
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedMlp(GatedMlp):
+    """A gated MLP that is saved as the shared expert of a mixture of experts, even where it is the only one."""
+
+    def modules(self) -> dict[str, tuple[str, ...]]:
+        return {"shared_mlp.input_linear": self.readers, "shared_mlp.output_linear": (self.writer,)}
 
 
 _WINDOW_BY_LAYER = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
@@ -166,6 +177,27 @@ GRANITE = replace(
     defaults={"attention_multiplier": 1.0},
     settings=("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
+# Granite 4's dense models share a class with its hybrids and mixtures of experts, and the class defaults to both.
+GRANITE4 = replace(
+    GRANITE,
+    model_type="granitemoehybrid",
+    architecture="GraniteMoeHybridForCausalLM",
+    blocks=(SelfAttention(), _SharedMlp()),
+    defaults={**GRANITE.defaults, "intermediate_size": 1024, "num_local_experts": 8, "position_embedding_type": None},
+    aliases={"shared_intermediate_size": "intermediate_size", "layers_block_type": "layer_types"},
+    ignored=(
+        *("init_method", "normalization_function"),
+        # Only the routed experts read these. Their size is "intermediate_size".
+        *("intermediate_size", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef"),
+        # Only Mamba layers read these.
+        *("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head", "mamba_d_conv", "mamba_expand"),
+        *("mamba_chunk_size", "mamba_conv_bias", "mamba_proj_bias", "time_step_limit"),
+    ),
+    default_layer_type="mamba",
+    layer_type_aliases={"attention": "full_attention"},
+    bias_settings={"attention_bias": _ATTENTION},
+    settings=(*GRANITE.settings, "layer_types", "num_local_experts", "position_embedding_type"),
+)
 GPT2 = Family(
     "gpt2",
     "GPT2LMHeadModel",
@@ -201,5 +233,18 @@ GPT2 = Family(
 
 FAMILIES = {
     family.model_type: family
-    for family in (LLAMA, MISTRAL, QWEN2, QWEN3, PHI3, GEMMA2, GEMMA3, GEMMA3_WITH_VISION, SMOLLM3, GRANITE, GPT2)
+    for family in (
+        LLAMA,
+        MISTRAL,
+        QWEN2,
+        QWEN3,
+        PHI3,
+        GEMMA2,
+        GEMMA3,
+        GEMMA3_WITH_VISION,
+        SMOLLM3,
+        GRANITE,
+        GRANITE4,
+        GPT2,
+    )
 }
