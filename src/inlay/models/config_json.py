@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from inlay.errors import InputError, describe_invalid
 from inlay.models.config import DecoderConfig
 from inlay.models.families import FAMILIES, Family
+from inlay.models.missing_parts import MissingPart, missing_parts
 from inlay.models.rope import SCALINGS, Rope, RopeSettings
 
 _Size = Annotated[int, Field(ge=1, le=2**24)]
@@ -99,7 +101,7 @@ def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
     given = {**family.defaults, **raw}
     try:
         settings = _Settings.model_validate(given)
-        variations = _variations(raw, family, settings.num_hidden_layers)
+        variations = _variations(raw, family, settings.num_hidden_layers, where)
         head_size = settings.head_dim or settings.hidden_size // settings.num_attention_heads
         ropes = [_rope(each, family, settings, head_size, where) for each in _by_rope(given, family, variations)]
     except ValidationError as error:
@@ -152,10 +154,7 @@ def _unsupported(where: str, fault: str) -> InputError:
 def _family(raw: Mapping[str, Any], where: str) -> Family:
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise InputError(
-            f'{where} has "model_type": {json.dumps(model_type)}, a family that Inlay does not know.',
-            f"choose a model of one of these families: {', '.join(FAMILIES)}",
-        )
+        raise _unknown_family(raw, where)
     family = FAMILIES[model_type]
     architectures = raw.get("architectures") or [family.architecture]
     if str(architectures).lower() != str([family.architecture]).lower():
@@ -163,14 +162,46 @@ def _family(raw: Mapping[str, Any], where: str) -> Family:
     return family
 
 
-def _variations(raw: Mapping[str, Any], family: Family, layers: int) -> _Variations:
+def _unknown_family(raw: Mapping[str, Any], where: str) -> InputError:
+    unknown = f'{where} has "model_type": {json.dumps(raw.get("model_type"))}, a family that Inlay does not know.'
+    choose = f"choose a model of one of these families: {', '.join(FAMILIES)}"
+    if parts := missing_parts(raw):
+        return InputError(f"{unknown} Its config.json shows parts that Inlay lacks: {_listed(parts)}.", choose)
+    return InputError(
+        f"{unknown} Its config.json shows no part that Inlay is known to lack, but a family's code can differ in ways "
+        "that no setting shows, so each must be described.",
+        f'{choose}; or describe this one, as "A model family" in docs/architecture.md explains',
+    )
+
+
+def _listed(parts: Sequence[MissingPart]) -> str:
+    return "; ".join(f'{part.name} ("{part.setting}" {part.seen})' for part in parts)
+
+
+def _refuse_missing_parts(given: Mapping[str, Any], raw: Mapping[str, Any], family: Family, where: str) -> None:
+    """Refuse the members of a known family that use more of its class than Inlay implements."""
+    parts = []
+    for part in missing_parts(given):
+        if raw.get(part.setting) is None:
+            parts.append(replace(part, seen=f"{part.seen} by default"))
+        else:
+            parts.append(part)
+    if parts:
+        raise InputError(
+            f"the config.json of {where} shows parts that Inlay lacks: {_listed(parts)}.",
+            f"choose a {family.model_type} model that has none of them, or a model of another family",
+        )
+
+
+def _variations(raw: Mapping[str, Any], family: Family, layers: int, where: str) -> _Variations:
     given = dict(family.defaults)
     for key in family.settings:
         if key in raw:
             given[key] = raw[key]
+    if given.get("layer_types") is None and family.default_layer_type:
+        given["layer_types"] = [family.default_layer_type] * layers
+    _refuse_missing_parts(given, raw, family, where)
     layer_types = given.get("layer_types")
-    if layer_types is None and family.default_layer_type:
-        layer_types = [family.default_layer_type] * layers
     if isinstance(layer_types, list):
         given["layer_types"] = [family.layer_type_aliases.get(str(kind), kind) for kind in layer_types]
     return _Variations.model_validate(given)

@@ -183,7 +183,13 @@ GRANITE4 = replace(
     model_type="granitemoehybrid",
     architecture="GraniteMoeHybridForCausalLM",
     blocks=(SelfAttention(), _SharedMlp()),
-    defaults={**GRANITE.defaults, "intermediate_size": 1024, "num_local_experts": 8, "position_embedding_type": None},
+    defaults={
+        **GRANITE.defaults,
+        "intermediate_size": 1024,
+        "num_local_experts": 8,
+        "position_embedding_type": None,
+        "mamba_d_state": 256,  # It shows that a layer of the type "linear_attention" is a Mamba layer here.
+    },
     aliases={"shared_intermediate_size": "intermediate_size", "layers_block_type": "layer_types"},
     ignored=(
         *("init_method", "normalization_function"),
