@@ -2,13 +2,23 @@
 
 import contextlib
 import json
+import multiprocessing
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import psutil
 
 INLAY = (sys.executable, "-m", "inlay")
+
+
+class CommandError(Exception):
+    def __init__(self, cause: str, exit_status: int) -> None:
+        super().__init__(cause)
+        self.exit_status = exit_status
 
 
 def resident_bytes(process: psutil.Process) -> int:
@@ -19,11 +29,14 @@ def resident_bytes(process: psutil.Process) -> int:
     return total
 
 
-def measured(*command: object, quiet: bool = False) -> tuple[bytes, float, int]:
+def measured(
+    *command: object, quiet: bool = False, environment: Mapping[str, str] | None = None
+) -> tuple[bytes, float, int]:
     """What the command printed, its wall-clock seconds and its peak bytes, sampled every 50 ms."""
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as printed:
-        with psutil.Popen(list(map(str, command)), stdout=printed, stderr=printed if quiet else None) as process:
+        stderr = printed if quiet else None
+        with psutil.Popen(list(map(str, command)), stdout=printed, stderr=stderr, env=environment) as process:
             while process.poll() is None:
                 peak = max(peak, resident_bytes(process))
                 time.sleep(0.05)
@@ -31,10 +44,27 @@ def measured(*command: object, quiet: bool = False) -> tuple[bytes, float, int]:
         return printed.read(), time.perf_counter() - started, peak
 
 
-def inlay(*arguments: object) -> tuple[dict, float, int]:
+def run_inlay(*arguments: object, environment: Mapping[str, str] | None = None) -> tuple[dict, float, int]:
     """The command's own report, with its seconds and peak bytes."""
-    printed, seconds, peak = measured(*INLAY, *arguments, "--json")
+    printed, seconds, peak = measured(*INLAY, *arguments, "--json", environment=environment)
+    if not printed:
+        raise CommandError(f"`inlay {arguments[0]}` ended with no report, at a peak of {peak / 2**30:.1f} GiB.", 1)
     report = json.loads(printed)
     if "error" in report:
-        sys.exit(report["exit_status"])
+        raise CommandError(str(report["error"]), report["exit_status"])
     return report, seconds, peak
+
+
+def inlay(*arguments: object) -> tuple[dict, float, int]:
+    """As `run_inlay`, for a script that should end if the command fails."""
+    try:
+        return run_inlay(*arguments)
+    except CommandError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+def in_child_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the function in a process of its own, which is the only sure way to get all of its memory back."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
