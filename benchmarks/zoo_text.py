@@ -1,0 +1,210 @@
+"""The zoo's scorer for language models. It holds a bundle's graphs to `transformers` in float32.
+
+The tokens and the chat template are the library's too, so a fault in how Inlay reads a model cannot hide by being in
+both the bundle and its reference.
+"""
+
+import hashlib
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+
+from inlay.backends.registry import loader_for
+from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Origin
+from inlay.load.llm import open_llm
+from inlay.models.tokenizer import Tokenizer
+from inlay.results import Place
+from inlay.tasks.text_generation.corpus import read_plain_text
+from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.scoring import Passage, cut_passages, score
+from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasks.text_generation.verify import load_for_scoring
+from measure import in_child_process
+
+TEXT_TOKENS = 2048
+EMULATED_TOKENS = 40
+CHAT = Path(__file__).with_name("zoo_chat.toml")
+# A decoded token costs the emulator about a third of what a whole prefill window does.
+_DECODED_ON_EMULATOR = 4
+# This is far more than the tokens need, and spares tokenizing the whole file.
+_CHARACTERS_READ = 32 * TEXT_TOKENS
+# Some templates print today's date, which would change the tokens from one run to the next.
+_CHAT_DATE = datetime(2025, 6, 1)
+_TODAY_IN_A_TEMPLATE = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
+
+
+class TextScorer:
+    def __init__(self, logits_folder: Path, text: Path | None) -> None:
+        self._logits_folder = logits_folder
+        self._text = text
+
+    def data_digest(self) -> str | None:
+        if self._text is None:
+            return None
+        return _digest(self._read_text(), _read_chat(), TEXT_TOKENS, EMULATED_TOKENS)
+
+    def download(self, model: str) -> None:
+        open_llm(model).weights()
+
+    def loss(self, folder: Path) -> dict:
+        bundle = Bundle.open(folder)
+        settings = settings_of(bundle)
+        library = LibraryTokenizer(bundle.manifest.source)
+        own = Tokenizer(bundle.folder, settings.vocab_size)
+        text = self._read_text()
+        notes = []
+
+        tokens = library.encode(text)
+        passages = {"text": cut_passages(tokens, library.opening(), settings.context_length, TEXT_TOKENS)}
+        if own.opening + own.encode(text) != library.opening() + tokens:
+            notes.append("The bundle's tokenizer gives the text other tokens than the library's does.")
+        if library.has_chat_template:
+            tokens = library.encode_chat(_read_chat())
+            passages["chat"] = cut_passages(tokens, [], settings.context_length, settings.context_length)
+            own_tokens = own.encode_chat(_read_chat(), open_answer=False, now=_CHAT_DATE)
+            if own_tokens != tokens:
+                notes.append(
+                    f"The bundle tokenizes the chat differently: {len(own_tokens):,} tokens against the library's "
+                    f"{len(tokens):,}, which are the ones scored."
+                )
+
+        decoded_per_window = max(settings.prefill_length // 8, 1)
+        return {**self._score(bundle, "cpu", passages, decoded_per_window), "notes": notes}
+
+    def emulator(self, folder: Path) -> dict:
+        bundle = Bundle.open(folder)
+        library = LibraryTokenizer(bundle.manifest.source)
+        tokens = library.encode(self._read_text())
+        passages = cut_passages(tokens, library.opening(), settings_of(bundle).context_length, EMULATED_TOKENS)
+        on_cpu = self._score(bundle, "cpu", {"cpu": passages}, _DECODED_ON_EMULATOR)
+        on_emulator = self._score(bundle, "emulator", {"emulator": passages}, _DECODED_ON_EMULATOR)
+        return on_cpu | on_emulator
+
+    def describe_loss(self, loss: dict) -> str:
+        text = loss["text"]
+        described = f"KL {text['kl']:.4f}, top-1 {text['top1']:.1%}"
+        if text["tokens"] != TEXT_TOKENS:
+            described += f" on only {text['tokens']:,} tokens"
+        if "chat" not in loss:
+            return f"{described}; no chat template"
+        return f"{described}; chat KL {loss['chat']['kl']:.4f}"
+
+    def describe_emulator(self, scores: dict) -> str:
+        emulator, cpu = scores["emulator"], scores["cpu"]
+        return f"KL {emulator['kl']:.4f} (CPU {cpu['kl']:.4f}), {emulator['tokens']} tokens"
+
+    def describe_cycles(self, bench: dict) -> str:
+        estimate = bench["estimate"]
+        if estimate["decode_cycles"] is None:
+            return "no estimate"
+        decode, prefill = estimate["decode_cycles"] / 1e6, estimate["prefill_cycles"] / 1e6
+        return f"decode {decode:.2f} M, prefill {prefill:.2f} M for {bench['prefill_length']}"
+
+    def _read_text(self) -> str:
+        assert self._text is not None  # The driver measures no loss without the data.
+        return read_plain_text(self._text)[:_CHARACTERS_READ]
+
+    def _score(self, bundle: Bundle, place: Place, passages: dict[str, list[Passage]], decoded_per_window: int) -> dict:
+        """The agreement on each group of passages, under the group's name."""
+        reference = LibraryLogits(bundle.manifest.source, self._logits_folder)
+        # PyTorch's model is gone before the bundle is opened, as a large model's two forms do not fit in memory.
+        sequences = []
+        for group in passages.values():
+            sequences += [passage.tokens for passage in group]
+        reference.compute_missing(sequences)
+
+        model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), place))
+        agreements = {}
+        for name, group in passages.items():
+            agreements[name] = asdict(score(model, reference, group, decoded_per_window).overall)
+        return agreements
+
+
+class LibraryTokenizer:
+    def __init__(self, source: Origin) -> None:
+        self._tokenizer = _import_transformers().AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+        self.has_chat_template = bool(self._tokenizer.chat_template)
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def opening(self) -> list[int]:
+        """The special tokens that the library puts before a plain text."""
+        marked = self._tokenizer.encode("a")
+        return marked[: marked.index(self.encode("a")[0])]
+
+    def encode_chat(self, messages: list[dict]) -> list[int]:
+        # The library lets no caller replace its clock, so the date is written into the template.
+        template = _TODAY_IN_A_TEMPLATE.sub(
+            lambda call: json.dumps(_CHAT_DATE.strftime(call[1])), self._tokenizer.get_chat_template()
+        )
+        return self.encode(self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+
+
+class LibraryLogits:
+    """PyTorch's logits, in a file for each model and sequence, so that the rows of one model share them."""
+
+    def __init__(self, source: Origin, folder: Path) -> None:
+        self._source = source
+        self._folder = folder
+
+    def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[np.ndarray]:
+        self.compute_missing(sequences)
+        for tokens in sequences:
+            yield from np.load(self._path(tokens), mmap_mode="r")
+
+    def compute_missing(self, sequences: Sequence[Sequence[int]]) -> None:
+        missing = {}
+        for tokens in sequences:
+            path = self._path(tokens)
+            if not path.exists():
+                missing[path] = list(tokens)
+        if missing:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            in_child_process(_write_logits, self._source, missing)
+
+    def _path(self, tokens: Sequence[int]) -> Path:
+        digest = _digest(self._source.model_dump(), list(tokens))
+        return self._folder / f"{Path(self._source.name).name}-{digest}.npy"
+
+
+def _write_logits(source: Origin, sequences: dict[Path, list[int]]) -> None:
+    import torch
+
+    # Only the eager form of attention applies a cap to the scores, where a model has one.
+    model = _import_transformers().AutoModelForCausalLM.from_pretrained(
+        source.name, revision=source.revision, dtype=torch.float32, attn_implementation="eager"
+    )
+    for path, tokens in sequences.items():
+        with torch.inference_mode():
+            logits = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+        # A run that is stopped here must not leave half a file under the final name.
+        unfinished = path.with_suffix(".unfinished.npy")
+        np.save(unfinished, logits)
+        unfinished.replace(path)
+
+
+def _import_transformers():
+    """The import is late so that the driver, which lives beside every timed build, never holds PyTorch."""
+    from inlay.load.pytorch.child.torchvision_import import import_torchvision
+
+    import_torchvision()
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _read_chat() -> list[dict]:
+    return tomllib.loads(CHAT.read_text(encoding="utf-8"))["message"]
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
