@@ -1,14 +1,13 @@
-"""The figures of language models: building, sharing, accuracy, cycles, drafts, resuming, and Olive beside Inlay.
+"""The figures of language models that zoo.py lacks: sharing, resuming, speed, drafts, and other tools beside Inlay.
 
 python benchmarks/llm.py WORK [SECTION...] --text FILE [--prompts FILE] [--olive SCRIPT]
 
-Bundles stay in WORK, and later sections and runs use them again. Every timed build starts from an empty build cache.
+WORK is the zoo's folder. Its bundles are used, and those that are missing are built there.
 SCRIPT takes a folder and the text, runs Olive, and prints each pass's seconds and GiB, then "olive: ... KL x".
 """
 
 import argparse
 import itertools
-import json
 import os
 import re
 import shutil
@@ -41,64 +40,44 @@ from inlay.tasks.text_generation.settings import settings_of
 from inlay.tasks.text_generation.verify import load_for_scoring
 from measure import INLAY, inlay
 from stock_rounding import RoundedByOnnxRuntime
+from zoo import Row, Zoo, make_scorers, read_rows
+from zoo_text import TEXT_TOKENS
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
-GPT2 = "openai-community/gpt2"
-PRECISIONS = ("w8a16", "w4a16")
+ROWS = read_rows()
+SMALL_ROWS = {"w8a16": ROWS["smol135"], "w4a16": ROWS["smol135-w4"]}
+LARGE_ROWS = {"w8a16": ROWS["smol1b7"], "w4a16": ROWS["smol1b7-w4"]}
+SMALL, TARGET = SMALL_ROWS["w8a16"].model, SMALL_ROWS["w8a16"].target
+PRECISIONS = tuple(SMALL_ROWS)
 TIMED_ROUNDS = 5
-TARGET, TOKENS, EMULATED_TOKENS = "snapdragon-x-elite", 4096, 264
 
 
 class Figures:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.work = arguments.work.absolute()
+        self.zoo = Zoo(self.work, make_scorers(self.work, arguments.text))
         self.text = arguments.text
         self.prompts = arguments.prompts
         self.olive_script = arguments.olive
         self.precisions = arguments.precision or PRECISIONS
 
-    def built(self, model: str, precision: str, backend: str = "npu", *, again: bool = False) -> dict:
-        folder = self.work / f"{Path(model).name}-{backend}-{precision}"
-        record = folder.with_name(f"{folder.name}.json")
-        if again or not record.exists():
-            open_llm(model).weights()  # The download is not the build's time.
-            with tempfile.TemporaryDirectory(dir=self.work) as os.environ["INLAY_CACHE_DIR"]:
-                options = "--target", TARGET, "--backend", backend, "--precision", precision
-                report, wall, peak = inlay("build", model, *options, "-o", folder)
-            compiling = report["seconds"].get("compile", 0)
-            before = wall - compiling - report["seconds"]["write the bundle"]
-            record.write_text(json.dumps(report | {"wall": wall, "before": before, "peak": peak / 2**30}))
-        return json.loads(record.read_text())
+    def bundle_folder(self, row: Row) -> Path:
+        self.zoo.built(row)
+        return self.zoo.bundle_folder(row)
 
     def sharing(self) -> None:
-        report = self.built(SMALL, "w8a16")
-        bundle, shared = Bundle.open(report["output"]), report["bytes"]["binaries"]
+        row = SMALL_ROWS["w8a16"]
+        shared = self.zoo.built(row)["bytes"]["binaries"]
+        bundle = Bundle.open(self.bundle_folder(row))
         with tempfile.TemporaryDirectory() as scratch:
             for stage in itertools.chain(*bundle.manifest.binaries.values()):
                 compile_apart(bundle.folder / stage.portable, Path(scratch), chip_of(bundle), lambda _: None)
             apart = sum(path.stat().st_size for path in Path(scratch).glob("*.bin"))
         print(f"shared {shared / 1e6:.1f} MB, compiled apart {apart / 1e6:.1f} MB: {shared / apart:.3f}")
 
-    def accuracy(self) -> None:
-        self.verify(self.built(SMALL, "w4a16", "gpu"), "cpu", TOKENS)
-        self.verify(self.built(GPT2, "w8a16"), "cpu", TOKENS // 2)
-
-    def emulator(self) -> None:
-        for place in ("emulator", "cpu"):
-            self.verify(self.built(SMALL, "w4a16"), place, EMULATED_TOKENS)
-
-    def verify(self, report: dict, place: str, tokens: int) -> None:
-        got, seconds, peak = inlay("verify", report["output"], "--text", self.text, "--tokens", tokens, "--on", place)
-        print(
-            f"{Path(report['output']).name} on the {place}, {got['tokens']} tokens: KL {got['kl']:.4f}, "
-            f"top-1 {got['top1']:.1%}, perplexity {got['perplexity']:.2f} against {got['reference_perplexity']:.2f}"
-            f"; {seconds:.0f} s, {peak / 2**30:.2f} GiB"
-        )
-
     def onnxruntime(self) -> None:
         source = open_llm(SMALL)
-        ids = first_tokens(source.tokenizer, read_plain_text(self.text), TOKENS + 1)
-        passages = cut_passages(ids, source.tokenizer.opening, 1024, TOKENS)
+        ids = first_tokens(source.tokenizer, read_plain_text(self.text), TEXT_TOKENS + 1)
+        passages = cut_passages(ids, source.tokenizer.opening, 1024, TEXT_TOKENS)
         ours, theirs = (
             FloatModel(weights).logits([passage.tokens for passage in passages])
             for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
@@ -110,9 +89,10 @@ class Figures:
     def cycles(self) -> None:
         rate = cycles_a_byte()
         print(f"reading memory costs {rate * 1000:.1f} cycles a kB")
-        for precision in ("w8a16", "w4a16"):
-            folder = Path(self.built(SMALL, precision)["output"])
-            cost, llm = inlay("bench", folder)[0]["estimate"], settings_of(Bundle.open(folder))
+        for precision, row in SMALL_ROWS.items():
+            folder = self.bundle_folder(row)
+            cost = self.zoo.measure(row, "cycles")["estimate"]
+            llm = settings_of(Bundle.open(folder))
             cache = 2 * llm.layers * llm.kv_heads * llm.head_size * llm.context_length
             once = (folder / "portable/weights.data").stat().st_size + cache
             steps = (
@@ -122,33 +102,61 @@ class Figures:
             )
             print(f"{precision}: {'; '.join(steps)}; {once / 1e6:.1f} MB read once {once * rate / 1e6:.2f} M cycles")
 
-    def small(self) -> None:
+    def speed(self) -> None:
         for precision in self.precisions:
-            show_build(report := self.built(SMALL, precision))
-            self.verify(report, "cpu", TOKENS)
-            speeds = sorted(tokens_a_second(report["output"]) for _ in range(TIMED_ROUNDS))
-            print(f"  {np.median(speeds):.1f} tokens/s on the reference CPU, from {speeds[0]:.1f} to {speeds[-1]:.1f}")
+            row = SMALL_ROWS[precision]
+            speeds = sorted(tokens_a_second(self.bundle_folder(row)) for _ in range(TIMED_ROUNDS))
+            print(
+                f"{row.name}: {np.median(speeds):.1f} tokens/s on the reference CPU, "
+                f"from {speeds[0]:.1f} to {speeds[-1]:.1f}"
+            )
+            self.time_verify(row)
+
+    def time_verify(self, row: Row) -> None:
+        report, seconds, peak = inlay("verify", self.bundle_folder(row), "--text", self.text, "--on", "cpu")
+        print(f"  verify: {report['tokens']:,} tokens in {seconds:.0f} s and {peak / 2**30:.2f} GiB")
 
     def drafts(self) -> None:
         assert self.prompts, "this section needs --prompts"
         for precision in self.precisions:
-            folder = self.built(SMALL, precision)["output"]
-            show_bench(folder, "--prompts", self.prompts)
-            show_agreement(Path(folder), self.prompts)
+            row = SMALL_ROWS[precision]
+            self.show_bench(row, with_prompts=True)
+            show_agreement(self.bundle_folder(row), self.prompts)
 
     def large(self) -> None:
         assert self.prompts, "this section needs --prompts"
         for precision in self.precisions:
-            show_build(report := self.built(LARGE, precision))
-            answer, seconds, peak = inlay("run", report["output"], "--prompt", "What is the capital of France?")
+            row = LARGE_ROWS[precision]
+            self.show_bench(row, with_prompts=precision == "w4a16")
+            answer, seconds, peak = inlay("run", self.bundle_folder(row), "--prompt", "What is the capital of France?")
             print(f"  run: {answer['text']!r} in {seconds:.0f} s and {peak / 2**30:.2f} GiB")
-            self.verify(report, "cpu", TOKENS // 2)
-            show_bench(report["output"], *(["--prompts", self.prompts] if precision == "w4a16" else []))
+            self.time_verify(row)
+
+    def show_bench(self, row: Row, *, with_prompts: bool) -> None:
+        if with_prompts:
+            report, _, _ = inlay("bench", self.bundle_folder(row), "--prompts", self.prompts)
+        else:
+            report = self.zoo.measure(row, "cycles")
+        cost = report["estimate"]
+        print(
+            f"{row.name}: a draft of {report['draft_length']} takes {cost['draft_cycles'] / 1e6:.2f} M cycles; "
+            f"{cost['bytes_crossing']['decode'] / 1e6:.1f} MB cross in a decode step"
+        )
+        if not with_prompts:
+            return
+        for name, group in {**report["drafting"]["groups"], "all": report["drafting"]}.items():
+            cycles = group["cycles_per_token"]
+            print(
+                f"  {name}: {group['tokens_per_step']:.2f} tokens a step, {cycles / 1e6:.2f} M cycles a token "
+                f"({cycles / cost['decode_cycles']:.2f} of a decode step), "
+                f"{group['host_ms_per_token']:.2f} ms of the host's"
+            )
 
     def resume(self) -> None:
-        whole, folder = Bundle.open(self.built(SMALL, "w8a16")["output"]), self.work / "resumed"
+        row = SMALL_ROWS["w8a16"]
+        whole, folder = Bundle.open(self.bundle_folder(row)), self.work / "resumed"
         shutil.rmtree(folder, ignore_errors=True)
-        arguments = "build", SMALL, "--target", TARGET, "--precision", "w8a16", "-o", folder
+        arguments = "build", *row.build_arguments, "-o", folder
         with tempfile.TemporaryDirectory(dir=self.work) as cache:
             os.environ["INLAY_CACHE_DIR"] = cache
             with subprocess.Popen([*INLAY, *arguments]) as build:
@@ -173,45 +181,24 @@ class Figures:
             "peak GiB": max(float(peak) for *_, peak in passes),
             "KL": float(re.findall(r"^olive: .*KL ([\d.]+)", printed, re.MULTILINE)[0]),
         }
-        report, source = self.built(SMALL, "w4a16", again=True), open_llm(SMALL)
+        row = SMALL_ROWS["w4a16"]
+        report = self.zoo.built(row, again=True)  # Both tools are timed in the same run.
+        source = open_llm(SMALL)
         ids = source.tokenizer.encode(self.text.read_text(encoding="utf-8")[-20000:])  # the tokens that it scores
         passages = [Passage(ids[start : start + 256], ids[start + 1 : start + 257]) for start in range(0, 1024, 256)]
-        bundle = Bundle.open(report["output"])
+        bundle = Bundle.open(self.bundle_folder(row))
         model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), "cpu"))
         scores = score(model, source.reference(), passages, 8)
         print(f"{printed}Inlay's perplexity {scores.perplexity:.2f}, float {scores.reference_perplexity:.2f}")
-        ours = report["before"], report["wall"], report["peak"], scores.overall.kl
+        wall = report["wall_seconds"]
+        before_compiler = wall - report["seconds"]["compile"] - report["seconds"]["write the bundle"]
+        ours = before_compiler, wall, report["peak_bytes"] / 2**30, scores.overall.kl
         for (name, figure), our in zip(theirs.items(), ours, strict=True):
             print(f"{name}: Inlay {our:.4g}, Olive {figure:.4g}, ratio {our / figure:.2f}")
 
 
-def show_build(report: dict) -> None:
-    sizes = report["bytes"]
-    print(
-        f"{Path(report['output']).name}: {report['before']:.0f} s before the compiler, "
-        f"{report['seconds']['compile']:.0f} s in it, {report['wall']:.0f} s in all, {report['peak']:.2f} GiB, "
-        f"{report['parts']} parts, binaries {sizes['binaries'] / 1e6:.1f} MB, device {sizes['device'] / 1e6:.1f} MB"
-    )
-
-
 def tokens_a_second(folder: Path) -> float:
     return inlay("bench", folder, "--on", "cpu")[0]["timings"][0]["tokens_per_second"]
-
-
-def show_bench(folder: str, *options: object) -> None:
-    report = inlay("bench", folder, *options)[0]
-    cost = report["estimate"]
-    print(
-        f"{Path(folder).name}: decode {cost['decode_cycles'] / 1e6:.2f} M cycles, a draft of {report['draft_length']} "
-        f"{cost['draft_cycles'] / 1e6:.2f} M, a window of {report['prefill_length']} "
-        f"{cost['prefill_cycles'] / 1e6:.2f} M; {cost['bytes_crossing']['decode'] / 1e6:.1f} MB cross in a decode step"
-    )
-    for name, each in {**report["drafting"]["groups"], "all": report["drafting"]}.items() if options else ():
-        print(
-            f"  {name}: {each['tokens_per_step']:.2f} tokens a step, {each['cycles_per_token'] / 1e6:.2f} M cycles a "
-            f"token ({each['cycles_per_token'] / cost['decode_cycles']:.2f} of a decode step), "
-            f"{each['host_ms_per_token']:.2f} ms of the host's"
-        )
 
 
 def show_agreement(folder: Path, prompts: Path) -> None:
@@ -255,7 +242,7 @@ def cycles_a_byte() -> float:
     return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
 
 
-SECTIONS = ("olive", "small", "sharing", "resume", "accuracy", "onnxruntime", "emulator", "cycles", "drafts", "large")
+SECTIONS = ("olive", "speed", "sharing", "resume", "onnxruntime", "cycles", "drafts", "large")
 
 
 def main() -> None:
@@ -264,7 +251,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--prompts", type=Path)
-    parser.add_argument("--precision", choices=PRECISIONS, action="append", help="for small, drafts, large")
+    parser.add_argument("--precision", choices=PRECISIONS, action="append", help="for speed, drafts, large")
     parser.add_argument("--olive", type=Path)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
