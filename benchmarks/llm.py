@@ -207,7 +207,7 @@ def show_agreement(folder: Path, prompts: Path) -> None:
     answers = []
     for drafts in (False, True):
         with Session(folder, on="cpu", drafts=drafts) as session:
-            answers.append([session.generate(prompt, max_tokens=TOKENS_AN_ANSWER) for prompt in asked])
+            answers.append([session.generate(prompt, max_tokens=TOKENS_AN_ANSWER, temperature=0) for prompt in asked])
             for answer in answers[-1]:
                 "".join(answer)
     different = [(plain, drafted) for plain, drafted in zip(*answers, strict=True) if plain.tokens != drafted.tokens]

@@ -82,7 +82,8 @@ class Slice:
         self.part = Part(range(LAYERS if is_head else 0, LAYERS), has_head=is_head)
         self.context = context
         self.folder = folder
-        quantizer = NpuQuantizer(FoldedWeights(RandomWeights(config)), [range(_CALIBRATION_TOKENS)], context, None)
+        weights = FoldedWeights(RandomWeights(config))
+        quantizer = NpuQuantizer(weights, [range(_CALIBRATION_TOKENS)], context, None, CHIP)
         self.table = table = DecoderTable(config, WeightStore(folder / "weights"))
         table.add_vector(MIRRORED_SCALE, np.ones(2 * config.hidden_size, np.float32), Encoding.unsigned(8, 0, 1))
         table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings

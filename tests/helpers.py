@@ -14,6 +14,7 @@ from inlay.backends.registry import loader_for, toolchain_for
 from inlay.backends.tflite_session import has_tflm
 from inlay.bundle.folder import Bundle
 from inlay.tasks.text_generation.runner import static_model
+from inlay.tasks.text_generation.scoring import compare
 from inlay.tasks.text_generation.sequence import TokenSequence
 from inlay.tasks.text_generation.settings import settings_of
 from inlay.tasks.text_generation.verify import load_for_scoring
@@ -87,6 +88,15 @@ def transformers_logits(folder, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def transformers_mixed_logits(folder, tokens):
+    """What `mixed_logits` should give. With LongRoPE, its first 24 positions are those of a text that ends there."""
+    return np.concatenate([transformers_logits(folder, tokens[:24]), transformers_logits(folder, tokens)[24:]])
+
+
+def mean_kl(ours, expected):
+    return np.mean([compare(*pair, 0)[0] for pair in zip(ours, expected, strict=True)])
 
 
 def worst_sqnr(ours, expected):

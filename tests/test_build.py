@@ -60,10 +60,10 @@ def test_the_same_inputs_give_the_same_bundle_in_any_folder(model, built, tmp_pa
 
 
 def test_calibration_text_changes_the_ranges(model, built, tmp_path):
-    (tmp_path / "mine.txt").write_text("0 1 1 0 " * 20)
+    (tmp_path / "mine.txt").write_text(("The quick brown fox, 1 of 27, jumps over a lazy dog! " * 3)[:159])
     result = build(model, tmp_path / "bundle", calibration=tmp_path / "mine.txt")
-    assert result.calibration_tokens == 159
-    assert "only 159 tokens" in result.warnings[0]
+    assert result.calibration_tokens == 158
+    assert "only 158 tokens" in result.warnings[0]
     name = "portable/part0_decode.onnx"
     assert snapshot(tmp_path / "bundle")[name] != snapshot(Path(built.output))[name]
 

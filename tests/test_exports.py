@@ -12,7 +12,16 @@ import pytest
 
 import inlay
 import tiny
-from helpers import CONTEXT, build, bundle_logits, edit_json, random_tokens, snapshot, transformers_logits, worst_sqnr
+from helpers import (
+    CONTEXT,
+    build,
+    bundle_logits,
+    edit_json,
+    random_tokens,
+    snapshot,
+    transformers_mixed_logits,
+    worst_sqnr,
+)
 from inlay.load.llm import open_llm
 from inlay.pipeline.export import export
 from test_families import LLAMA3, longrope
@@ -111,15 +120,10 @@ def test_the_gpu_keeps_four_bit_weights_bit_for_bit(int4, tmp_path):
 )
 def test_a_float_export_of_each_family_gives_the_original_model(settings, how, tmp_path):
     build(run_builder(tmp_path, settings, *how), tmp_path / "bundle", backend="gpu")
-    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_logits(tmp_path / "model", TOKENS)) > 45
+    expected = transformers_mixed_logits(tmp_path / "model", TOKENS)
+    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), expected) > 45
     if how[1] == "cpu":
-        verified = inlay.verify(tmp_path / "bundle", tokens=CONTEXT + 20)
-        if settings["model_type"] == "phi3":  # The export itself switches to LongRoPE's long factors after 32 tokens.
-            assert verified.kl > 0.1
-            assert "first 32 tokens" in verified.warnings[0]
-            assert "0.0000 after them" in verified.warnings[0]
-        else:
-            assert verified.kl < 1e-4
+        assert inlay.verify(tmp_path / "bundle", tokens=CONTEXT + 20).kl < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,21 @@ import pytest
 
 import inlay
 import tiny
-from helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, transformers_logits, worst_sqnr
+from helpers import (
+    CONTEXT,
+    build,
+    bundle_logits,
+    load_model,
+    needs_emulator,
+    random_tokens,
+    transformers_logits,
+    transformers_mixed_logits,
+    worst_sqnr,
+)
 from inlay.load.llm import open_llm
 from inlay.models.reference import FloatModel
 from inlay.models.rope import SCALINGS
-from inlay.tasks.text_generation.scoring import compare
+from inlay.tasks.text_generation.sequence import TokenSequence
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -153,7 +163,7 @@ def family(request, tmp_path_factory):
     model = tiny.write_model(folder / "model", COMPILED[request.param])
     result = build(model, folder / "bundle")
     assert result.placement.cpu_nodes == 0
-    return folder / "bundle", transformers_logits(model, TOKENS)
+    return folder / "bundle", transformers_mixed_logits(model, TOKENS)
 
 
 @pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
@@ -172,26 +182,39 @@ def test_the_float_model_chooses_longropes_factors_by_the_length_as_transformers
     np.testing.assert_allclose(ours, transformers_logits(folder, TOKENS[:length]), atol=2e-4)
 
 
-def test_verify_sees_that_a_longrope_bundle_differs_at_short_lengths(tmp_path):
-    model = tiny.write_model(tmp_path / "model", LONG)
-    (text := tmp_path / "text.txt").write_text(words := "Short texts use other factors than long ones do. " * 2)
-    tokens = list(words.encode()[:CONTEXT])
-    assert "long factors always apply" in build(model, tmp_path / "long", backend="gpu").warnings[0]
-    ours = bundle_logits(tmp_path / "long", tokens)[:32]
-    expected = np.mean(
-        [compare(*pair, 0)[0] for pair in zip(ours, transformers_logits(model, tokens[:32]), strict=True)]
-    )
+@pytest.fixture(scope="module")
+def long_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("longrope")
+    model = tiny.write_model(folder / "model", LONG)
+    return model, build(model, folder / "bundle", backend="gpu", draft_length=6)
 
-    verified = inlay.verify(tmp_path / "long", text=text, tokens=CONTEXT)
-    assert expected > 0.1
-    assert verified.kl == pytest.approx(expected / 2, rel=0.01)
-    (warning,) = verified.warnings
-    assert "0.0000 after them" in warning
-    assert "--context-length 32" in warning
 
-    build(model, tmp_path / "short", backend="gpu", context_length=32)
-    verified = inlay.verify(tmp_path / "short", text=text, tokens=CONTEXT)
-    assert (verified.kl < 1e-4, verified.warnings) == (True, ())
+def test_a_long_longrope_bundle_matches_its_model_at_every_length(long_bundle):
+    model, result = long_bundle
+    assert (result.verdict, result.kl < 1e-4) == ("good", True)
+    assert "onnxruntime-genai cannot" in result.warnings[0]
+    sequence = TokenSequence(load_model(result.output))
+    *_, logits = sequence.prefill(TOKENS[:29])
+    for length in range(29, 37):
+        assert worst_sqnr(logits.astype(np.float32), transformers_logits(model, TOKENS[:length])[-1:]) > 45
+        logits = sequence.decode(TOKENS[length])
+    sequence.rewind(10)
+    assert worst_sqnr(sequence.decode(7).astype(np.float32), transformers_logits(model, [*TOKENS[:10], 7])[-1:]) > 45
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_an_answer_that_outgrows_longropes_short_factors_is_the_models(long_bundle, drafts):
+    model, result = long_bundle
+    start = "Short texts use other fac"
+    with inlay.Session(result.output, drafts=drafts) as session:
+        # The long prompt leaves a cache that starts as the short one does, and that has the other factors.
+        for prompt in (start + "tors than long ones do.", start, start + "tors than long."):
+            expected = list(prompt.encode())
+            for _ in range(12):
+                expected.append(int(transformers_logits(model, expected)[-1].argmax()))
+            answer = session.complete(prompt, max_tokens=12)
+            "".join(answer)
+            assert answer.tokens == expected[len(prompt) :]
 
 
 def test_verify_sees_a_fault_in_the_graphs_rope_tables(model, tmp_path, monkeypatch, empty_cache):

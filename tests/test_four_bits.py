@@ -15,13 +15,18 @@ from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
 from inlay.models.rotation import Rotation
-from inlay.quantize.budget import Candidate, bits_spent, widened
+from inlay.quantize.budget import Candidate, widened
 from inlay.quantize.gptq import Gptq, round_blocks, round_rows
 from inlay.quantize.layerwise import LayerwiseRun
 from test_families import COMPILED
 
 TOKENS = random_tokens(CONTEXT)
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+
+
+def bits_spent(candidates, wide):
+    bits = sum(each.bits(8 if name in wide else 4) for name, each in candidates.items())
+    return bits / sum(each.outputs * each.inputs for each in candidates.values())
 
 
 def correlated(count, seed):

@@ -10,7 +10,17 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 import inlay
 import tiny
-from helpers import CONTEXT, build, bundle_logits, cli, random_tokens, snapshot, transformers_logits, worst_sqnr
+from helpers import (
+    CONTEXT,
+    build,
+    bundle_logits,
+    cli,
+    random_tokens,
+    snapshot,
+    transformers_logits,
+    transformers_mixed_logits,
+    worst_sqnr,
+)
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.gpu_form import round_in_blocks, why_not_for_gpu
 from inlay.graph.blocks import unpack
@@ -66,7 +76,7 @@ def assert_the_gpu_takes(graph):
 def test_fp16_follows_transformers_closely_with_operators_that_the_gpu_takes(name, tmp_path):
     model = tiny.write_model(tmp_path / "model", COMPILED[name])
     build(model, tmp_path / "bundle", backend="gpu")
-    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_logits(model, TOKENS)) > 45
+    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_mixed_logits(model, TOKENS)) > 45
     for graph in graphs(tmp_path / "bundle"):
         assert_the_gpu_takes(graph)
 

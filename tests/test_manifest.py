@@ -106,7 +106,12 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
             for key, each in manifest.components.items()
         ]
         roles = {key: file.role for key, file in manifest.files.items()}
-        added_since = {"draft_length": 0, "sampling": SamplingDefaults().model_dump(mode="json")}
+        roles.setdefault("portable/quantization.json", "portable")  # A decoder has had it only since.
+        added_since = {
+            "draft_length": 0,
+            "short_factors_end": None,
+            "sampling": SamplingDefaults().model_dump(mode="json"),
+        }
         task = added_since | json.loads(manifest.task.model_dump_json())
         task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
         return task, components, manifest.shares_weights, manifest.changes, roles

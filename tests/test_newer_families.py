@@ -7,20 +7,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import tiny
-from helpers import CONTEXT, build, bundle_logits, load_model, needs_emulator, transformers_logits, worst_sqnr
-from inlay.backends.qnn import decoder_gpu, decoder_policy
+from helpers import CONTEXT, build, bundle_logits, load_model, mean_kl, needs_emulator, transformers_logits, worst_sqnr
+from inlay.backends.qnn import decoder_policy
+from inlay.backends.qnn.decoder_weights import GpuWeights
 from inlay.errors import InputError
 from inlay.load.llm import open_llm
 from inlay.models.config_json import parse_config
 from inlay.pipeline.export import export
-from inlay.tasks.text_generation.scoring import compare
 from test_drafts import DRAFT, assert_a_tree_is_its_paths
 from test_families import NEWER, TOKENS, float_logits
 from test_genai import genai_answers, inlay_answers
-
-
-def mean_kl(ours, expected):
-    return np.mean([compare(*pair, 0)[0] for pair in zip(ours, expected, strict=True)])
 
 
 @pytest.mark.slow
@@ -71,8 +67,28 @@ def test_a_stream_far_beyond_fp16(backend, on, loudness, least_db, tmp_path):
     assert worst_sqnr(bundle_logits(bundle, TOKENS, on), transformers_logits(model, TOKENS)) > least_db
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "on", "most_kl"),
+    [
+        ("snapdragon-x-elite", "cpu", 0.02),
+        ("qcs6490", "cpu", 0.02),
+        pytest.param("snapdragon-x-elite", "emulator", 0.02, marks=needs_emulator),
+        pytest.param("snapdragon-8s-gen-3", "emulator", 0.02, marks=needs_emulator),  # It has no fp16.
+        pytest.param("qcs6490", "emulator", 0.06, marks=needs_emulator),  # Its products are coarse.
+    ],
+)
+def test_the_npu_holds_two_channels_with_nearly_all_of_the_energy(target, on, most_kl, tmp_path):
+    """At a loudness of 200 they have 99.9%. The build finds that the norms' matrices need 16 bits."""
+    model = with_outliers(tmp_path / "model", 200)
+    result = build(model, tmp_path / "bundle", target=target)
+    assert result.verdict == "good"
+    assert any(repair.startswith("More bits went to") and "_post.weight" in repair for repair in result.repairs)
+    assert mean_kl(bundle_logits(result.output, TOKENS, on), transformers_logits(model, TOKENS)) < most_kl
+
+
 def test_those_outliers_do_overflow_unless_the_stream_is_scaled(tmp_path, monkeypatch, empty_cache):
-    monkeypatch.setattr(decoder_gpu, "_stream_scale", lambda weights: 1.0)
+    monkeypatch.setattr(GpuWeights, "stream_scale", 1.0)
     model = with_outliers(tmp_path / "model", 30)
     with pytest.raises(InputError, match="fp16 ends at"):
         build(model, tmp_path / "bundle", backend="gpu")

@@ -40,13 +40,19 @@ def test_all_of_it_is_on_the_npu_with_one_copy_of_the_weights(smol):
     assert smol["bytes"]["binaries"] < 1.1 * 135e6
 
 
+def test_the_build_judges_itself(smol, smol_at_4_bits):
+    assert (smol["verdict"], smol_at_4_bits["verdict"]) == ("good", "good")
+    assert smol["kl"] < 0.01
+    assert "Loud tokens" in smol["repairs"][0]
+
+
 def test_it_names_paris(smol):
     assert "Paris" in cli("run", smol["output"], "--prompt", "What is the capital of France?").stdout
 
 
 @needs_wikitext
 def test_accuracy_on_text_that_calibration_never_saw(smol):
-    report = cli_json("verify", smol["output"], "--text", WIKITEXT, "--max-kl", 0.005)
+    report = cli_json("verify", smol["output"], "--text", WIKITEXT, "--max-kl", 0.003)
     assert report["tokens"] == 2048
     assert report["top1"] >= 0.93
     assert report["perplexity"] == pytest.approx(report["reference_perplexity"], rel=0.02)

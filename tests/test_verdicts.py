@@ -245,8 +245,8 @@ def test_noise_is_named_and_can_be_turned_off(tmp_path):
     assert (quiet.verdict, quiet.placement.fallbacks) == ("good", ())
 
 
-def test_a_language_model_gets_a_verdict_from_verify(built, bundle, tmp_path):
-    assert built.verdict == "unchecked"
+def test_a_language_model_gets_a_verdict_from_its_build_and_from_verify(built, bundle, tmp_path):
+    assert built.verdict == "good"
     (tmp_path / "same.txt").write_text("a" * 200)
     assert inlay.verify(bundle, text=tmp_path / "same.txt", on="cpu").verdict == "unchecked"
     assert (inlay.verify(bundle, tokens=64, on="cpu").verdict, stored_verdict(bundle)) == ("good", "good")

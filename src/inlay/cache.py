@@ -42,9 +42,10 @@ class Entry:
         except (OSError, EOFError, ValueError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
             return False
 
-    def load(self, step: str) -> dict[str, Array]:
+    def load(self, step: str, prefix: str = "") -> dict[str, Array]:
+        """The step's arrays whose names have this prefix, without it. No other is read."""
         with explain_os_errors(self.folder), np.load(self._path(step)) as stored:
-            return dict(stored)
+            return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
 
     def save(self, step: str, arrays: Mapping[str, Array]) -> None:
         draft = self.folder / "draft"

@@ -129,6 +129,20 @@ class LayerFeed(Protocol):
         """A quantized copy of the component's graph, which refers to those files."""
 
 
+class SelfCheck(Protocol):
+    """Judges a program whose weights come a layer at a time, before it is compiled, and mends it."""
+
+    @property
+    def repairs(self) -> Sequence[str]:
+        """What was changed to keep the accuracy, each as a sentence with its cost."""
+
+    def judge(self, loader: Any) -> Judgement:
+        """Run the bundle that a `Loader` has."""
+
+    def mend(self, program: Program) -> bool:
+        """After a judgement that found a fault: change the program for another try, if that is likely to help."""
+
+
 @dataclass
 class Program:
     components: list[Component]
@@ -139,6 +153,7 @@ class Program:
     config_folder: Path | None = None  # holds config files of the user's, whose settings the bundle's take over
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
+    self_check: SelfCheck | None = None  # There is one wherever there are `layers`.
     # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
     judge: Callable[[Any], Judgement] | None = None
     # The chip's compiler takes a TFLite file's operators that Inlay cannot read.

@@ -86,6 +86,8 @@ class BuildResult:
     verdict_reason: str
     draft_length: int = 0
     memory: DeviceMemory | None = None
+    kl: float | None = None  # that the verdict rests on
+    repairs: tuple[str, ...] = ()  # what the build changed to keep its accuracy, and what that cost
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,28 @@ class Agreement:
     top1: float
 
 
+# "weights" is the rounding of a matrix, and "rounding" that of an activation. "clipping" is an activation out of range.
+Cause = Literal["weights", "rounding", "clipping"]
+
+
+@dataclass(frozen=True)
+class TensorLoss:
+    name: str
+    cause: Cause
+    kl: float  # that it would cause if it were the only error, to second order
+    own_db: float  # of the activation, or of the matrix's product, against the float one
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """What one of a decoder's layers, its embedding or its head adds to the KL divergence."""
+
+    name: str
+    position: int  # in the model, where the embedding is 0
+    kl: float
+    tensors: tuple[TensorLoss, ...]  # the worst first
+
+
 @dataclass(frozen=True)
 class VerifyResult:
     ran_on: Place
@@ -135,6 +159,7 @@ class VerifyResult:
     warnings: tuple[str, ...]
     verdict: Verdict
     verdict_reason: str
+    layers: tuple[LayerLoss, ...] = ()  # the worst first
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ MANIFEST = "inlay.json"
 RECIPE = "recipe.toml"
 PORTABLE = "portable/"
 PORTABLE_DATA = f"{PORTABLE}weights.data"
+QUANTIZATION = f"{PORTABLE}quantization.json"  # a decoder's encodings, by which `verify` traces its loss
 CPU_DATA = "cpu.data"  # the weights of stages that stay on the CPU
 TABLES_DATA = "prepare.data"  # a decoder's embedding and RoPE tables
 PREDICTIONS = "predictions.npz"  # the built-in text and a decoder's predictions on it, from which drafts start
@@ -22,7 +23,7 @@ _OTHER_NAMES = (
 
 def is_bundles_name(name: str) -> bool:
     """Whether a build gives a file this name, for a folder whose manifest can no longer say."""
-    patterns = (MANIFEST, RECIPE, PORTABLE_DATA, CPU_DATA, TABLES_DATA, PREDICTIONS, *_OTHER_NAMES)
+    patterns = (MANIFEST, RECIPE, PORTABLE_DATA, QUANTIZATION, CPU_DATA, TABLES_DATA, PREDICTIONS, *_OTHER_NAMES)
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 

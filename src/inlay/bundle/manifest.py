@@ -177,6 +177,7 @@ class Changes(Record):
     fallbacks: tuple[StoredFallback, ...] = ()
     rewrites: dict[str, int] = {}
     repair_costs: dict[str, StoredRepairCost] = {}
+    repairs: tuple[str, ...] = ()  # of a decoder, each as a sentence with its cost
 
 
 class StoredMemory(Record):

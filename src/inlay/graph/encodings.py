@@ -62,6 +62,15 @@ class Encoding:
     def centred_uint16(cls, peak: float) -> Encoding:
         return cls(np.float32(max(peak, _NARROWEST_RANGE) / 32767), np.uint16(32768))
 
+    @classmethod
+    def of_numbers(cls, scale: float, zero_point: int, bits: int) -> Encoding:
+        return cls(np.float32(scale), np.dtype(f"uint{bits}").type(zero_point))
+
+    @property
+    def numbers(self) -> tuple[float, int, int]:
+        """An unsigned encoding, as JSON holds it."""
+        return float(self.scale), int(self.zero_point), self.bits
+
     @property
     def parameters(self) -> Parameters:
         return self.scale, self.zero_point

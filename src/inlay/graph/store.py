@@ -63,5 +63,9 @@ class WeightStore:
                 graph.register_initializer(ir.val(shared, const_value=self._tensors[shared]))
             value.replace_all_uses_with(graph.initializers[shared])
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values())
+
     def __getitem__(self, name: str) -> ir.ExternalTensor:
         return self._tensors[name]

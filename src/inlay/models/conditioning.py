@@ -20,24 +20,27 @@ def fold_attention_scale(layer: Layer, config: DecoderConfig) -> None:
     _scale_outputs(layer, "q", np.full((config.heads, config.head_size), config.query_scale, np.float32))
 
 
-def balance_cache(layer: Layer, config: DecoderConfig, rotated_size: int, stream: Floats) -> None:
-    """Make every key and value channel peak near 1, so that one 8-bit scale serves them all.
+def cache_peaks(layer: Layer, config: DecoderConfig, rotated_size: int, stream: Floats) -> Floats:
+    """The peak of each channel of the keys and of the values, [2, KV heads, head size].
 
-    The queries and the output projection undo it. `stream` is [tokens, hidden], in the basis that `layer` reads.
+    `stream` is [tokens, hidden], in the basis that `layer` reads.
     """
     normed = RmsNorm(stream, None, config).output
-    group = config.heads // config.kv_heads
-
-    peaks = _key_peaks(_heads(layer, "k", normed, config), rotated_size)
+    of_keys = _key_peaks(_heads(layer, "k", normed, config), rotated_size)
     if "k" in layer.norms:  # One norm serves every head, so they must share their peaks.
-        peaks = np.broadcast_to(peaks.max(axis=0), peaks.shape)
-    _scale_outputs(layer, "k", 1 / peaks)
-    _scale_outputs(layer, "q", np.repeat(peaks, group, axis=0))
+        of_keys = np.broadcast_to(of_keys.max(axis=0), of_keys.shape)
+    return np.stack([of_keys, _peaks(_heads(layer, "v", normed, config))])
 
-    _rotate_values(layer, config.head_size)
-    peaks = _peaks(_heads(layer, "v", normed, config))
-    _scale_outputs(layer, "v", 1 / peaks)
-    layer.matrices["o"] = layer.matrices["o"] * np.repeat(peaks, group, axis=0).ravel()
+
+def balance_cache(layer: Layer, config: DecoderConfig, peaks: Floats) -> None:
+    """Make every key and value channel peak near 1, so that one 8-bit scale serves them all. The queries and the
+    output projection undo it."""
+    of_keys, of_values = peaks.reshape(2, config.kv_heads, config.head_size)
+    group = config.heads // config.kv_heads
+    _scale_outputs(layer, "k", 1 / of_keys)
+    _scale_outputs(layer, "q", np.repeat(of_keys, group, axis=0))
+    _scale_outputs(layer, "v", 1 / of_values)
+    layer.matrices["o"] = layer.matrices["o"] * np.repeat(of_values, group, axis=0).ravel()
 
 
 def even_neurons(layer: Layer) -> None:
@@ -78,7 +81,8 @@ def _peaks(heads: Floats) -> Floats:
     return np.maximum(peaks, max(float(peaks.max()) / _MOST_UNEVEN_PEAKS, 1e-6))
 
 
-def _rotate_values(layer: Layer, head_size: int) -> None:
+def rotate_values(layer: Layer, head_size: int) -> None:
+    """Spread each head's loud value channels over all of its channels. The output projection undoes it."""
     rotation = Rotation(head_size)
 
     def within_heads(array: Floats) -> Floats:

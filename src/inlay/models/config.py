@@ -64,6 +64,11 @@ class DecoderConfig:
     def short_factors_end(self) -> int | None:
         return next((rope.short_factors_end for rope in self.ropes if rope.short_factors_end), None)
 
+    def factors_change_at(self, context_length: int) -> int | None:
+        """The longest text that uses LongRoPE's short factors, if a text in this context can be longer."""
+        short = self.short_factors_end
+        return short if short and short < context_length else None
+
     def rotated_size(self, layer: int) -> int:
         number = self.rope_of_layer[layer]
         return 0 if number is None else self.ropes[number].rotated_size

@@ -46,6 +46,28 @@ def stream_tensors(config: DecoderConfig, layer: int) -> list[str]:
     return [*(f"layer{layer}.after_{block.name}" for block in config.blocks[:-1]), interface.stream(layer + 1)]
 
 
+def branch_tensor(config: DecoderConfig, layer: int, block: Block) -> str:
+    """The name of what a block adds to the stream, in a graph whose norms have no scales."""
+    if block.post_norm_module:
+        return f"layer{layer}.{block.post}"
+    return f"layer{layer}.{block.writer}" + (".biased" if block.writer in config.biased else "")
+
+
+def residual_of(name: str) -> str:
+    """The name of a second matrix that holds what rounding the named one left over, or that of its product."""
+    return f"{name}.residual"
+
+
+def output_factors(matrix: str) -> str:
+    """The name of a vector by which this matrix's outputs were divided, and are multiplied again after the product."""
+    return f"{matrix}.factors"
+
+
+def even_product(product: str) -> str:
+    """The name of a product before that multiplication."""
+    return f"{product}.even"
+
+
 class DecoderBuilder:
     """Writes a graph that takes `tokens` tokens (any number, for None) and a whole cache, and gives its new rows.
 

@@ -7,6 +7,8 @@ INPUT_IDS = "input_ids"
 START = "start"
 NEXT_START = "next_start"
 SHIFTS = "shifts"  # how far each token's learned position lies from its place in the window, as in a tree of guesses
+# Where the RoPE tables' rows start: at 0, or for LongRoPE's short factors at the context's length.
+FIRST_ROPE_ROW = "first_rope_row"
 COS = "cos"
 SIN = "sin"
 MASK = "mask"

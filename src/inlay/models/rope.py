@@ -152,7 +152,6 @@ def _yarn(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats,
 
 def _longrope(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
     settings = rope.settings
-    # Cached keys are rotated with one set of factors, so the set cannot change in mid-conversation.
     is_long = context_length > settings.original_max_position_embeddings
     factors = settings.long_factor if is_long else settings.short_factor
     usual_gain = math.sqrt(1 + math.log(max(rope.stretch, 1), settings.original_max_position_embeddings))

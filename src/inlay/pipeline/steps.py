@@ -1,9 +1,10 @@
 """The steps between a task's program and a back end's compiler, in their one order."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from inlay import progress
+from inlay import progress, resources
 from inlay.backends.registry import loader_for
 from inlay.backends.toolchain import Compiled, Toolchain
 from inlay.bundle.draft import Draft
@@ -87,6 +88,7 @@ def write_and_compile(
     rounds = 0
     while True:
         manifest = _write(task, program, plans, toolchain, draft)
+        manifest = _checked_and_mended(manifest, task, program, toolchain, draft)
         if manifest.backend in toolchain.compiled_on_device:
             return Compiled(manifest), None
         if not plans:
@@ -113,9 +115,29 @@ def write_and_compile(
         rounds += 1
 
 
+def _checked_and_mended(
+    manifest: Manifest, task: Task, program: Program, toolchain: Toolchain, draft: Draft
+) -> Manifest:
+    """Judge a program that checks itself, and write it again for as long as it finds something to mend."""
+    check = program.self_check
+    if check is None or program.layers is None:
+        return manifest
+    judgement = check.judge(loader_for(draft.as_bundle(manifest)))
+    while judgement.is_a_fault and check.mend(program):
+        draft.clear()
+        program.layers.quantize(draft)
+        manifest = _write(task, program, (), toolchain, draft)
+        judgement = check.judge(loader_for(draft.as_bundle(manifest)))
+    changes = manifest.changes.changed(repairs=tuple(check.repairs))
+    program.self_check = None  # It holds the float model's logits, and the compiler needs the memory.
+    return manifest.changed(judgement=StoredJudgement.of(judgement), changes=changes)
+
+
 def _write(task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft) -> Manifest:
     with progress.step("write the graphs" if program.layers else "quantize and write"):
-        written = toolchain.write(program, plans, draft)
+        # A decoder's graphs hold no weights, so there is little to collect, and a great many objects to walk.
+        with resources.without_garbage_collection() if program.layers else contextlib.nullcontext():
+            written = toolchain.write(program, plans, draft)
         for name, content in program.files.items():
             draft.add(name, "host").write_bytes(content)
     program.warnings += [warning for each in written.values() for warning in each.warnings]

@@ -37,8 +37,3 @@ def widened(candidates: Mapping[str, Candidate], bits_per_weight: float) -> set[
     first_left_out = [name for name in ranked if name not in greedy][:1]
     choices = greedy, filled(first_left_out + ranked)
     return max(choices, key=lambda chosen: sum(candidates[name].loss for name in ranked if name in chosen))
-
-
-def bits_spent(candidates: Mapping[str, Candidate], wide: set[str]) -> float:
-    bits = sum(each.bits(WIDE if name in wide else NARROW) for name, each in candidates.items())
-    return bits / sum(each.outputs * each.inputs for each in candidates.values())

@@ -54,6 +54,13 @@ class LayerSteps:
         """The result of a layer, or of the head after the last."""
         return self._entry.load(self._names[index + 1])
 
+    def token_peaks(self) -> dict[str, Array]:
+        """Each calibration token's largest magnitude, in every tensor that some step watched."""
+        peaks: dict[str, Array] = {}
+        for name in self._names:
+            peaks |= self._entry.load(name, "token_peaks ")
+        return peaks
+
     def predictions(self) -> Predictions:
         """The float model's likeliest tokens after each of the calibration text's."""
         return Predictions(**self._entry.load(_PREDICTIONS))

@@ -3,20 +3,25 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import onnx_ir as ir
 
-from inlay.graph.arrays import Array
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.blocks import Matrix
 from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
 from inlay.models.folding import FoldedWeights
+from inlay.models.layer import Layer
 from inlay.place.plan import Plan
+from inlay.quantize.decoder_record import DecoderRecord
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.layerwise import LayerwiseRun
+from inlay.quantize.mending import Mends
 from inlay.results import Precision
 
 EITHER_WIDTH: tuple[Precision, ...] = ("w8a8", "w8a16")
@@ -51,11 +56,48 @@ class QuantPolicy(ABC):
         return []
 
 
+class ConditionedWeights(ABC):
+    """A decoder's float weights, in the form in which a back end rounds them. They give the model's own logits."""
+
+    def __init__(self, folded: FoldedWeights) -> None:
+        self.folded = folded
+        self.config = folded.config
+
+    def rope_tables(self, length: int) -> list[tuple[Floats, Floats]]:
+        """Each RoPE's tables, as a text of this length uses them."""
+        return [rope.tables(length) for rope in self.config.ropes]
+
+    def positions(self, context_length: int) -> Floats | None:
+        return self.folded.positions(context_length)
+
+    @abstractmethod
+    def embedding(self) -> Matrix: ...
+
+    @abstractmethod
+    def layer(self, index: int, cache_peaks: Floats | None) -> Layer:
+        """`cache_peaks` are what calibration found, for a back end that balances the cache by them."""
+
+    @abstractmethod
+    def head(self) -> dict[str, Floats]:
+        """The weights that the head's graph reads, by their names."""
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """What a quantizer made of its finished steps."""
+
+    mask_depth: float
+    extra_bytes: Mapping[str, int]  # that more bits would cost, for each matrix that can have them
+    record: DecoderRecord = field(default_factory=DecoderRecord)
+    bits_per_weight: float | None = None  # where a budget was spent
+    could_be_leveled: Collection[str] = ()  # the tensors that `Mends.levels_more` would give finer steps
+    notes: Sequence[str] = ()  # on any form that costs cycles, and that only some models need
+
+
 class LayerQuantizer(ABC):
     """Quantizes a decoder in steps. Each step's result is a set of arrays, which the build cache keeps."""
 
     run: LayerwiseRun
-    bits_per_weight: float | None = None  # where a budget was spent
 
     @abstractmethod
     def embedding(self) -> dict[str, Array]:
@@ -69,8 +111,8 @@ class LayerQuantizer(ABC):
     def head(self) -> dict[str, Array]: ...
 
     @abstractmethod
-    def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore) -> float:
-        """Put the finished steps in the chip's `weights` and the host's `tables`. Returns the mask's depth."""
+    def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore, mends: Mends) -> StoredWeights:
+        """Put the finished steps in the chip's `weights` and the host's `tables`."""
 
     @abstractmethod
     def quantize_graph(self, model: ir.Model, *, on_host: bool) -> None:
@@ -90,6 +132,9 @@ class DecoderPolicy(ABC):
 
     @abstractmethod
     def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder: ...
+
+    @abstractmethod
+    def conditioned(self, weights: FoldedWeights) -> ConditionedWeights: ...
 
     @abstractmethod
     def quantizer(

@@ -8,7 +8,9 @@ from inlay.results import ONLY_ON_A_PAGE
 
 
 def to_json(result: Any) -> str:
-    return json.dumps(result, default=_fields, indent=2, allow_nan=False)
+    """JSON has no NaN and no infinity, so such a figure is null."""
+    plain = json.loads(json.dumps(result, default=_fields), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2)
 
 
 def _fields(result: Any) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from inlay.results import (
 )
 from inlay.verdicts import Verdict
 
+_WORST_LAYERS = 5
+
 
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model cannot move the cursor or start a line."""
@@ -122,10 +124,11 @@ def build_summary(result: BuildResult) -> str:
         ("device files", device),
         *memory_rows(result.memory),
         ("sharing", sharing),
+        *(("repair", sentence) for sentence in result.repairs),
         ("time", time_taken(result.seconds) + reused),
-        verdict_row(result.verdict, result.verdict_reason),
         ("log", result.log),
         ("next", next_step),
+        verdict_row(result.verdict, result.verdict_reason),
     ]
     return table(rows)
 
@@ -159,7 +162,14 @@ def verify_summary(result: VerifyResult) -> str:
     ]
     if result.passed is not None:
         rows.append(("--max-kl", f"{result.max_kl:g} is {'met' if result.passed else 'MISSED'}"))
-    return table([*rows, verdict_row(result.verdict, result.verdict_reason)])
+    parts = [table(rows)]
+    if result.layers:
+        worst = [
+            (layer.name, f"{layer.kl:.5f}", layer.tensors[0].name, layer.tensors[0].cause, f"{layer.tensors[0].kl:.5f}")
+            for layer in result.layers[:_WORST_LAYERS]
+        ]
+        parts.append(table([("error enters", "KL, estimated", "worst tensor", "cause", "its KL"), *worst]))
+    return "\n\n".join([*parts, table([verdict_row(result.verdict, result.verdict_reason)])])
 
 
 def bench_summary(result: BenchResult) -> str:

@@ -1,6 +1,5 @@
 """A decoder for the GPU: fp16 activations, with weights in fp16 or 4-bit blocks."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,18 +7,20 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.qnn import gpu_form
+from inlay.backends.qnn.decoder_weights import GpuWeights
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
 from inlay.graph.store import WeightStore
-from inlay.models import conditioning, interface
+from inlay.models import interface
 from inlay.models.blocks.attention import score_tensors
-from inlay.models.decoder import HEAD_NORM, HEAD_WEIGHT
+from inlay.models.decoder import HEAD_WEIGHT
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
 from inlay.quantize.layer_steps import LayerSteps
 from inlay.quantize.layerwise import LayerwiseRun
-from inlay.quantize.policy import LayerQuantizer
+from inlay.quantize.mending import Mends
+from inlay.quantize.policy import LayerQuantizer, StoredWeights
 from inlay.quantize.qdq import LARGEST_HALF
 from inlay.quantize.rounding import round_weight
 
@@ -28,8 +29,6 @@ _MASK_DEPTH = -32768.0
 
 
 class GpuQuantizer(LayerQuantizer):
-    """No matrix is rotated, nor any of an export's rescaled, so that an export's 4-bit codes stay as they are."""
-
     def __init__(
         self,
         weights: FoldedWeights,
@@ -39,21 +38,16 @@ class GpuQuantizer(LayerQuantizer):
         keeps_blocks: bool,
         uses_gptq: bool,
     ) -> None:
-        self._weights = weights
+        self._weights = GpuWeights(weights)
         self._config = config = weights.config
         self._keeps_blocks = keeps_blocks
         self._uses_gptq = uses_gptq
-        # Queries and keys both pass through these tables, which thus carry the attention scale between them.
-        gain = config.query_scale**0.5
-        tables = [(cos * gain, sin * gain) for cos, sin in (rope.tables(context_length) for rope in config.ropes)]
+        tables = self._weights.rope_tables(max(map(len, sequences)))
         self.run = LayerwiseRun(config, tables, sequences, norms_have_scales=True)
         self._context_length = context_length
-        self._stream_scale = _stream_scale(weights)
 
     def embedding(self) -> dict[str, Array]:
         table = self._weights.embedding()
-        if isinstance(table, np.ndarray):
-            table *= self._stream_scale
         positions = self._weights.positions(self._context_length)
         self.run.embed(as_floats(table), positions)
         return self._stored_embedding(table) | ({} if positions is None else {interface.POSITION_TABLE: positions})
@@ -68,30 +62,42 @@ class GpuQuantizer(LayerQuantizer):
         return gpu_form.stored_arrays(name, as_floats(table))
 
     def layer(self, index: int) -> dict[str, Array]:
-        layer = self._weights.layer(index)
-        if self._config.rope_of_layer[index] is None:
-            conditioning.fold_attention_scale(layer, self._config)
-        for block in self._config.blocks:
-            if block.post_norm_module:
-                layer.norms[block.post] *= self._stream_scale
+        layer = self._weights.layer(index, None)
         blocks = {matrix_name(index, name): matrix for name, matrix in layer.quantized.items()}
         return self._step(index, layer.graph_weights(index), blocks)
 
     def head(self) -> dict[str, Array]:
-        head = self._weights.head()
-        weights = {HEAD_WEIGHT: as_floats(head).T, HEAD_NORM: self._weights.final_norm()}
-        weights |= self._weights.after_the_head()
-        return self._step(self._config.layers, weights, {HEAD_WEIGHT: head} if isinstance(head, BlockMatrix) else {})
+        head = self._weights.folded.head() if self._keeps_blocks and not self._uses_gptq else None
+        blocks = {HEAD_WEIGHT: head} if isinstance(head, BlockMatrix) else {}
+        del head
+        return self._step(self._config.layers, self._weights.head(), blocks)
 
-    def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore) -> float:
+    def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore, mends: Mends) -> StoredWeights:
         self._store = weights
+        extra_bytes = {}
         with progress.step("store the weights"):
             for name, array in steps.embedding().items():
                 tables.add(name, array)
             for index in range(self._config.layers + 1):
-                for name, array in steps.layer(index).items():
+                arrays = self._with_more_bits(index, steps.layer(index), mends)
+                for name, array in arrays.items():
                     weights.add(name, array)
-        return _MASK_DEPTH
+                    # An export's own blocks have no float weights to go back to.
+                    if array.dtype == np.uint8 and self._uses_gptq:
+                        extra_bytes[name] = 3 * array.nbytes - arrays[f"{name}/scale"].nbytes
+        return StoredWeights(_MASK_DEPTH, extra_bytes)
+
+    def _with_more_bits(self, index: int, arrays: dict[str, Array], mends: Mends) -> dict[str, Array]:
+        """A step's arrays, with fp16 in the place of the 4-bit matrices that are to be mended."""
+        names = [name for name in arrays if mends.more_bits[name]]
+        if not names:
+            return arrays
+        is_head = index == self._config.layers
+        floats = self._weights.head() if is_head else self._weights.layer(index, None).graph_weights(index)
+        for name in names:
+            del arrays[f"{name}/scale"]
+            arrays |= gpu_form.stored_arrays(name, floats[name])
+        return arrays
 
     def quantize_graph(self, model: ir.Model, *, on_host: bool) -> None:
         if on_host:
@@ -101,7 +107,7 @@ class GpuQuantizer(LayerQuantizer):
             of_the_stream = ("head.input", *(f".{block.name}.input" for block in self._config.blocks))
             for node in model.graph:
                 if str(node.outputs[0].name).endswith(of_the_stream):
-                    epsilon = self._config.norm_epsilon * self._stream_scale**2
+                    epsilon = self._config.norm_epsilon * self._weights.stream_scale**2
                     node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
 
     def _step(self, index: int, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix]) -> dict[str, Array]:
@@ -128,17 +134,3 @@ class GpuQuantizer(LayerQuantizer):
                 "build with --precision fp16",
             )
         return weight
-
-
-def _stream_scale(weights: FoldedWeights) -> float:
-    """A power of two that keeps the stream within fp16, which the norms that read it undo.
-
-    Where each block ends in a norm, that norm's scale bounds what it adds. Such models do go far beyond fp16.
-    """
-    config = weights.config
-    if not all(block.post_norm_module for block in config.blocks):
-        return 1.0
-    layers = map(weights.layer, range(config.layers))
-    scales = sum(np.abs(layer.norms[block.post]) for layer in layers for block in config.blocks)
-    bound = float(np.max(scales)) * config.hidden_size**0.5
-    return 0.5 ** math.ceil(math.log2(max(2 * bound / LARGEST_HALF, 1)))

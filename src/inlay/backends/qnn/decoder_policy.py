@@ -8,13 +8,14 @@ from inlay.backends.qnn.binaries import compiler_memory, weights_that_compile_in
 from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_gpu import GpuQuantizer
 from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.backends.qnn.decoder_weights import GpuWeights, NpuWeights
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
 from inlay.load.recipe import Recipe
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
 from inlay.models.folding import FoldedWeights
-from inlay.quantize.policy import DecoderPolicy, LayerQuantizer
+from inlay.quantize.policy import ConditionedWeights, DecoderPolicy, LayerQuantizer
 
 DEFAULT_BITS_PER_WEIGHT = 4.6
 # A device has room for few binaries, and Qualcomm cuts a 3B model into at most 6. But the compiler's memory grows with
@@ -63,10 +64,13 @@ class _ForNpu(DecoderPolicy):
     def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder:
         return HtpDecoderBuilder(config, tokens, context_length, name, self._chip)
 
+    def conditioned(self, weights: FoldedWeights) -> ConditionedWeights:
+        return NpuWeights(weights)
+
     def quantizer(
         self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer:
-        return NpuQuantizer(weights, sequences, context_length, self.budget)
+        return NpuQuantizer(weights, sequences, context_length, self.budget, self._chip)
 
     def prefill_length(self, config: DecoderConfig, context_length: int) -> int:
         """The window past which a longer one saves little a token, and only delays the answer to a short prompt.
@@ -97,6 +101,9 @@ class _ForGpu(DecoderPolicy):
 
     def builder(self, config: DecoderConfig, tokens: int, context_length: int, name: str) -> DecoderBuilder:
         return DecoderBuilder(config, tokens, context_length, name, norms_have_scales=True)
+
+    def conditioned(self, weights: FoldedWeights) -> ConditionedWeights:
+        return GpuWeights(weights)
 
     def quantizer(
         self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int

@@ -27,6 +27,11 @@ class Hexagon(Target):
         return self.htp_arch >= 73
 
     @property
+    def has_coarse_products(self) -> bool:
+        """On the emulator, its products of 16-bit activations are about 7 steps off, and a later chip's about 1."""
+        return self.htp_arch < 73
+
+    @property
     def can_share_weights(self) -> bool:
         """By Qualcomm's word. The compiler writes a shared binary for any architecture."""
         return self.htp_arch >= 73

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.models.blocks.block import Backward, Block, Positions
+from inlay.models.blocks.block import Backward, Block, Positions, Traced
 from inlay.models.gradients import RmsNorm, softmax
 from inlay.models.interface import CacheTensor
 from inlay.models.layer import Layer
@@ -109,7 +109,8 @@ class SelfAttention(Block):
             size = at.rotated_size
             return np.concatenate([heads[..., size // 2 : size], heads[..., : size // 2], heads[..., size:]], axis=-1)
 
-        heads = {name: split(layer.project(name, normed)) for name in self.readers}
+        projected = {name: layer.project(name, normed) for name in self.readers}
+        heads = {name: split(rows) for name, rows in projected.items()}
         norms = {name: RmsNorm(heads[name], layer.norms[name], config) for name in ("q", "k") if self.qk_norm}
         heads |= {name: norm.output for name, norm in norms.items()}
         cos, sin = at.rope or (np.float32(1), np.float32(0))
@@ -119,20 +120,31 @@ class SelfAttention(Block):
             scores = config.score_cap * np.tanh(scores)
         probabilities = softmax(scores + at.mask)
 
-        def backward(gradient: Floats) -> dict[str, Floats]:
+        mixed = merge(probabilities @ heads["v"])
+
+        def backward(gradient: Floats) -> dict[str, Traced]:
             at_mixed = split(gradient)
-            at_scores = at_mixed @ heads["v"].swapaxes(-1, -2)
-            at_scores -= np.einsum("...k,...k->...", at_scores, probabilities)[..., None]
+            at_probabilities = at_mixed @ heads["v"].swapaxes(-1, -2)
+            at_scores = at_probabilities - np.einsum("...k,...k->...", at_probabilities, probabilities)[..., None]
             at_scores *= probabilities
+            at_product = at_scores
             if config.score_cap:
-                at_scores *= config.score_cap - scores * scores / config.score_cap
-            at_rope = {"q": at_scores @ keys, "k": (at_scores.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)}
+                at_product = at_scores * (config.score_cap - scores * scores / config.score_cap)
+            at_rope = {"q": at_product @ keys, "k": (at_product.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)}
             at_heads = {name: each * cos + swap_halves(each * sin) for name, each in at_rope.items()}
             at_heads |= {name: norm.backward(at_heads[name]) for name, norm in norms.items()}
             at_heads["v"] = (probabilities.swapaxes(-1, -2) @ at_mixed).sum(axis=1, keepdims=True)
-            return {name: merge(each) for name, each in at_heads.items()}
+            return {
+                **{name: Traced(projected[name], merge(each)) for name, each in at_heads.items()},
+                "q.rope": Traced(queries, at_rope["q"]),
+                "k.all": Traced(keys, at_rope["k"]),
+                "v.all": Traced(heads["v"], at_heads["v"]),
+                "scores": Traced(scores, at_scores),
+                "attention": Traced(probabilities, at_probabilities),
+                "mixed": Traced(mixed, gradient),
+            }
 
-        return merge(probabilities @ heads["v"]), backward
+        return mixed, backward
 
 
 def _after_the_cache(builder: DecoderBuilder, cache: CacheTensor, rows: ir.Value) -> ir.Value:

@@ -18,8 +18,26 @@ if TYPE_CHECKING:
     from inlay.models.config import DecoderConfig
     from inlay.models.decoder import DecoderBuilder
 
-# From the gradient at the input of a block's `writer`, the gradient at the output of each of its `readers`.
-Backward = Callable[[Floats], dict[str, Floats]]
+
+class Traced(NamedTuple):
+    """A tensor of the forward pass, and how the loss moves with it."""
+
+    value: Floats
+    gradient: Floats
+
+
+# From the gradient at the input of a block's `writer`, the block's tensors by their names within a layer. The result of
+# each of its `readers` is among them.
+Backward = Callable[[Floats], dict[str, Traced]]
+
+
+class Neurons(NamedTuple):
+    """The tensor that an MLP's writer reads, and the earliest place where multiplying by a number scales it."""
+
+    name: str
+    scaled_in: str  # the node, by its result
+    operand: int
+    factor: str  # the tensor or the projection that gives that operand
 
 
 class Positions(NamedTuple):
@@ -35,6 +53,7 @@ class Block(ABC):
     name: ClassVar[str]  # also that of its input norm among a layer's weights
     readers: ClassVar[tuple[str, ...]]  # the projections that read the normalized stream
     writer: ClassVar[str]  # the projection whose result is added to the stream
+    neurons: ClassVar[Neurons | None] = None
 
     norm_module: str  # the input norm's name in a checkpoint
     post_norm_module: str | None = None  # that of a norm after the writer

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.models.blocks.block import Backward, Block, Positions
+from inlay.models.blocks.block import Backward, Block, Neurons, Positions, Traced
 from inlay.models.layer import Layer
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class GatedMlp(Block):
     name = "mlp"
     readers = ("gate", "up")
     writer = "down"
+    neurons = Neurons("gated", scaled_in="gated", operand=1, factor="up")
 
     norm_module: str = "post_attention_layernorm"
     gelu: bool = False  # in the place of SiLU
@@ -61,7 +62,18 @@ class GatedMlp(Block):
     def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
         gate, up = (layer.project(name, normed) for name in self.readers)
         opened, slope = _activation(gate, gelu=self.gelu)
-        return opened * up, lambda gradient: {"gate": gradient * up * slope, "up": gradient * opened}
+        gated = opened * up
+
+        def backward(gradient: Floats) -> dict[str, Traced]:
+            at_opened = gradient * up
+            return {
+                "gate": Traced(gate, at_opened * slope),
+                "gelu" if self.gelu else "silu": Traced(opened, at_opened),
+                "up": Traced(up, gradient * opened),
+                "gated": Traced(gated, gradient),
+            }
+
+        return gated, backward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +81,7 @@ class PlainMlp(Block):
     name = "mlp"
     readers = ("up",)
     writer = "down"
+    neurons = Neurons("gelu", scaled_in="down", operand=0, factor="gelu")
 
     def modules(self) -> dict[str, tuple[str, ...]]:
         return {"mlp.c_fc": ("up",), "mlp.c_proj": ("down",)}
@@ -84,5 +97,6 @@ class PlainMlp(Block):
         return builder.project(layer, "down", opened)
 
     def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
-        opened, slope = _activation(layer.project("up", normed), gelu=True)
-        return opened, lambda gradient: {"up": gradient * slope}
+        up = layer.project("up", normed)
+        opened, slope = _activation(up, gelu=True)
+        return opened, lambda gradient: {"up": Traced(up, gradient * slope), "gelu": Traced(opened, gradient)}

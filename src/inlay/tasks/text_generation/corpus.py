@@ -1,18 +1,22 @@
 """Text to calibrate on and to verify on: the user's file, or the project's own."""
 
+import hashlib
 import itertools
 import re
 import tomllib
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
+from typing import Literal
 
+from inlay.bundle.manifest import Calibration
 from inlay.errors import InputError
 from inlay.files import parse_json, read_text
 from inlay.models.chat import Messages, checked_messages
 from inlay.models.tokenizer import Tokenizer
+from inlay.tasks.text_generation.scoring import Passage, cut_passages
 
 TextSample = str | Messages
 
@@ -20,6 +24,8 @@ MIN_CALIBRATION_TOKENS = 64
 MAX_CALIBRATION_TOKENS = 12288
 MAX_PROMPTS = 1000
 _LONGEST_CALIBRATION_SEQUENCE = 512
+# Of each held-out sample. The most leaves room for a template's long system prompt.
+_HELD_OUT_TOKENS = (16, 384)
 # Some templates print today's date, and the same inputs must give the same bundle tomorrow.
 _CALIBRATION_DATE = datetime(2025, 1, 1)
 # Far more than any tokenizer averages. It spares tokenizing the whole of a large file to use its start.
@@ -33,7 +39,7 @@ _ANSWER_KEYS = ("completion", "response", "answer", "output")
 
 
 def read_plain_text(path: Path | None) -> str:
-    """The file's text, or the project's verification text, which shares no sentence with its calibration text."""
+    """The file's text, or the project's long text, which shares no sentence with its calibration text."""
     return _tidy(read_text(path) if path else _packaged("verification.txt"))
 
 
@@ -60,6 +66,22 @@ def calibration_sequences(
             "give a few pages of text, or leave --calibration out to use the built-in text",
         )
     return sequences
+
+
+def calibration_record(file: str | None, sequences: Sequence[Sequence[int]]) -> Calibration:
+    digest = hashlib.sha256(repr(sequences).encode()).hexdigest()
+    return Calibration(file=file, tokens=sum(map(len, sequences)), sha256=digest)
+
+
+def held_out_passages(tokenizer: Tokenizer, context_length: int, kind: Literal["sample", "spare"]) -> list[Passage]:
+    """One of the two sets of chats, prose, code and other languages that a bundle is judged on."""
+    fewest, most = _HELD_OUT_TOKENS
+    limit = min(max(2 * context_length, fewest), most)
+    passages = []
+    for record in tomllib.loads(_packaged("verification.toml"))[kind]:
+        opening, tokens = _tokens(_sample(record, "verification.toml"), tokenizer)
+        passages += cut_passages(tokens, opening, context_length, limit)
+    return passages
 
 
 def read_prompts(path: Path) -> dict[str, list[TextSample]]:
@@ -96,14 +118,16 @@ def _as_prompt(sample: TextSample) -> TextSample:
     return sample[:-1] if len(sample) > 1 and sample[-1]["role"] == "assistant" else sample
 
 
-def _sequences(sample: TextSample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
-    opening = []
+def _tokens(sample: TextSample, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The tokens that must open each context, and the sample's own. A chat's template has put in its opening."""
     if isinstance(sample, str):
-        opening = tokenizer.opening
-        tokens = first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
-    else:
-        tidied = [{**message, "content": _tidy(message["content"])} for message in sample]
-        tokens = tokenizer.encode_chat(tidied, open_answer=sample[-1]["role"] != "assistant", now=_CALIBRATION_DATE)
+        return tokenizer.opening, first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
+    tidied = [{**message, "content": _tidy(message["content"])} for message in sample]
+    return [], tokenizer.encode_chat(tidied, open_answer=sample[-1]["role"] != "assistant", now=_CALIBRATION_DATE)
+
+
+def _sequences(sample: TextSample, tokenizer: Tokenizer, longest: int) -> Iterator[list[int]]:
+    opening, tokens = _tokens(sample, tokenizer)
     size = max(longest - len(opening), 1)
     for start in range(0, len(tokens), size):
         yield (opening + tokens[start : start + size])[:longest]

@@ -40,10 +40,17 @@ def build_prepare(config: DecoderConfig, context_length: int) -> ir.Model:
     slot_grid = graph.op("Unsqueeze", "slot_grid", slots, graph.ints(0, 1))
 
     graph.output(_embedded(graph, config, context_length, ids, slots), [1, _TOKENS, config.hidden_size])
+    rope_rows = slot_grid
+    table_length = context_length
+    if config.factors_change_at(context_length):
+        first_row = graph.constant(interface.FIRST_ROPE_ROW, np.zeros(1, np.int64))
+        graph.graph.inputs.append(first_row)
+        rope_rows = graph.op("Add", "rope_rows", slot_grid, first_row)
+        table_length = 2 * context_length
     for number in range(len(config.ropes)):
         for name, table_name in ((interface.COS, interface.COS_TABLE), (interface.SIN, interface.SIN_TABLE)):
-            table = graph.weight(interface.numbered(table_name, number), [context_length, config.head_size])
-            looked_up = graph.op("Gather", interface.numbered(name, number), table, slot_grid)
+            table = graph.weight(interface.numbered(table_name, number), [table_length, config.head_size])
+            looked_up = graph.op("Gather", interface.numbered(name, number), table, rope_rows)
             graph.output(looked_up, [1, 1, _TOKENS, config.head_size])
     for mask in _masks(graph, config, context_length, start, positions):
         graph.output(mask, [1, 1, "queries", "keys"])

@@ -1,6 +1,5 @@
 """Turn a decoder into a program: prefill and decode for each part and context, and two graphs for the host."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -21,9 +20,10 @@ from inlay.models.decoder import Part, split_into_parts
 from inlay.program import Component, Program
 from inlay.quantize.decoder_feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
-from inlay.tasks.text_generation.corpus import calibration_sequences
+from inlay.tasks.text_generation.corpus import calibration_record, calibration_sequences
 from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
 from inlay.tasks.text_generation.lengths import context_lengths, draft_length, prefill_length
+from inlay.tasks.text_generation.self_check import DecoderCheck
 from inlay.tasks.text_generation.settings import (
     PREPARE,
     WINDOW_HEAD,
@@ -80,15 +80,12 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         cache_dtype=policy.cache_dtype,
         keys_are_columns=policy.keys_are_columns,
         end_tokens=source.end_tokens,
+        short_factors_end=config.factors_change_at(lengths[-1]),
         sampling=SamplingDefaults.of(source.generation.sampling),
         contexts={length: _names(len(parts), window, drafted, length, lengths[-1]) for length in reversed(lengths)},
     )
     origin = Origin(name=source.source.name, revision=source.source.revision)
-    calibration = Calibration(
-        file=text.name if text else None,
-        tokens=sum(map(len, sequences)),
-        sha256=hashlib.sha256(repr(sequences).encode()).hexdigest(),
-    )
+    calibration = calibration_record(text.name if text else None, sequences)
     with progress.step("lay out the graphs"):
         components = list(_components(config.within(lengths[-1]), policy, parts, settings, origin))
     return Program(
@@ -106,6 +103,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         config_folder=source.source.folder if isinstance(source, GenaiExport) else None,
         calibration=calibration,
         layers=feed,
+        self_check=DecoderCheck(source, policy, feed, lengths[-1], may_grow=recipe.bits_per_weight is None),
         warnings=[
             *[_ADAPTER_BESIDE] * found_beside,
             *_warnings(source, policy, lengths[-1], calibration),
@@ -162,10 +160,10 @@ def _warnings(source: LlmSource, policy: DecoderPolicy, context_length: int, cal
         )
     if spare := source.tokenizer.spare_tokens:
         yield f"The model has no embedding for the tokenizer's {', '.join(spare[:5])}; a prompt with one is refused."
-    if (short := source.config.short_factors_end) and context_length > short:
+    if short := source.config.factors_change_at(context_length):
         yield (
-            "This context is beyond the model's original one, so LongRoPE's long factors always apply. The original "
-            f"uses its short ones up to {short:,} tokens; `inlay verify` measures the difference."
+            f"The model changes LongRoPE's factors beyond {short:,} tokens, as Inlay's runtime does. onnxruntime-genai "
+            f"cannot, and always uses the long ones; for it, build with --context-length {short} or less."
         )
     if calibration.tokens < _FEW_CALIBRATION_TOKENS:
         yield f"Calibration saw only {calibration.tokens} tokens; other text may fall outside its ranges."

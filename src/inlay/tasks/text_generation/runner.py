@@ -40,6 +40,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
         draft_length=settings.draft_length if drafts else 0,
         draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
         zeros=loaded.zeros,
+        short_factors_end=settings.short_factors_end,
     )
 
 

@@ -35,7 +35,7 @@ class Scores:
     by_graph: dict[str, Agreement]
     perplexity: float
     reference_perplexity: float
-    by_factors: dict[str, Agreement]  # by whether LongRoPE has the float model use its "short" or its "long" factors
+    by_passage: list[float]  # each one's KL
 
 
 def cut_passages(tokens: Sequence[int], opening: Sequence[int], context_length: int, limit: int) -> list[Passage]:
@@ -72,14 +72,10 @@ def score(
                 rows.append(compare(logits, next(expected), following))
                 advance(1)
     table = np.array(rows)
-    factors = ["short" if place < short else "long" for passage in passages for place in range(len(passage.tokens))]
-
-    def grouped(labels: Sequence[str]) -> dict[str, Agreement]:
-        return {label: _agreement(table[np.array(labels) == label]) for label in dict.fromkeys(labels)}
-
-    return Scores(
-        _agreement(table), grouped(graphs), _perplexity(table[:, 2]), _perplexity(table[:, 3]), grouped(factors)
-    )
+    by_graph = {name: _agreement(table[np.array(graphs) == name]) for name in dict.fromkeys(graphs)}
+    ends = np.cumsum([len(passage.tokens) for passage in passages[:-1]], dtype=int)
+    by_passage = [float(kls.mean()) for kls in np.split(table[:, 0], ends)]
+    return Scores(_agreement(table), by_graph, _perplexity(table[:, 2]), _perplexity(table[:, 3]), by_passage)
 
 
 def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], short: int) -> Iterator[Floats]:
@@ -99,6 +95,8 @@ def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], s
 
 def compare(logits: Floats, expected: Floats, following: int) -> tuple[float, bool, float, float]:
     """KL(float || ours) in nats, whether the top tokens agree, and each side's loss on the token that follows."""
+    if not np.isfinite(logits).all():
+        return math.nan, False, math.nan, -float(log_softmax(expected)[following])
     ours, theirs = log_softmax(logits), log_softmax(expected)
     kl = float((np.exp(theirs) * (theirs - ours)).sum())
     return kl, bool(ours.argmax() == theirs.argmax()), -float(ours[following]), -float(theirs[following])
@@ -108,13 +106,20 @@ def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int)
     sequence = TokenSequence(model)
     # The end of the text is always decoded, so that even a short one goes through both graphs.
     last_prefilled = max(len(tokens) - decoded_per_window, 1)
+
+    def upcoming(most: int) -> Sequence[int]:
+        """The tokens of one step, which must not reach across a change of LongRoPE's factors."""
+        end = last_prefilled
+        if model.uses_short_factors(sequence.length + 1):
+            end = min(end, model.short_factors_end or end)
+        return tokens[sequence.length : end][:most]
+
     while sequence.length < len(tokens):
-        window = tokens[sequence.length : last_prefilled][: model.prefill_length]
-        for logits in sequence.prefill(window, every_position=True):
+        for logits in sequence.prefill(upcoming(model.prefill_length), every_position=True):
             yield from (("prefill", row) for row in logits)
         for token in tokens[sequence.length :][:decoded_per_window]:
             yield "decode", sequence.decode(token)[0]
-        if drafted := tokens[sequence.length : last_prefilled][: model.draft_length]:
+        if drafted := upcoming(model.draft_length):
             checked = sequence.check(Tree.chain(drafted))
             yield from (("draft", sequence.accept(checked, node)[0]) for node in range(len(drafted)))
 

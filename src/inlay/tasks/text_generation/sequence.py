@@ -39,6 +39,10 @@ class StaticModel:
     draft_length: int = 0  # 0 where no draft graphs are open
     draft_logits: Integers | None = None  # the form in which those give their logits, if not as floats
     zeros: Zeros = np.zeros  # makes the cache
+    short_factors_end: int | None = None  # the longest text for LongRoPE's short factors, if a longer one fits
+
+    def uses_short_factors(self, length: int) -> bool:
+        return self.short_factors_end is not None and length <= self.short_factors_end
 
     @property
     def context_length(self) -> int:
@@ -62,6 +66,7 @@ class TokenSequence:
         self._cache = Cache(model.cache, min(model.contexts), model.zeros)
         self._tokens: list[int] = []
         self._prefilled = 0  # the leading tokens that went through prefill in windows counted from the start
+        self._has_short_factors = model.uses_short_factors(0)  # in the cached keys
 
     @property
     def length(self) -> int:
@@ -77,11 +82,16 @@ class TokenSequence:
 
     @property
     def room_in_context(self) -> int:
-        """How many more tokens fit the shortest context that has room for any."""
-        return self._context_for(1) - self.length
+        """How many more tokens fit the shortest context that has room for any, and share the next one's RoPE."""
+        end = self._context_for(1)
+        if self._model.uses_short_factors(self.length + 1):
+            end = min(end, self._model.short_factors_end or end)
+        return end - self.length
 
     def shared_with(self, prompt: Sequence[int]) -> int:
         """How many of the prompt's tokens are here. Never all, as the last is read again for its logits."""
+        if self._has_short_factors != self._model.uses_short_factors(len(prompt)):
+            return 0
         pairs = zip(self._tokens, prompt[:-1], strict=False)
         return next((index for index, (a, b) in enumerate(pairs) if a != b), min(self.length, len(prompt) - 1))
 
@@ -98,6 +108,20 @@ class TokenSequence:
     def prefill(self, tokens: Sequence[int], *, every_position: bool = False) -> Iterator[Floats]:
         """Append any number of tokens, a window at a time. Yields each window's last logits, [1, vocabulary], or with
         `every_position` all of them."""
+        self._choose_factors(self.length + len(tokens))
+        yield from self._read(tokens, every_position=every_position)
+
+    def _choose_factors(self, length: int) -> None:
+        """LongRoPE's factors follow the whole text's length, and every cached row depends on them. So when they
+        change, the text is read again."""
+        if self._has_short_factors != self._model.uses_short_factors(length):
+            tokens = list(self._tokens)
+            self.rewind(0)
+            self._has_short_factors = not self._has_short_factors
+            for _ in self._read(tokens, every_position=False):
+                pass
+
+    def _read(self, tokens: Sequence[int], *, every_position: bool) -> Iterator[Floats]:
         size = self._model.prefill_length
         for start in range(0, len(tokens), size):
             is_aligned = self._prefilled == self.length and not self.length % size
@@ -107,12 +131,14 @@ class TokenSequence:
 
     def decode(self, token: int) -> Floats:
         """Append one token. Returns its logits, [1, vocabulary]."""
+        self._choose_factors(self.length + 1)
         return self._step([token], is_prompt=False)
 
     def check(self, tree: Tree) -> CheckedTree:
         """Compute each token of the tree as if its ancestors alone had been appended. The sequence stays as it is."""
         model = self._model
         depths, sees = _ancestry(tree.parents, model.draft_length)
+        self._choose_factors(self.length + 1)
         context = self._context_for(int(depths.max()) + 1)
         with model.guard:
             tensors = self._inputs(tree.tokens, model.draft_length, context, depths)
@@ -166,7 +192,9 @@ class TokenSequence:
         else:
             slots = np.minimum(self.length + np.arange(window), self._model.context_length - 1)
             shifts = self.length + depths - slots
+        first_rope_row = self._model.context_length if self._has_short_factors else 0
         given = {interface.INPUT_IDS: ids, interface.START: start, interface.SHIFTS: shifts}
+        given[interface.FIRST_ROPE_ROW] = np.array([first_rope_row], np.int64)
         tensors = self._model.prepare.run(given)
         if context < (longest := self._model.context_length):
             for name in interface.all_numbered(interface.MASK, tensors):

@@ -65,6 +65,7 @@ class DecoderSettings(Record):
     cache_dtype: Literal["uint8", "float16"]
     keys_are_columns: bool = False
     end_tokens: tuple[int, ...]
+    short_factors_end: PositiveInt | None = None  # the longest text for LongRoPE's short factors, if a longer one fits
     sampling: SamplingDefaults = SamplingDefaults()
     contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)  # from the longest
 

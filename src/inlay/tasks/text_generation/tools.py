@@ -91,6 +91,8 @@ class TextTools(TaskTools):
             bits_per_weight=manifest.bits_per_weight,
             reused_steps=sealed.reused_steps,
             draft_length=settings.draft_length,
+            kl=manifest.judgement.value,
+            repairs=manifest.changes.repairs,
         )
 
     def usage_notes(self, bundle: Bundle) -> list[str]:
@@ -112,6 +114,7 @@ class TextTools(TaskTools):
         empty = {
             interface.START: start,
             interface.SHIFTS: start,
+            interface.FIRST_ROPE_ROW: start,
             **Cache(settings.cache, settings.context_length).tensors,
         }
         return [
@@ -126,7 +129,7 @@ class TextTools(TaskTools):
         return settings.cache.bytes_a_token * settings.context_length
 
     def accuracy(self, result: VerifyResult) -> tuple[str, float | None]:
-        return "KL", round(result.kl, 6)
+        return "KL", round(result.kl, 6) if math.isfinite(result.kl) else None
 
     def bench_result(self, bundle: Bundle, estimates: Estimates) -> BenchResult:
         settings = settings_of(bundle)
