@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.values import name_of, operand, operands
-from inlay.quantize.leveling import Gain, Leveling
+from inlay.quantize.leveling import ONES, Gain, Leveling
 
 
 def apply_leveling(graph: ir.Graph, leveling: Leveling) -> None:
@@ -24,7 +24,8 @@ def apply_leveling(graph: ir.Graph, leveling: Leveling) -> None:
             writer.measure_neurons(gain, will_be_scaled=gain.probe in scaled_nodes)
     for scaling in scalings:
         node = writer.made[scaling.node]
-        scaled = writer.builder.op("Mul", scaling.name, operand(node, scaling.operand), writer.gain(scaling.gain))
+        factor = writer.spread(scaling.gain, scaling.channels) if scaling.channels else writer.gain(scaling.gain)
+        scaled = writer.builder.op("Mul", scaling.name, operand(node, scaling.operand), factor)
         node.replace_input_with(scaling.operand, scaled)
 
     read_later = {scaling.gain for scaling in leveling.scalings if scaling.node not in writer.made}
@@ -53,6 +54,17 @@ class _Writer:
         if name not in self._gains:
             self._gains[name] = self.builder.input(name, self.gain_shape)
         return self._gains[name]
+
+    def spread(self, name: str, channels: int) -> ir.Value:
+        """The gain, repeated for each channel. An NPU takes four times as long over a product that broadcasts along
+        the channels, and its compiler turns a Tile back into such a broadcast."""
+        if self.gain_shape[1] == 1:
+            return self.gain(name)
+        spread = f"{name}#spread"
+        if spread not in self._gains:
+            ones = self.builder.constant(ONES, np.ones((1, 1, channels), np.float32))
+            self._gains[spread] = self.builder.op("Mul", spread, self.gain(name), ones)
+        return self._gains[spread]
 
     def level_the_stream(self, gain: Gain) -> None:
         """Let all that read the stream from here on read it times the gain's step."""

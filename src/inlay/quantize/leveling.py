@@ -29,6 +29,7 @@ _CEILING = 1 / 8  # of what counts as loud
 _LEAST_GAIN = 2**-11  # A gain has 16 bits too, and this leaves it 32 steps.
 # A peak that is only measured needs few bits, so it has room for tokens far louder than calibration saw.
 _PROBE_HEADROOM = 4.0
+ONES = "gain_ones"  # a row of ones, by which a gain is spread
 _FROM_0_TO_1 = Encoding.uint16(0.0, 1.0)
 
 
@@ -62,6 +63,7 @@ class Scaling:
     node: str  # by the name of its result
     operand: int
     gain: str
+    channels: int | None = None  # Where many operands of one width take the same gain, it is spread over them once.
 
     @property
     def name(self) -> str:
@@ -156,7 +158,9 @@ class _Planner:
                 self._scale_neurons(layer, block, self._carried)
                 is_scaled = True
         if self._carried and not is_scaled:
-            self._scale(Scaling(after, 1, self._carried), branch_tensor(self._config, layer, block), self._carried)
+            scaling = Scaling(after, 1, self._carried, self._config.hidden_size)
+            self._scale(scaling, branch_tensor(self._config, layer, block), self._carried)
+            self.leveling.encodings[ONES] = _FROM_0_TO_1
         if self._is_loud(after, self._carried, self._loud):
             self._carried = self._measure(after, self._carried, is_stream=True).name
         # A token that calibration never saw brings its embedding into every layer.
