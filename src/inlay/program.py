@@ -130,7 +130,9 @@ class LayerFeed(Protocol):
 
 
 class SelfCheck(Protocol):
-    """Judges a program whose weights come a layer at a time, before it is compiled, and mends it."""
+    """Judges a program whose weights come a layer at a time, on the reference CPU, and mends it."""
+
+    seldom_fails: bool
 
     @property
     def repairs(self) -> Sequence[str]:

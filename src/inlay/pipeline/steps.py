@@ -1,6 +1,7 @@
 """The steps between a task's program and a back end's compiler, in their one order."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from inlay.errors import InputError, VendorError
 from inlay.graph.values import origin
 from inlay.load.recipe import Recipe
 from inlay.pipeline.finish import first_manifest
+from inlay.pipeline.self_checked import build_self_checked
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.place.repair import repair_miscomputed
 from inlay.place.verdicts import PrecisionRequests
@@ -85,10 +87,12 @@ def write_and_compile(
 ) -> tuple[Compiled, SampleRun | None]:
     """Write the portable files, compile them, and run samples. The compiler and its emulator have the last word:
     a node that one refuses or the other gets wrong is planned again, for a new try."""
+    if program.self_check:
+        write = functools.partial(_write, task, program, plans, toolchain, draft)
+        return build_self_checked(program, toolchain, draft, write), None
     rounds = 0
     while True:
         manifest = _write(task, program, plans, toolchain, draft)
-        manifest = _checked_and_mended(manifest, task, program, toolchain, draft)
         if manifest.backend in toolchain.compiled_on_device:
             return Compiled(manifest), None
         if not plans:
@@ -113,24 +117,6 @@ def write_and_compile(
         del check, loader  # On Windows, the files that they have mapped could not be removed.
         draft.clear()
         rounds += 1
-
-
-def _checked_and_mended(
-    manifest: Manifest, task: Task, program: Program, toolchain: Toolchain, draft: Draft
-) -> Manifest:
-    """Judge a program that checks itself, and write it again for as long as it finds something to mend."""
-    check = program.self_check
-    if check is None or program.layers is None:
-        return manifest
-    judgement = check.judge(loader_for(draft.as_bundle(manifest)))
-    while judgement.is_a_fault and check.mend(program):
-        draft.clear()
-        program.layers.quantize(draft)
-        manifest = _write(task, program, (), toolchain, draft)
-        judgement = check.judge(loader_for(draft.as_bundle(manifest)))
-    changes = manifest.changes.changed(repairs=tuple(check.repairs))
-    program.self_check = None  # It holds the float model's logits, and the compiler needs the memory.
-    return manifest.changed(judgement=StoredJudgement.of(judgement), changes=changes)
 
 
 def _write(task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft) -> Manifest:

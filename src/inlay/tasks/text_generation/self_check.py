@@ -52,6 +52,7 @@ class DecoderCheck:
         self, source: LlmSource, policy: DecoderPolicy, feed: DecoderFeed, context_length: int, *, may_grow: bool
     ) -> None:
         """`may_grow` is false where the user has set the budget of bits."""
+        self.seldom_fails = feed.precision != "w4a16"
         self._source = source
         self._policy = policy
         self._feed = feed
