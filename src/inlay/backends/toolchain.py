@@ -120,6 +120,11 @@ class Toolchain(ABC):
         """Raise if `inlay compile` cannot compile this bundle for the chip, on this machine."""
         self.require_tools(manifest.backend)
 
+    def unfit_for(self, manifest: Manifest, earlier: Chip) -> str | None:
+        """Why a bundle that was quantized for an earlier chip may be less accurate on this one, in a way that the
+        reference CPU does not show."""
+        return None
+
     def refusals(self, plan: Plan) -> dict[ir.Node, str]:
         """Ask the compiler which of the nodes planned for the NPU it will not take, and why."""
         return {}

@@ -22,6 +22,9 @@ def compile_moved(draft: Draft, manifest: Manifest, toolchain: Toolchain, build_
     would have repaired. One that takes a graph whole or not at all has an emulator, which is held to the CPU."""
     earlier = toolchain_for(chip_of(draft.as_bundle(manifest)))
     manifest = _for_chip(manifest, toolchain)
+    if manifest.judgement.verdict == "good" and (unfit := toolchain.unfit_for(manifest, earlier.chip)):
+        reason = f"{unfit} `inlay verify --on emulator` shows what that costs; or {build_again}."
+        manifest = manifest.changed(judgement=StoredJudgement(verdict="unchecked", reason=reason))
     bundle = draft.as_bundle(manifest)
     if toolchain.policy.keeps_given_integers:
         warnings = list(_rules_warnings(bundle, toolchain, earlier, build_again))

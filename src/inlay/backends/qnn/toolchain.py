@@ -82,6 +82,13 @@ class QnnToolchain(OnnxToolchain):
                 f"the bundle has fp16 operators, and the NPU of {self.chip.name} has no fp16.", build_again
             )
 
+    def unfit_for(self, manifest: Manifest, earlier: Chip) -> str | None:
+        assert isinstance(earlier, Hexagon)
+        is_an_npu_decoder = manifest.shares_weights and manifest.backend == "npu"
+        if is_an_npu_decoder and self.chip.has_coarse_products and not earlier.has_coarse_products:
+            return f"The bundle was quantized for {earlier.name}, and the products of {self.chip.name} are coarser."
+        return None
+
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         manifest = with_binaries_assigned(manifest, draft.folder, self.chip)
         with scratch_folder() as scratch:
