@@ -4,10 +4,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import inlay
 import loud
 import tiny
 from helpers import CONTEXT, build, bundle_logits, load_model, mean_kl, needs_emulator, transformers_logits
-from inlay.backends.qnn import decoder_npu, decoder_policy
+from inlay.backends.qnn import decoder_gpu, decoder_npu, decoder_policy
+from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.quantize import leveling
 from test_drafts import DRAFT, answers, assert_a_tree_is_its_paths
@@ -67,6 +69,29 @@ def test_a_chip_with_coarse_products_needs_its_loud_neurons_evened(tmp_path, mon
     monkeypatch.setattr(decoder_npu, "even_products", lambda layer: [])
     plain = build(model, tmp_path / "plain", target=WITHOUT_FP16)
     assert mean_kl(bundle_logits(plain.output, TOKENS, "emulator"), expected) > 0.015
+
+
+@pytest.mark.parametrize("precision", ["fp16", "w4a16"])
+def test_the_gpu_holds_a_neuron_beyond_fp16(precision, tmp_path, monkeypatch):
+    model = loud.in_a_neuron(tmp_path / "model", loudness=190, mlp_bias=True)
+    result = build(model, tmp_path / "bundle", backend="gpu", precision=precision)
+    verified = inlay.verify(result.output, tokens=768)
+    assert verified.verdict == "good"
+    if precision == "fp16":
+        assert mean_kl(bundle_logits(result.output, TOKENS), transformers_logits(model, TOKENS)) < 1e-4
+    else:
+        assert sum(layer.kl for layer in verified.layers) == pytest.approx(verified.kl, rel=0.35)
+
+    monkeypatch.setattr(decoder_gpu, "_LOUDEST_NEURON", 1e30)
+    with pytest.raises(inlay.InputError, match=r"layer1\.gated.*fp16 ends at"):
+        build(model, tmp_path / "bundle", backend="gpu", precision=precision, context_length=CONTEXT - 1)
+
+
+def test_a_verdict_does_not_follow_a_bundle_to_a_chip_with_coarser_products(bundle):
+    assert compile_bundle(bundle, "snapdragon-8-gen-3").verdict == "good"
+    moved = compile_bundle(bundle, WITHOUT_FP16)
+    assert (moved.verdict, moved.kl) == ("unchecked", None)
+    assert "coarser" in moved.verdict_reason
 
 
 def test_a_loud_embedding_that_calibration_never_saw(tmp_path):

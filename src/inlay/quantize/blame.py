@@ -103,7 +103,7 @@ class _Blame:
         return LayerPass(layer, self._config, stream, positions)
 
     def _forward(self, index: int, streams: list[Floats]) -> list[Floats]:
-        layer = self._weights.layer(index, self._stored.cache_peaks(index))
+        layer = self._weights.layer(index, self._stored.factors(index))
         outputs = []
         for number, stream in enumerate(streams):
             done = self._pass(index, layer, stream)
@@ -123,7 +123,7 @@ class _Blame:
                 known[gain.name] = gain.values(peaks, known[gain.earlier] if gain.earlier else np.ones_like(peaks))
 
     def _backward(self, index: int, streams: list[Floats], gradients: list[Floats]) -> list[Floats]:
-        layer = self._weights.layer(index, self._stored.cache_peaks(index))
+        layer = self._weights.layer(index, self._stored.factors(index))
         errors = {}
         for projection, matrix in layer.matrices.items():
             errors[projection] = self._stored.matrix(matrix_name(index, projection)) - matrix.T

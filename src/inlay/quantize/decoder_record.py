@@ -11,4 +11,4 @@ class DecoderRecord(BaseModel):
     encodings: dict[str, tuple[float, int, int]] = {}  # the scale, zero point and bits of each tensor
     gains: list[Gain] = []
     held_at: dict[str, str] = {}  # the gain that each scaled tensor carries
-    cache_peaks: list[list[float]] = []  # by layer: what its key and value channels were divided by
+    factors: list[list[float]] = []  # by layer, for `ConditionedWeights.layer`

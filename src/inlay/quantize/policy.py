@@ -74,8 +74,8 @@ class ConditionedWeights(ABC):
     def embedding(self) -> Matrix: ...
 
     @abstractmethod
-    def layer(self, index: int, cache_peaks: Floats | None) -> Layer:
-        """`cache_peaks` are what calibration found, for a back end that balances the cache by them."""
+    def layer(self, index: int, factors: Floats | None) -> Layer:
+        """`factors` are those that the back end's quantizer chose for the layer by calibration, once it has."""
 
     @abstractmethod
     def head(self) -> dict[str, Floats]:

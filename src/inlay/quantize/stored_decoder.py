@@ -43,8 +43,8 @@ class StoredDecoder:
                     return False
         return True
 
-    def cache_peaks(self, layer: int) -> Floats | None:
-        return np.array(self.record.cache_peaks[layer], np.float32) if self.record.cache_peaks else None
+    def factors(self, layer: int) -> Floats:
+        return np.array(self.record.factors[layer], np.float32)
 
     def matrix(self, name: str) -> Floats:
         """In real numbers, as [inputs, outputs]."""

@@ -1,5 +1,6 @@
 """A decoder for the GPU: fp16 activations, with weights in fp16 or 4-bit blocks."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,18 +8,20 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.qnn import gpu_form
-from inlay.backends.qnn.decoder_weights import GpuWeights
+from inlay.backends.qnn.decoder_weights import GpuWeights, divide_neurons
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
+from inlay.graph.encodings import Range
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.blocks.attention import score_tensors
 from inlay.models.decoder import HEAD_WEIGHT
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
+from inlay.quantize.decoder_record import DecoderRecord
 from inlay.quantize.layer_steps import LayerSteps
-from inlay.quantize.layerwise import LayerwiseRun
+from inlay.quantize.layerwise import LayerwiseRun, MeasuredLayer
 from inlay.quantize.mending import Mends
 from inlay.quantize.policy import LayerQuantizer, StoredWeights
 from inlay.quantize.qdq import LARGEST_HALF
@@ -26,6 +29,8 @@ from inlay.quantize.rounding import round_weight
 
 # Half of fp16's range, so that adding a score cannot make it infinite.
 _MASK_DEPTH = -32768.0
+_LOUDEST_NEURON = LARGEST_HALF / 4  # It leaves room for tokens louder than calibration saw.
+_FACTORS = "factors"  # among a layer's arrays in the build cache
 
 
 class GpuQuantizer(LayerQuantizer):
@@ -63,41 +68,56 @@ class GpuQuantizer(LayerQuantizer):
 
     def layer(self, index: int) -> dict[str, Array]:
         layer = self._weights.layer(index, None)
+        measured = self.run.measure(index, layer.graph_weights(index), keep_inputs=self._uses_gptq)
+        divisor = 1.0
+        neurons = f"layer{index}.gated"
+        if neurons in measured.ranges:
+            low, high = measured.ranges[neurons]
+            divisor = 2.0 ** math.ceil(math.log2(max(-low, high, _LOUDEST_NEURON) / _LOUDEST_NEURON))
+            # Rounding goes by how the inputs vary together and not by their size, so those need not be measured again.
+            divide_neurons(layer, divisor)
+            measured.ranges[neurons] = Range(low / divisor, high / divisor)
         blocks = {matrix_name(index, name): matrix for name, matrix in layer.quantized.items()}
-        return self._step(index, layer.graph_weights(index), blocks)
+        return self._round(index, layer.graph_weights(index), blocks, measured) | {_FACTORS: np.array([divisor])}
 
     def head(self) -> dict[str, Array]:
         head = self._weights.folded.head() if self._keeps_blocks and not self._uses_gptq else None
         blocks = {HEAD_WEIGHT: head} if isinstance(head, BlockMatrix) else {}
         del head
-        return self._step(self._config.layers, self._weights.head(), blocks)
+        weights = self._weights.head()
+        measured = self.run.measure(self._config.layers, weights, keep_inputs=self._uses_gptq)
+        return self._round(self._config.layers, weights, blocks, measured)
 
     def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore, mends: Mends) -> StoredWeights:
         self._store = weights
         extra_bytes = {}
+        factors = []
         with progress.step("store the weights"):
             for name, array in steps.embedding().items():
                 tables.add(name, array)
             for index in range(self._config.layers + 1):
-                arrays = self._with_more_bits(index, steps.layer(index), mends)
+                arrays = steps.layer(index)
+                of_the_layer = arrays.pop(_FACTORS, None)
+                if of_the_layer is not None:
+                    factors.append(of_the_layer.tolist())
+                self._give_more_bits(index, arrays, of_the_layer, mends)
                 for name, array in arrays.items():
                     weights.add(name, array)
                     # An export's own blocks have no float weights to go back to.
                     if array.dtype == np.uint8 and self._uses_gptq:
                         extra_bytes[name] = 3 * array.nbytes - arrays[f"{name}/scale"].nbytes
-        return StoredWeights(_MASK_DEPTH, extra_bytes)
+        return StoredWeights(_MASK_DEPTH, extra_bytes, DecoderRecord(factors=factors))
 
-    def _with_more_bits(self, index: int, arrays: dict[str, Array], mends: Mends) -> dict[str, Array]:
-        """A step's arrays, with fp16 in the place of the 4-bit matrices that are to be mended."""
+    def _give_more_bits(self, index: int, arrays: dict[str, Array], factors: Floats | None, mends: Mends) -> None:
+        """Put fp16 in the place of those of a step's 4-bit matrices that are to be mended."""
         names = [name for name in arrays if mends.more_bits[name]]
         if not names:
-            return arrays
+            return
         is_head = index == self._config.layers
-        floats = self._weights.head() if is_head else self._weights.layer(index, None).graph_weights(index)
+        floats = self._weights.head() if is_head else self._weights.layer(index, factors).graph_weights(index)
         for name in names:
             del arrays[f"{name}/scale"]
-            arrays |= gpu_form.stored_arrays(name, floats[name])
-        return arrays
+            arrays.update(gpu_form.stored_arrays(name, floats[name]))
 
     def quantize_graph(self, model: ir.Model, *, on_host: bool) -> None:
         if on_host:
@@ -110,9 +130,10 @@ class GpuQuantizer(LayerQuantizer):
                     epsilon = self._config.norm_epsilon * self._weights.stream_scale**2
                     node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
 
-    def _step(self, index: int, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix]) -> dict[str, Array]:
+    def _round(
+        self, index: int, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix], measured: MeasuredLayer
+    ) -> dict[str, Array]:
         held = {name: self._checked(name, weight, blocks.get(name)) for name, weight in weights.items()}
-        measured = self.run.measure(index, weights, keep_inputs=self._uses_gptq)
         measured.ranges.pop(score_tensors(index)[1], None)  # holds the mask
         for name, (low, high) in measured.ranges.items():
             if max(-low, high) > LARGEST_HALF:

@@ -148,7 +148,7 @@ class NpuQuantizer(LayerQuantizer):
             encodings={name: encoding.numbers for name, encoding in table.encodings.items()},
             gains=table.leveling.gains,
             held_at=table.leveling.held_at,
-            cache_peaks=cache_peaks[: config.layers],
+            factors=cache_peaks[: config.layers],
         )
         notes = table.leveling.described()
         if exact:

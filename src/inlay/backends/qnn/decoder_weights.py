@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from inlay.quantize.qdq import LARGEST_HALF
 
 
 class NpuWeights(ConditionedWeights):
-    """The stream is rotated, the norms have no scales, and the cache's channels are balanced."""
+    """The stream is rotated, the norms have no scales, and the cache's channels are balanced by their peaks."""
 
     def __init__(self, folded: FoldedWeights) -> None:
         super().__init__(folded)
@@ -31,7 +32,7 @@ class NpuWeights(ConditionedWeights):
         table = self.folded.positions(context_length)
         return None if table is None else self._rotation.in_place(table)
 
-    def layer(self, index: int, cache_peaks: Floats | None) -> Layer:
+    def layer(self, index: int, factors: Floats | None) -> Layer:
         layer = self.folded.layer(index)
         for block in self.config.blocks:
             block.rotate(layer, self._rotation)
@@ -39,8 +40,8 @@ class NpuWeights(ConditionedWeights):
         conditioning.rotate_values(layer, self.config.head_size)
         if any(isinstance(block, GatedMlp) for block in self.config.blocks):
             conditioning.even_neurons(layer)
-        if cache_peaks is not None:
-            conditioning.balance_cache(layer, self.config, cache_peaks)
+        if factors is not None:
+            conditioning.balance_cache(layer, self.config, factors)
         return layer
 
     def head(self) -> dict[str, Floats]:
@@ -49,7 +50,10 @@ class NpuWeights(ConditionedWeights):
 
 
 class GpuWeights(ConditionedWeights):
-    """No matrix is rotated, nor any of an export's rescaled, so that an export's 4-bit codes stay as they are."""
+    """No matrix is rotated, nor any rescaled but by a power of two, so that an export's 4-bit codes stay as they are.
+
+    A layer has one factor: the power of two by which its neurons are divided, to keep a loud token's within fp16.
+    """
 
     def rope_tables(self, length: int) -> list[tuple[Floats, Floats]]:
         # Queries and keys both pass through these tables, which thus carry the attention scale between them.
@@ -62,13 +66,15 @@ class GpuWeights(ConditionedWeights):
             table *= self.stream_scale
         return table
 
-    def layer(self, index: int, cache_peaks: Floats | None) -> Layer:
+    def layer(self, index: int, factors: Floats | None) -> Layer:
         layer = self.folded.layer(index)
         if self.config.rope_of_layer[index] is None:
             conditioning.fold_attention_scale(layer, self.config)
         for block in self.config.blocks:
             if block.post_norm_module:
                 layer.norms[block.post] *= self.stream_scale
+        if factors is not None:
+            divide_neurons(layer, float(factors[0]))
         return layer
 
     def head(self) -> dict[str, Floats]:
@@ -88,3 +94,15 @@ class GpuWeights(ConditionedWeights):
         scales = sum(np.abs(layer.norms[block.post]) for layer in layers for block in config.blocks)
         bound = float(np.max(scales)) * config.hidden_size**0.5
         return 0.5 ** math.ceil(math.log2(max(2 * bound / LARGEST_HALF, 1)))
+
+
+def divide_neurons(layer: Layer, divisor: float) -> None:
+    """Divide the neurons of a gated MLP through its up projection. The down projection undoes it."""
+    if divisor == 1:
+        return
+    for name, factor in (("up", 1 / divisor), ("down", divisor)):
+        layer.matrices[name] = layer.matrices[name] * factor
+        if blocks := layer.quantized.get(name):
+            layer.quantized[name] = replace(blocks, scales=blocks.scales * factor)
+    if "up" in layer.biases:
+        layer.biases["up"] = layer.biases["up"] / divisor
