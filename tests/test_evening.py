@@ -59,7 +59,7 @@ def test_a_wide_head_gets_a_basis_within_the_budget(tmp_path, monkeypatch, empty
     for name, least_outputs in (("with", 16), ("without", 1000)):
         monkeypatch.setattr(decoder_npu, "_LEAST_OUTPUTS_AN_INPUT", least_outputs)
         monkeypatch.setenv("INLAY_CACHE_DIR", str(empty_cache / name))
-        assert build(model, tmp_path / name, precision="w4a16", draft_length=4).bits_per_weight <= 4.6
+        assert build(model, tmp_path / name, bits_per_weight=4.6, draft_length=4).bits_per_weight <= 4.6
         graph = ir.load(tmp_path / name / "portable/part0_draft.onnx").graph
         assert ("head.basis" in graph.initializers) == (name == "with")
         kl[name] = inlay.verify(tmp_path / name, on="cpu").kl
