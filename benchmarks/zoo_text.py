@@ -25,7 +25,7 @@ from inlay.tasks.text_generation.corpus import read_plain_text
 from inlay.tasks.text_generation.runner import static_model
 from inlay.tasks.text_generation.scoring import Passage, cut_passages, score
 from inlay.tasks.text_generation.settings import settings_of
-from inlay.tasks.text_generation.verify import load_for_scoring
+from inlay.tasks.text_generation.verify import decoded_per_window, load_for_scoring
 from measure import in_child_process
 
 TEXT_TOKENS = 2048
@@ -75,8 +75,7 @@ class TextScorer:
                     f"{len(tokens):,}, which are the ones scored."
                 )
 
-        decoded_per_window = max(settings.prefill_length // 8, 1)
-        return {**self._score(bundle, "cpu", passages, decoded_per_window), "notes": notes}
+        return {**self._score(bundle, "cpu", passages, decoded_per_window(settings, "cpu")), "notes": notes}
 
     def emulator(self, folder: Path) -> dict:
         bundle = Bundle.open(folder)
@@ -111,7 +110,7 @@ class TextScorer:
         assert self._text is not None  # The driver measures no loss without the data.
         return read_plain_text(self._text)[:_CHARACTERS_READ]
 
-    def _score(self, bundle: Bundle, place: Place, passages: dict[str, list[Passage]], decoded_per_window: int) -> dict:
+    def _score(self, bundle: Bundle, place: Place, passages: dict[str, list[Passage]], decoded: int) -> dict:
         """The agreement on each group of passages, under the group's name."""
         reference = LibraryLogits(bundle.manifest.source, self._logits_folder)
         # PyTorch's model is gone before the bundle is opened, as a large model's two forms do not fit in memory.
@@ -123,7 +122,7 @@ class TextScorer:
         model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), place))
         agreements = {}
         for name, group in passages.items():
-            agreements[name] = asdict(score(model, reference, group, decoded_per_window).overall)
+            agreements[name] = asdict(score(model, reference, group, decoded).overall)
         return agreements
 
 

@@ -108,11 +108,7 @@ def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int)
     last_prefilled = max(len(tokens) - decoded_per_window, 1)
 
     def upcoming(most: int) -> Sequence[int]:
-        """The tokens of one step, which must not reach across a change of LongRoPE's factors."""
-        end = last_prefilled
-        if model.uses_short_factors(sequence.length + 1):
-            end = min(end, model.short_factors_end or end)
-        return tokens[sequence.length : end][:most]
+        return tokens[sequence.length : model.step_end(sequence.length, last_prefilled)][:most]
 
     while sequence.length < len(tokens):
         for logits in sequence.prefill(upcoming(model.prefill_length), every_position=True):

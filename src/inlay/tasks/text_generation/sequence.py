@@ -44,6 +44,12 @@ class StaticModel:
     def uses_short_factors(self, length: int) -> bool:
         return self.short_factors_end is not None and length <= self.short_factors_end
 
+    def step_end(self, start: int, end: int) -> int:
+        """How far towards `end` one step can go, as it must not reach across a change of LongRoPE's factors."""
+        if self.short_factors_end is not None and start < self.short_factors_end:
+            return min(end, self.short_factors_end)
+        return end
+
     @property
     def context_length(self) -> int:
         return max(self.contexts)
@@ -83,10 +89,7 @@ class TokenSequence:
     @property
     def room_in_context(self) -> int:
         """How many more tokens fit the shortest context that has room for any, and share the next one's RoPE."""
-        end = self._context_for(1)
-        if self._model.uses_short_factors(self.length + 1):
-            end = min(end, self._model.short_factors_end or end)
-        return end - self.length
+        return self._model.step_end(self.length, self._context_for(1)) - self.length
 
     def shared_with(self, prompt: Sequence[int]) -> int:
         """How many of the prompt's tokens are here. Never all, as the last is read again for its logits."""
