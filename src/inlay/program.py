@@ -160,6 +160,9 @@ class Program:
     judge: Callable[[Any], Judgement] | None = None
     # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
     passes_operators_through: bool = False
+    # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
+    # the preprocessing is a guess. No comparison of graphs can show it, so it bounds every verdict on the bundle.
+    findings: list[Judgement] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property

@@ -28,6 +28,16 @@ class Judgement:
             return worst([self, other or self])
         return self if self.is_a_fault else replace(self, reason=f"{self.reason} {other.reason}")
 
+    def bounded_by(self, findings: Iterable[Judgement]) -> Judgement:
+        """No better than any of the findings. Where all are good, each adds its sentence."""
+        judgement = self
+        for finding in findings:
+            if finding.verdict == "good":
+                judgement = judgement.seconded_by(finding)
+            else:
+                judgement = worst([finding, judgement])
+        return judgement
+
     def after(self, earlier: Judgement) -> Judgement:
         """What stands once this has followed `earlier`. A fault is cleared only by a check that could have shown it."""
         is_further = _NEAREST_THE_CHIP_LAST.index(self.ran_on) < _NEAREST_THE_CHIP_LAST.index(earlier.ran_on)

@@ -238,6 +238,7 @@ class Manifest(Record):
     compiled: Compilation | None = None
     files: dict[FileName, StoredFile] = {}
     verified: tuple[Verification, ...] = ()
+    findings: tuple[StoredJudgement, ...] = ()  # of the build, on how items are read; they bound every verdict
     judgement: StoredJudgement = NOT_RUN  # the verdict that stands
 
     @property

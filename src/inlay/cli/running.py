@@ -71,6 +71,15 @@ def run(
     language: Annotated[
         str | None, typer.Option(metavar="CODE", help="The recordings' language, such as de.  [default: detected]")
     ] = None,
+    track: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Which sound track, of a recording that has several.")
+    ] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of an embedder's own prompts, such as query.")
+    ] = None,
+    truncate: Annotated[
+        bool, typer.Option("--truncate", help="Cut a text that is too long for the bundle, and do not refuse it.")
+    ] = False,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     state: Annotated[
         StateUse | None,
@@ -92,6 +101,7 @@ def run(
     A sampling option that is left out comes from the model's generation_config.json.
     """
     with working(as_json=as_json):
+        from inlay.tasks.task import ItemOptions
         from inlay.tasks.text_generation.options import GenerationOptions
 
         options = GenerationOptions(
@@ -105,7 +115,8 @@ def run(
             repetition_penalty=repetition_penalty,
             chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
         )
-        if all(value is None for value in (samples, output, graph, language, state)):
+        item = ItemOptions(prompt_name, "auto" if truncate else None, track)
+        if item == ItemOptions() and all(value is None for value in (samples, output, graph, language, state)):
             from inlay.cli.chat import talk
 
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
@@ -116,7 +127,7 @@ def run(
                 if not as_json:
                     print(printable(line), flush=True)
 
-            show(run_input(bundle, samples, output, on, graph, power, language, state, show_line), as_json)
+            show(run_input(bundle, samples, output, on, graph, power, language, state, item, show_line), as_json)
         else:
             raise InputError(
                 "run takes either a prompt, or samples.",

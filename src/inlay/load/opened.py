@@ -42,7 +42,10 @@ def _open_onnx(model: Pretrained, file: NetworkFile, wanted: Wanted) -> Opened:
 def _export_checkpoint(model: Pretrained, wanted: Wanted) -> Opened:
     source = model.source
     request = Request(
-        kind="timm" if model.is_timm else "transformers", name=model.name, path=str(source.folder), wanted=wanted
+        kind="timm" if model.is_timm else "transformers",
+        name=model.name,
+        path=str(source.folder.absolute()),
+        wanted=wanted,
     )
     require_packages(model.name, request.kind)  # before the download
     if not (weights := model.weight_files()):

@@ -14,7 +14,7 @@ from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
-from inlay.pipeline.finish import report, seal
+from inlay.pipeline.finish import report, seal, with_findings
 from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
@@ -83,7 +83,8 @@ def _build(settings: Recipe) -> BuildResult | NetworkBuildResult:
         plans = steps.plan_program(program, toolchain)
         steps.quantize_program(program, plans, toolchain, draft)
         compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
-        manifest = seal(draft, compiled.manifest, tools, toolchain, program.config_folder)
+        manifest = with_findings(compiled.manifest, program.findings)
+        manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0
     compiled = replace(compiled, manifest=manifest)
     return report(tools, toolchain, compiled, settings.output, seconds, program.warnings, reused_steps, sample)

@@ -13,7 +13,15 @@ from inlay.backends.toolchain import Compiled, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Changes, Manifest, StoredChip, StoredFallback, StoredRepairCost, StoredTask
+from inlay.bundle.manifest import (
+    Changes,
+    Manifest,
+    StoredChip,
+    StoredFallback,
+    StoredJudgement,
+    StoredRepairCost,
+    StoredTask,
+)
 from inlay.files import PathLike
 from inlay.pipeline.recipes import recorded
 from inlay.place.plan import Plan
@@ -22,6 +30,7 @@ from inlay.results import BuildResult, NetworkBuildResult, RepairCost, SampleRun
 from inlay.targets.spec import Chip
 from inlay.tasks.task import Task
 from inlay.tasks.tools import Sealed, TaskTools
+from inlay.verdicts import Judgement
 from inlay.version import __version__
 
 
@@ -55,6 +64,11 @@ def first_manifest(
             repair_costs={name: StoredRepairCost.of(cost) for name, cost in costs.items()},
         ),
     )
+
+
+def with_findings(manifest: Manifest, findings: Sequence[Judgement]) -> Manifest:
+    judgement = manifest.judgement.to(Judgement).bounded_by(findings)
+    return manifest.changed(judgement=StoredJudgement.of(judgement), findings=tuple(map(StoredJudgement.of, findings)))
 
 
 def seal(

@@ -10,6 +10,7 @@ from inlay.errors import InputError
 from inlay.results import On, StateUse
 from inlay.runtime.session import Session
 from inlay.tasks.registry import task_of
+from inlay.tasks.task import ItemOptions
 from inlay.tasks.tools import RunOptions, check_state_option
 
 
@@ -22,6 +23,7 @@ def run_input(
     power: str,
     language: str | None,
     state: StateUse | None,
+    item: ItemOptions,
     show_line: Callable[[str], None],
 ) -> object:
     bundle = Bundle.open(folder)
@@ -29,7 +31,9 @@ def run_input(
     if language is not None and task.takes != "recordings":
         raise InputError(f"{folder} is of {task.subject}, and --language is for recordings.", "leave it out")
     check_state_option(bundle, state)
+    task.check_item_options(item)
     loader = loader_for(bundle)
     place = loader.choose_place(on)
     open_session = functools.partial(Session, folder, on=place, power=power)
-    return task.tools().run(loader, place, RunOptions(data, output, graph, open_session, language, show_line, state))
+    options = RunOptions(data, output, graph, open_session, language, show_line, state, item)
+    return task.tools().run(loader, place, options)

@@ -44,7 +44,8 @@ def verify(
         verified = tools.verify(loader, loader.choose_place(on), options)
     result: VerifyResult | NetworkVerifyResult = verified[0]
     earlier = opened.manifest.judgement.to(Judgement)
-    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result)).after(earlier)
+    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result))
+    standing = standing.bounded_by(finding.to(Judgement) for finding in opened.manifest.findings).after(earlier)
     reason = f"An earlier check stands: {earlier.reason}" if standing is earlier else standing.reason
     result = replace(result, verdict=standing.verdict, verdict_reason=reason)
     # A check that proved nothing takes nothing away from one that did.

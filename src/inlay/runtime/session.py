@@ -18,7 +18,7 @@ from inlay.runtime.gate import Gate
 from inlay.runtime.power import PowerState, Setting, checked_latency, checked_mode, governor_of
 from inlay.tasks.registry import task_of
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.task import SessionScope
+from inlay.tasks.task import ItemOptions, SessionScope, Truncation
 from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Generation
 from inlay.tasks.text_generation.options import GenerationOptions
@@ -47,7 +47,7 @@ class Session:
         default = Setting(checked_mode(power), checked_latency(rpc_latency))
         idle = power if idle_power is None else checked_mode(idle_power)
         opened = Bundle.open(bundle)
-        task = task_of(opened)
+        self._task = task = task_of(opened)
         loader = loader_for(opened)
         self._place = loader.choose_place(on)
         if drafts and not task.can_draft(opened):
@@ -123,14 +123,29 @@ class Session:
             for component in self._components:
                 component.reset()
 
-    def predict(self, item: object, *, power: str | None = None, rpc_latency: int | None = None) -> dict[str, Any]:
+    def predict(
+        self,
+        item: object,
+        *,
+        prompt_name: str | None = None,
+        truncation: Truncation | None = None,
+        track: int | None = None,
+        power: str | None = None,
+        rpc_latency: int | None = None,
+    ) -> dict[str, Any]:
         """The task's result for one photo, text, pair of texts or recording, with the model's own preprocessing.
 
         A photo is a path, a file's bytes, a Pillow image, or an array of height x width x RGB bytes.
+
+        `prompt_name` chooses one of an embedder's own prompts, such as "query". A text of which the bundle would read
+        less than the model's library does is refused, unless `truncation="auto"` asks for it to be cut. `track`
+        chooses among a recording's sound tracks, counting from 1.
         """
+        options = ItemOptions(prompt_name, truncation, track)
+        self._task.check_item_options(options)
         request = self._governor.request(power, rpc_latency)
         with self._gate:
-            run = self._runner.prepare_prediction(item)
+            run = self._runner.prepare_prediction(item, options)
             self._governor.begin(request)
             try:
                 return run()
@@ -142,14 +157,16 @@ class Session:
         recording: object,
         *,
         language: str | None = None,
+        track: int | None = None,
         power: str | None = None,
         rpc_latency: int | None = None,
     ) -> Transcription:
         """Stream a recording's segments. It is a path, a file's bytes, or a flat array of floats at 16 kHz.
 
-        `language` is a code such as "de", and is otherwise detected.
+        `language` is a code such as "de", and is otherwise detected. `track` is as for `predict`.
         """
-        transcription: Transcription = self._runner.transcribe(recording, language, power, rpc_latency)
+        options = ItemOptions(track=track)
+        transcription: Transcription = self._runner.transcribe(recording, options, language, power, rpc_latency)
         return transcription
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from inlay.load.pretrained import Pretrained
     from inlay.tasks.tools import TaskTools
 
+Truncation = Literal["auto"]
+
 
 @dataclass(frozen=True)
 class SessionScope:
@@ -28,6 +30,15 @@ class SessionScope:
     # Checks a power mode and an RPC latency at once, and requests them for as long as what it returns is entered.
     powered: Callable[[str | None, int | None], AbstractContextManager[object]]
     drafts: bool = False  # whether to guess tokens ahead, where the bundle has the graphs for that
+
+
+@dataclass(frozen=True)
+class ItemOptions:
+    """How to read one item. `Session.predict` documents them."""
+
+    prompt_name: str | None = None
+    truncation: Truncation | None = None
+    track: int | None = None
 
 
 class Task(ABC):
@@ -58,6 +69,19 @@ class Task(ABC):
     def can_draft(self, bundle: Bundle) -> bool:
         return False
 
+    def check_item_options(self, options: ItemOptions) -> None:
+        """Refuse an option that is for another kind of item, which would otherwise be ignored."""
+        if options.truncation not in (None, "auto"):
+            raise InputError(f"truncation cannot be {options.truncation!r}.", 'pass "auto", or leave it out')
+        kinds = (
+            ("a prompt's name", options.prompt_name, "text"),
+            ("truncation", options.truncation, "text"),
+            ("a track", options.track, "recordings"),
+        )
+        for option, value, takes in kinds:
+            if value is not None and takes != self.takes:
+                raise InputError(f"the bundle is of {self.subject}, and {option} is for {takes}.", "leave it out")
+
     def misused(self) -> InputError:
         """The error for a caller that asks of a bundle what its task does not do."""
         return InputError(f"the bundle is of {self.subject}, which takes {self.takes}.", self.usage)
@@ -73,11 +97,13 @@ class Runner:
         """Check the inputs, and return what runs them. Only that is done under the run's power mode."""
         raise self._task.misused()
 
-    def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
+    def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
         """Preprocess the item, and return what runs it."""
         raise self._task.misused()
 
-    def transcribe(self, item: object, language: str | None, power: str | None, rpc_latency: int | None) -> Any:
+    def transcribe(
+        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
+    ) -> Any:
         raise self._task.misused()
 
     def generate(self, prompt: Any, options: Mapping[str, Any]) -> Any:

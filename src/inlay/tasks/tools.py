@@ -43,6 +43,7 @@ from inlay.results import (
     StateUse,
     Timing,
 )
+from inlay.tasks.task import ItemOptions
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class RunOptions:
     language: str | None  # of recordings
     show_line: Callable[[str], None]  # for a result that comes bit by bit
     state: StateUse | None = None
+    item: ItemOptions = dataclasses.field(default_factory=ItemOptions)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ ANSWER_FILE = "answer.json"
 FEATURES = "features"  # asks for one vector an item, whatever the model calls it
 SEQUENCE = "sequence"  # the dynamic dimension of a text model's inputs
 PIXELS = "pixel_values"
+OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}  # for every `from_pretrained`
 
 
 class Wanted(BaseModel):

@@ -12,12 +12,14 @@ from pydantic import BaseModel, ConfigDict
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.graph.tensors import TensorSpec
 from inlay.load.preprocessing import Region
 from inlay.measures import Measure
 
 if TYPE_CHECKING:
     from inlay.load.pretrained import Pretrained
 
+Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
 _NEAR_TIE = 0.85  # the least ratio of two probabilities
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
 STARTS_A_WORD = "#starts a word"  # among a text's arrays, though no graph reads it

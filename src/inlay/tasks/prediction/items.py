@@ -14,8 +14,8 @@ from inlay.files import read_text
 from inlay.load.images import is_image
 from inlay.load.sample_files import files_under
 from inlay.load.samples import Samples, left_out_note
-from inlay.tasks.prediction.encoders import TextEncoder
 from inlay.tasks.prediction.task import Encoder, PredictionTask
+from inlay.tasks.prediction.text_encoder import TextEncoder
 
 MAX_ITEMS = 100_000
 Source = Path | tuple[str, ...]  # a photo's file, or one text or two

@@ -15,14 +15,16 @@ from inlay.errors import VendorError, explain_os_errors
 from inlay.load.preprocessing import Preprocessing
 from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.tokenizer import TOKENIZER
-from inlay.tasks.prediction.encoders import Graphs, PhotoEncoder, TextEncoder, TextSettings
-from inlay.tasks.prediction.head import Head
-from inlay.tasks.task import Runner, SessionScope, Task
+from inlay.tasks.prediction.head import Graphs, Head
+from inlay.tasks.prediction.photo_encoder import PhotoEncoder
+from inlay.tasks.prediction.text_encoder import TextEncoder, TextSettings
+from inlay.tasks.task import ItemOptions, Runner, SessionScope, Task
 from inlay.tasks.tensors.runner import TensorRunner
 
 if TYPE_CHECKING:
     from inlay.tasks.tools import TaskTools
 
+AS_TENSORS = "build it as plain arrays, with --task tensors"
 Encoder = PhotoEncoder | TextEncoder
 
 
@@ -73,7 +75,7 @@ class PredictionRunner(TensorRunner):
         self._encoder = encoder
         self._head = head
 
-    def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
+    def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
         encoded = self._encoder.encode(item)
         inputs = {spec.name: encoded.arrays[spec.name] for spec in self._components[encoded.graph].inputs}
         run = self.prepare_run(inputs, encoded.graph)

@@ -1,21 +1,65 @@
-"""What a published text model's files say of its lengths and its tokens."""
+"""Read a published text model: its graph at each length, what its files say of its tokens, and its calibration."""
 
+from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
-from inlay.load.opened import Opened
+from inlay.load.opened import Opened, open_model
 from inlay.load.pretrained import Pretrained
+from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
+from inlay.load.samples import spread
+from inlay.load.survey import Survey
 from inlay.models.encoder_tokenizer import EncoderTokenizer
-from inlay.models.tokenizer import SETTINGS
-from inlay.tasks.prediction.encoders import TextSettings
+from inlay.models.tokenizer import SETTINGS, TOKENIZER
+from inlay.program import Program
+from inlay.tasks.prediction.items import as_samples, built_in_items, by_graph, read_items
+from inlay.tasks.prediction.task import AS_TENSORS, FrontSettings, PredictionTask
+from inlay.tasks.prediction.text_encoder import TEXT_INPUTS, TextSettings, length_of
+from inlay.tasks.tensors.published import with_lengths
+from inlay.tasks.tensors.samples import calibration_record
+from inlay.tasks.tensors.tools import program_of
 
+_CALIBRATION_TOKENS = 4096  # for each length of text
+_LEAST_TO_CALIBRATE = 8
 _SHORTER = (32, 128)
 _LONGEST_UNASKED = 512
 _SHORTEST = 8
 _SENTENCE_TRANSFORMER = "sentence_bert_config.json"
 # These count positions from after the padding token's id, so their tables have rows that no token gets.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "data2vec-text", "longformer")
+
+
+def read_text_model(task: PredictionTask, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+    lengths = text_lengths(model, recipe)
+    opened = open_model(model, Wanted(takes="text", outputs=task.outputs))
+    names = {value.name for value in opened.model.graph.inputs}
+    if not set(TEXT_INPUTS[:2]) <= names <= set(TEXT_INPUTS):
+        raise InputError(f"the inputs of {model.name} are not input_ids and an attention_mask.", AS_TENSORS)
+    program = program_of([opened], with_lengths(opened, recipe, lengths).model_copy(update={"context_length": ()}), ())
+    for component in program.components:
+        if any(spec.shape != (1, length_of(component.inputs)) for spec in component.inputs):
+            raise InputError(f"{model.name} does not take one text at a time.", AS_TENSORS)
+        component.name = f"tokens_{length_of(component.inputs)}"
+    program.settings["text"] = text_settings(model, opened).model_dump(mode="json")
+    program.files[TOKENIZER] = (opened.about.tokenizer or "").encode()
+    return opened, program
+
+
+def add_text_calibration(task: PredictionTask, program: Program, paths: list[Path]) -> None:
+    found = [read_items(task, path) for path in paths] or [built_in_items(task, "calibration")]
+    graphs = {component.name: component.inputs for component in program.components}
+    encoder = task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
+    sources = spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
+    routed = by_graph(encoder, sources, next(iter(graphs)), _LEAST_TO_CALIBRATE)
+    for component in program.components:
+        most = max(_CALIBRATION_TOKENS // length_of(component.inputs), _LEAST_TO_CALIBRATE)
+        name = ", ".join(items.name for items in found)
+        component.samples = as_samples(name, encoder, component.name, spread(routed[component.name], most))
+        component.survey = Survey.of(component.samples)
+    if len(sources) < _LEAST_TO_CALIBRATE:
+        program.warnings.append("Calibration saw only a few lines; without --calibration it has the built-in text.")
+    program.calibration = calibration_record(program.components)
 
 
 def text_lengths(model: Pretrained, recipe: Recipe) -> list[int]:

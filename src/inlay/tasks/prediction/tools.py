@@ -1,5 +1,6 @@
 """The commands, for a task that takes photos or text. Given arrays, each does what it does for plain tensors."""
 
+import dataclasses
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,32 +15,24 @@ from inlay.bundle.manifest import Verification, known_fields
 from inlay.errors import InputError
 from inlay.load.images import made_up_photo
 from inlay.load.network import NetworkFile, find_network, names_a_file
-from inlay.load.opened import Found, Opened, open_model
+from inlay.load.opened import Found
 from inlay.load.preprocessing import Preprocessing
 from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
-from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Sample, holds_arrays, spread
-from inlay.load.survey import Survey
-from inlay.models.tokenizer import TOKENIZER
+from inlay.load.samples import Sample, holds_arrays
 from inlay.program import Program
 from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, PredictionResult, TaskScore
 from inlay.tasks.prediction.differences import largest_differences
-from inlay.tasks.prediction.encoders import TEXT_INPUTS, length_of
 from inlay.tasks.prediction.head import Described
 from inlay.tasks.prediction.items import Items, as_samples, built_in_items, by_graph, read_items
+from inlay.tasks.prediction.photo_model import read_photo_model
 from inlay.tasks.prediction.task import FrontSettings, PredictionTask
-from inlay.tasks.prediction.text_model import text_lengths, text_settings
+from inlay.tasks.prediction.text_model import add_text_calibration, read_text_model
 from inlay.tasks.tensors.inputs import RangeWarning
-from inlay.tasks.tensors.published import wanted_photos, with_lengths, with_own_images
-from inlay.tasks.tensors.samples import calibration_record
-from inlay.tasks.tensors.tools import TensorTools, check_graph_options, program_of
+from inlay.tasks.tensors.tools import TensorTools, check_graph_options
 from inlay.tasks.tensors.verify import refuse_other_options, seen_before, stored_samples, verify_outputs
 from inlay.tasks.tools import RunOptions, Sealed, VerifyOptions, recipe_of
 
-_AS_TENSORS = "build it as plain arrays, with --task tensors"
-_CALIBRATION_TOKENS = 4096  # for each length of text
-_LEAST_TO_CALIBRATE = 8
 _LEAST_TO_VERIFY = 2
 
 
@@ -81,9 +74,8 @@ class PredictionTools(TensorTools):
     def read(self, found: Sequence[Found], recipe: Recipe) -> Program:
         (model,) = found
         assert isinstance(model, Pretrained)
-        opened, program = (self._read_for_photos if self._task.takes == "photos" else self._read_for_text)(
-            model, recipe
-        )
+        read_model = read_photo_model if self._task.takes == "photos" else read_text_model
+        opened, program = read_model(self._task, model, recipe)
         outputs = {spec.name: spec.shape or () for spec in program.components[0].outputs}
         labels = model.labels or opened.about.labels
         head = self._task.head.of(Described(model, outputs, labels, program.warnings, program.files))
@@ -93,51 +85,12 @@ class PredictionTools(TensorTools):
             component.measure = head
         return program
 
-    def _read_for_photos(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
-        opened = open_model(model, wanted_photos(recipe, self._task.outputs))
-        program = program_of([opened], *with_own_images(opened, recipe))
-        inputs = program.components[0].inputs
-        how = program.recipe.images
-        if how is None or len(inputs) != 1 or not how.fits(inputs[0]):
-            raise InputError(f"{model.name} takes {', '.join(map(str, inputs))}, and not one photo.", _AS_TENSORS)
-        program.settings["images"] = how.model_dump(mode="json")
-        return opened, program
-
-    def _read_for_text(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
-        lengths = text_lengths(model, recipe)
-        opened = open_model(model, Wanted(takes="text", outputs=self._task.outputs))
-        names = {value.name for value in opened.model.graph.inputs}
-        if not set(TEXT_INPUTS[:2]) <= names <= set(TEXT_INPUTS):
-            raise InputError(f"the inputs of {model.name} are not input_ids and an attention_mask.", _AS_TENSORS)
-        program = program_of(
-            [opened], with_lengths(opened, recipe, lengths).model_copy(update={"context_length": ()}), ()
-        )
-        for component in program.components:
-            if any(spec.shape != (1, length_of(component.inputs)) for spec in component.inputs):
-                raise InputError(f"{model.name} does not take one text at a time.", _AS_TENSORS)
-            component.name = f"tokens_{length_of(component.inputs)}"
-        program.settings["text"] = text_settings(model, opened).model_dump(mode="json")
-        program.files[TOKENIZER] = (opened.about.tokenizer or "").encode()
-        return opened, program
-
     def add_calibration(self, program: Program) -> None:
         paths = [Path(each).expanduser() for each in program.recipe.calibration]
         if self._task.takes == "photos" or any(map(holds_arrays, paths)):
             super().add_calibration(program)
-            return
-        found = [read_items(self._task, path) for path in paths] or [built_in_items(self._task, "calibration")]
-        graphs = {component.name: component.inputs for component in program.components}
-        encoder = self._task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
-        sources = spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
-        routed = by_graph(encoder, sources, next(iter(graphs)), _LEAST_TO_CALIBRATE)
-        for component in program.components:
-            most = max(_CALIBRATION_TOKENS // length_of(component.inputs), _LEAST_TO_CALIBRATE)
-            name = ", ".join(items.name for items in found)
-            component.samples = as_samples(name, encoder, component.name, spread(routed[component.name], most))
-            component.survey = Survey.of(component.samples)
-        if len(sources) < _LEAST_TO_CALIBRATE:
-            program.warnings.append("Calibration saw only a few lines; without --calibration it has the built-in text.")
-        program.calibration = calibration_record(program.components)
+        else:
+            add_text_calibration(self._task, program, paths)
 
     def build_result(self, sealed: Sealed) -> NetworkBuildResult:
         result: NetworkBuildResult = super().build_result(sealed)
@@ -185,7 +138,9 @@ class PredictionTools(TensorTools):
         ):
             started = time.perf_counter()
             for source in items.sources:
-                results.append({"input": items.name_of(source), **session.predict(source)})
+                results.append(
+                    {"input": items.name_of(source), **session.predict(source, **dataclasses.asdict(options.item))}
+                )
                 advance(1)
         notes = [*items.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning)]
         if cut := [each for each in results if each.get("truncated")]:

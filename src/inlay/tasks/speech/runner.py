@@ -13,7 +13,7 @@ from inlay.models.whisper.features import RATE
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.task import Runner, SessionScope, Task
+from inlay.tasks.task import ItemOptions, Runner, SessionScope, Task
 
 
 def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:
@@ -27,11 +27,13 @@ class SpeechRunner(Runner):
         self._scope = scope
         self._model = loaded_model(bundle, loaded)
 
-    def prepare_prediction(self, item: object) -> Callable[[], dict[str, Any]]:
+    def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
         language = self._model.settings.tokens.checked_language(None)
         return Transcription(self._model, Recording(item, RATE), language).finish
 
-    def transcribe(self, item: object, language: str | None, power: str | None, rpc_latency: int | None) -> Any:
+    def transcribe(
+        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
+    ) -> Any:
         with self._scope.step:
             powered = self._scope.powered(power, rpc_latency)
         language = self._model.settings.tokens.checked_language(language)

@@ -8,11 +8,20 @@ from PIL import Image
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.load.image_processors import SET_IMAGES, StatedImages
+from inlay.load.image_processors import SET_IMAGES, StatedImages, from_transformers
 from inlay.load.pytorch.child.to_onnx import Tensors
-from inlay.load.pytorch.messages import PIXELS
+from inlay.load.pytorch.messages import OWN_FILES_ONLY, PIXELS, Request
 
 _MOST_LEVELS_APART = 1.0  # on average, of 255
+
+
+def stated_images(request: Request) -> StatedImages:
+    import transformers  # A model of timm's does not need it.
+
+    processor = transformers.AutoImageProcessor.from_pretrained(request.path, backend="pil", **OWN_FILES_ONLY)
+    stated = from_transformers(processor.to_dict(), request.name)  # with the defaults of its class
+    check_preprocessing(request.name, stated, lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0])
+    return stated
 
 
 def check_preprocessing(name: str, stated: StatedImages, library: Callable[[Image.Image], torch.Tensor]) -> None:

@@ -11,14 +11,13 @@ import transformers
 
 from inlay.errors import InputError
 from inlay.files import read_json_object
-from inlay.load.image_processors import StatedImages, from_transformers
-from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
+from inlay.load.pytorch.child.photos import example_photos, stated_images
+from inlay.load.pytorch.child.text import example_text, load_tokenizer, text_reply
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
-from inlay.load.pytorch.messages import FEATURES, SEQUENCE, ExportReply, Request
+from inlay.load.pytorch.messages import FEATURES, OWN_FILES_ONLY, SEQUENCE, ExportReply, Request
 from inlay.load.source import CONFIG
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}
 _EXPORT_IT = "export it yourself: as ONNX or .pt2, or with inlay.build(module, example_inputs=...)"
 
 
@@ -40,21 +39,21 @@ def export_transformers(request: Request) -> ExportReply:
 
     export = functools.partial(Exportable, request.name, model, call)
     if wanted.takes == "photos":
-        stated = _stated_images(request) if wanted.reads_preprocessing else None
+        stated = stated_images(request) if wanted.reads_preprocessing else None
         size = wanted.image_size or (stated.size if stated else None)
         write_onnx(export(example_photos(request.name, getattr(model.config, "num_channels", 3), size)), Path.cwd())
         return ExportReply(images=stated)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(request.path, **_OWN_FILES_ONLY)
+    tokenizer = load_tokenizer(request)
     taken = inspect.signature(model.forward).parameters
     names = [
         name for name in _TEXT_INPUTS if name in taken and name in (*_TEXT_INPUTS[:2], *tokenizer.model_input_names)
     ]
     if "input_ids" not in names:
         raise InputError(f"{request.name} takes neither photos nor text.", _EXPORT_IT)
-    examples = [_example_text(tokenizer, names, words, padding) for words, padding in ((5, 3), (9, 0))]
+    examples = [example_text(tokenizer, names, words, padding) for words, padding in ((5, 3), (9, 0))]
     write_onnx(export(examples, {name: {1: SEQUENCE} for name in names}), Path.cwd())
-    return ExportReply(tokenizer=tokenizer.backend_tokenizer.to_str(), padding_token=tokenizer.pad_token_id)
+    return text_reply(tokenizer)
 
 
 def _load(request: Request) -> tuple[Any, bool]:
@@ -75,7 +74,7 @@ def _load(request: Request) -> tuple[Any, bool]:
         dtype=torch.float32,
         attn_implementation="eager",
         output_loading_info=True,
-        **_OWN_FILES_ONLY,
+        **OWN_FILES_ONLY,
     )
     model.config.use_cache = False
     needs_pooler = FEATURES not in request.wanted.outputs
@@ -91,20 +90,3 @@ def _features(result: Any, *, is_pooled: bool) -> torch.Tensor:
             return found.flatten(1)
     states: torch.Tensor = result["last_hidden_state"]
     return states
-
-
-def _stated_images(request: Request) -> StatedImages:
-    processor = transformers.AutoImageProcessor.from_pretrained(request.path, backend="pil", **_OWN_FILES_ONLY)
-    stated = from_transformers(processor.to_dict(), request.name)  # with the defaults of its class
-    check_preprocessing(request.name, stated, lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0])
-    return stated
-
-
-def _example_text(tokenizer: Any, names: list[str], words: int, padding: int) -> Tensors:
-    ids = tokenizer(" ".join("abcdefghi"[:words]))["input_ids"]
-    rows = {
-        "input_ids": ids + [tokenizer.pad_token_id or 0] * padding,
-        "attention_mask": [1] * len(ids) + [0] * padding,
-        "token_type_ids": [0] * (len(ids) + padding),
-    }
-    return {name: torch.tensor([rows[name]]) for name in names}

@@ -1,23 +1,16 @@
-"""Turn a photo or a text into the inputs of one of a bundle's graphs."""
+"""Turn a text, or a pair of them, into the inputs of one of a bundle's graphs."""
 
-import io
 import json
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 from pydantic import BaseModel
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.load.images import open_photo, upright_rgb
-from inlay.load.preprocessing import Preprocessing
 from inlay.models.encoder_tokenizer import EncoderTokenizer
-from inlay.tasks.prediction.head import STARTS_A_WORD, Item
+from inlay.tasks.prediction.head import STARTS_A_WORD, Graphs, Item
 
-Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 MAX_CHARACTERS = 1_000_000
 
@@ -26,20 +19,6 @@ class TextSettings(BaseModel):
     padding_token: int
     lowercase: bool = False
     prefix: str = ""  # a prompt that goes before every text
-
-
-class PhotoEncoder:
-    def __init__(self, graphs: Graphs, how: Preprocessing) -> None:
-        ((self._graph, (self._input,)),) = graphs.items()
-        self._how = how
-
-    def encode(self, item: object, graph: str | None = None) -> Item:
-        photo = as_photo(item)
-        arrays = {self._input.name: self._how.array(photo, self._input)[np.newaxis]}
-        return Item(self._graph, arrays, region=self._how.region(photo, self._input))
-
-    def instructions(self) -> str:
-        return self._how.instructions(self._input)
 
 
 class TextEncoder:
@@ -99,21 +78,3 @@ class TextEncoder:
 
 def length_of(inputs: Sequence[TensorSpec]) -> int:
     return (inputs[0].shape or (0,))[-1] or 0
-
-
-def as_photo(item: object) -> Image.Image:
-    if isinstance(item, str | os.PathLike):
-        return open_photo(Path(item).expanduser())
-    if isinstance(item, bytes):
-        return open_photo(io.BytesIO(item))
-    if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.shape[2:] in ((), (3,), (4,)) and item.ndim > 1:
-        item = Image.fromarray(item)
-    if isinstance(item, Image.Image) and min(item.size):
-        try:
-            return upright_rgb(item)
-        except (OSError, ValueError) as error:
-            raise InputError(f"the image cannot be read ({error}).", "open it again, or pass its path") from None
-    raise InputError(
-        f"the item, of type {type(item).__name__}, is not a photo.",
-        "pass a path, a file's bytes, a Pillow image, or a uint8 array of height x width x 3",
-    )
