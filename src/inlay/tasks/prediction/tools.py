@@ -1,13 +1,9 @@
 """The commands, for a task that takes photos or text. Given arrays, each does what it does for plain tensors."""
 
-import dataclasses
-import time
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from inlay import progress
 from inlay.backends.handover import TrialInputs
 from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
@@ -21,14 +17,14 @@ from inlay.load.pretrained import Pretrained, find_pretrained, pretrained_beside
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, holds_arrays
 from inlay.program import Program
-from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, PredictionResult, TaskScore
+from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, TaskScore
 from inlay.tasks.prediction.differences import largest_differences
 from inlay.tasks.prediction.head import Described
 from inlay.tasks.prediction.items import Items, as_samples, built_in_items, by_graph, read_items
 from inlay.tasks.prediction.photo_model import read_photo_model
+from inlay.tasks.prediction.run import run_items
 from inlay.tasks.prediction.task import FrontSettings, PredictionTask
 from inlay.tasks.prediction.text_model import add_text_calibration, read_text_model
-from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.tasks.tensors.tools import TensorTools, check_graph_options
 from inlay.tasks.tensors.verify import refuse_other_options, seen_before, stored_samples, verify_outputs
 from inlay.tasks.tools import RunOptions, Sealed, VerifyOptions, recipe_of
@@ -124,29 +120,7 @@ class PredictionTools(TensorTools):
     def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
         if holds_arrays(options.input.expanduser()) or (options.output and self._task.takes == "photos"):
             return super().run(loader, place, options)
-        if options.output or options.graph:
-            raise InputError(
-                "--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results"
-            )
-        items = read_items(self._task, options.input)
-        results = []
-        recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
-        with (
-            options.open_session() as session,
-            progress.step("run", len(items.sources)) as advance,
-            recording as caught,
-        ):
-            started = time.perf_counter()
-            for source in items.sources:
-                results.append(
-                    {"input": items.name_of(source), **session.predict(source, **dataclasses.asdict(options.item))}
-                )
-                advance(1)
-        notes = [*items.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning)]
-        if cut := [each for each in results if each.get("truncated")]:
-            notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
-        seconds = round(time.perf_counter() - started, 2)
-        return PredictionResult(place, loader.describe(place), self._task.name, tuple(results), seconds, tuple(notes))
+        return run_items(self._task, loader, place, options)
 
     def photo_preprocessing(self, bundle: Bundle) -> Preprocessing | None:
         return bundle.parse(FrontSettings, known_fields(FrontSettings, bundle.manifest.task.model_dump())).images
