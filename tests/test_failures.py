@@ -18,10 +18,15 @@ from inlay.backends.qnn import child, toolchain
 from inlay.bundle import staging
 from inlay.bundle.folder import Bundle
 from inlay.bundle.layout import is_bundles_name
+from inlay.bundle.replacing import refuse_to_lose
 from inlay.graph.store import WeightStore
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+
+def staged(folder):
+    return staging.staged(folder, lambda destination: refuse_to_lose(destination, (), staging.OTHER_OUTPUT))
 
 
 @pytest.fixture
@@ -110,10 +115,10 @@ def test_a_damaged_manifest_does_not_block_a_rebuild(bundle, damage):
     manifest = bundle / "inlay.json"
     manifest.write_bytes(damage(manifest.read_bytes()))
     (bundle / "notes.txt").touch()
-    with pytest.raises(inlay.InputError, match=r"notes\.txt, which is not part"), staging.staged(bundle):
+    with pytest.raises(inlay.InputError, match=r"notes\.txt, which is not part"), staged(bundle):
         pass
     (bundle / "notes.txt").unlink()
-    with staging.staged(bundle) as folder:
+    with staged(bundle) as folder:
         (folder / "new").touch()
     assert [path.name for path in bundle.iterdir()] == ["new"]
 
@@ -145,7 +150,7 @@ def test_an_interrupt_in_the_middle_of_the_swap(earlier, monkeypatch):
         return rename(source, destination)
 
     monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt), staging.staged(earlier) as folder:
+    with pytest.raises(KeyboardInterrupt), staged(earlier) as folder:
         (folder / "new").touch()
 
 
@@ -157,7 +162,7 @@ def test_the_next_build_recovers_from_one_that_was_killed_in_the_swap(model, ear
 
 
 def test_two_builds_cannot_write_one_folder(model, earlier):
-    with pytest.raises(inlay.InputError, match="another build"), staging.staged(earlier):
+    with pytest.raises(inlay.InputError, match="another build"), staged(earlier):
         build(model, earlier)
 
 

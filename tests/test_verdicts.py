@@ -17,7 +17,6 @@ from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.tasks import closing
 from inlay.tasks.tensors.inputs import RangeWarning
-from inlay.verdicts import Judgement
 from networks import BEST_PLACE, build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
 
 
@@ -126,13 +125,6 @@ def test_wrong_is_a_failure_and_is_remembered(tmp_path):
     assert compile_bundle(bundle).verdict == "wrong"
     quiet = changed_samples(model, "one", lambda x: x[:1] / 20_000)
     assert inlay.verify(bundle, input=quiet).verdict == "wrong"
-
-
-def test_a_fault_is_cleared_only_by_a_check_that_could_show_it():
-    on_emulator = Judgement("wrong", "", "emulator")
-    assert Judgement("good", "", "cpu").after(on_emulator) is on_emulator
-    assert Judgement("unchecked", "", "device").after(on_emulator) is on_emulator
-    assert Judgement("good", "", "device").after(on_emulator).verdict == "good"
 
 
 @pytest.mark.parametrize("external_data", [None, "weights.bin"])

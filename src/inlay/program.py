@@ -138,6 +138,10 @@ class SelfCheck(Protocol):
     def repairs(self) -> Sequence[str]:
         """What was changed to keep the accuracy, each as a sentence with its cost."""
 
+    @property
+    def tokens(self) -> int:
+        """How many the last judgement scored."""
+
     def judge(self, loader: Any) -> Judgement:
         """Run the bundle that a `Loader` has."""
 
@@ -156,6 +160,7 @@ class Program:
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     self_check: SelfCheck | None = None  # There is one wherever there are `layers`.
+    judged_tokens: int = 0  # of the built-in text, by the `self_check`
     # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
     judge: Callable[[Any], Judgement] | None = None
     # The chip's compiler takes a TFLite file's operators that Inlay cannot read.

@@ -17,6 +17,7 @@ class Judgement:
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
     metric: str | None = None  # the measure that it rests on
     value: float | None = None
+    measured_on: Literal["cpu", "emulator", "device"] | None = None  # if the value is from elsewhere than `ran_on`
 
     @property
     def is_a_fault(self) -> bool:
@@ -38,11 +39,10 @@ class Judgement:
                 judgement = worst([finding, judgement])
         return judgement
 
-    def after(self, earlier: Judgement) -> Judgement:
-        """What stands once this has followed `earlier`. A fault is cleared only by a check that could have shown it."""
-        is_further = _NEAREST_THE_CHIP_LAST.index(self.ran_on) < _NEAREST_THE_CHIP_LAST.index(earlier.ran_on)
-        cannot_clear = earlier.is_a_fault and (is_further or self.verdict == "unchecked")
-        return worst([self, earlier]) if cannot_clear else self
+
+def is_as_near_the_chip(place: str, other: str) -> bool:
+    """Whether a check in `place` can show all that one in the `other` place can."""
+    return _NEAREST_THE_CHIP_LAST.index(place) >= _NEAREST_THE_CHIP_LAST.index(other)
 
 
 def worst(judgements: Iterable[Judgement]) -> Judgement:

@@ -53,6 +53,9 @@ class Draft:
             self._finished[name] = StoredFile(role=self._roles[name], bytes=path.stat().st_size, sha256=sha256(path))
         return self._finished[name]
 
+    def mark_edited(self, name: str) -> None:
+        self._finished[name] = self.finished(name).changed(edited=True)
+
     def require_space(self, needed: int) -> None:
         require_space(self.folder, needed, self.output, "free some space, or write to another disk")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from inlay.bundle.layout import MANIFEST
-from inlay.bundle.manifest import FORMAT, Manifest, Role, StoredJudgement, Verification
+from inlay.bundle.manifest import FORMAT, Manifest, Role, Verification
 from inlay.bundle.migration import from_format_1
 from inlay.errors import InputError, describe_invalid, explain_os_errors
 from inlay.files import json_bytes, read_json_object, sha256, written_whole
@@ -81,14 +81,14 @@ class Bundle:
                 if sha256(path) != file.sha256:
                     raise InputError(f"{path} has changed since it was built.", _RESTORE)
 
-    def record(self, verification: Verification, judgement: StoredJudgement) -> None:
-        """Keep the verdict, and the latest verification for each place. All else stays as it is, the format too."""
-        if Bundle.open(self.folder).manifest.files != self.manifest.files:
-            raise InputError(f"{self.folder} was built again meanwhile.", "verify it again")
+    def record(self, verification: Verification, judged: Manifest) -> None:
+        """Keep the verdict and faults of `judged`, and the latest verification for each place. All else stays as it is,
+        the format too. The caller has had the bundle's turn since it opened the bundle."""
         document = read_json_object(self.folder / MANIFEST)
         others = [earlier for earlier in document.get("verified", ()) if earlier["ran_on"] != verification.ran_on]
         document["verified"] = [*others, verification.model_dump(mode="json")]
-        document["judgement"] = judgement.model_dump(mode="json")
+        document["judgement"] = judged.judgement.model_dump(mode="json")
+        document["faults"] = [fault.model_dump(mode="json") for fault in judged.faults]
         with written_whole(self.folder / MANIFEST) as draft:
             draft.write_bytes(json_bytes(document))
 

@@ -58,6 +58,7 @@ class StoredFile(Record):
     role: Role
     bytes: int
     sha256: str
+    edited: bool = False  # It holds changes of the user's, which a command has carried over.
 
 
 class Origin(Record):
@@ -98,6 +99,8 @@ class StoredTensor(Record):
     shape: tuple[int | None, ...] | None
     integers: StoredIntegerForm | None = None  # in which an input may also be given
     calibrated: tuple[float, float] | None = None  # the range of an input in the calibration samples
+    lowest: float | None = None  # The NPU clips an input's values below this,
+    highest: float | None = None  # and above this.
 
 
 class StoredFallback(Record):
@@ -216,6 +219,20 @@ class StoredJudgement(Record):
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
     metric: str | None = None
     value: float | None = None
+    measured_on: Literal["cpu", "emulator", "device"] | None = None  # if the value is from elsewhere than `ran_on`
+
+
+class StoredSamples(Record):
+    name: str
+    identity: str  # a hash of their files, or the name of a built-in text
+    count: int  # of samples, or of a language model's tokens
+
+
+class StoredFault(Record):
+    """A verdict of `doubtful` or `wrong`, with the samples that found it unless they were made up."""
+
+    judgement: StoredJudgement
+    samples: StoredSamples | None = None
 
 
 NOT_RUN = StoredJudgement(verdict="unchecked", reason="The bundle has not been run. `inlay verify` gives a verdict.")
@@ -238,8 +255,10 @@ class Manifest(Record):
     compiled: Compilation | None = None
     files: dict[FileName, StoredFile] = {}
     verified: tuple[Verification, ...] = ()
+    faults: tuple[StoredFault, ...] = ()  # that no later check has cleared
     findings: tuple[StoredJudgement, ...] = ()  # of the build, on how items are read; they bound every verdict
     judgement: StoredJudgement = NOT_RUN  # the verdict that stands
+    exported_from: str | None = None  # in an export: the name of its bundle's folder
 
     @property
     def stages(self) -> list[StoredStage]:

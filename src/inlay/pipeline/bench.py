@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from inlay import progress
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.results import BundleSummary, LayersResult, MeasuredResult, On, SideBySide
+from inlay.results import BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
 from inlay.tasks.registry import task_of
 
@@ -78,6 +79,15 @@ def bench_layers(folder: PathLike) -> LayersResult:
     )
 
 
+def _where_measured(manifest: Manifest) -> Place | Literal["not run"]:
+    """A build's figure is the reference CPU's, even where the emulator has confirmed it on a few samples."""
+    judgement = manifest.judgement
+    was_verified_there = any(record.ran_on == judgement.ran_on and not record.stale for record in manifest.verified)
+    if judgement.ran_on == "emulator" and judgement.verdict == "good" and not was_verified_there:
+        return "cpu"
+    return judgement.measured_on or judgement.ran_on
+
+
 def bench_side_by_side(folders: Sequence[PathLike]) -> SideBySide:
     """Each bundle's size, the accuracy that its verdict rests on, and its estimate."""
     rows = []
@@ -102,7 +112,7 @@ def bench_side_by_side(folders: Sequence[PathLike]) -> SideBySide:
                 verdict=manifest.judgement.verdict,
                 metric=manifest.judgement.metric,
                 value=manifest.judgement.value,
-                judged_on=manifest.judgement.ran_on,
+                judged_on=_where_measured(manifest),
                 cycles=cycles,
                 stand_in=stand_in,
             )

@@ -1,5 +1,6 @@
 """`inlay build`: from a model and a chip to a bundle."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,14 +8,17 @@ from typing import Any
 
 from inlay import progress, resources
 from inlay.backends.registry import toolchain_for
+from inlay.bundle import layout
 from inlay.bundle.draft import Draft
-from inlay.bundle.staging import staged
+from inlay.bundle.replacing import refuse_to_lose
+from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
-from inlay.pipeline.finish import report, seal, with_findings
+from inlay.pipeline.evidence import with_build_verdict
+from inlay.pipeline.finish import report, seal
 from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
@@ -63,16 +67,18 @@ def build(
             prefill_length=prefill_length,
             draft_length=draft_length,
         )
-        return _build(settings)
+        return _build(settings, recipe)
 
 
-def _build(settings: Recipe) -> BuildResult | NetworkBuildResult:
+def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | NetworkBuildResult:
     chip = target_of(settings)
     if settings.output is None:
         raise InputError("no output folder is named.", "add -o DIR")
     toolchain = toolchain_for(chip)
-    with progress.timed() as seconds, staged(Path(settings.output)) as folder:
-        draft = Draft(folder, Path(settings.output))
+    output = Path(settings.output)
+    check_replaceable = functools.partial(_check_replaceable, recipe_file)
+    with progress.timed() as seconds, staged(output, check_replaceable) as folder:
+        draft = Draft(folder, output)
         toolchain.require_tools(settings.backend)
         task, program = steps.open_program(settings, toolchain)
         tools = task.tools()
@@ -83,8 +89,16 @@ def _build(settings: Recipe) -> BuildResult | NetworkBuildResult:
         plans = steps.plan_program(program, toolchain)
         steps.quantize_program(program, plans, toolchain, draft)
         compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
-        manifest = with_findings(compiled.manifest, program.findings)
+        manifest = with_build_verdict(compiled.manifest, program)
         manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0
     compiled = replace(compiled, manifest=manifest)
     return report(tools, toolchain, compiled, settings.output, seconds, program.warnings, reused_steps, sample)
+
+
+def _check_replaceable(recipe_file: PathLike | None, destination: Path) -> None:
+    """The bundle's own recipe may have been edited, if it is the one that this build follows."""
+    kept = []
+    if recipe_file and Path(recipe_file).expanduser().resolve() == destination / layout.RECIPE:
+        kept.append(layout.RECIPE)
+    refuse_to_lose(destination, kept, OTHER_OUTPUT)

@@ -1,12 +1,17 @@
 """`inlay export`: the part of a bundle that an application ships, or the part that runs with no NPU."""
 
+import functools
 from pathlib import Path
 from typing import Literal
 
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
+from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.staging import staged
+from inlay.bundle.manifest import Manifest
+from inlay.bundle.replacing import bundle_in, refuse_to_lose
+from inlay.bundle.staging import OTHER_OUTPUT, staged
+from inlay.bundle.turns import turn_to_read
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline.finish import seal
@@ -30,15 +35,26 @@ def export(
     bundle = Bundle.open(folder)
     if output.expanduser().resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{output} is the bundle's own folder, or lies inside it.", "choose another folder with -o")
+    _check_replaceable(bundle, output.expanduser().resolve())  # before any wait
+    with turn_to_read(bundle.folder):
+        return _export(Bundle.open(folder), output, purpose, force, sample)
+
+
+def _export(
+    bundle: Bundle, output: Path, purpose: Literal["device", "cpu"], force: bool, sample: Path | None
+) -> ExportResult:
     judgement = bundle.manifest.judgement
     if purpose == "device" and judgement.verdict == "wrong" and not force:
-        raise InputError(f"the verdict on {folder} is wrong. {judgement.reason}", "mend the bundle, or add --force")
+        raise InputError(
+            f"the verdict on {bundle.folder} is wrong. {judgement.reason}", "mend the bundle, or add --force"
+        )
     faults = [f"The verdict is {judgement.verdict}. {judgement.reason}"] if judgement.to(Judgement).is_a_fault else []
     tools = task_of(bundle).tools()
     toolchain = toolchain_for(chip_of(bundle))
     handover = tools.handover(bundle, sample)
     manifest = without_local_paths(bundle.manifest.changed(compiled=None) if purpose == "cpu" else bundle.manifest)
-    with staged(output) as new:
+    manifest = manifest.changed(exported_from=bundle.folder.name)
+    with staged(output, functools.partial(_check_replaceable, bundle)) as new:
         draft = Draft(new, output)
         draft.require_space(manifest.size(*manifest.device_roles))
         draft.copy_from(bundle, *manifest.device_roles)
@@ -53,3 +69,30 @@ def export(
         operators=tuple(shipped.operators),
         next=shipped.next_step,
     )
+
+
+def _check_replaceable(bundle: Bundle, destination: Path) -> None:
+    """An export takes the place only of an earlier export of the same model."""
+    if (destination / layout.MANIFEST).exists():
+        there = bundle_in(destination)
+        if there is None or not _is_an_export(there.manifest):
+            raise InputError(f"{destination} is a bundle of its own, and would be lost.", OTHER_OUTPUT)
+        if not _is_of_the_same_model(there.manifest, bundle):
+            raise InputError(
+                f"{destination} is the export of another model, {there.manifest.source.name}, and would be lost.",
+                f"remove it, or {OTHER_OUTPUT}",
+            )
+    refuse_to_lose(destination, (), OTHER_OUTPUT)
+
+
+def _is_of_the_same_model(earlier: Manifest, bundle: Bundle) -> bool:
+    """A model that was trained further has other weights, and keeps its name and that of its bundle."""
+    source = without_local_paths(bundle.manifest).source
+    has_the_same_names = (earlier.source.name, earlier.exported_from) == (source.name, bundle.folder.name)
+    return has_the_same_names or earlier.source == source
+
+
+def _is_an_export(manifest: Manifest) -> bool:
+    """One that a release wrote without saying so shows by its files."""
+    roles = {file.role for file in manifest.files.values()}
+    return manifest.exported_from is not None or "portable" not in roles or bool(roles & {"application", "firmware"})

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import tomli_w
@@ -13,15 +13,7 @@ from inlay.backends.toolchain import Compiled, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import (
-    Changes,
-    Manifest,
-    StoredChip,
-    StoredFallback,
-    StoredJudgement,
-    StoredRepairCost,
-    StoredTask,
-)
+from inlay.bundle.manifest import Changes, Manifest, StoredChip, StoredFallback, StoredRepairCost, StoredTask
 from inlay.files import PathLike
 from inlay.pipeline.recipes import recorded
 from inlay.place.plan import Plan
@@ -30,7 +22,6 @@ from inlay.results import BuildResult, NetworkBuildResult, RepairCost, SampleRun
 from inlay.targets.spec import Chip
 from inlay.tasks.task import Task
 from inlay.tasks.tools import Sealed, TaskTools
-from inlay.verdicts import Judgement
 from inlay.version import __version__
 
 
@@ -66,11 +57,6 @@ def first_manifest(
     )
 
 
-def with_findings(manifest: Manifest, findings: Sequence[Judgement]) -> Manifest:
-    judgement = manifest.judgement.to(Judgement).bounded_by(findings)
-    return manifest.changed(judgement=StoredJudgement.of(judgement), findings=tuple(map(StoredJudgement.of, findings)))
-
-
 def seal(
     draft: Draft,
     manifest: Manifest,
@@ -79,15 +65,21 @@ def seal(
     earlier: Path | None,
     *,
     for_cpu: bool = False,
+    edited: Collection[str] = (),
 ) -> Manifest:
-    """Write the config files, keeping the user's settings from the `earlier` folder, and then the manifest."""
+    """Write the config files, keeping the user's settings from the `earlier` folder, and then the manifest.
+
+    The `edited` files are marked, as the manifest's new hashes would hide those edits from the next command.
+    """
     with progress.step("write the bundle"):
         tools.write_config(draft, manifest, toolchain.provider(manifest), earlier, for_cpu=for_cpu)
-        if manifest.recipe:
+        if manifest.recipe and layout.RECIPE not in edited:
             chip = toolchain.chip
             target = chip.name if chip in built_in_targets() else chip.model_dump(mode="json")
             text = tomli_w.dumps({"target": target, **manifest.recipe})
             draft.add(layout.RECIPE, "config").write_bytes(text.encode(errors="replace"))
+        for name in edited:
+            draft.mark_edited(name)
         return draft.seal(manifest)
 
 

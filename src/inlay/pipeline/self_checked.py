@@ -39,6 +39,7 @@ def build_self_checked(program: Program, toolchain: Toolchain, draft: Draft, wri
         judgement = check.judge(loader_for(draft.as_bundle(manifest)))
 
     repairs = tuple(check.repairs)
+    program.judged_tokens = check.tokens
     del check  # It holds the float model's logits, and the compiler needs the memory.
     program.self_check = None
     if compiled is None:

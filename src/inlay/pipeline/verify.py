@@ -5,10 +5,11 @@ from typing import Any
 
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import StoredJudgement
+from inlay.bundle.turns import turn_to_read
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
+from inlay.pipeline.evidence import after_check, samples_of_verify
 from inlay.pipeline.local_paths import anonymous_record, with_local_paths
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import NetworkVerifyResult, On, StateUse, VerifyResult
@@ -34,25 +35,26 @@ def verify(
 
     A model's own `state` is carried from sample to sample, unless it is "clear".
     """
-    stored = Bundle.open(bundle)
-    check_state_option(stored, state)
-    opened = with_local_paths(stored)
-    loader = loader_for(opened)
-    tools = task_of(opened).tools()
-    with as_file(reference, example_inputs) as source:
-        options = VerifyOptions(text, tokens, input, source, max_kl, min_sqnr, state)
-        verified = tools.verify(loader, loader.choose_place(on), options)
+    with turn_to_read(Bundle.open(bundle).folder):
+        stored = Bundle.open(bundle)  # now that no other command can change it
+        check_state_option(stored, state)
+        with as_file(reference, example_inputs) as source:
+            return _verify(stored, on, VerifyOptions(text, tokens, input, source, max_kl, min_sqnr, state))
+
+
+def _verify(stored: Bundle, on: On, options: VerifyOptions) -> VerifyResult | NetworkVerifyResult:
+    bundle = with_local_paths(stored)
+    loader = loader_for(bundle)
+    tools = task_of(bundle).tools()
+    verified = tools.verify(loader, loader.choose_place(on), options)
     result: VerifyResult | NetworkVerifyResult = verified[0]
-    earlier = opened.manifest.judgement.to(Judgement)
-    standing = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result))
-    standing = standing.bounded_by(finding.to(Judgement) for finding in opened.manifest.findings).after(earlier)
-    reason = f"An earlier check stands: {earlier.reason}" if standing is earlier else standing.reason
-    result = replace(result, verdict=standing.verdict, verdict_reason=reason)
-    # A check that proved nothing takes nothing away from one that did.
-    is_news = standing is not earlier and (standing.verdict != "unchecked" or earlier.verdict == "unchecked")
-    record = verified[1] if opened is stored else anonymous_record(verified[1])
+    record = verified[1]
+
+    check = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result))
+    judged, told = after_check(bundle.manifest, check, samples_of_verify(bundle, options, record))
+    result = replace(result, verdict=told.verdict, verdict_reason=told.reason)
     try:
-        opened.record(record, StoredJudgement.of(standing) if is_news else opened.manifest.judgement)
+        bundle.record(record if bundle is stored else anonymous_record(record), judged)
     except InputError as error:
         return replace(result, warnings=(*result.warnings, f"The result is not recorded in the bundle: {error.cause}"))
     return result

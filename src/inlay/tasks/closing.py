@@ -104,7 +104,9 @@ class ComponentCheck:
             return worst([fault, found])
         count = all_emulated if self._tally else len(self.for_emulator)
         agrees = f"{found.reason} The emulator agrees, on {'a sample of each graph' if whole else f'{count} of them'}."
-        return replace(found, reason=agrees, ran_on="emulator") if found.verdict == "good" else found
+        if found.verdict != "good":
+            return found
+        return replace(found, reason=agrees, ran_on="emulator", measured_on="cpu")
 
     def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
         if keeps_integers and self._component.encodings and self._component.tflite:

@@ -69,6 +69,10 @@ class DecoderCheck:
     def repairs(self) -> list[str]:
         return [*self._feed.notes, *self._repairs]
 
+    @property
+    def tokens(self) -> int:
+        return self._last.scores.overall.tokens if self._last else 0
+
     def judge(self, loader: Loader) -> Judgement:
         try:
             scores = self._score(loader)
