@@ -158,7 +158,7 @@ def test_images_of_any_kind_get_the_stated_preprocessing(tmp_path):
 
     built = build(saved(small_cnn, tmp_path), calibration=photos)
     assert "less (0.485, 0.456, 0.406)" in built.warnings[0]
-    assert Recipe.read(tmp_path / "bundle/recipe.toml").images == Preprocessing()
+    assert Recipe.read(tmp_path / "bundle/recipe.toml").images == Preprocessing(transparency="on_white", basis="guess")
 
 
 def test_memory_does_not_grow_with_the_samples(tmp_path):

@@ -156,7 +156,7 @@ def test_other_architectures_match_pytorch(name, task, output, calibration, tmp_
     assert (result.task and result.task.name) == task
     assert result.verdict != "wrong", result.verdict_reason
     assert result.placement.cpu_nodes == 0 or name == "rt-detr"
-    picture = photo(200, (80, 80) if name == "detr" else (90, 75))
+    picture = photo(200, (61, 47) if name == "detr" else (90, 75))
     picture.save(tmp_path / "photo.png")
     cli_json("run", tmp_path / "bundle", "--input", tmp_path / "photo.png", "-o", tmp_path / "out.npz")
     if name == "clip":
@@ -166,8 +166,7 @@ def test_other_architectures_match_pytorch(name, task, output, calibration, tmp_
         expected = in_pytorch(model, processor, picture)[output]
     assert sqnr_db(np.load(tmp_path / "out.npz")[output][0], expected.numpy()) > 30
     if name == "detr":
-        assert any("stretched to 64x64" in warning for warning in result.warnings)
-        (boxes,) = processor.post_process_object_detection(in_pytorch(model, processor, picture), 0.5, [(80, 80)])
+        (boxes,) = processor.post_process_object_detection(in_pytorch(model, processor, picture), 0.5, [(47, 61)])
         with inlay.Session(tmp_path / "bundle") as session:
             ours = session.predict(picture)["boxes"]
         assert len(ours) == len(boxes["boxes"]) > 0
@@ -199,11 +198,8 @@ def test_a_model_of_timms(task, calibration, tmp_path):
 def test_preprocessing_that_cannot_be_read_is_refused_and_never_guessed(tmp_path):
     _, transformers = models.libraries()
     models.vision_model("vit", tmp_path / "model")
-    square = {"height": 32, "width": 32}
-    transformers.LevitImageProcessorPil(size={"shortest_edge": 32}, crop_size=square).save_pretrained(
-        tmp_path / "model"
-    )
-    with pytest.raises(InputError, match=r"preprocesses its images in a way.*\n.*\[images\]"):
+    transformers.DonutImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(tmp_path / "model")
+    with pytest.raises(InputError, match=r"DonutImageProcessor.*\n.*\[images\]"):
         build(tmp_path / "model", tmp_path / "bundle")
     (tmp_path / "recipe.toml").write_text('shape = "pixel_values=1,3,32,32"\n[images]\nresize_to = 36\n')
     build(tmp_path / "model", tmp_path / "bundle", recipe=tmp_path / "recipe.toml")

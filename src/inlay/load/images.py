@@ -1,37 +1,28 @@
-"""Turn image files into samples."""
+"""Turn image files into photos of 8 bits a channel, and those into samples."""
 
-import contextlib
-import functools
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
+from inlay.load.library_size import Size
+from inlay.load.photo_files import is_image, opened_photo
 from inlay.load.preprocessing import Preprocessing, image_sizes
 
-# PostScript and Windows metafiles are programs, and Pillow knows the others only by their headers.
-_NOT_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
-_NEVER_IMAGES = (".npy", ".npz", ".raw", ".pb", ".txt", ".csv", ".json", ".xml")
+__all__ = ["Images", "is_image", "made_up_photo", "open_photo", "upright_rgb", "upright_size"]
+
 _WHITE_LEVELS = (1, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+_WHITE_OF_12_BITS = 2**12 - 1
 _TIFF_SAMPLE_FORMAT = 339
-
-
-def is_image(path: Path) -> bool:
-    """By its suffix, so that a damaged image is reported and not passed over, or else by its content."""
-    if path.suffix.lower() in _NEVER_IMAGES:
-        return False
-    kind = Image.registered_extensions().get(path.suffix.lower())
-    if kind in _formats() or kind == "MPO":
-        return True
-    with contextlib.suppress(InputError), _opened(path):
-        return True
-    return False
+_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
+_WITH_PREVIEWS = ("MPO", "HEIF")  # Their other frames go with the one photo.
+_DEPTHS = {"F": "float", "I": "32-bit", "I;16": "16-bit"}
 
 
 class Images:
@@ -41,21 +32,30 @@ class Images:
         self._files = files
         self._spec = spec
         self._how = how
-        self.count = -(-len(files) // image_sizes(spec)[0])
-        peaks: dict[str, float] = {}
+        self.count = math.ceil(len(files) / image_sizes(spec)[0])
+        self.notes: list[str] = []
+        self._depths: dict[Path, str] = {}
+        brightest: dict[str, tuple[float, Path]] = {}
         with_frames = []
         for file in files:
-            with _opened(file) as image:
-                if image.mode in ("F", "I"):
-                    peaks[image.mode] = max(peaks.get(image.mode, 0), _deep_pixels(image, like=image).max())
-                if getattr(image, "is_animated", False) and image.format != "MPO":  # which holds a photo's preview
+            with opened_photo(file) as image:
+                if depth := _depth(image):
+                    self._depths[file] = depth
+                    peak = np.asarray(image).max() if how.white else _deep_pixels(image, like=image).max()
+                    brightest[depth] = max(brightest.get(depth, (0, file)), (peak, file))
+                if getattr(image, "is_animated", False) and image.format not in _WITH_PREVIEWS:
                     with_frames.append(file.name)
+
         # Such files do not say which value is white, so the brightest of them all decides.
-        self._white = {mode: _white_for(peak) for mode, peak in peaks.items()}
-        self.notes = [
-            f"In the {'float' if mode == 'F' else '32-bit'} images, {white:,} was taken for white."
-            for mode, white in self._white.items()
-        ]
+        self._whites: dict[str, float] = {}
+        for depth, (peak, file) in brightest.items():
+            if how.white is None:
+                _refuse_unused_bits(depth, peak, str(file))
+                self._whites[depth] = white = _white_for(depth, peak)
+                if depth != "16-bit":
+                    self.notes.append(f"In the {depth} images, {white:,} was taken for white.")
+            elif peak > how.white:
+                self.notes.append(f"The model takes {how.white:g} for white, and {file.name} reaches {peak:g}.")
         if with_frames:
             self.notes.append(f"Only the first frame was read of {with_frames[0]}, and of any other with several.")
 
@@ -64,49 +64,68 @@ class Images:
         batch = image_sizes(spec)[0]
         for first in range(0, len(self._files), batch):
             chosen = (self._files[index % len(self._files)] for index in range(first, first + batch))
-            array = np.stack([self._how.array(open_photo(file, self._white), spec) for file in chosen])
+            array = np.stack([self._array(file) for file in chosen])
             yield {spec.name: array if len(spec.shape or ()) == 4 else array[0]}
 
-
-def open_photo(file: Path | BinaryIO, whites: Mapping[str, float] | None = None) -> Image.Image:
-    with _opened(file) as image:
-        return upright_rgb(image, whites)
-
-
-def upright_rgb(image: Image.Image, whites: Mapping[str, float] | None = None) -> Image.Image:
-    """A copy, turned as its camera says, with 8 bits a channel. `whites` has the white level of deeper modes."""
-    upright = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip them to 8 bits, not scale them.
-        pixels = _deep_pixels(upright, like=image)
-        own = _white_for(pixels.max()) if image.mode in ("I", "F") else 2**16 - 1
-        levels = pixels * (255 / (whites or {}).get(image.mode, own))
-        upright = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
-    return upright.convert("RGB")
+    def _array(self, file: Path) -> Array:
+        how = self._how
+        if white := self._whites.get(self._depths.get(file, "")):
+            how = how.model_copy(update={"white": white})
+        return how.array(open_photo(file, how), self._spec)
 
 
-def _white_for(peak: float) -> float:
-    return next((each for each in _WHITE_LEVELS if peak <= 1.05 * each), peak)
+def open_photo(file: Path | BinaryIO, how: Preprocessing | None = None) -> Image.Image:
+    """The photo as the model takes it. With no `how`, as a viewer shows it."""
+    with opened_photo(file) as image:
+        return upright_rgb(image, how, str(file) if isinstance(file, Path) else "the image")
 
 
-@functools.cache
-def _formats() -> list[str]:
-    Image.init()
-    return [name for name in Image.ID if name not in _NOT_OPENED]
+def upright_rgb(image: Image.Image, how: Preprocessing | None = None, name: str = "the image") -> Image.Image:
+    """A copy, turned as its camera says, with 8 bits a channel."""
+    photo = ImageOps.exif_transpose(image)
+    if depth := _depth(image):
+        white = how.white if how else None
+        if white == 255:  # Pillow clips the values, and the models' libraries leave it at that.
+            return photo.convert("RGB")
+        pixels = _deep_pixels(photo, like=image)
+        if how and white is None:
+            _refuse_unused_bits(depth, pixels.max(), name)
+        levels = pixels * (255 / (white or _white_for(depth, pixels.max())))
+        photo = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+    elif photo.has_transparency_data:
+        photo = photo.convert("RGBA")
+        if how is None or how.transparency == "on_white":
+            photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
+    return photo if photo.mode == "RGB" else photo.convert("RGB")
 
 
-@contextlib.contextmanager
-def _opened(file: Path | BinaryIO) -> Iterator[Image.Image]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(file, formats=_formats()) as image:
-                yield image
-    except Exception as error:  # The decoders' errors have no common base.
+def upright_size(file: Path) -> Size:
+    """The height and width of the photo once it is turned as its camera says."""
+    with opened_photo(file) as image:
+        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE:
+            return image.width, image.height
+        return image.height, image.width  # Pillow turns a TIFF by itself.
+
+
+def _depth(image: Image.Image) -> str | None:
+    """None for 8 bits a channel. The forms of 16 bits differ only in the order of their bytes."""
+    return _DEPTHS.get(image.mode[:4])
+
+
+def _white_for(depth: str, peak: float) -> float:
+    if depth == "16-bit":
+        return 2**16 - 1
+    return next((level for level in _WHITE_LEVELS if peak <= 1.05 * level), peak)
+
+
+def _refuse_unused_bits(depth: str, peak: float, name: str) -> None:
+    """Sensors of 10 or 12 bits are often saved in 16 with no scaling, and nothing tells that from a dark photo."""
+    if depth == "16-bit" and 0 < peak <= _WHITE_OF_12_BITS:
         raise InputError(
-            f"{file if isinstance(file, Path) else 'the data'} cannot be read as an image ({str(error)[:120]}).",
-            "leave it out, or save its pixels as an array in an .npz",
-        ) from None
+            f"{name} has 16 bits a pixel and no value above {peak:,.0f}, so it would be read as nearly black.",
+            f"scale it to 8 or 16 bits, or build with its white level under [images] in a --recipe: "
+            f"white = {_WHITE_OF_12_BITS} for 12 bits",
+        )
 
 
 def _deep_pixels(image: Image.Image, like: Image.Image) -> Array:

@@ -30,6 +30,11 @@ def _assignments(given: object) -> object:
     return [f"{name}={','.join(map(str, each))}" for name, each in sizes.items()]
 
 
+def _as_viewed(given: object) -> object:
+    """Preprocessing that the user describes takes a transparent photo as a viewer shows it."""
+    return {"transparency": "on_white", **given} if isinstance(given, dict) else given
+
+
 _Texts = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
@@ -78,7 +83,7 @@ class Recipe(_Table):
     context_length: Annotated[tuple[StrictInt, ...], BeforeValidator(_numbers)] = ()
     prefill_length: StrictInt | None = None
     draft_length: StrictInt | None = None
-    images: Preprocessing | None = None
+    images: Annotated[Preprocessing | None, BeforeValidator(_as_viewed)] = None
     cut: Cut = Cut()
     nodes: tuple[NodeChoice, ...] = ()
 

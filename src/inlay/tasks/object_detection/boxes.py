@@ -8,6 +8,8 @@ import numpy as np
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.load.image_processors import processor_class
+from inlay.load.processor_classes import BoxScoring
 from inlay.measures import Arrays, Outcome
 from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
 
@@ -15,6 +17,7 @@ from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, sigmo
 # no invention.
 FAINT, GIVEN, CONFIDENT = 0.3, 0.5, 0.7
 LEAST_OVERLAP = 0.8
+_LABELS_BY_DEFAULT = 2  # `transformers` saves no `id2label` for these.
 
 
 class Detections(NamedTuple):
@@ -33,6 +36,7 @@ class Boxes(Head):
     boxes: str
     labels: tuple[str, ...]
     has_no_object: bool  # as a last class, against which the others compete
+    most_boxes: int | None = None  # that a photo gets, where a query may give several
 
     @classmethod
     def of(cls, model: Described) -> Self:
@@ -40,14 +44,23 @@ class Boxes(Head):
         boxes = model.output(["pred_boxes"], 3)
         if boxes == logits or model.outputs[boxes][-1] != 4:
             raise InputError(f'{model.files.name} gives no "logits" and "pred_boxes".', "name another --task")
-        count = model.outputs[logits][-1] or 0
-        has_no_object = count == len(model.known_labels) + 1
-        return cls(logits=logits, boxes=boxes, labels=model.labels(count - has_no_object), has_no_object=has_no_object)
+        _, queries, classes = (size or 0 for size in model.outputs[logits])
+        scoring = _scoring(model, classes)
+        if scoring == "softmax":
+            return cls(logits=logits, boxes=boxes, labels=model.labels(classes - 1), has_no_object=True)
+        most_boxes = 100 if scoring == "best 100" else queries
+        return cls(logits=logits, boxes=boxes, labels=model.labels(classes), has_no_object=False, most_boxes=most_boxes)
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Detections:
         logits = outputs[self.logits][0]
-        scores = softmax(logits)[:, :-1] if self.has_no_object else sigmoid(logits)
+        if self.has_no_object:
+            scores = softmax(logits)[:, :-1]
+        else:
+            scores = sigmoid(logits)
         queries, labels = np.nonzero(scores >= FAINT / 2)
+        if self.most_boxes is not None and len(queries) > self.most_boxes:
+            best = np.argsort(-scores[queries, labels], kind="stable")[: self.most_boxes]
+            queries, labels = queries[best], labels[best]
         centres, sizes = np.split(outputs[self.boxes][0][queries].astype(np.float64), 2, axis=1)
         return Detections(labels, scores[queries, labels], np.hstack([centres - sizes / 2, centres + sizes / 2]))
 
@@ -63,13 +76,24 @@ class Boxes(Head):
 
     def instructions(self) -> str:
         how = 'a softmax, whose last class is "no object"' if self.has_no_object else "a sigmoid"
+        limit = f", and at most the best {self.most_boxes}" if self.most_boxes else ""
         return (
-            f"Each query's {json.dumps(self.logits)} become scores by {how}; keep those from {GIVEN} up. "
+            f"Each query's {json.dumps(self.logits)} become scores by {how}; keep those from {GIVEN} up{limit}. "
             f"{json.dumps(self.boxes)} has its centre, width and height, as shares of the input's. {LABELS_ARE}"
         )
 
     def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:
         return list(map(_outcome, ours, expected))
+
+
+def _scoring(model: Described, classes: int) -> BoxScoring:
+    """The library leaves it to the image processor's class. For a class that Inlay lacks, the head's width tells."""
+    config = model.files.config
+    processor = processor_class(model.files.image_processor, config.get("model_type"))
+    if processor and processor.boxes:
+        return processor.boxes
+    labels = len(model.known_labels) or config.get("num_labels") or _LABELS_BY_DEFAULT
+    return "softmax" if classes - 1 == labels else "best of queries"
 
 
 def overlaps(some: Array, others: Array) -> Array:

@@ -35,13 +35,11 @@ class Labels(Head):
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         logits = outputs[self.output][0]
-        return (
-            logits
-            if self.activation == "none"
-            else softmax(logits)
-            if self.activation == "softmax"
-            else sigmoid(logits)
-        )
+        if self.activation == "softmax":
+            return softmax(logits)
+        if self.activation == "sigmoid":
+            return sigmoid(logits)
+        return logits
 
     def answer(self, item: Item, reading: Array) -> dict[str, Any]:
         order = np.argsort(-reading, kind="stable")[:_RUNNERS_UP]

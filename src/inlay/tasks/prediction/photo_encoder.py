@@ -19,7 +19,7 @@ class PhotoEncoder:
         self._how = how
 
     def encode(self, item: object, graph: str | None = None) -> Item:
-        photo = as_photo(item)
+        photo = as_photo(item, self._how)
         arrays = {self._input.name: self._how.array(photo, self._input)[np.newaxis]}
         return Item(self._graph, arrays, region=self._how.region(photo, self._input))
 
@@ -27,16 +27,18 @@ class PhotoEncoder:
         return self._how.instructions(self._input)
 
 
-def as_photo(item: object) -> Image.Image:
+def as_photo(item: object, how: Preprocessing) -> Image.Image:
     if isinstance(item, str | os.PathLike):
-        return open_photo(Path(item).expanduser())
+        return open_photo(Path(item).expanduser(), how)
     if isinstance(item, bytes):
-        return open_photo(io.BytesIO(item))
+        return open_photo(io.BytesIO(item), how)
     if isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.shape[2:] in ((), (3,), (4,)) and item.ndim > 1:
         item = Image.fromarray(item)
     if isinstance(item, Image.Image) and min(item.size):
         try:
-            return upright_rgb(item)
+            return upright_rgb(item, how)
+        except InputError:
+            raise
         except (OSError, ValueError) as error:
             raise InputError(f"the image cannot be read ({error}).", "open it again, or pass its path") from None
     raise InputError(

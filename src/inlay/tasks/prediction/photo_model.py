@@ -4,6 +4,7 @@ from inlay.errors import InputError
 from inlay.load.opened import Opened, open_model
 from inlay.load.pretrained import Pretrained
 from inlay.load.recipe import Recipe
+from inlay.load.timm_config import label_names
 from inlay.program import Program
 from inlay.tasks.prediction.task import AS_TENSORS, PredictionTask
 from inlay.tasks.tensors.published import wanted_photos, with_own_images
@@ -11,7 +12,9 @@ from inlay.tasks.tensors.tools import program_of
 
 
 def read_photo_model(task: PredictionTask, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
-    opened = open_model(model, wanted_photos(recipe, task.outputs))
+    opened = open_model(model, wanted_photos(model, recipe, task.outputs))
+    if model.is_timm and not opened.about.labels:
+        opened.about.labels = label_names(model.config)
     program = program_of([opened], *with_own_images(opened, recipe))
     inputs = program.components[0].inputs
     how = program.recipe.images

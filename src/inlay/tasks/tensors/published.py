@@ -1,16 +1,21 @@
 """Settle what a published model's files know and a lone graph does not: its shapes and its preprocessing."""
 
+import contextlib
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.values import name_of
+from inlay.load.image_processors import stated_images
+from inlay.load.library_size import Size
 from inlay.load.opened import Opened
 from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.messages import PIXELS, Wanted
 from inlay.load.recipe import Recipe
+from inlay.load.stated_images import StatedImages
 from inlay.rewrite.shapes import parse_shapes
+from inlay.tasks.tensors.photos import typical_size
 
 _TOKENS = 128  # of a text model that is built as plain tensors
 
@@ -20,7 +25,7 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
     if model.onnx:
         return Wanted()
     if model.takes_images:
-        return wanted_photos(recipe, ())
+        return wanted_photos(model, recipe, ())
     if model.takes_text:
         return Wanted(takes="text")
     raise InputError(
@@ -29,34 +34,53 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
     )
 
 
-def wanted_photos(recipe: Recipe, outputs: tuple[str, ...]) -> Wanted:
+def wanted_photos(model: Pretrained, recipe: Recipe, outputs: tuple[str, ...]) -> Wanted:
+    """A processor that Inlay cannot follow is refused here, before the slow export."""
     first, *others = parse_shapes(recipe.shape)
     if others or len(shape := first.get(PIXELS, (1, 1, 0, 0))) != 4 or shape[0] != 1:
         raise InputError(
             "a published vision model is built for one photo of one size.", f"give --shape {PIXELS}=1,3,H,W"
         )
-    size = (shape[2], shape[3]) if PIXELS in first else None
-    return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=not (recipe.images and size))
+    if PIXELS not in first:
+        return Wanted(takes="photos", outputs=outputs, image_size=typical_size(_stated_by(model), recipe))
+    size = shape[2], shape[3]
+    return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=_is_stated(model, recipe, size))
+
+
+def _stated_by(model: Pretrained) -> StatedImages:
+    return stated_images(model.config, model.image_processor, model.name)
+
+
+def _is_stated(model: Pretrained, recipe: Recipe, size: Size) -> bool:
+    """Whether the preprocessing is the model's own. A bundle's recipe spells that out, and gets the build's export."""
+    if recipe.images is None:
+        return True
+    with contextlib.suppress(InputError):  # The user has described what Inlay cannot follow.
+        return _stated_by(model).at(size) == recipe.images
+    return False
 
 
 def with_own_images(opened: Opened, recipe: Recipe) -> tuple[Recipe, list[str]]:
-    """The recipe with the model's own preprocessing and size, where the user has given none, and warnings."""
+    """The recipe with the model's own preprocessing and size, where the user has given none."""
     if (stated := opened.about.images) is None:
         return recipe, []
     pixels = opened.model.graph.inputs[0]
-    declared = [size if isinstance(size, int) and size > 0 else None for size in pixels.shape or ()]
-    if len(declared) != 4:
+    if pixels.shape is None or len(pixels.shape) != 4:
         raise InputError(f'input "{pixels.name}" of {opened.file.name} is not a batch of images.', "add --task tensors")
-    usual = (1, 3, *stated.size)
-    given = parse_shapes(recipe.shape)[0].get(name_of(pixels))
-    shape = given or tuple(size or other for size, other in zip(declared, usual, strict=True))
-    warnings = [
-        f"The model's library keeps each photo's aspect, and the NPU needs one size, so photos are stretched to "
-        f"{shape[3]}x{shape[2]}. For photos of one aspect, add --shape {pixels.name}=1,3,HEIGHT,WIDTH."
-    ] * (stated.keeps_aspect and not given)
-    spelled = () if given else (_spelled(pixels, shape),)
-    settled = {"images": recipe.images or stated.at((shape[2], shape[3])), "shape": (*recipe.shape, *spelled)}
-    return recipe.model_copy(update=settled), warnings
+    shape = parse_shapes(recipe.shape)[0].get(name_of(pixels))
+    if shape is None:
+        shape = _usual_shape(pixels, stated, recipe)
+        recipe = recipe.model_copy(update={"shape": (*recipe.shape, _spelled(pixels, shape))})
+    return recipe.model_copy(update={"images": recipe.images or stated.at((shape[2], shape[3]))}), []
+
+
+def _usual_shape(pixels: ir.Value, stated: StatedImages, recipe: Recipe) -> tuple[int, ...]:
+    """The sizes that the graph fixes, and for the others those of one typical photo."""
+    shape = [1, 3, *typical_size(stated, recipe)]
+    for axis, size in enumerate(pixels.shape or ()):
+        if isinstance(size, int) and size > 0:
+            shape[axis] = size
+    return tuple(shape)
 
 
 def with_lengths(opened: Opened, recipe: Recipe, lengths: Sequence[int] = (_TOKENS,)) -> Recipe:

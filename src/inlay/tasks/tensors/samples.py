@@ -15,11 +15,16 @@ from inlay.files import PathLike
 from inlay.graph.tensors import TensorSpec
 from inlay.load.arrays import MisfitError
 from inlay.load.preprocessing import Preprocessing
-from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample, Samples, open_samples
 from inlay.load.survey import Survey
 from inlay.program import Component, Program
-from inlay.tasks.tools import recipe_of
+from inlay.tasks.tensors.photos import (
+    SET_OTHER_IMAGES,
+    build_findings,
+    preprocessing_to_build,
+    preprocessing_to_run,
+    with_note_on_photos,
+)
 from inlay.tflite.kept import is_quantized_throughout
 
 _FEW_SAMPLES = 8
@@ -28,13 +33,18 @@ _FEW_SAMPLES = 8
 class _Inputs(NamedTuple):
     free: Sequence[TensorSpec]
     fixed: Mapping[str, Sequence[float]]
+    images: Preprocessing  # for any samples that are photos
 
 
 def add_calibration_samples(program: Program) -> None:
     """Give each component every source that fits it. One with none borrows from its model at another shape."""
     recipe = program.recipe
-    graphs = {each.name: _Inputs(each.inputs, each.fixed_values) for each in program.components}
-    found, misfits = _fitting(graphs, recipe.calibration, recipe)
+    graphs = {}
+    for component in program.components:
+        images = preprocessing_to_build(component, recipe)
+        graphs[component.name] = _Inputs(component.inputs, component.fixed_values, images)
+    found, misfits = _fitting(graphs, recipe.calibration)
+    read_as_photos: dict[str, Preprocessing] = {}
     for component in program.components if recipe.calibration else ():
         siblings = (other.name for other in program.components if other.source == component.source)
         lender = next((name for name in (component.name, *siblings) if name in found), None)
@@ -46,29 +56,38 @@ def add_calibration_samples(program: Program) -> None:
             program.warnings.append(
                 f"No samples have the shapes of {component.name}; those of {lender} were cropped or repeated."
             )
-        if samples.preprocessing and not recipe.images:
-            program.recipe = recipe.overridden(images=Preprocessing().model_dump())
-            program.warnings.append(
-                f"Images were read as {samples.preprocessing}. For other preprocessing, set [images] in a --recipe."
-            )
+        if samples.preprocessing:
+            read_as_photos[component.name] = how = graphs[lender].images
+            if not recipe.images and how.basis != "stated":
+                program.warnings.append(f"Images were read as {samples.preprocessing}. {SET_OTHER_IMAGES}")
         if samples.count < _FEW_SAMPLES and not (component.tflite and is_quantized_throughout(component.tflite)):
             count = "one sample" if samples.count == 1 else f"{samples.count} samples"
             program.warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
         component.survey = Survey.of(component.samples)  # A bad sample is thereby refused before any slow work.
         program.warnings += [*samples.notes, *filter(None, [component.survey.odd_sample])]
+    # A recipe has one preprocessing. Where the models' differ, each is settled again when photos are given.
+    if not recipe.images and len(settled := set(read_as_photos.values())) == 1:
+        program.recipe = recipe.model_copy(update={"images": settled.pop()})
+    program.findings += build_findings(program, read_as_photos)
     program.calibration = calibration_record(program.components)
 
 
 def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[PathLike]) -> dict[str, Samples]:
     """For each of the bundle's `graphs`, the first source that fits it."""
     stored = bundle.manifest.components
-    inputs = {name: _Inputs(stored[name].input_specs, stored[name].fixed) for name in graphs}
-    found, _ = _fitting(inputs, sources, recipe_of(bundle))
-    return {name: found[name][0] for name in inputs if name in found}
+    inputs = {}
+    for name in graphs:
+        inputs[name] = _Inputs(stored[name].input_specs, stored[name].fixed, preprocessing_to_run(bundle, name))
+    found, _ = _fitting(inputs, sources)
+    fitting = {}
+    for name in inputs:
+        if name in found:
+            fitting[name] = with_note_on_photos(found[name][0], bundle, name)
+    return fitting
 
 
 def _fitting(
-    graphs: Mapping[str, _Inputs], sources: Sequence[PathLike], recipe: Recipe
+    graphs: Mapping[str, _Inputs], sources: Sequence[PathLike]
 ) -> tuple[dict[str, list[Samples]], dict[str, MisfitError]]:
     """The sources that fit each graph, and why the first that does not. A source that fits no graph is an error."""
     found: dict[str, list[Samples]] = {}
@@ -78,7 +97,7 @@ def _fitting(
         fitting = {}
         for name, graph in graphs.items():
             try:
-                fitting[name] = open_samples(source, graph.free, recipe.images or Preprocessing(), graph.fixed)
+                fitting[name] = open_samples(source, graph.free, graph.images, graph.fixed)
             except MisfitError as error:
                 errors.append(error)
                 misfits.setdefault(name, error)

@@ -8,9 +8,10 @@ from PIL import Image
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.load.image_processors import SET_IMAGES, StatedImages, from_transformers
+from inlay.load.image_processors import from_transformers
 from inlay.load.pytorch.child.to_onnx import Tensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, PIXELS, Request
+from inlay.load.stated_images import SET_IMAGES, StatedImages
 
 _MOST_LEVELS_APART = 1.0  # on average, of 255
 
@@ -20,16 +21,25 @@ def stated_images(request: Request) -> StatedImages:
 
     processor = transformers.AutoImageProcessor.from_pretrained(request.path, backend="pil", **OWN_FILES_ONLY)
     stated = from_transformers(processor.to_dict(), request.name)  # with the defaults of its class
-    check_preprocessing(request.name, stated, lambda photo: processor(photo, return_tensors="pt")["pixel_values"][0])
+    colours = 1 if np.shape(getattr(processor, "image_mean", None)) == (1,) else 3
+
+    def preprocess(photo: Image.Image) -> torch.Tensor:
+        pixels: torch.Tensor = processor(photo, return_tensors="pt")["pixel_values"][0]
+        return pixels
+
+    check_preprocessing(request.name, stated, colours, preprocess)
     return stated
 
 
-def check_preprocessing(name: str, stated: StatedImages, library: Callable[[Image.Image], torch.Tensor]) -> None:
-    for width, height in [(400, 400)] if stated.keeps_aspect else [(517, 389), (300, 451)]:
-        patches = np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)
-        photo = Image.fromarray(patches).resize((width, height), Image.Resampling.BILINEAR)
+def check_preprocessing(
+    name: str, stated: StatedImages, colours: int, library: Callable[[Image.Image], torch.Tensor]
+) -> None:
+    """The installed library may be a later one than those whose classes Inlay knows."""
+    patches = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8))
+    for height, width in ((389, 517), (451, 300)):
+        photo = patches.resize((width, height), Image.Resampling.BILINEAR).convert("RGB" if colours == 3 else "L")
         theirs = library(photo).numpy()
-        ours = stated.how.array(photo, TensorSpec(PIXELS, "float32", (len(theirs), *stated.size)))
+        ours = stated.how.array(photo, TensorSpec(PIXELS, "float32", (len(theirs), *stated.sizes.of((height, width)))))
         a_level = stated.how.scale / np.mean(stated.how.std)
         if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _MOST_LEVELS_APART * a_level:
             raise InputError(f"{name} preprocesses its images in a way that Inlay cannot read from it.", SET_IMAGES)

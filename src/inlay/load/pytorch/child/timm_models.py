@@ -10,11 +10,11 @@ import timm.data
 from inlay.errors import InputError
 from inlay.files import read_json_object
 from inlay.load.checkpoint import SINGLE_FILE
-from inlay.load.image_processors import from_timm
 from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
 from inlay.load.pytorch.messages import FEATURES, PIXELS, ExportReply, Request
 from inlay.load.source import CONFIG
+from inlay.load.timm_config import from_timm, label_names
 
 
 def export_timm(request: Request) -> ExportReply:
@@ -33,7 +33,7 @@ def export_timm(request: Request) -> ExportReply:
     stated = from_timm(settings, request.name) if request.wanted.reads_preprocessing else None
     if stated and colours == 3:
         transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
-        check_preprocessing(request.name, stated, transform)
+        check_preprocessing(request.name, stated, colours, transform)
 
     def call(inputs: Tensors) -> Tensors:
         if FEATURES in request.wanted.outputs:
@@ -47,8 +47,8 @@ def export_timm(request: Request) -> ExportReply:
 
 def _labels(config: dict[str, Any]) -> dict[int, str]:
     """The config's own, or those of the part of ImageNet that has so many classes."""
-    if names := config.get("label_names"):
-        return {int(key): str(name) for key, name in (names.items() if isinstance(names, dict) else enumerate(names))}
+    if names := label_names(config):
+        return names
     subset = timm.data.infer_imagenet_subset({"num_classes": config.get("num_classes")})
     if subset is None:
         return {}
