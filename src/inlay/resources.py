@@ -6,6 +6,7 @@ import gc
 import importlib.metadata
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,8 @@ _CONTROL_GROUPS = (
     (Path("/sys/fs/cgroup/memory.max"), "anon"),
     (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
 )
+
+process_is_ours = threading.Event()  # The `inlay` command sets it.
 
 
 def cores() -> int:
@@ -64,13 +67,17 @@ def jobs_at_once(memory_each: int) -> int:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Pause the collector, which would walk a large graph again and again, and find next to nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
+    """Pause the collector, which would walk a large graph again and again, and find next to nothing.
+
+    That is for the whole process, so in a user's program the collector is left alone.
+    """
+    pauses = process_is_ours.is_set() and gc.isenabled()
+    if pauses:
+        gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if pauses:
             gc.enable()
 
 

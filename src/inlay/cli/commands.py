@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from inlay import resources
 from inlay.cli.building import build, cache, check, compile_, export, targets, verify
 from inlay.cli.process import treat_sigterm_as_an_interrupt
 from inlay.cli.running import bench, doctor, run, serve
@@ -51,5 +52,6 @@ for command, examples in _EXAMPLES.items():
 
 
 def main() -> None:
+    resources.process_is_ours.set()
     treat_sigterm_as_an_interrupt()
     app(prog_name="inlay")

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +61,7 @@ def explained(what: str, next_step: str) -> Iterator[None]:
 
 
 def write_onnx(source: Exportable, folder: Path) -> None:
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with torch.no_grad():
         with explained(f"{source.name} does not run in PyTorch", "check the sizes and types of its inputs"):
             expected = [source.call({name: x.clone() for name, x in each.items()}) for each in source.examples]
         if not expected[0]:
