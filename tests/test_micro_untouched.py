@@ -10,8 +10,10 @@ import inlay
 import untouched_files as files
 from helpers import cli, cli_json, needs_micro, needs_tflm
 from inlay.backends.ethos_u import compile as vela
+from inlay.backends.micro import layers
 from inlay.backends.tflite_runtimes import open_tflite
 from inlay.graph.closeness import sqnr_db
+from inlay.quantize.rounding import round_weight
 from inlay.tflite.flatbuffer import load, to_bytes
 from inlay.tflite.objects import Tensor
 from networks import all_samples
@@ -203,6 +205,27 @@ def test_a_uint8_file_that_the_npu_does_not_take_whole_becomes_int8(last, target
     assert {tensor.dtype for tensor in load(int8_file(model)).tensors} == {"int8", "int32"}
     assert any("were rounded again" in warning for warning in built.warnings)
     assert inlay.verify(built.output, input=tmp_path / "model.npz").outputs[0].sqnr_db > 25
+
+
+def test_a_channel_that_fits_in_int8_keeps_its_very_weights(tmp_path):
+    model = saved(files.uint8_network, tmp_path)
+    build(model, "imxrt700", calibration=None)
+    before, after = (load(file).operators[0].inputs[1] for file in (model, int8_file(model)))
+    centred = before.data.astype(int) - before.zero_point
+    fits = np.abs(centred).max(axis=(1, 2, 3)) <= 127
+    assert fits.any()
+    np.testing.assert_equal(after.data[fits], centred[fits])
+
+
+def test_what_rounding_a_file_again_costs_is_judged_without_samples(tmp_path, monkeypatch):
+    model = saved(files.uint8_network, tmp_path)
+    assert build(model, "imxrt700", calibration=None).verdict == "unchecked"
+    monkeypatch.setattr(layers, "round_weight", lambda array, axis, least: round_weight(array, axis, 40 * least))
+    built = build(model, "imxrt700", calibration=None)
+    assert (built.verdict, "rounded again" in built.verdict_reason) == ("doubtful", True)
+    verified = inlay.verify(built.output, input=tmp_path / "model.npz")
+    assert "came quantized" in verified.verdict_reason
+    assert "--precision" not in verified.verdict_reason
 
 
 def test_a_converters_leftovers_are_taken_out_of_a_quantized_file(tmp_path):

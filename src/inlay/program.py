@@ -18,6 +18,7 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.encodings import Encoding
 from inlay.graph.infer import draws_random_numbers
 from inlay.graph.opaque import Completer
+from inlay.graph.operators import clamped_range
 from inlay.graph.tensors import TensorSpec
 from inlay.graph.values import dims, is_static
 from inlay.load.recipe import Recipe
@@ -69,17 +70,34 @@ class Component:
     def fixed_values(self) -> dict[str, list[float]]:
         return {name: array.ravel().tolist() for name, array in self.fixed.items()}
 
-    def stored(self, stages: Sequence[StoredStage]) -> StoredComponent:
-        """The component's record in the manifest."""
-        ranges = self.survey.ranges if self.survey else {}
+    def stored(self, stages: Sequence[StoredStage], encodings: Mapping[str, Encoding] | None = None) -> StoredComponent:
+        """The component's record in the manifest. `encodings` are those in which the NPU holds its inputs."""
         return StoredComponent(
             source=self.source,
             stages=tuple(stages),
-            inputs=tuple(StoredTensor.of(spec).changed(calibrated=ranges.get(spec.name)) for spec in self.inputs),
+            inputs=tuple(self._stored_input(spec, (encodings or {}).get(spec.name)) for spec in self.inputs),
             outputs=tuple(map(StoredTensor.of, self.outputs)),
             fixed=self.fixed_values,
             state=self.state,
         )
+
+    def _stored_input(self, spec: TensorSpec, encoding: Encoding | None) -> StoredTensor:
+        calibrated = self.survey.ranges.get(spec.name) if self.survey else None
+        tensor = StoredTensor.of(spec).changed(calibrated=calibrated)
+        value = next((value for value in self.model.graph.inputs if value.name == spec.name), None)
+        if encoding is None or value is None:
+            return tensor
+        # An end is no limit where the model itself clamps the input, or where the build meant it to saturate, as a mask
+        # does.
+        low, high = encoding.span
+        step = float(encoding.scale)
+        least, most = clamped_range(value)
+        seen_low, seen_high = calibrated or (0, 0)
+        if least < low - step and seen_low > low - step:
+            tensor = tensor.changed(lowest=low)
+        if most > high + step and seen_high < high + step:
+            tensor = tensor.changed(highest=high)
+        return tensor
 
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         """What runs the model as the user gave it."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from inlay.errors import InlayError
 from inlay.verdicts import Verdict
 
 ONLY_ON_A_PAGE = "only on a page"  # in the metadata of a field that `--json` leaves out
@@ -398,6 +399,7 @@ class LayerScore:
     sqnr_db: float  # of its result, with all the error that came before
     own_db: float  # of its result, against the float layer's for the same inputs
     output_db: float | None  # of the worst output, if this layer's error were the only one; None if not measured
+    cause: Literal["rounding", "clipping"] = "rounding"  # of most of its own error
 
 
 @dataclass(frozen=True)
@@ -433,6 +435,20 @@ class NetworkVerifyResult:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """An item that gave no result."""
+
+    input: str
+    error: str
+    next: str
+    exit_status: int
+
+    @classmethod
+    def of(cls, name: str, error: InlayError) -> Self:
+        return cls(name, error.cause, error.next_step, error.exit_status)
+
+
+@dataclass(frozen=True)
 class PredictionResult:
     ran_on: Place
     ran: str
@@ -440,6 +456,7 @@ class PredictionResult:
     results: tuple[dict[str, Any], ...]  # what `Session.predict` gives for each item, with its `input`
     seconds: float
     warnings: tuple[str, ...]
+    failures: tuple[Failure, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.backends.onnx_session import GraphSession, open_on_cpu
@@ -14,10 +15,11 @@ from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Role, StoredStage
 from inlay.files import scratch_folder
+from inlay.graph.encodings import Encoding
 from inlay.graph.extract import extract
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import name_of, origin
+from inlay.graph.values import constant, made_by, name_of, optional, origin, scalar
 from inlay.load.samples import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component, Program
@@ -50,31 +52,35 @@ class OnnxToolchain(Toolchain):
         planned = {plan.component: plan for plan in plans}
         written = {}
         for component in program.components:
+            encodings: dict[str, Encoding] = {}
             if plan := planned.get(component):
-                stages = self._write_planned(plan, draft)
+                stages, encodings = self._write_planned(plan, draft)
             else:
                 stages = [self._stage(component, component.name, on_host=component.placed == "host")]
                 model = program.layers.quantized(component) if program.layers else component.model
                 ir.save(model, draft.add(stages[0].portable, "host" if stages[0].on_host else "portable"))
             written[component.name] = Written(
-                component.stored(stages), Counter(plan.precisions().values() if plan else ())
+                component.stored(stages, encodings), Counter(plan.precisions().values() if plan else ())
             )
         return written
 
-    def _write_planned(self, plan: Plan, draft: Draft) -> list[StoredStage]:
+    def _write_planned(self, plan: Plan, draft: Draft) -> tuple[list[StoredStage], dict[str, Encoding]]:
+        """The stages, and the encoding in which they take each of their inputs."""
         stages = plan.stages()
         for node in plan.graph:
             node.metadata_props[LAYER] = origin(node)
             node.metadata_props[LAYER_OPERATOR] = plan.component.operators.get(origin(node), node.op_type)
         stored = []
+        encodings: dict[str, Encoding] = {}
         for number, stage in enumerate(stages):
             name = f"{'npu' if stage.on_npu else 'cpu'}_{plan.component.name}" + f".{number}" * (len(stages) > 1)
             stored.append(self._stage(plan.component, name, on_host=not stage.on_npu))
             role: Role = "portable" if stage.on_npu else "host"
             model = self.quantized(plan, stage.nodes, name)
+            encodings |= _input_encodings(model.graph)
             draft.store(layout.PORTABLE_DATA if stage.on_npu else layout.CPU_DATA, role).take_weights(model.graph)
             ir.save(model, draft.add(stored[-1].portable, role))
-        return stored
+        return stored, encodings
 
     def _stage(self, component: Component, name: str, *, on_host: bool) -> StoredStage:
         file = f"{name}.onnx"
@@ -87,16 +93,39 @@ class OnnxToolchain(Toolchain):
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
-        probed = Probed(dict(sample), {})
+        probed = Probed(dict(sample), {}, {})
         for stage in bundle.manifest.components[component.name].stages:
             model = ir.load(bundle.folder / stage.portable)
             restore_real_values(model.graph, wanted)
             named = (value for node in model.graph for value in node.outputs if value.name in wanted)
             shown = [value for value in named if not is_inside_an_integer_operator(value)]
             probed.limits.update({name_of(value): unsaturated_range(value) for value in shown})
+            for value in shown:
+                if (maker := made_by(value, "DequantizeLinear")) and (encoding := _encoding_of(maker)):
+                    probed.spans[name_of(value)] = encoding.span
             model.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
             with scratch_folder() as scratch:
                 ir.save(model, path := scratch / "layers.onnx", external_data="layers.data")
                 session = open_on_cpu(path) if stage.on_host else self.open_graph(path, place)
             probed.tensors.update(session.run(fed_as(session.input_shapes, probed.tensors)))
         return probed
+
+
+def _encoding_of(node: ir.Node) -> Encoding | None:
+    """Of a QuantizeLinear or DequantizeLinear node, if it has one for the whole tensor."""
+    scale = scalar(optional(node, 1))
+    zero_point = constant(optional(node, 2))
+    if scale is None or zero_point is None or zero_point.dtype.kind not in "iu":
+        return None
+    return Encoding(np.float32(scale), zero_point.ravel()[0])
+
+
+def _input_encodings(graph: ir.Graph) -> dict[str, Encoding]:
+    """An input that is read at two widths gets the encoding that clips first."""
+    found = {}
+    for value in graph.inputs:
+        quantizers = [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]
+        encodings = [encoding for node in quantizers if (encoding := _encoding_of(node))]
+        if encodings:
+            found[name_of(value)] = min(encodings, key=lambda encoding: encoding.span.high - encoding.span.low)
+    return found

@@ -16,6 +16,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredComponent
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array
+from inlay.graph.encodings import Range
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample
 from inlay.place.explain import Forecast
@@ -165,3 +166,4 @@ class Toolchain(ABC):
 class Probed(NamedTuple):
     tensors: Sample
     limits: dict[str, tuple[float, float]]  # within which each tensor's values matter to its readers
+    spans: dict[str, Range]  # of each tensor's integers

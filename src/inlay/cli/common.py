@@ -1,7 +1,7 @@
 """The options that several commands take, and how a result is shown."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +9,7 @@ import typer
 
 from inlay.report import terminal
 from inlay.report.documents import to_json
+from inlay.results import Failure
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `inlay build` wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
@@ -51,6 +52,19 @@ def show(result: object, as_json: bool) -> None:
     is_aside = isinstance(result, TranscriptResult) and not as_json  # so that stdout holds the transcript alone
     print(to_json(result) if as_json else summary(result), file=sys.stderr if is_aside else sys.stdout, flush=True)
     warn(getattr(result, "warnings", ()))
+
+
+def exit_on_failures(failures: Sequence[Failure]) -> None:
+    """Name each item that gave no result, after the results of the others."""
+    from inlay.report.network import shortened
+
+    for failure in failures:
+        name = terminal.printable(shortened(failure.input))
+        print(f"error: no result for {name}: {terminal.printable(failure.error)}", file=sys.stderr)
+    for next_step in dict.fromkeys(failure.next for failure in failures):
+        print(f"next:  {terminal.printable(next_step)}", file=sys.stderr)
+    if failures:
+        raise SystemExit(max(failure.exit_status for failure in failures))
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -1,12 +1,13 @@
 """The commands that run a bundle. Each imports its work when it runs, so that `--help` is instant."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from inlay.cli.common import AsJson, BundleFolder, Html, InputPath, Where, show
+from inlay.cli.common import AsJson, BundleFolder, Html, InputPath, Where, exit_on_failures, show
 from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
@@ -122,12 +123,17 @@ def run(
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
         elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
             from inlay.pipeline.run import run_input
+            from inlay.tasks.tensors.inputs import RangeWarning
 
             def show_line(line: str) -> None:
                 if not as_json:
                     print(printable(line), flush=True)
 
-            show(run_input(bundle, samples, output, on, graph, power, language, state, item, show_line), as_json)
+            # The result has these warnings, with their final counts.
+            warnings.simplefilter("ignore", RangeWarning)
+            result = run_input(bundle, samples, output, on, graph, power, language, state, item, show_line)
+            show(result, as_json)
+            exit_on_failures(getattr(result, "failures", ()))
         else:
             raise InputError(
                 "run takes either a prompt, or samples.",

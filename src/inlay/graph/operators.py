@@ -93,6 +93,14 @@ def unsaturated_range(value: ir.Value) -> tuple[float, float]:
     return min(low for low, _ in spans), max(high for _, high in spans)
 
 
+def clamped_range(value: ir.Value) -> tuple[float, float]:
+    """The same, where a Relu or a Clip counts too."""
+    limits = [clamp_limits(reader) or unsaturated_range(value) for reader in value.consumers()]
+    if value.is_graph_output() or not limits:
+        return -math.inf, math.inf
+    return min(low for low, _ in limits), max(high for _, high in limits)
+
+
 def clamp_limits(node: ir.Node | None) -> tuple[float, float] | None:
     if node is None or node.op_type not in ("Relu", "Clip"):
         return None

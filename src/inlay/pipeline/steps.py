@@ -102,21 +102,31 @@ def write_and_compile(
             whole = program.judge(loader) if program.judge else None
             check = ClosingCheck(plans, loader, whole, keeps_integers=toolchain.policy.keeps_given_integers)
         may_try_again = rounds < MOST_COMPILER_ROUNDS
-        try:
-            compiled = toolchain.compile(draft, manifest, check.feeds())
-        except VendorError:
-            if not may_try_again or not (changes := _replan_refused(plans, toolchain)):
-                raise
+        changes: list[str] = []
+        if may_try_again and check.leave_extremes_to_the_cpu():
+            _settle_ranges(plans, toolchain)
         else:
-            if not may_try_again or not (changes := _repair(check.miscomputed(compiled.emulated), plans, toolchain)):
-                sample, judgement = check.result(compiled.emulated)
-                judgement = judgement.seconded_by(compiled.runtime_check)
-                manifest = compiled.manifest.changed(judgement=StoredJudgement.of(judgement))
-                return replace(compiled, manifest=manifest, warnings=[*check.warnings, *compiled.warnings]), sample
+            try:
+                compiled = toolchain.compile(draft, manifest, check.feeds())
+            except VendorError:
+                if not may_try_again or not (changes := _replan_refused(plans, toolchain)):
+                    raise
+            else:
+                if may_try_again:
+                    changes = _repair(check.miscomputed(compiled.emulated), plans, toolchain)
+                if not changes:
+                    return _judged(compiled, check)
         program.warnings += changes
         del check, loader  # On Windows, the files that they have mapped could not be removed.
         draft.clear()
         rounds += 1
+
+
+def _judged(compiled: Compiled, check: ClosingCheck) -> tuple[Compiled, SampleRun | None]:
+    sample, judgement = check.result(compiled.emulated)
+    judgement = judgement.seconded_by(compiled.runtime_check)
+    manifest = compiled.manifest.changed(judgement=StoredJudgement.of(judgement))
+    return replace(compiled, manifest=manifest, warnings=[*check.warnings, *compiled.warnings]), sample
 
 
 def _write(task: Task, program: Program, plans: Sequence[Plan], toolchain: Toolchain, draft: Draft) -> Manifest:

@@ -16,6 +16,7 @@ from inlay.graph.opaque import opaque_results
 from inlay.graph.values import is_float, name_of, results
 from inlay.place.plan import Plan
 from inlay.quantize.mask_depth import fit_masks
+from inlay.quantize.score_ranges import make_room_for_scores
 from inlay.rewrite.masks import TAME_DEPTH
 
 
@@ -93,7 +94,8 @@ def calibrate(plans: Sequence[Plan]) -> None:
         for other, theirs in zip(plans, measured, strict=True):
             if other.component.source == plan.component.source:
                 ranges = {name: span.union(theirs.get(name, span)) for name, span in ranges.items()}
-        plan.ranges = ranges
+        plan.ranges = ranges = dict(ranges)
+        make_room_for_scores(plan.graph, plan.component.operators, ranges)
         plan.exact_ranges = fit_masks(plan.history.masks, ranges)
 
 

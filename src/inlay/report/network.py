@@ -38,7 +38,7 @@ _EXAMPLES = 3
 _INPUTS_SHOWN = 6
 _WORST_LAYERS = 8
 PLACES = {"device": "the device", "emulator": "the vendor's emulator", "cpu": "the reference CPU"}
-LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far")
+LAYER_COLUMNS = ("output with its error only", "its own SQNR", "SQNR so far", "cause")
 
 
 def decibels(level: float | None) -> str:
@@ -246,8 +246,13 @@ def verify_summary(result: NetworkVerifyResult) -> str:
         parts.append(table([("differs most", "the bundle", "float"), *furthest]))
     if result.layers:
         worst = [
-            (shortened(each.name), each.op, decibels(each.output_db), decibels(each.own_db), decibels(each.sqnr_db))
-            for each in result.layers[:_WORST_LAYERS]
+            (
+                shortened(layer.name),
+                layer.op,
+                *map(decibels, (layer.output_db, layer.own_db, layer.sqnr_db)),
+                layer.cause,
+            )
+            for layer in result.layers[:_WORST_LAYERS]
         ]
         parts.append(table([(f"error enters, on {PLACES[result.layers_ran_on]}", "operator", *LAYER_COLUMNS), *worst]))
     if result.passed is not None:

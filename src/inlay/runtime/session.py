@@ -85,6 +85,11 @@ class Session:
             return self._runner.sampling_defaults
         return GenerationOptions()
 
+    @property
+    def clipping(self) -> list[str]:
+        """A sentence on each input that has lain outside the bundle's range so far, with a count of such runs."""
+        return self._runner.clipping()
+
     def run(
         self,
         inputs: Mapping[str, ArrayLike],

@@ -11,13 +11,16 @@ from inlay.graph.closeness import EXACT_DB
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import multiply_adds
+from inlay.graph.probe import Probe
 from inlay.graph.tensors import fed_as
+from inlay.graph.values import is_float, name_of, results
 from inlay.load.samples import Sample, made_up_sample
 from inlay.load.survey import Survey
 from inlay.measures import Tally
+from inlay.place.beyond_fp16 import leave_extremes_to_the_cpu
 from inlay.place.plan import ON_THE_CPU, Plan
-from inlay.quantize.compare import Scorer
-from inlay.quantize.judge import RANDOM, WRONG_DB, judge, judge_chip, named
+from inlay.quantize.compare import CLOSE_DB, Scorer
+from inlay.quantize.judge import GOOD_DB, RANDOM, SQNR, WRONG_DB, judge, judge_chip, named
 from inlay.results import OutputScore, SampleRun
 from inlay.tasks.advice import remedy
 from inlay.verdicts import Judgement, worst
@@ -31,10 +34,12 @@ Emulated = Mapping[str, Sequence[Sequence[Array]]]  # by compiled file, its outp
 
 
 class ComponentCheck:
-    def __init__(self, plan: Plan, loader: Loader, tally: Tally | None) -> None:
+    def __init__(self, plan: Plan, loader: Loader, tally: Tally | None, *, keeps_integers: bool) -> None:
         """The `tally` is of the task's own measure, and is shared by all the components."""
         self._tally = tally
-        self._advice = f"`inlay verify` names the layers where the error enters. {remedy(loader.bundle)}"
+        step = remedy(loader.bundle, came_quantized=bool(plan.component.encodings))
+        self._advice = f"`inlay verify` names the layers where the error enters. {step}"
+        self._keeps_integers = keeps_integers
         self.plan = plan
         self._component = component = plan.component
         original = component.open_reference()  # first, so that a fault of the user's model is told as such
@@ -97,7 +102,7 @@ class ComponentCheck:
             return Judgement("unchecked", RANDOM, "cpu")
         advice = self._survey.odd_sample or self._advice
         found = whole or judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
-        found = worst([found, *self._rewriting_faults()])
+        found = worst([found, *self._rewriting_faults(), *self._rounding_faults()])
         if not emulated:
             return found
         if fault := self.chips_fault(emulated):
@@ -108,11 +113,40 @@ class ComponentCheck:
             return found
         return replace(found, reason=agrees, ran_on="emulator", measured_on="cpu")
 
-    def warnings(self, *, keeps_integers: bool) -> Iterator[str]:
-        if keeps_integers and self._component.encodings and self._component.tflite:
-            for score in self.on_cpu():
-                if score.sqnr_db < EXACT_DB:
-                    yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
+    def warnings(self) -> Iterator[str]:
+        for score in self._rounded_again():
+            yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
+
+    def leave_extremes_to_the_cpu(self) -> bool:
+        """A poor result on a made-up sample proves nothing, unless a tensor or a constant is beyond fp16. Returns
+        whether the plan has changed."""
+        is_poor = min(score.sqnr_db for score in self.on_cpu()) < GOOD_DB
+        if not self.data.is_made_up or not is_poor or "fp16" not in self.plan.precisions().values():
+            return False
+        model, complete = self._component.runnable(self._component.model)
+        names = {name_of(value) for node in model.graph for value in results(node) if is_float(value)}
+        return leave_extremes_to_the_cpu(self.plan, Probe(model, names).with_noise(complete(self._inputs[0]), {}))
+
+    def _rounded_again(self) -> list[OutputScore]:
+        """The outputs that differ from a quantized file's own, on a chip that keeps its integers where it can."""
+        if not (self._keeps_integers and self._component.encodings and self._component.tflite):
+            return []
+        return [score for score in self.on_cpu() if score.sqnr_db < EXACT_DB]
+
+    def _rounding_faults(self) -> Iterator[Judgement]:
+        """A quantized file has its own ranges, so even a made-up sample shows what rounding it again has cost. One
+        such sample is a weak witness, so it is held to a higher limit than real ones are."""
+        for score in self._rounded_again():
+            if self.data.is_made_up and score.sqnr_db < CLOSE_DB:
+                yield Judgement(
+                    "doubtful",
+                    f"The chip cannot take the file's own integers, and once they are rounded again {named(score)} is "
+                    f"{score.sqnr_db:.1f} dB from the file's on the reference CPU, for a made-up sample. "
+                    "`inlay verify --input` shows what that costs on real ones; or build from the float model.",
+                    "cpu",
+                    SQNR,
+                    score.sqnr_db,
+                )
 
     def _rewriting_faults(self) -> Iterator[Judgement]:
         """Any sample can show that the rewritten graph, still in float, is not the user's model."""
@@ -155,8 +189,8 @@ class ClosingCheck:
         tally = Tally(measure) if measure else None
         for plan in plans:
             try:
-                self._checks.append(ComponentCheck(plan, loader, tally))
-                self.warnings += self._checks[-1].warnings(keeps_integers=keeps_integers)
+                self._checks.append(ComponentCheck(plan, loader, tally, keeps_integers=keeps_integers))
+                self.warnings += self._checks[-1].warnings()
             except MissingKernelError as error:
                 self._skipped.append(Judgement("unchecked", f"Nothing was run: {error.cause}"))
             except RunError as error:
@@ -167,6 +201,10 @@ class ClosingCheck:
     def feeds(self) -> dict[str, list[Sample]]:
         checks = self._checks if self._emulates else ()
         return {file: samples for check in checks for file, samples in check.feeds().items()}
+
+    def leave_extremes_to_the_cpu(self) -> bool:
+        moved = [check.leave_extremes_to_the_cpu() for check in self._checks]
+        return any(moved)
 
     def miscomputed(self, emulated: Emulated) -> list[ComponentCheck]:
         """The checks in which the emulator differs from the reference CPU."""

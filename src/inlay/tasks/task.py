@@ -112,5 +112,8 @@ class Runner:
     def conversation(self, system: str | None) -> Any:
         raise self._task.misused()
 
+    def clipping(self) -> list[str]:
+        return []
+
     def close(self) -> None:
         """Free what the runner holds beside the graphs."""

@@ -1,7 +1,6 @@
 """Choose the int8 or int16 encoding of every tensor, as TFLite's operators and the microcontrollers' NPUs need them."""
 
 import functools
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding, Range
-from inlay.graph.operators import MOVES_DATA, clamp_limits, data_inputs, data_tensors, unsaturated_range
+from inlay.graph.operators import MOVES_DATA, clamped_range, data_inputs, data_tensors
 from inlay.graph.quantized import Parameters
 from inlay.graph.values import GIVEN_WEIGHT, constant, is_float, name_of, operand, operands, origin, results
 from inlay.quantize.encodings import HEADROOM, fixed_encoding
@@ -132,9 +131,7 @@ def _groups(
 
 def _useful(value: ir.Value, seen: Range) -> Range:
     """The range that was seen, less what every reader would clamp or saturate anyway."""
-    limits = [clamp_limits(reader) or unsaturated_range(value) for reader in value.consumers()]
-    limits += [(-math.inf, math.inf)] * (value.is_graph_output() or not limits)
-    low, high = min(low for low, _ in limits), max(high for _, high in limits)
+    low, high = clamped_range(value)
     return Range(min(max(seen.low, low), high), max(min(seen.high, high), low))
 
 

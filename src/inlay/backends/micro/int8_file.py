@@ -11,6 +11,7 @@ from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
 from inlay.backends.tflite_session import TFLM
 from inlay.errors import InputError
+from inlay.graph.encodings import Encoding
 from inlay.graph.values import GIVEN_WEIGHT, operand, origin
 from inlay.place.plan import Plan
 from inlay.place.stages import count_partitions
@@ -18,7 +19,7 @@ from inlay.results import NodeVerdict, Placement
 from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.for_tflm import for_tflm
 from inlay.tflite.kept import for_the_compiler, layer_types
-from inlay.tflite.objects import Flatbuffer, Operator
+from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 from inlay.tflite.read import is_translated
 from inlay.tflite.tflm_kernels import is_users_own, what_is_lacking
 
@@ -38,6 +39,7 @@ class Int8File:
     placement: Placement  # the rules', until a compiler has spoken
     operators: Mapping[str, int]  # by precision
     warnings: list[str]
+    input_encodings: Mapping[str, Encoding]
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,13 @@ def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: As
         Placement(len(on_npu), len(placed.fallbacks), count_partitions(plan.stages()), tuple(placed.fallbacks)),
         widths,
         [*_changed_edges(plan, file), *_own_operators(file), *([] if placed.is_kept else _rounded_again(plan, file))],
+        {tensor.name: encoding for tensor, encoding in activation_encodings(file.inputs).items()},
     )
+
+
+def activation_encodings(tensors: Iterable[Tensor]) -> dict[Tensor, Encoding]:
+    activations = (tensor for tensor in tensors if tensor.is_computed)
+    return {tensor: Encoding(*parameters) for tensor in activations if (parameters := tensor.encoding)}
 
 
 def refuse_without_kernel(on_cpu: Iterable[Operator], model: str, next_step: str = WRITE_IT_OTHERWISE) -> None:

@@ -51,6 +51,10 @@ def round_layer(
     if weight is None:
         for_bias = least_scale_for_bias(bias, input_scale) / (_WIDE_BIAS_ROOM if bits == 16 else 1)
         least = np.maximum(for_bias, _LEAST_PRODUCT * output_scale / input_scale)
+        if given := operand(node, 1).meta.get(GIVEN_WEIGHT):
+            # In its own steps, each channel that fits in symmetric int8 keeps its very values.
+            is_by_output = given.axis in (None, axis) and given.scale.ndim < 2
+            least = np.maximum(least, given.scale) if is_by_output else least
         weight = round_weight(array, None if is_fully_connected(node) and bits == 8 else axis, least)
         if bits == 16:  # The weights' rounding is then nearly all of the error.
             weight, bias = compensated_weight(operand(node, 1), weight), corrected_bias(node, bias)

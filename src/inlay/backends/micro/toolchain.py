@@ -19,7 +19,7 @@ from inlay.backends.micro.compiled_file import (
     left_on_the_cpu,
     load_compiled,
 )
-from inlay.backends.micro.int8_file import NoKernelError, refuse_without_kernel, write_int8_file
+from inlay.backends.micro.int8_file import NoKernelError, activation_encodings, refuse_without_kernel, write_int8_file
 from inlay.backends.micro.linked_file import LinkedFile
 from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
@@ -117,7 +117,7 @@ class MicroToolchain(Toolchain):
             if not file.layout.is_kept and (plan.component.encodings or opaque_results(plan.graph)):
                 with contextlib.suppress(MissingKernelError):  # The verdict says so.
                     require_runnable(plan.component.file_name, path.read_bytes())
-            stored = plan.component.stored([stage]).changed(
+            stored = plan.component.stored([stage], file.input_encodings).changed(
                 placement=StoredPlacement.of(file.placement), vendor=file.layout.model_dump(exclude_defaults=True)
             )
             written[name] = Written(stored, file.operators, file.warnings)
@@ -258,10 +258,12 @@ class MicroToolchain(Toolchain):
         file = stored.stages[0].portable
         content = (bundle.folder / file).read_bytes()
         if held.is_kept or runtime_for(file, content) == TFLM:  # No layer was rounded, or LiteRT cannot show them.
-            return Probed({}, {})
+            return Probed({}, {}, {})
         session = LiteRtSession(file, content, held.channels_last, stored.output_specs, probed=True)
         limits = {name_of(value): unsaturated_range(value) for node in component.model.graph for value in node.outputs}
-        return Probed(session.run(fed_as(session.input_shapes, sample)), limits)
+        tensors = load_compiled(bundle.folder / file).tensors
+        spans = {tensor.name: encoding.span for tensor, encoding in activation_encodings(tensors).items()}
+        return Probed(session.run(fed_as(session.input_shapes, sample)), limits, spans)
 
     def ship(
         self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool

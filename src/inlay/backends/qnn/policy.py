@@ -14,6 +14,7 @@ from inlay.graph.parts import joining_nodes
 from inlay.graph.values import name_of, origin, results
 from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.load.recipe import Recipe
+from inlay.place.beyond_fp16 import leave_tiny_floors_to_the_cpu
 from inlay.place.islands import leave_islands_to_the_cpu
 from inlay.place.plan import Plan
 from inlay.place.rounding import round_whole_numbers
@@ -70,6 +71,7 @@ class HtpPolicy(QuantPolicy):
                 pinned[name_of(node)] = "fp16"
         plan.requests = replace(plan.requests, pinned=self._for_wide_ranges(plan, known) | pinned)
         plan.decide()
+        leave_tiny_floors_to_the_cpu(plan)
         leave_sizes_to_the_cpu(plan)
         leave_islands_to_the_cpu(plan)
         round_whole_numbers(plan)

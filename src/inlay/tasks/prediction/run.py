@@ -2,37 +2,39 @@
 
 import dataclasses
 import time
-import warnings
 
 from inlay import progress
 from inlay.backends.loader import Loader
-from inlay.errors import InputError
-from inlay.results import Place, PredictionResult
+from inlay.errors import InlayError, InputError
+from inlay.results import Failure, Place, PredictionResult
 from inlay.tasks.prediction.items import read_items
 from inlay.tasks.prediction.task import PredictionTask
-from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.tasks.tools import RunOptions
 
 
 def run_items(task: PredictionTask, loader: Loader, place: Place, options: RunOptions) -> PredictionResult:
+    """An item that fails is named, and takes no other's result with it."""
     if options.output or options.graph:
         raise InputError("--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results")
     items = read_items(task, options.input)
     results = []
-    recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
-    with (
-        options.open_session() as session,
-        progress.step("run", len(items.sources)) as advance,
-        recording as caught,
-    ):
+    errors: list[tuple[str, InlayError]] = []
+    with options.open_session() as session, progress.step("run", len(items.sources)) as advance:
         started = time.perf_counter()
         for source in items.sources:
-            results.append(
-                {"input": items.name_of(source), **session.predict(source, **dataclasses.asdict(options.item))}
-            )
+            name = items.name_of(source)
+            try:
+                results.append({"input": name, **session.predict(source, **dataclasses.asdict(options.item))})
+            except InlayError as error:
+                errors.append((name, error))
             advance(1)
-    notes = [*items.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning)]
-    if cut := [each for each in results if each.get("truncated")]:
+        seconds = round(time.perf_counter() - started, 2)
+        notes = [*items.notes, *session.clipping]
+    if not results:
+        raise errors[0][1]
+    if cut := [result for result in results if result.get("truncated")]:
         notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
-    seconds = round(time.perf_counter() - started, 2)
-    return PredictionResult(place, loader.describe(place), task.name, tuple(results), seconds, tuple(notes))
+    failures = tuple(Failure.of(name, error) for name, error in errors)
+    return PredictionResult(
+        place, loader.describe(place), task.name, tuple(results), seconds, tuple(notes), failures=failures
+    )

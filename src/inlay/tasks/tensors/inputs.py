@@ -1,64 +1,124 @@
 """Check a run's inputs against what the bundle was built for."""
 
 import math
+import threading
 import warnings
+from dataclasses import dataclass
 
 import numpy as np
 
 from inlay.backends.loader import LoadedComponent
-from inlay.bundle.manifest import StoredComponent
+from inlay.bundle.manifest import StoredComponent, StoredTensor
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.graph.closeness import sqnr_db
+from inlay.graph.encodings import Range
 
 _INT32 = np.iinfo(np.int32)
-# 16-bit activations have half their range again as headroom, so a value is surely clipped only beyond that.
+# Further than this beyond its calibrated range, an input overruns even the headroom of the 16-bit layers behind it.
 _HEADROOM = 0.5
+_HARMLESS_DB = 30.0  # what `auto` allows the whole model to lose
 
 
 class RangeWarning(UserWarning):
-    """An input lies well outside the range that the bundle was calibrated on."""
+    """An input lies so far outside the range that the bundle holds that the answer changes."""
 
 
-def beyond_calibration(component: StoredComponent, name: str, seen: tuple[float, float]) -> str | None:
-    """A sentence on an input whose values lie well outside their calibrated range, if they do."""
-    calibrated = next((tensor.calibrated for tensor in component.inputs if tensor.name == name), None)
-    if calibrated is None:
-        return None
-    low, high = calibrated
-    least, most = seen
-    room = _HEADROOM * (max(high, 0) - min(low, 0))
-    if min(low, 0) - room <= least and most <= max(high, 0) + room:
-        return None
-    return (
-        f'Input "{name}" ranges from {least:.3g} to {most:.3g}, '
-        f"and was calibrated from {low:.3g} to {high:.3g}. "
-        "Check its preprocessing, or build again with such samples."
+@dataclass
+class _Excess:
+    seen: Range
+    samples: int = 1
+
+
+class RangeWatch:
+    """Counts the samples of each of a component's inputs that lie outside its range, for any number of threads."""
+
+    def __init__(self, component: StoredComponent) -> None:
+        self._tensors = {tensor.name: tensor for tensor in component.inputs}
+        self._excesses: dict[str, _Excess] = {}
+        self._updating = threading.Lock()
+
+    def add(self, name: str, array: Array, seen: Range) -> int:
+        """Look at one sample of an input, whose extremes are `seen`. Returns its number among those that lay outside,
+        or 0 if it lies inside."""
+        tensor = self._tensors[name]
+        if not (_is_far_from_calibration(tensor, seen) or _is_clipped(tensor, array, seen)):
+            return 0
+        with self._updating:
+            if excess := self._excesses.get(name):
+                excess.seen = excess.seen.union(seen)
+                excess.samples += 1
+            else:
+                self._excesses[name] = excess = _Excess(seen)
+            return excess.samples
+
+    def sentence(self, name: str) -> str:
+        tensor = self._tensors[name]
+        excess = self._excesses[name]
+        if tensor.calibrated:
+            own = "was calibrated from {:.3g} to {:.3g}".format(*tensor.calibrated)
+            step = "or build again with such samples"
+        else:
+            own = "the quantized model holds it from {:.3g} to {:.3g}".format(*_held(tensor))
+            step = "or quantize the float model on such samples"
+        samples = "One sample was" if excess.samples == 1 else f"{excess.samples:,} samples were"
+        return (
+            f'Input "{name}" ranges from {excess.seen.low:.3g} to {excess.seen.high:.3g}, and {own}. '
+            f"{samples} beyond that, and more bits would not help. Check its preprocessing, {step}."
+        )
+
+    def sentences(self) -> list[str]:
+        return [self.sentence(name) for name in list(self._excesses)]
+
+
+def _is_far_from_calibration(tensor: StoredTensor, seen: Range) -> bool:
+    if tensor.calibrated is None:
+        return False
+    low = min(tensor.calibrated[0], 0)
+    high = max(tensor.calibrated[1], 0)
+    room = _HEADROOM * (high - low)
+    return seen.low < low - room or seen.high > high + room
+
+
+def _is_clipped(tensor: StoredTensor, array: Array, seen: Range) -> bool:
+    low, high = _held(tensor)
+    if low <= seen.low and seen.high <= high:
+        return False
+    return sqnr_db(array.clip(low, high), array) < _HARMLESS_DB
+
+
+def _held(tensor: StoredTensor) -> Range:
+    """The range of the input's integers. A bundle that does not give it may still have those of its source."""
+    if tensor.integers and tensor.lowest is None and tensor.highest is None:
+        limits = np.iinfo(tensor.integers.dtype)
+        steps = (limits.min - tensor.integers.zero_point, limits.max - tensor.integers.zero_point)
+        return Range(*(tensor.integers.scale * step for step in steps))
+    return Range(
+        -math.inf if tensor.lowest is None else tensor.lowest, math.inf if tensor.highest is None else tensor.highest
     )
 
 
 class InputGuard:
-    """Refuses what the chip cannot hold, and warns once of each input that it will clip."""
+    """Refuses what the chip cannot hold, and warns of what it will clip."""
 
     def __init__(self, component: LoadedComponent) -> None:
-        self._stored = component.stored
-        on_chip = (
-            session for stage, session in zip(self._stored.stages, component.stages, strict=True) if not stage.on_host
-        )
-        self._on_chip = {name for session in on_chip for name in session.input_shapes}
-        self._warned: set[str] = set()
+        stages = zip(component.stored.stages, component.stages, strict=True)
+        self._on_chip = {name for stage, session in stages if not stage.on_host for name in session.input_shapes}
+        self.watch = RangeWatch(component.stored)
 
     def check(self, name: str, array: Array) -> None:
         is_wide = array.dtype.kind in "iu" and array.itemsize == 8 and name in self._on_chip
         if not array.size or not (array.dtype.kind == "f" or is_wide):
             return
-        seen = array.min().item(), array.max().item()
-        if math.isnan(seen[0]):
+        seen = Range(array.min().item(), array.max().item())
+        if math.isnan(seen.low):
             raise InputError(f'input "{name}" holds NaN, for which the NPU has no value.', "mend its preprocessing")
-        if is_wide and not _INT32.min <= seen[0] <= seen[1] <= _INT32.max:
+        if is_wide and not _INT32.min <= seen.low <= seen.high <= _INT32.max:
             raise InputError(
                 f'input "{name}" reaches {max(seen, key=abs):,}, and the NPU holds integers in 32 bits.',
                 'keep the nodes that read it on the CPU, with place = "cpu" in a --recipe',
             )
-        if name not in self._warned and (sentence := beyond_calibration(self._stored, name, seen)):
-            self._warned.add(name)
-            warnings.warn(sentence, RangeWarning, stacklevel=4)
+        number = self.watch.add(name, array, seen)
+        # The 1st, the 10th, the 100th and so on: a fault that lasts is heard again, and floods no log.
+        if number and math.log10(number).is_integer():
+            warnings.warn(self.watch.sentence(name), RangeWarning, stacklevel=4)

@@ -11,6 +11,7 @@ from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import sqnr_db
+from inlay.graph.encodings import Range
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import MULTIPLIES, multiply_adds
 from inlay.graph.probe import Probe
@@ -37,7 +38,7 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     reference = source.model if source.fixed else source.reference.model
     floats = {name_of(v) for node in source.model.graph for v in results(node) if is_float(v) and is_static(v)}
     makers = {name_of(v): node for node in reference.graph for v in node.outputs if v.name in floats}
-    ours, limits = toolchain_for(chip_of(bundle)).probe(bundle, source, set(makers), sample, place)
+    ours, limits, spans = toolchain_for(chip_of(bundle)).probe(bundle, source, set(makers), sample, place)
     if not ours:
         return []
     runnable, complete = source.runnable(reference)
@@ -60,6 +61,8 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
         total, own = (sqnr_db(ours[name][counted], each[counted]) for each in (whole, step))
         node = _weighted_node(makers[name], ours)
         layers[name] = LayerScore(origin(node), operators[origin(node)], source.name, len(layers), total, own, None)
+        if name in spans and _is_mostly_clipping(ours[name][counted], step[counted], spans[name]):
+            layers[name] = replace(layers[name], cause="clipping")
     if opaque_results(reference.graph):  # Their results are given, so no noise would pass through them.
         return list(layers.values())
     outputs = [tensor.name for tensor in bundle.manifest.components[source.name].outputs]
@@ -70,6 +73,12 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
         scores = Scorer(source, outputs).add_all([sample], [disturbed], [exact]).scores()  # as the verdict counts
         layers[name] = replace(layers[name], output_db=min(score.sqnr_db for score in scores))
     return list(layers.values())
+
+
+def _is_mostly_clipping(ours: Array, exact: Array, span: Range) -> bool:
+    """Whether the part of the values that lies beyond the span makes up over half of the error."""
+    beyond = exact - exact.clip(*span)
+    return bool(np.square(beyond, dtype=np.float64).sum() > np.square(ours - exact, dtype=np.float64).sum() / 2)
 
 
 def _weighted_node(last: ir.Node, probed: Collection[str]) -> ir.Node:

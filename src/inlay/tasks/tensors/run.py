@@ -1,7 +1,6 @@
 """`inlay run --input`: samples in, and an .npz of outputs out."""
 
 import time
-import warnings
 import zipfile
 from collections.abc import Sequence
 
@@ -14,7 +13,6 @@ from inlay.files import written_whole
 from inlay.graph.arrays import Array
 from inlay.load.samples import Sample
 from inlay.results import NetworkRunResult, Place
-from inlay.tasks.tensors.inputs import RangeWarning
 from inlay.tasks.tensors.runner import graphs_named, refuse_several
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import RunOptions
@@ -39,8 +37,7 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunR
     with written_whole(options.output, unless_it_is=options.input) as draft, options.open_session() as session:
         started = time.perf_counter()
         runs: list[Sample] = []
-        recording = warnings.catch_warnings(record=True, action="always", category=RangeWarning)
-        with progress.step("run", samples.count) as advance, recording as caught:
+        with progress.step("run", samples.count) as advance:
             for sample in samples:
                 if clears_state and runs:
                     session.reset()
@@ -48,7 +45,7 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunR
                 advance(1)
         seconds = round(time.perf_counter() - started, 2)
         arrays, notes = _stacked(runs)
-        notes = (*samples.notes, *(str(each.message) for each in caught or () if each.category is RangeWarning), *notes)
+        notes = (*samples.notes, *session.clipping, *notes)
         notes += (_CLEARED,) * (clears_state and options.state is None and len(runs) > 1)
         with zipfile.ZipFile(draft, "w") as archive:  # numpy.savez would take an output named "file" for its argument.
             for key, array in arrays.items():

@@ -45,6 +45,9 @@ class TensorRunner(Runner):
             self._guards[fitting[0].name].check(spec.name, arrays[spec.name])
         return functools.partial(fitting[0].run, arrays)
 
+    def clipping(self) -> list[str]:
+        return [sentence for guard in self._guards.values() for sentence in guard.watch.sentences()]
+
     def _misfit(self, arrays: Mapping[str, Array], graph: str | None) -> InputError:
         given = ", ".join(f'"{key}" {spelled(array.shape)}' for key, array in arrays.items()) or "none"
         names = graphs_named(self._components, graph)

@@ -11,9 +11,10 @@ from typing import Protocol
 from inlay import progress
 from inlay.backends.loader import LoadedComponent, Loader
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Verification
+from inlay.bundle.manifest import StoredComponent, Verification
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.graph.encodings import Range
 from inlay.load.opened import Found
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples, made_up_sample
@@ -23,8 +24,8 @@ from inlay.program import Component, Program
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, judge, judge_chip
 from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
-from inlay.tasks.advice import remedy
-from inlay.tasks.tensors.inputs import beyond_calibration
+from inlay.tasks.advice import remedy, remedy_for_clipping
+from inlay.tasks.tensors.inputs import RangeWatch
 from inlay.tasks.tensors.layers import score_layers
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
@@ -69,7 +70,6 @@ def verify_outputs(
     layers: list[LayerScore] = []
     judgements = []
     layers_ran_on: Place = "cpu"
-    by_layer = f"The layers below show where the error enters. {remedy(bundle)}"
     clears_state = options.state == "clear"
     scored = {
         name: _score(loaded.components[name], sources[name], data, tally, clears_state=clears_state)
@@ -85,18 +85,16 @@ def verify_outputs(
             judgements.append(fault)
             layers_ran_on = "emulator"
         survey = Survey.of(data)
-        outside = [
-            each
-            for item in survey.ranges.items()
-            if (each := beyond_calibration(loaded.components[name].stored, *item))
-        ]
-        warnings += outside
-        advice = next(iter(outside), survey.odd_sample or by_layer)
-        judgements.append(judge(scores, place, data.count, survey, advice, tally))
+        own_layers = []
         if bundle.manifest.size("portable"):
             worst_sample = next(itertools.islice(data, min(scores, key=lambda each: each.sqnr_db).worst_sample, None))
             with progress.step("find where the error enters"):
-                layers += score_layers(bundle, sources[name], worst_sample, layers_ran_on)
+                own_layers = score_layers(bundle, sources[name], worst_sample, layers_ran_on)
+        layers += own_layers
+        outside = _inputs_out_of_range(loaded.components[name].stored, data)
+        warnings += outside
+        advice = next(iter(outside), survey.odd_sample or _advice_by_layer(bundle, sources[name], own_layers))
+        judgements.append(judge(scores, place, data.count, survey, advice, tally))
     if skipped := ", ".join(name for name in bundle.manifest.components if name not in samples):
         warnings.append(f"The samples do not fit {skipped}, so that was not verified.")
         judgements.append(Judgement("unchecked", f"{warnings[-1]} Give samples of its shapes too.", place))
@@ -110,7 +108,7 @@ def verify_outputs(
         data=", ".join(dict.fromkeys(each.name for each in samples.values())),
         samples=sum(each.count for each in samples.values()),
         outputs=tuple(outputs),
-        layers=tuple(sorted(layers, key=lambda layer: (layer.output_db is None, layer.output_db, layer.own_db))),
+        layers=tuple(sorted(layers, key=_worst_first)),
         layers_ran_on=layers_ran_on,
         min_sqnr=min_sqnr,
         passed=None if min_sqnr is None else not skipped and all(score.sqnr_db >= min_sqnr for score in outputs),
@@ -119,6 +117,29 @@ def verify_outputs(
         verdict_reason=judgement.reason,
     )
     return result, record_of(result, next(iter(sources.values())).source, "data", "samples", "outputs"), tally
+
+
+def _worst_first(layer: LayerScore) -> tuple[float, float]:
+    return math.inf if layer.output_db is None else layer.output_db, layer.own_db
+
+
+def _inputs_out_of_range(component: StoredComponent, samples: Samples) -> list[str]:
+    if samples.is_made_up:
+        return []
+    watch = RangeWatch(component)
+    for sample in samples:
+        for spec in component.input_specs:
+            array = sample[spec.name]
+            if array.dtype.kind == "f" and array.size:
+                watch.add(spec.name, array, Range(float(array.min()), float(array.max())))
+    return watch.sentences()
+
+
+def _advice_by_layer(bundle: Bundle, source: Component, layers: Sequence[LayerScore]) -> str:
+    came_quantized = bool(source.encodings)
+    if layers and (layer := min(layers, key=_worst_first)).cause == "clipping":
+        return remedy_for_clipping(layer, came_quantized=came_quantized)
+    return f"The layers below show where the error enters. {remedy(bundle, came_quantized=came_quantized)}"
 
 
 def stored_samples(bundle: Bundle, data: PathLike | None) -> tuple[dict[str, Samples], list[str]]:
