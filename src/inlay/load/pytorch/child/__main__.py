@@ -1,12 +1,12 @@
 """Export the model of the request on the command line, into the working folder."""
 
-import os
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
 
-from inlay.errors import InlayError, InputError
+from inlay.errors import InlayError
+from inlay.load.pytorch.child.confinement import refuse_pickles, stay_offline
+from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.load.pytorch.messages import ANSWER_FILE, ExportReply, Request
 
 
@@ -21,17 +21,10 @@ def main() -> None:
 
 
 def _export(request: Request) -> ExportReply:
-    # The files have been fetched. Whatever else a config may name, such as a kernel or a backbone, stays on the hub.
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    import torch
-
+    stay_offline()
+    refuse_pickles(request.name)
     from inlay.load.pytorch.child.to_onnx import explained
-    from inlay.load.pytorch.child.torchvision_import import import_torchvision
 
-    def refuse(*_arguments: object, **_options: object) -> NoReturn:
-        raise InputError(f"{request.name} asks for a pickled file, which can run code.", "save it as safetensors")
-
-    torch.load = refuse
     with explained(f"PyTorch cannot load {request.name}", "check that its files are whole, or upgrade its library"):
         import_torchvision()
         if request.kind == "pt2":

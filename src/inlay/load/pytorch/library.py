@@ -1,0 +1,107 @@
+"""Ask a model's own library what it makes of raw items, beside the build's other work.
+
+Both sides of a build's verdict go through Inlay's readers, so only the library can show a fault in those. To compare,
+a task writes two things. One is a module in `child`, which shares no code with the readers:
+
+    def answer(question: Question) -> LibraryReply:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
+        return LibraryReply({"ids": tokenizer(question.details["text"])["input_ids"]})
+
+The other is a `program.Comparison`, which it sets as `Program.comparison`. Only a build calls on it:
+
+    class TokenComparison:
+        def inquiry(self, program: Program) -> Inquiry:
+            question = Question(answerer="tokens", packages=("transformers",), path=..., details={"text": TEXT})
+            return Inquiry(question, files=[folder / "tokenizer.json"])
+
+        def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
+            if reply.values["ids"] != own_ids(TEXT):
+                return [Judgement("doubtful", "The tokens differ from those of transformers. ...")]
+            return [Judgement("good", "The tokens are those of transformers.")]
+
+`pipeline/library.py` does the rest: it claims nothing where the library is missing, and reports one that fails.
+"""
+
+import contextlib
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from inlay import cache, resources
+from inlay.errors import SCRATCH_PREFIX, explain_os_errors
+from inlay.files import sha256
+from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, LibraryReply, Question
+from inlay.tool import started_module
+
+_STEP = "reply"
+_ALSO_SHAPE_A_REPLY = ("tokenizers", "pillow", "torchvision", "timm")
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """A question, and all that its reply depends on. The model's place is no part of that."""
+
+    question: Question
+    files: Sequence[Path] = ()  # that the library reads
+    facts: object = None  # whatever else counts, by its `repr`, such as a known hash of large weights
+    attachments: Mapping[str, bytes] = field(default_factory=dict)  # files for the answerer's working folder
+
+    @property
+    def library(self) -> str:
+        return self.question.packages[0]
+
+    @property
+    def can_be_answered(self) -> bool:
+        return all(map(resources.installed_version, self.question.packages))
+
+
+@contextlib.contextmanager
+def asked(inquiry: Inquiry) -> Iterator[Callable[[], LibraryReply]]:
+    """Start the child, unless the build cache has its reply. This yields the call that waits for the reply, and
+    that raises `VendorError` if the library failed. The child ends with the block."""
+    key = _cache_key(inquiry)
+    # The entry is not held while the child runs, or builds that share a tokenizer would have to take turns.
+    with cache.entry(*key) as entry:
+        stored = entry.load(_STEP) if entry.has(_STEP) else None
+    if stored is not None:
+        yield lambda: LibraryReply.unpacked(stored)
+        return
+
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        with explain_os_errors(folder):
+            (folder / QUESTION_FILE).write_bytes(inquiry.question.model_dump_json().encode())
+            for name, content in inquiry.attachments.items():
+                (folder / name).write_bytes(content)
+        with started_module(inquiry.library, "inlay.load.pytorch.child.answering", [], folder) as wait:
+
+            def reply() -> LibraryReply:
+                wait()
+                with np.load(folder / REPLY_FILE) as file:
+                    arrays = dict(file)
+                with cache.entry(*key) as entry:
+                    entry.save(_STEP, arrays)
+                return LibraryReply.unpacked(arrays)
+
+            yield reply
+
+
+def _cache_key(inquiry: Inquiry) -> tuple[object, ...]:
+    question = inquiry.question
+    versions = [resources.installed_version(name) for name in (*question.packages, *_ALSO_SHAPE_A_REPLY)]
+    with explain_os_errors(question.path):
+        files = [(path.name, sha256(path)) for path in inquiry.files]
+    attachments = [(name, hashlib.sha256(content).hexdigest()) for name, content in inquiry.attachments.items()]
+    return question.model_dump_json(exclude={"path"}), versions, files, inquiry.facts, attachments
+
+
+def first_difference(ours: Sequence[int], expected: Sequence[int]) -> int:
+    """Where two lists of tokens part, which is at the end of the shorter if it is the start of the longer."""
+    for place, (own, other) in enumerate(zip(ours, expected, strict=False)):
+        if own != other:
+            return place
+    return min(len(ours), len(expected))

@@ -1,0 +1,93 @@
+"""Hold the tokens of a bundle's prompts to those of `transformers`."""
+
+import json
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
+
+from inlay.backends.loader import Loader
+from inlay.errors import InputError
+from inlay.files import read_json_object
+from inlay.load.llm import LlmSource
+from inlay.load.pytorch.library import Inquiry, first_difference
+from inlay.load.pytorch.questions import LibraryReply, Question
+from inlay.load.source import CONFIG
+from inlay.load.transformers_folder import TransformersFolder
+from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
+from inlay.program import Program
+from inlay.verdicts import Judgement
+
+_TEXTS = (
+    "The Café Müller opened in 1984, and it's still there.",
+    " def twice(x):\n\treturn  2 * x  # 12345.67\n\n京都 😀",
+)
+_TURNS = [
+    {"role": "user", "content": "What is 12 times 34?"},
+    {"role": "assistant", "content": "It's 408."},
+    {"role": "user", "content": "Thanks! Now say it in Français."},
+]
+_CHATS = (_TURNS, [{"role": "system", "content": "Be brief."}, _TURNS[0]])
+_NOW = datetime(2025, 1, 2)  # Some templates give the date, and the library's reply is kept for longer than a day.
+_ALSO_READ = ("added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model")
+_SHOWN_TOKENS = 4
+
+
+class PromptComparison:
+    def __init__(self, source: LlmSource) -> None:
+        self._folder = source.source.folder
+        if isinstance(source, TransformersFolder) and source.adapter:
+            adapter_folder = source.adapter.source.folder
+            if (adapter_folder / TOKENIZER).is_file():
+                self._folder = adapter_folder
+
+    def inquiry(self, program: Program) -> Inquiry:
+        folder = self._folder
+        question = Question(
+            answerer="prompt_tokens",
+            packages=("transformers",),
+            path=str(folder.absolute()),
+            details={"texts": _TEXTS, "chats": _CHATS, "now": _NOW.isoformat()},
+        )
+        files = [folder / name for name in (*FILES, *_ALSO_READ) if (folder / name).is_file()]
+        # Of the config, only what chooses the tokenizer's class counts, so the models of a family share one reply.
+        config = read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        return Inquiry(question, files, facts=(config.get("model_type"), config.get("tokenizer_class")))
+
+    def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
+        tokenizer = Tokenizer(loader.bundle.folder)
+        prompts: list[tuple[str, Callable[[], list[int]], list[int]]] = []
+        for messages, expected in zip(_CHATS, reply.values["chats"], strict=True):
+            if expected is not None:
+                encode = partial(tokenizer.encode_chat, messages, open_answer=True, now=_NOW)
+                prompts.append(("a chat", encode, expected))
+        for text, expected in zip(_TEXTS, reply.values["texts"], strict=True):
+            prompts.append(("a plain text", partial(_plain_tokens, tokenizer, text), expected))
+
+        for kind, encode, expected in prompts:
+            try:
+                ours = encode()
+            except InputError as error:
+                return [_fault(f"Inlay refuses {kind} that transformers takes: {error.cause}")]
+            if ours != expected:
+                place = first_difference(ours, expected)
+                return [
+                    _fault(
+                        f"The tokens of {kind} differ from those of transformers: from token {place}, the bundle has "
+                        f"{_spelled(tokenizer, ours[place:])}, and the library {_spelled(tokenizer, expected[place:])}."
+                    )
+                ]
+        return [Judgement("good", f"The tokens of {len(prompts)} prompts are those of transformers.")]
+
+
+def _plain_tokens(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.opening + tokenizer.encode(text)
+
+
+def _spelled(tokenizer: Tokenizer, tokens: Sequence[int]) -> str:
+    shown = list(tokens[:_SHOWN_TOKENS])
+    return f"{shown} ({json.dumps(tokenizer.decode(shown, with_special=True), ensure_ascii=False)})"
+
+
+def _fault(what: str) -> Judgement:
+    advice = "Save the tokenizer again with `AutoTokenizer`'s `save_pretrained`; if that does not help, report it."
+    return Judgement("doubtful", f"{what} {advice}")
