@@ -23,7 +23,7 @@ def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path
 
 @contextlib.contextmanager
 def started_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> Iterator[Callable[[], str]]:
-    """As `run_module`, beside the caller's own work. It yields the call that waits, and ends the tool with the block."""
+    """As `run_module`, beside the caller's work. It yields the call that waits, and the tool ends with the block."""
     command = [sys.executable, "-P", "-X", "utf8", "-m", module, *map(str, arguments)]
     # A pipe would fill up while nobody reads it, and the tool would stop there.
     with tempfile.TemporaryFile() as output:

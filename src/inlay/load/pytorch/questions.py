@@ -38,7 +38,7 @@ class LibraryReply:
 
 
 def described(error: BaseException, question: Question) -> str:
-    """An error of the library's, as part of a sentence. A bundle keeps that, so it must not tell where the model lay."""
+    """An error of the library's, as part of a sentence. A bundle keeps it, so it leaves out the model's place."""
     message = str(error).replace(question.path, Path(question.path).name)
     words = " ".join(message.split())[:200].rstrip(".")
     return f"{type(error).__name__}: {words}"
