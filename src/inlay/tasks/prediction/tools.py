@@ -21,6 +21,8 @@ from inlay.results import NetworkBuildResult, NetworkVerifyResult, Place, TaskSc
 from inlay.tasks.prediction.differences import largest_differences
 from inlay.tasks.prediction.head import Described
 from inlay.tasks.prediction.items import Items, as_samples, built_in_items, by_graph, read_items
+from inlay.tasks.prediction.library_photos import PhotoComparison
+from inlay.tasks.prediction.library_texts import TextComparison
 from inlay.tasks.prediction.photo_model import read_photo_model
 from inlay.tasks.prediction.run import run_items
 from inlay.tasks.prediction.task import FrontSettings, PredictionTask
@@ -79,6 +81,10 @@ class PredictionTools(TensorTools):
         program.settings |= head.model_dump(mode="json")
         for component in program.components:
             component.measure = head
+        if self._task.takes == "photos":
+            program.comparison = PhotoComparison(self._task, model, head, recipe)
+        else:
+            program.comparison = TextComparison(self._task, model, head)
         return program
 
     def add_calibration(self, program: Program) -> None:
