@@ -21,6 +21,8 @@ from inlay.graph.opaque import Completer
 from inlay.graph.operators import clamped_range
 from inlay.graph.tensors import TensorSpec
 from inlay.graph.values import dims, is_static
+from inlay.load.pytorch.library import Inquiry
+from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
 from inlay.load.survey import Survey
@@ -167,6 +169,16 @@ class SelfCheck(Protocol):
         """After a judgement that found a fault: change the program for another try, if that is likely to help."""
 
 
+class Comparison(Protocol):
+    """Holds a build to the model's own library. `load/pytorch/library.py` shows how a task writes one."""
+
+    def inquiry(self, program: Program) -> Inquiry | None:
+        """What to ask the library, once the program has its samples."""
+
+    def findings(self, program: Program, reply: LibraryReply, loader: Any) -> list[Judgement]:
+        """What the reply shows of the program, and of the finished bundle that a `Loader` has."""
+
+
 @dataclass
 class Program:
     components: list[Component]
@@ -186,6 +198,7 @@ class Program:
     # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
     # the preprocessing is a guess. No comparison of graphs can show it, so it bounds every verdict on the bundle.
     findings: list[Judgement] = field(default_factory=list)
+    comparison: Comparison | None = None  # which adds to the findings, where the model's library is installed
     warnings: list[str] = field(default_factory=list)
 
     @property

@@ -19,6 +19,7 @@ from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
 from inlay.pipeline.evidence import with_build_verdict
 from inlay.pipeline.finish import report, seal
+from inlay.pipeline.library import compared_with_library
 from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
 
@@ -86,9 +87,11 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | Netw
             resources.require_memory(program.memory_to_build, "the build", "a smaller --shape")
         tools.add_samples(program)
         draft.require_space(2 * program.weights_held)
-        plans = steps.plan_program(program, toolchain)
-        steps.quantize_program(program, plans, toolchain, draft)
-        compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
+        with compared_with_library(program) as compare:
+            plans = steps.plan_program(program, toolchain)
+            steps.quantize_program(program, plans, toolchain, draft)
+            compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
+            compare(draft.as_bundle(compiled.manifest))
         manifest = with_build_verdict(compiled.manifest, program)
         manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0

@@ -23,6 +23,7 @@ from inlay.quantize.policy import DecoderPolicy
 from inlay.tasks.text_generation.corpus import calibration_record, calibration_sequences
 from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
 from inlay.tasks.text_generation.lengths import context_lengths, draft_length, prefill_length
+from inlay.tasks.text_generation.library_prompts import PromptComparison
 from inlay.tasks.text_generation.self_check import DecoderCheck
 from inlay.tasks.text_generation.settings import (
     PREPARE,
@@ -104,6 +105,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         calibration=calibration,
         layers=feed,
         self_check=DecoderCheck(source, policy, feed, lengths[-1], may_grow=recipe.bits_per_weight is None),
+        comparison=PromptComparison(source),
         warnings=[
             *[_ADAPTER_BESIDE] * found_beside,
             *_warnings(source, policy, lengths[-1], calibration),
