@@ -34,13 +34,11 @@ class Images:
         self._how = how
         self.count = math.ceil(len(files) / image_sizes(spec)[0])
         self.notes: list[str] = []
-        self._depths: dict[Path, str] = {}
         brightest: dict[str, tuple[float, Path]] = {}
         with_frames = []
         for file in files:
             with opened_photo(file) as image:
                 if depth := _depth(image):
-                    self._depths[file] = depth
                     peak = np.asarray(image).max() if how.white else _deep_pixels(image, like=image).max()
                     brightest[depth] = max(brightest.get(depth, (0, file)), (peak, file))
                 if getattr(image, "is_animated", False) and image.format not in _WITH_PREVIEWS:
@@ -68,10 +66,12 @@ class Images:
             yield {spec.name: array if len(spec.shape or ()) == 4 else array[0]}
 
     def _array(self, file: Path) -> Array:
-        how = self._how
-        if white := self._whites.get(self._depths.get(file, "")):
-            how = how.model_copy(update={"white": white})
-        return how.array(open_photo(file, how), self._spec)
+        with opened_photo(file) as image:
+            if white := self._whites.get(_depth(image) or ""):
+                photo = _in_8_bits(_deep_pixels(ImageOps.exif_transpose(image), like=image), white)
+            else:
+                photo = upright_rgb(image, self._how, str(file))
+        return self._how.array(photo, self._spec)
 
 
 def open_photo(file: Path | BinaryIO, how: Preprocessing | None = None) -> Image.Image:
@@ -90,8 +90,7 @@ def upright_rgb(image: Image.Image, how: Preprocessing | None = None, name: str 
         pixels = _deep_pixels(photo, like=image)
         if how and white is None:
             _refuse_unused_bits(depth, pixels.max(), name)
-        levels = pixels * (255 / (white or _white_for(depth, pixels.max())))
-        photo = Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8))
+        photo = _in_8_bits(pixels, white or _white_for(depth, pixels.max()))
     elif photo.has_transparency_data:
         photo = photo.convert("RGBA")
         if how is None or how.transparency == "on_white":
@@ -110,6 +109,10 @@ def upright_size(file: Path) -> Size:
 def _depth(image: Image.Image) -> str | None:
     """None for 8 bits a channel. The forms of 16 bits differ only in the order of their bytes."""
     return _DEPTHS.get(image.mode[:4])
+
+
+def _in_8_bits(pixels: Array, white: float) -> Image.Image:
+    return Image.fromarray(np.rint(pixels * (255 / white)).clip(0, 255).astype(np.uint8))
 
 
 def _white_for(depth: str, peak: float) -> float:
