@@ -10,7 +10,7 @@ import pytest
 
 import inlay
 import tiny
-from helpers import edit_json, needs_emulator
+from helpers import cli, edit_json, needs_emulator
 from inlay import progress
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredJudgement, StoredSamples
@@ -55,6 +55,15 @@ def test_wrong_stands_until_the_bundle_is_built_again(narrow, copy, tmp_path):
         export(copy, tmp_path / "app", "device")
     assert build(model, output=copy, precision="w8a8").verdict == "good"
     assert inlay.verify(copy).verdict == "good"
+
+
+def test_whoever_runs_a_wrong_bundle_is_told(narrow, copy, tmp_path):
+    model, _, loud = narrow
+    inlay.verify(copy, input=loud)
+    with pytest.warns(UserWarning, match="is wrong"):
+        inlay.Session(copy).close()
+    done = cli("run", copy, "--input", model.with_suffix(".npz"), "-o", tmp_path / "out.npz")
+    assert f"warning: The verdict on {copy} is wrong." in done.stderr
 
 
 def test_samples_are_known_by_their_content_and_not_by_their_name(narrow, copy, tmp_path):

@@ -91,12 +91,11 @@ def test_an_edited_recipe_is_kept_or_followed(network, tmp_path):
     bundle = shutil.copytree(network[0], tmp_path / "bundle")
     recipe = bundle / "recipe.toml"
     recipe.write_text(edited := recipe.read_text().replace("w8a16", "w8a8"))
-    compile_bundle(bundle)
+    assert compile_bundle(bundle).warnings == ()
+    assert "recipe.toml has your changes" in compile_bundle(bundle, "SM8650").warnings[0]
     assert recipe.read_text() == edited
-    with pytest.raises(inlay.InputError, match=r"recipe\.toml has changes"):
-        compile_bundle(bundle, "SM8650")
     assert inlay.build(recipe=recipe, output=bundle).precision == "w8a8"
-    assert compile_bundle(bundle, "SM8650").precision == "w8a8"
+    assert compile_bundle(bundle, "SM8650").warnings == ()
 
 
 @needs_micro

@@ -15,6 +15,7 @@ from helpers import cli, cli_json, needs_emulator
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
+from inlay.quantize.compare import unmasked_values
 from inlay.tasks import closing
 from inlay.tasks.tensors.inputs import RangeWarning
 from networks import BEST_PLACE, build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
@@ -188,6 +189,13 @@ def test_masked_positions_are_left_out(tmp_path):
         first = verified.layers[0]
         levels[name] = verified.outputs[0].sqnr_db, first.output_db, first.own_db, first.sqnr_db
     assert min(levels["attention_mask"]) > 30 > 10 > max(levels["token_types"])
+
+
+def test_a_mask_that_is_no_padding_hides_nothing():
+    holes = np.ones((8, 8))
+    holes[3:5, 3:5] = 0
+    assert unmasked_values({"mask": holes}, (8, 8)).all()
+    assert unmasked_values({"mask": np.tri(8)}, (8, 8)).sum() == 36
 
 
 def test_the_layer_to_blame_is_found_by_the_outputs_worst_part(tmp_path):

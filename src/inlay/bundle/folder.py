@@ -88,7 +88,8 @@ class Bundle:
         others = [earlier for earlier in document.get("verified", ()) if earlier["ran_on"] != verification.ran_on]
         document["verified"] = [*others, verification.model_dump(mode="json")]
         document["judgement"] = judged.judgement.model_dump(mode="json")
-        document["faults"] = [fault.model_dump(mode="json") for fault in judged.faults]
+        if judged.faults or "faults" in document:
+            document["faults"] = [fault.model_dump(mode="json") for fault in judged.faults]
         with written_whole(self.folder / MANIFEST) as draft:
             draft.write_bytes(json_bytes(document))
 

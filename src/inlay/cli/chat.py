@@ -94,9 +94,7 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
                     _read(answer)
                 if answer.stop_reason == "context_full":
                     warn(["The answer stops here because the context is full."])
-            except InputError as error:
-                warn([error.cause])
-            except NonFiniteLogitsError as error:
+            except (InputError, NonFiniteLogitsError) as error:
                 if not is_typed:  # A script must see the failure in the exit status.
                     raise
                 warn([f"{error.cause} Next: {error.next_step}."])
@@ -108,5 +106,8 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
 def _next_line(*, is_typed: bool) -> str | None:
     if is_typed:
         print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
+    try:
+        line = sys.stdin.buffer.readline().decode(sys.stdin.encoding)
+    except UnicodeDecodeError:
+        raise InputError(f"a line of the input is not {sys.stdin.encoding} text.", "save it in that encoding") from None
     return line.strip().lstrip("\ufeff") if line else None

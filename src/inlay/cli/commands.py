@@ -1,5 +1,6 @@
 """The list of commands."""
 
+import warnings
 from collections.abc import Callable
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from inlay import resources
 from inlay.cli.building import build, cache, check, compile_, export, targets, verify
+from inlay.cli.common import show_python_warning
 from inlay.cli.process import treat_sigterm_as_an_interrupt
 from inlay.cli.running import bench, doctor, run, serve
 from inlay.version import __version__
@@ -54,4 +56,5 @@ for command, examples in _EXAMPLES.items():
 def main() -> None:
     resources.process_is_ours.set()
     treat_sigterm_as_an_interrupt()
+    warnings.showwarning = show_python_warning
     app(prog_name="inlay")

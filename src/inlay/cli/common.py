@@ -72,6 +72,11 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"warning: {terminal.printable(warning)}", file=sys.stderr)
 
 
+def show_python_warning(message: Warning | str, *_details: object, **_options: object) -> None:
+    """What a program gets as a Python warning, a command shows as it does its own."""
+    warn([str(message)])
+
+
 def warn_if_slow(on: str) -> None:
     if on == "emulator":
         print("The emulator is slow: expect about a second for every billion multiply-adds.", file=sys.stderr)

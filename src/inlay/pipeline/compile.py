@@ -37,11 +37,6 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult |
         loader_for(bundle)  # refuses a manifest that its back end cannot read
         tools = task_of(bundle).tools()
         edited = edited_files(bundle)
-        if layout.RECIPE in edited and chip != earlier:
-            raise InputError(
-                f"{bundle.folder / layout.RECIPE} has changes that the bundle was not built with, and would lose them.",
-                f"move it away; or {build_again}",
-            )
         manifest = bundle.manifest
         draft = Draft(new, bundle.folder)
         draft.require_space(manifest.size("host") + 2 * manifest.size("portable"))
@@ -58,7 +53,10 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult |
             judgement = manifest.judgement.to(Judgement).seconded_by(compiled.runtime_check)
             manifest = manifest.changed(judgement=StoredJudgement.of(judgement))
         manifest = seal(draft, within_findings(manifest), tools, toolchain, bundle.folder, edited=edited)
-    return report(tools, toolchain, replace(compiled, manifest=manifest), folder, seconds, _left_out(bundle))
+    warnings = _left_out(bundle)
+    if layout.RECIPE in edited and chip != earlier:
+        warnings.append(f"{layout.RECIPE} has your changes, so it is kept as it is, with the target that it had.")
+    return report(tools, toolchain, replace(compiled, manifest=manifest), folder, seconds, warnings)
 
 
 def _check_replaceable(destination: Path) -> None:

@@ -1,6 +1,7 @@
 """The faults that checks have found in a bundle. Each stands until the samples that found it pass."""
 
 import hashlib
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -114,5 +115,7 @@ def _samples_in(places: Sequence[PathLike], count: int) -> StoredSamples:
         with explain_os_errors(path):
             files = files_under(path) if path.is_dir() else [path]
             digests += [sha256(file) for file in files if file.is_file()]
+    if not digests:  # What came through a pipe is gone, and nothing can be known to be the same.
+        digests.append(uuid.uuid4().hex)
     content = hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()
     return StoredSamples(name=", ".join(path.name for path in paths), identity=content, count=count)

@@ -51,7 +51,10 @@ def _verify(stored: Bundle, on: On, options: VerifyOptions) -> VerifyResult | Ne
     record = verified[1]
 
     check = Judgement(result.verdict, result.verdict_reason, result.ran_on, *tools.accuracy(result))
-    judged, told = after_check(bundle.manifest, check, samples_of_verify(bundle, options, record))
+    samples = None
+    if check.is_a_fault or bundle.manifest.faults:  # Only then is it worth reading them all again.
+        samples = samples_of_verify(bundle, options, record)
+    judged, told = after_check(bundle.manifest, check, samples)
     result = replace(result, verdict=told.verdict, verdict_reason=told.reason)
     try:
         bundle.record(record if bundle is stored else anonymous_record(record), judged)

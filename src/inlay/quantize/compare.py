@@ -123,5 +123,11 @@ def _unmasked(inputs: Sample, shape: tuple[int, ...]) -> Array | bool:
         if "mask" in name.lower() and mask.ndim == 2 and mask.shape == shape[:2] and np.isin(mask, (0, 1)).all():
             # An attention mask marks the real positions, and PyTorch's padding mask the others.
             real: Array = mask == (0 if "pad" in name.lower() else 1)
-            return real if real.any() else True
+            return real if real.any() and _is_padded_at_the_ends(real) else True
     return True
+
+
+def _is_padded_at_the_ends(real: Array) -> bool:
+    """Padding lies at one end of each row. Any other mask, such as one for inpainting, hides nothing from the score."""
+    changes = np.count_nonzero(real[:, 1:] != real[:, :-1], axis=1)
+    return bool((changes <= 1).all())

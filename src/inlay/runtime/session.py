@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
@@ -55,6 +56,8 @@ class Session:
                 f"{opened.folder} has no graph for drafts.",
                 "run it without, or build a language model with --draft-length",
             )
+        if (judgement := opened.manifest.judgement).verdict == "wrong":
+            warnings.warn(f"The verdict on {opened.folder} is wrong. {judgement.reason}", stacklevel=2)
         drafts = self._place == "device" if drafts is None else drafts
         self._gate = Gate()
         self._closing = threading.Lock()
