@@ -45,6 +45,11 @@ class LibraryCheck:
     def advice_on_answers(self) -> str:
         if self.weights_beside_onnx:
             return "If the folder's ONNX file is older than its weights, export it again; if not, please report this."
+        if self.model.onnx and self.task.takes == "text":
+            return (
+                "A bundle pads each text, so an ONNX file that lets padding count does that: export it again. "
+                "If it does not, please report this."
+            )
         return f"{REPORT_IT} Until then, build with --task tensors, and read the outputs yourself."
 
     def inquiry_of(

@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from inlay.errors import InlayError
-from inlay.load.pytorch.child.confinement import refuse_pickles, stay_offline
+from inlay.load.pytorch.child.startup import collect_garbage_seldom, refuse_pickles, stay_offline
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.load.pytorch.messages import ANSWER_FILE, ExportReply, Request
 
@@ -21,6 +21,7 @@ def main() -> None:
 
 
 def _export(request: Request) -> ExportReply:
+    collect_garbage_seldom()
     stay_offline()
     refuse_pickles(request.name)
     from inlay.load.pytorch.child.to_onnx import explained

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from inlay.load.pytorch.child.confinement import refuse_pickles, stay_offline
+from inlay.load.pytorch.child.startup import collect_garbage_seldom, refuse_pickles, stay_offline
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, Question, described
 
 
 def main() -> None:
     question = Question.model_validate_json(Path(QUESTION_FILE).read_bytes())
+    collect_garbage_seldom()
     stay_offline()
     try:
         if "torch" in question.packages:

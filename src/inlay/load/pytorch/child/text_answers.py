@@ -1,6 +1,6 @@
 """What `transformers` or sentence-transformers makes of texts, from their characters to the answer."""
 
-import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -126,17 +126,17 @@ def _classifier(model: Any, tokenizer: Any) -> _Predictor:
 
 def _tagger(model: Any, tokenizer: Any) -> _Predictor:
     """The library only guesses where most tokenizers' words end, so this gives those that start beyond any doubt:
-    after a space. Each has the tag of its first token."""
+    after a single space. Each has the tag of its first token."""
     pipeline: Any = transformers.TokenClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
 
     def tag(text: str) -> dict[str, Any]:
         tokens = pipeline(text, ignore_labels=[])
-        words = [{"start": 0, "tag": tokens[0]["entity"]}]
-        for before, token in itertools.pairwise(tokens):
+        words = []
+        for word in re.finditer(r"(?:^|(?<=\S) )(\S)", text):
             # A token's offsets may or may not take in the space before it.
-            start = len(text) - len(text[token["start"] :].lstrip())
-            if text[start - 1].isspace() and before["end"] < start:
-                words.append({"start": start, "tag": token["entity"]})
+            first = next((token for token in tokens if token["end"] > word.start()), None)
+            if first and word.start() <= first["start"] <= word.start(1):
+                words.append({"start": word.start(1), "tag": first["entity"]})
         return {"words": words}
 
     return _Predictor(tag, model)

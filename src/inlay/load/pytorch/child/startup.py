@@ -1,9 +1,15 @@
-"""Keep a child process to the model's own files, and to those that cannot run code."""
+"""Set up a child process: it keeps to the model's own files, and to those that cannot run code."""
 
+import gc
 import os
 from typing import NoReturn
 
 from inlay.errors import InputError
+
+
+def collect_garbage_seldom() -> None:
+    """The libraries' imports make millions of objects that stay. Walking those again and again takes seconds."""
+    gc.set_threshold(500_000)
 
 
 def stay_offline() -> None:
