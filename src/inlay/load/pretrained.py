@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
-from inlay.files import read_json_object, read_text
+from inlay.files import read_json_object
 from inlay.load.checkpoint import INDEX, shard_names
 from inlay.load.network import NetworkFile, find_network, names_a_file
 from inlay.load.onnx_file import inside
+from inlay.load.sentence_modules import MODULES
 from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
-from inlay.models.tokenizer import SETTINGS, TOKENIZER
+from inlay.models.settled_tokenizer import TOKENIZER, SettledTokenizer, settle_tokenizer
+from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, gathered_settings
 
 IMAGE_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-MODULES = "modules.json"  # of sentence-transformers
 VOCABULARIES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 _DESCRIPTIONS = (CONFIG, GENAI_CONFIG, INDEX, MODULES, *IMAGE_PROCESSORS)
-_TOKENIZER_FILES = (*VOCABULARIES, SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_FILES = (*VOCABULARIES, SETTINGS, "merges.txt", SPECIAL_TOKENS, ADDED_TOKENS)
 _GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -82,11 +83,15 @@ class Pretrained:
         return read_json_object(path) if path.is_file() else {}
 
     def tokenizer(self) -> str:
+        return self.settled_tokenizer.definition
+
+    @functools.cached_property
+    def settled_tokenizer(self) -> SettledTokenizer:
         if not self.takes_text or not self.has(TOKENIZER):
             raise InputError(
                 f"{self.name} has no {TOKENIZER}.", "`AutoTokenizer.save_pretrained` writes one from older files"
             )
-        return read_text(self.source.folder / TOKENIZER)
+        return settle_tokenizer(self.source.folder, self.config, gathered_settings(self.source.folder))
 
     def weight_files(self) -> list[Path]:
         """Fetch the safetensors files. A model that has only pickled weights has none."""

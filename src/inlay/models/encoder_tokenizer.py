@@ -1,14 +1,16 @@
 """An encoder's tokenizer: one text or a pair, between its special tokens, cut to a length."""
 
+import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from inlay.models.tokenizer import bare_tokens, load_codec
+from inlay.models.codec import added_tokens_of, bare_tokens, load_codec
 
 Span = tuple[int, int]  # of characters
+_CONTEXT = 32  # How many of the characters before a word are taken to have a say in its tokens.
 
 
 @dataclass(frozen=True)
@@ -24,40 +26,79 @@ class EncoderTokenizer:
 
     def __init__(self, definition: str, where: str) -> None:
         self._codec = load_codec(definition, where)
+        self._added = added_tokens_of(self._codec)
         self._templates = {count: self._template(count) for count in (1, 2)}
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._codec.token_to_id(token)
         return found
 
-    @property
-    def highest_id(self) -> int:
-        return int(max(self._codec.get_vocab().values(), default=0))
+    def token_text(self, token: int) -> str:
+        return str(self._codec.id_to_token(token))
 
-    def encode(self, texts: Sequence[str], longest: int) -> Tokens:
-        template = self._templates[len(texts)]
-        parts = [bare_tokens(self._codec, text) for text in texts]
-        kept = _longest_first(list(map(len, parts)), longest - sum(token is not None for token, _ in template))
-        remaining = iter(part[:count] for part, count in zip(parts, kept, strict=True))
-        pairs = [(each, kind) for token, kind in template for each in (next(remaining) if token is None else [token])]
+    def is_special(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
+
+    @property
+    def highest_needed_id(self) -> int:
+        """An added token is needed only by a text that has it, unless it goes around every text."""
+        ordinary = set(self._codec.get_vocab().values()) - self._added.keys()
+        around = [token for template in self._templates.values() for token, _ in template if token is not None]
+        return int(max([*ordinary, *around], default=0))
+
+    def bare(self, text: str) -> list[int]:
+        return bare_tokens(self._codec, text)
+
+    def special_count(self, texts: int) -> int:
+        """How many tokens go around so many texts."""
+        return len(self._templates[texts]) - texts
+
+    def encode(self, texts: Sequence[str], longest: int, *, from_the_left: bool = False) -> Tokens:
+        return self.framed([self.bare(text) for text in texts], longest, from_the_left=from_the_left)
+
+    def framed(self, parts: Sequence[list[int]], longest: int, *, from_the_left: bool = False) -> Tokens:
+        """Put the special tokens around the bare tokens of each text, which lose what is too much."""
+        lengths = [len(part) for part in parts]
+        counts = _longest_first(lengths, longest - self.special_count(len(parts)))
+        kept = []
+        for part, count in zip(parts, counts, strict=True):
+            kept.append(part[len(part) - count :] if from_the_left else part[:count])
+
+        template = self._templates[len(parts)]
+        ids: list[int] = []
+        type_ids: list[int] = []
+        for token, type_id in template:
+            piece = kept.pop(0) if token is None else [token]
+            ids += piece
+            type_ids += [type_id] * len(piece)
         start = [token for token, _ in template].index(None)
-        is_cut = sum(kept) < sum(map(len, parts))
-        return Tokens([each for each, _ in pairs], [kind for _, kind in pairs], range(start, start + kept[0]), is_cut)
+        return Tokens(ids, type_ids, range(start, start + counts[0]), is_cut=counts != lengths)
 
     def words(self, text: str, tokens: int) -> dict[int, Span]:
-        """The words among the text's first `tokens`, each by the place of its first token."""
+        """The words among the text's first `tokens`, each by the place of its first token.
+
+        No token joins two runs of characters across white space, so each run is tokenized behind only the end of the
+        one before it. That keeps the time linear.
+        """
+        tokenize = functools.lru_cache(maxsize=8)(self.bare)
         found: dict[int, Span] = {}
-        before = 0  # No token reaches across white space, so each run between is counted by itself.
-        for run in re.finditer(r"\s*\S+", text):
-            done = 0
-            for start, end in _word_spans(run[0]):
-                upto = len(bare_tokens(self._codec, run[0][:end]))
-                if before + done >= tokens:
-                    return found
-                if upto > done:
-                    found[before + done] = run.start() + start, run.start() + end
-                    done = upto
-            before += len(bare_tokens(self._codec, run[0]))
+        total = 0  # the tokens up to the end of the run
+        before = ""
+        before_end = 0
+        for run in re.finditer(r"\S+", text):
+            if total >= tokens:
+                break
+            gap = text[before_end : run.start()]
+            total += len(tokenize(before + gap + run[0])) - len(tokenize(before))
+            # A space just before a word is a part of its first token, and other white space has tokens of its own.
+            lead = before + gap[-1:]
+            lead_tokens = tokenize(before if gap.endswith(" ") else lead)
+            own = len(tokenize(lead + run[0])) - len(lead_tokens)
+            for place, (start, end) in _words_of_run(tokenize, lead, lead_tokens, run[0]).items():
+                if place < own and total - own + place < tokens:
+                    found[total - own + place] = run.start() + start, run.start() + end
+            before = run[0][-_CONTEXT:]
+            before_end = run.end()
         return found
 
     def _template(self, count: int) -> list[tuple[int | None, int]]:
@@ -75,7 +116,7 @@ class EncoderTokenizer:
 
 
 def _longest_first(lengths: list[int], room: int) -> list[int]:
-    """How much is kept of each text. The longer loses its end first, as in `transformers`."""
+    """How much is kept of each text. The longer is cut first, as in `transformers`."""
     room = max(room, 0)
     if len(lengths) == 1:
         return [min(lengths[0], room)]
@@ -84,14 +125,41 @@ def _longest_first(lengths: list[int], room: int) -> list[int]:
     return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]
 
 
+def _words_of_run(tokenize: Callable[[str], list[int]], lead: str, lead_tokens: list[int], run: str) -> dict[int, Span]:
+    """Each word of a run without white space, by the place of its first token among the run's."""
+    words: dict[int, Span] = {}
+    context = lead
+    context_tokens = lead_tokens
+    count = 0  # the tokens up to the end of the word
+    taken = 0  # those that earlier words have
+    for start, end in _word_spans(run):
+        if len(context) > 3 * _CONTEXT:
+            context = context[-_CONTEXT:]
+            context_tokens = tokenize(context)
+        context += run[start:end]
+        with_word = tokenize(context)
+        count += len(with_word) - len(context_tokens)
+        if count > taken:
+            words[taken] = start, end
+            taken = count
+        elif words and with_word != context_tokens:  # One token holds this word and the end of the one before.
+            last = next(reversed(words))
+            words[last] = words[last][0], end
+        context_tokens = with_word
+    return words
+
+
 def _word_spans(run: str) -> Iterator[Span]:
     """A mark of punctuation is a word by itself, and so is a character of a script that has no spaces."""
 
     def stands_alone(character: str) -> bool:
         return unicodedata.category(character)[0] in "PS" or unicodedata.name(character, "").startswith("CJK")
 
-    start = len(run) - len(run.lstrip())
-    for is_alone, group in itertools.groupby(run[start:], stands_alone):
-        size = len(list(group))
-        yield from ((at, at + 1) for at in range(start, start + size)) if is_alone else [(start, start + size)]
-        start += size
+    start = 0
+    for is_alone, group in itertools.groupby(run, stands_alone):
+        end = start + len(list(group))
+        if is_alone:
+            yield from ((place, place + 1) for place in range(start, end))
+        else:
+            yield start, end
+        start = end

@@ -2,69 +2,82 @@
 
 import contextlib
 import functools
-import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object, read_text
 from inlay.models.chat import THINKING, ChatTemplate, Messages
+from inlay.models.codec import added_tokens_of, bare_tokens, load_codec, stream_decoder
 from inlay.models.markers import MarkerGuard
+from inlay.models.settled_tokenizer import TOKENIZER, settle_tokenizer
+from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, gathered_settings, optional_json
 
-TOKENIZER = "tokenizer.json"
-SETTINGS = "tokenizer_config.json"
+__all__ = ["FILES", "SETTINGS", "TEMPLATE", "TOKENIZER", "Tokenizer"]
+
 TEMPLATE = "chat_template.jinja"
-_SPECIAL_TOKENS = "special_tokens_map.json"
 _OLDER_TEMPLATE = "chat_template.json"
-FILES = (TOKENIZER, SETTINGS, TEMPLATE, _SPECIAL_TOKENS, _OLDER_TEMPLATE)
+_TEMPLATE_FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
+FILES = (TOKENIZER, SETTINGS, TEMPLATE, SPECIAL_TOKENS, ADDED_TOKENS, _OLDER_TEMPLATE, _TEMPLATE_FOR_TOOLS)
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_MODEL_CONFIG = "config.json"
 _TWO_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int | None = None) -> None:
-        """Text that has a token at `vocab_size` or beyond is refused, as the model has no embedding for it."""
+    def __init__(
+        self, folder: Path, vocab_size: int | None = None, model_config: Mapping[str, Any] | None = None
+    ) -> None:
+        """Text that has a token at `vocab_size` or beyond is refused, as the model has no embedding for it.
+
+        The tokenizer of a `transformers` model is settled as that library does it. Such a model has a config.json in
+        the folder, or else its `model_config` is given. A bundle has none, and its tokenizer.json is the whole truth.
+        """
         if not (folder / TOKENIZER).is_file():
             raise InputError(
                 f"{folder} has no {TOKENIZER}.",
                 "copy it from the model's repository; `AutoTokenizer.save_pretrained` writes one from older files",
             )
+        if model_config is None and (folder / _MODEL_CONFIG).is_file():
+            model_config = read_json_object(folder / _MODEL_CONFIG)
         self._vocab_size = vocab_size
-        self._settings = _optional_json(folder / _SPECIAL_TOKENS) | _optional_json(folder / SETTINGS)
+        if model_config is None:
+            self._settings = optional_json(folder / SPECIAL_TOKENS) | optional_json(folder / SETTINGS)
+            self.definition = read_text(folder / TOKENIZER)
+        else:
+            self._settle(folder, model_config)
         self._special = {
             key: text
             for key, value in self._settings.items()
             if key.endswith("_token")
             and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
         }
-        self.definition = read_text(folder / TOKENIZER)
         self._codec = load_codec(self.definition, folder / TOKENIZER)
-        if missing := self._listed_only_in_the_settings():
-            document = json.loads(self.definition)
-            self.definition = json.dumps(document | {"added_tokens": [*document.get("added_tokens", ()), *missing]})
-            self._codec = load_codec(self.definition, folder / SETTINGS)
-        self._added = _added_tokens(self._codec)
+        self._added = added_tokens_of(self._codec)
         self._special_ids = frozenset(number for number, token in self._added.items() if token.special)
         source = _template_source(folder, self._settings)
         self.template = ChatTemplate(source, self._special) if source else None
+        if source and (folder / _TEMPLATE_FOR_TOOLS).is_file():
+            self._settings["chat_template"] = [
+                {"name": "default", "template": source},
+                {"name": "tool_use", "template": read_text(folder / _TEMPLATE_FOR_TOOLS)},
+            ]
         for_tools = _named_template(self._settings.get("chat_template"), "tool_use")
         self.template_for_tools = ChatTemplate(for_tools, self._special) if for_tools else self.template
 
-    def _listed_only_in_the_settings(self) -> list[dict[str, Any]]:
-        """The added tokens that `transformers` would take from there."""
-        listed = self._settings.get("added_tokens_decoder")
-        entries = [
-            {"id": int(number), "content": entry["content"], **{flag: bool(entry.get(flag)) for flag in _TOKEN_FLAGS}}
-            for number, entry in (listed.items() if isinstance(listed, dict) else ())
-            if number.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)
-        ]
-        known = {token.content for token in _added_tokens(self._codec).values()}
-        return sorted((entry for entry in entries if entry["content"] not in known), key=lambda entry: entry["id"])
+    def _settle(self, folder: Path, model_config: Mapping[str, Any]) -> None:
+        gathered = gathered_settings(folder)
+        settled = settle_tokenizer(folder, model_config, gathered)
+        if settled.cleans_up_spaces:
+            raise InputError(
+                f'{folder / SETTINGS} has "clean_up_tokenization_spaces", and Inlay does not rewrite decoded text.',
+                "set it to false in a copy of the model",
+            )
+        self.definition = settled.definition
+        # The class's own defaults are written out, as a bundle is read with no class.
+        self._settings = gathered | settled.named_tokens
 
     def files(self) -> dict[str, bytes]:
         """What another folder needs to hold this tokenizer, in the plain UTF-8 that every runtime reads."""
@@ -160,7 +173,7 @@ class Tokenizer:
         # A token decodes differently at the very start of a text. Any word before it will prevent that.
         word = self.encode("a")
         context = word if after and after[-1] not in self._special_ids else []
-        step = _stream_decoder(self._codec, context)
+        step = stream_decoder(self._codec, context)
         pending: list[int] = []
 
         def flushed() -> str:
@@ -177,7 +190,7 @@ class Tokenizer:
                 piece = step(token)
             except Exception:  # Stray bytes can spoil the character before them. The library raises no narrower type.
                 piece = flushed()
-                step = _stream_decoder(self._codec, word)
+                step = stream_decoder(self._codec, word)
             if piece:
                 yield piece
                 pending = []
@@ -189,45 +202,6 @@ class Tokenizer:
         return str(self._codec.decode(list(tokens), skip_special_tokens=not with_special))
 
 
-def load_codec(definition: str, path: Path | str) -> Any:
-    """Load the tokenizer with either generation of its library, as `transformers` often pins the older one."""
-    try:
-        loaded: Any = tokenizers.Tokenizer.from_str(definition)
-        if hasattr(loaded, "compile"):
-            loaded.padding = loaded.truncation = None
-            return loaded.compile()
-    except Exception as error:  # The library raises no narrower type.
-        raise InputError(f"{path} is not a tokenizer that can be read: {error}.", "fetch the file again") from None
-    loaded.no_padding()
-    loaded.no_truncation()
-    return loaded
-
-
-def _added_tokens(codec: Any) -> dict[int, Any]:
-    return dict(codec.added_tokens if hasattr(codec, "added_tokens") else codec.get_added_tokens_decoder())
-
-
-def _stream_decoder(codec: Any, context: list[int]) -> Callable[[int], str | None]:
-    stream: Any = codec.decode_stream(context) if hasattr(codec, "decode_stream") else None
-    if stream:
-        return functools.partial(stream.step)
-    older: Any = tokenizers.decoders.DecodeStream(context)
-    return functools.partial(older.step, codec)
-
-
-def bare_tokens(codec: Any, text: str) -> list[int]:
-    """The text's tokens, with no special ones around them."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("the text holds bytes that are not valid Unicode.", "give it as UTF-8") from None
-    return list(codec.encode(text, add_special_tokens=False).ids)
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}
-
-
 def _named_template(templates: object, name: str) -> str | None:
     listed = templates if isinstance(templates, list) else []
     named = (each.get("template") for each in listed if isinstance(each, dict) and each.get("name") == name)
@@ -237,7 +211,7 @@ def _named_template(templates: object, name: str) -> str | None:
 def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     if (folder / TEMPLATE).is_file():
         return read_text(folder / TEMPLATE)
-    source = settings.get("chat_template") or _optional_json(folder / _OLDER_TEMPLATE).get("chat_template")
+    source = settings.get("chat_template") or optional_json(folder / _OLDER_TEMPLATE).get("chat_template")
     source = _named_template(source, "default") or source
     if source is not None and not isinstance(source, str):
         raise InputError(f'"chat_template" in {folder / SETTINGS} has no default text.', f"put one in {TEMPLATE}")

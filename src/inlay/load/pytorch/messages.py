@@ -39,6 +39,7 @@ class ExportReply(BaseModel):
     images: StatedImages | None = None
     tokenizer: str | None = None  # as a tokenizer.json has it
     padding_token: int | None = None
+    cuts_from_the_left: bool = False
     labels: dict[int, str] = {}
     error: tuple[str, str] | None = None  # its cause, and the next step
     sha256: str | None = None  # of the exported files, by which damage in the cache is noticed

@@ -23,6 +23,7 @@ Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
 _NEAR_TIE = 0.85  # the least ratio of two probabilities
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
 STARTS_A_WORD = "#starts a word"  # among a text's arrays, though no graph reads it
+IS_POOLED = "#is pooled"  # likewise, where that is not every token under the mask
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,11 @@ class Head(BaseModel, Measure):
     @abstractmethod
     def answer(self, item: Item, reading: Any) -> dict[str, Any]:
         """The item's result, in what JSON can hold."""
+
+    def answer_in_windows(self, windows: Sequence[Item], readings: Sequence[Any]) -> dict[str, Any]:
+        """The result of an item that the encoder may have split. It splits only for a head that needs words."""
+        (window,) = windows
+        return self.answer(window, readings[0])
 
     @abstractmethod
     def instructions(self) -> str:

@@ -1,6 +1,5 @@
 """Photos and texts from the user's files or from the built-in text, and the samples that they make for each graph."""
 
-import itertools
 import re
 import tomllib
 from collections.abc import Sequence
@@ -10,17 +9,16 @@ from pathlib import Path
 from typing import Literal
 
 from inlay.errors import InputError, explain_os_errors
-from inlay.files import read_text
 from inlay.load.images import is_image
 from inlay.load.sample_files import files_under
 from inlay.load.samples import Samples, left_out_note
+from inlay.load.text_items import read_texts
 from inlay.tasks.prediction.task import Encoder, PredictionTask
-from inlay.tasks.prediction.text_encoder import TextEncoder
+from inlay.tasks.prediction.text_encoder import MAX_CHARACTERS, TextEncoder
 
 MAX_ITEMS = 100_000
 Source = Path | tuple[str, ...]  # a photo's file, or one text or two
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])")
-_MOST_JOINED = 512
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,12 @@ class Items:
 
 
 def read_items(task: PredictionTask, path: Path) -> Items:
-    """A photo or a folder of them, or a text file with an item a line. A tab parts the two texts of a pair."""
+    """A photo or a folder of them, or a file of texts."""
     path = path.expanduser()
     with explain_os_errors(path):
-        items = _photos(path) if task.takes == "photos" else _lines(path, task.texts_an_item)
+        items = _photos(path) if task.takes == "photos" else _texts(path, task.texts_an_item)
     if not 1 <= len(items.sources) <= MAX_ITEMS:
-        kind = "photos" if task.takes == "photos" else "lines of text"
+        kind = "photos" if task.takes == "photos" else "texts"
         raise InputError(f"{path} holds {len(items.sources):,} {kind}.", f"give from 1 to {MAX_ITEMS:,}")
     return items
 
@@ -66,7 +64,7 @@ def by_graph(encoder: Encoder, sources: Sequence[Source], graph: str, least: int
     texts = [source for source in sources if isinstance(source, tuple)]
     routed: dict[str, list[Source]] = {name: [] for name in encoder.lengths}
     for source in texts:
-        routed[encoder.encode(source).graph].append(source)
+        routed[encoder.graph_for(encoder.count(source))].append(source)
     for name, own in routed.items():
         wanted = min(least, len(texts)) - len(own)
         starts = (number * len(texts) // wanted for number in range(wanted))
@@ -82,12 +80,18 @@ def as_samples(name: str, encoder: Encoder, graph: str, sources: Sequence[Source
 
 def _joined(encoder: TextEncoder, texts: Sequence[tuple[str, ...]], start: int, tokens: int) -> tuple[str, ...]:
     """The item at `start`, with those after it added to its last text until it has so many tokens."""
-    joined = texts[start]
-    for following in itertools.islice(itertools.cycle(texts), start + 1, start + _MOST_JOINED):
-        if encoder.encode(joined).facts["tokens"] >= tokens:
+    item = texts[start]
+    pieces = [item[-1]]
+    count = encoder.count(item)
+    characters = len(item[-1])
+    while count < tokens:
+        following = texts[(start + len(pieces)) % len(texts)][-1]
+        characters += len(following) + 1
+        if characters > MAX_CHARACTERS:
             break
-        joined = (*joined[:-1], f"{joined[-1]} {following[-1]}")
-    return joined
+        pieces.append(following)
+        count += max(encoder.count_bare(f" {following}"), 1)  # A text may have no token at all.
+    return (*item[:-1], " ".join(pieces))
 
 
 def _photos(path: Path) -> Items:
@@ -100,15 +104,7 @@ def _photos(path: Path) -> Items:
     return Items(path.name, list(photos), path, left_out_note(path, others))
 
 
-def _lines(path: Path, counts: range) -> Items:
+def _texts(path: Path, counts: range) -> Items:
     if path.is_dir() or (path.is_file() and is_image(path)):
         raise InputError(f"{path} is not a text file, and the model takes text.", "name a file with an item a line")
-    sources: list[Source] = []
-    # Joining files leaves their byte-order marks at the starts of lines.
-    for number, line in enumerate((line.lstrip("\ufeff").strip() for line in read_text(path).split("\n")), start=1):
-        texts = tuple(re.split(r" *\t\s*", line)) if 1 not in counts else (line,)
-        if line and len(texts) not in counts:
-            fault = "no tab" if len(texts) == 1 else f"{len(texts)} columns"
-            raise InputError(f"line {number} of {path} has {fault}.", "write a query, a tab and a passage on each line")
-        sources += [texts] * bool(line)
-    return Items(path.name, sources)
+    return Items(path.name, list(read_texts(path, counts)))

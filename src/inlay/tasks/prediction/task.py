@@ -13,6 +13,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import known_fields
 from inlay.errors import VendorError, explain_os_errors
 from inlay.load.preprocessing import Preprocessing
+from inlay.load.sentence_modules import ModelType
 from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.tokenizer import TOKENIZER
 from inlay.tasks.prediction.head import Graphs, Head
@@ -41,6 +42,7 @@ class PredictionTask(Task):
     head: type[Head]
     outputs: tuple[str, ...]  # that it needs of a PyTorch model
     texts_an_item = range(1, 2)
+    sentence_model_type: ModelType | None = None  # the class of sentence-transformers that runs such a model
 
     def tools(self) -> TaskTools:
         from inlay.tasks.prediction.tools import PredictionTools
@@ -75,18 +77,30 @@ class PredictionRunner(TensorRunner):
         self._encoder = encoder
         self._head = head
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        return self._encoder.prompts if isinstance(self._encoder, TextEncoder) else {}
+
     def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
-        encoded = self._encoder.encode(item)
-        inputs = {spec.name: encoded.arrays[spec.name] for spec in self._components[encoded.graph].inputs}
-        run = self.prepare_run(inputs, encoded.graph)
+        if isinstance(self._encoder, TextEncoder):
+            windows = self._encoder.windows(item, options)
+        else:
+            windows = [self._encoder.encode(item)]
+        runs = []
+        for window in windows:
+            inputs = {spec.name: window.arrays[spec.name] for spec in self._components[window.graph].inputs}
+            runs.append(self.prepare_run(inputs, window.graph))
 
         def predict() -> dict[str, Any]:
-            outputs = run()
-            if not all(np.isfinite(array).all() for array in outputs.values()):
-                raise VendorError(
-                    "the model's output is infinite or NaN for this item.",
-                    "`inlay verify --input` names the layer; with --calibration, `auto` avoids an overflow of fp16",
-                )
-            return self._head.answer(encoded, self._head.read(encoded.arrays, outputs)) | encoded.facts
+            readings = []
+            for window, run in zip(windows, runs, strict=True):
+                outputs = run()
+                if not all(np.isfinite(array).all() for array in outputs.values()):
+                    raise VendorError(
+                        "the model's output is infinite or NaN for this item.",
+                        "`inlay verify --input` names the layer; with --calibration, `auto` avoids an overflow of fp16",
+                    )
+                readings.append(self._head.read(window.arrays, outputs))
+            return self._head.answer_in_windows(windows, readings) | windows[0].facts
 
         return predict

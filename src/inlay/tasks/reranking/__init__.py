@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.load.sentence_modules import read_sentence_model, torch_class
 from inlay.measures import Arrays, Outcome
 from inlay.tasks.prediction.head import Described, Head, Item, sigmoid
 from inlay.tasks.prediction.task import PredictionTask
@@ -34,9 +36,18 @@ class Ranks(Head):
         if model.outputs[output][-1] != 1:
             raise InputError(f"{model.files.name} gives several scores for a pair.", "use --task text-classification")
         config = model.files.config
-        saved = model.files.settings("config_sentence_transformers.json") | (config.get("sentence_transformers") or {})
-        activation = saved.get("activation_fn") or config.get("sbert_ce_default_activation_function") or "Sigmoid"
-        return cls(output=output, is_squashed=str(activation).endswith("Sigmoid"))
+        path = (
+            read_sentence_model(model.files, "CrossEncoder").activation_fn
+            or (config.get("sentence_transformers") or {}).get("activation_fn")
+            or config.get("sbert_ce_default_activation_function")
+        )
+        activation = torch_class(path or "torch.nn.Sigmoid")
+        if activation not in ("Sigmoid", "Identity"):
+            raise InputError(
+                f'"activation_fn" of {model.files.name} is {path}, and Inlay has only Sigmoid and Identity.',
+                "build it with --task tensors, and apply that function yourself",
+            )
+        return cls(output=output, is_squashed=activation == "Sigmoid")
 
     def read(self, inputs: Arrays, outputs: Arrays) -> float:
         return float(outputs[self.output][0, 0])
@@ -49,15 +60,41 @@ class Ranks(Head):
         return f"Tokenize the query and the passage as a pair. Their score is {score}."
 
     def compare(self, ours: Sequence[float], expected: Sequence[float]) -> list[Outcome]:
-        mine = np.array(ours)
-        theirs = np.array(expected)
-        outcomes = []
-        for own, exact in zip(ours, expected, strict=True):
-            is_ordered = theirs != exact
-            is_same = is_ordered & (np.sign(own - mine) == np.sign(exact - theirs))
-            is_tie = is_ordered & ~is_same & (np.abs(exact - theirs) < _NEAR_TIE)
-            outcomes.append(Outcome(int(is_same.sum()), int(is_ordered.sum()), int(is_tie.sum()), (own - exact) ** 2))
-        return outcomes
+        """Each item against all of the others, counted in n log n time."""
+        mine = np.array(ours, np.float64)
+        theirs = np.array(expected, np.float64)
+        # A pair is counted at the item that float puts higher. With both signs turned, it is counted at the other.
+        ordered, same, ties = _pairs_below(mine, theirs) + _pairs_below(-mine, -theirs)
+        losses = np.square(mine - theirs)
+        return list(map(Outcome, same.tolist(), ordered.tolist(), ties.tolist(), losses.tolist()))
+
+
+def _pairs_below(mine: Array, theirs: Array) -> Array:
+    """For each item: how many float puts below it, how many of those we do too, and the near ties among the rest."""
+    order = np.argsort(theirs)
+    below = np.searchsorted(theirs[order], theirs, side="left")
+    far_below = np.minimum(np.searchsorted(theirs[order], theirs - _NEAR_TIE, side="right"), below)
+    ranks = np.searchsorted(np.sort(mine), mine)
+    same = _lower_among_first(ranks[order], below, ranks)
+    far_and_same = _lower_among_first(ranks[order], far_below, ranks)
+    ties = (below - far_below) - (same - far_and_same)
+    return np.stack([below, same, ties])
+
+
+def _lower_among_first(values: Array, counts: Array, limits: Array) -> Array:
+    """For each count and limit, how many of the first so many `values` are lower than it. All are below their length.
+
+    The first `count` values are whole blocks, one for each set bit of `count`, and a sorted block can be searched.
+    """
+    size = len(values)
+    lower = np.zeros(size, np.int64)
+    for bit in range(size.bit_length()):
+        # One sort orders every block, as each block's keys lie above those of the one before.
+        keys = np.sort((np.arange(size) >> bit) * size + values)
+        block = (counts >> bit) - 1
+        in_block = np.searchsorted(keys, block * size + limits) - (block << bit)
+        lower += np.where((counts >> bit) & 1, in_block, 0)
+    return lower
 
 
 class Reranking(PredictionTask):
@@ -67,6 +104,7 @@ class Reranking(PredictionTask):
     head = Ranks
     outputs = ("logits",)
     texts_an_item = range(2, 3)
+    sentence_model_type = "CrossEncoder"
 
     def suits(self, model: Pretrained) -> bool:
         has_one_score = len(model.labels) == 1 and model.config.get("problem_type") != "regression"

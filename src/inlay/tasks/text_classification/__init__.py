@@ -18,6 +18,7 @@ class TextClassification(PredictionTask):
     head = Labels
     outputs = ("logits",)
     texts_an_item = range(1, 3)
+    sentence_model_type = "CrossEncoder"
     rank = 10  # A reranker has the same architecture, and is asked first.
 
     def suits(self, model: Pretrained) -> bool:

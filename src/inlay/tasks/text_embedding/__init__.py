@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from inlay.load.pytorch.messages import FEATURES
+from inlay.load.sentence_modules import MODULES
 from inlay.tasks.prediction.task import PredictionTask
-from inlay.tasks.text_embedding.pooling import MODULES, Pooling
+from inlay.tasks.text_embedding.pooling import Pooling
 
 if TYPE_CHECKING:
     from inlay.load.pretrained import Pretrained
@@ -19,6 +20,7 @@ class TextEmbedding(PredictionTask):
     served_as = "embeddings"
     head = Pooling
     outputs = (FEATURES,)
+    sentence_model_type = "SentenceTransformer"
     rank = 20  # A model that takes photos too gives theirs, unless --task says otherwise.
 
     def suits(self, model: Pretrained) -> bool:

@@ -1,133 +1,215 @@
 """From a vector for each token to one for the text, as the modules of a sentence-transformers model say."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, PrivateAttr, ValidationError
+from pydantic import BaseModel, PrivateAttr
 
-from inlay.errors import InputError, describe_invalid, explain_os_errors
-from inlay.files import parse_json, read_text
+from inlay.errors import InputError, explain_os_errors
 from inlay.graph.arrays import Array
 from inlay.load.pytorch.messages import FEATURES
+from inlay.load.sentence_modules import (
+    MODULES,
+    Activation,
+    DenseModule,
+    LayerNormModule,
+    PoolingMode,
+    SentenceModel,
+    VectorModule,
+    read_sentence_model,
+)
 from inlay.measures import Arrays
-from inlay.tasks.prediction.head import Described
+from inlay.tasks.prediction.head import IS_POOLED, Described, sigmoid
 from inlay.tasks.prediction.vectors import Vectors, unit
 
-MODULES = "modules.json"
-_DENSE_WEIGHTS = "dense.safetensors"
+_WEIGHTS = "dense.safetensors"
+_WHOLE = "sentence_embedding"  # the output of an export that holds all of the modules
+_TOKEN_OUTPUTS = ("token_embeddings", "last_hidden_state")
 _AS_TENSORS = "build it with --task tensors, and pool its outputs yourself"
-Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-# Older files have a switch for each mode. The vectors of several are joined in this order.
-_SWITCHES = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}
+_LAYER_NORM_EPSILON = 1e-5
 
 
 class Step(BaseModel):
-    kind: Literal["Dense", "Normalize"]
-    activation: Literal["Identity", "Tanh", "ReLU"] = "Identity"
+    kind: Literal["Dense", "Normalize", "LayerNorm"]
+    activation: Activation = "Identity"
+    residual: bool = False
 
 
 class Pooling(Vectors):
     output: str
-    modes: tuple[Mode, ...]  # none, where the model pools its tokens itself
+    modes: tuple[PoolingMode, ...]  # none, where the model pools its tokens itself
     steps: tuple[Step, ...] = ()
+    dimensions: int | None = None  # how many of the vector's first numbers are kept
     _weights: dict[str, Array] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def of(cls, model: Described) -> Self:
-        names = [FEATURES, "sentence_embedding", "text_embeds", "token_embeddings", "last_hidden_state"]
-        output = model.output(names, 2, 3)
-        if len(model.outputs[output]) == 2:
-            return cls(output=output, modes=())
-        if not model.files.has(MODULES):
-            model.warnings.append(f"{model.files.name} does not say how its tokens are pooled, so it is by their mean.")
-            return cls(output=output, modes=("mean",))
-        try:
-            return cls.model_validate({"output": output, **_read_modules(model)})
-        except InputError:
-            raise
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            why = describe_invalid(error) if isinstance(error, ValidationError) else f"{MODULES} is damaged"
-            raise InputError(f"Inlay cannot follow the modules of {model.files.name}: {why}.", _AS_TENSORS) from None
+        name = model.files.name
+        saved = read_sentence_model(model.files, "SentenceTransformer")
+        leaves_out_prompt = saved.pooling and not saved.pooling.include_prompt and any(saved.prompts.values())
+        if leaves_out_prompt:  # A graph that pools its tokens itself is not told which are the prompt's.
+            output = model.output([FEATURES, *_TOKEN_OUTPUTS], 3)
+        else:
+            output = model.output([FEATURES, _WHOLE, "text_embeds", *_TOKEN_OUTPUTS], 2, 3)
+        shape = model.outputs[output]
+
+        modes: tuple[PoolingMode, ...] = ()
+        if len(shape) == 2:
+            if output == _WHOLE or (saved.pooling and output not in (FEATURES, "text_embeds")):
+                return cls(output=output, modes=(), dimensions=saved.truncate_dim)
+            if saved.pooling:
+                raise InputError(f"{name} has a Pooling module, and gives no vector for each token.", _AS_TENSORS)
+        elif saved.pooling:
+            modes = saved.pooling.pooling_mode
+        elif saved.is_described:
+            raise InputError(f"{MODULES} of {name} has no Pooling after its Transformer.", _AS_TENSORS)
+        elif model.files.architecture.endswith("ForCausalLM") and model.files.config.get("is_causal", True):
+            modes = ("lasttoken",)
+        else:
+            model.warnings.append(f"{name} does not say how its tokens are pooled, so it is by their mean.")
+            modes = ("mean",)
+        steps = _read_steps(model, saved, (shape[-1] or 0) * max(len(modes), 1))
+        return cls(output=output, modes=modes, steps=steps, dimensions=saved.truncate_dim)
 
     @property
     def file_names(self) -> Sequence[str]:
-        return [_DENSE_WEIGHTS] * any(step.kind == "Dense" for step in self.steps)
+        if all(step.kind == "Normalize" for step in self.steps):
+            return []
+        return [_WEIGHTS]
 
     def load_files(self, files: Mapping[str, bytes]) -> None:
-        self._weights = _arrays(files[_DENSE_WEIGHTS], _DENSE_WEIGHTS) if self.file_names else {}
+        self._weights = _arrays(files[_WEIGHTS], _WEIGHTS) if self.file_names else {}
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         vector: Array = outputs[self.output][0]
         if self.modes:
-            tokens = vector[inputs["attention_mask"][0] != 0].astype(np.float64)
-            vector = np.concatenate([_pooled(tokens if len(tokens) else vector[:1], mode) for mode in self.modes])
+            positions = np.flatnonzero(inputs.get(IS_POOLED, inputs["attention_mask"][0]))
+            if not len(positions):
+                positions = np.array([0])
+            tokens = vector[positions].astype(np.float64)
+            vector = np.concatenate([_pooled(tokens, positions, mode) for mode in self.modes])
         for number, step in enumerate(self.steps):
-            if step.kind == "Normalize":
-                vector = unit(vector)
-                continue
-            vector = self._weights[f"{number}.linear.weight"] @ vector + self._weights.get(f"{number}.linear.bias", 0)
-            vector = {"Identity": vector, "Tanh": np.tanh(vector), "ReLU": vector.clip(min=0)}[step.activation]
-        return vector
+            vector = self._applied(number, step, vector)
+        return vector[: self.dimensions]
+
+    def _applied(self, number: int, step: Step, vector: Array) -> Array:
+        result: Array
+        if step.kind == "Normalize":
+            return unit(vector)
+        if step.kind == "LayerNorm":
+            standardized = (vector - vector.mean()) / np.sqrt(vector.var() + _LAYER_NORM_EPSILON)
+            result = standardized * self._weights[f"{number}.norm.weight"] + self._weights[f"{number}.norm.bias"]
+            return result
+        result = self._weights[f"{number}.linear.weight"] @ vector + self._weights.get(f"{number}.linear.bias", 0)
+        result = _activated(result, step.activation)
+        if step.residual:
+            projection = self._weights.get(f"{number}.residual.weight")
+            result = result + (vector if projection is None else projection @ vector)
+        return result
 
     def instructions(self) -> str:
         steps = [f"take {json.dumps(self.output)}"]
         if self.modes:
             steps.append(f"pool the tokens that are not padding, by sentence-transformers' {' and '.join(self.modes)}")
         for number, step in enumerate(self.steps):
-            dense = f'apply "{number}.linear" of {_DENSE_WEIGHTS}, and then {step.activation}'
-            steps.append(dense if step.kind == "Dense" else "scale it to a length of 1")
+            if step.kind == "Normalize":
+                steps.append("scale it to a length of 1")
+            elif step.kind == "LayerNorm":
+                steps.append(f'apply the LayerNorm "{number}.norm" of {_WEIGHTS}')
+            else:
+                steps.append(f'apply "{number}.linear" of {_WEIGHTS}, and then {step.activation}')
+            if f"{number}.residual.weight" in self._weights:
+                steps.append(f'add that layer\'s input, through "{number}.residual"')
+            elif step.residual:
+                steps.append("add that layer's input")
+        if self.dimensions:
+            steps.append(f"keep its first {self.dimensions} numbers")
         return f"For the text's vector: {'; '.join(steps)}."
 
 
-def _pooled(tokens: Array, mode: Mode) -> Array:
+def _pooled(tokens: Array, positions: Array, mode: PoolingMode) -> Array:
     vector: Array
     match mode:
-        case "cls" | "lasttoken":
-            vector = tokens[0 if mode == "cls" else -1]
+        case "cls":
+            vector = tokens[0]
+        case "lasttoken":
+            vector = tokens[-1]
         case "max":
             vector = tokens.max(axis=0)
         case "weightedmean":
-            vector = np.average(tokens, axis=0, weights=np.arange(1, len(tokens) + 1))
-        case _:
-            vector = tokens.sum(axis=0) / (len(tokens) if mode == "mean" else np.sqrt(len(tokens)))
+            vector = np.average(tokens, axis=0, weights=positions + 1)
+        case "mean":
+            vector = tokens.mean(axis=0)
+        case "mean_sqrt_len_tokens":
+            vector = tokens.sum(axis=0) / np.sqrt(len(tokens))
     return vector
 
 
-def _read_modules(model: Described) -> dict[str, Any]:
-    files = model.files
-    transformer, pooling, *later = parse_json(read_text(files.file(MODULES)), f"{MODULES} of {files.name}")
-    kinds = [each["type"].rpartition(".")[2] for each in (transformer, pooling, *later)]
-    if kinds[:2] != ["Transformer", "Pooling"]:
-        raise InputError(f"{files.name} starts with the modules {' and '.join(kinds[:2])}.", _AS_TENSORS)
-    settings = files.settings(f"{pooling['path']}/config.json")
-    has_prompt = files.settings("config_sentence_transformers.json").get("default_prompt_name")
-    if has_prompt and not settings.get("include_prompt", True):
-        raise InputError(f"{files.name} leaves its prompt out when it pools, which Inlay does not.", _AS_TENSORS)
-    modes = settings.get("pooling_mode") or [
-        mode for key, mode in _SWITCHES.items() if settings.get(f"pooling_mode_{key}")
-    ]
+def _activated(vector: Array, activation: Activation) -> Array:
+    result: Array
+    match activation:
+        case "Identity":
+            result = vector
+        case "Tanh":
+            result = np.tanh(vector)
+        case "ReLU":
+            result = vector.clip(min=0)
+        case "GELU":
+            result = vector * (1 + np.vectorize(math.erf)(vector / math.sqrt(2))) / 2
+        case "Sigmoid":
+            result = sigmoid(vector)
+        case "SiLU":
+            result = vector * sigmoid(vector)
+    return result
+
+
+def _read_steps(model: Described, saved: SentenceModel, width: int) -> tuple[Step, ...]:
+    """The modules after the pooling, whose vector has `width` numbers. Their weights go into the bundle."""
     steps = []
     weights: dict[str, Array] = {}
-    for number, (kind, module) in enumerate(zip(kinds[2:], later, strict=True)):
-        steps.append({"kind": kind})
-        if kind == "Dense":
-            activation = files.settings(f"{module['path']}/config.json").get("activation_function", "Tanh")
-            steps[-1]["activation"] = activation.rpartition(".")[2]
-            with explain_os_errors(path := files.file(f"{module['path']}/model.safetensors")):
-                weights |= {f"{number}.{name}": each for name, each in _arrays(path.read_bytes(), str(path)).items()}
+    for number, (folder, module) in enumerate(saved.later):
+        step, shapes = _step_of(module, width)
+        steps.append(step)
+        if shapes:
+            for name, array in _module_weights(model, folder, shapes).items():
+                weights[f"{number}.{name}"] = array
+        if isinstance(module, DenseModule):
+            width = module.out_features
     if weights:
-        model.bundle_files[_DENSE_WEIGHTS] = safetensors.numpy.save(weights)
-    return {"modes": [modes] if isinstance(modes, str) else modes or ["mean"], "steps": steps}
+        model.bundle_files[_WEIGHTS] = safetensors.numpy.save(weights)
+    return tuple(steps)
+
+
+def _step_of(module: VectorModule, width: int) -> tuple[Step, dict[str, tuple[int, ...]]]:
+    """The step, and the shapes of its weights."""
+    if isinstance(module, LayerNormModule):
+        return Step(kind="LayerNorm"), {"norm.weight": (width,), "norm.bias": (width,)}
+    if not isinstance(module, DenseModule):
+        return Step(kind="Normalize"), {}
+    shapes: dict[str, tuple[int, ...]] = {"linear.weight": (module.out_features, width)}
+    if module.bias:
+        shapes["linear.bias"] = (module.out_features,)
+    if module.use_residual and width != module.out_features:
+        shapes["residual.weight"] = (module.out_features, width)
+    return Step(kind="Dense", activation=module.activation_function, residual=module.use_residual), shapes
+
+
+def _module_weights(model: Described, folder: str, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+    path = model.files.file(f"{folder}/model.safetensors")
+    if not path.is_file():
+        raise InputError(
+            f"{folder} of {model.files.name} has no safetensors weights, and Inlay opens no pickled ones.",
+            "load the model with sentence-transformers, and save it again",
+        )
+    with explain_os_errors(path):
+        arrays = _arrays(path.read_bytes(), str(path))
+    if {name: array.shape for name, array in arrays.items()} != shapes:
+        raise InputError(f"{path} does not hold the weights that its config.json implies.", "fetch both files again")
+    return arrays
 
 
 def _arrays(content: bytes, where: str) -> dict[str, Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -57,6 +58,11 @@ class Entities(Head):
             score = float(reading[first:after].max(axis=1).mean())
             entities.append({"label": label, "score": score, "text": item.text[start:end], "start": start, "end": end})
         return {"entities": entities}
+
+    def answer_in_windows(self, windows: Sequence[Item], readings: Sequence[Array]) -> dict[str, Any]:
+        """Each word is in one window's reading, so an entity may begin in one and end in the next."""
+        words = [word for window in windows for word in window.words]
+        return self.answer(replace(windows[0], words=words), np.concatenate(readings))
 
     def instructions(self) -> str:
         return f"A word's label is the highest of {json.dumps(self.output)} at its first token. {LABELS_ARE}"
