@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
-from inlay.files import json_bytes, read_json_object, read_text
+from inlay.files import json_bytes, read_text
 from inlay.models.chat import THINKING, ChatTemplate, Messages
 from inlay.models.codec import added_tokens_of, bare_tokens, load_codec, stream_decoder
 from inlay.models.markers import MarkerGuard
@@ -27,27 +27,23 @@ _TWO_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "
 
 
 class Tokenizer:
-    def __init__(
-        self, folder: Path, vocab_size: int | None = None, model_config: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, folder: Path, vocab_size: int | None = None, *, settles: bool = False) -> None:
         """Text that has a token at `vocab_size` or beyond is refused, as the model has no embedding for it.
 
-        The tokenizer of a `transformers` model is settled as that library does it. Such a model has a config.json in
-        the folder, or else its `model_config` is given. A bundle has none, and its tokenizer.json is the whole truth.
+        A bundle's tokenizer is settled already. A model's is settled here, as `transformers` does it. Its folder is
+        known by its config.json, and `settles` says so of one that may have none, such as an adapter's.
         """
         if not (folder / TOKENIZER).is_file():
             raise InputError(
                 f"{folder} has no {TOKENIZER}.",
                 "copy it from the model's repository; `AutoTokenizer.save_pretrained` writes one from older files",
             )
-        if model_config is None and (folder / _MODEL_CONFIG).is_file():
-            model_config = read_json_object(folder / _MODEL_CONFIG)
         self._vocab_size = vocab_size
-        if model_config is None:
+        if settles or (folder / _MODEL_CONFIG).is_file():
+            self._settle(folder, optional_json(folder / _MODEL_CONFIG))
+        else:
             self._settings = optional_json(folder / SPECIAL_TOKENS) | optional_json(folder / SETTINGS)
             self.definition = read_text(folder / TOKENIZER)
-        else:
-            self._settle(folder, model_config)
         self._special = {
             key: text
             for key, value in self._settings.items()
