@@ -77,7 +77,6 @@ class PredictionRunner(TensorRunner):
         self._encoder = encoder
         self._head = head
 
-    @property
     def prompts(self) -> dict[str, str]:
         return self._encoder.prompts if isinstance(self._encoder, TextEncoder) else {}
 
