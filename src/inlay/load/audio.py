@@ -1,25 +1,30 @@
-"""Recordings in any usual format, read a block at a time as one channel at one rate."""
+"""Recordings in any usual format, read a block at a time as one channel at one rate, on the file's own clock."""
 
 import contextlib
-import io
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from numbers import Integral
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 
-from inlay.errors import InputError, explain_os_errors
-from inlay.files import refuse_lfs_pointer
+from inlay.errors import InputError
 from inlay.graph.arrays import Floats
+from inlay.load.audio_file import AudioFile, Frame, empty
+from inlay.load.audio_framing import damaged
 
-SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".mp4", ".aac", ".webm", ".aif", ".aiff")
-# FFmpeg also reads playlists and scripts, which would have it open other files and addresses.
-_OPTIONS = {"format_whitelist": "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
-_FORMATS = "give a WAV, FLAC, MP3, Ogg, M4A or WebM file"
-_UNKNOWN_RIFF_SIZE = 0x7FFF0000  # A recorder that writes to a pipe states this much or more.
-_STATED_SLACK = 0.25  # seconds, for the padding of a lossy codec
+SUFFIXES = (
+    *(".wav", ".w64", ".aif", ".aiff", ".aifc", ".flac", ".mp3", ".aac", ".ogg", ".oga", ".opus"),
+    *(".m4a", ".m4b", ".mp4", ".m4v", ".mov", ".3gp", ".webm", ".weba", ".mka", ".mkv"),
+)
+MOST_HOURS_OF_GAPS = 12
+_LEAST_GAP = 0.1  # seconds. Timestamps jitter by less, and FFmpeg's own resampler starts to fill gaps there.
+_LOUDEST = 16  # Floats may pass 1 after a gain or a filter, but not by 24 dB.
+_OPPOSED = -0.5  # the correlation below which two channels cancel each other
+
+
+class CancelledError(Exception):
+    """Whoever asked for the work no longer wants it."""
 
 
 def is_recording(path: Path) -> bool:
@@ -28,101 +33,141 @@ def is_recording(path: Path) -> bool:
 
 class Recording:
     """A path, a file's bytes, or an array of one channel at `rate`. It is read through at once, so that a fault in it
-    is found before any slow work."""
+    is found before any slow work. That raises CancelledError as soon as `is_cancelled` says so.
 
-    def __init__(self, source: object, rate: int) -> None:
+    `track` counts from 1, and a file that has several needs it. Where the file's timestamps leave a gap, the
+    recording has silence, so that a sample's place tells its time in a player.
+    """
+
+    def __init__(
+        self, source: object, rate: int, track: int | None = None, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> None:
+        if track is not None and (isinstance(track, bool) or not isinstance(track, Integral) or track < 1):
+            raise InputError(f"track is {track!r}.", "give a sound track's number, counting from 1")
         self.rate = rate
-        self.name = "the recording"
-        self._source: Path | bytes | Floats
-        if isinstance(source, str | os.PathLike):
-            self._source = Path(source).expanduser()
-            self.name = str(source)
-        elif isinstance(source, bytes | bytearray | memoryview):
-            self._source = bytes(source)
-        elif isinstance(source, np.ndarray) and source.ndim == 1 and source.dtype.kind == "f":
-            self._source = source.astype(np.float32, copy=False)
-        else:
-            raise InputError(
-                f"a recording cannot be this {type(source).__name__}.",
-                f"give a path, a file's bytes, or a flat array of floats from -1 to 1 at {rate:,} Hz",
-            )
-        self.length = 0
-        for block in self.blocks():
-            if not np.isfinite(block).all():
-                raise InputError(f"{self.name} holds NaN or infinity.", "record or convert it again")
-            self.length += len(block)
-        if not self.length:
-            raise InputError(f"{self.name} is empty: it holds no sound.", "record or copy it again")
+        self.name = str(source) if isinstance(source, str | os.PathLike) else "the recording"
+        self._source = _checked_source(source, self.name, rate)
+        self._track = 0
+        holds_floats = True
+        if isinstance(self._source, AudioFile):
+            self._track, chosen = self._source.choose_track(track)
+            holds_floats = str(chosen.codec).startswith("pcm_f")
+        elif track not in (None, 1):
+            raise InputError(f"an array has no sound track {track}.", "leave the track out")
+        self._gaps: dict[int, int] = {}  # the samples of silence, by how many samples of sound come before them
+        self.length = self._read_through(holds_floats, is_cancelled)
 
     @property
     def seconds(self) -> float:
         return self.length / self.rate
 
     def blocks(self) -> Iterator[Floats]:
-        if isinstance(self._source, np.ndarray):
-            yield from (self._source[at : at + self.rate] for at in range(0, len(self._source), self.rate))
+        """About a second at a time."""
+        mixer = _Mixer()
+        heard = 0
+        for _, channels in self._frames():
+            gap = self._gaps.get(heard, 0)
+            if mixer.length and (gap or mixer.length >= self.rate or len(channels) != mixer.channel_count):
+                yield mixer.take()
+            for start in range(0, gap, self.rate):
+                yield np.zeros(min(self.rate, gap - start), np.float32)
+            mixer.add(channels)
+            heard += channels.shape[1]
+        if mixer.length:
+            yield mixer.take()
+
+    def _frames(self) -> Generator[Frame]:
+        if isinstance(self._source, AudioFile):
+            yield from self._source.frames(self._track, self.rate)
             return
-        import av  # slow to import
+        for start in range(0, len(self._source), self.rate):
+            yield Frame(None, self._source[None, start : start + self.rate])
 
-        with explain_os_errors(self.name), self._opened(self._source) as file:
-            if not self._has_content(file):
-                return
-            try:
-                container = av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore")
-            except av.FFmpegError:
-                raise InputError(f"{self.name} is not a recording, or its start is damaged.", _FORMATS) from None
-            with container:
-                if not container.streams.audio:
-                    raise InputError(f"{self.name} has no sound track.", _FORMATS)
-                try:
-                    yield from self._decoded(container)
-                except av.FFmpegError as error:
-                    raise self._damaged(str(error.strerror)) from None
+    def _read_through(self, holds_floats: bool, is_cancelled: Callable[[], bool]) -> int:
+        """Check the sound, and find its gaps. Returns the length with them.
 
-    def _opened(self, source: Path | bytes) -> contextlib.AbstractContextManager[BinaryIO]:
-        if isinstance(source, bytes):
-            return io.BytesIO(source)
-        if source.exists() and not source.is_file():  # A pipe cannot be read twice.
-            raise InputError(f"{self.name} is not a file.", "save the recording as one, and name that")
-        return source.open("rb")
+        The `async` of FFmpeg's resampler would fill gaps too, but it holds each whole in memory, and it drops the sound
+        where timestamps start again, as they do in files that were joined.
+        """
+        least_gap = _LEAST_GAP * self.rate
+        heard = 0
+        silence = 0
+        with contextlib.closing(self._frames()) as frames:
+            for time, channels in frames:
+                if is_cancelled():
+                    raise CancelledError
+                self._check_level(channels, holds_floats)
+                ahead = 0 if time is None else round(time * self.rate) - heard - silence
+                if ahead > least_gap:
+                    self._gaps[heard] = ahead
+                    silence += ahead
+                elif ahead < -least_gap and self._gaps and abs(ahead + next(reversed(self._gaps.values()))) < least_gap:
+                    # The timestamps have come back to where they were, so the last gap was a wild one.
+                    silence -= self._gaps.popitem()[1]
+                heard += channels.shape[1]
+        if not heard:
+            raise empty(self.name)
+        hours = silence / self.rate / 3600
+        if hours > MOST_HOURS_OF_GAPS:
+            raise damaged(self.name, f"its timestamps skip {hours:,.1f} hours, and the limit is {MOST_HOURS_OF_GAPS}")
+        return heard + silence
 
-    def _has_content(self, file: BinaryIO) -> bool:
-        head = file.read(64)
-        size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        refuse_lfs_pointer(Path(self.name), head)
-        # FFmpeg takes the length of a short WAV file from its size, and says nothing. Some writers count the header.
-        stated = int.from_bytes(head[4:8], "little")
-        if head.startswith(b"RIFF") and size + len(head) < stated < _UNKNOWN_RIFF_SIZE:
-            raise self._damaged(f"it has {size:,} of its {stated + 8:,} bytes")
-        return bool(size)
-
-    def _decoded(self, container: Any) -> Iterator[Floats]:
-        import av
-
-        stream = container.streams.audio[0]
-        count = 0
-        # Files that were joined can change their rate or channels midway.
-        for _, frames in itertools.groupby(container.decode(stream), lambda f: (f.rate, f.layout.name, f.format.name)):
-            resampler = av.AudioResampler("fltp", rate=self.rate)
-            for frame in itertools.chain(frames, [None]):
-                for resampled in resampler.resample(frame):
-                    count += resampled.samples
-                    yield resampled.to_ndarray().mean(axis=0)
-        if (stated := _stated_seconds(container)) > count / self.rate + _STATED_SLACK:
-            raise self._damaged(f"it has {count / self.rate:.1f} of its {stated:.1f} seconds")
-
-    def _damaged(self, why: str) -> InputError:
-        return InputError(f"{self.name} is truncated or damaged: {why}.", "copy it again, or save it anew in an editor")
+    def _check_level(self, channels: Floats, holds_floats: bool) -> None:
+        peak = float(np.abs(channels).max(initial=0))
+        if not np.isfinite(peak):
+            raise InputError(f"{self.name} holds NaN or infinity.", "record or convert it again")
+        if holds_floats and peak > _LOUDEST:
+            raise InputError(
+                f"{self.name} has a sample of {peak:,.0f}, and sound in floats goes from -1 to 1.",
+                "scale it to that range; samples that were 16-bit integers are divided by 32768",
+            )
 
 
-def _stated_seconds(container: Any) -> float:
-    """The length that the file itself gives its sound, or 0."""
-    stream = container.streams.audio[0]
-    if not stream.duration:  # WebM states only that of its longest track, in microseconds.
-        return float(container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
-    seconds = float(stream.duration * stream.time_base)
-    if container.format.name in ("mp3", "aac") and stream.bit_rate:
-        # Where these state none, FFmpeg divides the size by the opening's bit rate, which is low after a quiet start.
-        return 0 if 8 * container.size / stream.bit_rate > seconds - _STATED_SLACK else seconds
-    return seconds
+def every_track(path: Path, rate: int) -> list[Recording]:
+    """A recording for each of the file's sound tracks."""
+    count = len(AudioFile(path.expanduser(), str(path)).tracks())
+    return [Recording(path, rate, track) for track in range(1, count + 1)]
+
+
+def _checked_source(source: object, name: str, rate: int) -> AudioFile | Floats:
+    if isinstance(source, str | os.PathLike):
+        return AudioFile(Path(source).expanduser(), name)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return AudioFile(bytes(source), name)
+    if isinstance(source, np.ndarray) and source.ndim == 1 and source.dtype.kind == "f":
+        return source.astype(np.float32, copy=False)
+    raise InputError(
+        f"a recording cannot be this {type(source).__name__}.",
+        f"give a path, a file's bytes, or a flat array of floats from -1 to 1 at {rate:,} Hz",
+    )
+
+
+class _Mixer:
+    """Averages channels. One that is the inverse of the loudest, as a miswired cable makes it, is turned over first."""
+
+    def __init__(self) -> None:
+        self._frames: list[Floats] = []
+        self._signs = np.ones(0, np.float32)  # They last from block to block, as each change is a click.
+        self.length = 0
+
+    @property
+    def channel_count(self) -> int:
+        return len(self._signs)
+
+    def add(self, channels: Floats) -> None:
+        if len(channels) != self.channel_count:
+            self._signs = np.ones(len(channels), np.float32)
+        self._frames.append(channels)
+        self.length += channels.shape[1]
+
+    def take(self) -> Floats:
+        """The mix of what has been added since the last time."""
+        channels = np.concatenate(self._frames, axis=1)
+        self._frames = []
+        self.length = 0
+        centred = self._signs[:, None] * (channels - channels.mean(axis=1, keepdims=True))
+        norms = np.linalg.norm(centred, axis=1)
+        loudest = norms.argmax()
+        self._signs[centred @ centred[loudest] < _OPPOSED * norms * norms[loudest]] *= -1
+        mixed: Floats = (self._signs[:, None] * channels).mean(axis=0)
+        return mixed
