@@ -10,8 +10,9 @@ from inlay.load.audio import Recording
 from inlay.load.pretrained import find_pretrained
 from inlay.load.whisper import open_whisper
 from inlay.tasks.speech.float_model import float_model
-from inlay.tasks.speech.recordings import find_recordings, true_transcripts
+from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.transcription import Transcription
+from inlay.tasks.speech.true_transcripts import true_transcripts
 from inlay.tasks.speech.word_errors import Errors
 from tiny_whisper import RATE
 

@@ -6,16 +6,21 @@ import shutil
 import subprocess
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import inlay
+import sound_files
 import tiny_whisper
 from helpers import INLAY, cli, cli_json, needs_emulator, worst_sqnr
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.load.pretrained import find_pretrained
 from inlay.load.whisper import open_whisper
+from inlay.models.whisper.features import features
+from inlay.pipeline.export import export
 from inlay.runtime.server.transcriptions import MAX_UPLOAD_BYTES
+from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.float_model import float_model
 from inlay.tasks.speech.runner import loaded_model
 from tiny_whisper import NO_LETTERS, RATE, START, TRANSCRIBE, babble, forced_logits, write_wav
@@ -122,6 +127,32 @@ def test_bad_input_gets_one_message_and_writes_nothing(folder, ears, network, tm
     assert [each.name for each in tmp_path.iterdir()] == ["cut.wav"]
 
 
+def test_each_sound_track_is_chosen_for_a_run_and_all_are_calibrated_and_verified(folder, ears, tmp_path):
+    voices = [babble(2, seed, sound_files.RATE) for seed in (3, 4)]
+    both = sound_files.write_tracks(tmp_path / "both.mp4", *([(0, voice)] for voice in voices))
+    alone = [sound_files.write_tracks(tmp_path / f"{index}.mp4", [(0, voice)]) for index, voice in enumerate(voices)]
+    with inlay.Session(ears) as session:
+        expected = [session.predict(file) for file in alone]
+        assert expected[0] != expected[1]
+        assert [session.predict(both, track=1), session.transcribe(both, track=2).finish()] == expected
+        with pytest.raises(inlay.InputError, match=r"2 sound tracks.*\n.*--track"):
+            session.predict(both)
+    assert cli_json("run", ears, "--input", both, "--track", 2)["results"] == [{"input": "both.mp4", **expected[1]}]
+
+    for ours, theirs in zip(*(speech_windows(files, 4 * RATE, "") for files in ([both], alone)), strict=True):
+        assert np.array_equal(ours, theirs)
+    ears = shutil.copytree(ears, tmp_path / "ears")
+    words = [inlay.verify(ears, input=file).word_errors.float_words for file in (both, *alone)]
+    assert words[0] == words[1] + words[2] > max(words[1:])
+
+
+def test_a_window_of_two_seconds_builds_and_hears(tmp_path):
+    model = tiny_whisper.write_model(tmp_path / "model", suppressed=NO_LETTERS, max_source_positions=100, d_model=32)
+    with inlay.Session(inlay.build(model, target=TARGET, output=tmp_path / "ears").output) as session:
+        result = session.predict(babble(5))
+    assert (result["duration"], bool(result["text"])) == (5, True)
+
+
 def test_options_that_do_not_fit_are_refused(folder, tmp_path):
     silence = write_wav(tmp_path / "silence.wav", np.zeros(RATE))
     cases = {
@@ -162,6 +193,45 @@ def test_a_device_export_has_both_graphs_and_the_tokenizer(ears, tmp_path):
     assert {*exported.manifest.binaries, "tokenizer.json"} <= {each.name for each in exported.folder.iterdir()}
 
 
+@pytest.mark.parametrize(("precision", "least_db"), [("fp16", 40), ("w8a16", 25)])
+def test_plain_onnx_runtime_drives_an_export_by_what_it_declares(folder, bundles, precision, least_db, tmp_path):
+    export(bundles[precision].output, tmp_path / "app", "cpu")
+    manifest = json.loads((tmp_path / "app/inlay.json").read_text())
+    declared = manifest["components"]["decoder"]
+    encoder, decoder = (ort.InferenceSession(tmp_path / f"app/model_{name}.onnx") for name in ("encoder", "decoder"))
+
+    def run(graph, inputs):
+        return dict(zip((output.name for output in graph.get_outputs()), graph.run(None, inputs), strict=True))
+
+    inputs = {tensor["name"]: np.zeros(tensor["shape"], tensor["dtype"]) for tensor in declared["inputs"]}
+    inputs |= run(encoder, {"features": features(babble(3, 8), 80, 4 * RATE)})
+    (logits,) = (tensor for tensor in declared["outputs"] if tensor["name"] == "logits")
+    encoding = logits.get("integers") or {"scale": 1, "zero_point": 0}
+    tokens = [START, tiny_whisper.GERMAN, TRANSCRIBE, *b"and some more tokens."]
+    rows = []
+    for position, token in enumerate(tokens):
+        inputs["token"][:] = token
+        inputs["position"][:] = position
+        outputs = run(decoder, inputs)
+        assert outputs["logits"].dtype == logits["dtype"]
+        rows.append((outputs.pop("logits").ravel().astype(np.float32) - encoding["zero_point"]) * encoding["scale"])
+        for name, new in outputs.items():
+            past = inputs[name.replace("new", "past")]
+            (axis,) = np.flatnonzero(np.not_equal(past.shape, new.shape))
+            past.swapaxes(0, axis)[position] = new.swapaxes(0, axis)[0]
+    whisper = open_whisper(find_pretrained(str(folder / "model"), None))
+    expected = forced_logits(float_model(whisper, whisper.weights()), babble(3, 8), tokens)
+    assert worst_sqnr(np.array(rows), expected) > least_db
+
+
+def test_an_exports_readme_has_the_true_shapes_and_the_logits_encoding(bundles, tmp_path):
+    export(bundles["w8a16"].output, tmp_path / "app", "device")
+    readme = (tmp_path / "app/README.md").read_text()
+    assert '"logits" uint16 [1, 1, 466], scale 0.00390625, zero point 32768' in readme
+    assert "subtract 32768 and divide by 256" in readme
+    assert readme.count("uint8 [1, 2, 32, 1]") == readme.count("uint8 [1, 2, 1, 32]") == 2
+
+
 def test_openais_client_transcribes_through_the_server(folder, ears, heard):
     openai = pytest.importorskip("openai")
     file = folder / "meeting.wav"
@@ -173,6 +243,7 @@ def test_openais_client_transcribes_through_the_server(folder, ears, heard):
                 return client.audio.transcriptions.create(**{"model": "ears", "file": file, **options})
 
             assert ask().text == ask(response_format="text", temperature=0)[:-1] == heard["text"]
+            assert ask(temperature="0.00").text == ask(extra_body={"track": 1}).text == heard["text"]
             verbose = ask(response_format="verbose_json", timestamp_granularities=["segment"])
             assert [(each.start, each.text) for each in verbose.segments] == [
                 (s["start"], s["text"]) for s in heard["segments"]
@@ -185,6 +256,8 @@ def test_openais_client_transcribes_through_the_server(folder, ears, heard):
                 "not a recording": {"file": ("a.wav", b"hello" * 99)},
                 "empty": {"file": ("a.wav", b"")},
                 "not supported": {"timestamp_granularities": ["word"]},
+                "other than 0": {"temperature": 0.2},
+                "no sound track 2": {"extra_body": {"track": 2}},
                 "response_format": {"response_format": "diarized_json"},
                 "26,214,400": {"file": ("a.wav", bytes(MAX_UPLOAD_BYTES + 1))},
             }

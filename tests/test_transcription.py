@@ -11,9 +11,10 @@ from inlay.load.audio import Recording
 from inlay.load.pretrained import find_pretrained
 from inlay.load.whisper import open_whisper
 from inlay.tasks.speech.float_model import float_model
-from inlay.tasks.speech.recordings import find_recordings, true_transcripts
+from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.subtitles import FORMATS
 from inlay.tasks.speech.transcription import Transcription
+from inlay.tasks.speech.true_transcripts import true_transcripts
 from inlay.tasks.speech.word_errors import Errors, judge_words, words_of
 from tiny_whisper import END, FIRST_TIME, GERMAN, NO_SPEECH, RATE, TRANSCRIBE, babble
 
@@ -82,6 +83,23 @@ def test_a_decoder_that_repeats_itself_is_stopped_and_the_result_says_so(whisper
     assert transcript(scripted(whisper, [0, " no no no", 1])[0], babble(3))["text"] == "no no no"
 
 
+@pytest.mark.parametrize("first_try", [[0, " more than the cache can hold, and no time"], [0, " no" * 50]], ids=len)
+def test_a_window_whose_rest_would_be_lost_is_read_again_in_halves(first_try, tmp_path):
+    opened = open_whisper(find_pretrained(str(tiny_whisper.write_model(tmp_path, max_source_positions=500)), None))
+    model, _ = scripted(float_model(opened, opened.weights()), first_try, [0, " one", 2], [0, " two", 2])
+    result = transcript(model, babble(9))
+    assert (result["text"], result["repeated_at"]) == ("one two", [])
+    assert 3 <= result["segments"][1]["start"] <= 4.5
+
+
+def test_speech_after_a_gap_has_its_own_time(whisper):
+    model, _ = scripted(whisper, [0, " one", 0.6], [0, " two", 1])
+    sound = np.concatenate([babble(0.6), np.zeros(RATE * 12 // 5, np.float32), babble(0.9)])
+    one, two = spans(transcript(model, sound))
+    assert (one, two[2]) == ((0, 0.6, " one"), " two")
+    assert 2.4 < two[0] <= 3
+
+
 def test_silence_gives_no_text_and_costs_no_run(whisper):
     model, fed = scripted(whisper, [0, " you", 1], no_speech=3)
     assert (transcript(model, np.zeros(9 * RATE))["text"], fed) == ("", [])
@@ -147,6 +165,53 @@ def test_a_third_column_is_not_taken_for_words(tmp_path):
     (tmp_path / "transcripts.tsv").write_text("a.wav\tone two\tspeaker 7\n")
     with pytest.raises(InputError, match="more than two columns"):
         true_transcripts(find_recordings(tmp_path), None)
+
+
+def truths_in(folder, names, listings):
+    for name in names:
+        tiny_whisper.write_wav(folder / name, babble(0.1))
+    for name, content in listings.items():
+        (folder / name).write_text(content, "utf-8")
+    found = find_recordings(folder)
+    return {found.name_of(file): text for file, text in true_transcripts(found, None).items()}
+
+
+@pytest.mark.parametrize(
+    "listings",
+    [
+        {"transcripts.tsv": "a/x.wav\tone\nb/x\ttwo\n"},
+        {"transcripts.tsv": "clips/a/x.wav\tone\n./b/x.wav\ttwo\nother/a/x.wav\tthree\n"},
+        {"a/transcripts.tsv": "x.wav\tone\n", "b/transcripts.tsv": "x.wav\ttwo\n"},
+    ],
+    ids=["by folder", "from the folder above", "a listing in each"],
+)
+def test_one_name_in_two_folders_has_two_transcripts(listings, tmp_path):
+    assert truths_in(tmp_path / "clips", ["a/x.wav", "b/x.wav"], listings) == {"a/x.wav": "one", "b/x.wav": "two"}
+
+
+def test_a_name_is_first_the_file_beside_the_listing_however_its_accents_are_spelled(tmp_path):
+    names = ["e\u0301.wav", "sub/e\u0301.wav"]
+    assert truths_in(tmp_path, names, {"transcripts.tsv": "\u00e9.wav\tone\n"}) == {names[0]: "one"}
+
+
+@pytest.mark.parametrize(
+    ("listing", "words"),
+    [
+        ("x.wav\tone\nx.wav\ttwo\n", '"x.wav" in line 1 .* may be a/x.wav or b/x.wav'),
+        ("a/x.wav\tone\na/x\ttwo\n", "line 2 .* another transcript than line 1"),
+        ("y.wav\tone\n", "no line of"),
+        ("a/x.wav,one\n", "no line of"),
+    ],
+)
+def test_a_listing_that_is_ambiguous_or_names_no_recording_is_refused(listing, words, tmp_path):
+    with pytest.raises(InputError, match=words):
+        truths_in(tmp_path, ["a/x.wav", "b/x.wav"], {"transcripts.tsv": listing})
+
+
+def test_a_single_recording_need_not_be_in_the_listing_of_its_neighbours(tmp_path):
+    truths_in(tmp_path, ["a.wav", "b.wav"], {"transcripts.tsv": "a.wav\tone\n"})
+    assert true_transcripts(find_recordings(tmp_path / "a.wav"), None) == {tmp_path / "a.wav": "one"}
+    assert true_transcripts(find_recordings(tmp_path / "b.wav"), None) == {}
 
 
 def test_speech_after_a_long_silence_has_its_own_time(whisper):

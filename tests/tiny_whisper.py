@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import tiny
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.features import features
-from inlay.models.whisper.interface import LOGIT_STEP
+from inlay.models.whisper.interface import LOGIT_STEP, LOGIT_ZERO_POINT
 from inlay.tasks.decoding.kv_cache import Cache
 
 RATE = 16_000
@@ -99,5 +99,5 @@ def forced_logits(model, sound, tokens):
         )
         cache.write(made, position, slice(None))
         logits = made["logits"].ravel()
-        rows.append((logits.astype(np.float32) - 2**15) * LOGIT_STEP if logits.dtype.kind == "u" else logits)
+        rows.append((logits.astype(np.float32) - LOGIT_ZERO_POINT) * LOGIT_STEP if logits.dtype.kind == "u" else logits)
     return np.array(rows, np.float32)

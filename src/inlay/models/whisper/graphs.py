@@ -200,15 +200,18 @@ def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats], *, for_f
 
 
 def _with_cache(layers: _Layers, module: str, normed: ir.Value, cache: CacheTensor) -> ir.Value:
-    """The cached keys or values, and then the token's own. Keys lie as columns, under the shape that values have."""
+    """The cached keys or values, and then the token's own. A token's values are a row, and its keys a column."""
     graph = layers.graph
     heads = layers.config.decoder_attention_heads
     size = layers.config.d_model // heads
     row = layers.linear(f"{module}.{cache.kind}_proj", normed)
-    new = layers.reshape(row, 1, heads, 1, size, name=cache.new)
-    graph.output(new, (1, heads, 1, size))
-    past = graph.input(cache.past, (1, heads, layers.config.context_length, size))
+    length = layers.config.context_length
     if cache.kind == "v":
-        return graph.op("Concat", f"{module}.values", past, new, axis=2)
-    columns = (layers.reshape(each, 1, heads, size, -1) for each in (past, row))
-    return graph.op("Concat", f"{module}.keys", *columns, axis=3)
+        name, axis = f"{module}.values", 2
+        new_shape, past_shape = (1, heads, 1, size), (1, heads, length, size)
+    else:
+        name, axis = f"{module}.keys", 3
+        new_shape, past_shape = (1, heads, size, 1), (1, heads, size, length)
+    new = layers.reshape(row, *new_shape, name=cache.new)
+    graph.output(new, new_shape)
+    return graph.op("Concat", name, graph.input(cache.past, past_shape), new, axis=axis)

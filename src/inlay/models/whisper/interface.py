@@ -6,7 +6,9 @@ FEATURES = "features"
 TOKEN = "token"
 POSITION = "position"
 LOGITS = "logits"
-LOGIT_STEP = 1 / 256  # where they are 16-bit integers
+# Where the logits are 16-bit integers, these are their scale and their zero point.
+LOGIT_STEP = 1 / 256
+LOGIT_ZERO_POINT = 2**15
 
 
 def cross(kind: str, layer: int) -> str:

@@ -24,12 +24,28 @@ class SpecialTokens(BaseModel):
     latest_start: NonNegativeInt | None  # of a window's first segment, in steps of time
     languages: dict[str, NonNegativeInt]  # by code. A model of English alone has none.
     suppressed: tuple[NonNegativeInt, ...]  # such as the brackets around "[music]"
+    language: str | None = None  # the model's own choice, which a caller's overrides
+    translate: NonNegativeInt | None = None  # in place of `transcribe`, for a model that is set to translate
+
+    def prompt(self, language: str) -> list[int]:
+        """The tokens that open a window's transcript."""
+        if not self.languages:
+            return [self.start]
+        return [self.start, self.languages[language], self.transcribe if self.translate is None else self.translate]
+
+    def has_the_vocabulary_of(self, other: "SpecialTokens") -> bool:
+        return (self.start, self.end, self.first_time) == (other.start, other.end, other.first_time)
 
     def checked_language(self, language: object) -> str | None:
-        """The model's code for a language that is given as "de", "DE" or "de-AT". None is for it to detect."""
+        """The model's code for a language that is given as "de", "DE" or "de-AT".
+
+        With none given it is the model's own choice, and None is for it to detect.
+        """
         if language is None:
-            return None if self.languages else ENGLISH
-        code = str(language).strip().lower().replace("_", "-").partition("-")[0]
+            return self.language if self.languages else ENGLISH
+        code = str(language).strip().lower().replace("_", "-")
+        if code not in self.languages:
+            code = code.partition("-")[0]
         if code not in (known := sorted(self.languages) or [ENGLISH]):
             raise InputError(
                 f"the model knows no language {str(language)[:40]!r}.",

@@ -6,9 +6,9 @@ import json
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -22,14 +22,8 @@ from inlay.runtime.server import transcriptions
 from inlay.runtime.server.access import Queue, check_caller, read_body
 from inlay.runtime.server.embeddings import embed
 from inlay.runtime.server.replies import LAST_EVENT, Reply, event
-from inlay.runtime.server.requests import (
-    AnyRequest,
-    ApiError,
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    parse_request,
-)
+from inlay.runtime.server.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest, parse_request
+from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
@@ -37,6 +31,7 @@ from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_Work = TypeVar("_Work", Generation, Transcription)
 _log = logging.getLogger("uvicorn.error")
 
 
@@ -119,13 +114,15 @@ class _Endpoint(ABC):
     async def _serve(self, request: Request, send: Send) -> None: ...
 
     @contextlib.asynccontextmanager
-    async def _turn_for(self, work: Generation | Transcription) -> AsyncIterator[None]:
+    async def _turn_for(self, start: Callable[[], Awaitable[_Work]]) -> AsyncIterator[_Work]:
+        """Starting is work too, such as to decode a recording or compile a grammar, so it waits for the turn."""
         async with self.queue.turn:
+            work = await start()
             try:
-                yield
+                yield work
             finally:  # The turn passes on only once the step in hand has ended.
                 work.cancel()
-                await asyncio.to_thread(work.close)
+                await in_thread(work.close)
 
 
 @dataclass(frozen=True)
@@ -135,8 +132,7 @@ class _Answering(_Endpoint):
     async def _serve(self, request: Request, send: Send) -> None:
         asked = parse_request(await read_body(request), self.kind)
         with self.queue.place():
-            generation = await asyncio.to_thread(self._start, asked)
-            await _unless_the_client_leaves(self._answer(asked, generation, request, send), request.receive)
+            await _unless_the_client_leaves(self._answer(asked, request, send), request.receive)
 
     def _start(self, asked: ChatRequest | CompletionRequest) -> Generation:
         options = asked.options()
@@ -153,14 +149,10 @@ class _Answering(_Endpoint):
             raise ApiError(400, "a request takes one prompt.", "unsupported_parameter", "prompt")
         return self.session.complete(prompts[0], **options)
 
-    async def _answer(self, asked: AnyRequest, generation: Generation, request: Request, send: Send) -> None:
-        reply = Reply(
-            generation,
-            self.model,
-            is_chat=isinstance(asked, ChatRequest),
-            with_logprobs=bool(asked.options()["logprobs"]),
-        )
-        async with self._turn_for(generation):
+    async def _answer(self, asked: ChatRequest | CompletionRequest, request: Request, send: Send) -> None:
+        with_logprobs = bool(asked.options()["logprobs"])
+        async with self._turn_for(lambda: in_thread(lambda: self._start(asked))) as generation:
+            reply = Reply(generation, self.model, is_chat=isinstance(asked, ChatRequest), with_logprobs=with_logprobs)
             if asked.stream:
                 with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
                 await _stream(reply.chunks(with_usage=with_usage), send)
@@ -191,8 +183,7 @@ class _Transcribing(_Endpoint):
             await _unless_the_client_leaves(self._answer(asked, request, send), request.receive)
 
     async def _answer(self, asked: transcriptions.TranscriptionRequest, request: Request, send: Send) -> None:
-        transcription = await asyncio.to_thread(self.session.transcribe, asked.file, language=asked.language)
-        async with self._turn_for(transcription):
+        async with self._turn_for(lambda: transcriptions.start(self.session, asked)) as transcription:
             if asked.stream:
                 await _stream(transcriptions.events(transcription), send)
                 return

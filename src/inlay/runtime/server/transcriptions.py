@@ -1,29 +1,39 @@
 """OpenAI's route for transcriptions."""
 
+import asyncio
 import contextlib
 import json
+import threading
 from collections.abc import AsyncIterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response
 
 from inlay.errors import describe_invalid
+from inlay.load.audio import Recording
+from inlay.models.whisper.features import RATE
 from inlay.runtime.server.requests import ApiError
+from inlay.runtime.server.threads import in_thread
+from inlay.runtime.session import Session
 from inlay.tasks.speech.subtitles import FORMATS
 from inlay.tasks.speech.transcription import Transcription
 
 MAX_UPLOAD_BYTES = 25 * 2**20  # as OpenAI's
 SECONDS_FOR_AN_UPLOAD = 300
 _MOST_FIELDS = 32
+_BYTES_PARSED_AT_ONCE = 2**16
 # What Inlay cannot do, and the values that ask nothing of it.
 _UNSUPPORTED = {
     "prompt": ("",),
-    "temperature": ("0", "0.0"),
+    "timestamp_granularities": ("segment",),
     "timestamp_granularities[]": ("segment",),
+    "include": (),
     "include[]": (),
+    "known_speaker_names[]": (),
+    "known_speaker_references[]": (),
 }
 
 
@@ -32,17 +42,21 @@ class TranscriptionRequest(BaseModel):
     language: str | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     stream: bool = False
+    temperature: float = 0
+    track: PositiveInt | None = None
 
 
 async def parse_upload(headers: Headers, body: bytes) -> TranscriptionRequest:
-    async def whole() -> AsyncIterator[bytes]:
-        yield body
+    async def pieces() -> AsyncIterator[bytes]:
+        for start in range(0, len(body), _BYTES_PARSED_AT_ONCE):
+            yield body[start : start + _BYTES_PARSED_AT_ONCE]
+            await asyncio.sleep(0)  # The parser runs on the event loop, which has others to answer.
 
     how = 'send multipart/form-data, with the recording as "file"'
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, f"the request is not a form; {how}.", param="file")
     try:
-        form = await MultiPartParser(headers, whole(), max_files=1, max_fields=_MOST_FIELDS).parse()  # type: ignore[arg-type]
+        form = await MultiPartParser(headers, pieces(), max_files=1, max_fields=_MOST_FIELDS).parse()  # type: ignore[arg-type]
     except (MultiPartException, ValueError):
         raise ApiError(400, f"the form cannot be read; {how}.", param="file") from None
     async with contextlib.AsyncExitStack() as stack:
@@ -53,11 +67,25 @@ async def parse_upload(headers: Headers, body: bytes) -> TranscriptionRequest:
             if value not in _UNSUPPORTED.get(name, (value,)):
                 raise ApiError(400, f'"{name}" is not supported; leave it out.', "unsupported_parameter", name)
         try:
-            return TranscriptionRequest.model_validate(
+            asked = TranscriptionRequest.model_validate(
                 {**{k: v for k, v in form.items() if v}, "file": await file.read()}
             )
         except ValidationError as error:
             raise ApiError(400, f"{describe_invalid(error)}.", param=str(error.errors()[0]["loc"][0])) from None
+    if asked.temperature != 0:
+        raise ApiError(400, 'a "temperature" other than 0 is not supported.', "unsupported_parameter", "temperature")
+    return asked
+
+
+async def start(session: Session, asked: TranscriptionRequest) -> Transcription:
+    """The recording is read through first. For an hour of sound that takes seconds, so it ends when cancelled."""
+    has_left = threading.Event()
+
+    def read() -> Transcription:
+        recording = Recording(asked.file, RATE, asked.track, has_left.is_set)
+        return session.transcribe(recording, language=asked.language)
+
+    return await in_thread(read, has_left.set)
 
 
 async def whole_reply(transcription: Transcription, kind: str) -> Response:

@@ -16,6 +16,7 @@ class CacheLayout:
     head_size: int
     dtype: str
     keys_are_columns: bool  # A head's keys lie as [head size, context], whatever shape the graphs declare.
+    declares_columns: bool = False  # The graphs declare them so, and give a step's new keys as columns too.
 
     @property
     def bytes_a_token(self) -> int:
@@ -39,7 +40,8 @@ class Cache:
     def write(self, tensors: Mapping[str, Array], start: int, taken: slice) -> None:
         """Put these of a step's new rows at `start`."""
         for name, rows in self._rows.items():
-            new = tensors[name][:, :, taken]
+            new = tensors[name].swapaxes(2, 3) if name in self._given_as_columns else tensors[name]
+            new = new[:, :, taken]
             rows[:, :, start : start + new.shape[2]] = new
 
     def clear(self, start: int, end: int) -> None:
@@ -51,8 +53,13 @@ class Cache:
         self._length = length
         self.tensors: dict[str, Array] = {}
         self._rows: dict[str, Array] = {}  # the same memory, a row to a token, by the name of a step's new rows
+        self._given_as_columns: set[str] = set()
         for name in interface.cache_tensors(range(layout.layers)):
-            self.tensors[name.past] = self._zeros((1, layout.kv_heads, length, layout.head_size), layout.dtype)
+            shape = (1, layout.kv_heads, length, layout.head_size)
+            if name.kind == "k" and layout.declares_columns:
+                shape = (1, layout.kv_heads, layout.head_size, length)
+                self._given_as_columns.add(name.new)
+            self.tensors[name.past] = self._zeros(shape, layout.dtype)
             rows = np.asarray(self.tensors[name.past])
             if name.kind == "k" and layout.keys_are_columns:
                 rows = rows.reshape(1, layout.kv_heads, layout.head_size, length).swapaxes(2, 3)

@@ -1,5 +1,6 @@
 """Calibration samples from recordings. The decoder's are the steps of the model's own transcripts."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.cpu import CpuModel
-from inlay.load.audio import Recording
+from inlay.load.audio import Recording, every_track
 from inlay.load.samples import Sample, Samples, spread
 from inlay.load.whisper import Whisper
 from inlay.models.whisper import interface
@@ -30,19 +31,22 @@ _MOST_STEPS = 512
 
 
 def speech_windows(files: Sequence[Path], size: int, where: str) -> list[Floats]:
-    """Windows from all over the recordings. Short ones are also joined: a long recording fills the window, and
-    reaches positions of the decoder that they never do."""
-    files = spread(files, MOST_RECORDINGS)
+    """Windows from all over the recordings, and from each of a file's sound tracks. Short ones are also joined: a long
+    recording fills the window, and reaches positions of the decoder that they never do."""
+    recordings: list[Recording] = []
+    for file in spread(files, MOST_RECORDINGS):
+        recordings += every_track(file, RATE)
+    recordings = spread(recordings, MOST_RECORDINGS)
+    windows_per_recording = math.ceil(MOST_WINDOWS / len(recordings))
     found: list[Floats] = []
-    for file in files:
-        recording = Recording(file, RATE)
-        stride = -(-recording.length // size // -(-MOST_WINDOWS // len(files)))
+    for recording in recordings:
+        stride = math.ceil(recording.length / size / windows_per_recording)
         windows = Windows(recording.blocks(), size)
         due = 0
         while len(samples := windows.next()):
             if windows.start >= due and not is_steady(samples):
                 found.append(samples.copy())
-                due = windows.start + (max(stride, 1) - 1) * size
+                due = windows.start + (stride - 1) * size
             windows.advance(len(samples))
     if not found:
         raise InputError(f"there is no speech in {where}, only silence or steady noise.", "give recordings of speech")

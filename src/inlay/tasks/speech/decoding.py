@@ -9,6 +9,7 @@ import numpy as np
 
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array, Floats, Zeros
+from inlay.load.audio import CancelledError
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import features
@@ -53,10 +54,6 @@ class Heard:
         return self.no_speech < (_LIKELY_NO_SPEECH if is_unsure or self.loops else _SURELY_NO_SPEECH)
 
 
-class CancelledError(Exception):
-    pass
-
-
 class Listener:
     """Has the caches for one recording at a time."""
 
@@ -84,7 +81,7 @@ class Listener:
         no_speech = float(np.exp(_log_probability(logits, self._tokens.no_speech)))
         languages = self._tokens.languages
         language = language or max(languages, key=lambda code: logits[languages[code]])
-        for token in (languages[language], self._tokens.transcribe) if languages else ():
+        for token in self._tokens.prompt(language)[1:]:
             logits = self._step(token)
         opening = self._position
         tries = []

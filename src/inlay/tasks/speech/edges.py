@@ -4,17 +4,27 @@ Every token reads all the keys and values again, and to widen its logits would t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.encodings import Encoding
+from inlay.graph.tensors import Integers, TensorSpec
 from inlay.graph.values import ORIGIN, made_by, name_of, operand, origin
 from inlay.models.whisper import interface
 
 _CACHE = Encoding.centred_uint8(1)  # Conditioning has brought every channel to within -1 and 1.
-_LOGITS = Encoding(np.float32(interface.LOGIT_STEP), np.uint16(2**15))
+_LOGITS = Encoding(np.float32(interface.LOGIT_STEP), np.uint16(interface.LOGIT_ZERO_POINT))
+
+
+def with_its_encoding(edge: TensorSpec) -> TensorSpec:
+    """An input or output, with the scale and the zero point that its integers have, if it is quantized."""
+    if edge.dtype not in ("uint8", "uint16"):
+        return edge
+    scale, zero_point = (_LOGITS if edge.name == interface.LOGITS else _CACHE).parameters
+    return replace(edge, integers=Integers(edge.dtype, float(scale), int(zero_point)))
 
 
 def narrow_edges(model: ir.Model, *, as_integers: bool) -> dict[str, Encoding]:

@@ -21,6 +21,7 @@ def float_settings(whisper: Whisper) -> SpeechSettings:
         context_length=config.context_length,
         cache_dtype="float32",
         tokens=whisper.tokens,
+        declares_key_columns=True,
     )
 
 

@@ -25,7 +25,7 @@ from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
 from inlay.tasks.speech.decoding import SpeechModel
-from inlay.tasks.speech.edges import narrow_edges
+from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
 from inlay.tasks.speech.float_model import float_settings
 from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.runner import loaded_model
@@ -111,7 +111,7 @@ def _components(
 def _a_hum_in_syllables(whisper: Whisper) -> Floats:
     """Its features. Random ones are like no sound at all, and the encoder magnifies any rounding of them."""
     settings = float_settings(whisper)
-    time = np.arange(3 * RATE) / RATE
+    time = np.arange(min(3 * RATE, settings.window)) / RATE
     hum = sum(np.sin(2 * np.pi * 140 * overtone * time) / overtone for overtone in range(1, 20))
     sound = (0.1 * hum * np.sin(4 * np.pi * time) ** 2).astype(np.float32)
     return features(sound, settings.mel_bins, settings.window)
@@ -125,8 +125,8 @@ def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: 
         name=str(graph.name),
         model=model,
         source=source,
-        inputs=tuple(map(spec_of, graph.inputs)),
-        outputs=tuple(map(spec_of, graph.outputs)),
+        inputs=tuple(with_its_encoding(spec_of(value)) for value in graph.inputs),
+        outputs=tuple(with_its_encoding(spec_of(value)) for value in graph.outputs),
         encodings=encodings,
         choices={
             origin(node): choice.precision or "cpu"

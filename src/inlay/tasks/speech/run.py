@@ -26,7 +26,7 @@ def run_recordings(loader: Loader, place: Place, options: RunOptions) -> Transcr
         raise InputError(f"a transcript cannot be written as {output}.", "end the name in .srt, .vtt, .txt or .json")
     if output and len(found.files) > 1:
         raise InputError("--output takes one recording.", "run each by itself, or use --json for them all")
-    recordings = [Recording(file, RATE) for file in found.files]
+    recordings = [Recording(file, RATE, options.item.track) for file in found.files]
 
     results = []
     notes = list(found.notes)

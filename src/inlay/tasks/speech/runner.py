@@ -29,7 +29,7 @@ class SpeechRunner(Runner):
 
     def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
         language = self._model.settings.tokens.checked_language(None)
-        return Transcription(self._model, Recording(item, RATE), language).finish
+        return Transcription(self._model, Recording(item, RATE, options.track), language).finish
 
     def transcribe(
         self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
@@ -37,5 +37,5 @@ class SpeechRunner(Runner):
         with self._scope.step:
             powered = self._scope.powered(power, rpc_latency)
         language = self._model.settings.tokens.checked_language(language)
-        recording = item if isinstance(item, Recording) else Recording(item, RATE)
+        recording = item if isinstance(item, Recording) else Recording(item, RATE, options.track)
         return Transcription(replace(self._model, guard=self._scope.step), recording, language, powered)

@@ -23,6 +23,8 @@ class SpeechSettings(Record):
     context_length: PositiveInt
     cache_dtype: Literal["uint8", "float16", "float32"]
     tokens: SpecialTokens
+    # The cached keys are columns. Bundles without this declare them with the shape of the values, which are rows.
+    declares_key_columns: bool = False
 
     @property
     def window(self) -> int:
@@ -35,7 +37,14 @@ class SpeechSettings(Record):
 
     @property
     def cache(self) -> CacheLayout:
-        return CacheLayout(self.layers, self.heads, self.head_size, self.cache_dtype, keys_are_columns=True)
+        return CacheLayout(
+            self.layers,
+            self.heads,
+            self.head_size,
+            self.cache_dtype,
+            keys_are_columns=True,
+            declares_columns=self.declares_key_columns,
+        )
 
 
 def settings_of(bundle: Bundle) -> SpeechSettings:

@@ -12,18 +12,19 @@ from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
-from inlay.load.audio import Recording
 from inlay.load.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Sample
-from inlay.models.whisper.features import FFT, HOP, RATE, features
-from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, LOGIT_STEP, POSITION, TOKEN
+from inlay.models.whisper.features import RATE, features
+from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
 from inlay.program import Program
 from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
 from inlay.tasks.decoding.kv_cache import Cache
+from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
 from inlay.tasks.speech.settings import settings_of
+from inlay.tasks.speech.usage import usage_notes
 from inlay.tasks.speech.verify import verify_speech
 from inlay.tasks.speech.word_errors import METRIC
 from inlay.tasks.task import Task
@@ -67,24 +68,12 @@ class SpeechTools(TaskTools):
         return verify_speech(loader, place, options)
 
     def usage_notes(self, bundle: Bundle) -> list[str]:
-        settings = settings_of(bundle)
-        return [
-            f'"{FEATURES}" is Whisper\'s log-mel spectrogram of {settings.window_seconds:g} seconds at {RATE:,} Hz: '
-            f"{settings.mel_bins} bands, windows of {FFT} samples, and a hop of {HOP}.",
-            "Run the encoder once for a window. Then run the decoder once for each token, with the encoder's outputs, "
-            'the token, its position, and caches that start as zeros. Copy each "new" output into its "past" input at '
-            "that position: a head's values lie as [position, size], and its keys as [size, position], whatever shape "
-            f"they declare. Logits of 16 bits are in steps of {LOGIT_STEP:g}. "
-            'The special tokens are in inlay.json, under "task" and "tokens".',
-        ]
+        return usage_notes(settings_of(bundle))
 
     def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
         settings = settings_of(bundle)
-        sound = np.zeros(0, np.float32)
-        for block in Recording(path, RATE).blocks():
-            if len(sound := np.concatenate([sound, block])) >= settings.window:
-                break
-        return {ENCODER: {FEATURES: features(sound[: settings.window], settings.mel_bins, settings.window)}}
+        sound = speech_windows([path], settings.window, str(path))[0]
+        return {ENCODER: {FEATURES: features(sound, settings.mel_bins, settings.window)}}
 
     def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
         settings = settings_of(bundle)

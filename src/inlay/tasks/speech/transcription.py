@@ -6,15 +6,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from inlay.load.audio import Recording
+from inlay.load.audio import CancelledError, Recording
 from inlay.models.whisper.features import RATE
 from inlay.tasks.decoding.stream import Stream
-from inlay.tasks.speech.decoding import CancelledError, Heard, Listener, SpeechModel
+from inlay.tasks.speech.decoding import Heard, Listener, SpeechModel
 from inlay.tasks.speech.settings import SAMPLES_A_POSITION
 from inlay.tasks.speech.windows import Windows, steady_opening
 
 _LEAST_ADVANCE = RATE  # so that a decoder cannot hold the recording up
 _LEAST_REST = RATE // 2
+_LEAST_TO_HALVE = 8 * RATE
 
 
 class Segment(TypedDict):
@@ -68,8 +69,10 @@ def _segments(
 ) -> Generator[Segment]:
     windows = Windows(recording.blocks(), model.settings.window)
     listener = Listener(model, lambda: transcript.is_cancelled)
+    size = None
     with power, contextlib.suppress(CancelledError):
-        while not transcript.is_cancelled and len(samples := windows.next()):
+        while not transcript.is_cancelled and len(samples := windows.next(size)):
+            size = None
             if opening := steady_opening(samples):
                 windows.advance(opening)
                 continue
@@ -77,6 +80,11 @@ def _segments(
             if (heard := listener.hear(samples, transcript.language)).is_speech:
                 transcript.language = heard.language
                 spans, taken = _spans(heard, model.settings.tokens.first_time, len(samples))
+                has_lost_the_rest = not heard.is_finished and taken == len(samples)
+                if has_lost_the_rest and len(samples) >= _LEAST_TO_HALVE:
+                    # The decoder looped or filled its cache, and gave no time to go on from. Half as much may fit.
+                    size = len(samples) // 2
+                    continue
                 if heard.loops:
                     transcript.loops.append(round((windows.start + taken) / RATE, 2))
                 for start, end, tokens in spans:

@@ -9,16 +9,18 @@ from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, Verification
 from inlay.errors import InputError
-from inlay.load.audio import Recording
+from inlay.load.audio import Recording, every_track
 from inlay.load.pretrained import find_pretrained
 from inlay.load.whisper import Whisper, open_whisper
 from inlay.models.whisper.features import RATE
 from inlay.results import Difference, NetworkVerifyResult, Place, TaskScore, WordErrorRates
-from inlay.tasks.speech.float_model import float_model, float_settings
-from inlay.tasks.speech.recordings import Recordings, find_recordings, true_transcripts
+from inlay.tasks.speech.decoding import SpeechModel
+from inlay.tasks.speech.float_model import float_model
+from inlay.tasks.speech.recordings import Recordings, find_recordings
 from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
+from inlay.tasks.speech.true_transcripts import true_transcripts
 from inlay.tasks.speech.word_errors import METRIC, Errors, judge_words
 from inlay.tasks.tensors.verify import seen_before
 from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
@@ -38,17 +40,16 @@ def verify_speech(loader: Loader, place: Place, options: VerifyOptions) -> tuple
         raise InputError("a speech model is verified on recordings.", "add --input with one, or with a folder of them")
     found = find_recordings(os.fspath(data))
     truths = true_transcripts(found, Path(options.text) if options.text else None)
-    recordings = [Recording(file, RATE) for file in found.files]
+    tracks_of_files = [every_track(file, RATE) for file in found.files]
     whisper, source = _open_source(bundle, options)
 
     loaded = loader.load(place)
-    models = loaded_model(bundle, loaded), float_model(whisper, whisper.weights())
-    language = whisper.tokens.checked_language(None)
+    ours = loaded_model(bundle, loaded)
+    original = float_model(whisper, whisper.weights())
     texts = []
-    with progress.step("compare", len(recordings)) as advance:
-        for recording in recordings:
-            ours, expected = (Transcription(model, recording, language).finish()["text"] for model in models)
-            texts.append((ours, expected))
+    with progress.step("compare", len(tracks_of_files)) as advance:
+        for tracks in tracks_of_files:
+            texts.append((_text_of(ours, tracks), _text_of(original, tracks)))
             advance(1)
 
     errors = Errors.of(texts)
@@ -80,6 +81,12 @@ def verify_speech(loader: Loader, place: Place, options: VerifyOptions) -> tuple
     return result, record_of(result, source, "data", "samples", "word_errors")
 
 
+def _text_of(model: SpeechModel, tracks: Sequence[Recording]) -> str:
+    """The transcripts of a file's sound tracks, one after another."""
+    language = model.settings.tokens.checked_language(None)
+    return " ".join(Transcription(model, track, language).finish()["text"] for track in tracks)
+
+
 def _open_source(bundle: Bundle, options: VerifyOptions) -> tuple[Whisper, Origin]:
     stored = bundle.manifest.source
     name, revision = (os.fspath(options.reference), None) if options.reference else (stored.name, stored.revision)
@@ -89,7 +96,7 @@ def _open_source(bundle: Bundle, options: VerifyOptions) -> tuple[Whisper, Origi
     if (model := find_pretrained(name, revision)) is None or not model.is_whisper:
         raise InputError(f"{name} is not a Whisper model.", next_step)
     whisper = open_whisper(model)
-    if float_settings(whisper).tokens != settings_of(bundle).tokens:
+    if not whisper.tokens.has_the_vocabulary_of(settings_of(bundle).tokens):
         raise InputError(f"{name} does not have the bundle's tokens.", next_step)
     source = Origin(name=model.name, revision=model.source.revision, sha256=whisper.sha256())
     if not options.reference:

@@ -8,6 +8,7 @@ from inlay.graph.arrays import Floats
 from inlay.models.whisper.features import HOP, RATE, log_mel
 
 _PAUSE = RATE // 5
+_LEAST_GAP = 2 * RATE
 _BANDS = 8
 _SPAN = RATE // 10
 _LEAST_LOUD_SPANS = 2
@@ -23,26 +24,39 @@ class Windows:
         self._held = np.zeros(0, np.float32)
         self.start = 0  # of the next window, in samples
 
-    def next(self) -> Floats:
-        """The samples from `start` on, of which there are none at the end. Where more follow than a window holds,
-        it ends in the quietest moment of its last third, so that no word is cut in two."""
+    def next(self, size: int | None = None) -> Floats:
+        """The samples from `start` on, of which there are none at the end. Where more follow than a window holds, or
+        than a smaller `size`, it ends in the quietest moment of its last third, so that no word is cut in two."""
+        size = size or self._size
         pieces = [self._held]
         length = len(self._held)
-        while length <= self._size and (block := next(self._blocks, None)) is not None:
+        while length <= size and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             length += len(block)
         self._held = np.concatenate(pieces)
-        if length <= self._size:
+        if before_gap := _end_before_a_gap(self._held[:size]):
+            return self._held[:before_gap]
+        if length <= size:
             return self._held
-        backwards = self._held[self._size * 2 // 3 : self._size][::-1]  # Of equal pauses, the last is taken.
+        backwards = self._held[size * 2 // 3 : size][::-1]  # Of equal pauses, the last is taken.
         # Differences leave out rumble, and lift the quiet hiss of an "s".
         energy = np.square(np.diff(backwards), dtype=np.float64).cumsum()
         quietest = int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin())
-        return self._held[: self._size - quietest - _PAUSE // 2]
+        return self._held[: size - quietest - _PAUSE // 2]
 
     def advance(self, samples: int) -> None:
         self._held = self._held[samples:]
         self.start += samples
+
+
+def _end_before_a_gap(samples: Floats) -> int:
+    """Where to end a window in which the sound stops altogether and later goes on, or 0 if it has no such gap.
+
+    Whisper would let the next segment start where the last one ended, so its subtitle would come that much early.
+    """
+    sounding = np.flatnonzero(samples)
+    gaps = np.flatnonzero(np.diff(sounding) > _LEAST_GAP)
+    return int(sounding[gaps[0]]) + _PAUSE if len(gaps) else 0
 
 
 def is_steady(samples: Floats) -> bool:
@@ -50,7 +64,7 @@ def is_steady(samples: Floats) -> bool:
 
     Whisper hears words in those, and is often sure of them.
     """
-    if len(samples) < _LEAST_LOUD_SPANS * _SPAN:
+    if len(samples) < _LEAST_LOUD_SPANS * _SPAN or not samples.any():
         return True
     levels = np.sort(_levels(samples), axis=1)
     return bool((levels[:, -_LEAST_LOUD_SPANS] - levels[:, levels.shape[1] // 10] < _LEAST_RISE).all())

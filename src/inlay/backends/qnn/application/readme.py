@@ -62,6 +62,8 @@ def _edges(draft: Draft, manifest: Manifest, component: str, file: str) -> list[
             line = f"{side} {json.dumps(tensor.name)} {tensor.dtype} {spelled(tensor.shape)}"
             if (shape := held[tensor.name]) and tensor.shape and len(shape) < len(tensor.shape):
                 line += f", held as {spelled(list(map(str, shape)))} with the same bytes"
+            if tensor.integers and tensor.integers.dtype == tensor.dtype:
+                line += f", scale {tensor.integers.scale:.9g}, zero point {tensor.integers.zero_point}"
             if tensor.calibrated and tensor.dtype.startswith("float"):
                 line += ", calibrated from {:.4g} to {:.4g}".format(*tensor.calibrated)
             lines.append(line)
