@@ -21,6 +21,7 @@ from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec, spelled
 
 _SAVE_AGAIN = "save the samples again, as with numpy.savez(path, name=array)"
+_LARGEST_EXACT_FLOAT = 2**24  # Beyond it every float32 is whole, and not every whole number is a float32.
 _DAMAGE = (ValueError, TypeError, EOFError, RuntimeError, SyntaxError, OverflowError, OSError)
 
 
@@ -42,8 +43,14 @@ class StoredArray(ABC):
         """The array's elements, in `count` equal runs."""
 
     def count(self, spec: TensorSpec) -> int:
+        """How many samples it holds for the input. The wrong shape or type is refused."""
+        count = self.count_by_shape(spec)
+        spec.check_type(self.layout(spec)[1], str(self.path))
+        return count
+
+    def count_by_shape(self, spec: TensorSpec) -> int:
         """Samples lie along an extra first axis, or along the input's own batch axis."""
-        shape, dtype = self.layout(spec)
+        shape, _ = self.layout(spec)
         wanted = spec.shape or ()
         if shape[1:] == wanted and shape:
             count = shape[0]
@@ -53,7 +60,6 @@ class StoredArray(ABC):
             count = shape[0] // wanted[0]
         else:
             raise self._misfit(spec, shape)
-        spec.check_type(dtype, str(self.path))
         return max(count, 0)
 
     def fits(self, spec: TensorSpec) -> bool:
@@ -148,14 +154,29 @@ class RawArray(StoredArray):
             floats = np.fromfile(self.path, "<f4").reshape(shape)
             if np.dtype(spec.dtype).kind == "f":
                 return floats
-            # Read as a float, a 32-bit integer is a tiny fraction or NaN.
-            is_whole = np.isfinite(floats).all() and (floats == np.rint(floats)).all()
-            return floats.astype(np.int64) if is_whole else floats.view("<i4")
+            return self._integers(floats, spec)
         if size == np.dtype(spec.dtype).itemsize * math.prod(shape):
             return np.fromfile(self.path, spec.dtype).reshape(shape)
         raise MisfitError(
             f"{self.path} has {size:,} bytes, and the input {spec} takes {4 * math.prod(shape):,} in float32.",
             "write one sample a file, with array.astype('float32').tofile(path)",
+        )
+
+    def _integers(self, floats: Array, spec: TensorSpec) -> Array:
+        """The file's words are whole numbers in float32, or else 32-bit integers, which as floats are seldom whole."""
+        integers = floats.view("<u4" if spec.dtype == "uint32" else "<i4")
+        if not np.isfinite(floats).all() or (floats != np.rint(floats)).any():
+            return integers
+        largest = float(np.abs(floats).max(initial=0))
+        if largest <= _LARGEST_EXACT_FLOAT:
+            return floats.astype(np.int64)
+        if largest > np.iinfo(np.int64 if spec.dtype == "bool" else spec.dtype).max:
+            return integers
+        place = np.abs(floats).argmax()
+        raise InputError(
+            f"{self.path} holds {floats.flat[place]:,.0f} if it is float32, and {integers.flat[place]:,} if it is "
+            f"{integers.dtype}, and the input {spec} could take either.",
+            "save it with numpy.save, which records the type",
         )
 
 

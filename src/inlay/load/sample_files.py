@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
@@ -20,11 +20,10 @@ from inlay.load.arrays import (
     numpy_arrays,
     read_tensor_proto,
 )
+from inlay.load.result_names import ResultNames
 
 _NUMBERED = re.compile(r"[_.-]?\d+$")
 _UNNAMED = re.compile(r"arr_\d+")  # by numpy.savez
-# What people save beside the inputs.
-_RESULTS = re.compile(r"(^|[/_.-])(output|out|label|target|expected|golden|result)s?([/_.\d-]|$)", re.IGNORECASE)
 _INPUT_LIST = re.compile(r".*(input|raw)_?list.*\.txt")
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb")
 
@@ -65,35 +64,88 @@ def is_array_file(path: Path) -> bool:
 def find_in_file(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
     if path.suffix.lower() == ".txt":
         return _listed(path, inputs, fixed)
-    return _assign(_arrays_of(path), inputs, fixed, path)
+    arrays = _arrays_of(path)
+    return _assign(arrays, inputs, fixed, path, ResultNames([array.name for array in arrays], inputs))
 
 
 def find_in_folder(folder: Path, files: Sequence[Path], inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
-    """The first of these that the folder has: an input list, test data sets, .npy, .npz or .raw files."""
+    """What the folder's input list names, or else its test data sets, or else its .npy, .raw and .npz files."""
     lists = [file for file in files if file.parent == folder and _INPUT_LIST.fullmatch(file.name)]
-    by_suffix = {
-        suffix: [file for file in files if file.suffix.lower() == suffix] for suffix in (".npy", ".npz", ".raw")
-    }
+    data_sets: dict[Path, list[Path]] = {}
+    for file in files:
+        if _TEST_INPUT.fullmatch(file.name):
+            data_sets.setdefault(file.parent, []).append(file)
     found = Found()
     if len(lists) > 1:
-        raise InputError(f"{folder} holds several input lists: {listed(each.name for each in lists)}.", "name one")
+        raise InputError(f"{folder} holds several input lists: {listed(file.name for file in lists)}.", "name one")
     if lists:
         found = _listed(lists[0], inputs, fixed)
-    elif protos := [file for file in files if _TEST_INPUT.fullmatch(file.name)]:
-        for parent in dict.fromkeys(file.parent for file in protos):
-            arrays = [ProtoArray(file, read_tensor_proto(file)[0]) for file in protos if file.parent == parent]
+    elif data_sets:
+        for parent, protos in data_sets.items():
+            arrays = [ProtoArray(file, read_tensor_proto(file)[0]) for file in protos]
             found.add(_by_name_or_order(arrays, inputs, fixed, str(parent)))
-    elif by_suffix[".npz"] and all(_RESULTS.search(file.stem) for file in by_suffix[".npy"]):
-        for file in by_suffix[".npz"]:
-            if not _RESULTS.search(file.stem):
-                found.add(find_in_file(file, inputs, fixed))
-    elif loose := by_suffix[".npy"] or by_suffix[".raw"]:
-        names = (file.relative_to(folder).with_suffix("").as_posix() for file in loose)
-        kind = NumpyArray if by_suffix[".npy"] else RawArray
-        found = _assign([kind(file, name) for file, name in zip(loose, names, strict=True)], inputs, fixed, folder)
-        found.left_out.clear()  # They are named below, as files.
+    else:
+        found = _in_array_files(folder, files, inputs, fixed)
     used = {*lists, *(array.path for arrays in found.arrays.values() for array in arrays)}
     found.left_out += [file.relative_to(folder).as_posix() for file in files if file not in used]
+    return found
+
+
+def _in_array_files(folder: Path, files: Sequence[Path], inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
+    """The samples of each format. A format whose files do not fit is passed over, if another has samples."""
+    names = {file: file.relative_to(folder).with_suffix("").as_posix() for file in files}
+    results = ResultNames(names.values(), inputs)
+    found = Found()
+    misfits = []
+    read: set[str] = set()
+    for suffix in (".npy", ".npz", ".raw"):
+        # A file with the name of one that was read is the same sample in another format.
+        own = {file: name for file, name in names.items() if file.suffix.lower() == suffix and name not in read}
+        if not own:
+            continue
+        try:
+            if suffix == ".npz":
+                more = _in_archives(own, inputs, fixed, results)
+            else:
+                kind = NumpyArray if suffix == ".npy" else RawArray
+                more = _assign([kind(file, name) for file, name in own.items()], inputs, fixed, folder, results)
+                more.left_out.clear()  # The caller names them, as files.
+            _refuse_if_none_fits(more, inputs)
+        except MisfitError as misfit:
+            misfits.append(misfit)
+            continue
+        found.add(more)
+        for arrays in more.arrays.values():
+            read.update(names[array.path] for array in arrays)
+    if misfits and not found.arrays:
+        raise misfits[0]
+    return found
+
+
+def _refuse_if_none_fits(found: Found, inputs: Sequence[TensorSpec]) -> None:
+    for spec in inputs:
+        arrays = found.arrays.get(spec.name, [])
+        if arrays and not any(array.fits(spec) for array in arrays):
+            arrays[0].count(spec)  # raises the reason
+
+
+def _in_archives(
+    names: Mapping[Path, str], inputs: Sequence[TensorSpec], fixed: Collection[str], results: ResultNames
+) -> Found:
+    found = Found()
+    misfit = None
+    for file, name in names.items():
+        arrays = numpy_arrays(file)
+        if not any(array.name == spec.name for array in arrays for spec in inputs) and results.is_result(name, arrays):
+            continue
+        try:
+            found.add(find_in_file(file, inputs, fixed))
+        except MisfitError as error:
+            misfit = misfit or error
+    if misfit and found.arrays:  # Not a MisfitError, for which the caller would pass over those that do fit.
+        raise InputError(misfit.cause, misfit.next_step)
+    if misfit:
+        raise misfit
     return found
 
 
@@ -111,7 +163,13 @@ def _arrays_of(path: Path) -> list[StoredArray]:
     return numpy_arrays(path)
 
 
-def _assign(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], fixed: Collection[str], where: Path) -> Found:
+def _assign(
+    arrays: Sequence[StoredArray],
+    inputs: Sequence[TensorSpec],
+    fixed: Collection[str],
+    where: Path,
+    results: ResultNames,
+) -> Found:
     """By name where that can be done: NAME, NAME_7, NAME/7 or 7/NAME. The others go by order, or by shape and type."""
     names = {*(spec.name for spec in inputs), *fixed}
     found = Found()
@@ -124,8 +182,13 @@ def _assign(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], fixed: 
         else:
             spare.append(array)
     missing = [spec for spec in inputs if spec.name not in found.arrays]
-    # A file that the user has named is a sample, whatever it is called.
-    candidates = [each for each in spare if not _RESULTS.search(each.name) or (len(arrays) == 1 and where.is_file())]
+    takes_any_name = len(inputs) == 1 and where.is_dir()
+    if len(arrays) == 1 and where.is_file():  # A file that the user has named is a sample, whatever it is called.
+        candidates = spare
+    elif missing or takes_any_name:
+        candidates = [array for array in spare if not results.is_result(array.name, [array])]
+    else:
+        candidates = []
     if len(missing) == len(inputs) == 1 and candidates and (where.is_dir() or len(arrays) == 1):
         found.arrays[inputs[0].name] = candidates
         found.is_renamed = where.suffix.lower() == ".npz" and not _UNNAMED.fullmatch(candidates[0].name)
@@ -135,12 +198,33 @@ def _assign(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], fixed: 
     elif missing:
         found.arrays |= _by_shape(candidates, missing, where)
         found.is_renamed = not all(_UNNAMED.fullmatch(each.name) for each in candidates)
+    elif takes_any_name:
+        (spec,) = inputs
+        named = found.arrays[spec.name]
+        others = [array for array in candidates if array.fits(spec)]
+        _refuse_a_companion_of_each(named, others, where)
+        samples = {*named, *others}
+        found.arrays[spec.name] = [array for array in arrays if array in samples]
     if found.is_renamed:
         pairs = (f'{listed(each.name for each in found.arrays[spec.name])} for "{spec.name}"' for spec in missing)
         found.notes.append(f"No names of {where.name} are the model's, so its shapes decided: {'; '.join(pairs)}.")
     taken = {array for each in found.arrays.values() for array in each}
     found.left_out = [array.name for array in spare if array not in taken]
     return found
+
+
+def _refuse_a_companion_of_each(named: Sequence[StoredArray], others: Sequence[StoredArray], folder: Path) -> None:
+    """Files that are numbered just as those with the input's name may be their results, or more samples."""
+    if {_numbers_in(array.name) for array in named} == {_numbers_in(array.name) for array in others}:
+        raise InputError(
+            f"{folder} has {listed(array.name for array in others)} beside {listed(array.name for array in named)}, "
+            "and both fit the input, so they may be samples or expected results.",
+            "keep only the samples in that folder, and name them alike",
+        )
+
+
+def _numbers_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\d+", name))
 
 
 def _by_shape(arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec], where: Path) -> dict[str, list[StoredArray]]:
@@ -174,18 +258,41 @@ def _by_name_or_order(
         raise MisfitError(
             f"{where} gives {len(arrays)} inputs, and the model takes {listed(names)}.", "give each input, by its name"
         )
-    return Found({name: [array] for name, array in zip(names, arrays, strict=True)})
+    found = Found()
+    unnamed = []
+    for array in arrays:
+        if array.name in names and array.name not in found.arrays:
+            found.arrays[array.name] = [array]
+        else:
+            unnamed.append(array)
+    for name in names:
+        if name not in found.arrays:
+            found.arrays[name] = [unnamed.pop(0)]
+    return found
 
 
 def _listed(path: Path, inputs: Sequence[TensorSpec], fixed: Collection[str]) -> Found:
     """Qualcomm's input list: a sample a line, as NAME:=FILE or FILE for each input. "#" and "%" lines name outputs."""
     found = Found()
+    listed_as: dict[Path, str] = {}
     for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
         if line and line[0] not in "#%":
             where = f"line {number} of {path}"
             is_one_file = len(inputs) == 1 and line.count(":=") < 2  # whose name may have spaces
             entries = [entry.rpartition(":=") for entry in ([line] if is_one_file else line.split())]
-            arrays = [replace(_arrays_of(_locate(file, path, where))[0], name=name) for name, _, file in entries]
+            arrays = []
+            for name, _, file in entries:
+                place = _locate(file, path, where)
+                earlier = listed_as.setdefault(place, file)
+                if PureWindowsPath(earlier) != PureWindowsPath(file):
+                    raise InputError(
+                        f'{where} names "{file[:200]}", an earlier line "{earlier[:200]}", and only {place} is there.',
+                        "give each path from the list's folder",
+                    )
+                held = _arrays_of(place)
+                if len(held) != 1:
+                    raise InputError(f"{where} names {place}, which holds {len(held)} arrays.", "save one in each file")
+                arrays.append(replace(held[0], name=name))
             found.add(_by_name_or_order(arrays, inputs, fixed, where))
     if not found.arrays:
         raise InputError(f"{path} lists no files.", "write a line for each sample, as NAME:=FILE.raw")
