@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
+import re
+
+import onnx
 import onnx_ir as ir
 
 from inlay.graph.infer import schema_of
 from inlay.graph.operators import is_standard
-from inlay.graph.values import attribute, optional, rank
+from inlay.graph.values import attribute, constant, optional, rank
 
 # The last in which ONNX Runtime has QuantizeLinear and DequantizeLinear, and the last that it opens at all.
 NEWEST_QUANTIZED = 27
 NEWEST_OPENED = 28
+# A schema does not show every change of meaning. `_newer_meaning` has those of the opsets up to this one.
+NEWEST_KNOWN = 29
 # ONNX Runtime has no kernel for these operators' later versions. Bernoulli is defined by one of them.
 _OLDER_OPSET = 21
 _RUN_ONLY_AT_THE_OLDER = {
     *("Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
+
+_OLDER_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
+_FLOAT8_WITHOUT_INFINITY = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
 
 
 def newest_runnable(graph: ir.Graph) -> int:
@@ -39,19 +48,55 @@ def lower_opset(model: ir.Model) -> None:
 
 def newer_than(node: ir.Node, opset: int, its_opset: int) -> str | None:
     """What the standard node has that `opset` lacks, if anything."""
-    own, older = (schema_of("", node.op_type, each) for each in (its_opset, opset))
+    if its_opset > max(onnx.defs.onnx_opset_version(), opset):
+        return f"Inlay does not know what opset {its_opset} has changed"
+    own = schema_of("", node.op_type, its_opset)
+    older = schema_of("", node.op_type, opset)
     if own is None or own.since_version <= opset:
         return None
     if older is None:
         return f"it is {node.op_type}"
-    for name, found in node.attributes.items():
-        if name in own.attributes and name not in older.attributes:
-            default = own.attributes[name].default_value
-            if not default.name or found.value != ir.serde.deserialize_attribute(default).value:
-                return f"{name} is {found.value}"
-    if extra := next(filter(None, node.inputs[older.max_input :]), None):
-        return f'it reads "{extra.name}"'
-    allowed = {each.type_param_str: each.allowed_type_strs for each in older.type_constraints}
+    if own.since_version > NEWEST_KNOWN:
+        return f"Inlay does not know what opset {own.since_version} has changed in it"
+    return (
+        _newer_attribute(node, own, older)
+        or _newer_operand(node, older)
+        or _newer_meaning(node, range(opset + 1, own.since_version + 1))
+    )
+
+
+def _newer_attribute(node: ir.Node, own: onnx.defs.OpSchema, older: onnx.defs.OpSchema) -> str | None:
+    for name, formal in own.attributes.items():
+        given = node.attributes.get(name)
+        older_formal = older.attributes.get(name)
+        if given is None:
+            if older_formal is not None and _default(older_formal) != _default(formal):
+                return f"{name} has a new default"
+        elif older_formal is None:
+            if given.value != _default(formal) and not _is_the_older_hamming(node):
+                return f"{name} is {given.value}"
+        elif given.type == ir.AttributeType.STRING:
+            # A schema lists the values of a string only in the attribute's description.
+            word = re.compile(rf"\b{re.escape(str(given.value))}\b")
+            if word.search(formal.description) and not word.search(older_formal.description):
+                return f"{name} is {given.value}"
+    return None
+
+
+def _default(formal: onnx.defs.OpSchema.Attribute) -> object:
+    if not formal.default_value.name:
+        return None
+    return ir.serde.deserialize_attribute(formal.default_value).value
+
+
+def _newer_operand(node: ir.Node, older: onnx.defs.OpSchema) -> str | None:
+    for value in node.inputs[older.max_input :]:
+        if value is not None:
+            return f'it reads "{value.name}"'
+    for value in node.outputs[older.max_output :]:
+        if value.name:
+            return f'it gives "{value.name}"'
+    allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in older.type_constraints}
     for value, formal in (
         *zip(node.inputs, older.inputs, strict=False),
         *zip(node.outputs, older.outputs, strict=False),
@@ -60,14 +105,38 @@ def newer_than(node: ir.Node, opset: int, its_opset: int) -> str | None:
             kind = value.type.dtype.name.lower()
             if f"tensor({kind})" not in allowed.get(formal.type_str, [formal.type_str]):
                 return f'"{value.name}" is {kind}'
-    return _newer_meaning(node, own.since_version)
-
-
-def _newer_meaning(node: ir.Node, version: int) -> str | None:
-    """The forms that an operator gained with no new attribute or type."""
-    first = optional(node, 0)
-    if node.op_type == "Mod" and version >= 28 and not attribute(node, "fmod", 0):
-        return None if first and first.dtype and first.dtype.is_integer() else "it is a Mod of floats"
-    if node.op_type == "Gemm" and version >= 29 and first and first.shape is not None and rank(first) != 2:
-        return f'"{first.name}" has rank {rank(first)}'
     return None
+
+
+def _newer_meaning(node: ir.Node, undone: range) -> str | None:
+    """What the `undone` opsets changed in an operator, with no new attribute or type to show it."""
+    first = optional(node, 0)
+    match node.op_type:
+        case "Cast" | "CastLike" if 24 in undone:
+            result = attribute(node, "to", node.outputs[0].dtype)
+            if result in _FLOAT8_WITHOUT_INFINITY and attribute(node, "saturate", 1):
+                return "it saturates an infinity"
+        case "BitShift" if 28 in undone:
+            shifts = constant(optional(node, 1))
+            if shifts is None or (shifts >= 8 * shifts.itemsize).any():
+                return "it may shift by more bits than its type has"
+        case "Mod" if 28 in undone:
+            if not attribute(node, "fmod", 0) and not (first and first.dtype and first.dtype.is_integer()):
+                return "it is a Mod of floats"
+        case "Gemm" if 29 in undone:
+            if first and first.shape is not None and rank(first) != 2:
+                return f'"{first.name}" has rank {rank(first)}'
+        case "HammingWindow" if 29 in undone:
+            if not _is_the_older_hamming(node):
+                return "its window has other coefficients"
+        case "MeanVarianceNormalization" if 29 in undone:
+            if "axes" in node.attributes and not node.attributes["axes"].value:
+                return "axes is empty"
+    return None
+
+
+def _is_the_older_hamming(node: ir.Node) -> bool:
+    """Whether it spells out the coefficients that were fixed before opset 29, which are not its defaults."""
+    if node.op_type != "HammingWindow":
+        return False
+    return all(math.isclose(attribute(node, name, 0.0), value, rel_tol=1e-6) for name, value in _OLDER_HAMMING.items())
