@@ -1,7 +1,6 @@
 """One TFLite file on LiteRT's reference kernels. They compute as firmware does; its faster ones round otherwise."""
 
 import importlib
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -36,12 +35,11 @@ class LiteRtSession(TfliteSession):
         super().__init__(name, channels_last, outputs)
 
     def _start(self) -> tuple[list[Edge], list[Edge]]:
-        with warnings.catch_warnings(action="ignore"):
-            self._interpreter: Any = self._litert.Interpreter(
-                model_content=self._content,
-                experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
-                experimental_preserve_all_tensors=self._is_probed,
-            )
+        self._interpreter: Any = self._litert.Interpreter(
+            model_content=self._content,
+            experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
+            experimental_preserve_all_tensors=self._is_probed,
+        )
         self._interpreter.allocate_tensors()
         inputs = self._interpreter.get_input_details()
         outputs = self._interpreter.get_output_details()
