@@ -41,8 +41,8 @@ def read_texts(path: Path, counts: range = range(1, 2)) -> list[Texts]:
         items = [_of_json(value, where, counts) for where, value in _json_values(content, path)]
     elif suffix in (".csv", ".tsv"):
         items = _of_table(content, path, counts)
-    elif 2 in counts and (1 not in counts or "\t" in content):
-        items = _of_rows(_tabbed_lines(content), path, counts, may_be_pairs=True)
+    elif 2 in counts:
+        items = _without_header(_tabbed_lines(content), path, counts, may_be_pairs=True)
     else:
         items = [(line,) for line in content.split("\n")]
     stripped = [tuple(text.strip() for text in texts) for texts in items]
@@ -142,9 +142,14 @@ def _of_table(content: str, path: Path, counts: range) -> list[Texts]:
             rows = _csv_rows(content, path, "\t")
         except InputError:  # Spreadsheets quote their cells, and other programs leave a text's quotes as they are.
             rows = [(number, line.split("\t")) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
-        return _of_rows(rows, path, counts, may_be_pairs=True)
-    rows = _csv_rows(content, path, _delimiter(content))
-    return _of_rows(rows, path, counts, may_be_pairs=1 not in counts)
+        may_be_pairs = True
+    else:
+        rows = _csv_rows(content, path, _delimiter(content))
+        may_be_pairs = 1 not in counts
+    place = _header_place(rows, counts)
+    if place is None:
+        return _without_header(rows, path, counts, may_be_pairs=may_be_pairs)
+    return _under_header(rows[place], rows[place + 1 :], path, counts)
 
 
 def _delimiter(content: str) -> str:
@@ -167,17 +172,20 @@ def _csv_rows(content: str, path: Path, delimiter: str) -> list[_Row]:
         ) from None
 
 
-def _of_rows(rows: list[_Row], path: Path, counts: range, *, may_be_pairs: bool) -> list[Texts]:
-    """`may_be_pairs` says whether two columns with no header are a pair, and not a text and its label."""
-    has_several_columns = any(len(_filled(cells)) > 1 for _, cells in rows[:_MOST_TITLE_ROWS])
-    for place, (number, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
-        names = [_field_name(cell) for cell in cells]
-        if _FIELDS.intersection(names):
-            return _under_header(names, f"the header on line {number} of {path}", rows[place + 1 :], path, counts)
+def _header_place(rows: Sequence[_Row], counts: range) -> int | None:
+    first_rows = [cells for _, cells in rows[:_MOST_TITLE_ROWS]]
+    has_several_columns = any(len(_filled(cells)) > 1 for cells in first_rows)
+    for place, cells in enumerate(first_rows):
+        if len(_FIELDS.intersection(map(_field_name, cells))) >= min(counts):
+            return place
         # Only a title, which is one cell above several, can stand before the header.
         if len(_filled(cells)) > 1 or not has_several_columns:
             break
+    return None
 
+
+def _without_header(rows: Sequence[_Row], path: Path, counts: range, *, may_be_pairs: bool) -> list[Texts]:
+    """`may_be_pairs` says whether two columns are a pair, and not a text and its label."""
     items = []
     for number, cells in rows:
         texts = _filled(cells)
@@ -209,7 +217,9 @@ def _refuse_numbers(items: Sequence[Texts], path: Path, counts: range) -> None:
             )
 
 
-def _under_header(names: list[str], where: str, rows: Sequence[_Row], path: Path, counts: range) -> list[Texts]:
+def _under_header(header: _Row, rows: Sequence[_Row], path: Path, counts: range) -> list[Texts]:
+    where = f"the header on line {header[0]} of {path}"
+    names = [_field_name(cell) for cell in header[1]]
     chosen = _chosen_fields(names, where, counts)
     for name in chosen:
         if names.count(name) > 1:
