@@ -118,6 +118,7 @@ def test_tokens_that_only_the_settings_list(tmp_path):
     folder = tiny.write_tokenizer(tmp_path)
     listed = {"added_tokens_decoder": {"258": {"content": "<|turn|>", "special": True, "normalized": False}}}
     edit_json(folder / "tokenizer_config.json", lambda each: each.update(listed, chat_template="<|turn|>a</s>"))
+    (folder / "config.json").write_text("{}")
     assert tokens_of(folder, CHAT[:2]) == transformers_tokens(folder, CHAT[:2]) == [258, ord("a"), tiny.EOS]
     assert "<|turn|>" in Tokenizer(folder).files()["tokenizer.json"].decode()
 

@@ -162,6 +162,8 @@ def write_tokenizer(folder, *, opens_with_bos=False, **definition):
         **definition,
     }
     settings = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "</s>"}
+    if definition:  # A class would put its own parts in the place of these.
+        settings["tokenizer_class"] = "TokenizersBackend"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps({**settings, "chat_template": TEMPLATE}))

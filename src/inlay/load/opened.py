@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.errors import InputError
-from inlay.load.image_processors import from_timm, from_transformers
+from inlay.load.image_processors import stated_images
 from inlay.load.network import DATA_FILES, NetworkFile, open_network
 from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.export import exported, require_packages
@@ -34,8 +34,7 @@ def open_model(found: Found, wanted: Wanted) -> Opened:
 def _open_onnx(model: Pretrained, file: NetworkFile, wanted: Wanted) -> Opened:
     about = ExportReply(tokenizer=model.tokenizer() if wanted.takes == "text" else None)
     if wanted.takes == "photos" and wanted.reads_preprocessing:
-        read = from_timm if model.is_timm else from_transformers
-        about.images = read(model.config["pretrained_cfg"] if model.is_timm else model.image_processor, model.name)
+        about.images = stated_images(model.config, model.image_processor, model.name)
     return Opened(file, _read(file), about)
 
 

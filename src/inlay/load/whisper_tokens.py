@@ -37,7 +37,7 @@ def read_tokenizer(model: Pretrained) -> Tokenizer:
             shutil.copyfile(folder / name, Path(scratch, name))
         Path(scratch, TOKENIZER).write_bytes(json_bytes(_definition_from_older_files(model)))
         try:
-            return Tokenizer(Path(scratch))
+            return Tokenizer(Path(scratch), settles=True)
         except InputError as error:
             cause = error.cause.replace(str(Path(scratch, TOKENIZER)), f"{folder / _VOCABULARY}, with its {_MERGES},")
             raise InputError(cause.replace(scratch, str(folder)), error.next_step) from None

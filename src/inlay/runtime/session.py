@@ -93,6 +93,11 @@ class Session:
         """A sentence on each input that has lain outside the bundle's range so far, with a count of such runs."""
         return self._runner.clipping()
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The texts that `predict` can put before a text, by the names that its `prompt_name` takes."""
+        return self._runner.prompts()
+
     def run(
         self,
         inputs: Mapping[str, ArrayLike],

@@ -112,6 +112,9 @@ class Runner:
     def conversation(self, system: str | None) -> Any:
         raise self._task.misused()
 
+    def prompts(self) -> dict[str, str]:
+        return {}
+
     def clipping(self) -> list[str]:
         return []
 

@@ -20,9 +20,9 @@ from starlette.types import Receive, Scope, Send
 from inlay.errors import InlayError, InputError
 from inlay.runtime.server import transcriptions
 from inlay.runtime.server.access import Queue, check_caller, read_body
-from inlay.runtime.server.embeddings import embed
+from inlay.runtime.server.embeddings import EmbeddingRequest, embed
 from inlay.runtime.server.replies import LAST_EVENT, Reply, event
-from inlay.runtime.server.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest, parse_request
+from inlay.runtime.server.requests import ApiError, ChatRequest, CompletionRequest, parse_request
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
 from inlay.tasks.speech.transcription import Transcription

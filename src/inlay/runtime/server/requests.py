@@ -3,14 +3,13 @@
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
 from inlay.tasks.decoding.sampling import MAX_TOP_LOGPROBS
 from inlay.tasks.text_generation.options import GenerationOptions, Truncation
 
-MAX_EMBEDDINGS = 2048
 # What Inlay cannot do, and the values that ask nothing of it. To ignore any other would be to answer another question.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
@@ -137,21 +136,6 @@ class CompletionRequest(AnyRequest):
         options["logprobs"] = self.logprobs is not None and self.logprobs is not False
         options["top_logprobs"] = self.logprobs or 0
         return options
-
-
-class EmbeddingRequest(_Strict):
-    input: str | list[str]
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _holds_texts(cls, given: object) -> object:
-        if isinstance(given, list) and not 1 <= len(given) <= MAX_EMBEDDINGS:
-            raise ValueError(f"a request takes from 1 to {MAX_EMBEDDINGS:,} texts")
-        if isinstance(given, list) and isinstance(given[0], int | list):
-            raise ValueError("send text, as this model's tokens are not those of OpenAI's")
-        return given
 
 
 Kind = TypeVar("Kind", bound=BaseModel)

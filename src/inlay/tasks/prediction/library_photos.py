@@ -29,9 +29,9 @@ from inlay.tasks.prediction.items import read_items
 from inlay.tasks.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
 from inlay.tasks.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
 from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasks.tensors.photos import FIXED_SIZE
 from inlay.verdicts import Judgement, Verdict
 
-FIXED_SIZE = "fixed size"  # the metric of the finding that such a size's cost is not known
 # Multiply-adds, and the numbers of calibration photos that they may buy.
 _TO_FIND_A_FAULT = 2e10, range(2, 9)
 _TO_MEASURE_A_LOSS = 1.2e12, range(8, 65)

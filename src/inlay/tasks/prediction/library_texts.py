@@ -16,7 +16,7 @@ from inlay.tasks.prediction.head import Item
 from inlay.tasks.prediction.items import built_in_items
 from inlay.tasks.prediction.library_answers import Answered, answer_difference, reader_fault
 from inlay.tasks.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
-from inlay.tasks.prediction.text_encoder import length_of
+from inlay.tasks.prediction.text_encoder import TextEncoder, length_of
 from inlay.verdicts import Judgement
 
 _BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
@@ -42,7 +42,8 @@ class TextComparison(LibraryCheck):
 
         # A word is a token at least, so this shows where and at which end each side cuts. A tagger cuts nothing.
         most_tokens = _most_tokens(program)
-        if not self.head.needs_words:
+        reads_more_than_the_library = most_tokens > program.settings["text"]["library_limit"]  # by --context-length
+        if not self.head.needs_words and not reads_more_than_the_library:
             words = itertools.cycle(" ".join(source[-1] for source in built_in).split())
             long_text = " ".join(itertools.islice(words, most_tokens + 1))
             texts.append((*built_in[0][:-1], long_text))
@@ -50,6 +51,7 @@ class TextComparison(LibraryCheck):
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
         encoder = self.encoder(program)
+        assert isinstance(encoder, TextEncoder)
         components = {component.name: component for component in program.components}
         open_float = functools.cache(lambda graph: components[graph].open_reference())
         token_differences = []
@@ -63,7 +65,8 @@ class TextComparison(LibraryCheck):
                 continue
             name = _name(found)
             try:
-                item = encoder.encode(found["texts"])
+                prompted = encoder.with_prompt(found["prompt_name"]) if found["prompt_name"] else encoder
+                item = prompted.encode(found["texts"])
             except InputError as error:
                 token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
                 continue

@@ -15,7 +15,7 @@ def read_photo_model(task: PredictionTask, model: Pretrained, recipe: Recipe) ->
     opened = open_model(model, wanted_photos(model, recipe, task.outputs))
     if model.is_timm and not opened.about.labels:
         opened.about.labels = label_names(model.config)
-    program = program_of([opened], *with_own_images(opened, recipe))
+    program = program_of([opened], with_own_images(opened, recipe))
     inputs = program.components[0].inputs
     how = program.recipe.images
     if how is None or len(inputs) != 1 or not how.fits(inputs[0]):

@@ -60,10 +60,10 @@ def _is_stated(model: Pretrained, recipe: Recipe, size: Size) -> bool:
     return False
 
 
-def with_own_images(opened: Opened, recipe: Recipe) -> tuple[Recipe, list[str]]:
+def with_own_images(opened: Opened, recipe: Recipe) -> Recipe:
     """The recipe with the model's own preprocessing and size, where the user has given none."""
     if (stated := opened.about.images) is None:
-        return recipe, []
+        return recipe
     pixels = opened.model.graph.inputs[0]
     if pixels.shape is None or len(pixels.shape) != 4:
         raise InputError(f'input "{pixels.name}" of {opened.file.name} is not a batch of images.', "add --task tensors")
@@ -71,7 +71,7 @@ def with_own_images(opened: Opened, recipe: Recipe) -> tuple[Recipe, list[str]]:
     if shape is None:
         shape = _usual_shape(pixels, stated, recipe)
         recipe = recipe.model_copy(update={"shape": (*recipe.shape, _spelled(pixels, shape))})
-    return recipe.model_copy(update={"images": recipe.images or stated.at((shape[2], shape[3]))}), []
+    return recipe.model_copy(update={"images": recipe.images or stated.at((shape[2], shape[3]))})
 
 
 def _usual_shape(pixels: ir.Value, stated: StatedImages, recipe: Recipe) -> tuple[int, ...]:

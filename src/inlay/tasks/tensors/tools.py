@@ -76,8 +76,8 @@ class TensorTools(TaskTools):
         """The program, for a build or as the float model that `verify` holds a bundle to."""
         wanted = wanted_of(found[0], recipe) if isinstance(found[0], Pretrained) else Wanted()
         opened = [open_model(each, wanted) for each in found]
-        recipe, warnings = with_own_images(opened[0], recipe)
-        return program_of(opened, with_lengths(opened[0], recipe) if wanted.takes == "text" else recipe, warnings)
+        recipe = with_own_images(opened[0], recipe)
+        return program_of(opened, with_lengths(opened[0], recipe) if wanted.takes == "text" else recipe)
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:
@@ -116,7 +116,7 @@ class TensorTools(TaskTools):
         return {name: next(iter(samples)) for name, samples in fitting.items()}
 
 
-def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str]) -> Program:
+def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str] = ()) -> Program:
     files = [each.file for each in opened]
     originals = [each.model for each in opened]
     with progress.step("fix the shapes"):

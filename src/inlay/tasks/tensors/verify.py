@@ -27,6 +27,7 @@ from inlay.results import LayerScore, NetworkVerifyResult, OutputScore, Place
 from inlay.tasks.advice import remedy, remedy_for_clipping
 from inlay.tasks.tensors.inputs import RangeWatch
 from inlay.tasks.tensors.layers import score_layers
+from inlay.tasks.tensors.photos import sample_findings
 from inlay.tasks.tensors.samples import fitting_samples
 from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.verdicts import Judgement, worst
@@ -99,7 +100,7 @@ def verify_outputs(
         warnings.append(f"The samples do not fit {skipped}, so that was not verified.")
         judgements.append(Judgement("unchecked", f"{warnings[-1]} Give samples of its shapes too.", place))
 
-    judgement = worst(judgements)
+    judgement = worst(judgements).bounded_by(sample_findings(bundle, samples))
     result = NetworkVerifyResult(
         ran_on=place,
         ran=loader.describe(place),

@@ -76,6 +76,8 @@ class _Transformers:
     def open_photo(self, file: str) -> Image.Image:
         from transformers.image_utils import load_image
 
+        if getattr(self.processor, "do_convert_rgb", False):  # It lays a transparent photo on white by itself.
+            return ImageOps.exif_transpose(Image.open(file))
         photo: Image.Image = load_image(str(Path(file).absolute()))
         return photo
 

@@ -1,5 +1,6 @@
 """The tokens that `transformers` gives a language model for some texts and chats."""
 
+import json
 from datetime import datetime
 
 import jinja2
@@ -12,6 +13,14 @@ from inlay.load.pytorch.questions import LibraryReply, Question
 def answer(question: Question) -> LibraryReply:
     """A chat has no tokens where the model has no template, or one that refuses it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
+    if isinstance(tokenizer, transformers.GPT2Tokenizer):
+        # This class drops a split of the file's own, with which the model was trained. Inlay keeps it.
+        as_it_stands = transformers.TokenizersBackend.from_pretrained(question.path, **OWN_FILES_ONLY)
+        steps = json.loads(as_it_stands.backend_tokenizer.to_str())["pre_tokenizer"] or {}
+        if len(steps.get("pretokenizers", ())) > 1:
+            tokenizer.backend_tokenizer.pre_tokenizer = as_it_stands.backend_tokenizer.pre_tokenizer
+            tokenizer.backend_tokenizer.normalizer = as_it_stands.backend_tokenizer.normalizer
+            tokenizer.backend_tokenizer.model = as_it_stands.backend_tokenizer.model
     texts = []
     for text in question.details["texts"]:
         tokens = tokenizer(text)["input_ids"]
