@@ -1,6 +1,7 @@
 """Each setting of a Whisper checkpoint gives what `transformers` gives, or is refused by name."""
 
 import dataclasses
+import importlib
 import inspect
 import json
 import re
@@ -46,8 +47,8 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-def model_with(folder, generation=None, config=None, extractor=None):
-    tiny_whisper.write_model(folder)
+def model_with(folder, generation=None, config=None, extractor=None, **sizes):
+    tiny_whisper.write_model(folder, **sizes)
     (folder / FEATURES).write_text(json.dumps({"chunk_length": 4, **(extractor or {})}))
     edit_json(folder / GENERATION, lambda document: document.update(PUBLISHED | (generation or {})))
     edit_json(folder / "config.json", lambda document: document.update(config or {}))
@@ -81,8 +82,8 @@ def librarys_tokens(transformers, folder):
 
 def test_every_key_of_the_library_is_classified(transformers):
     generation = set(transformers.GenerationConfig().to_dict())
-    source = inspect.getsource(transformers.models.whisper.generation_whisper)
-    generation |= set(re.findall(r'generation_config(?:\.|, ")([a-z][a-z_]+)\b(?!\()', source))
+    source = inspect.getsource(importlib.import_module("transformers.models.whisper.generation_whisper"))
+    generation |= set(re.findall(r'generation_config(?:\.|, ")([a-z][a-z_]+)\b(?!\()', source)) - {"json"}
     assert {"language", "num_beams", "alignment_heads"} <= generation
     assert [key for key in generation if key not in GENERATION_KEYS] == []
 
@@ -96,7 +97,7 @@ def test_every_key_of_the_library_is_classified(transformers):
     names = {*extractor.to_dict(), *inspect.signature(type(extractor)).parameters} - {"kwargs"}
     assert [key for key in names if key not in feature_keys(ours)] == []
     assert feature_keys(ours).only_at.items() <= extractor.to_dict().items()
-    assert CODES == transformers.models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
+    assert CODES == importlib.import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE
 
 
 SAME = {

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from inlay import progress, resources
@@ -19,7 +18,7 @@ from inlay.load.recipe import Recipe
 from inlay.load.survey import Survey
 from inlay.load.whisper import Whisper, open_whisper
 from inlay.models.whisper import interface
-from inlay.models.whisper.features import RATE, features
+from inlay.models.whisper.features import features
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
@@ -27,6 +26,8 @@ from inlay.tasks.speech.calibration import condition_on, samples_of, speech_wind
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
 from inlay.tasks.speech.float_model import float_settings
+from inlay.tasks.speech.hum import hum_in_syllables
+from inlay.tasks.speech.library_check import SpeechComparison
 from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.word_errors import Errors, judge_words
@@ -59,6 +60,7 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
     settings = settings.changed(cache_dtype="uint8" if as_integers else "float16")
     components = _components(whisper, weights, source, recipe, as_integers=as_integers)
     program = Program(components, [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
+    program.comparison = SpeechComparison(whisper)
     program.warnings += [note for each in found for note in each.notes]
     if windows:
         graphs = (CpuModel(component.model.clone()).run for component in components)
@@ -103,18 +105,10 @@ def _components(
                 f'no node matches "{choice.match}" of the recipe.', "see the names in `inlay bench --layers`"
             )
     encoder, decoder = (_component(model, source, recipe, as_integers=as_integers) for model in models)
-    encoder.typical_input = {interface.FEATURES: _a_hum_in_syllables(whisper)}
+    window = float_settings(whisper).window
+    encoder.typical_input = {interface.FEATURES: features(hum_in_syllables(window), config.num_mel_bins, window)}
     encoder.close_db = _ENCODER_CLOSE_DB
     return [encoder, decoder]
-
-
-def _a_hum_in_syllables(whisper: Whisper) -> Floats:
-    """Its features. Random ones are like no sound at all, and the encoder magnifies any rounding of them."""
-    settings = float_settings(whisper)
-    time = np.arange(min(3 * RATE, settings.window)) / RATE
-    hum = sum(np.sin(2 * np.pi * 140 * overtone * time) / overtone for overtone in range(1, 20))
-    sound = (0.1 * hum * np.sin(4 * np.pi * time) ** 2).astype(np.float32)
-    return features(sound, settings.mel_bins, settings.window)
 
 
 def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: bool) -> Component:

@@ -35,8 +35,14 @@ class Errors:
     @classmethod
     def of(cls, pairs: Iterable[tuple[str, str]]) -> "Errors":
         """Of each transcript, against the one beside it."""
-        words = [(words_of(ours), words_of(expected)) for ours, expected in pairs]
-        return cls(sum(Levenshtein.distance(*pair) for pair in words), sum(len(expected) for _, expected in words))
+        count = 0
+        words = 0
+        for ours, expected in pairs:
+            expected_words = words_of(expected)
+            # With a hint, the library searches a band that widens as it finds errors, and not the whole square.
+            count += Levenshtein.distance(words_of(ours), expected_words, score_hint=1)
+            words += len(expected_words)
+        return cls(count, words)
 
     @property
     def rate(self) -> float | None:
