@@ -6,6 +6,7 @@ from inlay.errors import InputError
 from inlay.load.adapter import Adapter, open_adapter
 from inlay.load.checkpoint import INDEX, SINGLE_FILE, shard_names
 from inlay.load.genai_export import GenaiExport, open_export
+from inlay.load.other_formats import refuse_by_files
 from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.load.transformers_folder import GENERATION_CONFIG, TransformersFolder, open_transformers_folder
 from inlay.models import tokenizer
@@ -23,6 +24,8 @@ def open_llm(
 ) -> LlmSource:
     """`model` may be an adapter, or have one in its folder."""
     source = open_source(model, _SMALL_FILES, revision)
+    if not any(_has(source, name) for name in (GENAI_CONFIG, ADAPTER_CONFIG)) and not _describes_a_model(source):
+        refuse_by_files(source.name, source.folder, source.revision)
     merged = None if adapter is None else open_adapter(open_source(adapter, tokenizer.FILES, adapter_revision))
     if not merged and _has(source, ADAPTER_CONFIG):
         merged = open_adapter(source)
@@ -58,6 +61,10 @@ def open_llm(
 
 def _has(source: Source, name: str) -> bool:
     return (source.folder / name).is_file()
+
+
+def _describes_a_model(source: Source) -> bool:
+    return _has(source, CONFIG) and _has(source, tokenizer.TOKENIZER)
 
 
 def _has_checkpoint(source: Source) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from inlay.graph.operators import is_standard
 from inlay.graph.opsets import lower_opset
 from inlay.graph.values import name_of, results
 from inlay.load.onnx_file import check_data_files, data_files, external_tensors, read_model, read_tensor
+from inlay.load.other_formats import refuse_by_content, refuse_by_suffix
 from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
 from inlay.tflite.flatbuffer import is_tflite
@@ -74,6 +75,7 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     path = Path(model).expanduser()
     with explain_os_errors(path):
         if revision is None and path.is_file():
+            refuse_by_content(path)
             return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
         if path.suffix.lower() in _SUFFIXES and not path.is_dir():
             return _on_the_hub(name, revision)
@@ -118,9 +120,7 @@ def open_network(file: NetworkFile) -> ir.Model:
         return read_tflite(path, file.untouched)
     with explain_os_errors(path):
         resources.require_memory(2 * path.stat().st_size, f"reading {path.name}", "its weights as external data")
-    model = read_model(path)
-    if not len(model.graph) or not model.graph.outputs or not model.opset_imports:
-        raise InputError(f"{path} is empty, is truncated, or is not an ONNX model.", _EXPORT_AGAIN)
+    model = _read_onnx(path)
     if file.hub:
         file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_files(model, path)])
     check_data_files(model, path)
@@ -136,9 +136,26 @@ def open_network(file: NetworkFile) -> ir.Model:
         raise
     except (ValueError, TypeError, KeyError, RuntimeError, NotImplementedError) as error:
         raise InputError(f"{path} is damaged: {str(error)[:200].rstrip('.')}.", _EXPORT_AGAIN) from None
-    model.graph.name = path.name
+    model.graph.name = readable_name(path)
     _name_nodes(model.graph)
     return model
+
+
+def _read_onnx(path: Path) -> ir.Model:
+    try:
+        model = read_model(path)
+        if not len(model.graph) or not model.graph.outputs or not model.opset_imports:
+            raise InputError(f"{path} is empty, is truncated, or is not an ONNX model.", _EXPORT_AGAIN)
+    except InputError:
+        refuse_by_content(path)
+        refuse_by_suffix(str(path))
+        raise
+    return model
+
+
+def readable_name(path: PurePath) -> str:
+    """The file's name as text. On Linux it may hold bytes that are not UTF-8, which no name in a model can."""
+    return os.fsencode(path.name).decode(errors="replace")
 
 
 def _read_weights(model: ir.Model, path: Path) -> None:

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from inlay import progress
 from inlay.errors import InputError
 from inlay.load.image_processors import from_timm, from_transformers
-from inlay.load.network import DATA_FILES, NetworkFile, open_network
+from inlay.load.network import DATA_FILES, NetworkFile, open_network, readable_name
+from inlay.load.other_formats import refuse_by_files
 from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.export import exported, require_packages
 from inlay.load.pytorch.messages import ExportReply, Request, Wanted
@@ -49,6 +50,7 @@ def _export_checkpoint(model: Pretrained, wanted: Wanted) -> Opened:
     )
     require_packages(model.name, request.kind)  # before the download
     if not (weights := model.weight_files()):
+        refuse_by_files(source.name, source.folder, source.revision)
         raise InputError(
             f"{model.name} has no safetensors weights, and Inlay opens no pickled ones, as they can run code.",
             "load it in PyTorch, and write it again with `save_pretrained`",
@@ -60,7 +62,7 @@ def _export_checkpoint(model: Pretrained, wanted: Wanted) -> Opened:
 def _export(file: NetworkFile, request: Request, files: list[Path]) -> Opened:
     with exported(request, files, file.revision) as (path, about):
         model = _read(replace(file, path=path, hub=None))
-    model.graph.name = PurePath(file.name).name
+    model.graph.name = readable_name(PurePath(file.name))
     model.meta[DATA_FILES] = files[1:]  # The source is the user's files, not the export.
     return Opened(file, model, about)
 

@@ -1,6 +1,7 @@
 """Find a model's files, in a local folder or on the Hugging Face hub."""
 
 import contextlib
+import difflib
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from inlay import progress
 from inlay.errors import InputError, explain_os_errors
+from inlay.load.other_formats import refuse_by_content, refuse_by_suffix
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -45,11 +47,14 @@ def open_source(model: str | os.PathLike[str], files: Sequence[str], revision: s
         if name and revision is None and path.is_dir():
             return Source(str(path.resolve()), path, None)
         if revision is None and path.is_file():
+            refuse_by_content(path)
             raise InputError(f"{name} is a file, not a model's folder.", "name the folder that holds config.json")
     if not _HUB_NAME.fullmatch(name):
+        refuse_by_suffix(name)
         raise InputError(
             f'"{name}" is neither a folder nor a hub name.',
-            "give a folder with config.json and safetensors weights, or a name such as "
+            _similar_folder(path)
+            or "give a folder with config.json and safetensors weights, or a name such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct",
         )
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -67,22 +72,41 @@ def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
         try:
             patterns = [escape(file) for file in files]
             return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
-        except errors.GatedRepoError:
-            raise InputError(f"{name} is gated on the hub.", _LOG_IN) from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise InputError(
-                f"there is no folder or hub model named {name}.",
-                "check the spelling; for a private model, log in with `hf auth login`",
-            ) from None
         except Exception as error:  # The client's network errors have no common base.
             if isinstance(error, OSError) and error.errno:
                 raise
-            reason = str(error.__cause__ or error).strip().partition("\n")[0][:160]
-            # The client reports some refusals of access as if the network were down.
-            is_refused = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0) in (401, 403)
-            raise InputError(
-                f"{name} is not a folder, and the hub did not give it ({reason}).",
-                f"if it is gated, {_LOG_IN}"
-                if is_refused
-                else "check the spelling and the network, or name a local folder",
-            ) from None
+            cause = error.__cause__ or error  # The client reports some refusals as if the network were down.
+            if isinstance(error, errors.GatedRepoError) or isinstance(cause, errors.GatedRepoError):
+                raise InputError(f"{name} is gated on the hub.", _LOG_IN) from None
+            is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+            is_refused = getattr(getattr(cause, "response", None), "status_code", 0) in (401, 403)
+            reason = str(cause).strip().partition("\n")[0][:160]
+            raise _not_found(name, revision, None if is_unknown or is_refused else reason) from None
+
+
+def _not_found(name: str, revision: str | None, failure: str | None) -> InputError:
+    """A name such as "models/mine" may be meant as a folder or as a hub name. `failure` is any but a refusal."""
+    path = Path(name)
+    if revision is None and path.parent.is_dir():
+        return InputError(
+            f"there is no folder {name}, and the hub gave no model of that name.",
+            _similar_folder(path) or "check the spelling",
+        )
+    if failure is None:
+        return InputError(
+            f"there is no folder {name}, and the hub has no model of that name that is open to you.",
+            "check the spelling; for a model that needs an account, log in with `hf auth login`",
+        )
+    return InputError(
+        f"{name} is not a folder, and the hub did not give it ({failure}).",
+        "check the spelling and the network, or name a local folder",
+    )
+
+
+def _similar_folder(path: Path) -> str | None:
+    """The step to take, if a folder beside this missing one has nearly its name."""
+    with contextlib.suppress(OSError, ValueError):
+        folders = [other.name for other in path.parent.iterdir() if other.is_dir()]
+        for similar in difflib.get_close_matches(path.name, folders, n=1, cutoff=0.8):
+            return f"check the spelling; there is a folder {path.with_name(similar)}"
+    return None

@@ -10,6 +10,7 @@ from inlay.load import packed_checkpoint
 from inlay.load.adapter import Adapter, MergedCheckpoint
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
 from inlay.load.generation_config import GENERATION_KEYS, GenerationConfig, read_generation_config
+from inlay.load.other_formats import refuse_by_files
 from inlay.load.source import CONFIG, Source
 from inlay.models.config import DecoderConfig
 from inlay.models.config_json import parse_config
@@ -60,6 +61,8 @@ class TransformersFolder:
     def _shards(self) -> list[str]:
         names = shard_names(self.source.folder)
         self.source.fetch(names)
+        if not (self.source.folder / names[0]).is_file():
+            refuse_by_files(self.source.name, self.source.folder, self.source.revision)
         return names
 
     def reference(self) -> FloatModel:

@@ -7,17 +7,21 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from urllib.parse import unquote
 
 from inlay import resources
 from inlay.backends.ethos_u.spec import EthosU
-from inlay.backends.ethos_u.workarounds import for_a_u55_or_u65, mended
+from inlay.backends.ethos_u.workarounds import for_a_u55_or_u65, mended, with_escaped_names
 from inlay.errors import InputError, needs_micro_extra
 from inlay.files import scratch_folder
 from inlay.results import GraphEstimate
 from inlay.tool import run_module
 
 PACKAGE = "ethos-u-vela"
-_REASON = re.compile(r"Warning \(supported operators\)[^\n]*? ofm: '([^\n]*)'\s*\n\s*Reason: ([^\n]*(?:\n +[^\n]+)*)")
+_REASON = re.compile(
+    r"Warning \(supported operators\)[^\n]*? ofm: '((?:[^\n]|\n(?!Warning ))*?)'\s*\n"  # A name may have line breaks.
+    r"\s*Reason: ([^\n]*(?:\n +[^\n]+)*)"
+)
 
 
 def require(target: EthosU) -> None:
@@ -38,7 +42,7 @@ def require(target: EthosU) -> None:
 def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[GraphEstimate, dict[str, str]]:
     """The estimate, and why each operator that stays on the CPU does, by the name of its output."""
     with scratch_folder() as folder:
-        printed = _run(source, folder, target)
+        printed = _run(source.read_bytes(), folder, target)
         compiled = (folder / "model_vela.tflite").read_bytes()
         with (folder / f"model_summary_{target.system_config}.csv").open(encoding="utf-8", newline="") as file:
             summary = next(csv.DictReader(file))
@@ -65,7 +69,7 @@ def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> 
     """The estimate for the NPU's work that leads to each of the file's own `tensors`."""
     rows: list[dict[str, str]] = []
     with scratch_folder() as folder:
-        _run(source, folder, target, "--verbose-performance")
+        _run(with_escaped_names(source.read_bytes()), folder, target, "--verbose-performance")
         for path in folder.glob("*per-layer.csv"):
             with path.open(encoding="utf-8", newline="") as file:
                 rows += csv.DictReader(file)
@@ -73,13 +77,14 @@ def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> 
     cycles: Counter[str] = Counter()
     leads_to = None
     for row in reversed(rows):
-        leads_to = row["Name"] if row["Name"] in tensors or leads_to is None else leads_to
+        name = unquote(row["Name"])
+        if name in tensors or leads_to is None:
+            leads_to = name
         cycles[leads_to] += round(float(row["Op Cycles"]))
     return cycles
 
 
-def _run(source: Path, folder: Path, target: EthosU, *flags: str) -> str:
-    content = source.read_bytes()
+def _run(content: bytes, folder: Path, target: EthosU, *flags: str) -> str:
     (folder / "model.tflite").write_bytes(content if target.core == "u85" else for_a_u55_or_u65(content))
     options = {
         "accelerator-config": f"ethos-{target.core}-{target.num_macs}",

@@ -1,6 +1,7 @@
 """Faults of Vela 5.2, which are worked around in the file that it gets and in the one that it gives."""
 
 from dataclasses import replace
+from urllib.parse import quote
 
 import numpy as np
 
@@ -33,6 +34,18 @@ def mended(compiled: bytes) -> bytes:
         if (tensor.name or b"").endswith(_WAS_BOOL.encode()):
             tensor.name, tensor.type = tensor.name.removesuffix(_WAS_BOOL.encode()), schema().TensorType.BOOL
     return packed(model, len(compiled))
+
+
+def with_escaped_names(content: bytes) -> bytes:
+    """The file with its tensors' names escaped as in a URL.
+
+    Vela writes names into its table of layers as they are, so a comma, a quote or a line break would spoil the table.
+    """
+    model = unpacked(content)
+    for graph in model.subgraphs:
+        for tensor in graph.tensors:
+            tensor.name = quote(tensor.name or b"").encode()
+    return packed(model, len(content))
 
 
 def _disguise_booleans(file: Flatbuffer) -> bool:
