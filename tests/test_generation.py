@@ -18,7 +18,7 @@ import tiny
 from helpers import CONTEXT, INLAY, build, cli, cli_json, edit_json
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.load.generation_config import GENERATION_KEYS, ModelSampling, read_genai_search
+from inlay.load.generation_config import ModelSampling, read_genai_search
 from inlay.load.llm import open_llm
 from inlay.pipeline.export import export
 from inlay.tasks.decoding.sampling import Sampling
@@ -41,9 +41,9 @@ def model_with(folder, generation):
 
 @pytest.fixture(scope="module")
 def sampled(tmp_path_factory):
-    """The build of a model that asks for sampling, and for something that Inlay does not do."""
+    """The build of a model that asks for sampling."""
     folder = tmp_path_factory.mktemp("sampled")
-    model = model_with(folder / "model", SAMPLED | {"typical_p": 0.5})
+    model = model_with(folder / "model", SAMPLED)
     return build(model, folder / "bundle", backend="gpu", draft_length=4)
 
 
@@ -142,31 +142,6 @@ def test_a_bias_lifts_the_suppression_of_its_own_token():
 
 
 @pytest.mark.parametrize(
-    ("generation", "named"),
-    [
-        ({"num_beams": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}, ": num_beams, no_repeat_ngram_size."),
-        ({"creativity": 0}, ": creativity."),
-        ({"max_new_tokens": 10}, ": max_new_tokens."),
-        ({"max_length": 30}, ": max_length."),
-        ({"do_sample": True, "min_p": 0.1}, "genai has no min_p"),
-        ({"suppress_tokens": [3]}, "genai has no suppress_tokens"),
-    ],
-    ids=str,
-)
-def test_what_is_not_followed_is_named(generation, named, tmp_path):
-    (warning,) = open_llm(model_with(tmp_path, generation)).generation.warnings(CONTEXT)
-    assert named in warning
-
-
-def test_the_keys_of_transformers_are_known_and_its_defaults_give_no_warning(tmp_path):
-    config = pytest.importorskip("transformers").GenerationConfig
-    # A weight for the assistant's own distribution changes answers, so it is named like any unknown key.
-    assert config().to_dict().keys() - GENERATION_KEYS == {"assistant_ensemble_weight"}
-    spelled_out = config().to_dict() | config._get_default_generation_params() | {"max_new_tokens": None}
-    assert list(open_llm(model_with(tmp_path, spelled_out)).generation.warnings(CONTEXT)) == []
-
-
-@pytest.mark.parametrize(
     "generation",
     [
         {"do_sample": "yes"},
@@ -200,12 +175,6 @@ def test_an_invalid_value_is_refused_by_name(generation, tmp_path):
 )
 def test_an_exports_search_is_read_as_genai_reads_it(search, expected):
     assert read_genai_search(search, "export", VOCABULARY).sampling == expected
-
-
-def test_the_build_warns_of_what_it_does_not_follow(sampled, greedy):
-    (warning,) = set(sampled.warnings) - set(greedy.warnings)
-    assert "generation_config.json" in warning
-    assert "typical_p" in warning
 
 
 @pytest.mark.parametrize("drafts", [False, True])

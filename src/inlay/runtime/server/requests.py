@@ -1,9 +1,8 @@
 """OpenAI's requests and errors."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
@@ -11,22 +10,25 @@ from inlay.tasks.decoding.sampling import MAX_TOP_LOGPROBS
 from inlay.tasks.text_generation.options import GenerationOptions, Truncation
 
 MAX_EMBEDDINGS = 2048
-# What Inlay cannot do, and the values that ask nothing of it. To ignore any other would be to answer another question.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "functions": ([],),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-    "reasoning_effort": (),
+# Fields that do not change the answer.
+_HARMLESS = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "cache_salt", "keep_alive"),
+    *("request_id", "priority"),
 }
-# Other servers have many more ways to sample. A field with one of these in its name is taken for one of them.
-_ABOUT_SAMPLING = re.compile(
-    r"penalty|repeat|mirostat|guided|grammar|structured|schema|beam|sampl|temp|seed|tokens?($|_)|logit|logprob|stop|eos"
-    r"|bad_words|thinking|tool|truncat|^(dry|xtc|tfs|top|min|typical)_|_[pk]$"
-)
+# What OpenAI's server and others can do and Inlay cannot, each with the value that asks nothing of it.
+# Any other field that a request sets is refused: to ignore it might be to answer another question.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty"), 1),
+    **dict.fromkeys(("min_tokens", "mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+    **dict.fromkeys(("echo", "ignore_eos", "use_beam_search", "include_stop_str_in_output", "logprobs"), False),
+    "skip_special_tokens": True,
+    "function_call": "none",
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
+# A message's other keys go to the template, as in `transformers`. With these it would ask for what no template does.
+_REFUSED_IN_A_MESSAGE = ("prefix", "partial", "function_call", "audio", "images")
 _KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -58,12 +60,21 @@ class _Part(_Strict):
 
 
 class _Message(_Strict):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+
+    @model_validator(mode="after")
+    def _asks_for_nothing_else(self) -> Self:
+        for name in _REFUSED_IN_A_MESSAGE:
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f'a message\'s "{name}" is not supported')
+        return self
 
     def plain(self) -> dict[str, Any]:
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
@@ -113,6 +124,8 @@ class ChatRequest(AnyRequest):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     truncation: Truncation | None = None
 
     def options(self) -> GenerationOptions:
@@ -124,6 +137,8 @@ class ChatRequest(AnyRequest):
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": self.chat_template_kwargs,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
             "truncation": self.truncation,
         }
 
@@ -165,12 +180,8 @@ def parse_request(body: bytes, kind: type[Kind]) -> Kind:
     if not isinstance(document, dict):
         raise ApiError(400, "the request is not a JSON object.")
     for name, value in document.items():
-        if name in _UNSUPPORTED:
-            is_refused = value not in (None, *_UNSUPPORTED[name])
-        else:
-            is_off = not value or (value == 1 and name.endswith(("_p", "_z", "penalty")))
-            is_refused = name not in kind.model_fields and not is_off and bool(_ABOUT_SAMPLING.search(name))
-        if is_refused:
+        asks_nothing = value in (None, "", [], {}) or value == _NEUTRAL.get(name)
+        if name not in kind.model_fields and name not in _HARMLESS and not asks_nothing:
             raise ApiError(400, f'"{name}" is not supported; leave it out.', "unsupported_parameter", name)
     try:
         return kind.model_validate(document)

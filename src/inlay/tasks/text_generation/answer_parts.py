@@ -21,6 +21,7 @@ class AnswerForm:
     is_thinking: bool = False  # The prompt has opened the thinking.
     calls: CallFormat | None = None
     tools: Sequence[str] = ()
+    is_continued: bool = False  # It goes on from the prompt's last words, so white space at its start counts.
 
     def with_calls(self, calls: CallFormat, tools: Sequence[str]) -> Self:
         return replace(self, calls=calls, tools=tools)
@@ -33,7 +34,10 @@ class AnswerForm:
     def parts(self, pieces: Iterator[str]) -> Iterator[AnswerPart]:
         text = _Reader(pieces)
         if self.is_thinking or (self.may_think and text.starts_with(THINKING[0])):
-            text.skip(THINKING[0] * (not self.is_thinking))
+            if not self.is_thinking:
+                text.skip(THINKING[0])
+            elif not self.is_continued:
+                text.skip("")
             yield from (AnswerPart(reasoning=piece) for piece in text.until(THINKING[1]))
             text.skip(THINKING[1])
         if self.calls and self.calls.opening:

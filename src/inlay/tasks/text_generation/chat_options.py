@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, ValidationError, model_validator
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
@@ -12,7 +12,11 @@ from inlay.models.chat import Messages, checked_messages
 from inlay.tasks.text_generation.options import Truncation
 
 MAX_TOOLS = 128
-_RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception", "open_answer", "now"}
+_RESERVED = {
+    *("messages", "tools", "add_generation_prompt", "continue_final_message"),
+    *("strftime_now", "raise_exception", "open_answer", "now"),
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ in the name.
 
 
 class _Shape(BaseModel):
@@ -52,6 +56,8 @@ class ChatOptions(_Shape):
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     chat_template_kwargs: dict[str, JsonValue] = {}
+    add_generation_prompt: StrictBool | None = None
+    continue_final_message: StrictBool = False
     truncation: Truncation = "disabled"
 
     @classmethod
@@ -76,7 +82,18 @@ class ChatOptions(_Shape):
             raise ValueError('"tool_choice" asks for a tool that is not among the "tools"')
         if reserved := _RESERVED & self.chat_template_kwargs.keys():
             raise ValueError(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError(
+                '"continue_final_message" stays in the last turn, and "add_generation_prompt" opens a new one'
+            )
+        if self.continue_final_message and (self.must_call or self.answer_schema is not None):
+            raise ValueError('"continue_final_message" goes with no "response_format" and no forced call')
         return self
+
+    @property
+    def opens_an_answer(self) -> bool:
+        """Whether the template is to start a new turn for the model."""
+        return self.add_generation_prompt is not False and not self.continue_final_message
 
     @property
     def must_call(self) -> bool:
@@ -90,6 +107,10 @@ class ChatOptions(_Shape):
         return functions
 
     @property
+    def is_strict(self) -> bool:
+        return any(function.strict for function in self.callable)
+
+    @property
     def answer_schema(self) -> Mapping[str, Any] | None:
         if self.response_format.json_schema:
             return self.response_format.json_schema.definition
@@ -99,8 +120,19 @@ class ChatOptions(_Shape):
 def for_templates(messages: object) -> Messages:
     """Check the messages. Templates want a text beside any tool calls, and the arguments as an object."""
     if isinstance(messages, list | tuple):
-        messages = [_with_plain_calls(each) if isinstance(each, Mapping) else each for each in messages]
+        messages = [
+            _with_reasoning(_with_plain_calls(message)) if isinstance(message, Mapping) else message
+            for message in messages
+        ]
     return checked_messages(messages, "the prompt")
+
+
+def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An earlier answer's thinking, under the names that `transformers` gives it for templates."""
+    for key in _REASONING_KEYS:
+        if message.get(key) is not None:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
 
 
 def _with_plain_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:

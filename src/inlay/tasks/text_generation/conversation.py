@@ -34,6 +34,11 @@ class Conversation:
         return self._continue(messages, options)
 
     def _continue(self, new: Messages, options: GenerationOptions) -> Generation:
+        if options.get("continue_final_message") or options.get("add_generation_prompt") is False:
+            raise InputError(
+                "a conversation opens a new answer at each turn.", "to continue a message, use `Session.generate`"
+            )
+
         def record(answer: Answer) -> None:
             said: dict[str, Any] = {"role": "assistant", "content": answer.text}
             if answer.tool_calls:  # A template shows the thinking again while the same question is being answered.

@@ -19,6 +19,7 @@ from inlay.tasks.text_generation.grammars import Constraint, Grammars
 from inlay.tasks.text_generation.guesses import Successors
 from inlay.tasks.text_generation.prompts import Question
 from inlay.tasks.text_generation.sequence import TokenSequence
+from inlay.tasks.text_generation.token_rules import under_the_models_rules
 
 StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
 # Lends a sequence that holds a start of the prompt, for as long as tokens are being made.
@@ -160,7 +161,8 @@ def _tokens(
                 "most likely because a value went beyond fp16's limit of 65,504.",
                 "build the model with --backend npu, which calibrates its ranges, or try another prompt",
             )
-        adjusted = sampling.adjusted(logits, prompt, answer.tokens)
+        ruled = under_the_models_rules(logits, prompt, answer.tokens, answer.question.defaults, grammars.end_tokens)
+        adjusted = sampling.adjusted(ruled, prompt, answer.tokens)
         return sample(constraint.restrict(adjusted) if constraint else adjusted)
 
     with lease as sequence:

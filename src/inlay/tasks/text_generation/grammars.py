@@ -48,10 +48,14 @@ class Grammars:
     def bytes_of(self, token: int) -> bytes:
         return self._vocabulary.decode_bytes([token])
 
+    def tokens_of(self, text: str) -> list[int]:
+        """With no space put before it, as in the middle of an answer."""
+        return self._vocabulary.tokenize_str(text)
+
     def constraint(self, question: Question) -> "Constraint | None":
         options = question.options
         calls = question.form.calls
-        if options.answer_schema is None and not (calls and (calls.opening or options.must_call)):
+        if options.answer_schema is None and not (calls and (calls.opening or options.must_call or options.is_strict)):
             return None
         if not self.end_tokens:
             raise InputError("the model has no token that ends an answer.", "leave out tools and response_format")
@@ -118,6 +122,7 @@ class Constraint:
         # Each of these may be the answer's first token too.
         self._think = tokenizer.id_of(THINKING[0]) if question.form.may_think else None
         self._open = self._opening_tokens[0] if answer and self._opening_tokens else None
+        self._may_start_a_bare_call = self._is_free and not self._opening
 
     def restrict(self, logits: Floats) -> Floats:
         if self._is_thinking and not self._is_free:
@@ -142,13 +147,26 @@ class Constraint:
         self._think = self._open = None
         if self._forced:
             self._forced.pop(0)
+        elif self._may_start_a_bare_call:
+            self._hold_a_bare_call(token)
         elif self._matcher is None:
-            if self._call and self._ends_with(self._opening):
+            if self._call and self._opening and self._ends_with(self._opening):
                 self._matcher = self._call.deep_copy()
         else:
             self._matcher.consume_token(token)
             if self._calls_on and self._matcher.is_stopped() and not self._matcher.is_error():
                 self._matcher = None
+
+    def _hold_a_bare_call(self, token: int) -> None:
+        """Where calls have no opening mark, an answer that starts as a JSON object is one."""
+        start = self._tokenizer.decode([token]).strip()
+        if not start:
+            return
+        self._may_start_a_bare_call = False
+        if self._call and start in ("{", '{"'):
+            self._calls_on = False
+            self._matcher = self._call.deep_copy()
+            self._matcher.consume_tokens(self._grammars.tokens_of(start))
 
     def _by_the_grammar(self, matcher: "LLMatcher") -> Array:
         size = self._grammars.vocab_size

@@ -25,6 +25,8 @@ class GenerationOptions(TypedDict, total=False):
     parallel_tool_calls: bool | None
     response_format: Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
     truncation: Truncation | None
     power: str | None
     rpc_latency: int | None

@@ -10,6 +10,7 @@ from inlay import progress, resources
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Calibration, Origin
 from inlay.errors import InputError
+from inlay.load.adapter_base import check_base
 from inlay.load.genai_export import GenaiExport
 from inlay.load.llm import LlmSource, open_llm
 from inlay.load.recipe import Recipe
@@ -46,10 +47,12 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
             f"name one; {toolchain.chip.name} runs no language model",
         )
     found_beside = False
+    adapter = None
     source = open_llm(recipe.model[0], recipe.revision_of(0), recipe.adapter, recipe.adapter_revision)
     if isinstance(source, TransformersFolder) and source.adapter:
-        found_beside = recipe.adapter is None and source.adapter.source == source.source
-        recipe = recipe.overridden(adapter=source.adapter.source.name, adapter_revision=source.adapter.source.revision)
+        adapter = source.adapter
+        found_beside = recipe.adapter is None and adapter.source == source.source
+        recipe = recipe.overridden(adapter=adapter.source.name, adapter_revision=adapter.source.revision)
     config = source.config
     policy = toolchain.decoder_policy(recipe, source.is_quantized)
     if others := recipe.model_dump(include=_ONLY_FOR_ONNX, exclude_defaults=True):
@@ -69,6 +72,10 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     parts = split_into_parts(config, policy.most_weights_in_a_part(graphs))
     largest = max(part.weights(config) for part in parts)
     resources.require_memory(policy.compiler_memory(largest, graphs), "compiling this model")
+    on_the_adapter = [_ADAPTER_BESIDE] if found_beside else []
+    if adapter:
+        source.weights()  # A tensor that does not fit says more than that the base is another.
+        on_the_adapter += check_base(adapter, source.source, config.family.names)
     settings = DecoderSettings(
         family=config.family.model_type,
         vocab_size=config.vocab_size,
@@ -82,6 +89,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         end_tokens=source.end_tokens,
         short_factors_end=config.factors_change_at(lengths[-1]),
         sampling=SamplingDefaults.of(source.generation.sampling),
+        adapter_sha256=adapter.sha256() if adapter else None,
         contexts={length: _names(len(parts), window, drafted, length, lengths[-1]) for length in reversed(lengths)},
     )
     origin = Origin(name=source.source.name, revision=source.source.revision)
@@ -105,7 +113,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         layers=feed,
         self_check=DecoderCheck(source, policy, feed, lengths[-1], may_grow=recipe.bits_per_weight is None),
         warnings=[
-            *[_ADAPTER_BESIDE] * found_beside,
+            *on_the_adapter,
             *_warnings(source, policy, lengths[-1], calibration),
             *source.generation.warnings(lengths[-1]),
             *policy.warnings,

@@ -37,9 +37,19 @@ class SamplingDefaults(Record):
     min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
     suppress_tokens: tuple[NonNegativeInt, ...] = ()
+    max_length: PositiveInt | None = None  # This and min_length count the prompt too.
+    max_new_tokens: PositiveInt | None = None
+    min_length: NonNegativeInt = 0
+    min_new_tokens: NonNegativeInt = 0
+    no_repeat_ngram_size: NonNegativeInt = 0
+    begin_suppress_tokens: tuple[NonNegativeInt, ...] = ()
+    bad_words_ids: tuple[tuple[NonNegativeInt, ...], ...] = ()
+    sequence_bias: tuple[tuple[tuple[NonNegativeInt, ...], float], ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    random_seed: NonNegativeInt | None = None
 
     def options(self) -> GenerationOptions:
-        """The same, as options of `generate`."""
+        """Those that are options of `generate`, by its names."""
         options = GenerationOptions()
         if self.do_sample:
             options["temperature"] = self.temperature
@@ -51,6 +61,12 @@ class SamplingDefaults(Record):
         if self.suppress_tokens:
             # A finite bias still leaves a choice where a schema allows only suppressed tokens.
             options["logit_bias"] = dict.fromkeys(self.suppress_tokens, -MAX_LOGIT_BIAS)
+        if self.max_new_tokens:
+            options["max_tokens"] = self.max_new_tokens
+        if self.stop_strings:
+            options["stop"] = self.stop_strings
+        if self.random_seed is not None:
+            options["seed"] = self.random_seed
         return options
 
 
@@ -67,6 +83,7 @@ class DecoderSettings(Record):
     end_tokens: tuple[int, ...]
     short_factors_end: PositiveInt | None = None  # the longest text for LongRoPE's short factors, if a longer one fits
     sampling: SamplingDefaults = SamplingDefaults()
+    adapter_sha256: str | None = None  # of a merged adapter's files, which the source's own hash covers too
     contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)  # from the longest
 
     @classmethod

@@ -11,6 +11,7 @@ from inlay.bundle.manifest import Origin, Verification
 from inlay.errors import InputError
 from inlay.files import PathLike, sha256_of_all
 from inlay.load.llm import LlmSource, open_llm
+from inlay.load.transformers_folder import TransformersFolder
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place, VerifyResult
 from inlay.tasks.text_generation.corpus import first_tokens, held_out_passages, read_plain_text
@@ -132,7 +133,7 @@ def _open_source(bundle: Bundle, settings: DecoderSettings, reference: PathLike 
     built_from = origin.name, origin.revision, recipe.adapter, recipe.adapter_revision
     source = open_llm(*built_from) if reference is None else open_llm(reference)
     if reference is None and (origin.revision is None or has_local_adapter):
-        refuse_changed_source(origin, sha256_of_all(source.model_files()))
+        _refuse_changed_files(origin, settings, source)
     if source.config.max_positions < settings.context_length:
         raise InputError(f"{source.source.name} has fewer positions than the bundle's context.", next_step)
     if source.config.vocab_size != settings.vocab_size:
@@ -142,3 +143,18 @@ def _open_source(bundle: Bundle, settings: DecoderSettings, reference: PathLike 
             next_step,
         )
     return source
+
+
+def _refuse_changed_files(origin: Origin, settings: DecoderSettings, source: LlmSource) -> None:
+    """The source's hash covers the model and its adapter. The adapter's own tells which of them has changed."""
+    sha256 = sha256_of_all(source.model_files())
+    adapter = source.adapter if isinstance(source, TransformersFolder) else None
+    if adapter and origin.sha256 not in (None, sha256) and settings.adapter_sha256 != adapter.sha256():
+        changed = f"the adapter, {adapter.source.name},"
+        if settings.adapter_sha256 is None:
+            changed = f"the source, {origin.name}, or {changed}"
+        raise InputError(
+            f"{changed} has changed since the bundle was built from it.",
+            "build the bundle again, or name the merged model to hold it to with --reference",
+        )
+    refuse_changed_source(origin, sha256)
