@@ -2,9 +2,10 @@
 
 import ast
 import contextlib
+import copy
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Exportable:
     examples: Sequence[Tensors]  # The first is traced, and the export is checked on all.
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by input, a name for each such axis
     layer_names: Mapping[str, str] = field(default_factory=dict)  # where they are not those of the model's modules
+    missing_weights: Collection[str] = ()  # that the checkpoint lacks, and its library has filled with random numbers
 
 
 class _Positional(torch.nn.Module):
@@ -81,6 +83,7 @@ def _export(source: Exportable, outputs: Sequence[str]) -> ir.Model:
     program = torch.export.export(
         _Positional(source), tuple(each.clone() for each in example.values()), dynamic_shapes=(axes,), strict=False
     )
+    _refuse_missing_weights_in_use(source, program)
     done = torch.onnx.export(program, input_names=list(example), output_names=outputs, optimize=False, verbose=False)
     assert done is not None
     model: ir.Model = done.model
@@ -94,6 +97,22 @@ def _export(source: Exportable, outputs: Sequence[str]) -> ir.Model:
         named = source.dynamic.get(name, {})
         value.shape = ir.Shape([named.get(axis, size) for axis, size in enumerate(tensor.shape)])
     return model
+
+
+def _refuse_missing_weights_in_use(source: Exportable, program: torch.export.ExportedProgram) -> None:
+    """A checkpoint may lack a weight that only training reads, or only an output that is not wanted."""
+    if not source.missing_weights:
+        return
+    traced = copy.deepcopy(program.graph)
+    traced.eliminate_dead_code()
+    in_use = {node.name for node in traced.nodes if node.op == "placeholder" and node.users}
+    # A module may hold one tensor under several names, of which the trace uses any.
+    tensors = source.model.state_dict(keep_vars=True)
+    missing = {id(tensors[name]): name for name in source.missing_weights}
+    for given in program.graph_signature.input_specs:
+        tensor = tensors.get(str(given.target).removeprefix(f"{_MODEL}."))
+        if id(tensor) in missing and given.arg.name in in_use:
+            raise InputError(f'{source.name} has no weights for "{missing[id(tensor)]}".', "save the whole model again")
 
 
 def _name_nodes(graph: ir.Graph, layer_names: Mapping[str, str]) -> None:
