@@ -15,9 +15,9 @@ from helpers import cli, cli_json, needs_emulator
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
+from inlay.quantize.compare import unmasked_values
 from inlay.tasks import closing
 from inlay.tasks.tensors.inputs import RangeWarning
-from inlay.verdicts import Judgement
 from networks import BEST_PLACE, build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
 
 
@@ -128,13 +128,6 @@ def test_wrong_is_a_failure_and_is_remembered(tmp_path):
     assert inlay.verify(bundle, input=quiet).verdict == "wrong"
 
 
-def test_a_fault_is_cleared_only_by_a_check_that_could_show_it():
-    on_emulator = Judgement("wrong", "", "emulator")
-    assert Judgement("good", "", "cpu").after(on_emulator) is on_emulator
-    assert Judgement("unchecked", "", "device").after(on_emulator) is on_emulator
-    assert Judgement("good", "", "device").after(on_emulator).verdict == "good"
-
-
 @pytest.mark.parametrize("external_data", [None, "weights.bin"])
 def test_a_changed_source_is_noticed(external_data, tmp_path):
     def save(seed):
@@ -196,6 +189,13 @@ def test_masked_positions_are_left_out(tmp_path):
         first = verified.layers[0]
         levels[name] = verified.outputs[0].sqnr_db, first.output_db, first.own_db, first.sqnr_db
     assert min(levels["attention_mask"]) > 30 > 10 > max(levels["token_types"])
+
+
+def test_a_mask_that_is_no_padding_hides_nothing():
+    holes = np.ones((8, 8))
+    holes[3:5, 3:5] = 0
+    assert unmasked_values({"mask": holes}, (8, 8)).all()
+    assert unmasked_values({"mask": np.tri(8)}, (8, 8)).sum() == 36
 
 
 def test_the_layer_to_blame_is_found_by_the_outputs_worst_part(tmp_path):

@@ -18,8 +18,11 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.encodings import Encoding
 from inlay.graph.infer import draws_random_numbers
 from inlay.graph.opaque import Completer
+from inlay.graph.operators import clamped_range
 from inlay.graph.tensors import TensorSpec
 from inlay.graph.values import dims, is_static
+from inlay.load.pytorch.library import Inquiry
+from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
 from inlay.load.samples import Samples
 from inlay.load.survey import Survey
@@ -69,17 +72,34 @@ class Component:
     def fixed_values(self) -> dict[str, list[float]]:
         return {name: array.ravel().tolist() for name, array in self.fixed.items()}
 
-    def stored(self, stages: Sequence[StoredStage]) -> StoredComponent:
-        """The component's record in the manifest."""
-        ranges = self.survey.ranges if self.survey else {}
+    def stored(self, stages: Sequence[StoredStage], encodings: Mapping[str, Encoding] | None = None) -> StoredComponent:
+        """The component's record in the manifest. `encodings` are those in which the NPU holds its inputs."""
         return StoredComponent(
             source=self.source,
             stages=tuple(stages),
-            inputs=tuple(StoredTensor.of(spec).changed(calibrated=ranges.get(spec.name)) for spec in self.inputs),
+            inputs=tuple(self._stored_input(spec, (encodings or {}).get(spec.name)) for spec in self.inputs),
             outputs=tuple(map(StoredTensor.of, self.outputs)),
             fixed=self.fixed_values,
             state=self.state,
         )
+
+    def _stored_input(self, spec: TensorSpec, encoding: Encoding | None) -> StoredTensor:
+        calibrated = self.survey.ranges.get(spec.name) if self.survey else None
+        tensor = StoredTensor.of(spec).changed(calibrated=calibrated)
+        value = next((value for value in self.model.graph.inputs if value.name == spec.name), None)
+        if encoding is None or value is None:
+            return tensor
+        # An end is no limit where the model itself clamps the input, or where the build meant it to saturate, as a mask
+        # does.
+        low, high = encoding.span
+        step = float(encoding.scale)
+        least, most = clamped_range(value)
+        seen_low, seen_high = calibrated or (0, 0)
+        if least < low - step and seen_low > low - step:
+            tensor = tensor.changed(lowest=low)
+        if most > high + step and seen_high < high + step:
+            tensor = tensor.changed(highest=high)
+        return tensor
 
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         """What runs the model as the user gave it."""
@@ -138,11 +158,25 @@ class SelfCheck(Protocol):
     def repairs(self) -> Sequence[str]:
         """What was changed to keep the accuracy, each as a sentence with its cost."""
 
+    @property
+    def tokens(self) -> int:
+        """How many the last judgement scored."""
+
     def judge(self, loader: Any) -> Judgement:
         """Run the bundle that a `Loader` has."""
 
     def mend(self, program: Program) -> bool:
         """After a judgement that found a fault: change the program for another try, if that is likely to help."""
+
+
+class Comparison(Protocol):
+    """Holds a build to the model's own library. `load/pytorch/library.py` shows how a task writes one."""
+
+    def inquiry(self, program: Program) -> Inquiry | None:
+        """What to ask the library, once the program has its samples."""
+
+    def findings(self, program: Program, reply: LibraryReply, loader: Any) -> list[Judgement]:
+        """What the reply shows of the program, and of the finished bundle that a `Loader` has."""
 
 
 @dataclass
@@ -156,6 +190,7 @@ class Program:
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
     layers: LayerFeed | None = None  # If there is one, the task has placed every component.
     self_check: SelfCheck | None = None  # There is one wherever there are `layers`.
+    judged_tokens: int = 0  # of the built-in text, by the `self_check`
     # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
     judge: Callable[[Any], Judgement] | None = None
     # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
@@ -163,6 +198,7 @@ class Program:
     # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
     # the preprocessing is a guess. No comparison of graphs can show it, so it bounds every verdict on the bundle.
     findings: list[Judgement] = field(default_factory=list)
+    comparison: Comparison | None = None  # which adds to the findings, where the model's library is installed
     warnings: list[str] = field(default_factory=list)
 
     @property

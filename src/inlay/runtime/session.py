@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
@@ -55,6 +56,8 @@ class Session:
                 f"{opened.folder} has no graph for drafts.",
                 "run it without, or build a language model with --draft-length",
             )
+        if (judgement := opened.manifest.judgement).verdict == "wrong":
+            warnings.warn(f"The verdict on {opened.folder} is wrong. {judgement.reason}", stacklevel=2)
         drafts = self._place == "device" if drafts is None else drafts
         self._gate = Gate()
         self._closing = threading.Lock()
@@ -84,6 +87,16 @@ class Session:
         if isinstance(self._runner, TextRunner):
             return self._runner.sampling_defaults
         return GenerationOptions()
+
+    @property
+    def clipping(self) -> list[str]:
+        """A sentence on each input that has lain outside the bundle's range so far, with a count of such runs."""
+        return self._runner.clipping()
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The texts that `predict` can put before a text, by the names that its `prompt_name` takes."""
+        return self._runner.prompts()
 
     def run(
         self,

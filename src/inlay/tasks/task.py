@@ -112,5 +112,11 @@ class Runner:
     def conversation(self, system: str | None) -> Any:
         raise self._task.misused()
 
+    def prompts(self) -> dict[str, str]:
+        return {}
+
+    def clipping(self) -> list[str]:
+        return []
+
     def close(self) -> None:
         """Free what the runner holds beside the graphs."""
