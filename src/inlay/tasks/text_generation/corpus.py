@@ -14,6 +14,7 @@ from typing import Literal
 from inlay.bundle.manifest import Calibration
 from inlay.errors import InputError
 from inlay.files import parse_json, read_text
+from inlay.load.text_items import read_texts
 from inlay.models.chat import Messages, checked_messages
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasks.text_generation.scoring import Passage, cut_passages
@@ -36,6 +37,9 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _QUESTION_KEYS = ("prompt", "question", "instruction")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_HEADER_LINES = 4  # A title may stand above the header.
+_COLUMNS_OF_A_CHAT = {*_ANSWER_KEYS, *_CONVERSATION_KEYS, "instruction"}
 
 
 def read_plain_text(path: Path | None) -> str:
@@ -84,10 +88,23 @@ def held_out_passages(tokenizer: Tokenizer, context_length: int, kind: Literal["
     return passages
 
 
+def passages_of(path: Path | None, tokenizer: Tokenizer, context_length: int, wanted: int) -> list[Passage]:
+    """The first `wanted` tokens to predict, of the file's samples or of the built-in prose."""
+    passages = []
+    for sample in _read_samples(path) if path else [read_plain_text(None)]:
+        if wanted <= 0:
+            break
+        opening, tokens = _tokens(sample, tokenizer, wanted + 1)
+        for passage in cut_passages(tokens, opening, context_length, wanted):
+            passages.append(passage)
+            wanted -= len(passage.tokens)
+    return passages
+
+
 def read_prompts(path: Path) -> dict[str, list[TextSample]]:
     """A file's prompts, by group: a line each, or records as for calibration, or a JSON object of named lists."""
     text = read_text(path)
-    if path.suffix.lower() not in _JSON_SUFFIXES:
+    if not _holds_records(path, text):
         groups: dict[str, list[TextSample]] = {"": [line for line in text.splitlines() if line.strip()]}
     elif named := _named_lists(text, path):
         groups = {
@@ -118,10 +135,12 @@ def _as_prompt(sample: TextSample) -> TextSample:
     return sample[:-1] if len(sample) > 1 and sample[-1]["role"] == "assistant" else sample
 
 
-def _tokens(sample: TextSample, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def _tokens(
+    sample: TextSample, tokenizer: Tokenizer, most: int = MAX_CALIBRATION_TOKENS
+) -> tuple[list[int], list[int]]:
     """The tokens that must open each context, and the sample's own. A chat's template has put in its opening."""
     if isinstance(sample, str):
-        return tokenizer.opening, first_tokens(tokenizer, _tidy(sample), MAX_CALIBRATION_TOKENS)
+        return tokenizer.opening, first_tokens(tokenizer, _tidy(sample), most)
     tidied = [{**message, "content": _tidy(message["content"])} for message in sample]
     return [], tokenizer.encode_chat(tidied, open_answer=sample[-1]["role"] != "assistant", now=_CALIBRATION_DATE)
 
@@ -146,11 +165,35 @@ def _built_in_samples(for_rounding: bool) -> list[TextSample]:
     return [_sample(record, name) for name in names for record in tomllib.loads(_packaged(name))["sample"]]
 
 
+def _holds_records(path: Path, text: str) -> bool:
+    """Whether the file is a table or JSON. JSON Lines are often saved under another ending."""
+    if path.suffix.lower() in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
+        return True
+    lines = (line.strip() for line in text.split("\n"))
+    return bool(text.strip()) and all(line.startswith('{"') and line.endswith("}") for line in lines if line)
+
+
+def _of_table(path: Path, text: str) -> list[TextSample]:
+    """The texts of its one column of text. To read only that of a table of questions and answers would lose half."""
+    for line in text.split("\n", _HEADER_LINES)[:_HEADER_LINES]:
+        cells = {cell.strip(' "').lower() for cell in re.split(r"[,;\t|]", line)}
+        if columns := cells & _COLUMNS_OF_A_CHAT:
+            raise InputError(
+                f'{path} has a column "{min(columns)}", and a table is read as one column of texts.',
+                'save each row as a line of a .jsonl file, as {"prompt": ..., "completion": ...}',
+            )
+        if "text" in cells:  # That is the header, and what follows are texts.
+            break
+    return [sample for (sample,) in read_texts(path)]
+
+
 def _read_samples(path: Path) -> list[TextSample]:
     text = read_text(path)
     suffix = path.suffix.lower()
-    if suffix not in _JSON_SUFFIXES:
+    if not _holds_records(path, text):
         return [text]
+    if suffix in _TABLE_SUFFIXES:
+        return _of_table(path, text)
     if suffix == ".json" and text.lstrip().startswith("["):
         records = enumerate(parse_json(text, str(path)), start=1)
         return [_sample(record, f"item {number} of {path}") for number, record in records]

@@ -14,10 +14,10 @@ from inlay.load.llm import LlmSource, open_llm
 from inlay.load.transformers_folder import TransformersFolder
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place, VerifyResult
-from inlay.tasks.text_generation.corpus import first_tokens, held_out_passages, read_plain_text
+from inlay.tasks.text_generation.corpus import held_out_passages, passages_of
 from inlay.tasks.text_generation.judging import judge, rank_layers
 from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.scoring import Passage, cut_passages, score
+from inlay.tasks.text_generation.scoring import Passage, score
 from inlay.tasks.text_generation.settings import WINDOW_HEAD, DecoderSettings, settings_of
 from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 
@@ -106,8 +106,7 @@ def _passages(text: Path | None, tokenizer: Tokenizer, context_length: int, want
             if wanted:
                 passages.append(Passage(passage.tokens[:wanted], passage.following[:wanted]))
                 wanted -= len(passages[-1].tokens)
-    ids = first_tokens(tokenizer, read_plain_text(text), wanted + 1)
-    return passages + cut_passages(ids, tokenizer.opening, context_length, wanted)
+    return passages + passages_of(text, tokenizer, context_length, wanted)
 
 
 def _check_options(bundle: Bundle, options: VerifyOptions) -> None:
