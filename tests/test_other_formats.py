@@ -8,7 +8,6 @@ import huggingface_hub
 import pytest
 
 import inlay
-from helpers import build
 from networks import perceptron, saved
 
 GGUF = b"GGUF\x03\x00\x00\x00" + bytes(99)
@@ -16,7 +15,7 @@ GGUF = b"GGUF\x03\x00\x00\x00" + bytes(99)
 
 def refusal(model, output, **options):
     with pytest.raises(inlay.InputError) as raised:
-        build(model, output, **options)
+        inlay.build(model, target="x-elite", output=output, **options)
     return str(raised.value)
 
 
