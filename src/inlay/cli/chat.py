@@ -12,8 +12,10 @@ from inlay.report.documents import to_json
 from inlay.results import On, RunResult
 from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
+from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
 from inlay.tasks.text_generation.options import GenerationOptions
+from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -88,7 +90,7 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
         elif line:
             try:
                 with progress.silenced():
-                    answer = conversation.generate(line, **(options | {"truncation": "auto"}))
+                    answer = _ask(conversation, line, options)
                     if count := answer.dropped_messages:
                         warn([f"The context is full, so the oldest {count} messages are dropped."])
                     _read(answer)
@@ -101,6 +103,18 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise
+
+
+def _ask(conversation: Conversation, line: str, options: GenerationOptions) -> Generation:
+    try:
+        return conversation.generate(line, **options)
+    except PromptTooLongError as error:
+        has_earlier_turns = any(message["role"] == "user" for message in conversation.messages)
+        if options.get("truncation") == "auto" or not has_earlier_turns:
+            raise
+        raise InputError(
+            error.cause, "start afresh with /reset, or chat with --truncate, which drops the oldest turns"
+        ) from None
 
 
 def _next_line(*, is_typed: bool) -> str | None:

@@ -10,7 +10,7 @@ from inlay.graph.values import name_of
 from inlay.load.image_processors import stated_images
 from inlay.load.library_size import Size
 from inlay.load.opened import Opened
-from inlay.load.pretrained import Pretrained
+from inlay.load.pretrained import IMAGE_PROCESSORS, Pretrained
 from inlay.load.pytorch.messages import PIXELS, Wanted
 from inlay.load.recipe import Recipe
 from inlay.load.stated_images import StatedImages
@@ -18,6 +18,7 @@ from inlay.rewrite.shapes import parse_shapes
 from inlay.tasks.tensors.photos import typical_size
 
 _TOKENS = 128  # of a text model that is built as plain tensors
+_SECONDS = 5  # of a model of sound, likewise
 
 
 def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
@@ -26,10 +27,12 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
         return Wanted()
     if model.takes_images:
         return wanted_photos(model, recipe, ())
+    if _sampling_rate(model):  # Its tokenizer, if it has one, is for what it writes.
+        return Wanted()
     if model.takes_text:
         return Wanted(takes="text")
     raise InputError(
-        f"{model.name} has no image processor and no tokenizer, so Inlay does not know what it takes.",
+        f"{model.name} has no processor of photos, sound or text, so Inlay does not know what it takes.",
         "export it yourself: as ONNX or .pt2, or with inlay.build(module, example_inputs=...)",
     )
 
@@ -91,6 +94,19 @@ def with_lengths(opened: Opened, recipe: Recipe, lengths: Sequence[int] = (_TOKE
     fixed = [size for each in inputs for size in (each.shape or ())[1:] if isinstance(size, int) and size > 0]
     shapes = (_spelled(each, (1, length)) for length in fixed[:1] or lengths for each in inputs)
     return recipe.model_copy(update={"shape": tuple(shapes)})
+
+
+def with_duration(model: Pretrained, opened: Opened, recipe: Recipe) -> Recipe:
+    """The recipe with a shape for a checkpoint that takes a recording's samples, unless it has shapes."""
+    rate = None if model.onnx else _sampling_rate(model)
+    return with_lengths(opened, recipe, [_SECONDS * rate]) if rate else recipe
+
+
+def _sampling_rate(model: Pretrained) -> int | None:
+    alone, joined = map(model.settings, IMAGE_PROCESSORS)
+    extractor = joined.get("feature_extractor") or alone
+    rate = extractor.get("sampling_rate") if isinstance(extractor, dict) else None
+    return rate if isinstance(rate, int) else None
 
 
 def _spelled(value: ir.Value, shape: Sequence[int]) -> str:

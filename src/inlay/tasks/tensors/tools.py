@@ -29,7 +29,7 @@ from inlay.program import Component, Program
 from inlay.quantize.judge import SQNR
 from inlay.results import NetworkVerifyResult, Place, Precision
 from inlay.tasks.tensors.components import open_components
-from inlay.tasks.tensors.published import wanted_of, with_lengths, with_own_images
+from inlay.tasks.tensors.published import wanted_of, with_duration, with_lengths, with_own_images
 from inlay.tasks.tensors.run import run_to_npz
 from inlay.tasks.tensors.samples import add_calibration_samples, fitting_samples
 from inlay.tasks.tensors.switches import fix_switches
@@ -77,6 +77,8 @@ class TensorTools(TaskTools):
         wanted = wanted_of(found[0], recipe) if isinstance(found[0], Pretrained) else Wanted()
         opened = [open_model(each, wanted) for each in found]
         recipe = with_own_images(opened[0], recipe)
+        if isinstance(found[0], Pretrained):
+            recipe = with_duration(found[0], opened[0], recipe)
         return program_of(opened, with_lengths(opened[0], recipe) if wanted.takes == "text" else recipe)
 
     def add_samples(self, program: Program) -> None:
