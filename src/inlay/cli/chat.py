@@ -12,10 +12,8 @@ from inlay.report.documents import to_json
 from inlay.results import On, RunResult
 from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
-from inlay.tasks.text_generation.conversation import Conversation
 from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
 from inlay.tasks.text_generation.options import GenerationOptions
-from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
@@ -84,37 +82,32 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
     is_typed = sys.stdin.isatty()
     if is_typed:
         print(_HELP, file=sys.stderr)
+    unanswered = 0
     while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):
         if line == "/reset":
             conversation = session.conversation(system)
         elif line:
             try:
                 with progress.silenced():
-                    answer = _ask(conversation, line, options)
+                    answer = conversation.generate(line, **(options | {"truncation": "auto"}))
                     if count := answer.dropped_messages:
                         warn([f"The context is full, so the oldest {count} messages are dropped."])
                     _read(answer)
                 if answer.stop_reason == "context_full":
                     warn(["The answer stops here because the context is full."])
-            except (InputError, NonFiniteLogitsError) as error:
+            except InputError as error:
+                warn([error.cause])
+                if not is_typed:
+                    unanswered += 1
+            except NonFiniteLogitsError as error:
                 if not is_typed:  # A script must see the failure in the exit status.
                     raise
                 warn([f"{error.cause} Next: {error.next_step}."])
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise
-
-
-def _ask(conversation: Conversation, line: str, options: GenerationOptions) -> Generation:
-    try:
-        return conversation.generate(line, **options)
-    except PromptTooLongError as error:
-        has_earlier_turns = any(message["role"] == "user" for message in conversation.messages)
-        if options.get("truncation") == "auto" or not has_earlier_turns:
-            raise
-        raise InputError(
-            error.cause, "start afresh with /reset, or chat with --truncate, which drops the oldest turns"
-        ) from None
+    if unanswered:
+        raise InputError(f"{unanswered:,} of the lines got no answer.", "see the warnings above, and give those again")
 
 
 def _next_line(*, is_typed: bool) -> str | None:

@@ -79,7 +79,7 @@ def run(
         str | None, typer.Option(metavar="NAME", help="Which of an embedder's own prompts, such as query.")
     ] = None,
     truncate: Annotated[
-        bool, typer.Option("--truncate", help="Cut a text that is too long, or drop a full chat's oldest turns.")
+        bool, typer.Option("--truncate", help="Cut a text that is too long for the bundle, and do not refuse it.")
     ] = False,
     graph: Annotated[str | None, typer.Option(metavar="NAME", help="Which graph, if the samples fit several.")] = None,
     state: Annotated[
@@ -117,10 +117,9 @@ def run(
             chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
         )
         item = ItemOptions(prompt_name, "auto" if truncate else None, track)
-        if all(value is None for value in (samples, output, graph, language, state, prompt_name, track)):
+        if item == ItemOptions() and all(value is None for value in (samples, output, graph, language, state)):
             from inlay.cli.chat import talk
 
-            options["truncation"] = "auto" if truncate else None
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
         elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
             from inlay.pipeline.run import run_input
