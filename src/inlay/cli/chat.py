@@ -82,6 +82,7 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
     is_typed = sys.stdin.isatty()
     if is_typed:
         print(_HELP, file=sys.stderr)
+    unanswered = 0
     while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):
         if line == "/reset":
             conversation = session.conversation(system)
@@ -96,6 +97,8 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
                     warn(["The answer stops here because the context is full."])
             except InputError as error:
                 warn([error.cause])
+                if not is_typed:
+                    unanswered += 1
             except NonFiniteLogitsError as error:
                 if not is_typed:  # A script must see the failure in the exit status.
                     raise
@@ -103,10 +106,15 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise
+    if unanswered:
+        raise InputError(f"{unanswered:,} of the lines got no answer.", "see the warnings above, and give those again")
 
 
 def _next_line(*, is_typed: bool) -> str | None:
     if is_typed:
         print("> ", end="", file=sys.stderr, flush=True)
-    line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
+    try:
+        line = sys.stdin.buffer.readline().decode(sys.stdin.encoding)
+    except UnicodeDecodeError:
+        raise InputError(f"a line of the input is not {sys.stdin.encoding} text.", "save it in that encoding") from None
     return line.strip().lstrip("\ufeff") if line else None
