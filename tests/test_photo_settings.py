@@ -14,10 +14,12 @@ import published_models as models
 from helpers import cli_json
 from inlay import InputError
 from inlay.graph.tensors import Integers, TensorSpec
+from inlay.load.image_processors import from_transformers
 from inlay.load.unstated_preprocessing import unstated_preprocessing
 from inlay.pipeline.export import export
-from inlay.tasks.object_detection.boxes import Boxes
+from inlay.tasks.object_detection.boxes import Boxes, Detections
 from inlay.tasks.prediction.head import Described, Item
+from inlay.tasks.prediction.photo_encoder import PhotoEncoder
 from published_models import build
 
 DETR = {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 24, "longest_edge": 40}}
@@ -192,6 +194,19 @@ def test_a_detector_gives_its_librarys_boxes(name, labels):
     assert [box["label"] for box in ours] == [known.get(int(at), f"LABEL_{at}") for at in theirs["labels"][order]]
     np.testing.assert_allclose([box["score"] for box in ours], theirs["scores"][order])
     np.testing.assert_allclose([box["box"] for box in ours], theirs["boxes"][order], atol=1e-3)
+
+
+def test_a_detector_gets_a_photo_of_another_shape_between_black_borders():
+    how = from_transformers(DETR | {"do_normalize": False}, "it").at((24, 32))
+    encoder = PhotoEncoder({"graph": [TensorSpec("x", "float32", (1, 3, 24, 32))]}, how)
+    item = encoder.encode(np.full((240, 160, 3), 255, np.uint8))
+    assert item.arrays["x"][0, 0, 0].round().tolist() == [0] * 8 + [1] * 16 + [0] * 8
+    inside, spilling, in_the_border = [0.25, 0, 0.5, 0.5], [0.5, 0.5, 0.9, 1], [0, 0, 0.2, 1]
+    reading = Detections(np.zeros(3, int), np.array([0.9, 0.8, 0.7]), np.array([inside, spilling, in_the_border]))
+    answer = Boxes(logits="a", boxes="b", labels=("cat",), has_no_object=True).answer(item, reading)
+    assert [box["box"] for box in answer["boxes"]] == [[0, 0, 80, 120], [80, 120, 160, 240]]
+    # The library makes this one 24 x 32 too, though 32.9 is nearer to its shape.
+    assert encoder.encode(np.full((240, 329, 3), 255, np.uint8)).arrays["x"].min() > 0.99
 
 
 @pytest.mark.parametrize(("config", "classes"), [({}, 3), ({"num_labels": 5}, 6), ({}, 2)])

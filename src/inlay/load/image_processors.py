@@ -85,7 +85,7 @@ def from_transformers(config: Mapping[str, Any], where: str, model_type: object 
         )
     except ValueError as error:
         raise cannot_follow(where, error) from None
-    return StatedImages(how=how, sizes=sizes)
+    return StatedImages(how=how, sizes=sizes, finds_boxes=kind.boxes is not None)
 
 
 def processor_class(config: Mapping[str, Any], model_type: object = None) -> ProcessorClass | None:

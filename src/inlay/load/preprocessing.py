@@ -198,6 +198,8 @@ class Preprocessing(BaseModel):
         width, height = self._target(spec)
         if self.resize in ("crop", "stretch"):
             return width, height
+        if self.library_size and self.library_size.of((photo[1], photo[0])) == (height, width):
+            return width, height  # The library rounds the photo's aspect to this very size, so there is no border.
         ratios = photo[0] / width, photo[1] / height
         ratio = min(ratios) if self.resize == "cover" else max(ratios)
         return max(round(photo[0] / ratio), 1), max(round(photo[1] / ratio), 1)

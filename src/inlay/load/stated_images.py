@@ -15,6 +15,7 @@ PILLOWS_WHITE = 255
 class StatedImages(BaseModel):
     how: Preprocessing  # for an input of the size that the library gives the photo
     sizes: LibrarySize
+    finds_boxes: bool = False
 
     @property
     def size(self) -> Size:
@@ -23,6 +24,10 @@ class StatedImages(BaseModel):
 
     def at(self, size: Size) -> Preprocessing:
         """For an input of this size, whatever the photo's. A crop keeps the same share of the photo."""
+        if self.sizes.keeps_aspect and self.finds_boxes:
+            # A detector loses fewer boxes between black borders than when the photo is stretched. Borders of
+            # the mean colour lose more than either.
+            return self.how.model_copy(update={"resize": "pad", "fill": 0, "library_size": self.sizes})
         if self.sizes.keeps_aspect:
             return self.how.model_copy(update={"library_size": self.sizes})
         if size == self.size:

@@ -12,6 +12,7 @@ from inlay.load.image_processors import processor_class
 from inlay.load.processor_classes import BoxScoring
 from inlay.measures import Arrays, Outcome
 from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
+from inlay.tasks.prediction.photo_encoder import PaddedPhoto
 
 # A box is given from the second score up. One of the third must be found by both models, and one of the first is
 # no invention.
@@ -67,19 +68,25 @@ class Boxes(Head):
     def answer(self, item: Item, reading: Detections) -> dict[str, Any]:
         left, top, right, bottom = item.region
         pixels = reading.corners * ([right - left, bottom - top] * 2) + [left, top] * 2
-        order = [index for index in np.argsort(-reading.scores, kind="stable") if reading.scores[index] >= GIVEN]
-        boxes = (
-            {"label": self.labels[reading.labels[at]], "score": float(reading.scores[at]), "box": pixels[at].tolist()}
-            for at in order
-        )
-        return {"boxes": list(boxes)}
+        is_given = reading.scores >= GIVEN
+        if isinstance(item, PaddedPhoto):
+            centres = (pixels[:, :2] + pixels[:, 2:]) / 2
+            is_given &= ((centres >= 0) & (centres <= item.size)).all(axis=1)
+            pixels = pixels.clip(0, [*item.size, *item.size])
+        boxes = []
+        for index in np.argsort(-reading.scores, kind="stable"):
+            if is_given[index]:
+                label = self.labels[reading.labels[index]]
+                boxes.append({"label": label, "score": float(reading.scores[index]), "box": pixels[index].tolist()})
+        return {"boxes": boxes}
 
     def instructions(self) -> str:
         how = 'a softmax, whose last class is "no object"' if self.has_no_object else "a sigmoid"
         limit = f", and at most the best {self.most_boxes}" if self.most_boxes else ""
         return (
             f"Each query's {json.dumps(self.logits)} become scores by {how}; keep those from {GIVEN} up{limit}. "
-            f"{json.dumps(self.boxes)} has its centre, width and height, as shares of the input's. {LABELS_ARE}"
+            f"{json.dumps(self.boxes)} has its centre, width and height, as shares of the input's, with any padding. "
+            f"{LABELS_ARE}"
         )
 
     def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:

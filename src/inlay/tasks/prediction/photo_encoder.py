@@ -2,6 +2,7 @@
 
 import io
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,15 @@ from inlay.load.images import open_photo, upright_rgb
 from inlay.load.preprocessing import Preprocessing
 from inlay.tasks.prediction.head import Graphs, Item
 
+_ROUNDING = 1e-6  # of a pixel
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddedPhoto(Item):
+    """A photo that fills only part of the input, so that its `region` reaches beyond it."""
+
+    size: tuple[int, int]  # width and height
+
 
 class PhotoEncoder:
     def __init__(self, graphs: Graphs, how: Preprocessing) -> None:
@@ -21,7 +31,10 @@ class PhotoEncoder:
     def encode(self, item: object, graph: str | None = None) -> Item:
         photo = as_photo(item, self._how)
         arrays = {self._input.name: self._how.array(photo, self._input)[np.newaxis]}
-        return Item(self._graph, arrays, region=self._how.region(photo, self._input))
+        region = self._how.region(photo, self._input)
+        if region[2] - region[0] > photo.width + _ROUNDING or region[3] - region[1] > photo.height + _ROUNDING:
+            return PaddedPhoto(self._graph, arrays, region=region, size=photo.size)
+        return Item(self._graph, arrays, region=region)
 
     def instructions(self) -> str:
         return self._how.instructions(self._input)
