@@ -34,7 +34,7 @@ class Labels(Head):
         return cls.model_validate({"output": output, "labels": model.labels(count), "activation": activation})
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
-        logits = outputs[self.output][0]
+        logits: Array = outputs[self.output][0]
         if self.activation == "softmax":
             return softmax(logits)
         if self.activation == "sigmoid":

@@ -21,7 +21,7 @@ def stated_images(request: Request) -> StatedImages:
 
     processor = transformers.AutoImageProcessor.from_pretrained(request.path, backend="pil", **OWN_FILES_ONLY)
     stated = from_transformers(processor.to_dict(), request.name)  # with the defaults of its class
-    colours = 1 if np.shape(getattr(processor, "image_mean", None)) == (1,) else 3
+    colours = 1 if np.shape(getattr(processor, "image_mean", ())) == (1,) else 3
 
     def preprocess(photo: Image.Image) -> torch.Tensor:
         pixels: torch.Tensor = processor(photo, return_tensors="pt")["pixel_values"][0]
