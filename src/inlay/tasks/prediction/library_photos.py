@@ -22,6 +22,7 @@ from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
 from inlay.load.samples import holds_arrays, spread
+from inlay.load.stated_images import StatedImages
 from inlay.measures import Arrays
 from inlay.program import Program
 from inlay.tasks.prediction.head import Head, Item
@@ -29,9 +30,9 @@ from inlay.tasks.prediction.items import read_items
 from inlay.tasks.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
 from inlay.tasks.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
 from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasks.tensors.photos import FIXED_SIZE
 from inlay.verdicts import Judgement, Verdict
 
-FIXED_SIZE = "fixed size"  # the metric of the finding that such a size's cost is not known
 # Multiply-adds, and the numbers of calibration photos that they may buy.
 _TO_FIND_A_FAULT = 2e10, range(2, 9)
 _TO_MEASURE_A_LOSS = 1.2e12, range(8, 65)
@@ -53,16 +54,21 @@ class _Photo:
 
 
 class PhotoComparison(LibraryCheck):
-    def __init__(self, task: PredictionTask, model: Pretrained, head: Head, recipe: Recipe) -> None:
-        """The `recipe` is the user's, before the model's own size and preprocessing are filled in."""
+    def __init__(
+        self, task: PredictionTask, model: Pretrained, head: Head, recipe: Recipe, stated: StatedImages | None
+    ) -> None:
+        """The `recipe` is the user's, before the model's own size and its `stated` preprocessing are filled in."""
         super().__init__(task, model, head)
-        self._has_own_pixels = recipe.images is not None
+        self._stated = stated
         self._has_own_size = bool(recipe.shape)
+        self._has_own_pixels = False
         self._real: list[Path] = []
         self._made_up: dict[str, bytes] = {}
 
     def inquiry(self, program: Program) -> Inquiry:
         width, height = _size(program)
+        # A bundle's recipe spells out the model's own preprocessing, and that does not make it the user's.
+        self._has_own_pixels = self._stated is None or self._stated.at((height, width)) != program.recipe.images
         self._real = self._calibration_photos(program)
         self._made_up = _made_up_photos(width, height)
         given = io.BytesIO()

@@ -16,7 +16,8 @@ from inlay.tasks.prediction.head import Item
 from inlay.tasks.prediction.items import built_in_items
 from inlay.tasks.prediction.library_answers import Answered, answer_difference, reader_fault
 from inlay.tasks.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
-from inlay.tasks.prediction.text_encoder import length_of
+from inlay.tasks.prediction.text_encoder import TextEncoder, length_of
+from inlay.tasks.task import ItemOptions
 from inlay.verdicts import Judgement
 
 _BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
@@ -50,22 +51,29 @@ class TextComparison(LibraryCheck):
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
         encoder = self.encoder(program)
+        assert isinstance(encoder, TextEncoder)
         components = {component.name: component for component in program.components}
         open_float = functools.cache(lambda graph: components[graph].open_reference())
         token_differences = []
         answered = []
         errors = []
         for found in reply.values["items"]:
-            if len(found.get("input_ids", ())) > _most_tokens(program):
-                continue  # The library reads more than the bundle holds, so Inlay refuses it or reads it in windows.
             if "error" in found:
                 errors.append(found["error"])
                 continue
             name = _name(found)
+            fits = len(found["input_ids"]) <= _most_tokens(program)
             try:
-                item = encoder.encode(found["texts"])
+                item, *later_windows = encoder.windows(found["texts"], ItemOptions(prompt_name=found["prompt_name"]))
             except InputError as error:
-                token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
+                if fits:  # Where the library reads more than the bundle holds, to refuse is right.
+                    token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
+                continue
+            if later_windows:  # A tagger reads on where its library stops.
+                continue
+            if not fits:
+                counts = f"at {item.facts['tokens']} tokens, and the library reads {len(found['input_ids'])}"
+                token_differences.append(f"Inlay cuts {name} {counts}")
                 continue
             if how := _token_difference(item, found):
                 token_differences.append(f"for {name}, {how}")

@@ -82,7 +82,7 @@ class PredictionTools(TensorTools):
         for component in program.components:
             component.measure = head
         if self._task.takes == "photos":
-            program.comparison = PhotoComparison(self._task, model, head, recipe)
+            program.comparison = PhotoComparison(self._task, model, head, recipe, opened.about.images)
         else:
             program.comparison = TextComparison(self._task, model, head)
         return program
