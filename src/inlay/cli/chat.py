@@ -82,6 +82,7 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
     is_typed = sys.stdin.isatty()
     if is_typed:
         print(_HELP, file=sys.stderr)
+    unanswered = 0
     while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):
         if line == "/reset":
             conversation = session.conversation(system)
@@ -94,13 +95,19 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
                     _read(answer)
                 if answer.stop_reason == "context_full":
                     warn(["The answer stops here because the context is full."])
-            except (InputError, NonFiniteLogitsError) as error:
+            except InputError as error:
+                warn([error.cause])
+                if not is_typed:
+                    unanswered += 1
+            except NonFiniteLogitsError as error:
                 if not is_typed:  # A script must see the failure in the exit status.
                     raise
                 warn([f"{error.cause} Next: {error.next_step}."])
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise
+    if unanswered:
+        raise InputError(f"{unanswered:,} of the lines got no answer.", "see the warnings above, and give those again")
 
 
 def _next_line(*, is_typed: bool) -> str | None:

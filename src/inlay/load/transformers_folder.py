@@ -10,6 +10,7 @@ from inlay.load import packed_checkpoint
 from inlay.load.adapter import Adapter, MergedCheckpoint
 from inlay.load.checkpoint import SafetensorsCheckpoint, shard_names
 from inlay.load.generation_config import GENERATION_KEYS, GenerationConfig, read_generation_config
+from inlay.load.other_formats import refuse_by_files
 from inlay.load.source import CONFIG, Source
 from inlay.models.config import DecoderConfig
 from inlay.models.config_json import parse_config
@@ -60,6 +61,8 @@ class TransformersFolder:
     def _shards(self) -> list[str]:
         names = shard_names(self.source.folder)
         self.source.fetch(names)
+        if not (self.source.folder / names[0]).is_file():
+            refuse_by_files(self.source.name, self.source.folder, self.source.revision)
         return names
 
     def reference(self) -> FloatModel:
@@ -83,7 +86,7 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
         config = replace(config, vocab_size=adapter.vocab_size(config.family.names) or config.vocab_size)
     # A fine-tune that saved a tokenizer may have added tokens, or a chat template.
     own = adapter.source.folder if adapter and (adapter.source.folder / TOKENIZER).is_file() else source.folder
-    tokenizer = Tokenizer(own, config.vocab_size)
+    tokenizer = Tokenizer(own, config.vocab_size, settles=True)
     # Chat models often name their end-of-turn token in only one of the three.
     given = (generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token)
     named = [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
