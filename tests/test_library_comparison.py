@@ -267,6 +267,12 @@ def test_a_text_that_the_library_reads_more_of_may_be_refused_but_not_cut(embedd
     assert "at 32 tokens, and the library reads" in result.verdict_reason
 
 
+def test_a_bundle_may_be_asked_to_read_more_than_the_library(embedder, tmp_path):
+    result = build(embedder, tmp_path, context_length=64)
+    assert result.verdict == "good"
+    assert "the tokens and answers are those of sentence-transformers" in result.verdict_reason
+
+
 def test_an_onnx_tagger_of_a_fixed_length_is_compared(monkeypatch, tmp_path):
     labels = models.labels("O", "B-PER", "I-PER", "B-LOC")
     model = onnx_text_model(

@@ -61,6 +61,8 @@ class TextComparison(LibraryCheck):
             if "error" in found:
                 errors.append(found["error"])
                 continue
+            if _reads_past_the_library(program, found):
+                continue
             name = _name(found)
             fits = len(found["input_ids"]) <= _most_tokens(program)
             try:
@@ -94,6 +96,12 @@ class TextComparison(LibraryCheck):
 
 def _most_tokens(program: Program) -> int:
     return max(length_of(component.inputs) for component in program.components)
+
+
+def _reads_past_the_library(program: Program, found: dict[str, Any]) -> bool:
+    """With --context-length, a bundle may read more of a text than the library, which has cut this one."""
+    limit: int = program.settings["text"]["library_limit"]
+    return len(found["input_ids"]) == limit < _most_tokens(program)
 
 
 def _name(found: dict[str, Any]) -> str:

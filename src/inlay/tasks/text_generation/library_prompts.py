@@ -76,7 +76,10 @@ class PromptComparison:
                         f"{_spelled(tokenizer, ours[place:])}, and the library {_spelled(tokenizer, expected[place:])}."
                     )
                 ]
-        return [Judgement("good", f"The tokens of {len(prompts)} prompts are those of transformers.")]
+        reason = f"The tokens of {len(prompts)} prompts are those of transformers"
+        if reply.values["has_own_split"]:
+            reason += ", once it splits text as the model's tokenizer.json says"
+        return [Judgement("good", f"{reason}.")]
 
 
 def _plain_tokens(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -1,5 +1,6 @@
 """What `transformers` or `timm` makes of photo files, from their bytes to the answer."""
 
+import importlib.util
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,8 @@ def answer(question: Question) -> LibraryReply:
     The last item is the answer to the pixels that the question gives, which leaves the preprocessing out.
     """
     details = question.details
+    if importlib.util.find_spec("pillow_heif"):  # as whoever gives the libraries HEIC photos has to
+        importlib.import_module("pillow_heif").register_heif_opener()
     library = _Timm(question) if question.packages[0] == "timm" else _Transformers(question)
     items = []
     arrays = {}

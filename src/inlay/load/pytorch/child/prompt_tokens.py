@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from typing import Any
 
 import jinja2
 import transformers
@@ -13,14 +14,7 @@ from inlay.load.pytorch.questions import LibraryReply, Question
 def answer(question: Question) -> LibraryReply:
     """A chat has no tokens where the model has no template, or one that refuses it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
-    if isinstance(tokenizer, transformers.GPT2Tokenizer):
-        # This class drops a split of the file's own, with which the model was trained. Inlay keeps it.
-        as_it_stands = transformers.TokenizersBackend.from_pretrained(question.path, **OWN_FILES_ONLY)
-        steps = json.loads(as_it_stands.backend_tokenizer.to_str())["pre_tokenizer"] or {}
-        if len(steps.get("pretokenizers", ())) > 1:
-            tokenizer.backend_tokenizer.pre_tokenizer = as_it_stands.backend_tokenizer.pre_tokenizer
-            tokenizer.backend_tokenizer.normalizer = as_it_stands.backend_tokenizer.normalizer
-            tokenizer.backend_tokenizer.model = as_it_stands.backend_tokenizer.model
+    has_own_split = _restore_own_split(tokenizer, question.path)
     texts = []
     for text in question.details["texts"]:
         tokens = tokenizer(text)["input_ids"]
@@ -42,4 +36,19 @@ def answer(question: Question) -> LibraryReply:
         except jinja2.TemplateError:
             tokens = None
         chats.append(tokens)
-    return LibraryReply({"texts": texts, "chats": chats})
+    return LibraryReply({"texts": texts, "chats": chats, "has_own_split": has_own_split})
+
+
+def _restore_own_split(tokenizer: Any, path: str) -> bool:
+    """GPT-2's class drops any further split that tokenizer.json has, such as that of numbers into digits. The model
+    was trained with it, so Inlay keeps it. Returns whether there was one."""
+    if not isinstance(tokenizer, transformers.GPT2Tokenizer):
+        return False
+    as_saved = transformers.TokenizersBackend.from_pretrained(path, **OWN_FILES_ONLY).backend_tokenizer
+    splits = json.loads(as_saved.to_str())["pre_tokenizer"] or {}
+    if len(splits.get("pretokenizers", ())) <= 1:
+        return False
+    tokenizer.backend_tokenizer.pre_tokenizer = as_saved.pre_tokenizer
+    tokenizer.backend_tokenizer.normalizer = as_saved.normalizer
+    tokenizer.backend_tokenizer.model = as_saved.model
+    return True
