@@ -142,7 +142,7 @@ def test_a_decoder_that_classifies_is_padded_with_the_token_that_it_looks_for(tm
         settings = {"pad_token": "[PAD]"}
         config = {"model_type": "llama", **config}
         folder = write_model(tmp_path, "LlamaForSequenceClassification", settings, config, output="scores")
-        return read(CLASSIFIER, folder)[1].encode("film").arrays["input_ids"][0, -1]
+        return read(CLASSIFIER, folder / "model.onnx")[1].encode("film").arrays["input_ids"][0, -1]
 
     assert padding(pad_token_id=0) == 0 != ID("[PAD]")
     with pytest.raises(InputError, match="pad_token_id"):

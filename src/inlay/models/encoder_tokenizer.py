@@ -89,10 +89,16 @@ class EncoderTokenizer:
             if total >= tokens:
                 break
             gap = text[before_end : run.start()]
-            total += len(tokenize(before + gap + run[0])) - len(tokenize(before))
-            # A space just before a word is a part of its first token, and other white space has tokens of its own.
-            lead = before + gap[-1:]
-            lead_tokens = tokenize(before if gap.endswith(" ") else lead)
+            whole = tokenize(before + gap + run[0])
+            total += len(whole) - len(tokenize(before))
+            # A space just before a word is a part of its first token, unless it has merged with other white space.
+            lead = before + gap
+            lead_tokens = tokenize(lead)
+            if gap.endswith(" "):
+                with_space = tokenize(f"{before} {run[0]}")[len(tokenize(before)) :]
+                if whole[len(whole) - len(with_space) :] == with_space:
+                    lead = f"{before} "
+                    lead_tokens = tokenize(before)
             own = len(tokenize(lead + run[0])) - len(lead_tokens)
             for place, (start, end) in _words_of_run(tokenize, lead, lead_tokens, run[0]).items():
                 if place < own and total - own + place < tokens:
