@@ -51,6 +51,14 @@ def test_pairs(name, content, counts, tmp_path):
     assert read(tmp_path, name, content, counts) == PAIRS
 
 
+def test_an_empty_text_keeps_its_place_among_the_others(tmp_path):
+    assert (
+        read(tmp_path, "a.json", '["", "b"]', ONE)
+        == read(tmp_path, "a.csv", "id,text\n1,\n2,b", ONE)
+        == [("",), ("b",)]
+    )
+
+
 def test_texts_that_only_look_like_more(tmp_path):
     assert read(tmp_path, "a.txt", "[1] a\tb\n{c}\ntext", ONE) == [("[1] a\tb",), ("{c}",), ("text",)]
     assert read(tmp_path, "a.txt", "question\nis it\tso", EITHER) == [("question",), ("is it", "so")]
@@ -72,6 +80,7 @@ def test_texts_that_only_look_like_more(tmp_path):
         ("a.csv", 'text\n"a', ONE, "cannot be read as a table"),
         ("a.csv", "text,text\na,b", ONE, "twice"),
         ("a.tsv", "good\t1\nbad\t0", EITHER, "only numbers"),
+        ("a.tsv", "Title\na\tb", EITHER, "lines 1 and 2 .* different numbers"),
         ("a.tsv", "a\tb", ONE, "2 columns"),
         ("a.tsv", "a\tb\nc", TWO, "line 2 .* has no tab"),
     ],

@@ -14,7 +14,6 @@ from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.families import FAMILIES
 from inlay.models.settled_tokenizer import class_choices, settle_tokenizer
 from inlay.models.tokenizer import Tokenizer
-from inlay.models.tokenizer_settings import gathered_settings
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from text_models import tokenizer_of, write_files
 
@@ -47,6 +46,7 @@ SETTINGS = [
     {"added_tokens_decoder": {"0": {"content": "<s>", "rstrip": True, "special": True}, "900": NEW}},
     {"special_tokens_map.json": {"mask_token": NEW, "additional_special_tokens": ["<Other>"]}, "mask_token": "<mask>"},
     {"special_tokens_map.json": {"mask_token": NEW}, "added_tokens_decoder": {}},
+    {"special_tokens_map.json": {"additional_special_tokens": ["<Other>"]}, "additional_special_tokens": ["<new>"]},
     {"added_tokens.json": {"<new>": 901, "<Other>": 900}},
     {"do_basic_tokenize": False, "never_split": ["film's"], "max_length": 4, "stride": 2, "remove_space": False},
     {"split_special_tokens": True},
@@ -73,7 +73,7 @@ def write(folder, kind, settings, config=()):
 
 def differences(folder):
     """The items whose tokens are not the library's. Raises if Inlay refuses the folder."""
-    settled = settle_tokenizer(folder, json.loads((folder / "config.json").read_text()), gathered_settings(folder))
+    settled = settle_tokenizer(folder, json.loads((folder / "config.json").read_text()))
     ours = EncoderTokenizer(settled.definition, "it")
     library = transformers.AutoTokenizer.from_pretrained(folder)
     found = [text for text in TEXTS if ours.bare(text) != library.encode(text, add_special_tokens=False)]
@@ -182,7 +182,11 @@ def test_the_class_is_chosen_as_the_library_chooses_it(model_type, tmp_path):
         ("gemma2", "BPE", {"tokenizer_class": "GemmaTokenizer", "spaces_between_special_tokens": False}),
         ("gemma3", "BPE", {"tokenizer_class": "GemmaTokenizer", "boi_token": "<new>", "processor_class": "Gemma3"}),
         ("smollm3", "byte-level BPE", {"fast": False, "clean_up_tokenization_spaces": True}),
-        ("granite", "byte-level BPE", {"tokenizer_class": "GPT2Tokenizer", "vocab_size": 9, "extra_special_tokens": {}}),
+        (
+            "granite",
+            "byte-level BPE",
+            {"tokenizer_class": "GPT2Tokenizer", "vocab_size": 9, "extra_special_tokens": {}},
+        ),
     ],
 )
 def test_a_language_models_chat_has_the_librarys_ids_and_so_has_its_bundle(model_type, kind, settings, tmp_path):

@@ -14,7 +14,7 @@ from inlay.load.sentence_modules import MODULES
 from inlay.load.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
 from inlay.models.settled_tokenizer import TOKENIZER, SettledTokenizer, settle_tokenizer
-from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, gathered_settings
+from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS
 
 IMAGE_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 VOCABULARIES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")
@@ -91,7 +91,7 @@ class Pretrained:
             raise InputError(
                 f"{self.name} has no {TOKENIZER}.", "`AutoTokenizer.save_pretrained` writes one from older files"
             )
-        return settle_tokenizer(self.source.folder, self.config, gathered_settings(self.source.folder))
+        return settle_tokenizer(self.source.folder, self.config)
 
     def weight_files(self) -> list[Path]:
         """Fetch the safetensors files. A model that has only pickled weights has none."""

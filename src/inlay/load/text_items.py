@@ -44,9 +44,8 @@ def read_texts(path: Path, counts: range = range(1, 2)) -> list[Texts]:
     elif 2 in counts:
         items = _without_header(_tabbed_lines(content), path, counts, may_be_pairs=True)
     else:
-        items = [(line,) for line in content.split("\n")]
-    stripped = [tuple(text.strip() for text in texts) for texts in items]
-    return [texts for texts in stripped if any(texts)]
+        items = [(line,) for line in content.split("\n") if line.strip()]
+    return [tuple(text.strip() for text in texts) for texts in items]
 
 
 def _chosen_fields(names: Collection[str], where: str, counts: range) -> Texts:
@@ -147,9 +146,16 @@ def _of_table(content: str, path: Path, counts: range) -> list[Texts]:
         rows = _csv_rows(content, path, _delimiter(content))
         may_be_pairs = 1 not in counts
     place = _header_place(rows, counts)
-    if place is None:
-        return _without_header(rows, path, counts, may_be_pairs=may_be_pairs)
-    return _under_header(rows[place], rows[place + 1 :], path, counts)
+    if place is not None:
+        return _under_header(rows[place], rows[place + 1 :], path, counts)
+    items = _without_header(rows, path, counts, may_be_pairs=may_be_pairs)
+    for (number, _), texts in zip(rows, items, strict=True):
+        if len(texts) != len(items[0]):
+            raise InputError(
+                f"lines {rows[0][0]} and {number} of {path} fill different numbers of columns.",
+                "remove any title, and fill any empty cell",
+            )
+    return items
 
 
 def _delimiter(content: str) -> str:

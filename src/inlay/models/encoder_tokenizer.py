@@ -139,7 +139,7 @@ def _words_of_run(tokenize: Callable[[str], list[int]], lead: str, lead_tokens: 
     count = 0  # the tokens up to the end of the word
     taken = 0  # those that earlier words have
     for start, end in _word_spans(run):
-        if len(context) > 3 * _CONTEXT:
+        if len(context) > 2 * _CONTEXT:
             context = context[-_CONTEXT:]
             context_tokens = tokenize(context)
         context += run[start:end]

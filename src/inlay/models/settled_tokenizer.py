@@ -22,7 +22,7 @@ from inlay.models.tokenizer_settings import (
     TokenizerSettings,
     content_of,
     optional_json,
-    parse_settings,
+    read_settings,
 )
 
 TOKENIZER = "tokenizer.json"
@@ -47,9 +47,8 @@ def class_choices() -> tuple[dict[str, str], list[str]]:
     return classes, table["overruled"]
 
 
-def settle_tokenizer(folder: Path, model_config: Mapping[str, Any], gathered: dict[str, Any]) -> SettledTokenizer:
-    """`gathered` has the keys of the folder's settings files."""
-    settings = parse_settings(gathered, folder)
+def settle_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> SettledTokenizer:
+    settings = read_settings(folder)
     text = read_text(folder / TOKENIZER)
     load_codec(text, folder / TOKENIZER)  # What follows can then rely on the file's form.
     file = json.loads(text)
@@ -143,7 +142,7 @@ def _added_tokens(
 ) -> list[AddedToken]:
     """In the order in which the library adds them, which settles the ids of those that the vocabulary lacks."""
     extra = settings.extra_special_tokens
-    special = [*named.values(), *(kind.extra_tokens(settings) if extra is None else extra)]
+    special = [*named.values(), *(kind.additional_tokens(settings) if extra is None else extra)]
     named_texts = set(map(content_of, named.values()))
 
     in_file = {}

@@ -13,7 +13,7 @@ from inlay.models.chat import THINKING, ChatTemplate, Messages
 from inlay.models.codec import added_tokens_of, bare_tokens, load_codec, stream_decoder
 from inlay.models.markers import MarkerGuard
 from inlay.models.settled_tokenizer import TOKENIZER, settle_tokenizer
-from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, gathered_settings, optional_json
+from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, older_special_tokens, optional_json
 
 __all__ = ["FILES", "SETTINGS", "TEMPLATE", "TOKENIZER", "Tokenizer"]
 
@@ -64,8 +64,7 @@ class Tokenizer:
         self.template_for_tools = ChatTemplate(for_tools, self._special) if for_tools else self.template
 
     def _settle(self, folder: Path, model_config: Mapping[str, Any]) -> None:
-        gathered = gathered_settings(folder)
-        settled = settle_tokenizer(folder, model_config, gathered)
+        settled = settle_tokenizer(folder, model_config)
         if settled.cleans_up_spaces:
             raise InputError(
                 f'{folder / SETTINGS} has "clean_up_tokenization_spaces", and Inlay does not rewrite decoded text.',
@@ -73,7 +72,8 @@ class Tokenizer:
             )
         self.definition = settled.definition
         # The class's own defaults are written out, as a bundle is read with no class.
-        self._settings = gathered | settled.named_tokens
+        own = optional_json(folder / SETTINGS)
+        self._settings = own | older_special_tokens(folder, own) | settled.named_tokens
 
     def files(self) -> dict[str, bytes]:
         """What another folder needs to hold this tokenizer, in the plain UTF-8 that every runtime reads."""

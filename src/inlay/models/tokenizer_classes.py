@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from inlay.errors import InputError
-from inlay.models.tokenizer_settings import SETTINGS, AddedToken, Token, TokenizerSettings
+from inlay.models.tokenizer_settings import SETTINGS, AddedToken, Token, TokenizerSettings, content_of
 
 Part = dict[str, Any]
 
@@ -47,12 +47,16 @@ class Ingredients:
         return [step for step in normalizer_steps(self.file) if step.get("type") == "Precompiled"][:1]
 
 
+def _as_stated(settings: TokenizerSettings) -> list[Token]:
+    return settings.additional_special_tokens or []
+
+
 @dataclass(frozen=True)
 class TokenizerClass:
     parts: Callable[[Ingredients], Part] | None = None  # With none, the file is taken as it stands.
     model: Literal["BPE", "byte-level BPE", "Unigram", "WordPiece"] | None = None
     named_tokens: Mapping[str, Token | None] = field(default_factory=dict)
-    extra_tokens: Callable[[TokenizerSettings], list[str]] = lambda settings: []
+    additional_tokens: Callable[[TokenizerSettings], list[Token]] = _as_stated
     gives_type_ids: bool = False
     resets_special_tokens: bool = False  # It adds them a second time, with no flags.
 
@@ -247,6 +251,19 @@ def _camembert(given: Ingredients) -> Part:
     return _xlm_roberta(given) | {"model": _unigram(given, pieces.index(unknown) if unknown in pieces else 0)}
 
 
+def _camembert_tokens(settings: TokenizerSettings) -> list[Token]:
+    if settings.additional_special_tokens is None:
+        return ["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"]
+    return settings.additional_special_tokens
+
+
+def _t5_tokens(settings: TokenizerSettings) -> list[Token]:
+    stated = _as_stated(settings)
+    if any("<extra_id_" in content_of(token) for token in stated):
+        return stated
+    return [*stated, *(f"<extra_id_{number}>" for number in range(settings.extra_ids))]
+
+
 def _t5(given: Ingredients) -> Part:
     parts = _sentencepiece(given, 2, add_prefix_space=True)
     return parts | {"post_processor": _template(given, "$A eos", "$A eos $B eos")}
@@ -313,10 +330,7 @@ CLASSES = {
     **dict.fromkeys(("RobertaTokenizer", "BartTokenizer", "LongformerTokenizer"), _ROBERTA),
     "AlbertTokenizer": TokenizerClass(_albert, "Unigram", _DEBERTA_TOKENS | _named(unk="<unk>", pad="<pad>")),
     "CamembertTokenizer": TokenizerClass(
-        _camembert,
-        "Unigram",
-        _ROBERTA_TOKENS | _MASK_WITH_ITS_SPACE,
-        extra_tokens=lambda settings: ["<s>NOTUSED", "</s>NOTUSED", "<unk>NOTUSED"],
+        _camembert, "Unigram", _ROBERTA_TOKENS | _MASK_WITH_ITS_SPACE, additional_tokens=_camembert_tokens
     ),
     "CLIPTokenizer": TokenizerClass(
         _clip, "byte-level BPE", _named(bos="<|startoftext|>", eos=_END, unk=_END, pad=_END)
@@ -334,10 +348,7 @@ CLASSES = {
     "Qwen2Tokenizer": replace(_QWEN2, resets_special_tokens=True),
     "Qwen3_5Tokenizer": replace(_QWEN2, parts=_qwen3_5),
     "T5Tokenizer": TokenizerClass(
-        _t5,
-        "Unigram",
-        _named(eos="</s>", unk="<unk>", pad="<pad>"),
-        extra_tokens=lambda settings: [f"<extra_id_{number}>" for number in range(settings.extra_ids)],
+        _t5, "Unigram", _named(eos="</s>", unk="<unk>", pad="<pad>"), additional_tokens=_t5_tokens
     ),
     # The library's class also writes Whisper's prompt around a text, which is of use only in training.
     "WhisperTokenizer": replace(GPT2, named_tokens=_named(bos=_END, eos=_END, unk=_END)),

@@ -71,6 +71,7 @@ class TokenizerSettings(BaseModel):
     tokenizer_class: str | None = None
     named_tokens: dict[str, Token | None] = {}  # every key such as "bos_token"
     extra_special_tokens: list[Token] | None = None
+    additional_special_tokens: list[Token] | None = None  # They count only where there are none of those.
     added_tokens_decoder: dict[int, AddedToken] | None = None
 
     model_max_length: float | None = None
@@ -90,15 +91,19 @@ class TokenizerSettings(BaseModel):
     unk_id: int = 1
 
 
-def gathered_settings(folder: Path) -> dict[str, Any]:
-    """The keys of tokenizer_config.json, and of the older special_tokens_map.json where the library reads that."""
-    settings = optional_json(folder / SETTINGS)
-    if "added_tokens_decoder" not in settings:
-        settings |= optional_json(folder / SPECIAL_TOKENS)
-    return settings
+def older_special_tokens(folder: Path, own: dict[str, Any]) -> dict[str, Any]:
+    """The keys of special_tokens_map.json, where the library lays them over tokenizer_config.json's `own`."""
+    if "added_tokens_decoder" in own:
+        return {}
+    return optional_json(folder / SPECIAL_TOKENS)
 
 
-def parse_settings(gathered: dict[str, Any], where: Path) -> TokenizerSettings:
+def read_settings(folder: Path) -> TokenizerSettings:
+    gathered = optional_json(folder / SETTINGS)
+    if "additional_special_tokens" in gathered and not gathered.get("extra_special_tokens"):
+        gathered["extra_special_tokens"] = gathered.pop("additional_special_tokens")
+    gathered |= older_special_tokens(folder, gathered)
+
     fields: dict[str, Any] = {}
     named: dict[str, Any] = {}
     for key, value in gathered.items():
@@ -109,19 +114,15 @@ def parse_settings(gathered: dict[str, Any], where: Path) -> TokenizerSettings:
         else:
             fields[key] = value
 
-    # Several settings have two spellings.
     fields.setdefault("model_max_length", fields.pop("max_len", None))
     for key in ("model_specific_special_tokens", "extra_special_tokens"):
         if isinstance(fields.get(key), dict):
             named |= fields.pop(key)
-    additional = fields.pop("additional_special_tokens", None)
-    if additional is not None and not fields.get("extra_special_tokens"):
-        fields["extra_special_tokens"] = additional
     try:
         return TokenizerSettings.model_validate(fields | {"named_tokens": named})
     except ValidationError as error:
         raise InputError(
-            f"in the tokenizer's settings of {where}, {describe_invalid(error)}.",
+            f"in the tokenizer's settings of {folder}, {describe_invalid(error)}.",
             f"if the model's tokens do not depend on it, remove it from {SETTINGS} in a copy of the model",
         ) from None
 
