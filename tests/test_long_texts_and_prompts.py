@@ -120,13 +120,22 @@ def test_by_default_a_model_of_8192_tokens_gets_512_and_refuses_more(tmp_path):
 
 def test_calibration_sees_every_prompt_at_every_length(tmp_path):
     folder = write_modules(write_model(tmp_path, settings={"model_max_length": 64}), prompts=PROMPTS)
-    (tmp_path / "texts.txt").write_text("film\nfilm is bad")
+    (tmp_path / "texts.txt").write_text("film\nfilm is bad\n" * 4)
     program, _, _ = read(EMBEDDER, folder)
     add_text_calibration(EMBEDDER, program, [tmp_path / "texts.txt"])
     assert len(program.components) == 2
     for component in program.components:
         first_tokens = {int(sample["input_ids"][0, 1]) for sample in component.samples}
         assert first_tokens == set(map(ID, ("film", "query", "the", "good")))
+
+
+def test_a_few_calibration_texts_are_joined_by_the_built_in_ones(tmp_path):
+    (tmp_path / "texts.txt").write_text("paris")
+    program, _, _ = read(EMBEDDER, write_model(tmp_path))
+    add_text_calibration(EMBEDDER, program, [tmp_path / "texts.txt"])
+    rows = {tuple(sample["input_ids"][0, 1:3]) for sample in program.components[0].samples}
+    assert (ID("paris"), ID("[SEP]")) in rows
+    assert len(rows) > 8
 
 
 def test_an_added_token_with_no_embedding_refuses_only_a_text_that_has_it(tmp_path):

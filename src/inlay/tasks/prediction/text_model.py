@@ -58,7 +58,9 @@ def read_text_model(task: PredictionTask, model: Pretrained, recipe: Recipe) -> 
 
 
 def add_text_calibration(task: PredictionTask, program: Program, paths: list[Path]) -> None:
-    found = [read_items(task, path) for path in paths] or [built_in_items(task, "calibration")]
+    found = [read_items(task, path) for path in paths]
+    if sum(len(items.sources) for items in found) < _LEAST_TO_CALIBRATE:  # So few would leave the ranges too narrow.
+        found.append(built_in_items(task, "calibration"))
     graphs = {component.name: component.inputs for component in program.components}
     encoder = task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
     sources = spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
@@ -78,8 +80,6 @@ def add_text_calibration(task: PredictionTask, program: Program, paths: list[Pat
     for component in program.components:
         component.samples = _samples(name, component.name, routed[component.name])
         component.survey = Survey.of(component.samples)
-    if len(sources) < _LEAST_TO_CALIBRATE:
-        program.warnings.append("Calibration saw only a few lines; without --calibration it has the built-in text.")
     program.calibration = calibration_record(program.components)
 
 
