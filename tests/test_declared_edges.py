@@ -54,6 +54,16 @@ def test_the_manifest_and_the_readme_have_the_files_edges(name, tmp_path):
     assert edges_in_the_readme(tmp_path / "device") == assert_declares_its_edges(tmp_path / "device")
 
 
+@pytest.mark.parametrize(("name", "purpose"), [("llm-npu-8-bits", "device"), ("llm-gpu", "cpu")])
+def test_a_language_models_pipeline_names_the_files_edges(name, purpose, tmp_path):
+    export(shutil.copytree(LATEST / name, tmp_path / "bundle"), tmp_path / "app", purpose)
+    (pipeline,) = json.loads((tmp_path / "app/genai_config.json").read_text())["model"]["decoder"]["pipeline"]
+    assert len(pipeline) > 2
+    for step in pipeline.values():
+        graph = onnx.load(tmp_path / "app" / step["filename"], load_external_data=False).graph
+        assert (set(step["inputs"]), set(step["outputs"])) == (set(edges_of(graph.input)), set(edges_of(graph.output)))
+
+
 def test_a_speech_bundle_that_declares_its_keys_as_rows_is_exported_with_their_true_shape(tmp_path):
     export(shutil.copytree(STORED / "format-2/tasks/speech", tmp_path / "bundle"), tmp_path / "app", "device")
     assert "their true shape is 1 x 2 x 16 x 12, with the positions last" in (tmp_path / "app/README.md").read_text()

@@ -95,9 +95,7 @@ def test_a_window_whose_rest_would_be_lost_is_read_again_in_halves(first_try, tm
 def test_speech_after_a_gap_has_its_own_time(whisper):
     model, _ = scripted(whisper, [0, " one", 0.6], [0, " two", 1])
     sound = np.concatenate([babble(0.6), np.zeros(RATE * 12 // 5, np.float32), babble(0.9)])
-    one, two = spans(transcript(model, sound))
-    assert (one, two[2]) == ((0, 0.6, " one"), " two")
-    assert 2.4 < two[0] <= 3
+    assert [(start, text) for start, _, text in spans(transcript(model, sound))] == [(0, " one"), (3, " two")]
 
 
 def test_silence_gives_no_text_and_costs_no_run(whisper):
@@ -180,7 +178,7 @@ def truths_in(folder, names, listings):
     "listings",
     [
         {"transcripts.tsv": "a/x.wav\tone\nb/x\ttwo\n"},
-        {"transcripts.tsv": "clips/a/x.wav\tone\n./b/x.wav\ttwo\nother/a/x.wav\tthree\n"},
+        {"transcripts.tsv": "clips/A/X.WAV\tone\n./b/x.wav\ttwo\nother/a/x.wav\tthree\n"},
         {"a/transcripts.tsv": "x.wav\tone\n", "b/transcripts.tsv": "x.wav\ttwo\n"},
     ],
     ids=["by folder", "from the folder above", "a listing in each"],
@@ -199,6 +197,7 @@ def test_a_name_is_first_the_file_beside_the_listing_however_its_accents_are_spe
     [
         ("x.wav\tone\nx.wav\ttwo\n", '"x.wav" in line 1 .* may be a/x.wav or b/x.wav'),
         ("a/x.wav\tone\na/x\ttwo\n", "line 2 .* another transcript than line 1"),
+        ("a/x.wav\nb/x.wav\n", "no transcripts"),
         ("y.wav\tone\n", "no line of"),
         ("a/x.wav,one\n", "no line of"),
     ],

@@ -11,7 +11,7 @@ from inlay.models.whisper.features import RATE
 from inlay.tasks.decoding.stream import Stream
 from inlay.tasks.speech.decoding import Heard, Listener, SpeechModel
 from inlay.tasks.speech.settings import SAMPLES_A_POSITION
-from inlay.tasks.speech.windows import Windows, steady_opening
+from inlay.tasks.speech.windows import Windows, silent_opening, steady_opening
 
 _LEAST_ADVANCE = RATE  # so that a decoder cannot hold the recording up
 _LEAST_REST = RATE // 2
@@ -89,7 +89,9 @@ def _segments(
                     transcript.loops.append(round((windows.start + taken) / RATE, 2))
                 for start, end, tokens in spans:
                     if (text := model.tokenizer.decode(tokens)).strip():
-                        times = (round((windows.start + each) / RATE, 2) for each in (start, end))
+                        # The model starts a segment in the silence before it, and its subtitle would be early.
+                        first_sound = start + silent_opening(samples[start:end])
+                        times = (round((windows.start + sample) / RATE, 2) for sample in (first_sound, end))
                         transcript.segments.append(Segment(start=next(times), end=next(times), text=text))
                         yield transcript.segments[-1]
             windows.advance(taken)

@@ -34,7 +34,10 @@ def true_transcripts(recordings: Recordings, listing: Path | None) -> dict[Path,
 
 
 class _Names:
-    """Finds recordings by their path from a folder, or else by any end of their whole path. A suffix is optional."""
+    """Finds recordings by their path from a folder, or else by any end of their whole path, in any case.
+
+    The suffix is optional.
+    """
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         self.folder = folder
@@ -47,10 +50,10 @@ class _Names:
                 self._by_path.setdefault(_key(path.as_posix()), []).append(file)
                 parts = (root / path).parts
                 for start in range(len(parts)):
-                    self._by_end.setdefault(_key(Path(*parts[start:]).as_posix()), []).append(file)
+                    self._by_end.setdefault(_key(Path(*parts[start:]).as_posix()).casefold(), []).append(file)
 
     def find(self, name: str) -> list[Path]:
-        return self._by_path.get(_key(name)) or self._by_end.get(_key(name), [])
+        return self._by_path.get(_key(name)) or self._by_end.get(_key(name).casefold(), [])
 
 
 def _key(name: str) -> str:
@@ -79,6 +82,8 @@ def _listed(listing: Path, names: _Names) -> dict[Path, str]:
             line_of[file] = number
     if not found:
         raise InputError(f"no line of {listing} starts with the name of one of the recordings.", _LINE)
+    if len(found) > 1 and not any(found.values()):
+        raise InputError(f"{listing} has names, and no transcripts.", _LINE)
     return found
 
 

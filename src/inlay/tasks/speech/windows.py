@@ -70,6 +70,12 @@ def is_steady(samples: Floats) -> bool:
     return bool((levels[:, -_LEAST_LOUD_SPANS] - levels[:, levels.shape[1] // 10] < _LEAST_RISE).all())
 
 
+def silent_opening(samples: Floats) -> int:
+    """How many samples of a gap come before the sound, or 0 if there is no sound."""
+    sounding = np.flatnonzero(samples)
+    return int(sounding[0]) if len(sounding) else 0
+
+
 def steady_opening(samples: Floats) -> int:
     """How many samples at the start can be passed over, as the sound does not change in them.
 

@@ -52,9 +52,8 @@ def _first_tokens(model: Any, features: Any, count: int) -> list[int] | None:
     """The prompt, and what follows it. None where the model's settings are too old for the library to give times."""
     settings = model.generation_config
     languages = {number: token for token, number in (getattr(settings, "lang_to_id", None) or {}).items()}
-    if not hasattr(settings, "no_timestamps_token_id") or (
-        getattr(settings, "is_multilingual", True) and not languages
-    ):
+    lacks_its_languages = getattr(settings, "is_multilingual", True) and not languages
+    if lacks_its_languages or not hasattr(settings, "no_timestamps_token_id"):
         return None
     # Special tokens are no part of a text, and on a sound without words a model may well choose one.
     special = range(np.max(settings.eos_token_id) + 1, settings.no_timestamps_token_id)
