@@ -10,6 +10,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import inlay
+import text_models
 from helpers import cli, cli_json, edit_json
 from inlay import InputError
 from inlay.models import encoder_tokenizer
@@ -168,9 +169,7 @@ def test_a_tagger_loses_no_entity_at_a_seam_or_at_the_end(tmp_path):
             ]
             assert (answer["tokens"], answer["truncated"]) == (before + 7 + 4 * (before % 7), False)
         longer_than_a_window = "new" + " york" * 40
-        assert [entity["text"] for entity in session.predict(longer_than_a_window)["entities"]] == [
-            longer_than_a_window
-        ]
+        assert [entity["text"] for entity in session.predict(longer_than_a_window)["entities"]] == [longer_than_a_window]
         assert session.predict("the " * 20 + "paris", truncation="auto")["entities"] == []
 
 

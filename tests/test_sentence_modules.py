@@ -139,9 +139,7 @@ def test_dense_layers_with_each_activation_and_with_residuals(encoder, tmp_path)
         modules.Normalize(),
     ]
     folder = saved(tmp_path, encoder, later, {MODEL: {"truncate_dim": 5}})
-    edit_json(
-        folder / "2_Dense/config.json", lambda config: [config.pop(key) for key in ("activation_function", "bias")]
-    )
+    edit_json(folder / "2_Dense/config.json", lambda config: [config.pop(key) for key in ("activation_function", "bias")])
     assert_same_vectors(folder, encoder[1])
 
 

@@ -182,11 +182,7 @@ def test_the_class_is_chosen_as_the_library_chooses_it(model_type, tmp_path):
         ("gemma2", "BPE", {"tokenizer_class": "GemmaTokenizer", "spaces_between_special_tokens": False}),
         ("gemma3", "BPE", {"tokenizer_class": "GemmaTokenizer", "boi_token": "<new>", "processor_class": "Gemma3"}),
         ("smollm3", "byte-level BPE", {"fast": False, "clean_up_tokenization_spaces": True}),
-        (
-            "granite",
-            "byte-level BPE",
-            {"tokenizer_class": "GPT2Tokenizer", "vocab_size": 9, "extra_special_tokens": {}},
-        ),
+        ("granite", "byte-level BPE", {"tokenizer_class": "GPT2Tokenizer", "vocab_size": 9, "extra_special_tokens": {}}),
     ],
 )
 def test_a_language_models_chat_has_the_librarys_ids_and_so_has_its_bundle(model_type, kind, settings, tmp_path):
