@@ -127,6 +127,15 @@ def test_bad_input_gets_one_message_and_writes_nothing(folder, ears, network, tm
     assert [each.name for each in tmp_path.iterdir()] == ["cut.wav"]
 
 
+def test_a_damaged_recording_takes_no_others_result_with_it(folder, ears, heard, tmp_path):
+    whole = shutil.copy(folder / "meeting.wav", tmp_path / "whole.wav")
+    (tmp_path / "cut.wav").write_bytes(whole.read_bytes()[:5000])
+    report = cli_json("run", ears, "--input", tmp_path, status=2)
+    assert report["results"] == [{"input": "whole.wav", **heard}]
+    (failure,) = report["failures"]
+    assert (failure["input"], "truncated" in failure["error"]) == ("cut.wav", True)
+
+
 def test_each_sound_track_is_chosen_for_a_run_and_all_are_calibrated_and_verified(folder, ears, tmp_path):
     voices = [babble(2, seed, sound_files.RATE) for seed in (3, 4)]
     both = sound_files.write_tracks(tmp_path / "both.mp4", *([(0, voice)] for voice in voices))

@@ -18,7 +18,7 @@ PROCESSOR = "processor_config.json"  # in which `transformers` 5 saves the same 
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class Generation(BaseModel):
+class GenerationSettings(BaseModel):
     """The generation settings that Inlay follows. A token that is left out is the tokenizer's."""
 
     is_multilingual: bool | None = None
@@ -58,7 +58,7 @@ class Keys:
 
 _ABOUT_THE_FILE = ("transformers_version", "_commit_hash", "_from_model_config")
 GENERATION_KEYS = Keys(
-    followed=Generation.model_fields.keys(),
+    followed=GenerationSettings.model_fields.keys(),
     harmless={
         *_ABOUT_THE_FILE,
         # Whisper's `generate` samples only if its caller gives a temperature, and overrides these.
@@ -183,7 +183,7 @@ def check_features(model: Pretrained, config: WhisperConfig) -> None:
         feature_keys(config).check(model.settings(FEATURES), FEATURES, model.name)
 
 
-def read_generation(model: Pretrained) -> tuple[Generation, str]:
+def read_generation(model: Pretrained) -> tuple[GenerationSettings, str]:
     """The settings, and the file that has them. As for the library, that is config.json only if it has no other."""
     file = GENERATION
     given = model.settings(GENERATION)
@@ -193,7 +193,7 @@ def read_generation(model: Pretrained) -> tuple[Generation, str]:
     GENERATION_KEYS.check(given, file, model.name)
     if given.get("forced_decoder_ids") is None:  # This one the library looks for in both files.
         given = given | {"forced_decoder_ids": model.config.get("forced_decoder_ids")}
-    return _parsed(Generation, given, file, model.name), file
+    return _parsed(GenerationSettings, given, file, model.name), file
 
 
 def refusal(model: str, file: str, key: str, why: str) -> InputError:

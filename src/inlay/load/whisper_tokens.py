@@ -11,7 +11,7 @@ from typing import Any
 from inlay.errors import InputError
 from inlay.files import json_bytes, read_text
 from inlay.load.pretrained import Pretrained
-from inlay.load.whisper_settings import Generation, read_generation, refusal
+from inlay.load.whisper_settings import GenerationSettings, read_generation, refusal
 from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.languages import CODES
@@ -94,7 +94,7 @@ def read_special_tokens(model: Pretrained, config: WhisperConfig, added: Mapping
     )
 
 
-def _hold_to_the_tokenizer(generation: Generation, ids: Mapping[str, int], refuse: _Refuse) -> None:
+def _hold_to_the_tokenizer(generation: GenerationSettings, ids: Mapping[str, int], refuse: _Refuse) -> None:
     """The library takes these tokens from the settings. If the tokenizer has others, one is another model's."""
     stated = [
         ("decoder_start_token_id", generation.decoder_start_token_id, "startoftranscript"),
@@ -109,7 +109,7 @@ def _hold_to_the_tokenizer(generation: Generation, ids: Mapping[str, int], refus
 
 
 def _languages(
-    generation: Generation, ids: Mapping[str, int], config: WhisperConfig, refuse: _Refuse
+    generation: GenerationSettings, ids: Mapping[str, int], config: WhisperConfig, refuse: _Refuse
 ) -> dict[str, int]:
     if generation.lang_to_id:
         if max(generation.lang_to_id.values()) >= config.vocab_size:
@@ -123,7 +123,7 @@ def _languages(
     return {code: number for code, number in ids.items() if len(code) <= 3}
 
 
-def _named_language(generation: Generation, languages: Mapping[str, int], refuse: _Refuse) -> str | None:
+def _named_language(generation: GenerationSettings, languages: Mapping[str, int], refuse: _Refuse) -> str | None:
     if generation.language is None:
         return None
     name = generation.language if isinstance(generation.language, str) else generation.language[0]
@@ -134,7 +134,7 @@ def _named_language(generation: Generation, languages: Mapping[str, int], refuse
 
 
 def _forced_prompt(
-    generation: Generation, ids: Mapping[str, int], languages: Mapping[str, int], refuse: _Refuse
+    generation: GenerationSettings, ids: Mapping[str, int], languages: Mapping[str, int], refuse: _Refuse
 ) -> tuple[str | None, str]:
     """The language and the task, from the older way to give them: as tokens at fixed positions."""
     codes = {number: code for code, number in languages.items()}
@@ -156,7 +156,7 @@ def _forced_prompt(
 
 
 def _suppressed_text(
-    generation: Generation, ids: Mapping[str, int], config: WhisperConfig, refuse: _Refuse
+    generation: GenerationSettings, ids: Mapping[str, int], config: WhisperConfig, refuse: _Refuse
 ) -> tuple[int, ...]:
     """The grammar of a transcript already keeps out the special tokens, and all but times at its start."""
     times = range(ids["notimestamps"] + 1, config.vocab_size)

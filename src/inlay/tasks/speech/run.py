@@ -8,8 +8,8 @@ from inlay.errors import InputError
 from inlay.files import written_whole
 from inlay.load.audio import Recording
 from inlay.models.whisper.features import RATE
-from inlay.results import Place, TranscriptResult
-from inlay.tasks.speech.recordings import find_recordings
+from inlay.results import Failure, Place, TranscriptResult
+from inlay.tasks.speech.recordings import Recordings, find_recordings
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.subtitles import FORMATS
 from inlay.tasks.tools import RunOptions
@@ -26,19 +26,20 @@ def run_recordings(loader: Loader, place: Place, options: RunOptions) -> Transcr
         raise InputError(f"a transcript cannot be written as {output}.", "end the name in .srt, .vtt, .txt or .json")
     if output and len(found.files) > 1:
         raise InputError("--output takes one recording.", "run each by itself, or use --json for them all")
-    recordings = [Recording(file, RATE, options.item.track) for file in found.files]
+    recordings, failures = _read_through(found, options.item.track)
 
     results = []
     notes = list(found.notes)
     writing = written_whole(output, options.input) if output else contextlib.nullcontext()
     with writing as draft, options.open_session() as session:
         started = time.perf_counter()
-        for name, recording in zip(map(found.name_of, found.files), recordings, strict=True):
-            if len(recordings) > 1:
+        indent = "  " if len(found.files) > 1 else ""
+        for name, recording in recordings.items():
+            if indent:
                 options.show_line(f"{name}:")
             transcription = session.transcribe(recording, language=options.language)
             for segment in transcription:
-                options.show_line("  " * (len(recordings) > 1) + segment["text"].strip())
+                options.show_line(indent + segment["text"].strip())
             results.append({"input": name, **transcription.result})
             if loops := results[-1]["repeated_at"]:
                 notes.append(
@@ -51,4 +52,20 @@ def run_recordings(loader: Loader, place: Place, options: RunOptions) -> Transcr
     seconds = round(time.perf_counter() - started, 2)
     task = loader.manifest.task.name
     written = str(output) if output else None
-    return TranscriptResult(place, loader.describe(place), task, tuple(results), seconds, tuple(notes), written)
+    return TranscriptResult(
+        place, loader.describe(place), task, tuple(results), seconds, tuple(notes), written, failures=failures
+    )
+
+
+def _read_through(found: Recordings, track: int | None) -> tuple[dict[str, Recording], tuple[Failure, ...]]:
+    """The recordings, by name. One that cannot be read takes no other's result with it."""
+    recordings = {}
+    errors = {}
+    for file in found.files:
+        try:
+            recordings[found.name_of(file)] = Recording(file, RATE, track)
+        except InputError as error:
+            errors[found.name_of(file)] = error
+    if not recordings:
+        raise next(iter(errors.values()))
+    return recordings, tuple(Failure.of(name, error) for name, error in errors.items())
