@@ -17,6 +17,7 @@ from inlay.tasks.prediction.items import built_in_items
 from inlay.tasks.prediction.library_answers import Answered, answer_difference, reader_fault
 from inlay.tasks.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
 from inlay.tasks.prediction.text_encoder import TextEncoder, length_of
+from inlay.tasks.task import ItemOptions
 from inlay.verdicts import Judgement
 
 _BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
@@ -42,8 +43,7 @@ class TextComparison(LibraryCheck):
 
         # A word is a token at least, so this shows where and at which end each side cuts. A tagger cuts nothing.
         most_tokens = _most_tokens(program)
-        reads_more_than_the_library = most_tokens > program.settings["text"]["library_limit"]  # by --context-length
-        if not self.head.needs_words and not reads_more_than_the_library:
+        if not self.head.needs_words:
             words = itertools.cycle(" ".join(source[-1] for source in built_in).split())
             long_text = " ".join(itertools.islice(words, most_tokens + 1))
             texts.append((*built_in[0][:-1], long_text))
@@ -58,17 +58,24 @@ class TextComparison(LibraryCheck):
         answered = []
         errors = []
         for found in reply.values["items"]:
-            if len(found.get("input_ids", ())) > _most_tokens(program):
-                continue  # The library reads more than the bundle holds, so Inlay refuses it or reads it in windows.
             if "error" in found:
                 errors.append(found["error"])
                 continue
+            if _reads_past_the_library(program, found):
+                continue
             name = _name(found)
+            fits = len(found["input_ids"]) <= _most_tokens(program)
             try:
-                prompted = encoder.with_prompt(found["prompt_name"]) if found["prompt_name"] else encoder
-                item = prompted.encode(found["texts"])
+                item, *later_windows = encoder.windows(found["texts"], ItemOptions(prompt_name=found["prompt_name"]))
             except InputError as error:
-                token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
+                if fits:  # Where the library reads more than the bundle holds, to refuse is right.
+                    token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
+                continue
+            if later_windows:  # A tagger reads on where its library stops.
+                continue
+            if not fits:
+                counts = f"at {item.facts['tokens']} tokens, and the library reads {len(found['input_ids'])}"
+                token_differences.append(f"Inlay cuts {name} {counts}")
                 continue
             if how := _token_difference(item, found):
                 token_differences.append(f"for {name}, {how}")
@@ -89,6 +96,12 @@ class TextComparison(LibraryCheck):
 
 def _most_tokens(program: Program) -> int:
     return max(length_of(component.inputs) for component in program.components)
+
+
+def _reads_past_the_library(program: Program, found: dict[str, Any]) -> bool:
+    """With --context-length, a bundle may read more of a text than the library, which has cut this one."""
+    limit: int = program.settings["text"]["library_limit"]
+    return len(found["input_ids"]) == limit < _most_tokens(program)
 
 
 def _name(found: dict[str, Any]) -> str:
