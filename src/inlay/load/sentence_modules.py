@@ -59,7 +59,7 @@ class _ModelConfig(_Config):
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
     activation_fn: str | None = None
-    version: Any = Field(None, alias="__version__")
+    version: Any = Field(default=None, alias="__version__")
     requirements: Any = None
     similarity_fn_name: Any = None
     keep_in_fp32_modules: Any = None
@@ -118,10 +118,14 @@ class TransformerModule(_Config):
     do_lower_case: bool = False
     modality_config: _Modalities = _Modalities()
     module_output_name: Literal["token_embeddings", "sentence_embedding", "scores"] | None = None
-    model_kwargs: _LoadingArguments | None = Field(None, validation_alias=AliasChoices("model_args", "model_kwargs"))
-    config_kwargs: _LoadingArguments | None = Field(None, validation_alias=AliasChoices("config_args", "config_kwargs"))
+    model_kwargs: _LoadingArguments | None = Field(
+        default=None, validation_alias=AliasChoices("model_args", "model_kwargs")
+    )
+    config_kwargs: _LoadingArguments | None = Field(
+        default=None, validation_alias=AliasChoices("config_args", "config_kwargs")
+    )
     processor_kwargs: _TokenizerArguments = Field(
-        _TokenizerArguments(), validation_alias=AliasChoices("tokenizer_args", "processor_kwargs")
+        default=_TokenizerArguments(), validation_alias=AliasChoices("tokenizer_args", "processor_kwargs")
     )
     processing_kwargs: _ProcessingArguments = _ProcessingArguments()
     tokenizer_name_or_path: None = None

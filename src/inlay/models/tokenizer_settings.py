@@ -50,7 +50,7 @@ class AddedToken(BaseModel):
     rstrip: bool = False
     normalized: bool | None = None  # Left out, it is true of any token that is not special.
     special: bool = False
-    saved_type: Literal["AddedToken"] = Field("AddedToken", alias="__type", exclude=True)
+    saved_type: Literal["AddedToken"] = Field(default="AddedToken", alias="__type", exclude=True)
 
     def entry(self) -> dict[str, Any]:
         """As tokenizer.json lists it, but for its id."""
@@ -81,7 +81,7 @@ class TokenizerSettings(BaseModel):
 
     add_prefix_space: bool | None = None
     do_lower_case: bool | None = None
-    extra_ids: int = Field(100, ge=0, le=100_000)
+    extra_ids: int = Field(default=100, ge=0, le=100_000)
     fix_mistral_regex: bool | None = None
     keep_accents: bool | None = None
     legacy: bool | None = None

@@ -94,7 +94,8 @@ class Pooling(Vectors):
             vector = np.concatenate([_pooled(tokens, positions, mode) for mode in self.modes])
         for number, step in enumerate(self.steps):
             vector = self._applied(number, step, vector)
-        return vector[: self.dimensions]
+        shortened: Array = vector[: self.dimensions]
+        return shortened
 
     def _applied(self, number: int, step: Step, vector: Array) -> Array:
         result: Array
