@@ -145,6 +145,14 @@ def test_a_click_of_damage_is_passed_over_and_lost_words_are_not(tmp_path):
         Recording(with_packets_spoiled(40), RATE)
 
 
+def test_an_ogg_file_with_a_spoiled_page_is_refused_and_one_with_a_tag_is_not(tmp_path):
+    content = bytearray(write_tracks(tmp_path / "a.ogg", [(0, tone(4))]).read_bytes())
+    assert edges(content + b"TAG" + bytes(125)) == [0, 4]
+    content[content.rindex(b"OggS", 0, len(content) // 2) + 500] ^= 1
+    with pytest.raises(InputError, match="fails its checksum"):
+        Recording(content, RATE)
+
+
 def test_a_flac_file_that_has_lost_its_middle_is_refused(tmp_path):
     content = write_tracks(tmp_path / "a.flac", [(0, tone(8))]).read_bytes()
     with pytest.raises(InputError, match="damaged"):

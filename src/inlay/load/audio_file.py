@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
 from inlay.errors import InputError, explain_os_errors
 from inlay.files import refuse_lfs_pointer
 from inlay.graph.arrays import Floats
@@ -71,7 +73,7 @@ class AudioFile:
                     for frame in itertools.chain(frames, [None]):
                         for resampled in resampler.resample(frame):
                             time = None if resampled.time is None else resampled.time - start
-                            yield Frame(time, resampled.to_ndarray())
+                            yield Frame(time, np.asarray(resampled.to_ndarray(), np.float32))
             except av.FFmpegError as error:
                 raise damaged(self.name, str(error.strerror)) from None
 

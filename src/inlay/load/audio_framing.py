@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from typing import BinaryIO
 
 from inlay.errors import InputError
@@ -14,8 +15,9 @@ _PLACE_OF_64_BIT_SIZE = {b"RF64": 20, b"BW64": 20, b"riff": 16}
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TAG = re.compile(rb"ID3[\x02-\x04]|APETAGEX")
 _ID3V1_BYTES = 128
-_LARGEST_OGG_PAGE = 65_307
 _OGG_HEADER_BYTES = 27
+_OGG_LAST_PAGE = 4  # among a header's flags
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def damaged(name: str, why: str) -> InputError:
@@ -32,8 +34,8 @@ def demuxer_options(file: BinaryIO, name: str) -> dict[str, str]:
         stated = int.from_bytes(_read(file, _PLACE_OF_64_BIT_SIZE[kind], 8), "little")
         if size + _HEADER_SLACK < stated < _UNKNOWN_64_BIT_SIZE:
             raise damaged(name, f"it has {size:,} of its {stated:,} bytes")
-    if kind == b"OggS" and _ends_inside_an_ogg_page(file, size):
-        raise damaged(name, "it ends in the middle of a page")
+    if kind == b"OggS":
+        _check_ogg_pages(file, size, name)
     return {}
 
 
@@ -65,18 +67,29 @@ def _is_end_of_sound(file: BinaryIO, start: int, size: int) -> bool:
     return bool(_CHUNK_NAME.match(header)) and start + int.from_bytes(header[4:], "little") <= size
 
 
-def _ends_inside_an_ogg_page(file: BinaryIO, size: int) -> bool:
-    tail = _read(file, max(size - _LARGEST_OGG_PAGE, 0), _LARGEST_OGG_PAGE)
-    _, mark, rest = tail.rpartition(b"OggS\0")
-    if not mark:
-        return False
-    page = mark + rest
-    if len(page) < _OGG_HEADER_BYTES:
-        return True
-    # The header's last byte counts the segments, and a byte with the size of each comes next.
-    segments = page[_OGG_HEADER_BYTES - 1]
-    body = _OGG_HEADER_BYTES + segments
-    return len(page) < body + sum(page[_OGG_HEADER_BYTES:body])
+def _check_ogg_pages(file: BinaryIO, size: int, name: str) -> None:
+    """FFmpeg passes over a page that is cut or fails its checksum, and one often holds a second of sound."""
+    start = 0
+    has_ended = False
+    while start < size:
+        header = _read(file, start, _OGG_HEADER_BYTES)
+        if has_ended and not header.startswith(b"OggS"):  # Some programs put a tag after the last page.
+            return
+        # The header's last byte counts the segments, and a byte with the size of each comes next.
+        sizes = file.read(header[-1])
+        page = header + sizes + file.read(sum(sizes))
+        if len(page) < _OGG_HEADER_BYTES + header[-1] + sum(sizes):
+            raise damaged(name, "it ends in the middle of a page")
+        if _ogg_checksum(page[:22] + bytes(4) + page[26:]) != page[22:26]:
+            raise damaged(name, f"the page at byte {start:,} fails its checksum")
+        has_ended = bool(header[5] & _OGG_LAST_PAGE)
+        start += len(page)
+
+
+def _ogg_checksum(page: bytes) -> bytes:
+    """It is zlib's CRC with the order of all bits reversed, and without zlib's inversions before and after."""
+    checksum = zlib.crc32(page.translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4, "big").translate(_REVERSED_BITS)
 
 
 def _read(file: BinaryIO, start: int, count: int) -> bytes:

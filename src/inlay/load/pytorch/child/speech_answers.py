@@ -43,7 +43,7 @@ def _features(question: Question, config: Any) -> Any:
     if any(Path(question.path, name).is_file() for name in _PROCESSOR_FILES):
         extractor = transformers.WhisperFeatureExtractor.from_pretrained(question.path, **OWN_FILES_ONLY)
     else:
-        extractor = transformers.WhisperFeatureExtractor(config.num_mel_bins)  # type: ignore[no-untyped-call]
+        extractor = transformers.WhisperFeatureExtractor(config.num_mel_bins)
     window = 2 * config.max_source_positions * extractor.hop_length
     return extractor(samples, sampling_rate=rate, max_length=window, return_tensors="pt").input_features
 
