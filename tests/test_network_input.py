@@ -36,7 +36,7 @@ def read(path, *inputs, how=None):
     ("damage", "message"),
     [
         (lambda _: b"", "is empty"),
-        (lambda _: b"<!DOCTYPE html><html>Not found</html>", "not an ONNX model"),
+        (lambda _: b"<!DOCTYPE html><html>Not found</html>", "is a web page"),
         (lambda _: b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "git lfs pull"),
         (lambda whole: whole[: len(whole) // 2], "truncated"),
     ],
@@ -123,7 +123,7 @@ def test_a_folder_of_npy_files(pattern, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"y": VALUES, "z": VALUES}, r'no array for the input "x".*holds "y", "z"'),
+        ({"w": VALUES, "z": VALUES}, r'no array for the input "x".*holds "w", "z"'),
         ({"x": np.moveaxis(VALUES, 1, -1)}, "samples are channels-last, and the model is channels-first"),
         ({"x": VALUES[..., :3]}, r'"x".*\[12, 1, 3, 3\].*\n.*\[N, 1, 3, 4\]'),
         ({"x": VALUES.astype(np.uint8)}, r'"x".* is uint8, and the model takes float32'),
