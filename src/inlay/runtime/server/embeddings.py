@@ -1,7 +1,7 @@
 """OpenAI's route for embeddings, with the fields by which other services choose a prompt and allow a cut."""
 
-import asyncio
 import base64
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from inlay.runtime.server.requests import ApiError
+from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
 from inlay.tasks.prediction.text_encoder import TextTooLongError
 
@@ -74,7 +75,7 @@ async def embed(session: Session, model: str, asked: EmbeddingRequest) -> dict[s
     tokens = 0
     prompt_name = asked.chosen_prompt(session.prompts)
     for index, text in enumerate([asked.input] if isinstance(asked.input, str) else asked.input):
-        answer = await asyncio.to_thread(_predict, session, text, prompt_name, asked.allows_a_cut())
+        answer = await in_thread(functools.partial(_predict, session, text, prompt_name, asked.allows_a_cut()))
         vector = answer["embedding"]
         if asked.dimensions not in (None, len(vector)):
             message = f'the embeddings of "{model}" have {len(vector)} dimensions; leave "dimensions" out.'

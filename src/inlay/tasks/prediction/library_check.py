@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from inlay.graph.operators import multiply_adds
-from inlay.load.pretrained import MODULES, Pretrained
+from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import Question
+from inlay.load.sentence_modules import MODULES
 from inlay.program import Component, Program
 from inlay.tasks.prediction.head import Head
 from inlay.tasks.prediction.task import Encoder, FrontSettings, PredictionTask
