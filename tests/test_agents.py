@@ -175,12 +175,8 @@ def test_a_long_chat_drops_its_oldest_turns(session, bundle_of):
     answers = [finished(chat.generate(str(n) * 300, truncation="auto", max_tokens=3)) for n in range(5)]
     assert [answer.dropped_messages for answer in answers] == [0, 0, 0, 2, 2]
     assert [message["content"][0] for message in chat.messages if message["role"] != "assistant"] == list("B234")
-    command = ("run", bundle_of("tagged"), "--max-tokens", 3, "--no-thinking")
-    turns = (b"a" * 300 + b"\n") * 4
-    assert cli(*command, "--truncate", input=turns).stderr.count("the oldest 2 messages are dropped") == 1
-    unasked = cli(*command, input=turns)
-    assert unasked.returncode == 2
-    assert "/reset, or chat with --truncate" in unasked.stderr
+    done = cli("run", bundle_of("tagged"), "--max-tokens", 3, "--no-thinking", input=(b"a" * 300 + b"\n") * 4)
+    assert done.stderr.count("the oldest 2 messages are dropped") == 1
 
 
 @pytest.fixture(scope="module")

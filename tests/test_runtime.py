@@ -227,7 +227,8 @@ def test_run_with_no_prompt_is_a_chat(built, session):
     done = cli("run", built.output, "--max-tokens", 3, input=lines.encode())
     chat = session.conversation()
     first, second = ("".join(chat.generate(text, max_tokens=3)) for text in ("one", "two"))
-    assert (done.returncode, done.stdout) == (0, f"{first}\n{second}\n{first}\n")
+    assert (done.returncode, done.stdout) == (2, f"{first}\n{second}\n{first}\n")
+    assert "1 of the lines got no answer" in done.stderr
     assert "the bundle's context holds 64" in done.stderr
     assert cli("run", built.output, "--prompt", "a", "--power", "brust").returncode == 2
 
