@@ -1,8 +1,10 @@
 """A build is held to the model's own library, so that a fault in one of Inlay's readers is in its verdict."""
 
 import json
+import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -32,8 +34,7 @@ def build(model, folder, **options):
 
 
 def findings(result):
-    with open(f"{result.output}/inlay.json", encoding="utf-8") as file:  # noqa: PTH123
-        return json.load(file)["findings"]
+    return json.loads(Path(result.output, "inlay.json").read_bytes())["findings"]
 
 
 def alter_head(monkeypatch, head, change):
@@ -105,6 +106,14 @@ def test_a_users_own_preprocessing_is_no_fault_but_its_cost_is_measured(mean, ve
     result = build(classifier, tmp_path, calibration=photos, recipe=tmp_path / "recipe.toml")
     assert result.verdict == verdict
     assert "With the recipe's [images], which gives other pixels than transformers" in result.verdict_reason
+
+
+def test_a_named_onnx_file_and_a_photo_whose_name_is_not_utf8_are_compared(classifier, photos, monkeypatch, tmp_path):
+    renamed = shutil.copytree(photos, tmp_path / "photos")
+    (renamed / "0.png").rename(renamed / os.fsdecode("café.png".encode("latin-1")))
+    monkeypatch.chdir(classifier)
+    result = build("model.onnx", tmp_path, calibration=renamed, task="image-classification")
+    assert "the pixels and answers are those of transformers, for 11 photos" in result.verdict_reason
 
 
 def test_with_no_library_nothing_is_claimed(classifier, photos, wrong_mean, children, monkeypatch, tmp_path):
@@ -336,6 +345,13 @@ def test_language_models_with_one_tokenizer_share_the_librarys_reply(built, chil
     other = tiny.write_model(tmp_path / "model", tiny.config(num_hidden_layers=1), seed=1)
     assert "The tokens of 4 prompts are those of transformers." in build_decoder(other, tmp_path / "b").verdict_reason
     assert children == []
+
+
+def test_a_template_that_gives_the_date_is_compared(tmp_path):
+    model = tiny.write_model(tmp_path / "model", tiny.config(num_hidden_layers=1))
+    template = "{{ strftime_now('%d %B %Y') }}{% for message in messages %} {{ message.content }}{% endfor %}"
+    (model / "chat_template.jinja").write_text(template)
+    assert "The tokens of 4 prompts are those of" in build_decoder(model, tmp_path / "bundle").verdict_reason
 
 
 def test_a_language_models_wrong_prompt_is_found_and_verify_keeps_it(model, monkeypatch, tmp_path):

@@ -26,7 +26,7 @@ import contextlib
 import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,7 @@ def asked(inquiry: Inquiry) -> Iterator[Callable[[], LibraryReply]]:
     with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         with explain_os_errors(folder):
-            (folder / QUESTION_FILE).write_bytes(inquiry.question.model_dump_json().encode())
+            (folder / QUESTION_FILE).write_bytes(inquiry.question.as_json().encode())
             for name, content in inquiry.attachments.items():
                 (folder / name).write_bytes(content)
         with started_module(inquiry.library, "inlay.load.pytorch.child.answering", [], folder) as wait:
@@ -96,7 +96,7 @@ def _cache_key(inquiry: Inquiry) -> tuple[object, ...]:
     with explain_os_errors(question.path):
         files = [(path.name, sha256(path)) for path in inquiry.files]
     attachments = [(name, hashlib.sha256(content).hexdigest()) for name, content in inquiry.attachments.items()]
-    return question.model_dump_json(exclude={"path"}), versions, files, inquiry.facts, attachments
+    return replace(question, path="").as_json(), versions, files, inquiry.facts, attachments
 
 
 def first_difference(ours: Sequence[int], expected: Sequence[int]) -> int:

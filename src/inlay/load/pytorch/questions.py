@@ -1,12 +1,11 @@
 """What a model's own library is asked in a child process, and what it replies. Both are files in its working folder."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel
 
 from inlay.graph.arrays import Array
 
@@ -15,12 +14,17 @@ REPLY_FILE = "reply.npz"
 _VALUES = "#values"
 
 
-class Question(BaseModel):
+@dataclass(frozen=True)
+class Question:
     answerer: str  # a module of `child`, which has `answer(question: Question) -> LibraryReply`
     # The library first, and then whatever else the answerer needs. PyTorch is hidden from it unless it is listed.
     packages: tuple[str, ...]
     path: str  # the model's folder, as an absolute path
-    details: dict[str, Any] = {}  # the answerer's own, such as the texts
+    details: dict[str, Any] = field(default_factory=dict)  # the answerer's own, such as the texts
+
+    def as_json(self) -> str:
+        """In ASCII, whose escapes can hold even a file's name that is not UTF-8."""
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,10 @@ class LibraryReply:
         return cls(json.loads(arrays.pop(_VALUES).tobytes()), arrays)
 
 
-def described(error: BaseException, question: Question) -> str:
-    """An error of the library's, as part of a sentence. A bundle keeps it, so it leaves out the model's place."""
-    message = str(error).replace(question.path, Path(question.path).name)
+def described(error: BaseException, *paths: str) -> str:
+    """An error of the library's, as part of a sentence. A bundle keeps it, so it has only the names of these paths."""
+    message = str(error)
+    for path in paths:
+        message = message.replace(path, Path(path).name)
     words = " ".join(message.split())[:200].rstrip(".")
-    return f"{type(error).__name__}: {words}"
+    return f"{type(error).__name__}: {words.encode(errors='replace').decode()}"

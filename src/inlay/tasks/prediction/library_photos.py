@@ -6,6 +6,7 @@ or the user's recipe makes them differ, what that costs is measured on the calib
 
 import io
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,6 +41,7 @@ _COMPARED_SIDE = 256  # A larger input's pixels are compared on a grid, which ke
 _MOST_LEVELS_APART = 0.5  # on average, of 255
 _SAME_LEVELS = 0.001
 _GIVEN_PIXELS = "pixels.npy"
+_MADE_UP = "a made-up photo"
 _QUARTER_TURN = 6  # as EXIF numbers it
 
 
@@ -88,9 +90,7 @@ class PhotoComparison(LibraryCheck):
 
         # The model got the same pixels on both sides for these, so the rest of the way must be the same too.
         same = [photo for photo in photos if photo.levels_apart is not None and photo.levels_apart <= _SAME_LEVELS]
-        given = _Photo(
-            "a made-up photo", False, self._given_item(program), _size(program), 0, for_given_pixels.get("answer")
-        )
+        given = _Photo(_MADE_UP, False, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
         answered = self._answered([*spread(same, _TO_FIND_A_FAULT[1][-1]), given], run_float)
         for item in answered:
             if how := answer_difference(item):
@@ -107,10 +107,9 @@ class PhotoComparison(LibraryCheck):
             compared = f"In float, the answer is that of {self.library} for the same pixels, though it makes others."
         found = [self.outcome(compared, errors)]
         real = [photo for photo in photos if photo.is_real and photo.expected]
-        if real and all(map(_is_alike, real)):
-            _forget_fixed_size(program)
-        elif loss := self._loss(program, real, loader):
-            _forget_fixed_size(program)
+        if loss := self._loss(program, real, loader):
+            # What the fixed size costs is no longer unknown.
+            program.findings[:] = [finding for finding in program.findings if finding.metric != FIXED_SIZE]
             found.append(loss)
         return found
 
@@ -120,10 +119,11 @@ class PhotoComparison(LibraryCheck):
             path = Path(name).expanduser()
             if not holds_arrays(path):
                 files += [source for source in read_items(self.task, path).sources if isinstance(source, Path)]
-        has_fixed_size = any(finding.metric == FIXED_SIZE for finding in program.findings)
-        may_differ = has_fixed_size or self._has_own_pixels or self._has_own_size
+        may_differ = _has_fixed_size(program) or self._has_own_pixels or self._has_own_size
         budget = _TO_MEASURE_A_LOSS if may_differ else _TO_FIND_A_FAULT
-        return spread(files, affordable_count(program.components[0], *budget))
+        count = min(affordable_count(program.components[0], *budget), len(files))
+        # Even steps could meet only one shape, where the files take turns between two.
+        return sorted(random.Random(0).sample(files, count))
 
     def _given_item(self, program: Program) -> Item:
         """Pixels that the library's model gets as they are, as if they were the whole photo."""
@@ -146,16 +146,17 @@ class PhotoComparison(LibraryCheck):
                 # The first photo runs from black to white, so it shows how large one level of 255 is.
                 level = max(float(np.ptp(next(iter(grids.values())))), 1e-6) / 255
                 levels_apart = float(np.abs(ours[..., ::stride, ::stride] - grids[str(index)]).mean()) / level
-            name = source.name if isinstance(source, Path) else "a made-up photo"
+            name = source.name.encode(errors="replace").decode() if isinstance(source, Path) else _MADE_UP
             size = found["shape"][-1], found["shape"][-2]
             photos.append(_Photo(name, isinstance(source, Path), item, size, levels_apart, found.get("answer")))
         return photos
 
     def _input_difference(self, program: Program, photos: Sequence[_Photo]) -> str | None:
         """A difference in the pixels that neither the user nor the need for one size accounts for."""
-        sizes = {photo.library_size for photo in photos}
+        keeps_aspect = len({photo.library_size for photo in photos}) > 1
+        may_have_other_size = keeps_aspect or self._has_own_size or _has_fixed_size(program)
         for photo in photos:
-            if photo.levels_apart is None and len(sizes) == 1 and not self._has_own_size:
+            if photo.levels_apart is None and not may_have_other_size:
                 return (
                     f"The pixels differ from those of {self.library}: it makes every photo "
                     f"{_spelled(photo.library_size)}, and Inlay {_spelled(_size(program))}."
@@ -177,7 +178,7 @@ class PhotoComparison(LibraryCheck):
 
     def _loss(self, program: Program, photos: Sequence[_Photo], loader: Loader) -> Judgement | None:
         """What the other pixels and the quantization cost together. None if these photos cannot show it."""
-        if not photos:
+        if all(map(_is_alike, photos)):
             return None
         (component,) = loader.load("cpu").components.values()
         head = self.head
@@ -203,9 +204,9 @@ class PhotoComparison(LibraryCheck):
         return Judgement(verdict, reason, "cpu", head.metric, round(value, 6))
 
 
-def _forget_fixed_size(program: Program) -> None:
-    """Its cost is no longer unknown."""
-    program.findings[:] = [finding for finding in program.findings if finding.metric != FIXED_SIZE]
+def _has_fixed_size(program: Program) -> bool:
+    """Whether the build knows that it gives photos another size than the library does."""
+    return any(finding.metric == FIXED_SIZE for finding in program.findings)
 
 
 def _is_alike(photo: _Photo) -> bool:
@@ -232,7 +233,7 @@ def _pixels(item: Item) -> Array:
 
 def _made_up_photos(width: int, height: int) -> dict[str, bytes]:
     """Files with fine detail: one of the input's own size, a large one that its camera has turned, and a small one."""
-    random = np.random.default_rng(0)
+    noise = np.random.default_rng(0)
     turned = Image.Exif()
     turned[ExifTags.Base.Orientation] = _QUARTER_TURN
     kinds = [
@@ -242,7 +243,7 @@ def _made_up_photos(width: int, height: int) -> dict[str, bytes]:
     ]
     files = {}
     for name, file_format, size, tags in kinds:
-        patches = Image.fromarray(random.integers(0, 256, (24, 24, 3), np.uint8))
+        patches = Image.fromarray(noise.integers(0, 256, (24, 24, 3), np.uint8))
         content = io.BytesIO()
         patches.resize(size, Image.Resampling.NEAREST).save(content, file_format, exif=tags)
         files[name] = content.getvalue()

@@ -27,7 +27,6 @@ _TURNS = [
     {"role": "user", "content": "Thanks! Now say it in Français."},
 ]
 _CHATS = (_TURNS, [{"role": "system", "content": "Be brief."}, _TURNS[0]])
-_NOW = datetime(2025, 1, 2)  # Some templates give the date, and the library's reply is kept for longer than a day.
 _ALSO_READ = ("added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model")
 _SHOWN_TOKENS = 4
 
@@ -46,7 +45,7 @@ class PromptComparison:
             answerer="prompt_tokens",
             packages=("transformers",),
             path=str(folder.absolute()),
-            details={"texts": _TEXTS, "chats": _CHATS, "now": _NOW.isoformat()},
+            details={"texts": _TEXTS, "chats": _CHATS},
         )
         files = [folder / name for name in (*FILES, *_ALSO_READ) if (folder / name).is_file()]
         # Of the config, only what chooses the tokenizer's class counts, so the models of a family share one reply.
@@ -56,10 +55,11 @@ class PromptComparison:
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
         tokenizer = Tokenizer(loader.bundle.folder)
         prompts: list[tuple[str, Callable[[], list[int]], list[int]]] = []
-        for messages, expected in zip(_CHATS, reply.values["chats"], strict=True):
-            if expected is not None:
-                encode = partial(tokenizer.encode_chat, messages, open_answer=True, now=_NOW)
-                prompts.append(("a chat", encode, expected))
+        for messages, chat in zip(_CHATS, reply.values["chats"], strict=True):
+            if chat is not None:
+                then = datetime.fromisoformat(chat["time"])  # The reply may come from the cache, and be days old.
+                encode_chat = partial(tokenizer.encode_chat, messages, open_answer=True, now=then)
+                prompts.append(("a chat", encode_chat, chat["tokens"]))
         for text, expected in zip(_TEXTS, reply.values["texts"], strict=True):
             prompts.append(("a plain text", partial(_plain_tokens, tokenizer, text), expected))
 

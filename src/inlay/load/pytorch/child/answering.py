@@ -1,6 +1,7 @@
 """Have the model's library answer the question in the working folder."""
 
 import importlib
+import json
 import sys
 import traceback
 from pathlib import Path
@@ -13,7 +14,7 @@ from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, Question, de
 
 
 def main() -> None:
-    question = Question.model_validate_json(Path(QUESTION_FILE).read_bytes())
+    question = Question(**json.loads(Path(QUESTION_FILE).read_bytes()))
     collect_garbage_seldom()
     stay_offline()
     try:
@@ -26,7 +27,7 @@ def main() -> None:
         reply = importlib.import_module(f"{__package__}.{question.answerer}").answer(question)
     except Exception as error:  # The libraries' errors have no common base.
         traceback.print_exc()
-        sys.exit(described(error, question))
+        sys.exit(described(error, question.path))
     np.savez(REPLY_FILE, allow_pickle=False, **reply.packed())
 
 

@@ -26,7 +26,7 @@ def answer(question: Question) -> LibraryReply:
     if importlib.util.find_spec("pillow_heif"):  # as whoever gives the libraries HEIC photos has to
         importlib.import_module("pillow_heif").register_heif_opener()
     library = _Timm(question) if question.packages[0] == "timm" else _Transformers(question)
-    items = []
+    items: list[dict[str, Any]] = []
     arrays = {}
 
     def attempt(step: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def answer(question: Question) -> LibraryReply:
             with torch.no_grad():
                 return step(*arguments)
         except Exception as error:  # The libraries' errors have no common base.
-            return {"error": described(error, question)}
+            return {"error": described(error, question.path, *details["photos"])}
 
     def predict(inputs: Inputs, size: tuple[int, int]) -> dict[str, Any]:
         return {"answer": library.predict(inputs, size)}
@@ -99,7 +99,7 @@ class _Transformers:
 
         from inlay.load.pytorch.child.published import label_scores
 
-        pipeline: Any = ImageClassificationPipeline(model=self._model, device="cpu")  # type: ignore[no-untyped-call]
+        pipeline: Any = ImageClassificationPipeline(model=self._model, device="cpu")
         return label_scores(pipeline.postprocess(self._model(**inputs), top_k=len(self._labels)), self._labels)
 
     def _detect(self, inputs: Inputs, size: tuple[int, int]) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class _Timm:
         else:
             self._model: Any = timm.create_model(f"local-dir:{question.path}", pretrained=True).eval()
             settings = self._model.pretrained_cfg
-        data_config = timm.data.resolve_data_config(pretrained_cfg=settings)  # type: ignore[no-untyped-call]
+        data_config = timm.data.resolve_data_config(pretrained_cfg=settings)
         self._mode = "L" if data_config["input_size"][0] == 1 else "RGB"
         self._transform = timm.data.create_transform(**data_config)
 

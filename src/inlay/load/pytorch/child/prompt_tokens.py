@@ -12,7 +12,6 @@ from inlay.load.pytorch.questions import LibraryReply, Question
 
 
 def answer(question: Question) -> LibraryReply:
-    """A chat has no tokens where the model has no template, or one that refuses it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
     has_own_split = _restore_own_split(tokenizer, question.path)
     texts = []
@@ -23,20 +22,22 @@ def answer(question: Question) -> LibraryReply:
             tokens.pop()
         texts.append(tokens)
 
-    now = datetime.fromisoformat(question.details["now"])
-    chats: list[object] = []
-    for messages in question.details["chats"]:
-        if not tokenizer.chat_template:
-            chats.append(None)
-            continue
-        try:
-            tokens = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, strftime_now=now.strftime
-            )
-        except jinja2.TemplateError:
-            tokens = None
-        chats.append(tokens)
+    chats = [_chat(tokenizer, messages) for messages in question.details["chats"]]
     return LibraryReply({"texts": texts, "chats": chats, "has_own_split": has_own_split})
+
+
+def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, Any] | None:
+    """Its tokens, and when they were made, as some templates give the date.
+
+    None where the model has no template, or one that refuses this chat.
+    """
+    if not tokenizer.chat_template:
+        return None
+    try:
+        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    except jinja2.TemplateError:
+        return None
+    return {"tokens": tokens, "time": datetime.now().isoformat()}
 
 
 def _restore_own_split(tokenizer: Any, path: str) -> bool:

@@ -44,7 +44,7 @@ class OnnxRun:
         return {name: torch.from_numpy(array) for name, array in zip(self.output_shapes, arrays, strict=True)}
 
 
-class OnnxModel(transformers.PreTrainedModel):  # type: ignore[no-untyped-call]
+class OnnxModel(transformers.PreTrainedModel):  # type: ignore[misc]
     """To the libraries' pipelines and modules, it is a model like any other."""
 
     def __init__(self, config: Any, run: OnnxRun, needed: str) -> None:
@@ -58,7 +58,7 @@ class OnnxModel(transformers.PreTrainedModel):  # type: ignore[no-untyped-call]
     def forward(self, **inputs: Any) -> Any:
         outputs = self._run(inputs)
         outputs.setdefault(self._needed, next(iter(outputs.values())))
-        return ModelOutput(outputs)  # type: ignore[no-untyped-call]
+        return ModelOutput(outputs)
 
 
 def load_published(question: Question, needed: str) -> tuple[Any, list[str]]:

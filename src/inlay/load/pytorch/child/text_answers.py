@@ -67,7 +67,7 @@ def answer(question: Question) -> LibraryReply:
         except _TooLongError:
             continue
         except Exception as error:  # The libraries' errors have no common base.
-            item["error"] = described(error, question)
+            item["error"] = described(error, question.path)
     return LibraryReply({"items": items})
 
 
@@ -85,7 +85,7 @@ def _with_sentence_transformers(question: Question) -> _Predictor:
             return OnnxModel(config, run, "logits" if is_reranker else "last_hidden_state")
 
         # The library's own way to run ONNX needs a further package, and would export the model if it saw fit.
-        Transformer._load_model = load_onnx  # type: ignore[assignment,method-assign]
+        Transformer._load_model = load_onnx
 
     kind: Any = sentence_transformers.CrossEncoder if is_reranker else sentence_transformers.SentenceTransformer
     model = kind(question.path, device="cpu", model_kwargs=dict(AS_FLOAT32), **OWN_FILES_ONLY)
