@@ -19,6 +19,7 @@ from inlay.load.unstated_preprocessing import unstated_preprocessing
 from inlay.pipeline.export import export
 from inlay.tasks.object_detection.boxes import Boxes, Detections
 from inlay.tasks.prediction.head import Described, Item
+from inlay.tasks.prediction.labels import Labels
 from inlay.tasks.prediction.photo_encoder import PhotoEncoder
 from published_models import build
 
@@ -214,3 +215,18 @@ def test_the_heads_width_tells_for_a_processor_of_an_unknown_class(config, class
     files = SimpleNamespace(name="it", config=config, image_processor={"image_processor_type": "Other"})
     head = Boxes.of(Described(files, {"logits": (1, 9, classes), "pred_boxes": (1, 9, 4)}, {}, [], {}))
     assert head.has_no_object == (classes != 2)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7])
+@pytest.mark.parametrize("problem", [None, "regression", "multi_label_classification", "single_label_classification"])
+def test_a_classifier_gives_its_librarys_scores(problem, count):
+    torch, transformers = models.libraries()
+    logits = np.random.default_rng(0).normal(0, 2, (1, count))
+    head = Labels.of(Described(SimpleNamespace(config={"problem_type": problem}), {"logits": (1, count)}, {}, [], {}))
+    ours = head.answer(Item("graph", {}), head.read({}, {"logits": logits}))["top"]
+
+    config = transformers.ViTConfig(num_labels=count)
+    config.problem_type = problem
+    pipeline = SimpleNamespace(model=SimpleNamespace(config=config))
+    theirs = transformers.ImageClassificationPipeline.postprocess(pipeline, {"logits": torch.from_numpy(logits)})
+    assert ours == [{"label": entry["label"], "score": pytest.approx(entry["score"])} for entry in theirs]

@@ -99,8 +99,7 @@ def _opened_as_heif(stream: BinaryIO, name: str) -> Image.Image:
             'install Inlay with its "heic" extra: pip install ".[heic]"',
         ) from None
     stream.seek(0)
-    image: Image.Image = HeifImageFile(stream)
-    return image
+    return HeifImageFile(stream)  # type: ignore[no-untyped-call]
 
 
 def _formats() -> list[str]:

@@ -159,8 +159,8 @@ class Preprocessing(BaseModel):
 
     def _resized(self, photo: Image.Image, size: tuple[int, int]) -> Array:
         if self.antialias:
-            return np.atleast_3d(photo.resize(size, Image.Resampling[self.filter.upper()]))
-        rows = _interpolated(np.atleast_3d(photo), size[1])
+            return _levels(photo.resize(size, Image.Resampling[self.filter.upper()]))
+        rows = _interpolated(_levels(photo), size[1])
         return _interpolated(rows.swapaxes(0, 1), size[0]).swapaxes(0, 1)
 
     def _part(self, photo: Image.Image, whole: tuple[float, float], part: Region, size: tuple[int, int]) -> Array:
@@ -169,7 +169,7 @@ class Preprocessing(BaseModel):
         down = photo.height / whole[1]
         left, top = max(part[0] * across, 0), max(part[1] * down, 0)
         right, bottom = min(part[2] * across, photo.width), min(part[3] * down, photo.height)
-        return np.atleast_3d(photo.resize(size, Image.Resampling[self.filter.upper()], (left, top, right, bottom)))
+        return _levels(photo.resize(size, Image.Resampling[self.filter.upper()], (left, top, right, bottom)))
 
     def _first_crop(self, photo: Image.Image) -> _Box:
         if self.crop_first is None:
@@ -260,6 +260,11 @@ def _channel_axis(spec: TensorSpec) -> int | None:
     shape = spec.shape or ()
     fitting = (axis for count in (3, 1) for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] == count)
     return next(fitting, None)
+
+
+def _levels(photo: Image.Image) -> Array:
+    """By row, column and colour, also for a grey photo."""
+    return np.asarray(photo).reshape(photo.height, photo.width, -1)
 
 
 def _interpolated(pixels: Array, count: int) -> Array:
