@@ -11,7 +11,7 @@ from PIL import Image
 import published_models as models
 from inlay import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.load.image_processors import from_transformers
+from inlay.load.image_processors import from_transformers, stated_images
 from inlay.load.images import upright_rgb
 from inlay.load.processor_classes import CLASSES, HARMLESS, MODEL_TYPES
 from inlay.load.timm_config import from_timm
@@ -151,8 +151,10 @@ def test_every_setting_that_a_class_takes_is_known(name, stock):
 def test_a_processor_that_names_no_class_has_its_models(model_types):
     for name, types in MODEL_TYPES.items():
         assert {model_types[model_type]["torchvision"] for model_type in types} == {f"{name}ImageProcessor"}
-    assert from_transformers({"size": 32}, "it", "swin").how.mean == (0.5, 0.5, 0.5)
-    assert from_transformers({"size": 32}, "it", "resnet").how.resize_to == 36
+    assert stated_images({"model_type": "swin"}, {"size": 32}, "it").how.resize == "stretch"
+    assert stated_images({"model_type": "resnet"}, {"size": 32}, "it").how.resize_to == 36
+    named = {"model_type": "swin", "image_processor_type": "ConvNextImageProcessor"}
+    assert stated_images(named, {"size": 32}, "it").how.resize_to == 36
 
 
 def deep_photo(dtype, peak):

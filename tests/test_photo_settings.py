@@ -79,7 +79,7 @@ def test_the_nested_config_comes_first_and_an_unknown_class_can_be_described(tmp
     with pytest.raises(InputError, match=r"DonutImageProcessor.*\n.*\[images\]"):
         build(model, tmp_path / "bundle")
     recipe = tmp_path / "recipe.toml"
-    recipe.write_text('task = "image-classification"\nshape = "pixel_values=1,3,16,16"\n[images]\nresize = "pad"\n')
+    recipe.write_text('[images]\nresize = "pad"\n')
     assert (
         stored(build(model, tmp_path / "bundle", recipe=recipe).output, "inlay.json")["task"]["images"]["resize"]
         == "pad"

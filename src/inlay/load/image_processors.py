@@ -61,6 +61,8 @@ def stated_images(config: Mapping[str, Any], processor: Mapping[str, Any], where
     """What a model of either library states, in its config.json and in its image processor's config."""
     if "architecture" in config and "pretrained_cfg" in config:
         return from_timm(config["pretrained_cfg"], where)
+    if not (processor.get("image_processor_type") or processor.get("feature_extractor_type")):
+        processor = {**processor, "image_processor_type": config.get("image_processor_type")}
     return from_transformers(processor, where, config.get("model_type"))
 
 

@@ -141,7 +141,10 @@ class Preprocessing(BaseModel):
     def _at_input_size(self, photo: Image.Image, spec: TensorSpec) -> Array:
         """Levels from 0 to 255, by row, column and colour."""
         _, colours, height, width = image_sizes(spec)
-        cropped = photo.crop(self._first_crop(photo)) if self.crop_first else photo
+        cropped = photo
+        if self.crop_first:  # `Image.crop` would take the centre of a very large photo for an attack.
+            box = self._first_crop(photo)
+            cropped = photo.transform((box[2] - box[0], box[3] - box[1]), Image.Transform.EXTENT, box)
         size, window = self._geometry(cropped.size, spec)
         if self.resize == "crop" and self.resize_to is None:
             return self._part(cropped, size, window, (width, height))

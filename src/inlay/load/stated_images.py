@@ -6,7 +6,7 @@ from inlay.errors import InputError, describe_invalid
 from inlay.load.library_size import LibrarySize, Size
 from inlay.load.preprocessing import Preprocessing
 
-SET_IMAGES = "describe it under [images] in a --recipe, and give the size with --shape"
+SET_IMAGES = "describe it under [images] in a --recipe, and give --shape unless an ONNX file fixes the size"
 USUAL_PHOTO = (1200, 1600)  # Most cameras give 4:3.
 # The libraries convert a photo with Pillow, which clips deeper values to 8 bits and does not scale them.
 PILLOWS_WHITE = 255

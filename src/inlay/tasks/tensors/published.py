@@ -1,6 +1,5 @@
 """Settle what a published model's files know and a lone graph does not: its shapes and its preprocessing."""
 
-import contextlib
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -8,7 +7,6 @@ import onnx_ir as ir
 from inlay.errors import InputError
 from inlay.graph.values import name_of
 from inlay.load.image_processors import stated_images
-from inlay.load.library_size import Size
 from inlay.load.opened import Opened
 from inlay.load.pretrained import IMAGE_PROCESSORS, Pretrained
 from inlay.load.pytorch.messages import PIXELS, Wanted
@@ -38,29 +36,24 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
 
 
 def wanted_photos(model: Pretrained, recipe: Recipe, outputs: tuple[str, ...]) -> Wanted:
-    """A processor that Inlay cannot follow is refused here, before the slow export."""
+    """A processor that Inlay cannot follow is refused here, before the slow export, unless the user describes it."""
     first, *others = parse_shapes(recipe.shape)
     if others or len(shape := first.get(PIXELS, (1, 1, 0, 0))) != 4 or shape[0] != 1:
         raise InputError(
             "a published vision model is built for one photo of one size.", f"give --shape {PIXELS}=1,3,H,W"
         )
-    if PIXELS not in first:
-        return Wanted(takes="photos", outputs=outputs, image_size=typical_size(_stated_by(model), recipe))
-    size = shape[2], shape[3]
-    return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=_is_stated(model, recipe, size))
-
-
-def _stated_by(model: Pretrained) -> StatedImages:
-    return stated_images(model.config, model.image_processor, model.name)
-
-
-def _is_stated(model: Pretrained, recipe: Recipe, size: Size) -> bool:
-    """Whether the preprocessing is the model's own. A bundle's recipe spells that out, and gets the build's export."""
-    if recipe.images is None:
-        return True
-    with contextlib.suppress(InputError):  # The user has described what Inlay cannot follow.
-        return _stated_by(model).at(size) == recipe.images
-    return False
+    size = (shape[2], shape[3]) if PIXELS in first else None
+    try:
+        stated = stated_images(model.config, model.image_processor, model.name)
+    except InputError:
+        if recipe.images is None or not (size or model.onnx):
+            raise
+        return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=False)
+    if size is None:
+        return Wanted(takes="photos", outputs=outputs, image_size=typical_size(stated, recipe))
+    # A bundle's recipe spells out the model's own preprocessing. It asks for the same as its build, to get that export.
+    is_stated = recipe.images in (None, stated.at(size))
+    return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=is_stated)
 
 
 def with_own_images(opened: Opened, recipe: Recipe) -> Recipe:
