@@ -141,7 +141,10 @@ class Preprocessing(BaseModel):
     def _at_input_size(self, photo: Image.Image, spec: TensorSpec) -> Array:
         """Levels from 0 to 255, by row, column and colour."""
         _, colours, height, width = image_sizes(spec)
-        cropped = photo.crop(self._first_crop(photo)) if self.crop_first else photo
+        cropped = photo
+        if self.crop_first:  # `Image.crop` would take the centre of a very large photo for an attack.
+            box = self._first_crop(photo)
+            cropped = photo.transform((box[2] - box[0], box[3] - box[1]), Image.Transform.EXTENT, box)
         size, window = self._geometry(cropped.size, spec)
         if self.resize == "crop" and self.resize_to is None:
             return self._part(cropped, size, window, (width, height))
@@ -159,8 +162,8 @@ class Preprocessing(BaseModel):
 
     def _resized(self, photo: Image.Image, size: tuple[int, int]) -> Array:
         if self.antialias:
-            return np.atleast_3d(photo.resize(size, Image.Resampling[self.filter.upper()]))
-        rows = _interpolated(np.atleast_3d(photo), size[1])
+            return _levels(photo.resize(size, Image.Resampling[self.filter.upper()]))
+        rows = _interpolated(_levels(photo), size[1])
         return _interpolated(rows.swapaxes(0, 1), size[0]).swapaxes(0, 1)
 
     def _part(self, photo: Image.Image, whole: tuple[float, float], part: Region, size: tuple[int, int]) -> Array:
@@ -169,7 +172,7 @@ class Preprocessing(BaseModel):
         down = photo.height / whole[1]
         left, top = max(part[0] * across, 0), max(part[1] * down, 0)
         right, bottom = min(part[2] * across, photo.width), min(part[3] * down, photo.height)
-        return np.atleast_3d(photo.resize(size, Image.Resampling[self.filter.upper()], (left, top, right, bottom)))
+        return _levels(photo.resize(size, Image.Resampling[self.filter.upper()], (left, top, right, bottom)))
 
     def _first_crop(self, photo: Image.Image) -> _Box:
         if self.crop_first is None:
@@ -260,6 +263,11 @@ def _channel_axis(spec: TensorSpec) -> int | None:
     shape = spec.shape or ()
     fitting = (axis for count in (3, 1) for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] == count)
     return next(fitting, None)
+
+
+def _levels(photo: Image.Image) -> Array:
+    """By row, column and colour, also for a grey photo."""
+    return np.asarray(photo).reshape(photo.height, photo.width, -1)
 
 
 def _interpolated(pixels: Array, count: int) -> Array:
