@@ -188,16 +188,20 @@ def test_a_fixed_size_that_loses_a_quarter_of_the_boxes_is_not_good(detector, tm
     assert inlay.verify(result.output, input=mixed).verdict == "doubtful"
 
 
-def test_a_fixed_size_that_loses_no_box_is_good(detector, tmp_path):
-    nearly_alike = photos_of(tmp_path / "photos", [(64, 32)] * 6 + [(66, 32)] * 2)
+@pytest.fixture(scope="module")
+def nearly_alike(tmp_path_factory):
+    return photos_of(tmp_path_factory.mktemp("photos") / "calibration", [(64, 32)] * 6 + [(66, 32)] * 2)
+
+
+def test_a_fixed_size_that_loses_no_box_is_good(detector, nearly_alike, tmp_path):
     result = build(detector, tmp_path, calibration=nearly_alike)
     assert result.verdict == "good"
     assert "box agreement with it is 100%, over 8 photos" in result.verdict_reason
 
 
-def test_no_object_taken_for_a_label_is_found(detector, monkeypatch, tmp_path):
+def test_no_object_taken_for_a_label_is_found(detector, nearly_alike, monkeypatch, tmp_path):
     alter_head(monkeypatch, Boxes, lambda head: {"has_no_object": False, "labels": (*head.labels, "LABEL_2")})
-    result = build(detector, tmp_path, calibration=photos_of(tmp_path / "photos", [(64, 32)] * 8))
+    result = build(detector, tmp_path, calibration=nearly_alike)
     assert result.verdict == "wrong"
     assert "The pixels are those of transformers, but the answer differs" in result.verdict_reason
 
