@@ -260,3 +260,19 @@ def test_an_onnx_model_is_fed_what_the_library_feeds_it(settings, tmp_path):
     for item in ITEMS:
         expected = {"token_type_ids": [0] * 16, **library(*item, truncation=True, padding="max_length")}
         assert {name: array[0].tolist() for name, array in encoder.encode(item).arrays.items()} == expected
+
+
+def test_the_exporter_reports_what_no_tokenizer_json_holds(tmp_path):
+    pytest.importorskip("onnxscript")
+    from inlay.load.pytorch.child.text import load_tokenizer, text_reply
+    from inlay.load.pytorch.messages import Request
+
+    def reply(**settings):
+        folder = write(tmp_path, "WordPiece", {"tokenizer_class": "BertTokenizer", **settings})
+        return text_reply(load_tokenizer(Request(kind="transformers", name="it", path=str(folder))))
+
+    assert [reply(truncation_side=side).cuts_from_the_left for side in ("left", "right")] == [True, False]
+    with pytest.raises(InputError, match="split_special_tokens"):
+        reply(split_special_tokens=True)
+    with pytest.raises(InputError, match="ByT5Tokenizer"):
+        reply(tokenizer_class="ByT5Tokenizer")

@@ -100,13 +100,13 @@ class Pooling(Vectors):
     def _applied(self, number: int, step: Step, vector: Array) -> Array:
         result: Array
         if step.kind == "Normalize":
-            return unit(vector)
-        if step.kind == "LayerNorm":
+            result = unit(vector)
+        elif step.kind == "LayerNorm":
             standardized = (vector - vector.mean()) / np.sqrt(vector.var() + _LAYER_NORM_EPSILON)
             result = standardized * self._weights[f"{number}.norm.weight"] + self._weights[f"{number}.norm.bias"]
-            return result
-        result = self._weights[f"{number}.linear.weight"] @ vector + self._weights.get(f"{number}.linear.bias", 0)
-        result = _activated(result, step.activation)
+        else:
+            result = self._weights[f"{number}.linear.weight"] @ vector + self._weights.get(f"{number}.linear.bias", 0)
+            result = _activated(result, step.activation)
         if step.residual:
             projection = self._weights.get(f"{number}.residual.weight")
             result = result + (vector if projection is None else projection @ vector)
