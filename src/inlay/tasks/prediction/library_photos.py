@@ -22,7 +22,7 @@ from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
-from inlay.load.samples import holds_arrays, spread
+from inlay.load.samples import holds_arrays
 from inlay.load.stated_images import StatedImages
 from inlay.measures import Arrays
 from inlay.program import Program
@@ -91,7 +91,7 @@ class PhotoComparison(LibraryCheck):
         # The model got the same pixels on both sides for these, so the rest of the way must be the same too.
         same = [photo for photo in photos if photo.levels_apart is not None and photo.levels_apart <= _SAME_LEVELS]
         given = _Photo(_MADE_UP, False, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
-        answered = self._answered([*spread(same, _TO_FIND_A_FAULT[1][-1]), given], run_float)
+        answered = self._answered([*same, given], run_float)
         for item in answered:
             if how := answer_difference(item):
                 difference = f"The pixels are those of {self.library}, but the answer differs: for {item.name}, {how}."
