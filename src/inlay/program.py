@@ -169,7 +169,7 @@ class SelfCheck(Protocol):
         """After a judgement that found a fault: change the program for another try, if that is likely to help."""
 
 
-class Comparison(Protocol):
+class LibraryComparison(Protocol):
     """Holds a build to the model's own library. `load/pytorch/library.py` shows how a task writes one."""
 
     def inquiry(self, program: Program) -> Inquiry | None:
@@ -198,7 +198,7 @@ class Program:
     # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
     # the preprocessing is a guess. No comparison of graphs can show it, so it bounds every verdict on the bundle.
     findings: list[Judgement] = field(default_factory=list)
-    comparison: Comparison | None = None  # which adds to the findings, where the model's library is installed
+    comparison: LibraryComparison | None = None  # It adds to the findings, where that library is installed.
     warnings: list[str] = field(default_factory=list)
 
     @property

@@ -3,15 +3,15 @@
 Both sides of a build's verdict go through Inlay's readers, so only the library can show a fault in those. To compare,
 a task writes two things. One is a module in `child`, which shares no code with the readers:
 
-    def answer(question: Question) -> LibraryReply:
+    def answer(question: LibraryQuestion) -> LibraryReply:
         tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
         return LibraryReply({"ids": tokenizer(question.details["text"])["input_ids"]})
 
-The other is a `program.Comparison`, which it sets as `Program.comparison`. Only a build calls on it:
+The other is a `program.LibraryComparison`, which it sets as `Program.comparison`. Only a build calls on it:
 
     class TokenComparison:
         def inquiry(self, program: Program) -> Inquiry:
-            question = Question(answerer="tokens", packages=("transformers",), path=..., details={"text": TEXT})
+            question = LibraryQuestion("tokens", ("transformers",), str(folder), details={"text": TEXT})
             return Inquiry(question, files=[folder / "tokenizer.json"])
 
         def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
@@ -34,7 +34,7 @@ import numpy as np
 from inlay import cache, resources
 from inlay.errors import SCRATCH_PREFIX, explain_os_errors
 from inlay.files import sha256
-from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, LibraryReply, Question
+from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, LibraryQuestion, LibraryReply
 from inlay.tool import started_module
 
 _STEP = "reply"
@@ -45,7 +45,7 @@ _ALSO_SHAPE_A_REPLY = ("tokenizers", "pillow", "torchvision", "timm")
 class Inquiry:
     """A question, and all that its reply depends on. The model's place is no part of that."""
 
-    question: Question
+    question: LibraryQuestion
     files: Sequence[Path] = ()  # that the library reads
     facts: object = None  # whatever else counts, by its `repr`, such as a known hash of large weights
     attachments: Mapping[str, bytes] = field(default_factory=dict)  # files for the answerer's working folder

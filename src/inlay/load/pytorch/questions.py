@@ -15,8 +15,8 @@ _VALUES = "#values"
 
 
 @dataclass(frozen=True)
-class Question:
-    answerer: str  # a module of `child`, which has `answer(question: Question) -> LibraryReply`
+class LibraryQuestion:
+    answerer: str  # a module of `child`, whose `answer` takes this and gives a `LibraryReply`
     # The library first, and then whatever else the answerer needs. PyTorch is hidden from it unless it is listed.
     packages: tuple[str, ...]
     path: str  # the model's folder, as an absolute path

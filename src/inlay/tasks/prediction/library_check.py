@@ -7,7 +7,7 @@ from typing import Any
 from inlay.graph.operators import multiply_adds
 from inlay.load.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry
-from inlay.load.pytorch.questions import Question
+from inlay.load.pytorch.questions import LibraryQuestion
 from inlay.load.sentence_modules import MODULES
 from inlay.program import Component, Program
 from inlay.tasks.prediction.head import Head
@@ -66,7 +66,7 @@ class LibraryCheck:
         onnx_file = None
         if self.model.onnx and not self.weights_beside_onnx:
             onnx_file = self.model.onnx.path.absolute().relative_to(folder).as_posix()
-        question = Question(
+        question = LibraryQuestion(
             answerer=answerer,
             packages=(self.library, "torch", "transformers"),
             path=str(folder),

@@ -15,7 +15,7 @@ from inlay.backends.loader import Loader
 from inlay.graph.arrays import Array, Floats
 from inlay.load.audio import CancelledError, Recording
 from inlay.load.pytorch.library import Inquiry, first_difference
-from inlay.load.pytorch.questions import LibraryReply, Question
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 from inlay.load.whisper import Whisper
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
@@ -60,7 +60,7 @@ class SpeechComparison:
             "new_tokens": _NEW_TOKENS,
             "text": _TEXT,
         }
-        question = Question(
+        question = LibraryQuestion(
             answerer="speech_answers", packages=("transformers", "torch"), path=str(folder), details=details
         )
         files = sorted([*folder.glob("*.json"), *folder.glob("merges.txt")])

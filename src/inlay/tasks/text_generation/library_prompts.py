@@ -10,7 +10,7 @@ from inlay.errors import InputError
 from inlay.files import read_json_object
 from inlay.load.llm import LlmSource
 from inlay.load.pytorch.library import Inquiry, first_difference
-from inlay.load.pytorch.questions import LibraryReply, Question
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 from inlay.load.source import CONFIG
 from inlay.load.transformers_folder import TransformersFolder
 from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
@@ -41,7 +41,7 @@ class PromptComparison:
 
     def inquiry(self, program: Program) -> Inquiry:
         folder = self._folder
-        question = Question(
+        question = LibraryQuestion(
             answerer="prompt_tokens",
             packages=("transformers",),
             path=str(folder.absolute()),

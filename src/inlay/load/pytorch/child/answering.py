@@ -10,11 +10,11 @@ import numpy as np
 
 from inlay.load.pytorch.child.startup import collect_garbage_seldom, refuse_pickles, stay_offline
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
-from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, Question, described
+from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, LibraryQuestion, described
 
 
 def main() -> None:
-    question = Question(**json.loads(Path(QUESTION_FILE).read_bytes()))
+    question = LibraryQuestion(**json.loads(Path(QUESTION_FILE).read_bytes()))
     collect_garbage_seldom()
     stay_offline()
     try:

@@ -11,13 +11,13 @@ import torch
 from PIL import Image, ImageOps
 
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
-from inlay.load.pytorch.questions import LibraryReply, Question, described
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply, described
 
 Inputs = dict[str, torch.Tensor]
 _FAINTEST_BOX = 0.15
 
 
-def answer(question: Question) -> LibraryReply:
+def answer(question: LibraryQuestion) -> LibraryReply:
     """For each photo: its input's `shape`, a grid of its pixels, and its `answer` or else an `error`.
 
     The last item is the answer to the pixels that the question gives, which leaves the preprocessing out.
@@ -54,7 +54,7 @@ def answer(question: Question) -> LibraryReply:
 
 
 class _Transformers:
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: LibraryQuestion) -> None:
         import transformers  # A model of timm's does not need it.
 
         from inlay.load.pytorch.child.published import load_published, number_the_labels
@@ -120,7 +120,7 @@ class _Transformers:
 
 
 class _Timm:
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: LibraryQuestion) -> None:
         import timm
         import timm.data
 

@@ -8,10 +8,10 @@ import jinja2
 import transformers
 
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
-from inlay.load.pytorch.questions import LibraryReply, Question
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 
 
-def answer(question: Question) -> LibraryReply:
+def answer(question: LibraryQuestion) -> LibraryReply:
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
     has_own_split = _restore_own_split(tokenizer, question.path)
     texts = []

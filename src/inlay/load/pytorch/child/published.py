@@ -9,7 +9,7 @@ import transformers
 from transformers.utils.generic import ModelOutput
 
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
-from inlay.load.pytorch.questions import Question
+from inlay.load.pytorch.questions import LibraryQuestion
 
 AS_FLOAT32 = {"use_safetensors": True, "dtype": torch.float32}
 
@@ -61,7 +61,7 @@ class OnnxModel(transformers.PreTrainedModel):  # type: ignore[misc]
         return ModelOutput(outputs)
 
 
-def load_published(question: Question, needed: str) -> tuple[Any, list[str]]:
+def load_published(question: LibraryQuestion, needed: str) -> tuple[Any, list[str]]:
     """The model of `transformers`, and the weights that its class has and its checkpoint lacks."""
     config = transformers.AutoConfig.from_pretrained(question.path, **OWN_FILES_ONLY)
     if onnx_file := question.details["onnx"]:

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
-from inlay.load.pytorch.questions import LibraryReply, Question
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def answer(question: Question) -> LibraryReply:
+def answer(question: LibraryQuestion) -> LibraryReply:
     details = question.details
     config = transformers.WhisperConfig.from_pretrained(question.path, **OWN_FILES_ONLY)
     config.encoder_layers = min(config.encoder_layers, details["most_layers"])
@@ -36,7 +36,7 @@ def answer(question: Question) -> LibraryReply:
     return LibraryReply(values, {"features": features.numpy(), "logits": logits.numpy()})
 
 
-def _features(question: Question, config: Any) -> Any:
+def _features(question: LibraryQuestion, config: Any) -> Any:
     with wave.open(question.details["recording"]) as file:
         rate = file.getframerate()
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768

@@ -17,7 +17,7 @@ from inlay.load.pytorch.child.published import (
     number_the_labels,
 )
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
-from inlay.load.pytorch.questions import LibraryReply, Question, described
+from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply, described
 
 _MOST_PROMPTS = 8
 
@@ -33,7 +33,7 @@ class _TooLongError(Exception):
     """The library reads more of a text than the bundle can, so there is no answer to compare its own with."""
 
 
-def answer(question: Question) -> LibraryReply:
+def answer(question: LibraryQuestion) -> LibraryReply:
     """For each item: its `texts` and `prompt_name`, the tokens that the model got, and its `answer` or an `error`.
 
     The first is asked again with each of the model's named prompts.
@@ -71,7 +71,7 @@ def answer(question: Question) -> LibraryReply:
     return LibraryReply({"items": items})
 
 
-def _with_sentence_transformers(question: Question) -> _Predictor:
+def _with_sentence_transformers(question: LibraryQuestion) -> _Predictor:
     import sentence_transformers
     from sentence_transformers.base.modules.transformer import Transformer
 
@@ -103,7 +103,7 @@ def _with_sentence_transformers(question: Question) -> _Predictor:
     return _Predictor(score if is_reranker else embed, _text_tower(model.transformers_model), prompt_names)
 
 
-def _with_transformers(question: Question) -> _Predictor:
+def _with_transformers(question: LibraryQuestion) -> _Predictor:
     task = question.details["task"]
     model, _ = load_published(question, "last_hidden_state" if task == "text-embedding" else "logits")
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
