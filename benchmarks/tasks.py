@@ -90,18 +90,15 @@ def embeddings(name: str, predict: Callable, data: Data) -> str:
 
 
 def boxes(name: str, predict: Callable, data: Data) -> str:
-    """The library gives each photo a size of its own. It is asked both so, and at the bundle's one size.
-
-    Its two answers are compared too, to tell what the size costs from what the build does.
-    """
+    """The library gives each photo a size of its own. Photos of the bundle's shape, 4:3, show what the build does,
+    and the others what its one size costs too."""
     import transformers
 
     model = transformers.AutoModelForObjectDetection.from_pretrained(name)
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-    square = dict.fromkeys(("height", "width"), processor.size["shortest_edge"])
 
-    def detected(photo: Image.Image, **size: dict[str, int]) -> list[dict]:
-        outputs = model(**processor(photo, **size, return_tensors="pt"))
+    def detected(photo: Image.Image) -> list[dict]:
+        outputs = model(**processor(photo, return_tensors="pt"))
         (answer,) = processor.post_process_object_detection(outputs, GIVEN, [photo.size[::-1]])
         columns = (answer[key].tolist() for key in ("labels", "scores", "boxes"))
         return [
@@ -109,16 +106,12 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
             for label, score, box in zip(*columns, strict=True)
         ]
 
-    found = {"at the same size": [], "at each photo's own": [], "of those by float at the one size": []}
+    found = {"in 4:3 photos": [], "in the others": []}
     for file in data.photos[:: len(data.photos) // DETECTED]:
-        ours, at_one_size, at_own = (
-            predict(file)["boxes"],
-            detected(picture(file), size=square),
-            detected(picture(file)),
-        )
-        pairs = (ours, at_one_size), (ours, at_own), (at_one_size, at_own)
-        for matches, (given, wanted) in zip(found.values(), pairs, strict=True):
-            matches += [_is_among(each, given) for each in wanted if each["score"] > CONFIDENT]
+        photo = picture(file)
+        shape = "in 4:3 photos" if abs(photo.width / photo.height - 4 / 3) < 0.01 else "in the others"
+        ours = predict(file)["boxes"]
+        found[shape] += [_is_among(box, ours) for box in detected(photo) if box["score"] > CONFIDENT]
     return "; ".join(f"{np.mean(each):.1%} of {len(each)} boxes {how}" for how, each in found.items())
 
 
