@@ -17,6 +17,7 @@ from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.quantize.compare import unmasked_values
 from inlay.tasks import closing
+from inlay.tasks.object_detection.boxes import Boxes
 from inlay.tasks.tensors.inputs import RangeWarning
 from networks import BEST_PLACE, build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
 
@@ -189,6 +190,21 @@ def test_masked_positions_are_left_out(tmp_path):
         first = verified.layers[0]
         levels[name] = verified.outputs[0].sqnr_db, first.output_db, first.own_db, first.sqnr_db
     assert min(levels["attention_mask"]) > 30 > 10 > max(levels["token_types"])
+
+
+def test_only_a_few_boxes_of_idle_queries_are_noise():
+    head = Boxes(logits="logits", boxes="boxes", labels=("cat",), has_no_object=True)
+    logits = np.tile(np.float32([0, 9]), (1, 100, 1))
+    logits[0, 0] = 9, 0
+    expected = {"logits": logits, "boxes": np.full((1, 100, 4), 0.5, np.float32)}
+
+    def boxes_that_count(moved):
+        boxes = expected["boxes"].copy()
+        boxes[0, moved] = 0.9
+        kept = head.without_noise(expected | {"boxes": boxes}, expected)["boxes"]
+        return np.count_nonzero(kept[0, :, 0] != 0.5)
+
+    assert [boxes_that_count(moved) for moved in ([3, 7], [0], range(1, 21))] == [0, 1, 15]
 
 
 def test_a_mask_that_is_no_padding_hides_nothing():

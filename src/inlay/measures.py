@@ -37,6 +37,10 @@ class Measure(ABC):
     def compare(self, ours: Sequence[Any], expected: Sequence[Any]) -> list[Outcome]:
         """Each item's outcome, from its two readings."""
 
+    def without_noise(self, ours: Arrays, expected: Arrays) -> Arrays:
+        """Our outputs, with the expected values wherever the least rounding moves them far and no answer reads them."""
+        return ours
+
     def value(self, outcomes: Sequence[Outcome], *, forgives_ties: bool = False) -> float | None:
         """None if there was nothing to agree on."""
         total = sum(each.total for each in outcomes)

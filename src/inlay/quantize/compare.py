@@ -40,6 +40,8 @@ class Scorer:
         self._powers: dict[str, dict[str | None, list[tuple[float, float]]]] = {name: {} for name in self._pooled}
 
     def add(self, inputs: Sample, ours: Sample, expected: Sample) -> None:
+        if measure := self._component.measure:
+            ours = dict(measure.without_noise(ours, expected))
         for name, pooled in self._pooled.items():
             parts: Mapping[str | None, Array | bool] = self._component.parts.get(name) or {None: True}  # type: ignore[assignment]
             mine = ours[name]

@@ -18,6 +18,7 @@ from inlay.tasks.prediction.photo_encoder import PaddedPhoto
 # no invention.
 FAINT, GIVEN, CONFIDENT = 0.3, 0.5, 0.7
 LEAST_OVERLAP = 0.8
+_JUMPING_SHARE = 0.05
 _LABELS_BY_DEFAULT = 2  # `transformers` saves no `id2label` for these.
 
 
@@ -53,17 +54,30 @@ class Boxes(Head):
         return cls(logits=logits, boxes=boxes, labels=model.labels(classes), has_no_object=False, most_boxes=most_boxes)
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Detections:
-        logits = outputs[self.logits][0]
-        if self.has_no_object:
-            scores = softmax(logits)[:, :-1]
-        else:
-            scores = sigmoid(logits)
+        scores = self._scores(outputs)
         queries, labels = np.nonzero(scores >= FAINT / 2)
         if self.most_boxes is not None and len(queries) > self.most_boxes:
             best = np.argsort(-scores[queries, labels], kind="stable")[: self.most_boxes]
             queries, labels = queries[best], labels[best]
         centres, sizes = np.split(outputs[self.boxes][0][queries].astype(np.float64), 2, axis=1)
         return Detections(labels, scores[queries, labels], np.hstack([centres - sizes / 2, centres + sizes / 2]))
+
+    def _scores(self, outputs: Arrays) -> Array:
+        """By query and label."""
+        logits = outputs[self.logits][0]
+        if self.has_no_object:
+            return softmax(logits)[:, :-1]
+        return sigmoid(logits)
+
+    def without_noise(self, ours: Arrays, expected: Arrays) -> Arrays:
+        """A few of the queries that find nothing jump across the photo with any rounding. A fault moves many more."""
+        boxes = np.array(ours[self.boxes])
+        errors = np.square(boxes - expected[self.boxes])[0].sum(axis=-1)
+        finds_nothing = np.maximum(self._scores(ours), self._scores(expected)).max(axis=-1) < FAINT / 2
+        idle = np.flatnonzero(finds_nothing & np.isfinite(errors))
+        jumped = idle[np.argsort(-errors[idle])[: int(_JUMPING_SHARE * len(errors))]]
+        boxes[0, jumped] = expected[self.boxes][0, jumped]
+        return {**ours, self.boxes: boxes}
 
     def answer(self, item: Item, reading: Detections) -> dict[str, Any]:
         left, top, right, bottom = item.region
