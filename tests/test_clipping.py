@@ -47,6 +47,7 @@ def logits_for_the_application(s):
     return logits(s, s.input([1, 64], low=-1, high=1))
 
 
+@pytest.mark.filterwarnings("ignore:The verdict")  # At 8 bits, the tiny scores of the samples all round to 0.
 @pytest.mark.parametrize(("target", "precision"), CHIPS)
 @pytest.mark.parametrize(
     "make", [scores_alone, scores_of_two_levels, logits_joined_to_boxes, logits_for_the_application]

@@ -110,6 +110,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
         added_since = {
             "draft_length": 0,
             "short_factors_end": None,
+            "adapter_sha256": None,
             "sampling": SamplingDefaults().model_dump(mode="json"),
         }
         task = added_since | json.loads(manifest.task.model_dump_json())

@@ -114,9 +114,10 @@ def test_an_unreadable_operator_is_explained_and_can_be_cut_off(tmp_path):
     ("damage", "message"),
     [
         (lambda content: content[: len(content) // 2], "is truncated or damaged"),
+        (lambda content: content[:4] + b"ET12" + content[8:], "an ExecuTorch program"),
         (
-            lambda content: content[:4] + b"ET12" + content[8:],
-            'not a TFLite file; it is a flatbuffer of the kind "ET12"',
+            lambda content: content[:4] + b"XY01" + content[8:],
+            'not a TFLite file; it is a flatbuffer of the kind "XY01"',
         ),
         (lambda content: b"", "it is empty"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
