@@ -126,6 +126,14 @@ def test_a_finding_bounds_every_verdict(copy):
     assert compiling.compile_bundle(copy, "SM8650").verdict_reason == finding["reason"]
 
 
+def test_an_export_keeps_no_path_that_a_reason_quotes(narrow, copy, tmp_path):
+    finding = StoredJudgement(verdict="good", reason=f"The library could not open {narrow[0]}.").model_dump()
+    edit_json(copy / "inlay.json", lambda document: document.update(findings=[finding], judgement=finding))
+    export(copy, tmp_path / "app", "cpu")
+    assert str(narrow[0].parent) not in (tmp_path / "app/inlay.json").read_text()
+    assert Bundle.open(tmp_path / "app").manifest.findings[0].reason == "The library could not open model.onnx."
+
+
 def with_signal_on_waiting(waiting, work, *arguments, **options):
     def display(name, _total):
         if name.startswith("wait for another command"):

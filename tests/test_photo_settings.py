@@ -230,3 +230,14 @@ def test_a_classifier_gives_its_librarys_scores(problem, count):
     pipeline = SimpleNamespace(model=SimpleNamespace(config=config))
     theirs = transformers.ImageClassificationPipeline.postprocess(pipeline, {"logits": torch.from_numpy(logits)})
     assert ours == [{"label": entry["label"], "score": pytest.approx(entry["score"])} for entry in theirs]
+
+
+def test_one_cut_photo_takes_no_others_result_with_it(photos, tmp_path):
+    model = onnx_vision.model_folder(tmp_path / "model", {"image_processor_type": "ViTImageProcessor", "size": 16})
+    bundle = build(model, tmp_path / "bundle", calibration=photos, precision="fp16").output
+    folder = photos_of(tmp_path / "mixed", [(40, 30)] * 2)
+    models.photo(0, (200, 200)).save(cut := folder / "0_cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:1000])
+    report = cli_json("run", bundle, "--input", folder, status=2)
+    assert [result["input"] for result in report["results"]] == ["0.png", "1.png"]
+    assert [failure["input"] for failure in report["failures"]] == ["0_cut.jpg"]

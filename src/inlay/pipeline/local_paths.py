@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+import sys
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from inlay import cache
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest, Origin, Verification
+from inlay.bundle.manifest import Manifest, Origin, StoredJudgement, Verification
 from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object, written_whole
 
@@ -23,6 +24,9 @@ def without_local_paths(manifest: Manifest) -> Manifest:
         recipe={key: _short(value) if key in _PATHS_IN_A_RECIPE else value for key, value in manifest.recipe.items()},
         calibration=manifest.calibration.changed(file=_short(manifest.calibration.file)),
         verified=tuple(map(anonymous_record, manifest.verified)),
+        judgement=_without_folders(manifest.judgement, manifest),
+        findings=tuple(_without_folders(finding, manifest) for finding in manifest.findings),
+        faults=tuple(fault.changed(judgement=_without_folders(fault.judgement, manifest)) for fault in manifest.faults),
     )
     if shortened.recipe != manifest.recipe:
         sources = {name: each.source.name for name, each in components}
@@ -52,6 +56,19 @@ def with_local_paths(bundle: Bundle) -> Bundle:
 def anonymous_record(record: Verification) -> Verification:
     data = {key: _short(value) for key, value in record if isinstance(value, str)}
     return record.changed(**data, reference=_anonymous(record.reference))
+
+
+def _without_folders(judgement: StoredJudgement, manifest: Manifest) -> StoredJudgement:
+    """A reason may quote a library's error, which names the model's files, a photo, or the library's own."""
+    places = [sys.prefix, str(Path.home())]
+    for key in _PATHS_IN_A_RECIPE:
+        given = manifest.recipe.get(key) or ()
+        places += [given] if isinstance(given, str) else given
+    reason = judgement.reason
+    for place in sorted(places, key=len, reverse=True):
+        if short := _short(place):  # The root has no name.
+            reason = reason.replace(place, short)
+    return judgement.changed(reason=reason)
 
 
 def _anonymous(origin: Origin) -> Origin:
