@@ -118,11 +118,3 @@ def test_ctrl_c_while_the_commands_are_imported():
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(program), "targets"], capture_output=True)
     assert (done.returncode, done.stderr) == (130, b"")
-
-
-def test_a_programs_garbage_collector_is_left_alone(built, network, monkeypatch):
-    paused = []
-    monkeypatch.setattr(gc, "disable", lambda: paused.append(True))
-    inlay.Session(built.output, on="cpu").close()
-    inlay.check(Path(network[0]).with_name("model.onnx"), target="x-elite")
-    assert not paused

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +123,11 @@ def test_running_loads_no_build_step(bundle):
     assert "inlay.runtime" in anywhere
     assert "onnx" not in anywhere
     assert not {"inlay.pipeline", "inlay.quantize", "huggingface_hub", "torch"} & on_the_cpu
+
+
+def test_a_programs_garbage_collector_is_left_alone(built, network, monkeypatch):
+    paused = []
+    monkeypatch.setattr(gc, "disable", lambda: paused.append(True))
+    inlay.Session(built.output, on="cpu").close()
+    inlay.check(Path(network[0]).with_name("model.onnx"), target="x-elite")
+    assert not paused
