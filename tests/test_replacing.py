@@ -51,6 +51,14 @@ def test_an_export_replaces_only_that_of_the_same_model(another, tmp_path):
     assert snapshot(app)["portable/weights.data"] != before["portable/weights.data"]
 
 
+def test_a_build_names_the_other_model_whose_bundle_it_replaces(another, tmp_path):
+    there = shutil.copytree(another, tmp_path / "there")
+    model = networks.saved(networks.perceptron, tmp_path)
+    (warning,) = networks.build(model, output=there).warnings
+    assert "held a bundle of" in warning
+    assert networks.build(model, output=there).warnings == ()
+
+
 def set_top_k(folder):
     edit_json(folder / "genai_config.json", lambda config: config["search"].update(top_k=7))
 

@@ -10,7 +10,7 @@ from inlay import progress, resources
 from inlay.backends.registry import toolchain_for
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
-from inlay.bundle.replacing import refuse_to_lose
+from inlay.bundle.replacing import bundle_in, refuse_to_lose
 from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.errors import InputError
 from inlay.files import PathLike
@@ -93,6 +93,9 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | Netw
             compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
             compare(draft.as_bundle(compiled.manifest))
         manifest = with_build_verdict(compiled.manifest, program)
+        earlier = bundle_in(output)
+        if earlier and earlier.manifest.source.name != manifest.source.name:
+            program.warnings.append(f"{output} held a bundle of {earlier.manifest.source.name}, and this replaces it.")
         manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
     reused_steps = program.layers.reused_steps if program.layers else 0
     compiled = replace(compiled, manifest=manifest)
