@@ -15,9 +15,9 @@ from pathlib import Path
 import jsonschema
 
 from inlay import InputError, Session
-from inlay.load.source import open_source
+from inlay.load.models.source import open_source
 from inlay.models import tokenizer
-from inlay.tasks.text_generation.prompts import PromptEncoder
+from inlay.tasklib.chat.prompts import PromptEncoder
 
 HOST = "HuggingFaceTB/SmolLM3-3B"
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A name."}}, "required": ["city"]}

@@ -8,11 +8,11 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import inlay
 import measure
-from instances import Sketch
+from tests.support.instances import Sketch
 
 TARGET, TRIES = "snapdragon-x-elite", 3
 

@@ -14,13 +14,13 @@ from pathlib import Path
 from unittest import mock
 
 import inlay
-from inlay.backends import shared_weights
-from inlay.backends.onnx_session import open_on_cpu
+from inlay.backends.cpu import shared_weights
+from inlay.backends.cpu.onnx_session import open_on_cpu
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.sequence import TokenSequence
-from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasklib.chat.runner import static_model
+from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.settings import settings_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from genai_chat import Chat

@@ -28,16 +28,16 @@ from inlay.bundle.folder import Bundle
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
-from inlay.load.llm import open_llm
+from inlay.load.models.llm import open_llm
 from inlay.models.reference import FloatModel
-from inlay.quantize.decoder_table import DecoderTable
-from inlay.tasks.text_generation.corpus import first_tokens, read_plain_text, read_prompts
+from inlay.quantize.decoder.table import DecoderTable
+from inlay.tasklib.chat.runner import static_model
+from inlay.tasklib.decoders.corpus import first_tokens, read_plain_text, read_prompts
+from inlay.tasklib.decoders.scoring import Passage, compare, cut_passages, score
+from inlay.tasklib.decoders.verify import load_for_scoring
+from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.settings import settings_of
 from inlay.tasks.text_generation.draft_count import TOKENS_AN_ANSWER
-from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.scoring import Passage, compare, cut_passages, score
-from inlay.tasks.text_generation.sequence import TokenSequence
-from inlay.tasks.text_generation.settings import settings_of
-from inlay.tasks.text_generation.verify import load_for_scoring
 from measure import INLAY, inlay
 from stock_rounding import RoundedByOnnxRuntime
 from zoo import Row, Zoo, make_scorers, read_rows

@@ -28,8 +28,8 @@ from inlay.models.config_json import parse_config
 from inlay.models.decoder import Part
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import Layer
-from inlay.quantize.decoder_table import DecoderTable
-from inlay.quantize.quantized_layer import QuantizedLayer
+from inlay.quantize.decoder.quantized_layer import QuantizedLayer
+from inlay.quantize.decoder.table import DecoderTable
 from timeline import print_timeline
 
 CHIP = stand_in_for(Target.load("snapdragon-x-elite"))

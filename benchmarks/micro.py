@@ -15,7 +15,7 @@ import numpy as np
 
 import inlay
 from inlay.backends.ethos_u import compile as vela
-from inlay.backends.litert_session import LiteRtSession
+from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
 from inlay.graph.closeness import Closeness
 from inlay.pipeline.bench import bench
 from inlay.tflite.flatbuffer import load, to_bytes

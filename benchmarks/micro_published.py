@@ -15,7 +15,7 @@ import numpy as np
 
 import inlay
 from inlay.backends.ethos_u import compile as vela
-from inlay.backends.tflite_runtimes import open_tflite
+from inlay.backends.tflite_runtimes.choice import open_tflite
 from inlay.tflite.flatbuffer import load
 
 TARGETS = ("ethos-u55-128", "imx93", "imxrt700")

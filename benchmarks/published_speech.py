@@ -10,12 +10,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from huggingface_hub import hf_hub_download
 
 import inlay
-import piper_voice
+from tests.support import piper_voice
 
 TARGET = "snapdragon-x-elite"
 

@@ -12,13 +12,13 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from chain_instances import chain
-from differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
 from inlay import Target
-from instances import instance
-from operator_instances import draws
+from tests.support.chain_instances import chain
+from tests.support.differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
+from tests.support.instances import instance
+from tests.support.operator_instances import draws
 
 DEFAULT = ("8cx-gen-3:w8a16", "x-elite:w8a16", "x-elite:w8a8", "8-elite-gen-5:fp16")
 

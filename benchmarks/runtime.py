@@ -10,14 +10,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 from genai_chat import Chat
 
 import inlay
 from inlay.pipeline.export import export
-from networks import build, first_sample, perceptron, saved
+from tests.support.networks import build, first_sample, perceptron, saved
 
 TOKENS, ANSWERS = 48, 7
 

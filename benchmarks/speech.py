@@ -18,7 +18,7 @@ from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.spec import stand_in_for
 from inlay.backends.registry import Target
 from inlay.graph.extract import ancestors, extract
-from inlay.load.audio import Recording
+from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
 from inlay.tasks.speech.recordings import TRANSCRIPTS, find_recordings
 from measure import inlay

@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from networks import all_samples, build, perceptron, saved
-from stress import stress
+from tests.support.networks import all_samples, build, perceptron, saved
+from tests.support.stress import stress
 
 MOST_GROWTH = 0.05
 

@@ -9,13 +9,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import inlay
-from differential import describe
-from instances import instance
-from micro_differential import both_verdicts, written
-from operator_instances import draws
+from tests.support.differential import describe
+from tests.support.instances import instance
+from tests.support.micro_differential import both_verdicts, written
+from tests.support.operator_instances import draws
 
 TARGETS = ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
 

@@ -18,14 +18,14 @@ import numpy as np
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin
-from inlay.load.llm import open_llm
+from inlay.load.models.llm import open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place
-from inlay.tasks.text_generation.corpus import read_plain_text
-from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.scoring import Passage, cut_passages, score
-from inlay.tasks.text_generation.settings import settings_of
-from inlay.tasks.text_generation.verify import decoded_per_window, load_for_scoring
+from inlay.tasklib.chat.runner import static_model
+from inlay.tasklib.decoders.corpus import read_plain_text
+from inlay.tasklib.decoders.scoring import Passage, cut_passages, score
+from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
+from inlay.tasklib.generation.settings import settings_of
 from measure import in_child_process
 
 TEXT_TOKENS = 2048

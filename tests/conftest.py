@@ -5,12 +5,11 @@ import types
 
 import pytest
 
-import networks
-import tiny
-from helpers import MOST_STEPS, build
 from inlay.backends.micro.tflm_check import TflmCheck
 from inlay.backends.micro.tflm_runs import steps_apart
 from inlay.backends.qnn import rules
+from tests.support import networks, tiny
+from tests.support.helpers import MOST_STEPS, build
 
 # What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")

@@ -2,12 +2,17 @@
 
 import importlib
 import pkgutil
-from types import ModuleType
 from typing import Any
 
 
-def discover(package: ModuleType, attribute: str) -> list[Any]:
+def discover(package_name: str, attribute: str) -> list[Any]:
     """The `attribute` of each of the package's folders that has one, in the order of their `rank`."""
-    names = (f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__) if each.ispkg)
-    found = (getattr(importlib.import_module(name), attribute, None) for name in names)
-    return sorted(filter(None, found), key=lambda each: each.rank)
+    package = importlib.import_module(package_name)
+    plugins = []
+    for module in pkgutil.iter_modules(package.__path__):
+        if not module.ispkg:
+            continue
+        folder = importlib.import_module(f"{package_name}.{module.name}")
+        if hasattr(folder, attribute):
+            plugins.append(getattr(folder, attribute))
+    return sorted(plugins, key=lambda plugin: plugin.rank)

@@ -24,8 +24,8 @@ from inlay.graph.values import dims, is_static
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Samples
-from inlay.load.survey import Survey
+from inlay.load.samples.dataset import Samples
+from inlay.load.samples.survey import Survey
 from inlay.measures import Measure
 from inlay.results import Precision, StateKind
 from inlay.tflite.objects import Flatbuffer

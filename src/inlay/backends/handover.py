@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from inlay.backends.loader import Loader
 from inlay.backends.stored_runs import StageRun, stage_runs
-from inlay.load.preprocessing import Preprocessing
-from inlay.load.samples import Sample
+from inlay.load.media.preprocessing import Preprocessing
+from inlay.load.samples.dataset import Sample
 from inlay.results import Place
 
 

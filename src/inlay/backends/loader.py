@@ -8,7 +8,7 @@ from typing import get_args
 
 import numpy as np
 
-from inlay.backends.onnx_session import GraphSession, StatefulSession, open_on_cpu
+from inlay.backends.cpu.onnx_session import GraphSession, StatefulSession, open_on_cpu
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError

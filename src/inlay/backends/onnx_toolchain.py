@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from inlay.backends.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.cpu.onnx_session import GraphSession, open_on_cpu
 from inlay.backends.toolchain import Probed, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -20,7 +20,7 @@ from inlay.graph.extract import extract
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import constant, made_by, name_of, optional, origin, scalar
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component, Program
 from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from inlay import backends as _package
 from inlay.backends.backend import Backend
 from inlay.bundle.manifest import known_fields
 from inlay.errors import InputError, describe_invalid
@@ -61,7 +60,7 @@ class Target(Chip):
 
 
 def backends() -> list[Backend[Any]]:
-    return discover(_package, "BACKEND")
+    return discover("inlay.backends", "BACKEND")
 
 
 def built_in_targets() -> tuple[Target, ...]:

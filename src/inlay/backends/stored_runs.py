@@ -11,7 +11,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.graph.operators import multiply_adds
 from inlay.graph.tensors import fed_as
-from inlay.load.samples import Sample, made_up_sample
+from inlay.load.samples.dataset import Sample, made_up_sample
 
 _MOST_EMULATED = 2e10  # multiply-adds, which take an emulator about a minute
 

@@ -18,7 +18,7 @@ from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.graph.encodings import Range
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component, Program

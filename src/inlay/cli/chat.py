@@ -12,8 +12,8 @@ from inlay.report.documents import to_json
 from inlay.results import On, RunResult
 from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
-from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
-from inlay.tasks.text_generation.options import GenerationOptions
+from inlay.tasklib.chat.answers import Generation, NonFiniteLogitsError
+from inlay.tasklib.generation.options import GenerationOptions
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 

@@ -102,8 +102,8 @@ def run(
     A sampling option that is left out comes from the model's generation_config.json.
     """
     with working(as_json=as_json):
-        from inlay.tasks.task import ItemOptions
-        from inlay.tasks.text_generation.options import GenerationOptions
+        from inlay.tasklib.generation.options import GenerationOptions
+        from inlay.tasklib.task import ItemOptions
 
         options = GenerationOptions(
             max_tokens=max_tokens,
@@ -123,7 +123,7 @@ def run(
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
         elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
             from inlay.pipeline.run import run_input
-            from inlay.tasks.tensors.inputs import RangeWarning
+            from inlay.tasklib.networks.inputs import RangeWarning
 
             def show_line(line: str) -> None:
                 if not as_json:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, Strict
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import read_toml
-from inlay.load.preprocessing import Preprocessing
+from inlay.load.media.preprocessing import Preprocessing
 from inlay.results import Precision
 
 

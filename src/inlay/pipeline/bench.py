@@ -13,7 +13,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.results import BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
-from inlay.tasks.registry import task_of
+from inlay.tasklib.registry import task_of
 
 
 def bench(

@@ -13,12 +13,12 @@ from inlay.bundle.replacing import edited_files, refuse_to_lose
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.load.sample_files import listed
+from inlay.load.samples.sample_files import listed
 from inlay.pipeline.evidence import within_findings
 from inlay.pipeline.finish import report, seal
 from inlay.pipeline.moving import compile_moved
 from inlay.results import BuildResult, NetworkBuildResult
-from inlay.tasks.registry import task_of
+from inlay.tasklib.registry import task_of
 from inlay.verdicts import Judgement
 
 

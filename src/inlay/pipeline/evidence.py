@@ -10,10 +10,10 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredFault, StoredJudgement, StoredSamples, Verification
 from inlay.errors import explain_os_errors
 from inlay.files import PathLike, sha256
-from inlay.load.sample_files import files_under
+from inlay.load.samples.sample_files import files_under
 from inlay.program import Program
-from inlay.tasks.registry import task_of
-from inlay.tasks.tools import VerifyOptions, recipe_of
+from inlay.tasklib.registry import task_of
+from inlay.tasklib.tools import VerifyOptions, recipe_of
 from inlay.verdicts import Judgement, is_as_near_the_chip, worst
 
 _BUILT_IN = "the built-in text"

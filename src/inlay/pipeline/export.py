@@ -17,7 +17,7 @@ from inlay.files import PathLike
 from inlay.pipeline.finish import seal
 from inlay.pipeline.local_paths import without_local_paths
 from inlay.results import ExportResult
-from inlay.tasks.registry import task_of
+from inlay.tasklib.registry import task_of
 from inlay.verdicts import Judgement
 
 

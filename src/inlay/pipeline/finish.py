@@ -20,8 +20,8 @@ from inlay.place.plan import Plan
 from inlay.program import Program
 from inlay.results import BuildResult, NetworkBuildResult, RepairCost, SampleRun
 from inlay.targets.spec import Chip
-from inlay.tasks.task import Task
-from inlay.tasks.tools import Sealed, TaskTools
+from inlay.tasklib.task import Task
+from inlay.tasklib.tools import Sealed, TaskTools
 from inlay.version import __version__
 
 

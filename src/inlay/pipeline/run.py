@@ -9,9 +9,9 @@ from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.results import On, StateUse
 from inlay.runtime.session import Session
-from inlay.tasks.registry import task_of
-from inlay.tasks.task import ItemOptions
-from inlay.tasks.tools import RunOptions, check_state_option
+from inlay.tasklib.registry import task_of
+from inlay.tasklib.task import ItemOptions
+from inlay.tasklib.tools import RunOptions, check_state_option
 
 
 def run_input(

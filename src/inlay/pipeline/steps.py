@@ -22,9 +22,9 @@ from inlay.program import Component, Program
 from inlay.quantize.calibrate import calibrate
 from inlay.results import SampleRun
 from inlay.rewrite.driver import rewrite_graph
-from inlay.tasks.choice import find_task
-from inlay.tasks.closing import ClosingCheck, ComponentCheck
-from inlay.tasks.task import Task
+from inlay.tasklib.choice import find_task
+from inlay.tasklib.networks.closing import ClosingCheck, ComponentCheck
+from inlay.tasklib.task import Task
 
 
 def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = False) -> tuple[Task, Program]:

@@ -13,8 +13,8 @@ from inlay.pipeline.evidence import after_check, samples_of_verify
 from inlay.pipeline.local_paths import anonymous_record, with_local_paths
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import NetworkVerifyResult, On, StateUse, VerifyResult
-from inlay.tasks.registry import task_of
-from inlay.tasks.tools import VerifyOptions, check_state_option
+from inlay.tasklib.registry import task_of
+from inlay.tasklib.tools import VerifyOptions, check_state_option
 from inlay.verdicts import Judgement
 
 

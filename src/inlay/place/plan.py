@@ -13,7 +13,7 @@ from inlay.errors import InputError
 from inlay.graph.encodings import Range
 from inlay.graph.operators import multiply_adds
 from inlay.graph.values import dims, is_float, is_static, name_of, origin
-from inlay.load.samples import Sample, Samples
+from inlay.load.samples.dataset import Sample, Samples
 from inlay.place.stages import Stage, split_into_stages
 from inlay.place.verdicts import Decision, PrecisionRequests, decide_all
 from inlay.program import Component

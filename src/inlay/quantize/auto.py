@@ -13,7 +13,7 @@ from inlay import progress
 from inlay.graph.cpu import CpuModel
 from inlay.graph.operators import MOVES_DATA
 from inlay.graph.values import name_of, operand
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.measures import Measure, Tally
 from inlay.place.plan import Plan
 from inlay.place.verdicts import decide

@@ -12,7 +12,7 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import Closeness, decibels
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.program import Component
 from inlay.results import OutputScore
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from inlay.load.survey import Survey
+from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
 from inlay.quantize.compare import differs_from_reference
 from inlay.results import OutputScore, Place

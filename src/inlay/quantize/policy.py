@@ -18,10 +18,10 @@ from inlay.models.decoder import DecoderBuilder
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import Layer
 from inlay.place.plan import Plan
-from inlay.quantize.decoder_record import DecoderRecord
-from inlay.quantize.layer_steps import LayerSteps
-from inlay.quantize.layerwise import LayerwiseRun
-from inlay.quantize.mending import Mends
+from inlay.quantize.decoder.layer_steps import LayerSteps
+from inlay.quantize.decoder.layerwise import LayerwiseRun
+from inlay.quantize.decoder.mending import Mends
+from inlay.quantize.decoder.record import DecoderRecord
 from inlay.results import Precision
 
 EITHER_WIDTH: tuple[Precision, ...] = ("w8a8", "w8a16")

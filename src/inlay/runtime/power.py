@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inlay.backends.onnx_session import GraphSession, PoweredSession
+from inlay.backends.cpu.onnx_session import GraphSession, PoweredSession
 from inlay.errors import InputError
 
 # From the least demanding to the most, by the voltage that each asks for. "default" asks for none.

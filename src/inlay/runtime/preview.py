@@ -7,11 +7,11 @@ from typing import Any
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.results import On
-from inlay.tasks.decoding.sampling import Sampling
-from inlay.tasks.registry import task_of
+from inlay.tasklib.chat.prompts import Prompt
+from inlay.tasklib.chat.runner import text_tools
+from inlay.tasklib.generation.sampling import Sampling
+from inlay.tasklib.registry import task_of
 from inlay.tasks.text_generation import TASK
-from inlay.tasks.text_generation.prompts import Prompt
-from inlay.tasks.text_generation.runner import text_tools
 
 
 def preview(folder: str | os.PathLike[str], on: On, prompt: Prompt | None, options: Mapping[str, Any]) -> str:

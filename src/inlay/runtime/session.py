@@ -17,14 +17,14 @@ from inlay.graph.arrays import Array
 from inlay.results import On, Place
 from inlay.runtime.gate import Gate
 from inlay.runtime.power import PowerState, Setting, checked_latency, checked_mode, governor_of
-from inlay.tasks.registry import task_of
+from inlay.tasklib.chat.answers import Generation
+from inlay.tasklib.chat.conversation import Conversation
+from inlay.tasklib.chat.prompts import PlainText, Prompt
+from inlay.tasklib.chat.runner import TextRunner
+from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.registry import task_of
+from inlay.tasklib.task import ItemOptions, SessionScope, Truncation
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.task import ItemOptions, SessionScope, Truncation
-from inlay.tasks.text_generation.conversation import Conversation
-from inlay.tasks.text_generation.generation import Generation
-from inlay.tasks.text_generation.options import GenerationOptions
-from inlay.tasks.text_generation.prompts import PlainText, Prompt
-from inlay.tasks.text_generation.runner import TextRunner
 
 
 class Session:

@@ -9,7 +9,7 @@ from inlay.backends.micro.encodings import NoRangeError
 from inlay.backends.micro.layers import is_layer, kept_weight
 from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
-from inlay.backends.tflite_session import TFLM
+from inlay.backends.tflite_runtimes.session import TFLM
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
 from inlay.graph.values import GIVEN_WEIGHT, operand, origin

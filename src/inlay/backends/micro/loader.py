@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.loader import Loader
-from inlay.backends.onnx_session import GraphSession
-from inlay.backends.tflite_runtimes import open_tflite, runtime_for
-from inlay.backends.tflite_session import TfliteSession
+from inlay.backends.tflite_runtimes.choice import open_tflite, runtime_for
+from inlay.backends.tflite_runtimes.session import TfliteSession
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Record, StoredComponent, StoredStage
 from inlay.errors import VendorError

@@ -10,8 +10,8 @@ from inlay import progress
 from inlay.backends.micro.encodings import Constraints, NoRangeError, as_int8, centred_copies, choose_encodings
 from inlay.backends.micro.layers import is_layer, round_layer
 from inlay.backends.micro.widths import node_widths
-from inlay.backends.tflite_runtimes import open_tflite
-from inlay.backends.tflite_session import MissingKernelError
+from inlay.backends.tflite_runtimes.choice import open_tflite
+from inlay.backends.tflite_runtimes.session import MissingKernelError
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
 from inlay.graph.layout import is_fully_connected

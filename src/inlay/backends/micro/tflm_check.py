@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from inlay.backends.micro.int8_file import WRITE_IT_OTHERWISE, NoKernelError
 from inlay.backends.micro.tflm_runs import Runs, TflmJob, TflmResult, run_on_tflm, steps_apart
-from inlay.backends.tflite_runtimes import open_tflite
-from inlay.backends.tflite_session import TFLM, MissingKernelError, RunError
+from inlay.backends.tflite_runtimes.choice import open_tflite
+from inlay.backends.tflite_runtimes.session import TFLM, MissingKernelError, RunError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import fed_as
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.for_tflm import for_tflm
 from inlay.tflite.objects import RESOURCE, Flatbuffer, Operator, Tensor

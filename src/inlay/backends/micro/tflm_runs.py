@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inlay.backends.tflite_session import TFLM
+from inlay.backends.tflite_runtimes.session import TFLM
 from inlay.errors import VendorError
 from inlay.files import scratch_folder
 from inlay.graph.arrays import Array

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from inlay import progress
 from inlay.backends.handover import Handover
-from inlay.backends.litert_session import LiteRtSession
 from inlay.backends.loader import Loader
 from inlay.backends.micro import firmware
 from inlay.backends.micro.compiled_file import (
@@ -27,9 +26,10 @@ from inlay.backends.micro.rules import GATES, MOST_AXES
 from inlay.backends.micro.tflm_check import TflmCheck, run_checks
 from inlay.backends.micro.tflm_runs import run_on_tflm
 from inlay.backends.stored_runs import plausible_sample
-from inlay.backends.tflite_runtimes import runtime_for
-from inlay.backends.tflite_session import TFLM, WHERE_TFLM_INSTALLS, MissingKernelError, has_tflm
-from inlay.backends.tflite_trial import require_runnable
+from inlay.backends.tflite_runtimes.choice import runtime_for
+from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
+from inlay.backends.tflite_runtimes.session import TFLM, WHERE_TFLM_INSTALLS, MissingKernelError, has_tflm
+from inlay.backends.tflite_runtimes.trial import require_runnable
 from inlay.backends.toolchain import Compiled, Estimates, Probed, Shipped, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -41,7 +41,7 @@ from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import name_of, origin
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
 from inlay.program import Component, Program

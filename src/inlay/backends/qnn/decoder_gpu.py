@@ -19,10 +19,10 @@ from inlay.models.blocks.attention import score_tensors
 from inlay.models.decoder import HEAD_WEIGHT
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
-from inlay.quantize.decoder_record import DecoderRecord
-from inlay.quantize.layer_steps import LayerSteps
-from inlay.quantize.layerwise import LayerwiseRun, MeasuredLayer
-from inlay.quantize.mending import Mends
+from inlay.quantize.decoder.layer_steps import LayerSteps
+from inlay.quantize.decoder.layerwise import LayerwiseRun, MeasuredLayer
+from inlay.quantize.decoder.mending import Mends
+from inlay.quantize.decoder.record import DecoderRecord
 from inlay.quantize.policy import LayerQuantizer, StoredWeights
 from inlay.quantize.qdq import LARGEST_HALF
 from inlay.quantize.rounding import round_weight

@@ -22,18 +22,18 @@ from inlay.models import conditioning, interface
 from inlay.models.blocks.attention import score_tensors
 from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS, output_factors, residual_of, stream_tensors
 from inlay.models.folding import FoldedWeights
-from inlay.quantize import leveling
-from inlay.quantize.decoder_record import DecoderRecord
-from inlay.quantize.decoder_table import DecoderTable
+from inlay.quantize.decoder import leveling
+from inlay.quantize.decoder.layer_steps import LayerSteps
+from inlay.quantize.decoder.layerwise import LayerwiseRun, MeasuredLayer
+from inlay.quantize.decoder.mending import Mends
+from inlay.quantize.decoder.quantized_layer import QuantizedLayer
+from inlay.quantize.decoder.record import DecoderRecord
+from inlay.quantize.decoder.sensitivity import losses_at_4_bits, sampled_lengths
+from inlay.quantize.decoder.table import DecoderTable
 from inlay.quantize.encodings import HEADROOM, MASK_MARGIN, complete_at_16_bits, with_headroom
 from inlay.quantize.gptq import round_rows, round_to_8_bits
-from inlay.quantize.layer_steps import LayerSteps
-from inlay.quantize.layerwise import LayerwiseRun, MeasuredLayer
-from inlay.quantize.mending import Mends
 from inlay.quantize.policy import LayerQuantizer, StoredWeights
-from inlay.quantize.quantized_layer import QuantizedLayer
 from inlay.quantize.rounding import round_weight
-from inlay.quantize.sensitivity import losses_at_4_bits, sampled_lengths
 
 _LEAST_OUTPUTS_AN_INPUT = 16  # A narrower head would gain less from a basis of its own than that costs in bits.
 _RESIDUAL_RANGE = 1 / 4  # of a product's range. The residual's own product is only the error of the first one.

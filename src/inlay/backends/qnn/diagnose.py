@@ -20,7 +20,7 @@ from inlay.graph.extract import extract
 from inlay.graph.store import WeightStore
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import dims, name_of
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
 from inlay.quantize.qdq import OWNER

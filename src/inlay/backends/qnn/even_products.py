@@ -10,7 +10,7 @@ import numpy as np
 from inlay.graph.encodings import Encoding
 from inlay.graph.quantized import QuantizedWeight
 from inlay.models.decoder import even_product, output_factors
-from inlay.quantize.quantized_layer import QuantizedLayer
+from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 
 # In peaks of the median neuron: where evening starts to pay, and what the loud ones are brought down to.
 _LOUD = 8.0

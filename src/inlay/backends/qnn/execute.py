@@ -15,7 +15,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from inlay import progress
-from inlay.backends.onnx_session import OnnxSession
+from inlay.backends.cpu.onnx_session import OnnxSession
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.compile import compile_apart
 from inlay.backends.qnn.power import HtpSession

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from inlay import progress
+from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.loader import Loader
-from inlay.backends.onnx_session import GraphSession
 from inlay.backends.qnn import execute, machine, provider
 from inlay.backends.qnn.memory import reused_io_options
 from inlay.backends.qnn.spec import Hexagon
@@ -107,7 +107,9 @@ class QnnLoader(Loader):
         return stage.portable, open_as_on_the_htp(self.bundle.folder / stage.portable)
 
     def _decoder_on_cpu(self, stages: Sequence[StoredStage]) -> list[GraphSession]:
-        from inlay.backends.shared_weights import open_sharing_weights  # An application on a device never loads the IR.
+        from inlay.backends.cpu.shared_weights import (
+            open_sharing_weights,  # An application on a device never loads the IR.
+        )
 
         # The one graph that is in no binary is the head for a whole window, whose weights are the last part's.
         last_part = list(self.manifest.binaries)[-1]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from inlay.backends.onnx_session import OnnxSession
+from inlay.backends.cpu.onnx_session import OnnxSession
 from inlay.graph.arrays import Array
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from inlay.backends.onnx_session import SharedArray, session_options
+from inlay.backends.cpu.onnx_session import SharedArray, session_options
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array

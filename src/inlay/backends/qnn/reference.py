@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from inlay.backends.onnx_session import REFERENCE_SETTINGS, OnnxSession, session_options
+from inlay.backends.cpu.onnx_session import REFERENCE_SETTINGS, OnnxSession, session_options
 from inlay.graph.builder import constant_value
 from inlay.graph.values import attribute, made_by, name_of, results
 from inlay.quantize.qdq import LARGEST_HALF

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
-from inlay.backends.onnx_session import GraphSession
 from inlay.backends.onnx_toolchain import OnnxToolchain
 from inlay.backends.qnn import diagnose, doctor, machine, provider, rules
 from inlay.backends.qnn.application.models import write_models
@@ -33,7 +33,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError, VendorError, explain_os_errors
 from inlay.files import scratch_folder
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.qdq import Scheme
 from inlay.results import Ability, DeviceMemory, LayerCost, NetworkBuildResult, Place

@@ -10,7 +10,7 @@ from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import WorkerError, events
 from inlay.backends.qnn.jobs import JobOutcome, Trial, TrialJob
 from inlay.graph.arrays import Array
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.logs import vendor_log
 
 

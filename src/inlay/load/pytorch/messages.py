@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from inlay.load.stated_images import StatedImages
+from inlay.load.models.stated_images import StatedImages
 
 ONNX_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"

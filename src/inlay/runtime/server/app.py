@@ -25,9 +25,9 @@ from inlay.runtime.server.replies import LAST_EVENT, Reply, event
 from inlay.runtime.server.requests import ApiError, ChatRequest, CompletionRequest, parse_request
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
+from inlay.tasklib.chat.answers import Generation, NonFiniteLogitsError
+from inlay.tasklib.chat.prompts import PromptTooLongError
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.text_generation.generation import Generation, NonFiniteLogitsError
-from inlay.tasks.text_generation.prompts import PromptTooLongError
 
 SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from inlay.tasks.text_generation.generation import Generation
+from inlay.tasklib.chat.answers import Generation
 
 
 class Reply:

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
-from inlay.tasks.decoding.sampling import MAX_TOP_LOGPROBS
-from inlay.tasks.text_generation.options import GenerationOptions, Truncation
+from inlay.tasklib.generation.options import GenerationOptions, Truncation
+from inlay.tasklib.generation.sampling import MAX_TOP_LOGPROBS
 
 # Fields that do not change the answer.
 _HARMLESS = {

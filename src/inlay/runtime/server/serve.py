@@ -15,7 +15,7 @@ from inlay.runtime.server.access import is_loopback
 from inlay.runtime.server.app import make_app
 from inlay.runtime.server.lifetime import Server
 from inlay.runtime.session import Session
-from inlay.tasks.registry import task_of
+from inlay.tasklib.registry import task_of
 
 
 def serve(

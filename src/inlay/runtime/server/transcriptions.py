@@ -13,7 +13,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response
 
 from inlay.errors import describe_invalid
-from inlay.load.audio import Recording
+from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
 from inlay.runtime.server.requests import ApiError
 from inlay.runtime.server.threads import in_thread

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Self
 from inlay.graph.arrays import Array
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
-from inlay.tasks.prediction.head import Described
-from inlay.tasks.prediction.task import PredictionTask
-from inlay.tasks.prediction.vectors import Vectors
+from inlay.tasklib.prediction.head import Described
+from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.vectors import Vectors
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 
 class Features(Vectors):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from inlay.tasklib.prediction.task import PredictionTask
 from inlay.tasks.object_detection.boxes import Boxes
-from inlay.tasks.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 
 class ObjectDetection(PredictionTask):

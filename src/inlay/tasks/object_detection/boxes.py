@@ -8,11 +8,11 @@ import numpy as np
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.load.image_processors import processor_class
-from inlay.load.processor_classes import BoxScoring
+from inlay.load.models.image_processors import processor_class
+from inlay.load.models.processor_classes import BoxScoring
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
-from inlay.tasks.prediction.photo_encoder import PaddedPhoto
+from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
+from inlay.tasklib.prediction.photo_encoder import PaddedPhoto
 
 # A box is given from the second score up. One of the third must be found by both models, and one of the first is
 # no invention.

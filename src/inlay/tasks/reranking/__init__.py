@@ -10,13 +10,13 @@ import numpy as np
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.load.sentence_modules import read_sentence_model, torch_class
+from inlay.load.models.sentence_modules import read_sentence_model, torch_class
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import Described, Head, Item, sigmoid
-from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasklib.prediction.head import Described, Head, Item, sigmoid
+from inlay.tasklib.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 _NEAR_TIE = 0.1  # between two logits
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
+from inlay.tasklib.task import Runner, SessionScope, Task
 from inlay.tasks.speech.runner import SpeechRunner
-from inlay.tasks.task import Runner, SessionScope, Task
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
-    from inlay.tasks.tools import TaskTools
+    from inlay.load.models.pretrained import Pretrained
+    from inlay.tasklib.tools import TaskTools
 
 
 class SpeechToText(Task):

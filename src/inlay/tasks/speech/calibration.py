@@ -12,14 +12,14 @@ from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.cpu import CpuModel
-from inlay.load.audio import Recording, every_track
-from inlay.load.samples import Sample, Samples, spread
-from inlay.load.whisper import Whisper
+from inlay.load.media.audio import Recording, every_track
+from inlay.load.models.whisper import Whisper
+from inlay.load.samples.dataset import Sample, Samples, spread
 from inlay.models.whisper import interface
 from inlay.models.whisper.conditioning import Channels, condition
 from inlay.models.whisper.features import RATE
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
-from inlay.tasks.decoding.kv_cache import Cache
+from inlay.tasklib.generation.kv_cache import Cache
 from inlay.tasks.speech.decoding import Graph, SpeechModel
 from inlay.tasks.speech.float_model import float_settings
 from inlay.tasks.speech.transcription import Transcription

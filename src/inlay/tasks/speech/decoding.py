@@ -9,12 +9,12 @@ import numpy as np
 
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array, Floats, Zeros
-from inlay.load.audio import CancelledError
+from inlay.load.media.audio import CancelledError
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import features
-from inlay.tasks.decoding.kv_cache import Cache
-from inlay.tasks.decoding.sampling import Sampling
+from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasks.speech.settings import SpeechSettings
 
 Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from inlay.graph.arrays import Floats
 from inlay.graph.cpu import CpuModel
-from inlay.load.whisper import Whisper
+from inlay.load.models.whisper import Whisper
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import SpeechSettings

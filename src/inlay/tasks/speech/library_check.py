@@ -13,15 +13,15 @@ import numpy as np
 
 from inlay.backends.loader import Loader
 from inlay.graph.arrays import Array, Floats
-from inlay.load.audio import CancelledError, Recording
+from inlay.load.media.audio import CancelledError, Recording
+from inlay.load.models.whisper import Whisper
 from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
-from inlay.load.whisper import Whisper
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE, features
 from inlay.program import Program
-from inlay.tasks.decoding.kv_cache import Cache
+from inlay.tasklib.generation.kv_cache import Cache
 from inlay.tasks.speech.decoding import Listener, SpeechModel
 from inlay.tasks.speech.float_model import float_model, float_settings
 from inlay.tasks.speech.hum import hum_in_syllables

@@ -13,15 +13,17 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 from inlay.graph.cpu import CpuModel
 from inlay.graph.values import origin, original_operators
-from inlay.load.pretrained import Pretrained
+from inlay.load.models.pretrained import Pretrained
+from inlay.load.models.whisper import Whisper, open_whisper
 from inlay.load.recipe import Recipe
-from inlay.load.survey import Survey
-from inlay.load.whisper import Whisper, open_whisper
+from inlay.load.samples.survey import Survey
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import features
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
+from inlay.tasklib.networks.components import spec_of
+from inlay.tasklib.networks.samples import calibration_record
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
@@ -31,8 +33,6 @@ from inlay.tasks.speech.library_check import SpeechComparison
 from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.word_errors import Errors, judge_words
-from inlay.tasks.tensors.components import spec_of
-from inlay.tasks.tensors.samples import calibration_record
 from inlay.verdicts import Judgement
 
 _OPTIONS = {"model", "revision", "target", "output", "task", "precision", "calibration", "nodes"}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inlay.errors import InputError, explain_os_errors
-from inlay.load.audio import is_recording
-from inlay.load.sample_files import files_under, listed
+from inlay.load.media.audio import is_recording
+from inlay.load.samples.sample_files import files_under, listed
 
 MAX_RECORDINGS = 100_000
 TRANSCRIPTS = "transcripts.tsv"

@@ -6,13 +6,13 @@ import time
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.files import written_whole
-from inlay.load.audio import Recording
+from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
 from inlay.results import Failure, Place, TranscriptResult
+from inlay.tasklib.tools import RunOptions
 from inlay.tasks.speech.recordings import Recordings, find_recordings
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.subtitles import FORMATS
-from inlay.tasks.tools import RunOptions
 
 
 def run_recordings(loader: Loader, place: Place, options: RunOptions) -> TranscriptResult:

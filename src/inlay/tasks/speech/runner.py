@@ -6,14 +6,14 @@ from typing import Any
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
-from inlay.load.audio import Recording
+from inlay.load.media.audio import Recording
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE
+from inlay.tasklib.task import ItemOptions, Runner, SessionScope, Task
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
-from inlay.tasks.task import ItemOptions, Runner, SessionScope, Task
 
 
 def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:

@@ -9,7 +9,7 @@ from inlay.bundle.manifest import Record
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import HOP, RATE
 from inlay.models.whisper.tokens import SpecialTokens
-from inlay.tasks.decoding.kv_cache import CacheLayout
+from inlay.tasklib.generation.kv_cache import CacheLayout
 
 SAMPLES_A_POSITION = 2 * HOP  # of the encoder's, which is also the step between two times of a transcript
 

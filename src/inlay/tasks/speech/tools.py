@@ -12,14 +12,16 @@ from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
-from inlay.load.pretrained import Pretrained, find_pretrained
+from inlay.load.models.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.models.whisper.features import RATE, features
 from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
 from inlay.program import Program
 from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
-from inlay.tasks.decoding.kv_cache import Cache
+from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.task import Task
+from inlay.tasklib.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
@@ -27,8 +29,6 @@ from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.usage import usage_notes
 from inlay.tasks.speech.verify import verify_speech
 from inlay.tasks.speech.word_errors import METRIC
-from inlay.tasks.task import Task
-from inlay.tasks.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 
 # Of steady speech: about 150 words a minute, with their punctuation and times. A window that ends in a pause of its
 # last third holds five sixths of its length on average.

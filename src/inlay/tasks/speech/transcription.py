@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from inlay.load.audio import CancelledError, Recording
+from inlay.load.media.audio import CancelledError, Recording
 from inlay.models.whisper.features import RATE
-from inlay.tasks.decoding.stream import Stream
+from inlay.tasklib.generation.stream import Stream
 from inlay.tasks.speech.decoding import Heard, Listener, SpeechModel
 from inlay.tasks.speech.settings import SAMPLES_A_POSITION
 from inlay.tasks.speech.windows import Windows, silent_opening, steady_opening

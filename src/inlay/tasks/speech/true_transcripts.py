@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from inlay.errors import InputError, explain_os_errors
 from inlay.files import read_text
-from inlay.load.audio import is_recording
+from inlay.load.media.audio import is_recording
 from inlay.tasks.speech.recordings import Recordings
 
 _LINE = "write a file's name, a tab and its transcript on each line"

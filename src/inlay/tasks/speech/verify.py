@@ -9,11 +9,13 @@ from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, Verification
 from inlay.errors import InputError
-from inlay.load.audio import Recording, every_track
-from inlay.load.pretrained import find_pretrained
-from inlay.load.whisper import Whisper, open_whisper
+from inlay.load.media.audio import Recording, every_track
+from inlay.load.models.pretrained import find_pretrained
+from inlay.load.models.whisper import Whisper, open_whisper
 from inlay.models.whisper.features import RATE
 from inlay.results import Difference, NetworkVerifyResult, Place, TaskScore, WordErrorRates
+from inlay.tasklib.networks.verify import seen_before
+from inlay.tasklib.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.float_model import float_model
 from inlay.tasks.speech.recordings import Recordings, find_recordings
@@ -22,8 +24,6 @@ from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.true_transcripts import true_transcripts
 from inlay.tasks.speech.word_errors import METRIC, Errors, judge_words
-from inlay.tasks.tensors.verify import seen_before
-from inlay.tasks.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 
 _DIFFERENCES = 8
 

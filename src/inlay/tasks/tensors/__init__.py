@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
-from inlay.tasks.task import Runner, SessionScope, Task
-from inlay.tasks.tensors.runner import TensorRunner
+from inlay.tasklib.networks.runner import TensorRunner
+from inlay.tasklib.task import Runner, SessionScope, Task
 
 if TYPE_CHECKING:
-    from inlay.tasks.tools import TaskTools
+    from inlay.tasklib.tools import TaskTools
 
 
 class Tensors(Task):
@@ -21,7 +21,7 @@ class Tensors(Task):
     rank = 100  # It takes any file, so a task that knows more of a model is asked first.
 
     def tools(self) -> TaskTools:
-        from inlay.tasks.tensors.tools import TensorTools
+        from inlay.tasklib.networks.tools import TensorTools
 
         return TensorTools()
 

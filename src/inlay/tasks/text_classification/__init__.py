@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inlay.tasks.prediction.labels import Labels
-from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasklib.prediction.labels import Labels
+from inlay.tasklib.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 
 class TextClassification(PredictionTask):

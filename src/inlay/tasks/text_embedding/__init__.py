@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from inlay.load.models.sentence_modules import MODULES
 from inlay.load.pytorch.messages import FEATURES
-from inlay.load.sentence_modules import MODULES
-from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import PredictionTask
 from inlay.tasks.text_embedding.pooling import Pooling
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 
 class TextEmbedding(PredictionTask):

@@ -11,8 +11,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from inlay.errors import InputError, explain_os_errors
 from inlay.graph.arrays import Array
-from inlay.load.pytorch.messages import FEATURES
-from inlay.load.sentence_modules import (
+from inlay.load.models.sentence_modules import (
     MODULES,
     Activation,
     DenseModule,
@@ -22,9 +21,10 @@ from inlay.load.sentence_modules import (
     VectorModule,
     read_sentence_model,
 )
+from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
-from inlay.tasks.prediction.head import IS_POOLED, Described, sigmoid
-from inlay.tasks.prediction.vectors import Vectors, unit
+from inlay.tasklib.prediction.head import IS_POOLED, Described, sigmoid
+from inlay.tasklib.prediction.vectors import Vectors, unit
 
 _WEIGHTS = "dense.safetensors"
 _WHOLE = "sentence_embedding"  # the output of an export that holds all of the modules

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
-from inlay.tasks.task import Runner, SessionScope, Task
-from inlay.tasks.text_generation.runner import TextRunner
-from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasklib.chat.runner import TextRunner
+from inlay.tasklib.generation.settings import settings_of
+from inlay.tasklib.task import Runner, SessionScope, Task
 
 if TYPE_CHECKING:
-    from inlay.tasks.tools import TaskTools
+    from inlay.tasklib.tools import TaskTools
 
 
 class TextGeneration(Task):

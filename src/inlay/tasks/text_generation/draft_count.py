@@ -12,11 +12,11 @@ from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.results import Drafting, Estimate
-from inlay.tasks.text_generation.generation import Generation
-from inlay.tasks.text_generation.prompts import Prompt
-from inlay.tasks.text_generation.runner import first_guesses, static_model, text_tools
-from inlay.tasks.text_generation.sequence import Executor, Graphs, TokenSequence
-from inlay.tasks.text_generation.settings import settings_of
+from inlay.tasklib.chat.answers import Generation
+from inlay.tasklib.chat.prompts import Prompt
+from inlay.tasklib.chat.runner import first_guesses, static_model, text_tools
+from inlay.tasklib.generation.sequence import Executor, Graphs, TokenSequence
+from inlay.tasklib.generation.settings import settings_of
 
 TOKENS_AN_ANSWER = 96
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from inlay.backends.onnx_session import REFERENCE_SETTINGS
+from inlay.backends.cpu.onnx_session import REFERENCE_SETTINGS
 from inlay.backends.toolchain import Provider
 from inlay.bundle.manifest import Manifest
 from inlay.graph.values import name_of
-from inlay.load.source import GENAI_PIPELINE
+from inlay.load.models.source import GENAI_PIPELINE
 from inlay.models import interface
-from inlay.tasks.text_generation.settings import PREPARE, WRITE, ContextGraphs, DecoderSettings
+from inlay.tasklib.generation.settings import PREPARE, WRITE, ContextGraphs, DecoderSettings
 
 # What describes the graph that the pipeline replaces, or a way to run it that static graphs rule out.
 _REPLACED_IN_DECODER = ("filename", "inputs", "outputs", "sliding_window", "pipeline", "session_options")

@@ -8,11 +8,11 @@ from functools import partial
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.files import read_json_object
-from inlay.load.llm import LlmSource
+from inlay.load.models.llm import LlmSource
+from inlay.load.models.source import CONFIG
+from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
-from inlay.load.source import CONFIG
-from inlay.load.transformers_folder import TransformersFolder
 from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
 from inlay.program import Program
 from inlay.verdicts import Judgement

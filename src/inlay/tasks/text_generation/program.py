@@ -10,23 +10,22 @@ from inlay import progress, resources
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Calibration, Origin
 from inlay.errors import InputError
-from inlay.load.adapter_base import check_base
-from inlay.load.genai_export import GenaiExport
-from inlay.load.llm import LlmSource, open_llm
+from inlay.load.models.adapter_base import check_base
+from inlay.load.models.genai_export import GenaiExport
+from inlay.load.models.llm import LlmSource, open_llm
+from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.recipe import Recipe
-from inlay.load.transformers_folder import TransformersFolder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
 from inlay.program import Component, Program
-from inlay.quantize.decoder_feed import DecoderFeed
+from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
-from inlay.tasks.text_generation.corpus import calibration_record, calibration_sequences
-from inlay.tasks.text_generation.host_graphs import build_prepare, build_write
-from inlay.tasks.text_generation.lengths import context_lengths, draft_length, prefill_length
-from inlay.tasks.text_generation.library_prompts import PromptComparison
-from inlay.tasks.text_generation.self_check import DecoderCheck
-from inlay.tasks.text_generation.settings import (
+from inlay.tasklib.decoders.corpus import calibration_record, calibration_sequences
+from inlay.tasklib.decoders.host_graphs import build_prepare, build_write
+from inlay.tasklib.decoders.lengths import context_lengths, draft_length, prefill_length
+from inlay.tasklib.decoders.self_check import DecoderCheck
+from inlay.tasklib.generation.settings import (
     PREPARE,
     WINDOW_HEAD,
     WRITE,
@@ -34,6 +33,7 @@ from inlay.tasks.text_generation.settings import (
     DecoderSettings,
     SamplingDefaults,
 )
+from inlay.tasks.text_generation.library_prompts import PromptComparison
 
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000

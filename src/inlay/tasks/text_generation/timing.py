@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 from inlay.results import Timing
-from inlay.tasks.text_generation.sequence import StaticModel, TokenSequence
-from inlay.tasks.tools import percentiles
+from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
+from inlay.tasklib.tools import percentiles
 
 _PROMPT_WINDOWS = 2
 _DECODED_TOKENS = 32

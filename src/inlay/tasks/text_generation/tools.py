@@ -20,24 +20,24 @@ from inlay.bundle.manifest import Manifest, Verification
 from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.graph.values import dims
+from inlay.load.models.source import GENAI_CONFIG
 from inlay.load.recipe import Recipe
-from inlay.load.samples import Sample
-from inlay.load.source import GENAI_CONFIG
+from inlay.load.samples.dataset import Sample
 from inlay.models import interface
 from inlay.models.tokenizer import Tokenizer
 from inlay.program import Program
 from inlay.results import BenchResult, BuildResult, Estimate, GraphEstimate, Place, Placement, Timing, VerifyResult
-from inlay.tasks.decoding.kv_cache import Cache
-from inlay.tasks.task import Task
-from inlay.tasks.text_generation.corpus import read_plain_text, read_prompts
+from inlay.tasklib.chat.runner import static_model
+from inlay.tasklib.decoders.corpus import read_plain_text, read_prompts
+from inlay.tasklib.decoders.verify import verify_predictions
+from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, settings_of
+from inlay.tasklib.task import Task
+from inlay.tasklib.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
 from inlay.tasks.text_generation.program import decoder_program
-from inlay.tasks.text_generation.runner import static_model
-from inlay.tasks.text_generation.settings import PREPARE, DecoderSettings, settings_of
 from inlay.tasks.text_generation.timing import time_answers
-from inlay.tasks.text_generation.verify import verify_predictions
-from inlay.tasks.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 
 _HOST_STAGES = ("embedding lookup", "attention mask", "cache write")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasks.prediction.head import (
+from inlay.tasklib.prediction.head import (
     LABELS_ARE,
     STARTS_A_WORD,
     Described,
@@ -21,10 +21,10 @@ from inlay.tasks.prediction.head import (
     is_near_tie,
     softmax,
 )
-from inlay.tasks.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import PredictionTask
 
 if TYPE_CHECKING:
-    from inlay.load.pretrained import Pretrained
+    from inlay.load.models.pretrained import Pretrained
 
 Entity = tuple[str, int, int]  # its label, its first word, and the word after its last
 

@@ -2,8 +2,8 @@
 
 import zlib
 
+from inlay.backends.cpu.onnx_session import open_on_cpu
 from inlay.backends.loader import Loader
-from inlay.backends.onnx_session import open_on_cpu
 from inlay.errors import VendorError
 from inlay.files import scratch_folder
 

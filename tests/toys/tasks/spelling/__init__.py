@@ -4,7 +4,7 @@ import string
 
 import numpy as np
 
-from inlay.tasks.task import Runner, Task
+from inlay.tasklib.task import Runner, Task
 
 
 def letter_counts(word):

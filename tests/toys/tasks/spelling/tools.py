@@ -9,10 +9,10 @@ import numpy as np
 from inlay.bundle.manifest import Origin
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.tensors import TensorSpec
-from inlay.load.samples import Samples
+from inlay.load.samples.dataset import Samples
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
-from inlay.tasks.tools import TaskTools, record_of
+from inlay.tasklib.tools import TaskTools, record_of
 
 from . import letter_counts
 

@@ -14,7 +14,7 @@ from inlay.backends.loader import Loader
 from inlay.backends.micro.firmware.header import edges_of, plain, registrations
 from inlay.backends.micro.firmware.vector import vector_for
 from inlay.backends.micro.linked_file import load_for_the_cpu
-from inlay.backends.tflite_session import TFLM, MissingKernelError, RunError
+from inlay.backends.tflite_runtimes.session import TFLM, MissingKernelError, RunError
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest

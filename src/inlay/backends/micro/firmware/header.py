@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inlay.bundle.manifest import StoredComponent
-from inlay.load.preprocessing import Preprocessing, image_sizes
+from inlay.load.media.preprocessing import Preprocessing, image_sizes
 from inlay.tflite.objects import Flatbuffer, Tensor
 from inlay.tflite.tflm_kernels import resolver_method
 

@@ -9,10 +9,10 @@ from inlay.backends.micro.firmware.header import c_type
 from inlay.backends.micro.linked_file import load_for_the_cpu
 from inlay.backends.micro.loader import open_int8_file
 from inlay.backends.micro.tflm_runs import TflmJob, run_on_tflm, step_of, steps_apart
-from inlay.backends.tflite_session import has_tflm
+from inlay.backends.tflite_runtimes.session import has_tflm
 from inlay.bundle.folder import Bundle
 from inlay.graph.tensors import fed_as
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 
 _RUNS_WITH_STATE = 3  # on the same input, so that the later outputs show whether state is kept
 _LEEWAY_STEPS = 2  # for the NPU's rounding, which nothing here can try

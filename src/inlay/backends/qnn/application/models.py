@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from inlay.backends.onnx_session import AS_WRITTEN
+from inlay.backends.cpu.onnx_session import AS_WRITTEN
 from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest
 from inlay.graph.join import joined

@@ -22,7 +22,7 @@ from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import is_static, name_of
-from inlay.load.samples import Sample
+from inlay.load.samples.dataset import Sample
 from inlay.quantize.judge import WRONG_DB
 from inlay.results import Place
 

@@ -8,10 +8,10 @@ from PIL import Image
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.load.image_processors import from_transformers
+from inlay.load.models.image_processors import from_transformers
+from inlay.load.models.stated_images import SET_IMAGES, StatedImages
 from inlay.load.pytorch.child.to_onnx import Tensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, PIXELS, Request
-from inlay.load.stated_images import SET_IMAGES, StatedImages
 
 _MOST_LEVELS_APART = 1.0  # on average, of 255
 

@@ -9,12 +9,12 @@ import timm.data
 
 from inlay.errors import InputError
 from inlay.files import read_json_object
-from inlay.load.checkpoint import SINGLE_FILE
+from inlay.load.models.checkpoint import SINGLE_FILE
+from inlay.load.models.source import CONFIG
+from inlay.load.models.timm_config import from_timm, label_names
 from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
 from inlay.load.pytorch.messages import FEATURES, PIXELS, ExportReply, Request
-from inlay.load.source import CONFIG
-from inlay.load.timm_config import from_timm, label_names
 
 
 def export_timm(request: Request) -> ExportReply:

@@ -11,12 +11,12 @@ import transformers
 
 from inlay.errors import InputError
 from inlay.files import read_json_object
+from inlay.load.models.source import CONFIG
 from inlay.load.pytorch.child.photos import example_photos, stated_images
 from inlay.load.pytorch.child.sound import example_sounds
 from inlay.load.pytorch.child.text import example_text, load_tokenizer, text_reply
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
 from inlay.load.pytorch.messages import FEATURES, OWN_FILES_ONLY, SEQUENCE, ExportReply, Request
-from inlay.load.source import CONFIG
 
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _SOUND_INPUTS = ("input_values", "input_features")

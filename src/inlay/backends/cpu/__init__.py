@@ -1,0 +1,1 @@
+"""The reference CPU: ONNX Runtime, which runs the portable graphs of any vendor."""

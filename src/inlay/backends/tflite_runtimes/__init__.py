@@ -1,0 +1,1 @@
+"""The runtimes that run a TFLite file on the CPU, as a microcontroller's firmware would."""

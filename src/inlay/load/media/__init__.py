@@ -1,0 +1,1 @@
+"""Decode photos and recordings, and preprocess them as a model expects."""

@@ -1,0 +1,1 @@
+"""Find a model's files, and read its graph, its weights and its configs."""

@@ -1,0 +1,164 @@
+"""The weights of an ONNX export, read from the nodes that hold them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Array, Floats
+from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, unpack
+from inlay.load.models.onnx_file import read_tensor
+from inlay.models.config import DecoderConfig
+from inlay.models.layer import Layer
+
+
+def unexpected(node: ir.Node | None, fault: str) -> InputError:
+    place = f'{node.op_type} node "{node.name}"' if node else "an input or a constant"
+    return InputError(
+        f"in the export, {place} {fault}.",
+        "Inlay takes Llama, Mistral, Qwen2, Qwen3 and Phi-3 models as onnxruntime-genai's model builder writes them, "
+        "with GroupQueryAttention; or build from the safetensors model",
+    )
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    return value if value is not None and value.name else None
+
+
+def constant_input(node: ir.Node, index: int) -> ir.TensorProtocol:
+    value = optional_input(node, index)
+    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    if tensor is None:
+        raise unexpected(node, f"has no constant as its input {index}")
+    return tensor
+
+
+def read_floats(tensor: ir.TensorProtocol) -> Floats:
+    floats = read_tensor(tensor).astype(np.float32)
+    if not np.isfinite(floats).all():
+        raise InputError(f'tensor "{tensor.name}" of the export holds NaN or infinity.', "export the model again")
+    return floats
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A matrix [rows, columns] that a node holds: in floats, or in blocks if it has scales."""
+
+    node: ir.Node
+    data: ir.TensorProtocol
+    rows: int
+    columns: int
+    transposed: bool = False
+    scales: ir.TensorProtocol | None = None
+    zero_points: ir.TensorProtocol | None = None
+    bits: int = 0
+    block_size: int = 0
+
+    def __post_init__(self) -> None:
+        if self.scales is None:
+            return
+        if self.bits not in (2, 4, 8) or self.block_size < 8 or self.block_size % 8 or min(self.rows, self.columns) < 1:
+            raise unexpected(self.node, f"has {self.bits}-bit weights in blocks of {self.block_size}")
+        if self.scales.size != self.rows * self._blocks or self.data.nbytes * 8 != self._weights * self.bits:
+            raise unexpected(self.node, f"has weights or scales that do not fit its size, {self.rows} x {self.columns}")
+
+    @property
+    def _blocks(self) -> int:
+        return -(-self.columns // self.block_size)
+
+    @property
+    def _weights(self) -> int:
+        return self.rows * self._blocks * self.block_size
+
+    def read(self) -> Matrix:
+        if self.scales is None:
+            return read_floats(self.data).T if self.transposed else read_floats(self.data)
+        codes = self._codes(self.data).reshape(self.rows, self._blocks, self.block_size)
+        if self.zero_points is not None:
+            zero_points = self._codes(self.zero_points)[:, : self._blocks]
+            if zero_points.shape[1] != self._blocks:
+                raise unexpected(self.node, "has too few zero points")
+        else:
+            middle = 0 if self.data.dtype == ir.DataType.UINT4 else 2 ** (self.bits - 1)
+            zero_points = np.full((self.rows, self._blocks), middle, np.uint8)
+        scales = read_floats(self.scales).reshape(self.rows, self._blocks)
+        return BlockMatrix(codes, scales, zero_points, self.bits, self.columns)
+
+    def _codes(self, tensor: ir.TensorProtocol) -> Array:
+        """The tensor's codes as [rows, any], unsigned and one a byte. Zero points may also be floats."""
+        if tensor.size % self.rows:
+            raise unexpected(self.node, f'has a tensor "{tensor.name}" that does not fit its {self.rows} rows')
+        array = read_tensor(tensor).reshape(self.rows, -1)
+        if tensor.dtype == ir.DataType.UINT8:
+            return unpack(array, self.bits)
+        if tensor.dtype == ir.DataType.INT4:
+            return (array.astype(np.int8) + 8).astype(np.uint8)
+        return array.astype(np.uint8 if tensor.dtype == ir.DataType.UINT4 else np.float32)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Some rows of a matrix, as an export may hold several projections in one."""
+
+    matrix: StoredMatrix
+    rows: range
+    bias: ir.TensorProtocol | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.matrix.columns
+
+    def cut(self, start: int, count: int) -> Projection:
+        return Projection(self.matrix, self.rows[start : start + count], self.bias)
+
+    def read(self) -> Matrix:
+        whole = self.matrix.read()
+        rows = slice(self.rows.start, self.rows.stop)
+        return whole.take_rows(rows) if isinstance(whole, BlockMatrix) else whole[rows]
+
+
+@dataclass(frozen=True)
+class ExportLayer:
+    projections: dict[str, Projection]
+    norms: dict[str, ir.TensorProtocol]
+
+
+@dataclass(frozen=True)
+class ExportWeights:
+    config: DecoderConfig
+    embedding_table: StoredMatrix
+    layers: list[ExportLayer]
+    final_norm_scale: ir.TensorProtocol
+    head_projection: Projection
+
+    @property
+    def is_quantized(self) -> bool:
+        projections = [self.head_projection, *(p for layer in self.layers for p in layer.projections.values())]
+        return any(projection.matrix.scales is not None for projection in projections)
+
+    def embedding(self) -> Matrix:
+        return self.embedding_table.read()
+
+    def final_norm(self) -> Floats:
+        return read_floats(self.final_norm_scale)
+
+    def head(self) -> Matrix:
+        return self.head_projection.read()
+
+    def layer(self, index: int) -> Layer:
+        found = self.layers[index]
+        layer = Layer({}, {}, {name: read_floats(scale) for name, scale in found.norms.items()})
+        for name, projection in found.projections.items():
+            stored = projection.read()
+            layer.matrices[name] = as_floats(stored)
+            if isinstance(stored, BlockMatrix):
+                layer.quantized[name] = stored
+            if projection.bias is not None:
+                layer.biases[name] = read_floats(projection.bias)[projection.rows]
+            elif name in self.config.biased:  # The builder leaves out a bias that is all zeros.
+                layer.biases[name] = np.zeros(len(projection.rows), np.float32)
+        return layer

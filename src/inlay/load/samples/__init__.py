@@ -1,0 +1,1 @@
+"""Read the user's samples: arrays, and files of texts."""

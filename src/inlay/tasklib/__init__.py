@@ -1,0 +1,1 @@
+"""What the tasks share: their contracts, and the parts from which they are made."""

@@ -1,0 +1,152 @@
+"""The options of an answer that are not about sampling, and a chat's messages, in OpenAI's shapes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, ValidationError, model_validator
+
+from inlay.errors import InputError, describe_invalid
+from inlay.files import parse_json
+from inlay.models.chat import Messages, checked_messages
+from inlay.tasklib.generation.options import Truncation
+
+MAX_TOOLS = 128
+_RESERVED = {
+    *("messages", "tools", "add_generation_prompt", "continue_final_message"),
+    *("strftime_now", "raise_exception", "open_answer", "now"),
+}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ in the name.
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Function(_Shape):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    parameters: dict[str, JsonValue] | None = None
+    strict: bool | None = None
+
+
+class _Tool(_Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class _JsonSchema(_Shape):
+    definition: dict[str, JsonValue] = Field(alias="schema")
+
+
+class _ResponseFormat(_Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('the type "json_schema", and no other, needs "json_schema": {"schema": ...}')
+        return self
+
+
+class ChatOptions(_Shape):
+    tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools_as_given: list[dict[str, JsonValue]] = Field([], validation_alias="tools")  # for the template
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    add_generation_prompt: StrictBool | None = None
+    continue_final_message: StrictBool = False
+    truncation: Truncation = "disabled"
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> Self:
+        """Remove these options from among the others."""
+        given = {name: options.pop(name) for name in cls.model_fields if name in options}
+        try:
+            # Through JSON, so that any mapping or sequence will do, and the limit on nesting holds.
+            plain = parse_json(json.dumps({k: v for k, v in given.items() if v is not None}, default=dict), "an option")
+            return cls.model_validate(plain)
+        except ValidationError as error:
+            raise InputError(f"{describe_invalid(error)}.", "give it in the shape of OpenAI's chat API") from None
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"an option is not plain JSON data: {error}.", "give dicts, lists and texts") from None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise ValueError("two of the tools have the same name")
+        if self.must_call and not self.callable:
+            raise ValueError('"tool_choice" asks for a tool that is not among the "tools"')
+        if reserved := _RESERVED & self.chat_template_kwargs.keys():
+            raise ValueError(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError(
+                '"continue_final_message" stays in the last turn, and "add_generation_prompt" opens a new one'
+            )
+        if self.continue_final_message and (self.must_call or self.answer_schema is not None):
+            raise ValueError('"continue_final_message" goes with no "response_format" and no forced call')
+        return self
+
+    @property
+    def opens_an_answer(self) -> bool:
+        """Whether the template is to start a new turn for the model."""
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, _Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def is_strict(self) -> bool:
+        return any(function.strict for function in self.callable)
+
+    @property
+    def answer_schema(self) -> Mapping[str, Any] | None:
+        if self.response_format.json_schema:
+            return self.response_format.json_schema.definition
+        return {"type": "object"} if self.response_format.type == "json_object" else None
+
+
+def for_templates(messages: object) -> Messages:
+    """Check the messages. Templates want a text beside any tool calls, and the arguments as an object."""
+    if isinstance(messages, list | tuple):
+        messages = [
+            _with_reasoning(_with_plain_calls(message)) if isinstance(message, Mapping) else message
+            for message in messages
+        ]
+    return checked_messages(messages, "the prompt")
+
+
+def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An earlier answer's thinking, under the names that `transformers` gives it for templates."""
+    for key in _REASONING_KEYS:
+        if message.get(key) is not None:
+            return {"thinking": message[key], **message, "reasoning_content": message[key]}
+    return message
+
+
+def _with_plain_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    if not (calls := message.get("tool_calls")):
+        return others
+    plain = []
+    for call in calls if isinstance(calls, list | tuple) else [None]:
+        fields = dict(call) if isinstance(call, Mapping) else {}
+        function = fields.get("function")
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise InputError('a message has "tool_calls" of another shape.', "pass on those that an answer gave")
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments, f'the "arguments" of the call of {function["name"]}')
+        plain.append({**fields, "function": {"name": function["name"], "arguments": arguments}})
+    return {**others, "content": message.get("content") or "", "tool_calls": plain}

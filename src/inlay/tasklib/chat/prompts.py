@@ -1,0 +1,162 @@
+"""Turn a prompt and its options into tokens that fit a bundle, and into what the answer must be."""
+
+import bisect
+import functools
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from inlay.errors import InputError
+from inlay.models.chat import THINKING, Messages
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasklib.chat.answer_parts import AnswerForm
+from inlay.tasklib.chat.chat_options import ChatOptions, for_templates
+from inlay.tasklib.chat.tool_prompts import ToolPrompts
+from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.generation.sampling import Sampling
+from inlay.tasklib.generation.settings import SamplingDefaults
+
+
+class PromptTooLongError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class PlainText:
+    """To be continued as it stands, with no chat template."""
+
+    text: str
+
+
+Prompt = str | Messages | PlainText
+
+
+@dataclass(frozen=True)
+class Question:
+    tokens: tuple[int, ...]
+    sampling: Sampling
+    options: ChatOptions
+    form: AnswerForm
+    dropped: range  # the messages that were left out to make room
+    defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+
+
+class PromptEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, context_length: int, defaults: SamplingDefaults | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._context_length = context_length
+        self._defaults = defaults or SamplingDefaults()
+
+    @functools.cached_property
+    def _tool_prompts(self) -> ToolPrompts:
+        return ToolPrompts(self._tokenizer)
+
+    def question(self, prompt: Prompt, given: Mapping[str, Any]) -> Question:
+        if unknown := given.keys() - GenerationOptions.__annotations__.keys():
+            raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+        for_sampling = dict(given)
+        options = ChatOptions.taken_from(for_sampling)
+        asked = Sampling(**for_sampling)
+        sampling = asked.with_defaults(self._defaults.options())
+        if beyond := [token for token in sampling.logit_bias or () if not 0 <= token < self._vocab_size]:
+            raise InputError(f"logit_bias names the token {beyond[0]}.", f"use ids from 0 to {self._vocab_size - 1}")
+        dropped = range(0)
+        if isinstance(prompt, PlainText):
+            tokens = self._plain(prompt.text, options)
+            form = AnswerForm()
+        else:
+            messages = for_templates([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            if options.truncation == "auto":
+                dropped = self._oldest_to_drop(messages, options, asked.max_tokens)
+            tokens = self._chat([*messages[: dropped.start], *messages[dropped.stop :]], options)
+            form = self._form(tokens, messages, options)
+        if not tokens:
+            raise InputError("the prompt is empty.", "give the model some text to continue")
+        if len(tokens) > self._context_length:
+            raise PromptTooLongError(
+                f"the prompt is {len(tokens):,} tokens long, any chat template included, "
+                f"and the bundle's context holds {self._context_length:,}.",
+                "shorten the prompt, or build again with a larger --context-length",
+            )
+        if sampling.max_tokens is None and self._defaults.max_length is not None:
+            sampling = self._within(self._defaults.max_length, len(tokens), sampling)
+        return Question(tuple(tokens), sampling, options, form, dropped, self._defaults)
+
+    def _within(self, max_length: int, prompt_length: int, sampling: Sampling) -> Sampling:
+        """The model's own limit on the whole text, unless the context ends first."""
+        if max_length >= self._context_length:
+            return sampling
+        if prompt_length >= max_length:
+            raise PromptTooLongError(
+                f'the prompt is {prompt_length:,} tokens long, and the model\'s own "max_length" is {max_length:,}.',
+                "give max_tokens, which replaces that limit",
+            )
+        return replace(sampling, max_tokens=max_length - prompt_length)
+
+    def _plain(self, text: object, options: ChatOptions) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"the text to continue is a {type(text).__name__}.", "give a str")
+        if options.tools or options.chat_template_kwargs or options.truncation == "auto":
+            raise InputError("tools, chat_template_kwargs and truncation are for chats.", "give messages, not a text")
+        if options.continue_final_message or options.add_generation_prompt:
+            raise InputError(
+                "continue_final_message and add_generation_prompt are for chats.", "give messages, not a text"
+            )
+        return self._tokenizer.opening + self._tokenizer.encode(text)
+
+    def _chat(self, messages: Messages, options: ChatOptions) -> list[int]:
+        tokenizer = self._tokenizer
+        messages, tools, own = tokenizer.guard.tagged([messages, options.tools_as_given, options.chat_template_kwargs])
+        variables: dict[str, Any] = {}
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            messages, variables = self._tool_prompts.prepared(messages, tools)
+        if options.continue_final_message:
+            text = self._rendered_to_the_last_word(messages, own | variables)
+        else:
+            text = tokenizer.render(messages, open_answer=options.opens_an_answer, **own, **variables)
+        return tokenizer.encode_guarded(text)
+
+    def _rendered_to_the_last_word(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """The chat without whatever the template writes after the text of its last message."""
+        # Digits pass through any filter of a template. The space after them shows whether it trims the message.
+        mark = str(10**23 + secrets.randbelow(9 * 10**23))
+        last = {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}
+        rendered = self._tokenizer.render([*messages[:-1], last], open_answer=False, **variables)
+        text, found, rest = rendered.rpartition(mark)
+        if not found:
+            raise InputError(
+                "the model's chat template leaves out the last message, so it cannot be continued.",
+                "leave out continue_final_message",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _oldest_to_drop(self, messages: Messages, options: ChatOptions, max_tokens: int | None) -> range:
+        """Whole turns, after the system messages and before the last turn, until the answer has room."""
+        room = min(max_tokens or self._context_length // 4, self._context_length // 2)
+        first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
+        starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index]["role"] == "user")]
+
+        def fits(start: int) -> bool:
+            return len(self._chat([*messages[:first], *messages[start:]], options)) + room <= self._context_length
+
+        return range(first, starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _form(self, tokens: list[int], messages: Messages, options: ChatOptions) -> AnswerForm:
+        tokenizer = self._tokenizer
+        ending = tokenizer.decode(tokens[-16:], with_special=True).rstrip()
+        thinks = tokenizer.template is not None and THINKING[1] in tokenizer.template.source
+        form = AnswerForm(thinks and not ending.endswith(THINKING[1]), thinks and ending.endswith(THINKING[0]))
+        if options.continue_final_message and (begun := messages[-1]["content"].strip()):
+            is_thinking = thinks and begun.rfind(THINKING[0]) > begun.rfind(THINKING[1])
+            form = AnswerForm(may_think=is_thinking, is_thinking=is_thinking, is_continued=True)
+        if not options.callable:
+            return form
+        if not self._tool_prompts.can_read_calls:
+            raise InputError(
+                "this model does not write its tool calls as JSON in a way that Inlay reads.", "leave out tools"
+            )
+        return form.with_calls(self._tool_prompts.format, [function.name for function in options.callable])

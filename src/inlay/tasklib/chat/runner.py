@@ -1,0 +1,100 @@
+"""Generate from a loaded decoder, for any number of threads."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from inlay.backends.loader import Loaded
+from inlay.bundle import layout
+from inlay.bundle.folder import Bundle
+from inlay.models.predictions import read_predictions
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasklib.chat.answers import Answer, Generation, Lease
+from inlay.tasklib.chat.conversation import Conversation
+from inlay.tasklib.chat.grammars import Grammars
+from inlay.tasklib.chat.prompts import Prompt, PromptEncoder
+from inlay.tasklib.generation.cache_pool import CachePool
+from inlay.tasklib.generation.guesses import Successors, successors_in
+from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.generation.sequence import Executor, Graphs, StaticModel, TokenSequence
+from inlay.tasklib.generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
+from inlay.tasklib.task import Runner, SessionScope, Task
+
+
+def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
+    def opened(names: Sequence[str]) -> list[Executor]:
+        return [loaded.components[name].stages[0] for name in names if name in loaded.components]
+
+    drafts = [name for name in settings.contexts[settings.context_length].draft if name in loaded.components]
+    return StaticModel(
+        prepare=opened([PREPARE])[0],
+        contexts={
+            length: Graphs(opened(names.prefill), opened(names.decode), opened(names.draft))
+            for length, names in sorted(settings.contexts.items())
+        },
+        prefill_length=settings.prefill_length,
+        cache=settings.cache,
+        head=next(iter(opened([WINDOW_HEAD])), None),
+        draft_length=settings.draft_length if drafts else 0,
+        draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
+        zeros=loaded.zeros,
+        short_factors_end=settings.short_factors_end,
+    )
+
+
+def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
+    settings = settings_of(bundle)
+    tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
+    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length, settings.sampling)
+    return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
+
+
+def first_guesses(bundle: Bundle) -> Successors:
+    """What drafts know of the model before an answer starts."""
+    return successors_in(*read_predictions(bundle.folder / layout.PREDICTIONS))
+
+
+class TextRunner(Runner):
+    def __init__(self, task: Task, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> None:
+        super().__init__(task)
+        self._settings = settings_of(bundle)
+        self._scope = scope
+        self._model = replace(static_model(self._settings, loaded), guard=scope.step)
+        self._encoder, self._grammars = text_tools(bundle)
+        self._caches = CachePool(self._model)
+        self._guesses = first_guesses(bundle) if scope.drafts and self._model.draft_length else None
+
+    @property
+    def sampling_defaults(self) -> GenerationOptions:
+        return self._settings.sampling.options()
+
+    def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
+        return self._start(prompt, options, self._caches.lease)
+
+    def conversation(self, system: str | None) -> Conversation:
+        with self._scope.step:
+            return Conversation(self._start, TokenSequence(self._model), system)
+
+    def close(self) -> None:
+        self._caches.close()
+
+    def _start(
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        lease: Callable[[Sequence[int]], Lease],
+        on_end: Callable[[Answer], None] | None = None,
+    ) -> Generation:
+        with self._scope.step:
+            options = dict(options)
+            power = self._scope.powered(options.pop("power", None), options.pop("rpc_latency", None))
+            question = self._encoder.question(prompt, options)
+            return Generation(_under(power, lease(question.tokens)), self._grammars, question, on_end, self._guesses)
+
+
+@contextlib.contextmanager
+def _under(power: AbstractContextManager[object], lease: Lease) -> Iterator[TokenSequence]:
+    with power, lease as sequence:
+        yield sequence

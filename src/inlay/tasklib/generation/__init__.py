@@ -1,0 +1,1 @@
+"""Run a decoder a step at a time: its states, its loop, sampling and drafts."""

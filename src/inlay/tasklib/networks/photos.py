@@ -1,0 +1,141 @@
+"""Settle how photos become a graph's input, and tell the verdict what is not known of that."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from inlay.bundle.folder import Bundle
+from inlay.errors import InputError, explain_os_errors
+from inlay.graph.tensors import Integers, TensorSpec
+from inlay.load.media.images import is_image, upright_size
+from inlay.load.media.library_size import Size
+from inlay.load.media.preprocessing import Preprocessing, image_sizes
+from inlay.load.models.image_processors import stated_images
+from inlay.load.models.network import find_network
+from inlay.load.models.pretrained import pretrained_beside
+from inlay.load.models.stated_images import StatedImages
+from inlay.load.models.unstated_preprocessing import unstated_preprocessing
+from inlay.load.recipe import Recipe
+from inlay.load.samples.dataset import Samples
+from inlay.load.samples.sample_files import files_under
+from inlay.program import Component, Program
+from inlay.tasklib.tools import recipe_of
+from inlay.verdicts import Judgement
+
+FIXED_SIZE = "fixed size"  # the metric of the finding that nobody has measured what one size for all photos costs
+SET_OTHER_IMAGES = "For other preprocessing, set [images] in a --recipe."
+_GUESSED = Judgement(
+    "unchecked",
+    "Nothing says how the model wants its photos, so their preprocessing is a guess. Build with the right one under "
+    '[images] in a --recipe; if the guess is right, that is the same table with no basis = "guess".',
+    metric="preprocessing",
+)
+_SQUARE_PHOTO = (1000, 1000)
+
+
+def typical_size(stated: StatedImages, recipe: Recipe) -> Size:
+    """What the model's library makes of the calibration photo whose aspect is the median."""
+    if not stated.sizes.keeps_aspect or not recipe.calibration:
+        return stated.size
+    sizes = sorted(map(upright_size, _calibration_photos(recipe)), key=lambda size: (size[1] / size[0], size))
+    return stated.sizes.of(sizes[len(sizes) // 2] if sizes else _SQUARE_PHOTO)
+
+
+def preprocessing_to_build(component: Component, recipe: Recipe) -> Preprocessing:
+    """The recipe's; or that of the config files beside the model's; or else what the input itself tells."""
+    if recipe.images:
+        return recipe.images
+    if not _takes_a_photo(component.inputs):
+        return Preprocessing()
+    (spec,) = component.inputs
+    if component.is_whole and _calibration_photos(recipe):
+        file = find_network(component.source.name, component.source.revision)
+        model = pretrained_beside(file) if file and file.path.suffix.lower() == ".onnx" else None
+        if model and model.takes_images:
+            return stated_images(model.config, model.image_processor, model.name).at(image_sizes(spec)[2:])
+    # Signed integers with no zero point have a range that is symmetric about 0, whatever the values were.
+    if spec.integers is None and (encoding := component.encodings.get(spec.name)):
+        integers = Integers(encoding.zero_point.dtype.name, float(encoding.scale), int(encoding.zero_point))
+        if integers.dtype == "uint8" or integers.zero_point:
+            spec = replace(spec, integers=integers)
+    return unstated_preprocessing(spec)
+
+
+def preprocessing_to_run(bundle: Bundle, graph: str) -> Preprocessing:
+    """The build's. One that saw no photos leaves it to the input, and to the arrays that it was calibrated on."""
+    if how := recipe_of(bundle).images:
+        return how
+    component = bundle.manifest.components[graph]
+    if not _takes_a_photo(component.input_specs):
+        return Preprocessing()
+    return unstated_preprocessing(component.input_specs[0], component.inputs[0].calibrated)
+
+
+def with_note_on_photos(samples: Samples, bundle: Bundle, graph: str) -> Samples:
+    """The samples, which say how they were preprocessed if they are photos and the build did not settle that."""
+    if not samples.preprocessing or recipe_of(bundle).images:
+        return samples
+    tensor = bundle.manifest.components[graph].inputs[0]
+    was_guessed = any(finding.metric == _GUESSED.metric for finding in bundle.manifest.findings)
+    if preprocessing_to_run(bundle, graph).basis == "guess" and tensor.calibrated and not was_guessed:
+        low, high = tensor.calibrated
+        raise InputError(
+            f'nothing says how a photo becomes "{tensor.name}", whose samples ranged from {low:.3g} to {high:.3g}.',
+            "give arrays that are prepared as those were, or build again with the steps under [images] in a --recipe",
+        )
+    note = f"Images were read as {samples.preprocessing}. {SET_OTHER_IMAGES}"
+    return replace(samples, notes=[note, *samples.notes])
+
+
+def sample_findings(bundle: Bundle, samples: Mapping[str, Samples]) -> list[Judgement]:
+    """What bounds a verdict that rests on these samples, by graph."""
+    for graph, given in samples.items():
+        if given.preprocessing and preprocessing_to_run(bundle, graph).basis == "guess":
+            return [_GUESSED]
+    return []
+
+
+def build_findings(program: Program, read_as_photos: Mapping[str, Preprocessing]) -> list[Judgement]:
+    """`read_as_photos` has the preprocessing of each component whose samples are photos."""
+    findings = []
+    for component in program.components:
+        how = read_as_photos.get(component.name, program.recipe.images)
+        if how is None or not _takes_a_photo(component.inputs):
+            continue
+        if how.basis == "guess":
+            findings.append(_GUESSED)
+        photos = _calibration_photos(program.recipe) if how.library_size and component.name in read_as_photos else []
+        if finding := _fixed_size(how, component.inputs[0], photos):
+            findings.append(finding)
+    return list(dict.fromkeys(findings))
+
+
+def _fixed_size(how: Preprocessing, spec: TensorSpec, photos: Sequence[Path]) -> Judgement | None:
+    if how.library_size is None:
+        return None
+    *_, height, width = image_sizes(spec)
+    others = sum(how.library_size.of(upright_size(photo)) != (height, width) for photo in photos)
+    if photos and not others:
+        return None
+    if how.library_size.keeps_aspect:
+        which = f"{others:,} of the {len(photos):,} calibration photos" if photos else "photos of another shape"
+        cause = f"gives {which} another size"
+        advice = "Calibrate on photos of the one shape that it will see."
+    else:
+        cause = "takes them at {1}x{0}".format(*how.library_size.sides)
+        advice = "Build it at that size, or give [images] in a --recipe if this one is meant."
+    reason = f"Every photo is resized to {width}x{height}, and the model's library {cause}. What that costs is unknown."
+    return Judgement("unchecked", f"{reason} {advice}", metric=FIXED_SIZE)
+
+
+def _takes_a_photo(inputs: Sequence[TensorSpec]) -> bool:
+    return len(inputs) == 1 and Preprocessing().fits(inputs[0])
+
+
+def _calibration_photos(recipe: Recipe) -> list[Path]:
+    files = []
+    for name in recipe.calibration:
+        path = Path(name).expanduser()
+        with explain_os_errors(path):
+            files += files_under(path) if path.is_dir() else [path]
+    return [file for file in files if is_image(file)]

@@ -1,0 +1,100 @@
+"""A TFLite file as the reference for what is built from it."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from inlay.backends.tflite_runtimes.choice import open_tflite
+from inlay.backends.tflite_runtimes.session import TfliteSession
+from inlay.backends.tflite_runtimes.trial import require_runnable
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.graph.cpu import CpuModel
+from inlay.graph.opaque import Completer, fed_name, opaque_results, with_results_as_inputs
+from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of
+from inlay.program import Reference
+from inlay.tflite.flatbuffer import to_bytes
+from inlay.tflite.objects import RESOURCE, Flatbuffer
+from inlay.tflite.read import as_reference, load_source
+from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_quantizable_layer
+
+
+class _FromTheFile(Completer):
+    def __init__(self, session: TfliteSession, fixed: Mapping[str, Array]) -> None:
+        self._session = session
+        self._fixed = fixed
+
+    def __call__(self, sample: Mapping[str, Array]) -> dict[str, Array]:
+        inputs = {**self._fixed, **sample}
+        if missing := [name for name in self._session.input_shapes if name not in inputs]:
+            raise InputError(
+                f'the cut has operators that run only in the whole file, from its input "{missing[0]}".',
+                "leave inputs out of [cut], or end it before those operators",
+            )
+        return inputs | {fed_name(name): array for name, array in self._session.run(inputs).items()}
+
+    def reset(self) -> None:
+        self._session.reset()
+
+
+@dataclass
+class TfliteReference(Reference):
+    """A whole file runs as it is, so that the reference owes nothing to how Inlay reads it. A part that was cut out
+    runs as a graph, to which the file gives the results of the operators that were passed through."""
+
+    path: Path
+    is_whole: bool
+    needs_a_trial: bool  # It has scales or operators that Inlay has not checked.
+    _passed_a_trial: set[bytes] = field(default_factory=set, init=False, repr=False)
+
+    def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+        if self.is_whole:
+            return open_tflite(self.path.name, self._content).run
+        model, complete = self.runnable(self.model, {}, with_outputs=True)
+        run = CpuModel(model).run
+        return lambda sample: run(complete(sample))
+
+    def runnable(
+        self, model: ir.Model, fixed: Mapping[str, Array], *, with_outputs: bool = False
+    ) -> tuple[ir.Model, Completer]:
+        if not (results := opaque_results(model.graph)):
+            return super().runnable(model, fixed)
+        wanted = {name_of(value) for value in results if _matters(value) or (with_outputs and value.is_graph_output())}
+        part = self._part_that_gives(wanted)
+        fed = {tensor.name for tensor in part.outputs}
+        complete = _FromTheFile(open_tflite(self.path.name, self._tried(part)), fixed) if fed else Completer()
+        return with_results_as_inputs(model, fed), complete
+
+    @functools.cached_property
+    def _file(self) -> Flatbuffer:
+        return as_reference(load_source(self.path))
+
+    @functools.cached_property
+    def _content(self) -> bytes:
+        return self._tried(self._file)
+
+    def _part_that_gives(self, names: Collection[str]) -> Flatbuffer:
+        outputs = [tensor for tensor in self._file.tensors if tensor.name in names and tensor.dtype != RESOURCE]
+        return self._file.part(self._file.needed_for(outputs), outputs)
+
+    def _tried(self, file: Flatbuffer) -> bytes:
+        content = to_bytes(file)
+        if self.needs_a_trial and content not in self._passed_a_trial:  # A trial starts a process.
+            require_runnable(self.path.name, content)
+            self._passed_a_trial.add(content)
+        return content
+
+
+def _matters(result: ir.Value) -> bool:
+    """Whether an opaque node's result is needed to calibrate. That of a last custom operator, which may have no kernel
+    here, is not."""
+    nodes = [node for node in (result.producer(), *result.consumers()) if node]
+    return any(not is_passed_through(node) or _may_be_quantized(node) for node in nodes)
+
+
+def _may_be_quantized(node: ir.Node) -> bool:
+    operator = node.meta[PASSED_THROUGH]
+    return operator.code in READS_AND_ASSIGNMENTS or is_quantizable_layer(operator)

@@ -1,0 +1,115 @@
+"""What one task makes of a graph's outputs: its answer, and its measure against float."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.graph.tensors import TensorSpec
+from inlay.load.media.preprocessing import Region
+from inlay.measures import Measure
+
+if TYPE_CHECKING:
+    from inlay.load.models.pretrained import Pretrained
+
+Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
+_NEAR_TIE = 0.85  # the least ratio of two probabilities
+LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
+STARTS_A_WORD = "#starts a word"  # among a text's arrays, though no graph reads it
+IS_POOLED = "#is pooled"  # likewise, where that is not every token under the mask
+
+
+@dataclass(frozen=True)
+class Item:
+    """A photo or a text, as one of the bundle's graphs takes it."""
+
+    graph: str
+    arrays: dict[str, Array]
+    facts: dict[str, Any] = field(default_factory=dict)  # that its result repeats, such as that it was cut
+    region: Region = (0, 0, 1, 1)  # of a photo: the part that the model sees
+    text: str = ""
+    words: Sequence[tuple[int, int]] = ()  # where those of the text lie, if the task needs them
+
+
+@dataclass(frozen=True)
+class Described:
+    """A model that is being built."""
+
+    files: Pretrained
+    outputs: Mapping[str, tuple[int | None, ...]]  # their shapes
+    known_labels: Mapping[int, str]
+    warnings: list[str]
+    bundle_files: dict[str, bytes]  # to which a head adds its own
+
+    def output(self, names: Sequence[str], *ranks: int) -> str:
+        """The first of these outputs that the model has, or else its first output, if that has such a rank."""
+        name = next((name for name in names if name in self.outputs), next(iter(self.outputs)))
+        if len(self.outputs[name]) not in ranks or None in self.outputs[name]:
+            raise InputError(f'{self.files.name} gives no "{names[0]}" that the task can read.', "name another --task")
+        return name
+
+    def labels(self, count: int | None) -> tuple[str, ...]:
+        return tuple(self.known_labels.get(index, f"LABEL_{index}") for index in range(count or 0))
+
+
+class Head(BaseModel, Measure):
+    """Its fields are the task's settings in the manifest."""
+
+    model_config = ConfigDict(frozen=True)
+    needs_words: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def of(cls, model: Described) -> Self: ...
+
+    @abstractmethod
+    def answer(self, item: Item, reading: Any) -> dict[str, Any]:
+        """The item's result, in what JSON can hold."""
+
+    def answer_in_windows(self, windows: Sequence[Item], readings: Sequence[Any]) -> dict[str, Any]:
+        """The result of an item that the encoder may have split. It splits only for a head that needs words."""
+        (window,) = windows
+        return self.answer(window, readings[0])
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """What `read` and `answer` do, for whoever must do the same in another language."""
+
+    @property
+    def file_names(self) -> Sequence[str]:
+        """The files of the bundle that it needs."""
+        return ()
+
+    def load_files(self, files: Mapping[str, bytes]) -> None:
+        """Take the content of those."""
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
+    probabilities: Array = powers / powers.sum(axis=-1, keepdims=True)
+    return probabilities
+
+
+def sigmoid(logits: Array) -> Array:
+    probabilities: Array = 0.5 + 0.5 * np.tanh(logits.astype(np.float64) / 2)
+    return probabilities
+
+
+def divergence(ours: Array, expected: Array) -> Array:
+    """Of probabilities along the last axis. It equals KL where they are close, and stays finite where they are not."""
+    distance: Array = 2 * np.square(np.sqrt(ours) - np.sqrt(expected)).sum(axis=-1)
+    return distance
+
+
+def is_near_tie(expected: Array, choice: Array | np.intp) -> Array:
+    """Whether the float model gives our choice nearly the probability of its own."""
+    chosen = np.take_along_axis(expected, np.expand_dims(choice, -1), -1)[..., 0]
+    is_near: Array = chosen >= _NEAR_TIE * expected.max(axis=-1)
+    return is_near

@@ -1,0 +1,147 @@
+"""Hold Inlay's answer for an item to that of the model's library: to rounding, and by the task's own measure."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from inlay.measures import Outcome
+from inlay.tasklib.prediction.head import Head
+from inlay.verdicts import Judgement, Verdict
+
+# Two runs of one float model are some hundred times closer than this, as a share of a result's size.
+_ROUNDING = 2e-3
+_LEAST_GIVEN_SCORE = 0.5  # of a box, in the libraries' pipelines
+Answer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Answered:
+    """One item, with both sides' answers. The keys of the library's say what kind of answer it is."""
+
+    name: str
+    reading: Any  # the head's, from which our answer is made
+    ours: Answer
+    expected: Answer
+
+
+def answer_difference(item: Answered) -> str | None:
+    """How two answers differ that should be the same to rounding, as part of a sentence."""
+    if "scores" in item.expected:
+        return _label_difference(item)
+    if "embedding" in item.expected:
+        return _vector_difference(np.array(item.ours["embedding"]), np.array(item.expected["embedding"]))
+    if "boxes" in item.expected:
+        return _box_difference(item.ours["boxes"], item.expected["boxes"])
+    if "words" in item.expected:
+        return next(filter(None, _word_differences(item)), None)
+    if _is_close(item.ours["score"], item.expected["score"]):
+        return None
+    return f"the score is {item.ours['score']:.4g}, and the library's {item.expected['score']:.4g}"
+
+
+def agreement(head: Head, items: Sequence[Answered], *, forgives_ties: bool = False) -> float | None:
+    """By the task's own measure. None if there is nothing to agree on."""
+    if not items:
+        return None
+    if "words" in items[0].expected:
+        outcomes = []
+        for item in items:
+            differences = _word_differences(item)
+            outcomes.append(Outcome(differences.count(None), len(differences), 0, 0.0))
+        return head.value(outcomes)
+    ours, expected = zip(*map(_readings, items), strict=True)
+    if isinstance(ours[0], np.ndarray) and ours[0].shape != expected[0].shape:
+        return 0.0
+    return head.value(head.compare(ours, expected), forgives_ties=forgives_ties)
+
+
+def reader_fault(head: Head, items: Sequence[Answered], difference: str, advice: str) -> Judgement:
+    """A difference is never good, even where these few items have kept their answers."""
+    value = agreement(head, items)
+    if value is None:
+        return Judgement("doubtful", f"{difference} {advice}", "cpu")
+    verdict: Verdict = "wrong" if value < head.wrong else "doubtful"
+    measured = f"The {head.metric} with the library is {head.spelled(value)} in float, over {len(items)} items."
+    return Judgement(verdict, f"{difference} {measured} {advice}", "cpu", head.metric, round(value, 6))
+
+
+def _readings(item: Answered) -> tuple[Any, Any]:
+    """Both answers, in the form that the task's head compares."""
+    if "scores" in item.expected:
+        return item.reading, np.array(item.expected["scores"])
+    if "embedding" in item.expected:
+        return np.array(item.ours["embedding"]), np.array(item.expected["embedding"])
+    if "boxes" in item.expected:
+        return _detections(item.reading, item.ours["boxes"]), _detections(item.reading, item.expected["boxes"])
+    return item.ours["score"], item.expected["score"]
+
+
+def _detections(reading: Any, boxes: Sequence[Answer]) -> Any:
+    """The boxes stay in the photo's pixels, so that the way back from the model's input is compared too."""
+    return reading._replace(
+        labels=np.array([box["label"] for box in boxes], str),
+        scores=np.array([box["score"] for box in boxes]),
+        corners=np.array([box["box"] for box in boxes]).reshape(-1, 4),
+    )
+
+
+def _is_close(ours: Any, expected: Any) -> bool:
+    return bool(np.abs(np.subtract(ours, expected)).max() <= _ROUNDING * max(np.abs(expected).max(), 1))
+
+
+def _label_difference(item: Answered) -> str | None:
+    scores = np.array(item.expected["scores"])
+    if len(item.reading) != len(scores):
+        return f"there are {len(item.reading)} labels, and the library has {len(scores)}"
+    if not _is_close(item.reading, scores):
+        index = np.abs(item.reading - scores).argmax()
+        return f"label {index} has a score of {item.reading[index]:.4g}, and in the library of {scores[index]:.4g}"
+    names = item.expected["labels"]
+    if names and item.ours["label"] != (name := names[item.reading.argmax()]):
+        return f"the label is {json.dumps(item.ours['label'])}, and the library's {json.dumps(name)}"
+    return None
+
+
+def _vector_difference(ours: Any, expected: Any) -> str | None:
+    if len(ours) != len(expected):
+        return f"the vector has {len(ours)} numbers, and the library's {len(expected)}"
+    length = np.linalg.norm(expected)
+    distance = np.linalg.norm(ours - expected)
+    if distance <= _ROUNDING * length:
+        return None
+    return f"the vector lies {distance:.3g} from the library's, whose length is {length:.3g}"
+
+
+def _box_difference(ours: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
+    for boxes, others, whose in ((ours, expected, "the library"), (expected, ours, "Inlay")):
+        for box in boxes:
+            # Rounding may take a box that is just at the threshold to either side of it.
+            if box["score"] > _LEAST_GIVEN_SCORE + _ROUNDING and not any(_is_same_box(box, other) for other in others):
+                corners = [round(corner) for corner in box["box"]]
+                return f"{whose} lacks a box of {json.dumps(box['label'])} at {corners}, scored {box['score']:.2f}"
+    return None
+
+
+def _is_same_box(box: Answer, other: Answer) -> bool:
+    is_alike = box["label"] == other["label"] and _is_close(box["score"], other["score"])
+    return is_alike and _is_close(box["box"], other["box"])
+
+
+def _word_differences(item: Answered) -> list[str | None]:
+    """For each word that either side takes for part of an entity: how they differ on it, if they do."""
+    differences: list[str | None] = []
+    for word in item.expected["words"]:
+        start, tag = word["start"], word["tag"]
+        entity = next((found for found in item.ours["entities"] if found["start"] <= start < found["end"]), None)
+        if entity is None and tag == "O":
+            continue
+        is_same = entity is not None and entity["label"] in (tag, tag[2:])
+        if entity is not None and tag.startswith("B-") and entity["start"] != start:
+            is_same = False
+        where = f"{json.dumps(entity['label'])} from character {entity['start']}" if entity else "no entity"
+        difference = f"the word at character {start} is in {where}, and the library tags it {json.dumps(tag)}"
+        differences.append(None if is_same else difference)
+    return differences

@@ -1,0 +1,98 @@
+"""What the comparisons of photos and of texts with the model's library share."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from inlay.graph.operators import multiply_adds
+from inlay.load.models.pretrained import Pretrained
+from inlay.load.models.sentence_modules import MODULES
+from inlay.load.pytorch.library import Inquiry
+from inlay.load.pytorch.questions import LibraryQuestion
+from inlay.program import Component, Program
+from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.prediction.task import Encoder, FrontSettings, PredictionTask
+from inlay.verdicts import Judgement
+
+_SETTINGS_AND_VOCABULARIES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes")
+_FILES_OF_MODULES = ("*/config.json", "*/model.safetensors")
+REPORT_IT = "That is a fault of Inlay's; please report it."
+
+
+class LibraryCheck:
+    def __init__(self, task: PredictionTask, model: Pretrained, head: Head) -> None:
+        self.task = task
+        self.model = model
+        self.head = head
+
+    @property
+    def library(self) -> str:
+        if self.model.is_timm:
+            return "timm"
+        if self.task.name == "reranking" or (self.task.name == "text-embedding" and self.model.has(MODULES)):
+            return "sentence-transformers"
+        return "transformers"
+
+    @property
+    def weights_beside_onnx(self) -> list[Path]:
+        """Where a folder has both, the library's users run the weights. Who names an ONNX file means that file,
+        and weights on the hub are not worth a download."""
+        model = self.model
+        if model.onnx is None or model.onnx.name != model.name or model.source.revision:
+            return []
+        return model.weight_files()
+
+    @property
+    def advice_on_answers(self) -> str:
+        if self.weights_beside_onnx:
+            return "If the folder's ONNX file is older than its weights, export it again; if not, please report this."
+        if self.model.onnx and self.task.takes == "text":
+            return (
+                "A bundle pads each text, so an ONNX file that lets padding count does that: export it again. "
+                "If it does not, please report this."
+            )
+        return f"{REPORT_IT} Until then, build with --task tensors, and read the outputs yourself."
+
+    def inquiry_of(
+        self,
+        program: Program,
+        answerer: str,
+        details: Mapping[str, Any],
+        attachments: Mapping[str, bytes],
+        items: Sequence[Path],
+    ) -> Inquiry:
+        """`items` are the user's files that the library is to read."""
+        folder = self.model.source.folder.absolute()
+        onnx_file = None
+        if self.model.onnx and not self.weights_beside_onnx:
+            onnx_file = self.model.onnx.path.absolute().relative_to(folder).as_posix()
+        question = LibraryQuestion(
+            answerer=answerer,
+            packages=(self.library, "torch", "transformers"),
+            path=str(folder),
+            details={"task": self.task.name, "onnx": onnx_file, **details},
+        )
+        patterns = [*_SETTINGS_AND_VOCABULARIES, *(_FILES_OF_MODULES if self.model.has(MODULES) else ())]
+        files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+        # The build has hashed the weights that it read, unless a commit of the hub's stands for them.
+        (source,) = program.sources
+        weights = source.sha256 or (source.name, source.revision)
+        return Inquiry(question, [*files, *self.weights_beside_onnx, *items], weights, attachments)
+
+    def encoder(self, program: Program) -> Encoder:
+        graphs = {component.name: component.inputs for component in program.components}
+        return self.task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
+
+    def outcome(self, compared: str | None, errors: Sequence[str]) -> Judgement:
+        """Where no difference was found. An item on which the library failed is no evidence against the bundle."""
+        sentences = [compared] if compared else []
+        if errors:
+            items = "one item" if len(errors) == 1 else f"{len(errors)} items"
+            sentences.append(f"For {items}, nothing was compared with {self.library}, as it failed: {errors[0]}.")
+        return Judgement("good", " ".join(sentences))
+
+
+def affordable_count(component: Component, most_multiply_adds: float, counts: range) -> int:
+    """How many items that much work allows, within `counts`."""
+    work = max(sum(map(multiply_adds, component.model.graph)), 1)
+    return min(max(int(most_multiply_adds / work), counts[0]), counts[-1])

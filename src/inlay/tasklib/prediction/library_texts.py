@@ -1,0 +1,126 @@
+"""Hold a text model's build to its library, from the characters to the answer. Both must be the same to rounding."""
+
+import functools
+import itertools
+import json
+import textwrap
+from typing import Any
+
+from inlay.backends.loader import Loader
+from inlay.errors import InputError
+from inlay.load.pytorch.library import Inquiry, first_difference
+from inlay.load.pytorch.questions import LibraryReply
+from inlay.load.samples.dataset import spread
+from inlay.program import Program
+from inlay.tasklib.prediction.head import Item
+from inlay.tasklib.prediction.items import built_in_items
+from inlay.tasklib.prediction.library_answers import Answered, answer_difference, reader_fault
+from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.prediction.text_encoder import TextEncoder, length_of
+from inlay.tasklib.task import ItemOptions
+from inlay.verdicts import Judgement
+
+_BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
+# Tokenizers differ in what they make of case, accents, other scripts, digits, spaces and marks.
+_AWKWARD = (
+    "Zoë MÜLLER's Café in Paris",
+    " 京都 is 12,345.6 km away…  \n😀 ",
+    "They don't e-mail (or ﬁle) it!",
+)
+_SHOWN_TOKENS = 4
+_SHOWN_CHARACTERS = 40
+
+
+class TextComparison(LibraryCheck):
+    def inquiry(self, program: Program) -> Inquiry:
+        shortest = min(program.components, key=lambda component: length_of(component.inputs))
+        built_in = [source for source in built_in_items(self.task, "verification").sources if isinstance(source, tuple)]
+        texts = spread(built_in, affordable_count(shortest, *_BUILT_IN))
+        if 1 in self.task.texts_an_item:
+            texts += [(text,) for text in _AWKWARD]
+        if 2 in self.task.texts_an_item:
+            texts += itertools.pairwise(_AWKWARD)
+
+        # A word is a token at least, so this shows where and at which end each side cuts. A tagger cuts nothing.
+        most_tokens = _most_tokens(program)
+        if not self.head.needs_words:
+            words = itertools.cycle(" ".join(source[-1] for source in built_in).split())
+            long_text = " ".join(itertools.islice(words, most_tokens + 1))
+            texts.append((*built_in[0][:-1], long_text))
+        return self.inquiry_of(program, "text_answers", {"texts": texts, "most_tokens": most_tokens}, {}, [])
+
+    def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
+        encoder = self.encoder(program)
+        assert isinstance(encoder, TextEncoder)
+        components = {component.name: component for component in program.components}
+        open_float = functools.cache(lambda graph: components[graph].open_reference())
+        token_differences = []
+        answered = []
+        errors = []
+        for found in reply.values["items"]:
+            if "error" in found:
+                errors.append(found["error"])
+                continue
+            if _reads_past_the_library(program, found):
+                continue
+            name = _name(found)
+            fits = len(found["input_ids"]) <= _most_tokens(program)
+            try:
+                item, *later_windows = encoder.windows(found["texts"], ItemOptions(prompt_name=found["prompt_name"]))
+            except InputError as error:
+                if fits:  # Where the library reads more than the bundle holds, to refuse is right.
+                    token_differences.append(f"Inlay refuses {name}: {error.cause.rstrip('.')}")
+                continue
+            if later_windows:  # A tagger reads on where its library stops.
+                continue
+            if not fits:
+                counts = f"at {item.facts['tokens']} tokens, and the library reads {len(found['input_ids'])}"
+                token_differences.append(f"Inlay cuts {name} {counts}")
+                continue
+            if how := _token_difference(item, found):
+                token_differences.append(f"for {name}, {how}")
+            reading = self.head.read(item.arrays, open_float(item.graph)(item.arrays))
+            answered.append(Answered(name, reading, self.head.answer(item, reading), found["answer"]))
+
+        if token_differences:
+            difference = f"The tokens differ from those of {self.library}: {token_differences[0]}."
+            advice = f"{REPORT_IT} Until then, it may help to save the model again with its library."
+            return [reader_fault(self.head, answered, difference, advice)]
+        for text in answered:
+            if how := answer_difference(text):
+                difference = f"The tokens are those of {self.library}, but the answer differs: for {text.name}, {how}."
+                return [reader_fault(self.head, answered, difference, self.advice_on_answers)]
+        compared = f"In float, the tokens and answers are those of {self.library}, for {len(answered)} items."
+        return [self.outcome(compared if answered else None, errors)]
+
+
+def _most_tokens(program: Program) -> int:
+    return max(length_of(component.inputs) for component in program.components)
+
+
+def _reads_past_the_library(program: Program, found: dict[str, Any]) -> bool:
+    """With --context-length, a bundle may read more of a text than the library, which has cut this one."""
+    limit: int = program.settings["text"]["library_limit"]
+    return len(found["input_ids"]) == limit < _most_tokens(program)
+
+
+def _name(found: dict[str, Any]) -> str:
+    shortened = [textwrap.shorten(text, _SHOWN_CHARACTERS, placeholder="...") for text in found["texts"]]
+    name = " and ".join(json.dumps(text, ensure_ascii=False) for text in shortened)
+    if found["prompt_name"]:
+        name += f" with the prompt {json.dumps(found['prompt_name'])}"
+    return name
+
+
+def _token_difference(item: Item, found: dict[str, Any]) -> str | None:
+    is_real = item.arrays["attention_mask"][0] != 0
+    for name, what in (("input_ids", "ids"), ("token_type_ids", "types")):
+        if name not in item.arrays:
+            continue
+        ours = item.arrays[name][0][is_real].tolist()
+        expected = found.get(name, [0] * len(ours))  # A model that is given no types takes them all for 0.
+        if ours != expected:
+            place = first_difference(ours, expected)
+            shown = slice(place, place + _SHOWN_TOKENS)
+            return f"the {what} from token {place} are {ours[shown]}, and the library's {expected[shown]}"
+    return None

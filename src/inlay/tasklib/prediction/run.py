@@ -1,0 +1,40 @@
+"""`inlay run --input`, for photos and text."""
+
+import dataclasses
+import time
+
+from inlay import progress
+from inlay.backends.loader import Loader
+from inlay.errors import InlayError, InputError
+from inlay.results import Failure, Place, PredictionResult
+from inlay.tasklib.prediction.items import read_items
+from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.tools import RunOptions
+
+
+def run_items(task: PredictionTask, loader: Loader, place: Place, options: RunOptions) -> PredictionResult:
+    """An item that fails is named, and takes no other's result with it."""
+    if options.output or options.graph:
+        raise InputError("--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results")
+    items = read_items(task, options.input)
+    results = []
+    errors: list[tuple[str, InlayError]] = []
+    with options.open_session() as session, progress.step("run", len(items.sources)) as advance:
+        started = time.perf_counter()
+        for source in items.sources:
+            name = items.name_of(source)
+            try:
+                results.append({"input": name, **session.predict(source, **dataclasses.asdict(options.item))})
+            except InlayError as error:
+                errors.append((name, error))
+            advance(1)
+        seconds = round(time.perf_counter() - started, 2)
+        notes = [*items.notes, *session.clipping]
+    if not results:
+        raise errors[0][1]
+    if cut := [result for result in results if result.get("truncated")]:
+        notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
+    failures = tuple(Failure.of(name, error) for name, error in errors)
+    return PredictionResult(
+        place, loader.describe(place), task.name, tuple(results), seconds, tuple(notes), failures=failures
+    )

@@ -1,0 +1,224 @@
+"""Turn a text, or a pair of them, into the inputs of one of a bundle's graphs."""
+
+import bisect
+import copy
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from inlay.errors import InputError
+from inlay.graph.tensors import TensorSpec
+from inlay.models.encoder_tokenizer import EncoderTokenizer, Span, Tokens
+from inlay.tasklib.prediction.head import IS_POOLED, STARTS_A_WORD, Graphs, Item
+from inlay.tasklib.task import ItemOptions
+
+TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+MAX_CHARACTERS = 1_000_000
+
+
+class TextSettings(BaseModel):
+    padding_token: int
+    lowercase: bool = False  # Newer bundles have that in their tokenizer.
+    prefix: str = ""  # the prompt that goes before a text unless another is named
+    prompts: dict[str, str] = {}
+    pools_prompt: bool = True
+    cuts_from_the_left: bool = False
+    gives_type_ids: bool = True
+    vocab_size: int | None = None
+    # The most tokens that the model's library reads. A bundle that does not know cuts any text that is too long.
+    library_limit: int | None = None
+
+
+class TextTooLongError(InputError):
+    """The model's library would read more of the text than the bundle can."""
+
+
+class TextEncoder:
+    def __init__(
+        self, graphs: Graphs, tokenizer: EncoderTokenizer, settings: TextSettings, *, counts: range, finds_words: bool
+    ) -> None:
+        """An item is as many texts as `counts` has."""
+        self._graphs = graphs
+        self.lengths = {
+            name: length_of(graphs[name]) for name in sorted(graphs, key=lambda key: length_of(graphs[key]))
+        }
+        self._longest = max(self.lengths.values())
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._counts = counts
+        self._finds_words = finds_words
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        return dict(self._settings.prompts)
+
+    def with_prompt(self, name: str) -> Self:
+        prompts = self._settings.prompts
+        if not prompts:
+            raise InputError(
+                f'the bundle has no prompts, so none is named "{name}".',
+                "leave out the prompt's name, or build the bundle again if its model has prompts",
+            )
+        if not isinstance(name, str) or name not in prompts:
+            raise InputError(f'the model has no prompt named "{name}".', f"choose from {', '.join(prompts)}")
+        prompted = copy.copy(self)
+        prompted._settings = self._settings.model_copy(update={"prefix": prompts[name]})
+        return prompted
+
+    def with_every_prompt(self) -> list[Self]:
+        """An encoder for each different thing that may go before a text."""
+        encoders = {self._settings.prefix: self}
+        for name, prompt in self._settings.prompts.items():
+            encoders.setdefault(prompt, self.with_prompt(name))
+        return list(encoders.values())
+
+    def encode(self, item: object, graph: str | None = None) -> Item:
+        """For `graph`, or else for the shortest that fits. A text that is longer than that is cut."""
+        texts = self._texts(item)
+        return self._cut(texts[0], self._bare(texts), graph)
+
+    def windows(self, item: object, options: ItemOptions) -> list[Item]:
+        """What answers a user's item, with no more of it lost than the library loses, or than the user allows.
+
+        That is one window, but for a long text whose words each get an answer.
+        """
+        if options.prompt_name is not None:
+            return self.with_prompt(options.prompt_name).windows(item, replace(options, prompt_name=None))
+        texts = self._texts(item)
+        parts = self._bare(texts)
+        count = self._count(parts)
+        limit = self._settings.library_limit
+        if count > self._longest and limit is not None and options.truncation is None:
+            if self._finds_words:
+                return self._overlapping(texts[0], parts[0])
+            if limit > self._longest:
+                raise TextTooLongError(
+                    f'the text that starts "{texts[-1][:30]}" has {count:,} tokens. The bundle reads {self._longest:,} '
+                    f"of them, and the model can read {'all' if count <= limit else f'{limit:,}'}.",
+                    f"build it with --context-length {min(count, limit)} or more, or have the text cut, with "
+                    '--truncate or truncation="auto"',
+                )
+        return [self._cut(texts[0], parts, None)]
+
+    def count(self, item: object) -> int:
+        """The item's tokens before any is cut, with the prompt's and the special ones."""
+        return self._count(self._bare(self._texts(item)))
+
+    def count_bare(self, text: str) -> int:
+        return len(self._tokenizer.bare(text))
+
+    def graph_for(self, tokens: int) -> str:
+        """The shortest that holds so many, or else the longest."""
+        return next(name for name, length in self.lengths.items() if length >= min(tokens, self._longest))
+
+    def instructions(self) -> str:
+        settings = self._settings
+        steps = []
+        if settings.prefix:
+            steps.append(f"put {json.dumps(settings.prefix)} before it")
+        if settings.lowercase:
+            steps.append("make it lower case")
+        steps.append("tokenize it with tokenizer.json, special tokens included")
+        steps.append("take the shortest model that holds it")
+        steps.append(f"and pad with the token {settings.padding_token}, under a mask of 0")
+        sentences = [f"For a text: {'; '.join(steps)}."]
+        if any(settings.prompts.values()):
+            sentences.append(f"The prompts that may go before a text are {json.dumps(settings.prompts)}.")
+        if not settings.pools_prompt:
+            sentences.append("A prompt's tokens, and any before them, are left out of the pooling.")
+        if settings.cuts_from_the_left:
+            sentences.append("A text that is too long loses its start.")
+        if not settings.gives_type_ids:
+            sentences.append("Every token's type is 0.")
+        return " ".join(sentences)
+
+    def _texts(self, item: object) -> list[str]:
+        texts = list(item) if isinstance(item, tuple | list) else [item]
+        if len(texts) not in self._counts or not all(isinstance(text, str) for text in texts):
+            wanted = " or ".join(("a str", "a pair of them")[count - 1] for count in self._counts)
+            wanted = wanted if 1 in self._counts else "a pair of a query and a passage"
+            raise InputError(f"the item is {repr(item)[:60]}, and the model takes {wanted}.", "pass one item a call")
+        if (longest := max(len(str(text)) for text in texts)) > MAX_CHARACTERS:
+            raise InputError(f"a text has {longest:,} characters, and the limit is {MAX_CHARACTERS:,}.", "split it")
+        return list(map(str, texts))
+
+    def _bare(self, texts: Sequence[str]) -> list[list[int]]:
+        parts = []
+        for text in (self._settings.prefix + texts[0], *texts[1:]):
+            parts.append(self._tokenizer.bare(text.lower() if self._settings.lowercase else text))
+        return parts
+
+    def _count(self, parts: Sequence[list[int]]) -> int:
+        return sum(map(len, parts)) + self._tokenizer.special_count(len(parts))
+
+    def _cut(self, text: str, parts: Sequence[list[int]], graph: str | None) -> Item:
+        graph = graph or self.graph_for(self._count(parts))
+        from_the_left = self._settings.cuts_from_the_left
+        tokens = self._tokenizer.framed(parts, self.lengths[graph], from_the_left=from_the_left)
+        words = {}
+        if self._finds_words:
+            lost = len(parts[0]) - len(tokens.first_text) if from_the_left else 0
+            for place, span in self._tokenizer.words(text, lost + len(tokens.first_text)).items():
+                if place >= lost:
+                    words[place - lost] = span
+        return self._item(graph, tokens, text, words)
+
+    def _overlapping(self, text: str, bare: list[int]) -> list[Item]:
+        """Windows that overlap by half. Each word belongs to the one in whose middle it lies nearest."""
+        graph = self.graph_for(len(bare) + self._longest)
+        room = self._longest - self._tokenizer.special_count(1)
+        last_start = len(bare) - room
+        starts = [*range(0, last_start, max(room // 2, 1)), last_start]
+        seams = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
+        words_by_window: list[dict[int, Span]] = [{} for _ in starts]
+        for place, span in self._tokenizer.words(text, len(bare)).items():
+            window = bisect.bisect_right(seams, place)
+            words_by_window[window][place - starts[window]] = span
+
+        facts = {"tokens": self._count([bare]), "truncated": False}
+        windows = []
+        for start, words in zip(starts, words_by_window, strict=True):
+            tokens = self._tokenizer.framed([bare[start : start + room]], self._longest)
+            windows.append(replace(self._item(graph, tokens, text, words), facts=facts))
+        return windows
+
+    def _item(self, graph: str, tokens: Tokens, text: str, words: Mapping[int, Span]) -> Item:
+        """The `words` are by the place of their first token among those of the text."""
+        settings = self._settings
+        highest = max(tokens.ids, default=0)
+        if settings.vocab_size and highest >= settings.vocab_size:
+            token = self._tokenizer.token_text(highest)
+            raise InputError(
+                f'the text has the token "{token}", and the model has no embedding for it.', "leave it out"
+            )
+        length = self.lengths[graph]
+        padding = length - len(tokens.ids)
+        rows = {
+            "input_ids": tokens.ids + [settings.padding_token] * padding,
+            "attention_mask": [1] * len(tokens.ids) + [0] * padding,
+            "token_type_ids": tokens.type_ids + [0] * padding if settings.gives_type_ids else [0] * length,
+        }
+        arrays = {spec.name: np.array([rows[spec.name]], spec.dtype) for spec in self._graphs[graph]}
+        positions = np.arange(length)
+        if self._finds_words:
+            arrays[STARTS_A_WORD] = np.isin(positions - tokens.first_text.start, list(words))
+        if settings.prefix and not settings.pools_prompt:
+            arrays[IS_POOLED] = (positions >= self._prompt_length()) & (positions < len(tokens.ids))
+        facts = {"tokens": len(tokens.ids), "truncated": tokens.is_cut}
+        return Item(graph, arrays, facts, text=text, words=list(words.values()))
+
+    def _prompt_length(self) -> int:
+        """As sentence-transformers counts it: the prompt's tokens as a text, less a special one at their end."""
+        ids = self._tokenizer.encode([self._settings.prefix], self._longest).ids
+        if ids and self._tokenizer.is_special(ids[-1]):
+            return len(ids) - 1
+        return len(ids)
+
+
+def length_of(inputs: Sequence[TensorSpec]) -> int:
+    return (inputs[0].shape or (0,))[-1] or 0

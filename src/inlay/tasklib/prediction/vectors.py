@@ -1,0 +1,38 @@
+"""One vector for a photo or a text, judged by its cosine with float's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inlay.graph.arrays import Array
+from inlay.measures import Outcome
+from inlay.tasklib.prediction.head import Head, Item
+
+
+class Vectors(Head):
+    metric = "least cosine"
+    good = 0.99
+    wrong = 0.9
+    allowed_loss = 0.0015  # The worst of many unseen items is two or three times as far as the worst of a few.
+
+    def answer(self, item: Item, reading: Array) -> dict[str, Any]:
+        return {"embedding": reading.astype(np.float32).tolist()}
+
+    def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
+        cosines = (float(unit(mine) @ unit(theirs)) for mine, theirs in zip(ours, expected, strict=True))
+        return [Outcome(min(cosine, 1.0), 1, 0, max(1 - cosine, 0.0)) for cosine in cosines]
+
+    def value(self, outcomes: Sequence[Outcome], *, forgives_ties: bool = False) -> float:
+        return min(each.agreed for each in outcomes)
+
+    def loss(self, outcomes: Sequence[Outcome]) -> float:
+        return max(each.loss for each in outcomes)
+
+    def spelled(self, value: float) -> str:
+        return f"{value:.4f}"
+
+
+def unit(vector: Array) -> Array:
+    scaled: Array = vector.astype(np.float64) / max(float(np.linalg.norm(vector.astype(np.float64))), 1e-12)
+    return scaled

@@ -1,0 +1,65 @@
+"""People's TFLite files, and small ones of their kinds. They are outside data, and are skipped without it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import inlay
+from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
+from inlay.graph.closeness import sqnr_db
+from tests.support.helpers import cli_json, needs_micro, needs_tflm
+from tests.support.networks import all_samples
+from tests.support.places import ROOT, SHARED
+
+FOLDER = Path(os.environ.get("INLAY_CASES", SHARED / "cases"))
+MORE = json.loads((FOLDER / "more/cases.json").read_text()) if FOLDER.is_dir() else {}
+
+pytestmark = [
+    needs_micro,
+    pytest.mark.slow,
+    pytest.mark.skipif(not FOLDER.is_dir(), reason="there is no folder of cases; INLAY_CASES names one"),
+]
+
+
+def source_runs(model, *, clears_state):
+    if model.suffix == ".onnx":
+        session = ort.InferenceSession(model)
+        names = [each.name for each in session.get_outputs()]
+        yield from (dict(zip(names, session.run(names, each), strict=True)) for each in all_samples(model))
+        return
+    session = LiteRtSession(model.name, model.read_bytes())
+    for sample in all_samples(model):
+        yield session.run(sample)
+        if clears_state:
+            session.reset()
+
+
+@pytest.mark.parametrize("name", [name for name, case in MORE.items() if "target" in case])
+def test_a_case(name, tmp_path):
+    case, data = MORE[name], FOLDER / f"more/{name}.npz"
+    (model,) = set(data.parent.glob(f"{name}.*")) - {data}
+    built = inlay.build(model, target=case["target"], calibration=data, output=tmp_path / "bundle")
+    assert (built.verdict, bool(built.placement.fallbacks)) == ("good", case["expect"] == "explained")
+    assert all(node.reason for node in built.placement.fallbacks)
+    cli_json("run", built.output, "--input", data, "-o", tmp_path / "out.npz")
+    expected = list(source_runs(model, clears_state=case.get("state", "").startswith("cleared")))
+    levels = {
+        key: sqnr_db(ours, np.stack([run[key] for run in expected]))
+        for key, ours in np.load(tmp_path / "out.npz").items()
+    }
+    print(name, levels)
+    assert set(levels) == set(expected[0])
+    assert min(levels.values()) >= case.get("min_sqnr_db", 30)
+
+
+@needs_tflm
+def test_published_files_do_no_worse_than_with_vela_alone():
+    benchmark = ROOT / "benchmarks/micro_published.py"
+    done = subprocess.run([sys.executable, benchmark, FOLDER.parent / "data/published"], capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr

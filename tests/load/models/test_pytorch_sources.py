@@ -1,0 +1,138 @@
+"""A live `nn.Module`, and a .pt2 file."""
+
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+import inlay
+from inlay import InputError
+from inlay.graph.closeness import sqnr_db
+from tests.support.helpers import cli_json
+from tests.support.published_models import TARGET, build
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxscript")
+
+
+class Net(torch.nn.Module):
+    """With what a .pt2 file stores in a way of its own: tied, transposed and unsaved tensors, and a subgraph."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Dropout())
+        self.stem.to(memory_format=torch.channels_last)
+        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+        self.second.weight = self.first.weight
+        self.register_buffer("shift", torch.randn(8), persistent=False)
+
+    def forward(self, image, extra, gain=2.0):
+        pooled = self.stem(image).relu().reshape(image.shape[0], 8, -1).mean(-1)
+        with torch.no_grad():
+            shifted = (extra + self.shift).clamp(max=float("inf"))
+        left, right = self.second(self.first(pooled) * gain + shifted).chunk(2, dim=1)
+        return {"scores": torch.cat([right, left], 1), "pooled": pooled}
+
+
+def inputs(batch=1):
+    random = np.random.default_rng(batch)
+    return {"image": random.random((batch, 3, 8, 8), np.float32), "extra": random.random((batch, 8), np.float32)}
+
+
+def expected(batch=1):
+    with torch.no_grad():
+        return Net().eval()(*map(torch.tensor, inputs(batch).values()))["scores"].numpy()
+
+
+@pytest.fixture(scope="module")
+def pt2(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pt2") / "net.pt2"
+    batch = {0: torch.export.Dim("batch")}
+    example = tuple(map(torch.tensor, inputs(2).values()))
+    torch.export.save(torch.export.export(Net().eval(), example, dynamic_shapes=(batch, batch)), path)
+    return path
+
+
+def rewritten(pt2, path, ending, change):
+    with zipfile.ZipFile(pt2) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name)) if name.endswith(ending) else old.read(name))
+    return path
+
+
+def test_a_live_module_is_built_verified_and_left_as_it_was(tmp_path):
+    module = Net()
+    example = (*map(torch.tensor, inputs().values()), 2.0)
+    result = build(module, tmp_path / "bundle", example_inputs=example)
+    assert (result.placement.cpu_nodes, module.training, module.stem[1].num_batches_tracked) == (0, True, 0)
+    with inlay.Session(tmp_path / "bundle") as session:
+        assert sqnr_db(session.run(inputs())["scores"], expected()) > 45
+    np.savez(tmp_path / "samples.npz", **inputs(8))
+    assert cli_json("verify", tmp_path / "bundle", "--input", tmp_path / "samples.npz")["verdict"] == "good"
+    assert "stem.0/Conv" in {node.name for node in inlay.check(module, target=TARGET, example_inputs=inputs()).nodes}
+
+
+def test_a_module_that_cannot_be_exported_is_explained(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.sum() > 0 else x
+
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    for module, example, words in (
+        (Net(), None, "pass example_inputs"),
+        (Net(), torch.ones(3), "do not fit Net.forward"),
+        (Net(), (torch.ones(3), torch.ones(3)), "does not run in PyTorch"),
+        (Branching(), torch.ones(3), "cannot export Branching"),
+        (Noisy(), torch.ones(30), 'another "output" than in PyTorch'),
+    ):
+        with pytest.raises(InputError, match=words):
+            build(module, tmp_path / "bundle", example_inputs=example)
+    assert not (tmp_path / "bundle").exists()
+
+
+@pytest.mark.slow
+def test_a_pt2_file_is_built_and_none_of_its_pickles_or_code_is_run(pt2, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    def with_code(content):
+        return json.dumps(json.loads(content) | {"guards_code": [f"open({str(tmp_path / 'ran')!r}, 'w')"]})
+
+    trapped = rewritten(pt2, tmp_path / "pickled.pt2", "sample_inputs/model.pt", lambda _: pickle.dumps(Trap()))
+    file = rewritten(trapped, tmp_path / "net.pt2", "models/model.json", with_code)
+    with pytest.raises(InputError, match="add --shape image=1,3,8,8"):
+        build(file, tmp_path / "bundle")
+    assert build(file, tmp_path / "bundle", shape="image=3,3,8,8").placement.cpu_nodes == 0
+    with inlay.Session(tmp_path / "bundle") as session:
+        assert sqnr_db(session.run(inputs(3))["output_0"], expected(3)) > 45
+    assert "stem.0/Conv" in {node.name for node in inlay.check(file, target=TARGET, shape="image=1,3,8,8").nodes}
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "old", "new", "words"),
+    [
+        ("weights_config.json", b'"use_pickle": false', b'"use_pickle": true', "is a pickle"),
+        ("models/model.json", b"torch.ops.aten.relu.default", b"torch.os.getcwd", 'calls "torch.os.getcwd"'),
+        ("models/model.json", b'"graph_module"', b'"other"', "cannot load net.pt2"),
+    ],
+)
+def test_a_pt2_file_that_needs_more_than_tensors_is_refused(ending, old, new, words, pt2, tmp_path):
+    file = rewritten(pt2, tmp_path / "net.pt2", ending, lambda content: content.replace(old, new))
+    with pytest.raises(InputError, match=words):
+        build(file, tmp_path / "bundle")
+
+
+def test_a_pickled_checkpoint_is_named_as_one(tmp_path):
+    for is_zipped in (True, False):
+        torch.save(Net().state_dict(), tmp_path / "net.pth", _use_new_zipfile_serialization=is_zipped)
+        with pytest.raises(InputError, match="pickled PyTorch file"):
+            build(tmp_path / "net.pth", tmp_path / "bundle")

@@ -1,0 +1,80 @@
+"""Several context lengths on one set of weights, and prefill's head for the last token."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import inlay
+from inlay.backends.qnn.binary import read_binary_info
+from inlay.pipeline.bench import bench
+from inlay.tasklib.generation.sequence import TokenSequence
+from tests.support.helpers import (
+    CONTEXT,
+    build,
+    bundle_logits,
+    load_model,
+    mixed_logits,
+    needs_emulator,
+    random_tokens,
+    worst_sqnr,
+)
+
+TOKENS = random_tokens(CONTEXT)
+
+
+@pytest.fixture(scope="module")
+def several(model, tmp_path_factory):
+    return build(model, tmp_path_factory.mktemp("several") / "bundle", context_length=[CONTEXT, 21])
+
+
+def test_one_binary_holds_them_all_and_genai_gets_the_longest(several, built):
+    folder = Path(several.output)
+    assert (several.context_length, several.context_lengths) == (CONTEXT, (21, CONTEXT))
+    assert [bool(graph.shared_weight_bytes) for graph in read_binary_info(folder / "part0_qnn.bin").graphs] == [
+        True
+    ] * 4
+    assert (folder / "portable/weights.data").read_bytes() == Path(built.output, "portable/weights.data").read_bytes()
+    configs = [json.loads(Path(each, "genai_config.json").read_text()) for each in (folder, built.output)]
+    for idle in ("part0_prefill_21", "part0_decode_21"):
+        configs[0]["model"]["decoder"]["pipeline"][0].pop(idle, None)
+    assert configs[0] == configs[1]
+    assert json.loads((folder / "inlay.json").read_text())["recipe"]["context_length"] == [21, CONTEXT]
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
+def test_they_compute_what_the_longest_alone_does(several, built, on):
+    assert worst_sqnr(bundle_logits(several.output, TOKENS, on), bundle_logits(built.output, TOKENS)) > 28
+
+
+def test_each_step_takes_the_smallest_that_fits_also_after_a_rewind(several, monkeypatch):
+    model, used = load_model(several.output), []
+    for length, graphs in model.contexts.items():
+        (part,) = graphs.decode
+        monkeypatch.setattr(part, "run", lambda given, n=length, run=part.run: used.append(n) or run(given))
+    sequence = TokenSequence(model)
+    list(sequence.prefill(TOKENS[:20]))
+    first = [sequence.decode(token) for token in TOKENS[20:23]]
+    sequence.rewind(20)
+    np.testing.assert_array_equal([sequence.decode(token) for token in TOKENS[20:23]], first)
+    assert used == [21, CONTEXT, CONTEXT] * 2
+
+
+def test_the_estimate_is_given_for_each(several):
+    result = bench(several.output)
+    assert result.shorter_contexts[21].decode_cycles < result.estimate.decode_cycles
+
+
+def test_asking_prefill_for_each_position_as_on_a_device_equals_the_windows_head(built):
+    model = load_model(built.output)
+    assert worst_sqnr(mixed_logits(dataclasses.replace(model, head=None), TOKENS), mixed_logits(model, TOKENS)) > 70
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"), [([8, 16, 24, 32, 40], "5 context lengths"), ([4, 64], "context of 4"), ([8, "x"], "'x'")]
+)
+def test_bad_lengths(lengths, message, model, tmp_path):
+    with pytest.raises(inlay.InputError, match=message):
+        build(model, tmp_path / "bundle", context_length=lengths)

@@ -1,0 +1,208 @@
+"""Stock onnxruntime-genai drives the exported pipelines, and gives Inlay's tokens."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import inlay
+from inlay.backends.qnn import decoder_policy
+from inlay.bundle.folder import Bundle
+from inlay.models.tokenizer import Tokenizer
+from inlay.pipeline.export import export
+from inlay.tasklib.chat.answer_parts import AnswerForm
+from inlay.tasklib.chat.answers import Generation
+from inlay.tasklib.chat.chat_options import ChatOptions
+from inlay.tasklib.chat.prompts import Question
+from inlay.tasklib.chat.runner import text_tools
+from inlay.tasklib.generation.sampling import Sampling
+from inlay.tasklib.generation.sequence import TokenSequence
+from tests.support import tiny
+from tests.support.helpers import (
+    PREFILL,
+    build,
+    cli,
+    cli_json,
+    edit_json,
+    load_model,
+    needs_emulator,
+    random_tokens,
+    snapshot,
+)
+from tests.support.places import ROOT
+
+pytest.importorskip("onnxruntime_genai")
+
+ANSWER = 5
+# Prompts shorter than, equal to and several times the window; then three turns, with the end-of-turn token in them.
+CONVERSATIONS = [
+    *([random_tokens(length, seed=length)] for length in (2, PREFILL - 3, PREFILL, 3 * PREFILL + 1)),
+    [[*random_tokens(length, seed=length), tiny.EOS] for length in (10, 0, PREFILL - 2)],
+]
+# In a process of its own: genai keeps providers for good, and a fault in it can be a crash.
+DRIVER = """
+import json, sys
+from pathlib import Path
+from genai_chat import Chat
+
+chat, answers = Chat(Path(sys.argv[1])), []
+for turns in json.load(sys.stdin):
+    chat.restart()
+    generator, history = chat.generator, []
+    for turn in turns:
+        answers.append(chat.continue_from(history + turn, int(sys.argv[2])))
+        history += turn + answers[-1]
+    assert chat.generator is generator, "the cache was not kept between turns"
+Path(sys.argv[3]).write_text(json.dumps(answers))
+"""
+EXAMPLES = ROOT / "examples"
+
+
+def genai_answers(folder):
+    result = folder.parent / "answers.json"
+    command = [sys.executable, "-c", DRIVER, folder, str(ANSWER), result]
+    done = subprocess.run(command, input=json.dumps(CONVERSATIONS), capture_output=True, text=True, cwd=EXAMPLES)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(result.read_text())
+
+
+def inlay_answers(folder, on):
+    model, answers = load_model(folder, on), []
+    for turns in CONVERSATIONS:
+        history = []
+        for turn in turns:
+            lease = contextlib.nullcontext(TokenSequence(model))
+            generation = Generation(
+                lease,
+                text_tools(Bundle.open(folder))[1],
+                Question((*history, *turn), Sampling(max_tokens=ANSWER), ChatOptions(), AnswerForm(), range(0)),
+            )
+            list(generation)
+            answers.append(generation.tokens)
+            history += turn + generation.tokens
+    assert len({token for answer in answers for token in answer}) > 15, "the answers are too dull to prove much"
+    return answers
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"prefill_length": 1},
+        {"backend": "gpu"},
+        {"backend": "gpu", "precision": "w4a16"},
+        {"backend": "gpu", "prefill_length": 1},
+    ],
+    ids=str,
+)
+def test_genai_on_the_cpu_export_gives_our_tokens(model, options, tmp_path):
+    build(model, tmp_path / "bundle", **options)
+    export(tmp_path / "bundle", tmp_path / "cpu", "cpu")
+    assert genai_answers(tmp_path / "cpu") == inlay_answers(tmp_path / "bundle", "cpu")
+
+
+def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
+    assert build(model, tmp_path / "bundle").parts == 3
+    export(tmp_path / "bundle", tmp_path / "cpu", "cpu")
+    assert genai_answers(tmp_path / "cpu") == inlay_answers(tmp_path / "bundle", "cpu")
+
+
+@needs_emulator
+@pytest.mark.slow
+def test_genai_on_the_emulator_gives_our_tokens(model, tmp_path):
+    """The device export as it ships, but for its shared binary, which x86 cannot load: each graph gets its own."""
+    from inlay.backends.qnn.compile import compile_apart
+
+    bundle = Path(build(model, tmp_path / "bundle", draft_length=4, context_length=[32, 64]).output)
+    export(bundle, tmp_path / "device", "device")
+    claimed = {stage["filename"] for stage in stages(tmp_path / "device").values()}
+    (in_binary,) = Bundle.open(bundle).manifest.binaries.values()
+    assert len(in_binary) == 6
+    assert {stage.compiled for stage in in_binary} <= claimed
+    for graph in (bundle / "portable").glob("part*.onnx"):
+        (tmp_path / "device" / graph.name).unlink()
+        compile_apart(graph, tmp_path / "device", inlay.Target.load("SC8380XP"), lambda amount: None)
+    (tmp_path / "device" / "part0_qnn.bin").unlink()
+    assert genai_answers(tmp_path / "device") == inlay_answers(bundle, "emulator")
+
+
+@needs_emulator
+def test_genai_on_the_emulator_runs_an_unchanged_device_export_of_one_graph(model, tmp_path):
+    build(model, tmp_path / "bundle", prefill_length=1)
+    export(tmp_path / "bundle", tmp_path / "device", "device")
+    assert genai_answers(tmp_path / "device") == inlay_answers(tmp_path / "bundle", "emulator")
+
+
+def test_genai_reads_the_bundles_tokenizer_and_template(bundle, tmp_path):
+    import onnxruntime_genai as og
+
+    export(bundle, tmp_path / "cpu", "cpu")
+    theirs, messages = og.Tokenizer(og.Model(str(tmp_path / "cpu"))), [{"role": "user", "content": "héllo"}]
+    prompt = theirs.apply_chat_template(json.dumps(messages), add_generation_prompt=True)
+    assert theirs.encode(prompt).tolist() == Tokenizer(bundle).encode_chat(messages, open_answer=True)
+
+
+def stages(folder):
+    return json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]["pipeline"][0]
+
+
+def test_the_pipeline_points_at_the_context_models_with_the_targets_options(bundle):
+    pipeline = stages(bundle)
+    assert [stage["filename"] for stage in pipeline.values()] == [
+        "prepare.onnx",
+        "part0_prefill.onnx",
+        "part0_decode.onnx",
+        "write.onnx",
+    ]
+    assert (pipeline["part0_prefill"]["run_on_token_gen"], pipeline["part0_decode"]["run_on_prompt"]) == (False, False)
+    qnn = {"backend_type": "htp", "soc_model": "60", "vtcm_mb": "8", "offload_graph_io_quantization": "0"}
+    on_npu = {
+        "session.disable_cpu_ep_fallback": "1",
+        "provider_options": [{"qnn": qnn | {"htp_performance_mode": "burst"}}],
+    }
+    assert pipeline["part0_prefill"]["session_options"] == pipeline["part0_decode"]["session_options"] == on_npu
+    assert pipeline["write"]["session_options"]["provider_options"] == []
+
+
+def test_a_device_export_holds_what_ships_and_nothing_else(built, bundle, tmp_path):
+    before = snapshot(bundle)
+    report = cli_json("export", bundle, "-o", tmp_path / "app", "--for", "device")
+    shipped = snapshot(tmp_path / "app")
+    files = Bundle.open(tmp_path / "app").manifest.files
+    added = {name: file.bytes for name, file in files.items() if file.role == "application"}
+    assert {name.split("/")[0] for name in added} == {"README.md", "selftest"}
+    shortened = (bundle / "recipe.toml").stat().st_size - files["recipe.toml"].bytes  # by its paths
+    assert report["bytes"] == built.bytes.device + sum(added.values()) - shortened
+    rewritten = dict.fromkeys([*added, "inlay.json", "recipe.toml"], "")
+    assert set(rewritten) <= set(shipped)
+    assert shipped | rewritten == {name: digest for name, digest in before.items() if "/" not in name} | rewritten
+    assert snapshot(bundle) == before
+    with pytest.raises(inlay.InputError, match="exported for a device"):
+        inlay.Session(tmp_path / "app", on="cpu")
+
+
+def test_a_cpu_export_has_no_binary_and_keeps_the_users_settings(bundle, tmp_path):
+    def tune(config):
+        config["search"]["temperature"] = 0.3
+        config["model"]["decoder"]["pipeline"][0]["part0_decode"]["run_options"] = {"qnn.htp_perf_mode": "burst"}
+
+    edit_json(bundle / "genai_config.json", tune)
+    done = cli("export", bundle, "-o", tmp_path / "cpu", "--for", "cpu")
+    assert "onnxruntime-genai on the CPU" in done.stdout
+    text = (tmp_path / "cpu" / "genai_config.json").read_text()
+    assert '"qnn"' not in text
+    assert "disable_cpu_ep_fallback" not in text
+    assert json.loads(text)["search"]["temperature"] == 0.3
+    assert stages(tmp_path / "cpu")["part0_decode"]["run_options"] == {"qnn.htp_perf_mode": "burst"}
+    assert not list((tmp_path / "cpu").rglob("*.bin"))
+    assert list(inlay.Session(tmp_path / "cpu", on="cpu").generate("a", max_tokens=3))
+
+
+def test_an_export_never_lands_in_its_bundle_or_on_other_files(model, bundle):
+    for output, message in ((bundle, "own folder"), (bundle / "app", "own folder"), (model, "not part of a bundle")):
+        with pytest.raises(inlay.InputError, match=message):
+            export(bundle, output, "device")
