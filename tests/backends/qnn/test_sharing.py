@@ -11,6 +11,7 @@ import inlay
 from tests.runtime.test_power import provider_log
 from tests.support import networks, shared_binaries
 from tests.support.helpers import cli, cli_json, needs_emulator
+from tests.support.places import ROOT
 
 pytestmark = needs_emulator
 
@@ -33,9 +34,9 @@ def binaries(bundle):
 def test_two_bundles_give_their_own_results_however_they_are_opened_and_closed(two_bundles):
     assert graph_names(two_bundles[0]) == graph_names(two_bundles[1])
     command = [sys.executable, "-m", shared_binaries.__name__, *two_bundles]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-2000:]
-    assert subprocess.run([*command, "--unguarded"], capture_output=True).returncode != 0
+    assert subprocess.run([*command, "--unguarded"], cwd=ROOT, capture_output=True).returncode != 0
 
 
 POWER = """

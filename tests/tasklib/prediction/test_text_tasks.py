@@ -9,7 +9,10 @@ import pytest
 
 import inlay
 from inlay import InputError
+from inlay.load.models.opened import open_model
+from inlay.load.models.pretrained import find_pretrained
 from inlay.load.pytorch import export
+from inlay.load.pytorch.messages import Wanted
 from tests.support import published_models as models
 from tests.support.helpers import INLAY, cli, cli_json, edit_json
 from tests.support.published_models import TARGET, build
@@ -110,9 +113,7 @@ def test_a_folder_of_onnx_is_a_task_without_pytorch(embedder, tmp_path, monkeypa
     report, expected = embedder
     folder = shutil.copytree(report["model"], tmp_path / "model")
     source = find_pretrained(str(folder), None)
-    opened = inlay.load.models.opened.open_model(
-        source, inlay.load.models.opened.Wanted(takes="text", outputs=("features",))
-    )
+    opened = open_model(source, Wanted(takes="text", outputs=("features",)))
     (folder / "model.safetensors").unlink()
     (folder / "onnx").mkdir()
     pytest.importorskip("onnx_ir").save(opened.model, folder / "onnx/model.onnx")
