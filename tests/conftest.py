@@ -1,3 +1,5 @@
+"""The fixtures that tests of every folder use."""
+
 import os
 import shutil
 import sys
@@ -9,7 +11,8 @@ from inlay.backends.micro.tflm_check import TflmCheck
 from inlay.backends.micro.tflm_runs import steps_apart
 from inlay.backends.qnn import rules
 from tests.support import networks, tiny
-from tests.support.helpers import MOST_STEPS, build
+from tests.support.language_models import build
+from tests.support.vendors import MOST_STEPS
 
 # What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")

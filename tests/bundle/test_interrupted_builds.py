@@ -19,8 +19,11 @@ from inlay.bundle.layout import is_bundles_name
 from inlay.bundle.replacing import refuse_to_lose
 from inlay.graph.store import WeightStore
 from tests.support import networks
-from tests.support.helpers import INLAY, build, needs_emulator, snapshot
+from tests.support.commands import INLAY
+from tests.support.folders import snapshot
+from tests.support.language_models import build
 from tests.support.places import ROOT
+from tests.support.vendors import needs_emulator
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

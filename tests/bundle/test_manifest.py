@@ -14,8 +14,9 @@ from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.tasklib.generation.settings import SamplingDefaults
-from tests.support.helpers import edit_json, needs_micro
+from tests.support.folders import edit_json
 from tests.support.stored_bundles import NETWORKS, STORED
+from tests.support.vendors import needs_micro
 
 # Tables that are keyed by name, in which a new key would be a new entry and not a new field.
 TABLES = {

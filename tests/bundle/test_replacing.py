@@ -9,7 +9,9 @@ import inlay
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from tests.support import networks
-from tests.support.helpers import build, edit_json, needs_micro, snapshot
+from tests.support.folders import edit_json, snapshot
+from tests.support.language_models import build
+from tests.support.vendors import needs_micro
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,11 @@ from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from tests.support import stored_tasks
-from tests.support.helpers import cli_json, needs_emulator, needs_micro, snapshot
+from tests.support.commands import cli_json
+from tests.support.folders import snapshot
 from tests.support.places import SHARED
 from tests.support.stored_bundles import LANGUAGE_MODELS, NETWORKS, STORED, results
+from tests.support.vendors import needs_emulator, needs_micro
 
 RELEASED_PROGRAM = SHARED / "released/program.py"
 NEEDS = {"onnx-for-device": needs_emulator, "ethos-u": needs_micro, "neutron": needs_micro}

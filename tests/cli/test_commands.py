@@ -11,7 +11,9 @@ import inlay
 from inlay.cli.commands import app
 from inlay.report.terminal import duration, size, time_taken
 from tests.support import tiny
-from tests.support.helpers import build, cli, cli_json, needs_emulator
+from tests.support.commands import cli, cli_json
+from tests.support.language_models import build
+from tests.support.vendors import needs_emulator
 
 SMALL = ("--context-length", 64, "--prefill-length", 8)
 

@@ -8,9 +8,9 @@ from inlay import InputError
 from inlay.models.config_json import parse_config
 from inlay.models.families import FAMILIES
 from inlay.models.missing_parts import missing_parts
-from tests.models.test_families import COMPILED, FLOAT_ONLY
 from tests.support import tiny
-from tests.support.helpers import cli
+from tests.support.commands import cli
+from tests.support.families import COMPILED, FLOAT_ONLY
 
 EXPERTS = "a mixture of experts"
 MAMBA = "Mamba (state-space) layers"

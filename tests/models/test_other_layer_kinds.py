@@ -12,20 +12,13 @@ from inlay.errors import InputError
 from inlay.load.models.llm import open_llm
 from inlay.models.config_json import parse_config
 from inlay.pipeline.export import export
-from tests.models.test_families import NEWER, TOKENS, float_logits
 from tests.support import tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    load_model,
-    mean_kl,
-    needs_emulator,
-    transformers_logits,
-    worst_sqnr,
-)
-from tests.tasklib.generation.test_drafts import DRAFT, assert_a_tree_is_its_paths
-from tests.tasks.text_generation.test_genai import genai_answers, inlay_answers
+from tests.support.drafts import DRAFT, assert_a_tree_is_its_paths
+from tests.support.families import NEWER
+from tests.support.genai import genai_answers, inlay_answers
+from tests.support.language_models import CONTEXT, build, load_model
+from tests.support.logits import TOKENS, bundle_logits, float_logits, mean_kl, transformers_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from inlay.models.chat import ChatTemplate
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.decoders import corpus
 from tests.support import tiny
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
 
 HELLO = [{"role": "user", "content": "hi"}]
 PROSE = "Un café, s'il vous plaît.\nAnd a second line, long enough to calibrate on.\n"

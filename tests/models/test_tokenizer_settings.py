@@ -14,7 +14,7 @@ from inlay.models.settled_tokenizer import class_choices, settle_tokenizer
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from tests.support import text_models
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
 from tests.support.text_models import tokenizer_of, write_files
 
 transformers = pytest.importorskip("transformers")

@@ -15,7 +15,8 @@ from inlay.models.whisper.graphs import decoder_graph
 from inlay.tasks.speech.calibration import condition_on
 from inlay.tasks.speech.float_model import float_model
 from tests.support import tiny_whisper
-from tests.support.helpers import edit_json, worst_sqnr
+from tests.support.folders import edit_json
+from tests.support.logits import worst_sqnr
 from tests.support.tiny_whisper import END, FIRST_TIME, NO_TIMES, RATE, START, babble, forced_logits
 
 TOKENS = [START, *np.random.default_rng(0).integers(0, FIRST_TIME + 50, 31).tolist()]

@@ -5,7 +5,8 @@ import pytest
 import inlay
 from inlay.backends.qnn.timeline import Kernel, shared_cycles
 from tests.support import networks, tflite_files
-from tests.support.helpers import cli, cli_json, needs_micro
+from tests.support.commands import cli, cli_json
+from tests.support.vendors import needs_micro
 
 
 def test_a_moment_is_shared_among_the_layers_that_run_in_it():

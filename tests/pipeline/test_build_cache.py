@@ -16,7 +16,9 @@ from inlay import cache, resources
 from inlay.backends.qnn import binaries, child, decoder_policy
 from inlay.backends.qnn.decoder_npu import NpuQuantizer
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, PREFILL, build, cli_json, edit_json, snapshot
+from tests.support.commands import cli_json
+from tests.support.folders import edit_json, snapshot
+from tests.support.language_models import CONTEXT, PREFILL, build
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -7,7 +7,7 @@ import pytest
 
 import inlay
 from inlay.report.pages import page
-from tests.support.helpers import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.networks import build, saved, small_cnn, with_cpu_middle
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

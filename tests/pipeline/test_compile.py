@@ -11,17 +11,11 @@ from inlay.backends.qnn import child, provider
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    cli_json,
-    edit_json,
-    needs_emulator,
-    random_tokens,
-    snapshot,
-    worst_sqnr,
-)
+from tests.support.commands import cli_json
+from tests.support.folders import edit_json, snapshot
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(CONTEXT)
 

@@ -19,8 +19,10 @@ from inlay.pipeline.evidence import after_check
 from inlay.pipeline.export import export
 from inlay.verdicts import Judgement
 from tests.support import tiny
-from tests.support.helpers import cli, edit_json, needs_emulator
+from tests.support.commands import cli
+from tests.support.folders import edit_json
 from tests.support.networks import build, perceptron, saved
+from tests.support.vendors import needs_emulator
 
 SECONDS_TO_WAIT = 120  # after which a test that hangs fails
 

@@ -10,8 +10,8 @@ import pytest
 
 from inlay import InputError
 from inlay.load.models.llm import open_llm
-from tests.support.helpers import needs_emulator
 from tests.support.places import ROOT
+from tests.support.vendors import needs_emulator
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIALS = [ROOT / "docs/tutorials" / f"{name}.md" for name in ("chat", "text", "microcontroller")]

@@ -12,8 +12,9 @@ import pytest
 
 import inlay
 from tests.support import networks
-from tests.support.helpers import cli, needs_emulator, needs_micro
+from tests.support.commands import cli
 from tests.support.places import ROOT
+from tests.support.vendors import needs_emulator, needs_micro
 
 TOYS = ROOT / "tests/toys"
 WITH_TOYS = f"""

@@ -8,8 +8,10 @@ import sys
 import pytest
 
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, PREFILL, edit_json, needs_emulator
+from tests.support.folders import edit_json
+from tests.support.language_models import CONTEXT, PREFILL
 from tests.support.places import ROOT
+from tests.support.vendors import needs_emulator
 
 ZOO = ROOT / "benchmarks/zoo.py"
 SMALL_GRAPHS = ["--context-length", str(CONTEXT), "--prefill-length", str(PREFILL), "--draft-length", "0"]

@@ -9,7 +9,7 @@ import pytest
 import inlay
 from inlay.backends.qnn import policy, prover
 from inlay.backends.qnn.prover import HtpProver
-from tests.support.helpers import cli_json
+from tests.support.commands import cli_json
 from tests.support.networks import build, perceptron, saved, with_dynamic_axes, worst_sqnr
 
 

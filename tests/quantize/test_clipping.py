@@ -10,8 +10,9 @@ import inlay
 from inlay.bundle.folder import Bundle
 from inlay.graph.cpu import CpuModel
 from inlay.tasklib.networks.inputs import RangeWarning
-from tests.support.helpers import cli_json, needs_micro
+from tests.support.commands import cli_json
 from tests.support.networks import BEST_PLACE, build, perceptron, saved
+from tests.support.vendors import needs_micro
 
 CHIPS = [
     ("x-elite", "w8a16"),

@@ -6,7 +6,7 @@ import pytest
 
 import inlay
 from inlay import resources
-from tests.support.helpers import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.networks import (
     BEST_PLACE,
     all_samples,

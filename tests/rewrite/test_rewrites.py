@@ -15,8 +15,8 @@ from inlay.rewrite.editor import apply
 from inlay.rewrite.normalize import normalize
 from tests.support import rewrite_instances  # noqa: F401
 from tests.support.differential import describe, sqnr
-from tests.support.helpers import rules_of
 from tests.support.instances import Sketch, instance, run
+from tests.support.vendors import rules_of
 
 DRAWS = 12
 REPAIRS = {

@@ -7,11 +7,10 @@ import pytest
 import inlay
 from inlay import InputError
 from inlay.runtime.server.requests import ApiError, ChatRequest, parse_request
-from tests.runtime.test_agent_options import AS_A_PLACE, PLACE, bundle_of, finished, jsonschema, port, session, wishing  # noqa: F401
-from tests.runtime.test_server import post
 from tests.support import chat_templates, tiny
-from tests.support.chat_templates import STYLES
-from tests.tasklib.chat.test_prompts import tokens_of
+from tests.support.answers import AS_A_PLACE, PLACE, finished, jsonschema
+from tests.support.chat_templates import STYLES, tokens_of
+from tests.support.clients import post
 
 QUESTION = {"role": "user", "content": "Capital of Norway?"}
 TRIMMING = tiny.TEMPLATE.replace("message['content']", "message['content'] | trim")
@@ -39,7 +38,7 @@ def test_a_continued_message_ends_no_turn_by_its_text(tmp_path):
     assert tokens[-6:] == list(b":a</s>")
 
 
-def test_the_answer_goes_on_in_the_thinking_or_after_it(session, wishing):  # noqa: F811
+def test_the_answer_goes_on_in_the_thinking_or_after_it(session, wishing):
     wishing(" then.</think>Oslo")
     answer = finished(session.generate(begun("<think>Norway,"), continue_final_message=True))
     assert (answer.reasoning, answer.text) == (" then.", "Oslo")
@@ -47,7 +46,7 @@ def test_the_answer_goes_on_in_the_thinking_or_after_it(session, wishing):  # no
     assert finished(session.generate(begun("It is"), continue_final_message=True)).text == " Oslo"
 
 
-def test_what_cannot_be_continued_is_refused(session):  # noqa: F811
+def test_what_cannot_be_continued_is_refused(session):
     for options in ({"add_generation_prompt": True}, {"response_format": AS_A_PLACE}):
         with pytest.raises(InputError, match="continue_final_message"):
             session.generate(begun("It is"), continue_final_message=True, **options)
@@ -57,7 +56,7 @@ def test_what_cannot_be_continued_is_refused(session):  # noqa: F811
         session.conversation().generate("It is", continue_final_message=True)
 
 
-def test_the_chat_route_continues_the_last_message(port, tmp_path):  # noqa: F811
+def test_the_chat_route_continues_the_last_message(port, tmp_path):
     folder = chat_templates.write(tmp_path, STYLES["tagged"])
     for options in ({"continue_final_message": True}, {"add_generation_prompt": False}, {}):
         _, reply = post(port, {"messages": begun("It is"), "max_tokens": 1, **options})
@@ -92,7 +91,7 @@ def test_fields_that_ask_for_nothing_are_taken_and_a_messages_own_reach_the_temp
     assert parsed(messages=begun("a", reasoning="Hm.")).messages[1].plain()["reasoning"] == "Hm."
 
 
-def test_a_strict_tool_holds_a_call_that_has_no_opening_mark(bundle_of, wishing):  # noqa: F811
+def test_a_strict_tool_holds_a_call_that_has_no_opening_mark(bundle_of, wishing):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": PLACE, "strict": True}}]
     with inlay.Session(bundle_of("bare")) as bare:
         wishing(' {"name": "weather", "parameters": {"town": 5}}')

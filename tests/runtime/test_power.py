@@ -1,10 +1,6 @@
 """The power configuration: its logic by itself, and what the real provider is sent."""
 
 import contextlib
-import os
-import re
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -14,8 +10,9 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, initial
 
 import inlay
 from inlay.runtime.power import MODES, Governor, Setting
-from tests.support.helpers import needs_emulator
+from tests.support.provider_log import provider_log
 from tests.support.stress import stress
+from tests.support.vendors import needs_emulator
 
 LATENCIES = st.sampled_from([None, 10, 100])
 
@@ -135,22 +132,6 @@ def test_bad_settings_never_reach_the_provider(network):
             inlay.Session(bundle, **options)
     with inlay.Session(bundle) as session, pytest.raises(ValueError, match='nearest is "burst"'):
         session.run(samples[0], power="Burst")
-
-
-def provider_log(program, *arguments):
-    """What the real provider did with power, between the program's own marks."""
-    opening = "import inlay, numpy, sys, threading\ndef mark(text): print('mark:', text, file=sys.stderr, flush=True)\n"
-    command, environment = (
-        [sys.executable, "-c", opening + program, *arguments],
-        os.environ | {"INLAY_PROVIDER_LOG": "1"},
-    )
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
-    assert done.returncode == 0, done.stderr[-2000:]
-    patterns = (
-        r"mark: (\w+)|performance mode to: (\w+)|latency to: (\d+)|Infrastructure(Create|Destroy)PowerConfigId done"
-    )
-    assert "performance mode is the same as last set (burst)" not in done.stderr
-    return " ".join("".join(groups) for groups in re.findall(patterns, done.stderr))
 
 
 THREADS = """

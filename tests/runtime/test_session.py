@@ -1,3 +1,5 @@
+"""A session on a language model: its answers, its limits, and what it refuses."""
+
 import gc
 import subprocess
 import sys
@@ -9,7 +11,10 @@ import pytest
 import inlay
 from inlay.backends.qnn import provider
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, bundle_logits, edit_json, needs_emulator, transformers_logits
+from tests.support.folders import edit_json
+from tests.support.language_models import CONTEXT
+from tests.support.logits import bundle_logits, transformers_logits
+from tests.support.vendors import needs_emulator
 
 
 def answer(bundle, prompt="hello", on="cpu", **options):

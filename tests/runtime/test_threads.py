@@ -13,7 +13,9 @@ import inlay
 from inlay.backends.cpu.onnx_session import OnnxSession
 from inlay.backends.qnn import machine, provider
 from inlay.tasklib.generation.sampling import Sampling, until_stop
-from tests.support.helpers import cli, cli_json, edit_json, needs_emulator
+from tests.support.commands import cli, cli_json
+from tests.support.folders import edit_json
+from tests.support.vendors import needs_emulator
 
 
 @pytest.fixture

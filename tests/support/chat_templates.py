@@ -2,8 +2,10 @@
 
 import json
 
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasklib.chat.prompts import PromptEncoder
 from tests.support import tiny
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
 
 SPECIAL = ["<|tool_call|>", "[TOOL_CALLS]"]
 ORDINARY = ["<think>", "</think>", "<tool_call>", "<|who|>"]  # Added, and not special.
@@ -41,3 +43,7 @@ def write(folder, template):
     edit_json(folder / "tokenizer.json", lambda definition: definition.update(added_tokens=added))
     edit_json(folder / "tokenizer_config.json", lambda settings: settings.update(chat_template=template))
     return folder
+
+
+def tokens_of(folder, messages, context=4096, **options):
+    return list(PromptEncoder(Tokenizer(folder), 264, context).question(messages, options).tokens)

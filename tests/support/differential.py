@@ -19,8 +19,8 @@ from inlay.quantize.qdq import write_qdq
 from inlay.rewrite.driver import History, fuse_and_repair
 from inlay.rewrite.flat_edges import flatten_edges
 from inlay.rewrite.normalize import normalize
-from tests.support.helpers import rules_of
 from tests.support.instances import SAMPLES, run
+from tests.support.vendors import rules_of
 
 
 @dataclass

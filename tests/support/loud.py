@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, random_tokens
+from tests.support.language_models import CONTEXT, random_tokens
 
 LOUD_TOKEN = ord("y")  # The built-in texts have it at all kinds of positions.
 LOUD_LAYER = 1

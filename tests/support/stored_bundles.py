@@ -1,6 +1,6 @@
 """Tiny bundles of each kind, as a release wrote them, and what they computed then.
 
-    python tests/support/stored_bundles.py        writes tests/stored/format-N, for the format that this checkout writes
+    python -m tests.support.stored_bundles    writes tests/stored/format-N, for the format that this checkout writes
 
 Run it once, when a format is released. The bundles of an earlier format are never written again.
 """
@@ -14,7 +14,8 @@ import numpy as np
 
 import inlay
 from tests.support import networks, tflite_files, tiny
-from tests.support.helpers import build, cli_json
+from tests.support.commands import cli_json
+from tests.support.language_models import build
 from tests.support.places import ROOT
 
 STORED = ROOT / "tests/stored"

@@ -1,6 +1,8 @@
 """Tiny bundles that have a task, as a release wrote them, and what they answered then.
 
-python tests/support/stored_tasks.py        adds those that tests/stored/format-N lacks, for this checkout's format
+    python -m tests.support.stored_tasks
+
+That adds those that tests/stored/format-N lacks, for the format that this checkout writes.
 """
 
 import functools

@@ -1,10 +1,12 @@
+"""The names and specs of chips, and that the real compiler agrees with each spec."""
+
 import pydantic
 import pytest
 
 from inlay import InputError, Target, VendorError
 from inlay.backends.registry import built_in_targets
 from tests.support import tiny
-from tests.support.helpers import build
+from tests.support.language_models import build
 
 
 @pytest.mark.parametrize(

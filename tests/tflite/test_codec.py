@@ -12,14 +12,15 @@ from inlay.tflite.objects import Operator, Tensor
 from inlay.tflite.read import read_tflite
 from inlay.tflite.schema import ALIGNMENT
 from tests.support import untouched_files
+from tests.support.commands import cli
 from tests.support.differential import describe, sqnr
-from tests.support.helpers import cli, needs_micro
 from tests.support.instances import instance, run
 from tests.support.micro_differential import on_litert, sqnr_on_litert, written
 from tests.support.networks import saved as saved_onnx
 from tests.support.networks import small_cnn
 from tests.support.operator_instances import draws
 from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.vendors import needs_micro
 
 pytestmark = needs_micro
 NEUTRON = inlay.Target.load("imxrt700")
@@ -46,9 +47,8 @@ def test_each_operator_is_read_quantized_and_kept_bit_for_bit(name, monkeypatch,
     int8, _ = build(model, calibration=model.with_suffix(".npz"))
     assert {tensor.dtype for tensor in load(int8).tensors} <= {"int8", "int32"}
     assert sqnr(on_litert(int8, samples), expected) > 20
-    monkeypatch.setattr(
-        "inlay.backends.tflite_runtimes.trial.run_module", lambda *_: ""
-    )  # two processes for each is slow
+    # A trial starts two processes, which is too slow to do for every operator.
+    monkeypatch.setattr("inlay.backends.tflite_runtimes.trial.run_module", lambda *_: "")
     again, result = build(int8, "again")
     np.testing.assert_equal(on_litert(again, samples), on_litert(int8, samples))
     assert not any("bit for bit" in warning for warning in result.warnings)

@@ -8,7 +8,8 @@ import pytest
 from inlay.backends.cpu import shared_weights
 from inlay.backends.cpu.integer_form import UnsignedMatrix
 from inlay.backends.cpu.onnx_session import open_on_cpu
-from tests.support.helpers import CONTEXT, build, load_model, mixed_logits, random_tokens, worst_sqnr
+from tests.support.language_models import CONTEXT, build, load_model, random_tokens
+from tests.support.logits import mixed_logits, worst_sqnr
 
 
 @pytest.mark.parametrize("precision", ["w8a16", "w4a16"])

@@ -14,9 +14,11 @@ from inlay.pipeline.compile import compile_bundle
 from inlay.targets.rule import Objection, Rule, RuleSet
 from inlay.tflite.flatbuffer import load
 from tests.support import networks, neutron_stand_in
-from tests.support.helpers import cli, cli_json, needs_micro, snapshot
+from tests.support.commands import cli, cli_json
+from tests.support.folders import snapshot
 from tests.support.places import ROOT, SHARED
 from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.vendors import needs_micro
 
 pytestmark = needs_micro
 MLPERF = SHARED / "data/mlperf-tiny"

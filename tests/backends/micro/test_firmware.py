@@ -16,8 +16,8 @@ from inlay.pipeline.export import export
 from inlay.tflite.tflm_kernels import CUSTOM_METHODS, QUANTIZED_TYPES, resolver_method
 from tests.support import networks, untouched_files
 from tests.support.cortex_m55 import compile_kit, needs_arm_gcc, needs_qemu, needs_source, run_on_the_board
-from tests.support.helpers import needs_micro
 from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.vendors import needs_micro
 
 pytestmark = needs_micro
 METHODS = ["AddEthosU", *CUSTOM_METHODS.values(), *(resolver_method(code, is_custom=False) for code in QUANTIZED_TYPES)]

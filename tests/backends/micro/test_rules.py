@@ -6,9 +6,9 @@ import inlay
 from inlay.tflite.flatbuffer import load
 from tests.support import networks
 from tests.support.differential import describe
-from tests.support.helpers import needs_micro, rules_of
 from tests.support.instances import Sketch, instance
 from tests.support.micro_differential import both_verdicts, written
+from tests.support.vendors import needs_micro, rules_of
 
 OLD, NEW = "3.0.0", "3.2.0"
 

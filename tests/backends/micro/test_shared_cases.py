@@ -13,9 +13,10 @@ import pytest
 import inlay
 from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
 from inlay.graph.closeness import sqnr_db
-from tests.support.helpers import cli_json, needs_micro, needs_tflm
+from tests.support.commands import cli_json
 from tests.support.networks import all_samples
 from tests.support.places import ROOT, SHARED
+from tests.support.vendors import needs_micro, needs_tflm
 
 FOLDER = Path(os.environ.get("INLAY_CASES", SHARED / "cases"))
 MORE = json.loads((FOLDER / "more/cases.json").read_text()) if FOLDER.is_dir() else {}

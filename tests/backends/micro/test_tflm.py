@@ -21,10 +21,10 @@ from inlay.tflite.schema import names_in
 from tests.support import networks, operator_instances, untouched_files
 from tests.support.cortex_m55 import RESOLVER_HEADER, needs_source
 from tests.support.differential import describe
-from tests.support.helpers import MOST_STEPS, needs_micro, needs_tflm
 from tests.support.instances import instance
 from tests.support.micro_differential import TflmTrials, one_by_one, written
 from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.vendors import MOST_STEPS, needs_micro, needs_tflm
 
 pytestmark = [needs_micro, needs_tflm]
 U55 = "ethos-u55-128"

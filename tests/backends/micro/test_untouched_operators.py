@@ -15,9 +15,10 @@ from inlay.quantize.rounding import round_weight
 from inlay.tflite.flatbuffer import load, to_bytes
 from inlay.tflite.objects import Tensor
 from tests.support import untouched_files as files
-from tests.support.helpers import cli, cli_json, needs_micro, needs_tflm
+from tests.support.commands import cli, cli_json
 from tests.support.networks import all_samples
 from tests.support.tflite_files import DRAFTS, classifier, keras_flatten, saved
+from tests.support.vendors import needs_micro, needs_tflm
 
 pytestmark = needs_micro
 U55 = "ethos-u55-128"

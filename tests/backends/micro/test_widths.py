@@ -10,8 +10,8 @@ from inlay.backends.registry import toolchain_for
 from inlay.pipeline.compile import compile_bundle
 from inlay.tflite.flatbuffer import load
 from tests.support import networks, neutron_stand_in
-from tests.support.helpers import needs_emulator, needs_micro
 from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.vendors import needs_emulator, needs_micro
 
 pytestmark = needs_micro
 U55 = "ethos-u55-128"

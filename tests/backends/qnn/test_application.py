@@ -12,13 +12,15 @@ from PIL import Image
 
 import inlay
 from inlay.pipeline.export import export
-from tests.backends.qnn.test_shared_cases import FOLDER as CASES
 from tests.support import published_models, tiny_whisper
 from tests.support.applications import build_cpp, needs_cpp, readme_lines, run_cpp, stock_python
-from tests.support.helpers import build as build_decoder
-from tests.support.helpers import cli, cli_json, needs_emulator, snapshot
+from tests.support.commands import cli, cli_json
+from tests.support.folders import snapshot
+from tests.support.hub import fetched
+from tests.support.language_models import build as build_decoder
 from tests.support.networks import build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
-from tests.tasks.tensors.test_published_models import fetched
+from tests.support.places import CASES
+from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
 

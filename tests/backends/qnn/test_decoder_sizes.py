@@ -18,15 +18,9 @@ from inlay.load.recipe import Recipe
 from inlay.models.config_json import parse_config
 from inlay.models.decoder import split_into_parts
 from tests.support import tiny
-from tests.support.helpers import (
-    build,
-    bundle_logits,
-    load_model,
-    mixed_logits,
-    needs_emulator,
-    random_tokens,
-    worst_sqnr,
-)
+from tests.support.language_models import build, load_model, random_tokens
+from tests.support.logits import bundle_logits, mixed_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(30)
 

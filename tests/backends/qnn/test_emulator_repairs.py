@@ -5,8 +5,8 @@ import pytest
 import inlay
 from inlay.backends.qnn.toolchain import QnnToolchain
 from inlay.place import repair
-from tests.support.helpers import needs_emulator
 from tests.support.networks import build, saved, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
 

@@ -13,19 +13,12 @@ from inlay.backends.qnn import provider
 from inlay.backends.qnn.gpu_form import round_in_blocks, why_not_for_gpu
 from inlay.graph.blocks import unpack
 from inlay.quantize.gptq import Gptq
-from tests.models.test_families import COMPILED
 from tests.support import tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    cli,
-    random_tokens,
-    snapshot,
-    transformers_logits,
-    transformers_mixed_logits,
-    worst_sqnr,
-)
+from tests.support.commands import cli
+from tests.support.families import COMPILED
+from tests.support.folders import snapshot
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, transformers_logits, transformers_mixed_logits, worst_sqnr
 
 TOKENS = random_tokens(CONTEXT)
 # Each has a builder in the QNN provider that does not exclude the GPU, and a kernel in the GPU's op package.

@@ -9,10 +9,10 @@ import inlay
 from inlay.backends.qnn.rules.operators import SUPPORTED
 from tests.support.chain_instances import chain
 from tests.support.differential import ask_the_rules, ask_the_vendor, compare, describe, repaired
-from tests.support.helpers import needs_emulator, rules_of
 from tests.support.instances import Sketch, instance
 from tests.support.operator_instances import KINDS
 from tests.support.places import ROOT
+from tests.support.vendors import needs_emulator, rules_of
 
 OLD, NEW = inlay.Target.load("8cx-gen-3"), inlay.Target.load("8-elite-gen-5")
 

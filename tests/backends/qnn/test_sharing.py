@@ -8,10 +8,11 @@ import onnx
 import pytest
 
 import inlay
-from tests.runtime.test_power import provider_log
 from tests.support import networks, shared_binaries
-from tests.support.helpers import cli, cli_json, needs_emulator
+from tests.support.commands import cli, cli_json
 from tests.support.places import ROOT
+from tests.support.provider_log import provider_log
+from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
 

@@ -12,7 +12,9 @@ from inlay.backends.qnn.memory import load_warnings, reused_io_options
 from inlay.bundle.folder import Bundle
 from inlay.pipeline.compile import compile_bundle
 from tests.support import networks
-from tests.support.helpers import build, cli, cli_json, needs_emulator
+from tests.support.commands import cli, cli_json
+from tests.support.language_models import build
+from tests.support.vendors import needs_emulator
 
 
 def test_build_and_bench_give_a_decoders_memory(built):

@@ -12,10 +12,11 @@ import inlay
 from inlay import InputError
 from inlay.load.models.adapter_base import check_base
 from inlay.load.models.llm import open_llm
-from tests.load.models.test_fine_tunes import logits_of, trained
-from tests.models.test_families import float_logits
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, build, edit_json
+from tests.support.adapters import logits_of, trained
+from tests.support.folders import edit_json
+from tests.support.language_models import CONTEXT, build
+from tests.support.logits import float_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

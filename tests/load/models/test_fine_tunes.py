@@ -10,9 +10,13 @@ from safetensors.numpy import load_file, save_file
 import inlay
 from inlay import InputError
 from inlay.load.models.llm import open_llm
-from tests.models.test_families import NEWER, TOKENS, float_logits
 from tests.support import networks, tiny
-from tests.support.helpers import CONTEXT, build, bundle_logits, cli, edit_json, snapshot, worst_sqnr
+from tests.support.adapters import logits_of, trained
+from tests.support.commands import cli
+from tests.support.families import NEWER
+from tests.support.folders import edit_json, snapshot
+from tests.support.language_models import CONTEXT, build
+from tests.support.logits import TOKENS, bundle_logits, float_logits, worst_sqnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TIED = tiny.config(tie_word_embeddings=True, attention_bias=True)
@@ -29,25 +33,6 @@ ADAPTERS = {
     "gemma": (NEWER["gemma3"], {"modules_to_save": ["post_attention_layernorm"]}),
     "transposed": (NEWER["gpt2"], {"target_modules": ["c_attn", "c_proj", "wpe"], "use_dora": True}),
 }
-
-
-def trained(base, folder, vocab_size=None, **options):
-    """Save an adapter whose every parameter has moved. Returns `peft`'s model."""
-    peft, torch, transformers = map(pytest.importorskip, ("peft", "torch", "transformers"))
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
-    model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
-    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return model
-
-
-def logits_of(model):
-    import torch
-
-    return model(torch.tensor([TOKENS])).logits[0].detach().numpy()
 
 
 @pytest.mark.parametrize("name", ADAPTERS)

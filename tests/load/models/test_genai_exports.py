@@ -13,19 +13,12 @@ import pytest
 import inlay
 from inlay.load.models.llm import open_llm
 from inlay.pipeline.export import export
-from tests.models.test_families import LLAMA3, longrope
 from tests.support import tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    edit_json,
-    random_tokens,
-    snapshot,
-    transformers_mixed_logits,
-    worst_sqnr,
-)
-from tests.tasks.text_generation.test_genai import genai_answers, inlay_answers
+from tests.support.families import LLAMA3, longrope
+from tests.support.folders import edit_json, snapshot
+from tests.support.genai import genai_answers, inlay_answers
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, transformers_mixed_logits, worst_sqnr
 
 pytest.importorskip("torch")
 builder = pytest.importorskip("onnxruntime_genai.models.builder")

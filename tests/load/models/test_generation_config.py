@@ -10,8 +10,9 @@ import inlay
 from inlay.load.models.generation_config import GENERATION_KEYS
 from inlay.load.models.llm import open_llm
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, build, edit_json
-from tests.tasklib.generation.test_sampling import assert_drawn_as_by_transformers, model_with
+from tests.support.folders import edit_json
+from tests.support.language_models import CONTEXT, build
+from tests.support.sampling import assert_drawn_as_by_transformers, model_with
 
 PROMPT = list(b"abcabcab")
 LONGEST = 24

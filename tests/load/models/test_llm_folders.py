@@ -1,3 +1,5 @@
+"""A language model's folder or name on the hub, whole or damaged."""
+
 import codecs
 import json
 import shutil
@@ -11,7 +13,7 @@ from safetensors.numpy import save_file
 from inlay import InputError
 from inlay.load.models.llm import open_llm
 from tests.support import tiny
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
 
 SHARD = "model-2-of-3.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -10,7 +10,7 @@ import pytest
 import inlay
 from inlay import InputError
 from inlay.graph.closeness import sqnr_db
-from tests.support.helpers import cli_json
+from tests.support.commands import cli_json
 from tests.support.published_models import TARGET, build
 
 torch = pytest.importorskip("torch")

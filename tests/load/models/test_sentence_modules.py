@@ -14,7 +14,7 @@ from inlay.tasklib.task import ItemOptions
 from inlay.tasks.reranking import TASK as RERANKER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
 from tests.support import published_models, text_models
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -5,7 +5,7 @@ import pytest
 
 import inlay
 from inlay.graph.tensors import TensorSpec
-from tests.load.samples.test_sample_formats import IDS, NUMBERS, VALUES, X, read
+from tests.support.samples import IDS, NUMBERS, VALUES, X, read
 
 
 def save(folder, names):

@@ -11,7 +11,9 @@ from inlay.models.layer import Layer
 from inlay.quantize.gptq import Gptq, round_rows, round_to_8_bits
 from inlay.quantize.rounding import round_weight
 from tests.support import tiny
-from tests.support.helpers import build, bundle_logits, needs_emulator, random_tokens, worst_sqnr
+from tests.support.language_models import build, random_tokens
+from tests.support.logits import bundle_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 
 def error_at_4_bits(matrix, inputs):

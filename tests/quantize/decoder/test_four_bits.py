@@ -16,17 +16,11 @@ from inlay.models.rotation import Rotation
 from inlay.quantize.decoder.budget import Candidate, widened
 from inlay.quantize.decoder.layerwise import LayerwiseRun
 from inlay.quantize.gptq import Gptq, round_blocks, round_rows
-from tests.models.test_families import COMPILED
 from tests.support import tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    needs_emulator,
-    random_tokens,
-    transformers_logits,
-    worst_sqnr,
-)
+from tests.support.families import COMPILED
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, transformers_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(CONTEXT)
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)

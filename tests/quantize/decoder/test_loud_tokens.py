@@ -10,17 +10,11 @@ from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.quantize.decoder import leveling
 from tests.support import loud, tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    load_model,
-    mean_kl,
-    needs_emulator,
-    transformers_logits,
-)
-from tests.tasklib.generation.test_drafts import DRAFT, answers, assert_a_tree_is_its_paths
-from tests.tasks.text_generation.test_genai import genai_answers, inlay_answers
+from tests.support.drafts import DRAFT, answers, assert_a_tree_is_its_paths
+from tests.support.genai import genai_answers, inlay_answers
+from tests.support.language_models import CONTEXT, build, load_model
+from tests.support.logits import bundle_logits, mean_kl, transformers_logits
+from tests.support.vendors import needs_emulator
 
 TOKENS = loud.tokens_with_loud_ones(0, 9, 21, 40, CONTEXT - 1)  # In both graphs, and at the ends of the context.
 # Each model, and the tensor in which its token becomes loud.

@@ -10,15 +10,9 @@ from inlay.graph.encodings import Encoding
 from inlay.models.rotation import Rotation
 from inlay.quantize.rounding import round_weight
 from tests.support import tiny
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    needs_emulator,
-    random_tokens,
-    transformers_logits,
-    worst_sqnr,
-)
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, transformers_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 TOKENS = random_tokens(CONTEXT)

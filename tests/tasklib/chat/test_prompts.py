@@ -13,8 +13,9 @@ from inlay.tasklib.chat.answer_parts import AnswerForm
 from inlay.tasklib.chat.call_formats import BARE, BY_SIGN, TAGGED
 from inlay.tasklib.chat.prompts import PromptEncoder, PromptTooLongError
 from tests.support import chat_templates, tiny
-from tests.support.chat_templates import STYLES
-from tests.support.helpers import build, edit_json
+from tests.support.chat_templates import STYLES, tokens_of
+from tests.support.folders import edit_json
+from tests.support.language_models import build
 from tests.support.places import SHARED
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -30,10 +31,6 @@ CHAT = [
     {"role": "user", "content": "Thanks"},
 ]
 CASES = SHARED / "cases/more"
-
-
-def tokens_of(folder, messages, context=4096, **options):
-    return list(PromptEncoder(Tokenizer(folder), 264, context).question(messages, options).tokens)
 
 
 def transformers_tokens(folder, messages, **options):

@@ -15,10 +15,11 @@ from inlay.models.rope import SCALINGS
 from inlay.quantize.decoder import leveling, mending
 from inlay.quantize.decoder.mending import matrices_to_widen
 from inlay.tasklib.decoders import corpus, judging
-from tests.models.test_families import COMPILED
 from tests.support import loud, tiny
-from tests.support.helpers import CONTEXT, build, cli, cli_json, snapshot
-from tests.tasklib.generation.test_sampling import with_weights_changed
+from tests.support.commands import cli, cli_json
+from tests.support.families import COMPILED
+from tests.support.folders import snapshot
+from tests.support.language_models import CONTEXT, build, with_weights_changed
 
 
 def manifest_of(bundle):

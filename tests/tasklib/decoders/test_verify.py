@@ -1,3 +1,5 @@
+"""`inlay verify` on a language model: its measures, its reference, and what it records."""
+
 import json
 import math
 import shutil
@@ -8,7 +10,9 @@ import pytest
 import inlay
 from inlay.tasklib.decoders.scoring import compare, cut_passages
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, build, needs_emulator, transformers_logits
+from tests.support.language_models import CONTEXT, build
+from tests.support.logits import transformers_logits
+from tests.support.vendors import needs_emulator
 
 TEXT = "The tide came in over the flats, and the birds went up in one grey sheet, turning as they rose. " * 3
 

@@ -11,16 +11,9 @@ import inlay
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.pipeline.bench import bench
 from inlay.tasklib.generation.sequence import TokenSequence
-from tests.support.helpers import (
-    CONTEXT,
-    build,
-    bundle_logits,
-    load_model,
-    mixed_logits,
-    needs_emulator,
-    random_tokens,
-    worst_sqnr,
-)
+from tests.support.language_models import CONTEXT, build, load_model, random_tokens
+from tests.support.logits import bundle_logits, mixed_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(CONTEXT)
 

@@ -15,44 +15,16 @@ from inlay.tasklib.decoders.corpus import read_prompts
 from inlay.tasklib.generation.guesses import Guesser, Tree, successors_in
 from inlay.tasklib.generation.sequence import TokenSequence
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, build, cli, cli_json, load_model, needs_emulator, random_tokens, worst_sqnr
-
-DRAFT = 12
-PROMPTS = ["Hello", "abc abc abc", "Why?", "1 2 3 4", "x"]
-TREE = Tree(random_tokens(9, seed=3), [-1, 0, 0, 1, 2, 2, 5, 0, 6])
+from tests.support.commands import cli, cli_json
+from tests.support.drafts import DRAFT, PROMPTS, answers, assert_a_tree_is_its_paths
+from tests.support.language_models import CONTEXT, build, load_model
+from tests.support.vendors import needs_emulator
 
 
 @pytest.fixture(scope="module")
 def drafting(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafting") / "bundle"
     return Path(build(model, folder, draft_length=DRAFT, context_length=[40, CONTEXT]).output)
-
-
-def answers(folder, *, drafts, on="cpu", **options):
-    with inlay.Session(folder, on=on, drafts=drafts) as session:
-        generations = [session.complete(prompt, **options) for prompt in PROMPTS]
-        return [("".join(each), each.tokens, each.stop_reason) for each in generations]
-
-
-def path_to(node):
-    return [] if node < 0 else [*path_to(TREE.parents[node]), node]
-
-
-def assert_a_tree_is_its_paths(model, least_db):
-    """With no least figure, they must be equal."""
-    prompt = random_tokens(13)
-    sequence = TokenSequence(model)
-    list(sequence.prefill(prompt))
-    checked = sequence.check(TREE)
-    for leaf in (3, 4, 7, 8):
-        drafted = [sequence.accept(checked, node) for node in path_to(leaf)] + [sequence.decode(7)]
-        sequence.rewind(len(prompt))
-        decoded = [sequence.decode(TREE.tokens[node]) for node in path_to(leaf)] + [sequence.decode(7)]
-        sequence.rewind(len(prompt))
-        if least_db:
-            assert worst_sqnr(np.concatenate(drafted), np.concatenate(decoded)) > least_db
-        else:
-            np.testing.assert_array_equal(drafted, decoded)
 
 
 @pytest.mark.parametrize(("on", "least_db"), [("cpu", None), pytest.param("emulator", 28, marks=needs_emulator)])

@@ -1,7 +1,6 @@
 """How tokens are chosen: by the model's own config, and never from logits that overflowed."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -10,7 +9,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 import inlay
@@ -24,20 +22,16 @@ from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import SamplingDefaults
 from inlay.tasks.text_generation.draft_count import count_steps
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, INLAY, build, cli, cli_json, edit_json
+from tests.support.commands import INLAY, cli, cli_json
+from tests.support.folders import edit_json
+from tests.support.language_models import CONTEXT, build, with_weights_changed
 from tests.support.places import ROOT
+from tests.support.sampling import VOCABULARY, assert_drawn_as_by_transformers, model_with
 
-VOCABULARY = tiny.SIZES["vocab_size"]
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 6, "top_p": 0.9, "repetition_penalty": 1.3}
 AS_OPTIONS = {"temperature": 1.5, "top_k": 6, "top_p": 0.9, "min_p": 0, "repetition_penalty": 1.3}
 SWITCHED_OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 EXAMPLES = ROOT / "examples"
-
-
-def model_with(folder, generation):
-    tiny.write_model(folder)
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -70,33 +64,6 @@ def served(bundle, *options):
                 yield client
         finally:
             server.terminate()
-
-
-def transformers_probabilities(folder, options, prompt):
-    """The next token's logits, and its probabilities after the processors that `generate` chooses for this folder."""
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    if options.get("temperature") == 0:
-        options = {"do_sample": False}
-    outputs = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
-    made = model.generate(torch.tensor([prompt]), max_new_tokens=1, **outputs, **options)
-    if options.get("do_sample", model.generation_config.do_sample):
-        return made.logits[0][0].numpy(), made.scores[0][0].softmax(-1).numpy()
-    return made.logits[0][0].numpy(), np.eye(VOCABULARY)[made.sequences[0, -1]]
-
-
-def assert_drawn_as_by_transformers(folder, options):
-    prompt = list(range(0, 256, 2))  # Half of the tokens have occurred, so that a penalty shows.
-    logits, expected = transformers_probabilities(folder, options, prompt)
-    defaults = SamplingDefaults.of(open_llm(folder).generation.sampling)
-    sampling = Sampling(seed=0, **options).with_defaults(defaults.options())
-    adjusted = sampling.adjusted(logits, prompt, [])
-    choose = sampling.chooser()
-    rates = np.bincount([choose(adjusted) for _ in range(6000)], minlength=VOCABULARY) / 6000
-    np.testing.assert_allclose(rates, expected, atol=0.02)
-    assert not rates[expected == 0].any()
-    assert rates[expected > 0.002].all()
 
 
 @pytest.mark.parametrize(
@@ -292,24 +259,6 @@ def test_the_users_edits_of_the_search_outlast_the_defaults(sampled, tmp_path):
     export(bundle, tmp_path / "cpu", "cpu")
     edited, exported = (json.loads((folder / "genai_config.json").read_text()) for folder in (bundle, tmp_path / "cpu"))
     assert exported["search"] == edited["search"]
-
-
-def with_weights_changed(built, folder, graph, change):
-    """A copy of a GPU bundle, after `change` has had the stored fp16 weights of one graph, by name."""
-    bundle = shutil.copytree(built.output, folder)
-    weights = {}
-    for name, value in ir.load(bundle / graph).graph.initializers.items():
-        tensor = value.const_value
-        if isinstance(tensor, ir.ExternalTensor) and tensor.dtype == ir.DataType.FLOAT16:
-            path = Path(tensor.path)
-            weights[name] = np.memmap(path, np.float16, "r+", tensor.offset, tuple(tensor.shape))
-    change(weights)
-    for array in weights.values():
-        array.flush()
-    digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    file = path.relative_to(bundle).as_posix()
-    edit_json(bundle / "inlay.json", lambda manifest: manifest["files"][file].update(sha256=digest))
-    return bundle
 
 
 def with_a_bad_token(built, folder, token):

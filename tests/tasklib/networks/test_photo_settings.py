@@ -20,7 +20,7 @@ from inlay.tasklib.prediction.photo_encoder import PhotoEncoder
 from inlay.tasks.object_detection.boxes import Boxes, Detections
 from tests.support import onnx_vision
 from tests.support import published_models as models
-from tests.support.helpers import cli_json
+from tests.support.commands import cli_json
 from tests.support.published_models import build
 
 DETR = {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 24, "longest_edge": 40}}

@@ -17,7 +17,7 @@ from inlay.tasklib.networks import closing
 from inlay.tasklib.networks.inputs import RangeWarning
 from inlay.tasks.object_detection.boxes import Boxes
 from tests.support import networks, tiny
-from tests.support.helpers import cli, cli_json, needs_emulator
+from tests.support.commands import cli, cli_json
 from tests.support.networks import (
     BEST_PLACE,
     build,
@@ -27,6 +27,7 @@ from tests.support.networks import (
     with_cpu_middle,
     with_dynamic_axes,
 )
+from tests.support.vendors import needs_emulator
 
 
 def two_convs(s):

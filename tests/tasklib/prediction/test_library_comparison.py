@@ -21,8 +21,8 @@ from inlay.tasks.text_embedding.pooling import Pooling
 from inlay.tasks.token_classification import Entities
 from tests.support import onnx_vision, tiny
 from tests.support import published_models as models
-from tests.support.helpers import build as build_decoder
-from tests.support.helpers import edit_json
+from tests.support.folders import edit_json
+from tests.support.language_models import build as build_decoder
 
 pytest.importorskip("transformers")
 VIT = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}

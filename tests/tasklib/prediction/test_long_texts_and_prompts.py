@@ -21,7 +21,8 @@ from inlay.tasks import reranking
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
 from inlay.tasks.token_classification import TASK as TAGGER
-from tests.support.helpers import cli, cli_json, edit_json
+from tests.support.commands import cli, cli_json
+from tests.support.folders import edit_json
 from tests.support.published_models import build, labels
 from tests.support.text_models import read, tokenizer_of, write_model, write_modules
 

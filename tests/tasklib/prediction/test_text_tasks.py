@@ -14,7 +14,8 @@ from inlay.load.models.pretrained import find_pretrained
 from inlay.load.pytorch import export
 from inlay.load.pytorch.messages import Wanted
 from tests.support import published_models as models
-from tests.support.helpers import INLAY, cli, cli_json, edit_json
+from tests.support.commands import INLAY, cli, cli_json
+from tests.support.folders import edit_json
 from tests.support.published_models import TARGET, build
 
 TEXTS = ["The film was good.", "Paris, and the river in London!", "bad", "Ünïcode 東京 too", "it was not bad " * 30]

@@ -12,7 +12,7 @@ import inlay
 from inlay import InputError
 from inlay.graph.closeness import sqnr_db
 from tests.support import published_models as models
-from tests.support.helpers import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.published_models import TARGET, build, photo
 
 

@@ -21,8 +21,10 @@ from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.float_model import float_model
 from inlay.tasks.speech.runner import loaded_model
 from tests.support import sound_files, tiny_whisper
-from tests.support.helpers import INLAY, cli, cli_json, needs_emulator, worst_sqnr
+from tests.support.commands import INLAY, cli, cli_json
+from tests.support.logits import worst_sqnr
 from tests.support.tiny_whisper import NO_LETTERS, RATE, START, TRANSCRIBE, babble, forced_logits, write_wav
+from tests.support.vendors import needs_emulator
 
 TARGET = "snapdragon-x-elite"
 

@@ -13,8 +13,8 @@ from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import features
 from inlay.models.whisper.tokens import SpecialTokens
 from inlay.tasks.speech.library_check import SpeechComparison
-from tests.load.models.test_whisper_settings import model_with, opened
 from tests.support.tiny_whisper import ENGLISH, babble
+from tests.support.whisper_checkpoints import model_with, opened
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,8 @@ from onnxruntime import quantization
 import inlay
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
-from tests.support.helpers import cli, cli_json, needs_emulator, snapshot
+from tests.support.commands import cli, cli_json
+from tests.support.folders import snapshot
 from tests.support.networks import (
     BEST_PLACE,
     build,
@@ -25,6 +26,7 @@ from tests.support.networks import (
     with_dynamic_axes,
     worst_sqnr,
 )
+from tests.support.vendors import needs_emulator
 
 
 def test_the_commands_from_build_to_export(tmp_path):

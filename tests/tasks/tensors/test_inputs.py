@@ -14,7 +14,7 @@ from inlay.graph.tensors import TensorSpec
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import open_samples
-from tests.support.helpers import cli
+from tests.support.commands import cli
 from tests.support.networks import build, saved, small_cnn, with_cpu_middle, with_dynamic_axes, worst_sqnr
 
 X, IDS = TensorSpec("x", "float32", (1, 3, 4)), TensorSpec("ids", "int64", (1, 5))

@@ -6,8 +6,9 @@ import sys
 import onnx_ir as ir
 import pytest
 
-from tests.support.helpers import cli_json, needs_micro
+from tests.support.commands import cli_json
 from tests.support.networks import build, perceptron, saved, worst_sqnr
+from tests.support.vendors import needs_micro
 
 
 def two_products(s):

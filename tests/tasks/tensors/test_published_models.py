@@ -1,12 +1,12 @@
 """Published models on which a verdict is easily wrong, in either direction. They are skipped without the hub."""
 
-import huggingface_hub
 import numpy as np
 import pytest
 
 import inlay
 from tests.support import piper_voice
-from tests.support.helpers import needs_emulator
+from tests.support.hub import fetched
+from tests.support.vendors import needs_emulator
 
 pytestmark = [pytest.mark.slow, needs_emulator]
 
@@ -24,13 +24,6 @@ REVIEWS = [
     "You will leave the theatre smiling.",
     "Nobody in it seems to want to be there.",
 ]
-
-
-def fetched(repository, file):
-    try:
-        return huggingface_hub.hf_hub_download(repository, file)
-    except OSError as error:
-        pytest.skip(f"the hub does not give {repository}: {error}")
 
 
 def tokenized(repository, path):

@@ -1,3 +1,5 @@
+"""Building a language model: the files of its bundle, and the options that change them."""
+
 import json
 import shutil
 from pathlib import Path
@@ -11,7 +13,10 @@ from inlay.backends.qnn import decoder_policy
 from inlay.backends.qnn.binary import read_binary_info
 from inlay.backends.qnn.compile import compile_apart
 from tests.support import tiny
-from tests.support.helpers import CONTEXT, build, bundle_logits, needs_emulator, random_tokens, snapshot, worst_sqnr
+from tests.support.folders import snapshot
+from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.logits import bundle_logits, worst_sqnr
+from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(CONTEXT)
 

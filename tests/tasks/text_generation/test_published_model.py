@@ -4,7 +4,7 @@ import pytest
 
 from inlay import InputError, Session
 from inlay.load.models.llm import open_llm
-from tests.support.helpers import cli, cli_json
+from tests.support.commands import cli, cli_json
 from tests.support.places import SHARED
 
 pytestmark = pytest.mark.slow

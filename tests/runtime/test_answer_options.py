@@ -1,78 +1,23 @@
 """Tools, schemas, thinking and the other options of an answer: from Python, and through OpenAI's own client."""
 
-import contextlib
 import json
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import inlay
 from inlay import InputError
-from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.generation.sampling import Sampling
-from tests.runtime.test_server import client_of, post
-from tests.support import chat_templates, tiny
-from tests.support.chat_templates import STYLES
-from tests.support.helpers import INLAY, build, cli
+from tests.support.answers import AS_A_PLACE, PLACE, finished, jsonschema
+from tests.support.clients import client_of, post
+from tests.support.commands import cli
 
-jsonschema = pytest.importorskip("jsonschema")
-PLACE = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 6}, "unit": {"$ref": "#/$defs/unit"}},
-    "required": ["city", "unit"],
-    "additionalProperties": False,
-    "$defs": {"unit": {"enum": ["°C", "°F"]}},
-}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
     {"type": "function", "function": {"name": "time"}},
 ]
 WEATHER = {"type": "function", "function": {"name": "weather"}}
-AS_A_PLACE = {"type": "json_schema", "json_schema": {"name": "place", "schema": PLACE}}
 ASKED = {"model": "bundle", "messages": [{"role": "user", "content": "Cold?"}]}
-
-
-@pytest.fixture(scope="module")
-def bundle_of(tmp_path_factory):
-    made = {}
-
-    def built(style):
-        if style not in made:
-            folder = tmp_path_factory.mktemp("agent")
-            model = tiny.write_model(folder / "model", tiny.config(max_position_embeddings=1024))
-            options = {"backend": "gpu", "context_length": 1024, "prefill_length": 64, "draft_length": 4}
-            made[style] = build(chat_templates.write(model, STYLES[style]), folder / "bundle", **options).output
-        return made[style]
-
-    return built
-
-
-@pytest.fixture(scope="module")
-def session(bundle_of):
-    with inlay.Session(bundle_of("tagged")) as opened:
-        yield opened
-
-
-def finished(answer):
-    assert "".join(answer) == answer.text
-    return answer
-
-
-@pytest.fixture
-def wishing(monkeypatch, bundle_of):
-    """Make the random model want to write a text, as far as it is allowed to, and then end."""
-
-    def wish(text):
-        wanted = Tokenizer(Path(bundle_of("tagged"))).encode(text)
-
-        def adjusted(_sampling, logits, _prompt, answer):
-            return logits + 500 * (np.arange(len(logits)) == [*wanted[len(answer) :], tiny.EOS][0])
-
-        monkeypatch.setattr(Sampling, "adjusted", adjusted)
-
-    return wish
 
 
 @pytest.mark.parametrize("style", ["tagged", "bare", "listed", "drops calls", "knows no tools"])
@@ -176,14 +121,6 @@ def test_a_long_chat_drops_its_oldest_turns(session, bundle_of):
     assert [message["content"][0] for message in chat.messages if message["role"] != "assistant"] == list("B234")
     done = cli("run", bundle_of("tagged"), "--max-tokens", 3, "--no-thinking", input=(b"a" * 300 + b"\n") * 4)
     assert done.stderr.count("the oldest 2 messages are dropped") == 1
-
-
-@pytest.fixture(scope="module")
-def port(bundle_of):
-    command = [*INLAY, "serve", bundle_of("tagged"), "--port", "0", "--drafts"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, contextlib.ExitStack() as stack:
-        stack.callback(server.terminate)
-        yield int(server.stdout.readline().rpartition(":")[2].removesuffix("/v1\n"))
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -1,3 +1,5 @@
+"""What a language model's config may say, and how its layers are cut into parts."""
+
 import pytest
 
 from inlay import InputError

@@ -8,7 +8,7 @@ import pytest
 import inlay
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.decoders.corpus import calibration_sequences, passages_of, read_prompts
-from tests.support.helpers import CONTEXT
+from tests.support.language_models import CONTEXT
 
 TEXTS = ['The first, "quoted", text is here.', "And a second one follows it closely."]
 LINES = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(TEXTS))

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from inlay.runtime.server import lifetime
-from tests.runtime.test_server import HELLO, client_of, openai, post
+from tests.support.clients import HELLO, client_of, openai, post
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs signals and fork")
 SLOW_SERVER = """

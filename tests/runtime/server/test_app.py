@@ -1,6 +1,5 @@
 """`inlay serve`, through OpenAI's own client. Every server here is started by its test, on loopback."""
 
-import contextlib
 import http.client
 import json
 import socket
@@ -15,14 +14,8 @@ import uvicorn
 import inlay
 from inlay.runtime.server.app import make_app
 from inlay.tasklib.generation.sequence import TokenSequence
-from tests.support.helpers import INLAY, cli
-
-openai = pytest.importorskip("openai")
-HELLO = {"model": "bundle", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 10}
-
-
-def client_of(port, key="none"):
-    return openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, timeout=60)
+from tests.support.clients import HELLO, client_of, openai, post
+from tests.support.commands import INLAY, cli
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +26,6 @@ def port(built):
         finally:
             server.terminate()
         assert server.wait(20) == 0
-
-
-def post(port, body, path="/v1/chat/completions", headers=None, method="POST"):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.request(method, path, body if isinstance(body, bytes) else json.dumps(body), headers or {})
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
 
 
 def test_plain_and_streamed_chats(port, built):
