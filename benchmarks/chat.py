@@ -16,7 +16,8 @@ import jsonschema
 
 from inlay import InputError, Session
 from inlay.load.models.source import open_source
-from inlay.models import tokenizer
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.files import FILES, TEMPLATE
 from inlay.tasklib.chat.prompts import PromptEncoder
 
 HOST = "HuggingFaceTB/SmolLM3-3B"
@@ -57,13 +58,13 @@ def compare_prompts(name: str, folder: Path) -> None:
     import transformers
 
     is_file = name.endswith(".jinja")
-    source = open_source(HOST if is_file else name, tokenizer.FILES).folder
-    for file in filter(Path.is_file, map(source.joinpath, tokenizer.FILES)):
+    source = open_source(HOST if is_file else name, FILES).folder
+    for file in filter(Path.is_file, map(source.joinpath, FILES)):
         shutil.copyfile(file, folder / file.name)
     if is_file:
-        shutil.copyfile(name, folder / tokenizer.TEMPLATE)
+        shutil.copyfile(name, folder / TEMPLATE)
     library = transformers.AutoTokenizer.from_pretrained(folder)
-    encoder = PromptEncoder(tokenizer.Tokenizer(folder), len(library), 32768)
+    encoder = PromptEncoder(Tokenizer.from_bundle(folder), len(library), 32768)
     found = []
     for label, (messages, options) in CHATS.items():
         given = {"tools": options.get("tools"), **options.get("chat_template_kwargs", {})}

@@ -57,7 +57,7 @@ class TextScorer:
         bundle = Bundle.open(folder)
         settings = settings_of(bundle)
         library = LibraryTokenizer(bundle.manifest.source)
-        own = Tokenizer(bundle.folder, settings.vocab_size)
+        own = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
         text = self._read_text()
         notes = []
 

@@ -1,6 +1,6 @@
 """Inlay's own reading of texts, beside that of the library which the models come from."""
 
-from inlay.models.encoder_tokenizer import EncoderTokenizer
+from inlay.models.tokenizer.encoder import EncoderTokenizer
 from tests.support import published_models as models
 
 

@@ -21,7 +21,7 @@ PROSE = "Un café, s'il vous plaît.\nAnd a second line, long enough to calibrat
 
 @pytest.fixture(scope="module")
 def tokenizer(model):
-    return Tokenizer(model)
+    return Tokenizer.from_model(model)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -33,24 +33,26 @@ def test_streamed_pieces_are_whole_characters_that_join_to_the_text(tokenizer, t
 def test_a_stream_keeps_the_spaces_that_a_decoder_strips_from_the_start(tmp_path):
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
-    tokenizer = Tokenizer(tiny.write_tokenizer(tmp_path, decoder={"type": "Sequence", "decoders": [byte_level, strip]}))
+    tokenizer = Tokenizer.from_bundle(
+        tiny.write_tokenizer(tmp_path, decoder={"type": "Sequence", "decoders": [byte_level, strip]})
+    )
     assert "".join(tokenizer.stream(tokenizer.encode(" b c"), after=tokenizer.encode("a"))) == " b c"
 
 
 def test_truncation_saved_in_a_tokenizer_does_not_cut_prompts(tmp_path):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
-    assert len(Tokenizer(tiny.write_tokenizer(tmp_path, truncation=truncation)).encode("0123456789")) == 10
+    assert len(Tokenizer.from_bundle(tiny.write_tokenizer(tmp_path, truncation=truncation)).encode("0123456789")) == 10
 
 
 def test_the_template_opens_a_chat_and_the_tokenizer_opens_plain_text(tmp_path):
     tiny.write_tokenizer(tmp_path, opens_with_bos=True)
     chat = [tiny.BOS, *b"u:hi", tiny.EOS, tiny.BOS, *b"a:"]
-    assert Tokenizer(tmp_path).encode_chat(HELLO, open_answer=True) == chat
+    assert Tokenizer.from_bundle(tmp_path).encode_chat(HELLO, open_answer=True) == chat
     named = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": tiny.TEMPLATE}]
     edit_json(tmp_path / "tokenizer_config.json", lambda config: config.update(chat_template=named))
-    assert Tokenizer(tmp_path).encode_chat(HELLO, open_answer=True) == chat
+    assert Tokenizer.from_bundle(tmp_path).encode_chat(HELLO, open_answer=True) == chat
     edit_json(tmp_path / "tokenizer_config.json", lambda config: config.pop("chat_template"))
-    assert Tokenizer(tmp_path).encode_chat(HELLO, open_answer=True) == [tiny.BOS, *b"hi"]
+    assert Tokenizer.from_bundle(tmp_path).encode_chat(HELLO, open_answer=True) == [tiny.BOS, *b"hi"]
 
 
 def test_templates_have_what_transformers_gives_them():

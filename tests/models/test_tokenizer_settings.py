@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 
 from inlay import InputError
-from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.families import FAMILIES
-from inlay.models.settled_tokenizer import class_choices, settle_tokenizer
 from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.encoder import EncoderTokenizer
+from inlay.models.tokenizer.settled import class_choices, settle_tokenizer
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from tests.support import text_models
 from tests.support.folders import edit_json
@@ -195,18 +195,20 @@ def test_a_language_models_chat_has_the_librarys_ids_and_so_has_its_bundle(model
     folder = write(tmp_path / "model", kind, usual | settings, {"model_type": model_type})
     messages = [{"role": "user", "content": "the film"}, {"role": "assistant", "content": "is good"}]
     expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(messages, return_dict=False)
-    assert Tokenizer(folder).encode_chat(messages, open_answer=False) == expected
-    for name, content in Tokenizer(folder).files().items():
+    assert Tokenizer.from_model(folder).encode_chat(messages, open_answer=False) == expected
+    for name, content in Tokenizer.from_model(folder).files().items():
         (tmp_path / name).write_bytes(content)
-    assert Tokenizer(tmp_path).encode_chat(messages, open_answer=False) == expected
+    assert Tokenizer.from_bundle(tmp_path).encode_chat(messages, open_answer=False) == expected
 
 
 def test_a_bundles_tokenizer_is_not_settled_again(tmp_path):
     folder = write(tmp_path, "BPE", {"tokenizer_class": "LlamaTokenizer", "a_key_of_an_old_bundle": 1})
-    (folder / "config.json").unlink()
-    assert Tokenizer(folder).encode("<s>the") == tokenizer_of("BPE").encode("<s>the", add_special_tokens=False).ids
+    assert (
+        Tokenizer.from_bundle(folder).encode("<s>the")
+        == tokenizer_of("BPE").encode("<s>the", add_special_tokens=False).ids
+    )
     with pytest.raises(InputError, match="a_key_of_an_old_bundle"):
-        Tokenizer(folder, settles=True)
+        Tokenizer.from_model(folder)
 
 
 def test_a_split_of_the_models_own_is_kept_though_gpt2s_class_drops_it(tmp_path):
@@ -215,7 +217,7 @@ def test_a_split_of_the_models_own_is_kept_though_gpt2s_class_drops_it(tmp_path)
     split = {"type": "Sequence", "pretokenizers": steps}
     edit_json(folder / "tokenizer.json", lambda file: file.update(pre_tokenizer=split))
     trained_with = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode("12", add_special_tokens=False)
-    assert Tokenizer(folder).encode("12") == trained_with.ids
+    assert Tokenizer.from_model(folder).encode("12") == trained_with.ids
     assert len(transformers.AutoTokenizer.from_pretrained(folder).tokenize("12")) < len(trained_with.ids)
 
 
@@ -233,7 +235,7 @@ def test_a_split_of_the_models_own_is_kept_though_gpt2s_class_drops_it(tmp_path)
 )
 def test_a_setting_that_is_not_followed_is_refused_by_name(settings, tmp_path):
     with pytest.raises(InputError, match=next(iter(settings))):
-        Tokenizer(write(tmp_path, "Unigram", settings, {"model_type": "mistral"}))
+        Tokenizer.from_model(write(tmp_path, "Unigram", settings, {"model_type": "mistral"}))
 
 
 def test_a_template_for_tools_in_a_file_of_its_own_reaches_the_bundle(tmp_path):
@@ -241,9 +243,9 @@ def test_a_template_for_tools_in_a_file_of_its_own_reaches_the_bundle(tmp_path):
     library = transformers.AutoTokenizer.from_pretrained(folder)
     library.chat_template = {"default": "plain", "tool_use": "with tools"}
     library.save_pretrained(folder)
-    for name, content in Tokenizer(folder).files().items():
+    for name, content in Tokenizer.from_model(folder).files().items():
         (tmp_path / name).write_bytes(content)
-    assert [Tokenizer(tmp_path).render([], open_answer=True, tools=tools) for tools in (None, [{}])] == [
+    assert [Tokenizer.from_bundle(tmp_path).render([], open_answer=True, tools=tools) for tools in (None, [{}])] == [
         "plain",
         "with tools",
     ]

@@ -42,7 +42,7 @@ def wishing(monkeypatch, bundle_of):
     """Make the random model want to write a text, as far as it is allowed to, and then end."""
 
     def wish(text):
-        wanted = Tokenizer(Path(bundle_of("tagged"))).encode(text)
+        wanted = Tokenizer.from_bundle(Path(bundle_of("tagged"))).encode(text)
 
         def adjusted(_sampling, logits, _prompt, answer):
             return logits + 500 * (np.arange(len(logits)) == [*wanted[len(answer) :], tiny.EOS][0])

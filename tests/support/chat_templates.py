@@ -46,4 +46,4 @@ def write(folder, template):
 
 
 def tokens_of(folder, messages, context=4096, **options):
-    return list(PromptEncoder(Tokenizer(folder), 264, context).question(messages, options).tokens)
+    return list(PromptEncoder(Tokenizer.from_bundle(folder), 264, context).question(messages, options).tokens)

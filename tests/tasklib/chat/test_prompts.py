@@ -52,7 +52,7 @@ def test_prompts_equal_those_of_transformers(style, tmp_path):
 @pytest.mark.parametrize("style", ["drops calls", "knows no tools"])
 def test_what_a_template_would_drop_is_still_shown(style, tmp_path):
     folder = chat_templates.write(tmp_path, STYLES[style])
-    text = Tokenizer(folder).decode(tokens_of(folder, CHAT, tools=TOOLS), with_special=True)
+    text = Tokenizer.from_bundle(folder).decode(tokens_of(folder, CHAT, tools=TOOLS), with_special=True)
     assert all(text.count(each) == 1 for each in ("Is it < 0 °C?", '{"city": "Zürich"}', "-3"))
 
 
@@ -65,7 +65,7 @@ def test_calls_that_are_not_json_are_refused(tmp_path):
 def removing(tmp_path_factory):
     """A template that takes words out of a message, which can leave a marker behind."""
     template = STYLES["tagged"].replace("m.content.split('</think>')[-1]", "m.content.replace('/think', '')")
-    return Tokenizer(chat_templates.write(tmp_path_factory.mktemp("removing"), template))
+    return Tokenizer.from_bundle(chat_templates.write(tmp_path_factory.mktemp("removing"), template))
 
 
 @seeded
@@ -103,7 +103,7 @@ def test_a_stream_keeps_its_first_space_after_any_prompt(tmp_path):
     ]
     decoder = {"type": "Sequence", "decoders": [*steps, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]}
     model = {"type": "BPE", "vocab": vocab, "merges": []}
-    tokenizer = Tokenizer(
+    tokenizer = Tokenizer.from_bundle(
         tiny.write_tokenizer(tmp_path, model=model, decoder=decoder, pre_tokenizer=None, added_tokens=[])
     )
     assert ["".join(tokenizer.stream([1], after)) for after in ([2], [3, 4], [3], [])] == [" au", " au", " au", "au"]
@@ -115,8 +115,10 @@ def test_tokens_that_only_the_settings_list(tmp_path):
     listed = {"added_tokens_decoder": {"258": {"content": "<|turn|>", "special": True, "normalized": False}}}
     edit_json(folder / "tokenizer_config.json", lambda each: each.update(listed, chat_template="<|turn|>a</s>"))
     (folder / "config.json").write_text("{}")
-    assert tokens_of(folder, CHAT[:2]) == transformers_tokens(folder, CHAT[:2]) == [258, ord("a"), tiny.EOS]
-    assert "<|turn|>" in Tokenizer(folder).files()["tokenizer.json"].decode()
+    tokenizer = Tokenizer.from_model(folder)
+    tokens = list(PromptEncoder(tokenizer, 264, 4096).question(CHAT[:2], {}).tokens)
+    assert tokens == transformers_tokens(folder, CHAT[:2]) == [258, ord("a"), tiny.EOS]
+    assert "<|turn|>" in tokenizer.files()["tokenizer.json"].decode()
 
 
 def test_a_token_with_no_embedding_is_a_warning_until_a_prompt_has_it(tmp_path):

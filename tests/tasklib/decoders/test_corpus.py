@@ -25,7 +25,7 @@ FILES = {
 def test_calibration_verification_and_prompts_get_the_texts(name, model, tmp_path):
     path = tmp_path / name
     path.write_bytes(FILES[name].encode("utf-8-sig"))
-    tokenizer = Tokenizer(model)
+    tokenizer = Tokenizer.from_model(model)
     assert read_prompts(path) == {"": TEXTS}
     assert [bytes(tokens).decode() for tokens in calibration_sequences(path, tokenizer, CONTEXT)] == TEXTS
     passages = passages_of(path, tokenizer, CONTEXT, 999)

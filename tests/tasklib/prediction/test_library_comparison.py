@@ -13,8 +13,8 @@ import pytest
 import inlay
 from inlay import InputError, resources
 from inlay.load.media.preprocessing import Preprocessing
-from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.tasklib.prediction.text_encoder import TextEncoder
 from inlay.tasks.object_detection.boxes import Boxes
 from inlay.tasks.text_embedding.pooling import Pooling

@@ -11,8 +11,8 @@ from starlette.testclient import TestClient
 
 import inlay
 from inlay import InputError
-from inlay.models import encoder_tokenizer
-from inlay.models.encoder_tokenizer import EncoderTokenizer
+from inlay.models.tokenizer import encoder as encoder_tokenizer
+from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.runtime.server.app import make_app
 from inlay.tasklib.prediction.items import by_graph
 from inlay.tasklib.prediction.text_model import add_text_calibration

@@ -75,7 +75,7 @@ def test_genai_reads_the_bundles_tokenizer_and_template(bundle, tmp_path):
     export(bundle, tmp_path / "cpu", "cpu")
     theirs, messages = og.Tokenizer(og.Model(str(tmp_path / "cpu"))), [{"role": "user", "content": "héllo"}]
     prompt = theirs.apply_chat_template(json.dumps(messages), add_generation_prompt=True)
-    assert theirs.encode(prompt).tolist() == Tokenizer(bundle).encode_chat(messages, open_answer=True)
+    assert theirs.encode(prompt).tolist() == Tokenizer.from_bundle(bundle).encode_chat(messages, open_answer=True)
 
 
 def stages(folder):

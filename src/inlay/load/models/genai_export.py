@@ -103,7 +103,7 @@ def open_export(source: Source) -> GenaiExport:
     ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
     files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
-    tokenizer = Tokenizer(source.folder, config.vocab_size, settles=True)
+    tokenizer = Tokenizer.from_model(source.folder, config.vocab_size)
     generation = read_genai_search(raw.get("search", {}), source.name, config.vocab_size)
     return GenaiExport(source, tokenizer, tuple(ends), generation, weights, declared.decoder, files)
 

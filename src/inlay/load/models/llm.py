@@ -9,10 +9,10 @@ from inlay.load.models.genai_export import GenaiExport, open_export
 from inlay.load.models.other_formats import refuse_by_files
 from inlay.load.models.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.load.models.transformers_folder import GENERATION_CONFIG, TransformersFolder, open_transformers_folder
-from inlay.models import tokenizer
+from inlay.models.tokenizer import files as tokenizer_files
 
 LlmSource = TransformersFolder | GenaiExport
-_SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, GENAI_CONFIG, *tokenizer.FILES)
+_SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, GENAI_CONFIG, *tokenizer_files.FILES)
 _NAME_BOTH = "name the base model, and add --adapter"
 
 
@@ -26,7 +26,7 @@ def open_llm(
     source = open_source(model, _SMALL_FILES, revision)
     if not any(_has(source, name) for name in (GENAI_CONFIG, ADAPTER_CONFIG)) and not _describes_a_model(source):
         refuse_by_files(source.name, source.folder, source.revision)
-    merged = None if adapter is None else open_adapter(open_source(adapter, tokenizer.FILES, adapter_revision))
+    merged = None if adapter is None else open_adapter(open_source(adapter, tokenizer_files.FILES, adapter_revision))
     if not merged and _has(source, ADAPTER_CONFIG):
         merged = open_adapter(source)
         if not _has(source, GENAI_CONFIG) and not _can_fetch_checkpoint(source):
@@ -64,7 +64,7 @@ def _has(source: Source, name: str) -> bool:
 
 
 def _describes_a_model(source: Source) -> bool:
-    return _has(source, CONFIG) and _has(source, tokenizer.TOKENIZER)
+    return _has(source, CONFIG) and _has(source, tokenizer_files.TOKENIZER)
 
 
 def _has_checkpoint(source: Source) -> bool:

@@ -13,8 +13,8 @@ from inlay.load.models.onnx_file import inside
 from inlay.load.models.sentence_modules import MODULES
 from inlay.load.models.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
-from inlay.models.settled_tokenizer import TOKENIZER, SettledTokenizer, settle_tokenizer
-from inlay.models.tokenizer_settings import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS
+from inlay.models.tokenizer.files import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, TOKENIZER
+from inlay.models.tokenizer.settled import SettledTokenizer, settle_tokenizer
 
 IMAGE_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 VOCABULARIES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")

@@ -15,7 +15,8 @@ from inlay.load.models.source import CONFIG, Source
 from inlay.models.config import DecoderConfig
 from inlay.models.config_json import parse_config
 from inlay.models.reference import FloatModel
-from inlay.models.tokenizer import TOKENIZER, Tokenizer
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.files import TOKENIZER
 from inlay.models.weights import Checkpoint, CheckpointWeights, PlainlyNamed, plain_name
 
 GENERATION_CONFIG = "generation_config.json"
@@ -86,7 +87,7 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
         config = replace(config, vocab_size=adapter.vocab_size(config.family.names) or config.vocab_size)
     # A fine-tune that saved a tokenizer may have added tokens, or a chat template.
     own = adapter.source.folder if adapter and (adapter.source.folder / TOKENIZER).is_file() else source.folder
-    tokenizer = Tokenizer(own, config.vocab_size, settles=True)
+    tokenizer = Tokenizer.from_model(own, config.vocab_size)
     # Chat models often name their end-of-turn token in only one of the three.
     given = (generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token)
     named = [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]

@@ -12,7 +12,8 @@ from inlay.errors import InputError
 from inlay.files import json_bytes, read_text
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.whisper_settings import GenerationSettings, read_generation, refusal
-from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.files import FILES, TOKENIZER
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.languages import CODES
 from inlay.models.whisper.tokens import ENGLISH, SpecialTokens
@@ -31,13 +32,13 @@ def read_tokenizer(model: Pretrained) -> Tokenizer:
     if not model.has(TOKENIZER):
         model.source.fetch([_VOCABULARY, _MERGES, _ADDED_TOKENS], are_small=True)
     if model.has(TOKENIZER) or not (model.has(_VOCABULARY) and model.has(_MERGES)):
-        return Tokenizer(folder)
+        return Tokenizer.from_model(folder)
     with tempfile.TemporaryDirectory() as scratch:
         for name in filter(model.has, FILES):
             shutil.copyfile(folder / name, Path(scratch, name))
         Path(scratch, TOKENIZER).write_bytes(json_bytes(_definition_from_older_files(model)))
         try:
-            return Tokenizer(Path(scratch), settles=True)
+            return Tokenizer.from_model(Path(scratch))
         except InputError as error:
             cause = error.cause.replace(str(Path(scratch, TOKENIZER)), f"{folder / _VOCABULARY}, with its {_MERGES},")
             raise InputError(cause.replace(scratch, str(folder)), error.next_step) from None

@@ -46,7 +46,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
 
 def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
     settings = settings_of(bundle)
-    tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
+    tokenizer = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
     encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length, settings.sampling)
     return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
 

@@ -48,7 +48,7 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     wanted = options.tokens or usual
 
     bundle.check_files("host")
-    tokenizer = Tokenizer(bundle.folder, settings.vocab_size)
+    tokenizer = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
     text = None if options.text is None else Path(options.text)
     passages = _passages(text, tokenizer, settings.context_length, wanted)
     if not passages:

@@ -14,8 +14,8 @@ from inlay.bundle.manifest import known_fields
 from inlay.errors import VendorError, explain_os_errors
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.models.sentence_modules import ModelType
-from inlay.models.encoder_tokenizer import EncoderTokenizer
-from inlay.models.tokenizer import TOKENIZER
+from inlay.models.tokenizer.encoder import EncoderTokenizer
+from inlay.models.tokenizer.files import TOKENIZER
 from inlay.tasklib.networks.runner import TensorRunner
 from inlay.tasklib.prediction.head import Graphs, Head
 from inlay.tasklib.prediction.photo_encoder import PhotoEncoder

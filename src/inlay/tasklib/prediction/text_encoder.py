@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.models.encoder_tokenizer import EncoderTokenizer, Span, Tokens
+from inlay.models.tokenizer.encoder import EncoderTokenizer, Span, Tokens
 from inlay.tasklib.prediction.head import IS_POOLED, STARTS_A_WORD, Graphs, Item
 from inlay.tasklib.task import ItemOptions
 

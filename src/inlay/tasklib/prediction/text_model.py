@@ -14,10 +14,10 @@ from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample, Samples, spread
 from inlay.load.samples.survey import Survey
-from inlay.models.encoder_tokenizer import EncoderTokenizer
 from inlay.models.families import FAMILIES
-from inlay.models.tokenizer import SETTINGS, TOKENIZER
-from inlay.models.tokenizer_classes import normalizer_steps
+from inlay.models.tokenizer.classes import normalizer_steps
+from inlay.models.tokenizer.encoder import EncoderTokenizer
+from inlay.models.tokenizer.files import SETTINGS, TOKENIZER
 from inlay.program import Program
 from inlay.tasklib.networks.published import with_lengths
 from inlay.tasklib.networks.samples import calibration_record

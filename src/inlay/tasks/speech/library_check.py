@@ -82,7 +82,7 @@ class SpeechComparison:
         if (apart := np.abs(ours - reply.arrays["features"]).max()) > _FEATURES_APART:
             return f"A recording's features differ from those of transformers, by up to {apart:.2g}."
 
-        text = Tokenizer(loader.bundle.folder).decode(reply.values["text_tokens"])
+        text = Tokenizer.from_bundle(loader.bundle.folder).decode(reply.values["text_tokens"])
         if text != reply.values["text"]:
             return f"Tokens that transformers reads as {reply.values['text']!r} are read as {text!r}."
 

@@ -18,7 +18,7 @@ from inlay.tasks.speech.transcription import Transcription
 
 def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:
     encoder, decoder = (loaded.components[name].run for name in (interface.ENCODER, interface.DECODER))
-    return SpeechModel(settings_of(bundle), Tokenizer(bundle.folder), encoder, decoder, loaded.zeros)
+    return SpeechModel(settings_of(bundle), Tokenizer.from_bundle(bundle.folder), encoder, decoder, loaded.zeros)
 
 
 class SpeechRunner(Runner):

@@ -13,7 +13,8 @@ from inlay.load.models.source import CONFIG
 from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
-from inlay.models.tokenizer import FILES, TOKENIZER, Tokenizer
+from inlay.models.tokenizer import Tokenizer
+from inlay.models.tokenizer.files import FILES, TOKENIZER
 from inlay.program import Program
 from inlay.verdicts import Judgement
 
@@ -53,7 +54,7 @@ class PromptComparison:
         return Inquiry(question, files, facts=(config.get("model_type"), config.get("tokenizer_class")))
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
-        tokenizer = Tokenizer(loader.bundle.folder)
+        tokenizer = Tokenizer.from_bundle(loader.bundle.folder)
         prompts: list[tuple[str, Callable[[], list[int]], list[int]]] = []
         for messages, chat in zip(_CHATS, reply.values["chats"], strict=True):
             if chat is not None:

@@ -109,7 +109,7 @@ class TextTools(TaskTools):
         """The start of the built-in text, as a prompt and as a single step."""
         settings = settings_of(bundle)
         graphs = settings.contexts[settings.context_length]
-        text = Tokenizer(bundle.folder, settings.vocab_size).encode(read_plain_text(None))
+        text = Tokenizer.from_bundle(bundle.folder, settings.vocab_size).encode(read_plain_text(None))
         start = np.zeros(1, np.int64)
         empty = {
             interface.START: start,

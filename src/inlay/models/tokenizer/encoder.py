@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from inlay.models.codec import added_tokens_of, bare_tokens, load_codec
+from inlay.models.tokenizer.library import bare_tokens, parse_tokenizer
 
 Span = tuple[int, int]  # of characters
 _CONTEXT = 32  # How many of the characters before a word are taken to have a say in its tokens.
@@ -25,16 +25,16 @@ class EncoderTokenizer:
     """The library's two generations cut texts differently, and the newer gives no offsets, so both are done here."""
 
     def __init__(self, definition: str, where: str) -> None:
-        self._codec = load_codec(definition, where)
-        self._added = added_tokens_of(self._codec)
+        self._library = parse_tokenizer(definition, where)
+        self._added = self._library.get_added_tokens_decoder()
         self._templates = {count: self._template(count) for count in (1, 2)}
 
     def token_id(self, token: str) -> int | None:
-        found: int | None = self._codec.token_to_id(token)
+        found: int | None = self._library.token_to_id(token)
         return found
 
     def token_text(self, token: int) -> str:
-        return str(self._codec.id_to_token(token))
+        return str(self._library.id_to_token(token))
 
     def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
@@ -42,12 +42,12 @@ class EncoderTokenizer:
     @property
     def highest_needed_id(self) -> int:
         """An added token is needed only by a text that has it, unless it goes around every text."""
-        ordinary = set(self._codec.get_vocab().values()) - self._added.keys()
+        ordinary = set(self._library.get_vocab().values()) - self._added.keys()
         around = [token for template in self._templates.values() for token, _ in template if token is not None]
         return int(max([*ordinary, *around], default=0))
 
     def bare(self, text: str) -> list[int]:
-        return bare_tokens(self._codec, text)
+        return bare_tokens(self._library, text)
 
     def special_count(self, texts: int) -> int:
         """How many tokens go around so many texts."""
@@ -109,8 +109,8 @@ class EncoderTokenizer:
 
     def _template(self, count: int) -> list[tuple[int | None, int]]:
         """Each special token with its type, and None where a text goes."""
-        bare = bare_tokens(self._codec, "a")
-        (whole,) = self._codec.encode_batch(["a" if count == 1 else ("a", "a")])
+        bare = bare_tokens(self._library, "a")
+        (whole,) = self._library.encode_batch(["a" if count == 1 else ("a", "a")])
         ids = list(whole.ids)
         template: list[tuple[int | None, int]] = []
         place = 0

@@ -1,7 +1,6 @@
 """The tokenizer classes of `transformers`, each as the parts of a tokenizer.json that it makes from its settings.
 
-Such a class takes only the vocabulary, the merges and a few other things from the file. The parts are written as JSON,
-which both generations of the `tokenizers` library read.
+Such a class takes only the vocabulary, the merges and a few other things from the file.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from inlay.errors import InputError
-from inlay.models.tokenizer_settings import SETTINGS, AddedToken, Token, TokenizerSettings, content_of
+from inlay.models.tokenizer.files import SETTINGS
+from inlay.models.tokenizer.settings import AddedToken, Token, TokenizerSettings, content_of
 
 Part = dict[str, Any]
 

@@ -6,11 +6,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from inlay.errors import InputError, describe_invalid
-from inlay.files import read_json_object
+from inlay.models.tokenizer.files import SETTINGS, SPECIAL_TOKENS, optional_json
 
-SETTINGS = "tokenizer_config.json"
-SPECIAL_TOKENS = "special_tokens_map.json"
-ADDED_TOKENS = "added_tokens.json"
 # The library adds them to the vocabulary in this order.
 STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
@@ -142,7 +139,3 @@ def _asks_nothing(key: str, value: Any) -> bool:
 
 def content_of(token: Token) -> str:
     return token if isinstance(token, str) else token.content
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}

@@ -11,21 +11,18 @@ from typing import Any
 
 from inlay.errors import InputError
 from inlay.files import read_text
-from inlay.models.codec import load_codec
-from inlay.models.tokenizer_classes import AS_IT_STANDS, CLASSES, GPT2, LLAMA, Ingredients, Part, TokenizerClass
-from inlay.models.tokenizer_settings import (
-    ADDED_TOKENS,
-    SETTINGS,
+from inlay.models.tokenizer.classes import AS_IT_STANDS, CLASSES, GPT2, LLAMA, Ingredients, Part, TokenizerClass
+from inlay.models.tokenizer.files import ADDED_TOKENS, SETTINGS, TOKENIZER, optional_json
+from inlay.models.tokenizer.library import parse_tokenizer
+from inlay.models.tokenizer.settings import (
     STANDARD_TOKENS,
     AddedToken,
     Token,
     TokenizerSettings,
     content_of,
-    optional_json,
     read_settings,
 )
 
-TOKENIZER = "tokenizer.json"
 _MISTRAL_TYPES = ("mistral", "mistral3", "voxtral", "ministral", "pixtral")
 _USE_THE_FILE = f'if its {TOKENIZER} is right as it stands, set "tokenizer_class" to "TokenizersBackend" in {SETTINGS}'
 
@@ -42,7 +39,7 @@ class SettledTokenizer:
 @functools.cache
 def class_choices() -> tuple[dict[str, str], list[str]]:
     """The class of each model type that has one, and the types for which it overrules the model's files."""
-    table = tomllib.loads(resources.files(__package__).joinpath("tokenizer_classes.toml").read_text(encoding="utf-8"))
+    table = tomllib.loads(resources.files(__package__).joinpath("classes.toml").read_text(encoding="utf-8"))
     classes = {model_type: name for name, model_types in table["model_types"].items() for model_type in model_types}
     return classes, table["overruled"]
 
@@ -50,7 +47,7 @@ def class_choices() -> tuple[dict[str, str], list[str]]:
 def settle_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> SettledTokenizer:
     settings = read_settings(folder)
     text = read_text(folder / TOKENIZER)
-    load_codec(text, folder / TOKENIZER)  # What follows can then rely on the file's form.
+    parse_tokenizer(text, folder / TOKENIZER)  # What follows can then rely on the file's form.
     file = json.loads(text)
     kind = _class_of(folder, file, settings, model_config)
 
