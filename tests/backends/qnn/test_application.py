@@ -19,7 +19,7 @@ from tests.support.folders import snapshot
 from tests.support.hub import fetched
 from tests.support.language_models import build as build_decoder
 from tests.support.networks import build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
-from tests.support.places import CASES
+from tests.support.places import CASES_FOLDER
 from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
@@ -205,7 +205,7 @@ def test_a_decoders_self_test_and_readme(model, self_test, tmp_path):
 @needs_cpp
 @pytest.mark.slow
 def test_a_detector_with_suppression(self_test, tmp_path):
-    if not (model := CASES / "detector_nms.onnx").is_file():
+    if not (model := CASES_FOLDER / "detector_nms.onnx").is_file():
         pytest.skip("there is no folder of cases; INLAY_CASES names one")
     bundle = build(model, output=tmp_path / "bundle").output
     app = exported(bundle)

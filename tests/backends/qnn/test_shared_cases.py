@@ -11,26 +11,27 @@ import inlay
 from inlay.graph.closeness import sqnr_db
 from tests.support.commands import cli_json
 from tests.support.networks import all_samples, build, worst_sqnr
-from tests.support.places import CASES
+from tests.support.places import CASES_FOLDER
 from tests.support.vendors import needs_emulator
 
-MORE = json.loads((CASES / "more/cases.json").read_text()) if CASES.is_dir() else {}
+CASES = json.loads((CASES_FOLDER / "cases.json").read_text()) if CASES_FOLDER.is_dir() else {}
+MORE = json.loads((CASES_FOLDER / "more/cases.json").read_text()) if CASES_FOLDER.is_dir() else {}
 FOR_HEXAGON = [
     (name, each) for name, case in MORE.items() if "target" not in case for each in ("w8a16", case.get("also")) if each
 ]
-VERDICTS = CASES / "verdicts"
-PUBLISHED = CASES.parent / "data/published"
+VERDICTS = CASES_FOLDER / "verdicts"
+PUBLISHED = CASES_FOLDER.parent / "data/published"
 
 pytestmark = [
     needs_emulator,
     pytest.mark.slow,
-    pytest.mark.skipif(not CASES.is_dir(), reason="there is no folder of cases; INLAY_CASES names one"),
+    pytest.mark.skipif(not CASES_FOLDER.is_dir(), reason="there is no folder of cases; INLAY_CASES names one"),
 ]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case(name, tmp_path):
-    built = build(CASES / f"{name}.onnx", output=tmp_path / "bundle", shape=CASES[name].get("shape"))
+    built = build(CASES_FOLDER / f"{name}.onnx", output=tmp_path / "bundle", shape=CASES[name].get("shape"))
     assert worst_sqnr(built) >= 30
     assert built.placement.partitions == 1
     assert bool(built.placement.fallbacks) == (CASES[name]["expect"] == "explained")
@@ -52,7 +53,7 @@ def on_the_emulator(built, model):
 
 @pytest.mark.parametrize(("name", "precision"), FOR_HEXAGON)
 def test_a_further_case(name, precision, tmp_path):
-    case, model = MORE[name], CASES / f"more/{name}.onnx"
+    case, model = MORE[name], CASES_FOLDER / f"more/{name}.onnx"
     options = {"calibration": None} if precision == "fp16" else {}
     built = build(model, output=tmp_path / "bundle", shape=case.get("shape"), precision=precision, **options)
     assert (built.placement.partitions, built.placement.fallbacks) == (1, ())
