@@ -18,7 +18,7 @@ from inlay.backends.cpu import shared_weights
 from inlay.backends.cpu.onnx_session import open_on_cpu
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.tasklib.chat.runner import static_model
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
 

@@ -31,10 +31,10 @@ from inlay.graph.store import WeightStore
 from inlay.load.models.llm import open_llm
 from inlay.models.reference import FloatModel
 from inlay.quantize.decoder.table import DecoderTable
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.corpus import first_tokens, read_plain_text, read_prompts
 from inlay.tasklib.decoders.scoring import Passage, compare, cut_passages, score
 from inlay.tasklib.decoders.verify import load_for_scoring
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
 from inlay.tasks.text_generation.draft_count import TOKENS_AN_ANSWER

@@ -21,10 +21,10 @@ from inlay.bundle.manifest import Origin
 from inlay.load.models.llm import open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.corpus import read_plain_text
 from inlay.tasklib.decoders.scoring import Passage, cut_passages, score
 from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
 from measure import in_child_process
 

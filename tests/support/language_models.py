@@ -10,8 +10,8 @@ import onnx_ir as ir
 import inlay
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.verify import load_for_scoring
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
 from tests.support.folders import edit_json
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, model_validator
 
 from inlay.models.interface import CacheTensor
 
@@ -15,7 +15,7 @@ StateType = Literal["uint8", "uint16", "float16", "float32"]
 
 
 class StateSpec(BaseModel):
-    """One tensor of a layer's state. The graphs read all of it as `input`, and it starts as zeros.
+    """One tensor of a layer's state. The graphs read all of it as `input`, and it starts filled with `zero_point`.
 
     The kind says what `output` holds, and what becomes of that:
 
@@ -38,6 +38,8 @@ class StateSpec(BaseModel):
     shape: tuple[PositiveInt | Literal["context"], ...]
     dtype: StateType
     layout: StateLayout = "rows"
+    # The stored value that stands for zero. A full cache needs none, as the mask hides what has not been written.
+    zero_point: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _shape_suits_the_kind(self) -> Self:
@@ -48,6 +50,8 @@ class StateSpec(BaseModel):
                 raise ValueError(f'the shape of "{self.input}" needs "context" as its axis of tokens, and nowhere else')
         elif "context" in self.shape:
             raise ValueError(f'the shape of "{self.input}" has "context", which is only for a full cache')
+        if self.zero_point and (np.dtype(self.dtype).kind != "u" or self.zero_point > np.iinfo(self.dtype).max):
+            raise ValueError(f'"{self.input}" is {self.dtype}, which cannot have the zero point {self.zero_point}')
         return self
 
     @property
@@ -85,6 +89,11 @@ def key_value_cache(
         StateSpec(kind="full_cache", input=keys.past, output=keys.new, shape=key_shape, dtype=dtype, layout=key_layout),
         StateSpec(kind="full_cache", input=values.past, output=values.new, shape=value_shape, dtype=dtype),
     )
+
+
+def allow_drafts(states: Iterable[StateSpec]) -> bool:
+    """Whether a step can compute a tree of guesses. Attention can mask a token's siblings, and nothing else can."""
+    return all(state.kind in ("full_cache", "cross_attention") for state in states)
 
 
 def total_bytes(states: Iterable[StateSpec], context_length: int) -> int:

@@ -17,31 +17,11 @@ from inlay.tasklib.chat.grammars import Grammars
 from inlay.tasklib.chat.prompts import Prompt, PromptEncoder
 from inlay.tasklib.generation.cache_pool import CachePool
 from inlay.tasklib.generation.guesses import Successors, successors_in
+from inlay.tasklib.generation.loading import static_model as static_model
 from inlay.tasklib.generation.options import GenerationOptions
-from inlay.tasklib.generation.sequence import Executor, Graphs, StaticModel, TokenSequence
-from inlay.tasklib.generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings, settings_of
+from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.settings import settings_of
 from inlay.tasklib.task import Runner, SessionScope, Task
-
-
-def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
-    def opened(names: Sequence[str]) -> list[Executor]:
-        return [loaded.components[name].stages[0] for name in names if name in loaded.components]
-
-    drafts = [name for name in settings.contexts[settings.context_length].draft if name in loaded.components]
-    return StaticModel(
-        prepare=opened([PREPARE])[0],
-        contexts={
-            length: Graphs(opened(names.prefill), opened(names.decode), opened(names.draft))
-            for length, names in sorted(settings.contexts.items())
-        },
-        prefill_length=settings.prefill_length,
-        cache=settings.cache,
-        head=next(iter(opened([WINDOW_HEAD])), None),
-        draft_length=settings.draft_length if drafts else 0,
-        draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
-        zeros=loaded.zeros,
-        short_factors_end=settings.short_factors_end,
-    )
 
 
 def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:

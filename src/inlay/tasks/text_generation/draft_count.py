@@ -14,7 +14,8 @@ from inlay.graph.arrays import Array
 from inlay.results import Drafting, Estimate
 from inlay.tasklib.chat.answers import Generation
 from inlay.tasklib.chat.prompts import Prompt
-from inlay.tasklib.chat.runner import first_guesses, static_model, text_tools
+from inlay.tasklib.chat.runner import first_guesses, text_tools
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.sequence import Executor, Graphs, TokenSequence
 from inlay.tasklib.generation.settings import settings_of
 
