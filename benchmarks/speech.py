@@ -20,14 +20,14 @@ from inlay.backends.registry import Target
 from inlay.graph.extract import ancestors, extract
 from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
-from inlay.tasks.speech.recordings import TRANSCRIPTS, find_recordings
+from inlay.tasklib.modalities.sound.reader import TRANSCRIPTS, find_recordings
 from measure import inlay
 
 TARGET = "snapdragon-x-elite"
 
 
 def split(recordings: Path, work: Path) -> tuple[Path, Path]:
-    files = find_recordings(recordings).files
+    files = find_recordings(recordings).sources
     calibration = [file for file in files if Recording(file, RATE).seconds < 30][::3]
     for file in [*files, *recordings.glob(TRANSCRIPTS)]:
         (folder := work / ("calibration" if file in calibration else "test")).mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def main() -> None:
                 cycles = cycles_without_the_projections(bundle)
                 print(f"  {cycles / 1e6:.2f} M a window without the cross-attention projections")
             if arguments.emulator:
-                clip = min(find_recordings(test).files, key=lambda file: file.stat().st_size)
+                clip = min(find_recordings(test).sources, key=lambda file: file.stat().st_size)
                 for place in ("emulator", "cpu"):
                     report, seconds, _ = inlay("run", bundle, "--input", clip, "--on", place)
                     print(f"  {clip.name} on the {place}, in {seconds:.0f} s: {report['results'][0]['text']}")

@@ -10,7 +10,6 @@ from onnx import TensorProto, helper, numpy_helper
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from inlay.load.recipe import Recipe
-from inlay.tasklib.prediction.task import FrontSettings
 from tests.support.published_models import TARGET
 
 WORDS = ["the", "The", "film", "Film", "is", "good", "bad", "paris", "new", "york", "river", "query", "東京", "12"]
@@ -136,6 +135,5 @@ def read(task, folder, **options):
     recipe = Recipe(model=(str(folder),), target=TARGET, task=task.name, **options)
     tools = task.tools()
     program = tools.read(tools.find(recipe), recipe)
-    graphs = {component.name: component.inputs for component in program.components}
-    encoder = task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
+    encoder = task.model_reader().encoder(program)
     return program, encoder, program.components[0].measure

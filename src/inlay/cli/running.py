@@ -103,7 +103,7 @@ def run(
     """
     with working(as_json=as_json):
         from inlay.tasklib.generation.options import GenerationOptions
-        from inlay.tasklib.task import ItemOptions
+        from inlay.tasklib.modalities.options import ItemOptions
 
         options = GenerationOptions(
             max_tokens=max_tokens,

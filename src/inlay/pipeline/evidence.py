@@ -46,7 +46,7 @@ def samples_of_verify(bundle: Bundle, options: VerifyOptions, record: Verificati
     count = measures.get("tokens") or measures.get("samples") or 0
     if given := options.input or options.text:
         return _samples_in([given], count)
-    if task_of(bundle).takes == "text":
+    if task_of(bundle).takes.has_built_in_items:
         return StoredSamples(name=_BUILT_IN, identity=_BUILT_IN, count=count)
     calibration = [place for place in recipe_of(bundle).calibration if Path(place).exists()]
     return _samples_in(calibration, count) if calibration else None

@@ -9,8 +9,9 @@ from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.results import On, StateUse
 from inlay.runtime.session import Session
+from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.modalities.sound import Sound
 from inlay.tasklib.registry import task_of
-from inlay.tasklib.task import ItemOptions
 from inlay.tasklib.tools import RunOptions, check_state_option
 
 
@@ -28,10 +29,10 @@ def run_input(
 ) -> object:
     bundle = Bundle.open(folder)
     task = task_of(bundle)
-    if language is not None and task.takes != "recordings":
+    if language is not None and not isinstance(task.takes, Sound):
         raise InputError(f"{folder} is of {task.subject}, and --language is for recordings.", "leave it out")
     check_state_option(bundle, state)
-    task.check_item_options(item)
+    task.takes.check_options(item, task.subject)
     loader = loader_for(bundle)
     place = loader.choose_place(on)
     open_session = functools.partial(Session, folder, on=place, power=power)

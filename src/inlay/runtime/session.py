@@ -22,8 +22,9 @@ from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.chat.prompts import PlainText, Prompt
 from inlay.tasklib.chat.runner import TextRunner
 from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.modalities.options import ItemOptions, Truncation
 from inlay.tasklib.registry import task_of
-from inlay.tasklib.task import ItemOptions, SessionScope, Truncation
+from inlay.tasklib.task import SessionScope
 from inlay.tasks.speech.transcription import Transcription
 
 
@@ -155,7 +156,7 @@ class Session:
         chooses among a recording's sound tracks, counting from 1.
         """
         options = ItemOptions(prompt_name, truncation, track)
-        self._task.check_item_options(options)
+        self._task.takes.check_options(options, self._task.subject)
         request = self._governor.request(power, rpc_latency)
         with self._gate:
             run = self._runner.prepare_prediction(item, options)

@@ -14,12 +14,12 @@ from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.tasklib.modalities.modality import Modality
+from inlay.tasklib.modalities.options import ItemOptions
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
     from inlay.tasklib.tools import TaskTools
-
-Truncation = Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,12 @@ class SessionScope:
     drafts: bool = False  # whether to guess tokens ahead, where the bundle has the graphs for that
 
 
-@dataclass(frozen=True)
-class ItemOptions:
-    """How to read one item. `Session.predict` documents them."""
-
-    prompt_name: str | None = None
-    truncation: Truncation | None = None
-    track: int | None = None
-
-
 class Task(ABC):
     """Running a bundle must not load the build steps, so a task imports its `TaskTools` inside `tools`."""
 
     name: str  # as the manifest has it
     subject: str  # what its bundles hold, such as "a language model"
-    takes: str
+    takes: Modality
     usage: str  # how to run one
     rank = 0  # Tasks are asked in this order whether a model is theirs.
     merges_adapters = False
@@ -69,22 +60,9 @@ class Task(ABC):
     def can_draft(self, bundle: Bundle) -> bool:
         return False
 
-    def check_item_options(self, options: ItemOptions) -> None:
-        """Refuse an option that is for another kind of item, which would otherwise be ignored."""
-        if options.truncation not in (None, "auto"):
-            raise InputError(f"truncation cannot be {options.truncation!r}.", 'pass "auto", or leave it out')
-        kinds = (
-            ("a prompt's name", options.prompt_name, "text"),
-            ("truncation", options.truncation, "text"),
-            ("a track", options.track, "recordings"),
-        )
-        for option, value, takes in kinds:
-            if value is not None and takes != self.takes:
-                raise InputError(f"the bundle is of {self.subject}, and {option} is for {takes}.", "leave it out")
-
     def misused(self) -> InputError:
         """The error for a caller that asks of a bundle what its task does not do."""
-        return InputError(f"the bundle is of {self.subject}, which takes {self.takes}.", self.usage)
+        return InputError(f"the bundle is of {self.subject}, which takes {self.takes.name}.", self.usage)
 
 
 class Runner:

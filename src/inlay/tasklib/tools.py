@@ -43,7 +43,7 @@ from inlay.results import (
     StateUse,
     Timing,
 )
-from inlay.tasklib.task import ItemOptions
+from inlay.tasklib.modalities.options import ItemOptions
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 
 from inlay import InputError
 from inlay.load.models import sentence_modules
-from inlay.tasklib.task import ItemOptions
+from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasks.reranking import TASK as RERANKER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
 from tests.support import published_models, text_models

@@ -14,9 +14,10 @@ from inlay.graph.tensors import Integers, TensorSpec
 from inlay.load.models.image_processors import from_transformers
 from inlay.load.models.unstated_preprocessing import unstated_preprocessing
 from inlay.pipeline.export import export
-from inlay.tasklib.prediction.head import Described, Item
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
+from inlay.tasklib.prediction.head import Described
 from inlay.tasklib.prediction.labels import Labels
-from inlay.tasklib.prediction.photo_encoder import PhotoEncoder
 from inlay.tasks.object_detection.boxes import Boxes, Detections
 from tests.support import onnx_vision
 from tests.support import published_models as models

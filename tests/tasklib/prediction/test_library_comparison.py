@@ -15,7 +15,7 @@ from inlay import InputError, resources
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
-from inlay.tasklib.prediction.text_encoder import TextEncoder
+from inlay.tasklib.modalities.text.encoder import TextEncoder
 from inlay.tasks.object_detection.boxes import Boxes
 from inlay.tasks.text_embedding.pooling import Pooling
 from inlay.tasks.token_classification import Entities

@@ -14,9 +14,7 @@ from inlay import InputError
 from inlay.models.tokenizer import encoder as encoder_tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.runtime.server.app import make_app
-from inlay.tasklib.prediction.items import by_graph
-from inlay.tasklib.prediction.text_model import add_text_calibration
-from inlay.tasklib.task import ItemOptions
+from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasks import reranking
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
@@ -122,8 +120,8 @@ def test_by_default_a_model_of_8192_tokens_gets_512_and_refuses_more(tmp_path):
 def test_calibration_sees_every_prompt_at_every_length(tmp_path):
     folder = write_modules(write_model(tmp_path, settings={"model_max_length": 64}), prompts=PROMPTS)
     (tmp_path / "texts.txt").write_text("film\nfilm is bad\n" * 4)
-    program, _, _ = read(EMBEDDER, folder)
-    add_text_calibration(EMBEDDER, program, [tmp_path / "texts.txt"])
+    program, _, _ = read(EMBEDDER, folder, calibration=(str(tmp_path / "texts.txt"),))
+    EMBEDDER.model_reader().add_calibration(program)
     assert len(program.components) == 2
     for component in program.components:
         first_tokens = {int(sample["input_ids"][0, 1]) for sample in component.samples}
@@ -132,8 +130,8 @@ def test_calibration_sees_every_prompt_at_every_length(tmp_path):
 
 def test_a_few_calibration_texts_are_joined_by_the_built_in_ones(tmp_path):
     (tmp_path / "texts.txt").write_text("paris")
-    program, _, _ = read(EMBEDDER, write_model(tmp_path))
-    add_text_calibration(EMBEDDER, program, [tmp_path / "texts.txt"])
+    program, _, _ = read(EMBEDDER, write_model(tmp_path), calibration=(str(tmp_path / "texts.txt"),))
+    EMBEDDER.model_reader().add_calibration(program)
     rows = {tuple(sample["input_ids"][0, 1:3]) for sample in program.components[0].samples}
     assert (ID("paris"), ID("[SEP]")) in rows
     assert len(rows) > 8
@@ -232,7 +230,7 @@ def test_short_lines_are_joined_to_fill_a_long_graph_with_one_pass_over_each(tmp
         encoder_tokenizer, "bare_tokens", lambda codec, text: characters.append(len(text)) or bare_tokens(codec, text)
     )
     _, encoder, _ = read(EMBEDDER, write_model(tmp_path), context_length=(16, 4096))
-    ((joined,),) = by_graph(encoder, [("the film",)], "tokens_16", 1)["tokens_4096"]
+    ((joined,),) = EMBEDDER.takes.reader().batches(encoder, [("the film",)], "tokens_16", 1)["tokens_4096"]
     assert sum(characters) < 2 * len(joined)
     assert encoder.count(joined) == 4096
 

@@ -6,7 +6,7 @@ import pytest
 from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
 from inlay.quantize.judge import judge
-from inlay.tasklib.prediction.head import Item
+from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.prediction.labels import Labels
 from inlay.tasks.image_features import Features
 from inlay.tasks.object_detection.boxes import Boxes

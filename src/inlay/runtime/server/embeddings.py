@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from inlay.runtime.server.requests import ApiError
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
-from inlay.tasklib.prediction.text_encoder import TextTooLongError
+from inlay.tasklib.modalities.text.encoder import TextTooLongError
 
 MAX_EMBEDDINGS = 2048
 # Services and models each have their own words for the two sides of a search.

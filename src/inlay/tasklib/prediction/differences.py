@@ -1,39 +1,39 @@
 """The items on which a bundle is furthest from its float model."""
 
-import io
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from inlay.load.media.images import open_photo
 from inlay.measures import Tally
 from inlay.report.predictions import caption
 from inlay.results import Difference
+from inlay.tasklib.modalities.encoder import ItemEncoder
+from inlay.tasklib.modalities.reader import Items
 from inlay.tasklib.prediction.head import Head
-from inlay.tasklib.prediction.items import Items, Source
-from inlay.tasklib.prediction.task import Encoder
 
-_SHOWN = 8
-_THUMBNAIL = (160, 160)
+_MOST_SHOWN = 8
 
 
 def largest_differences(
-    tally: Tally, items: Items, order: Sequence[tuple[str, Source]], encoder: Encoder, head: Head
+    tally: Tally, items: Items[Any], batches: Mapping[str, Sequence[object]], encoder: ItemEncoder, head: Head
 ) -> tuple[Difference, ...]:
-    """`order` has the graph and the source of each reading in the tally."""
+    """The tally has a reading for each item of the `batches`, in their order."""
+    graphs_and_sources = []
+    for graph, sources in batches.items():
+        for source in sources:
+            graphs_and_sources.append((graph, source))
     outcomes = tally.outcomes()
-    ranked = sorted(range(len(outcomes)), key=lambda at: (outcomes[at].agreed - outcomes[at].total, -outcomes[at].loss))
+
+    def distance(index: int) -> tuple[float, float]:
+        outcome = outcomes[index]
+        return outcome.total - outcome.agreed, outcome.loss
+
     differences = []
-    for index in ranked[:_SHOWN]:
-        graph, source = order[index]
+    furthest_first = sorted(range(len(outcomes)), key=distance, reverse=True)
+    for index in furthest_first[:_MOST_SHOWN]:
+        graph, source = graphs_and_sources[index]
         item = encoder.encode(source, graph)
-        ours, expected = (caption(head.answer(item, readings[index])) for readings in (tally.ours, tally.expected))
-        picture = _thumbnail(source) if isinstance(source, Path) else None
-        differences.append(Difference(items.name_of(source), ours, expected, head.value([outcomes[index]]), picture))
+        ours = caption(head.answer(item, tally.ours[index]))
+        expected = caption(head.answer(item, tally.expected[index]))
+        value = head.value([outcomes[index]])
+        differences.append(Difference(items.name_of(source), ours, expected, value, items.thumbnail(source)))
     return tuple(differences)
-
-
-def _thumbnail(file: Path) -> bytes:
-    photo = open_photo(file)
-    photo.thumbnail(_THUMBNAIL)
-    photo.save(content := io.BytesIO(), "JPEG")
-    return content.getvalue()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -12,30 +12,14 @@ from pydantic import BaseModel, ConfigDict
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.graph.tensors import TensorSpec
-from inlay.load.media.preprocessing import Region
 from inlay.measures import Measure
+from inlay.tasklib.modalities.encoder import Item
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
-Graphs = Mapping[str, Sequence[TensorSpec]]  # the inputs of each
 _NEAR_TIE = 0.85  # the least ratio of two probabilities
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
-STARTS_A_WORD = "#starts a word"  # among a text's arrays, though no graph reads it
-IS_POOLED = "#is pooled"  # likewise, where that is not every token under the mask
-
-
-@dataclass(frozen=True)
-class Item:
-    """A photo or a text, as one of the bundle's graphs takes it."""
-
-    graph: str
-    arrays: dict[str, Array]
-    facts: dict[str, Any] = field(default_factory=dict)  # that its result repeats, such as that it was cut
-    region: Region = (0, 0, 1, 1)  # of a photo: the part that the model sees
-    text: str = ""
-    words: Sequence[tuple[int, int]] = ()  # where those of the text lie, if the task needs them
 
 
 @dataclass(frozen=True)

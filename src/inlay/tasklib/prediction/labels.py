@@ -8,7 +8,8 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, Item, divergence, is_near_tie, sigmoid, softmax
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, divergence, is_near_tie, sigmoid, softmax
 
 _RUNNERS_UP = 5
 _SAME_SCORE = 0.05  # as a share of its size, or of 1

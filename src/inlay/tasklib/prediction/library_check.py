@@ -11,7 +11,6 @@ from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryQuestion
 from inlay.program import Component, Program
 from inlay.tasklib.prediction.head import Head
-from inlay.tasklib.prediction.task import Encoder, FrontSettings, PredictionTask
 from inlay.verdicts import Judgement
 
 _SETTINGS_AND_VOCABULARIES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes")
@@ -20,8 +19,8 @@ REPORT_IT = "That is a fault of Inlay's; please report it."
 
 
 class LibraryCheck:
-    def __init__(self, task: PredictionTask, model: Pretrained, head: Head) -> None:
-        self.task = task
+    def __init__(self, task_name: str, model: Pretrained, head: Head) -> None:
+        self.task_name = task_name
         self.model = model
         self.head = head
 
@@ -29,7 +28,7 @@ class LibraryCheck:
     def library(self) -> str:
         if self.model.is_timm:
             return "timm"
-        if self.task.name == "reranking" or (self.task.name == "text-embedding" and self.model.has(MODULES)):
+        if self.task_name == "reranking" or (self.task_name == "text-embedding" and self.model.has(MODULES)):
             return "sentence-transformers"
         return "transformers"
 
@@ -46,11 +45,6 @@ class LibraryCheck:
     def advice_on_answers(self) -> str:
         if self.weights_beside_onnx:
             return "If the folder's ONNX file is older than its weights, export it again; if not, please report this."
-        if self.model.onnx and self.task.takes == "text":
-            return (
-                "A bundle pads each text, so an ONNX file that lets padding count does that: export it again. "
-                "If it does not, please report this."
-            )
         return f"{REPORT_IT} Until then, build with --task tensors, and read the outputs yourself."
 
     def inquiry_of(
@@ -70,7 +64,7 @@ class LibraryCheck:
             answerer=answerer,
             packages=(self.library, "torch", "transformers"),
             path=str(folder),
-            details={"task": self.task.name, "onnx": onnx_file, **details},
+            details={"task": self.task_name, "onnx": onnx_file, **details},
         )
         patterns = [*_SETTINGS_AND_VOCABULARIES, *(_FILES_OF_MODULES if self.model.has(MODULES) else ())]
         files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
@@ -78,10 +72,6 @@ class LibraryCheck:
         (source,) = program.sources
         weights = source.sha256 or (source.name, source.revision)
         return Inquiry(question, [*files, *self.weights_beside_onnx, *items], weights, attachments)
-
-    def encoder(self, program: Program) -> Encoder:
-        graphs = {component.name: component.inputs for component in program.components}
-        return self.task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
 
     def outcome(self, compared: str | None, errors: Sequence[str]) -> Judgement:
         """Where no difference was found. An item on which the library failed is no evidence against the bundle."""

@@ -26,12 +26,12 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import holds_arrays
 from inlay.measures import Arrays
 from inlay.program import Program
+from inlay.tasklib.modalities.encoder import Item, ItemEncoder
+from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.networks.photos import FIXED_SIZE
-from inlay.tasklib.prediction.head import Head, Item
-from inlay.tasklib.prediction.items import read_items
+from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
-from inlay.tasklib.prediction.task import PredictionTask
 from inlay.verdicts import Judgement, Verdict
 
 # Multiply-adds, and the numbers of calibration photos that they may buy.
@@ -57,10 +57,17 @@ class _Photo:
 
 class PhotoComparison(LibraryCheck):
     def __init__(
-        self, task: PredictionTask, model: Pretrained, head: Head, recipe: Recipe, stated: StatedImages | None
+        self,
+        task_name: str,
+        model: Pretrained,
+        head: Head,
+        encoder_of: Callable[[Program], ItemEncoder],
+        recipe: Recipe,
+        stated: StatedImages | None,
     ) -> None:
         """The `recipe` is the user's, before the model's own size and its `stated` preprocessing are filled in."""
-        super().__init__(task, model, head)
+        super().__init__(task_name, model, head)
+        self._encoder_of = encoder_of
         self._stated = stated
         self._has_own_size = bool(recipe.shape)
         self._has_own_pixels = False
@@ -118,7 +125,7 @@ class PhotoComparison(LibraryCheck):
         for name in program.recipe.calibration:
             path = Path(name).expanduser()
             if not holds_arrays(path):
-                files += [source for source in read_items(self.task, path).sources if isinstance(source, Path)]
+                files += PhotoReader().read(path).sources
         may_differ = _has_fixed_size(program) or self._has_own_pixels or self._has_own_size
         budget = _TO_MEASURE_A_LOSS if may_differ else _TO_FIND_A_FAULT
         count = min(affordable_count(program.components[0], *budget), len(files))
@@ -127,12 +134,12 @@ class PhotoComparison(LibraryCheck):
 
     def _given_item(self, program: Program) -> Item:
         """Pixels that the library's model gets as they are, as if they were the whole photo."""
-        item = self.encoder(program).encode(next(iter(self._made_up.values())))
+        item = self._encoder_of(program).encode(next(iter(self._made_up.values())))
         return replace(item, region=(0, 0, *_size(program)))
 
     def _photos(self, program: Program, replied: Sequence[dict[str, Any]], grids: Arrays) -> list[_Photo]:
         """Those that the library could open and preprocess."""
-        encoder = self.encoder(program)
+        encoder = self._encoder_of(program)
         stride = _stride(program)
         sources: list[bytes | Path] = [*self._made_up.values(), *self._real]
         photos = []

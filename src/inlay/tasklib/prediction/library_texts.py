@@ -4,20 +4,23 @@ import functools
 import itertools
 import json
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
+from inlay.load.models.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.samples.dataset import spread
 from inlay.program import Program
-from inlay.tasklib.prediction.head import Item
-from inlay.tasklib.prediction.items import built_in_items
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.modalities.text import Text
+from inlay.tasklib.modalities.text.encoder import TextEncoder, length_of
+from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, answer_difference, reader_fault
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
-from inlay.tasklib.prediction.text_encoder import TextEncoder, length_of
-from inlay.tasklib.task import ItemOptions
 from inlay.verdicts import Judgement
 
 _BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
@@ -32,13 +35,34 @@ _SHOWN_CHARACTERS = 40
 
 
 class TextComparison(LibraryCheck):
+    def __init__(
+        self,
+        task_name: str,
+        model: Pretrained,
+        head: Head,
+        encoder_of: Callable[[Program], TextEncoder],
+        modality: Text,
+    ) -> None:
+        super().__init__(task_name, model, head)
+        self._encoder_of = encoder_of
+        self._modality = modality
+
+    @property
+    def advice_on_answers(self) -> str:
+        if self.model.onnx and not self.weights_beside_onnx:
+            return (
+                "A bundle pads each text, so an ONNX file that lets padding count does that: export it again. "
+                "If it does not, please report this."
+            )
+        return super().advice_on_answers
+
     def inquiry(self, program: Program) -> Inquiry:
         shortest = min(program.components, key=lambda component: length_of(component.inputs))
-        built_in = [source for source in built_in_items(self.task, "verification").sources if isinstance(source, tuple)]
+        built_in = self._modality.reader().built_in("verification").sources
         texts = spread(built_in, affordable_count(shortest, *_BUILT_IN))
-        if 1 in self.task.texts_an_item:
+        if 1 in self._modality.texts_per_item:
             texts += [(text,) for text in _AWKWARD]
-        if 2 in self.task.texts_an_item:
+        if 2 in self._modality.texts_per_item:
             texts += itertools.pairwise(_AWKWARD)
 
         # A word is a token at least, so this shows where and at which end each side cuts. A tagger cuts nothing.
@@ -50,8 +74,7 @@ class TextComparison(LibraryCheck):
         return self.inquiry_of(program, "text_answers", {"texts": texts, "most_tokens": most_tokens}, {}, [])
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
-        encoder = self.encoder(program)
-        assert isinstance(encoder, TextEncoder)
+        encoder = self._encoder_of(program)
         components = {component.name: component for component in program.components}
         open_float = functools.cache(lambda graph: components[graph].open_reference())
         token_differences = []

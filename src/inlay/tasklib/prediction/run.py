@@ -7,7 +7,6 @@ from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.errors import InlayError, InputError
 from inlay.results import Failure, Place, PredictionResult
-from inlay.tasklib.prediction.items import read_items
 from inlay.tasklib.prediction.task import PredictionTask
 from inlay.tasklib.tools import RunOptions
 
@@ -16,7 +15,7 @@ def run_items(task: PredictionTask, loader: Loader, place: Place, options: RunOp
     """An item that fails is named, and takes no other's result with it."""
     if options.output or options.graph:
         raise InputError("--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results")
-    items = read_items(task, options.input)
+    items = task.takes.reader().read(options.input)
     results = []
     errors: list[tuple[str, InlayError]] = []
     with options.open_session() as session, progress.step("run", len(items.sources)) as advance:

@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import known_fields
 from inlay.errors import VendorError, explain_os_errors
-from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.models.sentence_modules import ModelType
-from inlay.models.tokenizer.encoder import EncoderTokenizer
-from inlay.models.tokenizer.files import TOKENIZER
+from inlay.tasklib.modalities.encoder import ItemEncoder
+from inlay.tasklib.modalities.modality import EncodedModality
+from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.modalities.photos import Photos
+from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.networks.runner import TensorRunner
-from inlay.tasklib.prediction.head import Graphs, Head
-from inlay.tasklib.prediction.photo_encoder import PhotoEncoder
-from inlay.tasklib.prediction.text_encoder import TextEncoder, TextSettings
-from inlay.tasklib.task import ItemOptions, Runner, SessionScope, Task
+from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.task import Runner, SessionScope, Task
 
 if TYPE_CHECKING:
+    from inlay.tasklib.prediction.model_reader import ModelReader
     from inlay.tasklib.tools import TaskTools
-
-AS_TENSORS = "build it as plain arrays, with --task tensors"
-Encoder = PhotoEncoder | TextEncoder
-
-
-class FrontSettings(BaseModel):
-    """How an item is preprocessed. The manifest has these beside the head's."""
-
-    images: Preprocessing = Preprocessing()
-    text: TextSettings = TextSettings(padding_token=0)
 
 
 class PredictionTask(Task):
-    takes: Literal["photos", "text"]
+    takes: EncodedModality[Any]
     usage = "use --input, or `predict`"
     head: type[Head]
-    outputs: tuple[str, ...]  # that it needs of a PyTorch model
-    texts_an_item = range(1, 2)
-    sentence_model_type: ModelType | None = None  # the class of sentence-transformers that runs such a model
+    # These are the outputs that the task needs of a PyTorch model.
+    outputs: tuple[str, ...]
+
+    @abstractmethod
+    def model_reader(self) -> ModelReader:
+        """Running a bundle must not load the reader, so it is imported inside this method."""
 
     def tools(self) -> TaskTools:
         from inlay.tasklib.prediction.tools import PredictionTools
@@ -50,41 +44,56 @@ class PredictionTask(Task):
         return PredictionTools(self)
 
     def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
-        return PredictionRunner(self, loaded, *self.open(bundle))
+        encoder, head = self.open(bundle)
+        return PredictionRunner(self, loaded, encoder, head)
 
-    def open(self, bundle: Bundle) -> tuple[Encoder, Head]:
+    def open(self, bundle: Bundle) -> tuple[ItemEncoder, Head]:
         settings = bundle.manifest.task.model_dump()
         head = bundle.parse(self.head, settings)
+        files = {}
         with explain_os_errors(bundle.folder):
-            names = [*head.file_names, *[TOKENIZER] * (self.takes == "text")]
-            files = {name: (bundle.folder / name).read_bytes() for name in names}
+            for name in (*head.file_names, *self.takes.file_names):
+                files[name] = (bundle.folder / name).read_bytes()
         head.load_files(files)
         graphs = {name: component.input_specs for name, component in bundle.manifest.components.items()}
-        return self.encoder(graphs, bundle.parse(FrontSettings, known_fields(FrontSettings, settings)), files), head
+        settings_model = self.takes.settings_model
+        item_settings = bundle.parse(settings_model, known_fields(settings_model, settings))
+        return self.takes.encoder(graphs, item_settings, files, finds_words=head.needs_words), head
 
-    def encoder(self, graphs: Graphs, front: FrontSettings, files: Mapping[str, bytes]) -> Encoder:
-        if self.takes == "photos":
-            return PhotoEncoder(graphs, front.images)
-        tokenizer = EncoderTokenizer(files[TOKENIZER].decode(errors="replace"), TOKENIZER)
-        return TextEncoder(graphs, tokenizer, front.text, counts=self.texts_an_item, finds_words=self.head.needs_words)
+
+class PhotoTask(PredictionTask):
+    takes: Photos = Photos()
+
+    def model_reader(self) -> ModelReader:
+        from inlay.tasklib.prediction.photo_model import PhotoModelReader
+
+        return PhotoModelReader(self.name, self.outputs)
+
+
+class TextTask(PredictionTask):
+    takes: Text = Text()
+    # This class of sentence-transformers runs such a model.
+    sentence_model_type: ModelType | None = None
+
+    def model_reader(self) -> ModelReader:
+        from inlay.tasklib.prediction.text_model import TextModelReader
+
+        return TextModelReader(self.name, self.outputs, self.takes, self.sentence_model_type, self.head.needs_words)
 
 
 class PredictionRunner(TensorRunner):
     """It runs arrays too, for an application that has preprocessing of its own."""
 
-    def __init__(self, task: Task, loaded: Loaded, encoder: Encoder, head: Head) -> None:
+    def __init__(self, task: Task, loaded: Loaded, encoder: ItemEncoder, head: Head) -> None:
         super().__init__(task, list(loaded.components.values()))
         self._encoder = encoder
         self._head = head
 
     def prompts(self) -> dict[str, str]:
-        return self._encoder.prompts if isinstance(self._encoder, TextEncoder) else {}
+        return self._encoder.prompts
 
     def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
-        if isinstance(self._encoder, TextEncoder):
-            windows = self._encoder.windows(item, options)
-        else:
-            windows = [self._encoder.encode(item)]
+        windows = self._encoder.windows(item, options)
         runs = []
         for window in windows:
             inputs = {spec.name: window.arrays[spec.name] for spec in self._components[window.graph].inputs}

@@ -3,28 +3,32 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
 from inlay.load.models.opened import Opened, open_model
 from inlay.load.models.pretrained import Pretrained
-from inlay.load.models.sentence_modules import SentenceModel, read_sentence_model
+from inlay.load.models.sentence_modules import ModelType, SentenceModel, read_sentence_model
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
-from inlay.load.samples.dataset import Sample, Samples, spread
+from inlay.load.samples.dataset import Sample, Samples, holds_arrays, spread
 from inlay.load.samples.survey import Survey
+from inlay.load.samples.text_items import Texts
 from inlay.models.families import FAMILIES
 from inlay.models.tokenizer.classes import normalizer_steps
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.models.tokenizer.files import SETTINGS, TOKENIZER
 from inlay.program import Program
+from inlay.tasklib.modalities.text import Text, TextSection
+from inlay.tasklib.modalities.text.encoder import TEXT_INPUTS, TextEncoder, TextSettings, length_of
 from inlay.tasklib.networks.published import with_lengths
-from inlay.tasklib.networks.samples import calibration_record
+from inlay.tasklib.networks.samples import add_calibration_samples, calibration_record
 from inlay.tasklib.networks.tools import program_of
-from inlay.tasklib.prediction.items import Source, built_in_items, by_graph, read_items
-from inlay.tasklib.prediction.task import AS_TENSORS, FrontSettings, PredictionTask
-from inlay.tasklib.prediction.text_encoder import TEXT_INPUTS, TextEncoder, TextSettings, length_of
+from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.prediction.library_texts import TextComparison
+from inlay.tasklib.prediction.model_reader import AS_TENSORS, ModelReader, graphs_of
 
 _CALIBRATION_TOKENS = 4096  # for each length of text
 _LEAST_TO_CALIBRATE = 8
@@ -36,54 +40,103 @@ _NO_LIMIT = 2**31
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "data2vec-text", "longformer")
 
 
-def read_text_model(task: PredictionTask, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
-    saved = read_sentence_model(model, task.sentence_model_type)
-    lengths = text_lengths(model, saved, recipe)
-    opened = open_model(model, Wanted(takes="text", outputs=task.outputs))
-    names = {value.name for value in opened.model.graph.inputs}
-    if not set(TEXT_INPUTS[:2]) <= names <= set(TEXT_INPUTS):
-        raise InputError(f"the inputs of {model.name} are not input_ids and an attention_mask.", AS_TENSORS)
-    program = program_of([opened], with_lengths(opened, recipe, lengths).model_copy(update={"context_length": ()}), ())
-    for component in program.components:
-        if any(spec.shape != (1, length_of(component.inputs)) for spec in component.inputs):
-            raise InputError(f"{model.name} does not take one text at a time.", AS_TENSORS)
-        component.name = f"tokens_{length_of(component.inputs)}"
-    definition = opened.about.tokenizer or ""
-    if saved.transformer.do_lower_case:
-        definition = _lowercasing(definition)
-    settings = text_settings(model, saved, opened, EncoderTokenizer(definition, f"the tokenizer of {model.name}"))
-    program.settings["text"] = settings.model_dump(mode="json")
-    program.files[TOKENIZER] = definition.encode()
-    return opened, program
+@dataclass
+class TextModelReader(ModelReader):
+    task_name: str
+    outputs: tuple[str, ...]
+    modality: Text
+    sentence_model_type: ModelType | None
+    finds_words: bool
+
+    needed_file = "a tokenizer"
+
+    def accepts(self, model: Pretrained) -> bool:
+        return model.takes_text
+
+    def check_options(self, recipe: Recipe) -> None:
+        if recipe.context_length and recipe.shape:
+            raise InputError("both --context-length and --shape give the lengths of text.", "leave out --shape")
+
+    def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+        saved = read_sentence_model(model, self.sentence_model_type)
+        lengths = text_lengths(model, saved, recipe)
+        opened = open_model(model, Wanted(takes="text", outputs=self.outputs))
+        names = {value.name for value in opened.model.graph.inputs}
+        if not {"input_ids", "attention_mask"} <= names <= set(TEXT_INPUTS):
+            raise InputError(f"the inputs of {model.name} are not input_ids and an attention_mask.", AS_TENSORS)
+
+        with_shapes = with_lengths(opened, recipe, lengths).model_copy(update={"context_length": ()})
+        program = program_of([opened], with_shapes)
+        for component in program.components:
+            length = length_of(component.inputs)
+            if any(spec.shape != (1, length) for spec in component.inputs):
+                raise InputError(f"{model.name} does not take one text at a time.", AS_TENSORS)
+            component.name = f"tokens_{length}"
+
+        definition = opened.about.tokenizer or ""
+        if saved.transformer.do_lower_case:
+            definition = _lowercasing(definition)
+        tokenizer = EncoderTokenizer(definition, f"the tokenizer of {model.name}")
+        program.settings["text"] = text_settings(model, saved, opened, tokenizer).model_dump(mode="json")
+        program.files[TOKENIZER] = definition.encode()
+        return opened, program
+
+    def encoder(self, program: Program) -> TextEncoder:
+        settings = TextSection.model_validate(program.settings)
+        return self.modality.encoder(graphs_of(program), settings, program.files, finds_words=self.finds_words)
+
+    def comparison(self, model: Pretrained, opened: Opened, head: Head, recipe: Recipe) -> TextComparison:
+        return TextComparison(self.task_name, model, head, self.encoder, self.modality)
+
+    def add_calibration(self, program: Program) -> None:
+        paths = [Path(place).expanduser() for place in program.recipe.calibration]
+        if any(holds_arrays(path) for path in paths):
+            add_calibration_samples(program)
+            return
+
+        reader = self.modality.reader()
+        names = []
+        sources: list[Texts] = []
+        for path in paths:
+            items = reader.read(path)
+            names.append(items.name)
+            sources += items.sources
+        if len(sources) < _LEAST_TO_CALIBRATE:  # So few would leave the ranges too narrow.
+            built_in = reader.built_in("calibration")
+            names.append(built_in.name)
+            sources += built_in.sources
+
+        batches = self._calibration_batches(self.encoder(program), spread(sources, _CALIBRATION_TOKENS))
+        for component in program.components:
+            component.samples = _samples(", ".join(names), component.name, batches[component.name])
+            component.survey = Survey.of(component.samples)
+        program.calibration = calibration_record(program.components)
+
+    def _calibration_batches(
+        self, encoder: TextEncoder, sources: list[Texts]
+    ) -> dict[str, list[tuple[TextEncoder, Texts]]]:
+        """Each graph's texts, each with an encoder that puts one of the model's prompts before it.
+
+        A prompt changes the range of every layer, so each has its share of the texts.
+        """
+        reader = self.modality.reader()
+        prompted_encoders = encoder.with_every_prompt()
+        prompt_count = len(prompted_encoders)
+        least = math.ceil(_LEAST_TO_CALIBRATE / prompt_count)
+        batches: dict[str, list[tuple[TextEncoder, Texts]]] = {graph: [] for graph in encoder.lengths}
+        for number, prompted in enumerate(prompted_encoders):
+            share = sources[number::prompt_count]
+            if not share:
+                share = sources
+            for graph, batch in reader.batches(prompted, share, least).items():
+                texts_per_graph = _CALIBRATION_TOKENS // encoder.lengths[graph]
+                most = max(math.ceil(texts_per_graph / prompt_count), least)
+                for source in spread(batch, most):
+                    batches[graph].append((prompted, source))
+        return batches
 
 
-def add_text_calibration(task: PredictionTask, program: Program, paths: list[Path]) -> None:
-    found = [read_items(task, path) for path in paths]
-    if sum(len(items.sources) for items in found) < _LEAST_TO_CALIBRATE:  # So few would leave the ranges too narrow.
-        found.append(built_in_items(task, "calibration"))
-    graphs = {component.name: component.inputs for component in program.components}
-    encoder = task.encoder(graphs, FrontSettings.model_validate(program.settings), program.files)
-    sources = spread([source for items in found for source in items.sources], _CALIBRATION_TOKENS)
-    assert isinstance(encoder, TextEncoder)
-
-    # A prompt changes the range of every layer, so each has its share of the texts.
-    prompted = encoder.with_every_prompt()
-    least = math.ceil(_LEAST_TO_CALIBRATE / len(prompted))
-    routed: dict[str, list[tuple[TextEncoder, Source]]] = {graph: [] for graph in graphs}
-    for number, with_prompt in enumerate(prompted):
-        share = sources[number :: len(prompted)] or sources
-        for graph, own in by_graph(with_prompt, share, next(iter(graphs)), least).items():
-            most = math.ceil(_CALIBRATION_TOKENS // encoder.lengths[graph] / len(prompted))
-            routed[graph] += [(with_prompt, source) for source in spread(own, max(most, least))]
-
-    name = ", ".join(items.name for items in found)
-    for component in program.components:
-        component.samples = _samples(name, component.name, routed[component.name])
-        component.survey = Survey.of(component.samples)
-    program.calibration = calibration_record(program.components)
-
-
-def _samples(name: str, graph: str, items: Sequence[tuple[TextEncoder, Source]]) -> Samples:
+def _samples(name: str, graph: str, items: Sequence[tuple[TextEncoder, Texts]]) -> Samples:
     def read() -> Iterator[Sample]:
         for encoder, source in items:
             yield encoder.encode(source, graph).arrays

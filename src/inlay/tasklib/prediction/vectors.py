@@ -7,7 +7,8 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Outcome
-from inlay.tasklib.prediction.head import Head, Item
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.prediction.head import Head
 
 
 class Vectors(Head):

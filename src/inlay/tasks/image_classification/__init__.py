@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from inlay.tasklib.prediction.labels import Labels
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import PhotoTask
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
 
-class ImageClassification(PredictionTask):
+class ImageClassification(PhotoTask):
     name = "image-classification"
     subject = "an image classifier"
-    takes = "photos"
     head = Labels
     outputs = ("logits",)
 

@@ -9,7 +9,7 @@ from inlay.graph.arrays import Array
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
 from inlay.tasklib.prediction.head import Described
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import PhotoTask
 from inlay.tasklib.prediction.vectors import Vectors
 
 if TYPE_CHECKING:
@@ -38,10 +38,9 @@ class Features(Vectors):
         )
 
 
-class ImageFeatures(PredictionTask):
+class ImageFeatures(PhotoTask):
     name = "image-features"
     subject = "an image encoder"
-    takes = "photos"
     head = Features
     outputs = (FEATURES,)
     rank = 10  # A model of timm's that has classes is a classifier.

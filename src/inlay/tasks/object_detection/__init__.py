@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import PhotoTask
 from inlay.tasks.object_detection.boxes import Boxes
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
 
-class ObjectDetection(PredictionTask):
+class ObjectDetection(PhotoTask):
     name = "object-detection"
     subject = "an object detector"
-    takes = "photos"
     head = Boxes
     outputs = ("logits", "pred_boxes")
 

@@ -11,8 +11,9 @@ from inlay.graph.arrays import Array
 from inlay.load.models.image_processors import processor_class
 from inlay.load.models.processor_classes import BoxScoring
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, Item, sigmoid, softmax
-from inlay.tasklib.prediction.photo_encoder import PaddedPhoto
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.photos.encoder import PaddedPhoto
+from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, sigmoid, softmax
 
 # A box is given from the second score up. One of the third must be found by both models, and one of the first is
 # no invention.

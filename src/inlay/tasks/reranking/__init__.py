@@ -12,8 +12,10 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.load.models.sentence_modules import read_sentence_model, torch_class
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.prediction.head import Described, Head, Item, sigmoid
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.text import Text
+from inlay.tasklib.prediction.head import Described, Head, sigmoid
+from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
@@ -97,13 +99,12 @@ def _lower_among_first(values: Array, counts: Array, limits: Array) -> Array:
     return lower
 
 
-class Reranking(PredictionTask):
+class Reranking(TextTask):
     name = "reranking"
     subject = "a reranker"
-    takes = "text"
     head = Ranks
     outputs = ("logits",)
-    texts_an_item = range(2, 3)
+    takes = Text(texts_per_item=range(2, 3))
     sentence_model_type = "CrossEncoder"
 
     def suits(self, model: Pretrained) -> bool:

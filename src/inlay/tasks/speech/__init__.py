@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
+from inlay.tasklib.modalities.sound import Sound
 from inlay.tasklib.task import Runner, SessionScope, Task
 from inlay.tasks.speech.runner import SpeechRunner
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class SpeechToText(Task):
     name = "speech-to-text"
     subject = "a speech model"
-    takes = "recordings"
+    takes = Sound()
     usage = "use --input, `predict` or `transcribe`"
     served_as = "transcriptions"
 

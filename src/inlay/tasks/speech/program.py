@@ -22,6 +22,7 @@ from inlay.models.whisper.features import features
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
+from inlay.tasklib.modalities.sound.reader import find_recordings
 from inlay.tasklib.networks.components import spec_of
 from inlay.tasklib.networks.samples import calibration_record
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
@@ -30,7 +31,6 @@ from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
 from inlay.tasks.speech.float_model import float_settings
 from inlay.tasks.speech.hum import hum_in_syllables
 from inlay.tasks.speech.library_check import SpeechComparison
-from inlay.tasks.speech.recordings import find_recordings
 from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.word_errors import Errors, judge_words
 from inlay.verdicts import Judgement
@@ -49,7 +49,7 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
     found = [find_recordings(place) for place in recipe.calibration]
     data = ", ".join(each.name for each in found)
     with progress.step("read the recordings"):
-        windows = speech_windows([f for each in found for f in each.files], settings.window, data) if found else []
+        windows = speech_windows([f for each in found for f in each.sources], settings.window, data) if found else []
     resources.require_memory(_BYTES_A_WEIGHT * whisper.config.weight_count, "the build", "a smaller model")
     with progress.step("read the weights"):
         weights = whisper.weights()

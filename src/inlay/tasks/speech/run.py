@@ -9,8 +9,8 @@ from inlay.files import written_whole
 from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
 from inlay.results import Failure, Place, TranscriptResult
+from inlay.tasklib.modalities.sound.reader import Recordings, find_recordings
 from inlay.tasklib.tools import RunOptions
-from inlay.tasks.speech.recordings import Recordings, find_recordings
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.subtitles import FORMATS
 
@@ -24,7 +24,7 @@ def run_recordings(loader: Loader, place: Place, options: RunOptions) -> Transcr
         raise InputError("--graph is for arrays.", "leave it out")
     if kind not in FORMATS:
         raise InputError(f"a transcript cannot be written as {output}.", "end the name in .srt, .vtt, .txt or .json")
-    if output and len(found.files) > 1:
+    if output and len(found.sources) > 1:
         raise InputError("--output takes one recording.", "run each by itself, or use --json for them all")
     recordings, failures = _read_through(found, options.item.track)
 
@@ -33,7 +33,7 @@ def run_recordings(loader: Loader, place: Place, options: RunOptions) -> Transcr
     writing = written_whole(output, options.input) if output else contextlib.nullcontext()
     with writing as draft, options.open_session() as session:
         started = time.perf_counter()
-        indent = "  " if len(found.files) > 1 else ""
+        indent = "  " if len(found.sources) > 1 else ""
         for name, recording in recordings.items():
             if indent:
                 options.show_line(f"{name}:")
@@ -61,7 +61,7 @@ def _read_through(found: Recordings, track: int | None) -> tuple[dict[str, Recor
     """The recordings, by name. One that cannot be read takes no other's result with it."""
     recordings = {}
     errors = {}
-    for file in found.files:
+    for file in found.sources:
         try:
             recordings[found.name_of(file)] = Recording(file, RATE, track)
         except InputError as error:

@@ -10,7 +10,8 @@ from inlay.load.media.audio import Recording
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE
-from inlay.tasklib.task import ItemOptions, Runner, SessionScope, Task
+from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.task import Runner, SessionScope, Task
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription

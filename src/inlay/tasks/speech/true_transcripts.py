@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from inlay.errors import InputError, explain_os_errors
 from inlay.files import read_text
 from inlay.load.media.audio import is_recording
-from inlay.tasks.speech.recordings import Recordings
+from inlay.tasklib.modalities.sound.reader import Recordings
 
 _LINE = "write a file's name, a tab and its transcript on each line"
 
@@ -15,22 +15,22 @@ _LINE = "write a file's name, a tab and its transcript on each line"
 def true_transcripts(recordings: Recordings, listing: Path | None) -> dict[Path, str]:
     """From the `listing`, or else from those among the recordings and from a .txt file of a recording's name."""
     if listing:
-        return _listed(listing.expanduser(), _Names(recordings.folder, recordings.files))
-    truths = {file: read_text(text) for file in recordings.files if (text := file.with_suffix(".txt")).is_file()}
+        return _listed(listing.expanduser(), _Names(recordings.folder, recordings.sources))
+    truths = {file: read_text(text) for file in recordings.sources if (text := file.with_suffix(".txt")).is_file()}
     files_under: dict[Path, list[Path]] = {own.parent: [] for own in recordings.listings}
-    for file in recordings.files:
+    for file in recordings.sources:
         for folder in file.parents:
             if folder in files_under:
                 files_under[folder].append(file)
     # A folder's own listing comes after that of a folder above it, and so has the last word.
     for own in sorted(recordings.listings, key=lambda path: len(path.parts)):
         files = files_under[own.parent]
-        if len(recordings.files) == 1:  # The listing beside a single recording may be for its neighbours alone.
+        if len(recordings.sources) == 1:  # The listing beside a single recording may be for its neighbours alone.
             with explain_os_errors(own.parent):
                 files = list({*files, *filter(is_recording, own.parent.iterdir())})
         if files:
             truths |= _listed(own, _Names(own.parent, files))
-    return {file: truths[file] for file in recordings.files if file in truths}
+    return {file: truths[file] for file in recordings.sources if file in truths}
 
 
 class _Names:

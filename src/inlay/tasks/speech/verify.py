@@ -14,11 +14,11 @@ from inlay.load.models.pretrained import find_pretrained
 from inlay.load.models.whisper import Whisper, open_whisper
 from inlay.models.whisper.features import RATE
 from inlay.results import Difference, NetworkVerifyResult, Place, TaskScore, WordErrorRates
+from inlay.tasklib.modalities.sound.reader import Recordings, find_recordings
 from inlay.tasklib.networks.verify import seen_before
 from inlay.tasklib.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.float_model import float_model
-from inlay.tasks.speech.recordings import Recordings, find_recordings
 from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
@@ -40,7 +40,7 @@ def verify_speech(loader: Loader, place: Place, options: VerifyOptions) -> tuple
         raise InputError("a speech model is verified on recordings.", "add --input with one, or with a folder of them")
     found = find_recordings(os.fspath(data))
     truths = true_transcripts(found, Path(options.text) if options.text else None)
-    tracks_of_files = [every_track(file, RATE) for file in found.files]
+    tracks_of_files = [every_track(file, RATE) for file in found.sources]
     whisper, source = _open_source(bundle, options)
 
     loaded = loader.load(place)
@@ -53,7 +53,7 @@ def verify_speech(loader: Loader, place: Place, options: VerifyOptions) -> tuple
             advance(1)
 
     errors = Errors.of(texts)
-    known = [(pair, truths[file]) for file, pair in zip(found.files, texts, strict=True) if file in truths]
+    known = [(pair, truths[file]) for file, pair in zip(found.sources, texts, strict=True) if file in truths]
     ours_true, float_true = (Errors.of((pair[side], truth) for pair, truth in known) for side in (0, 1))
     judgement = judge_words(errors, place, (ours_true, float_true))
     notes = [*seen_before(bundle, data), *found.notes]
@@ -105,7 +105,7 @@ def _open_source(bundle: Bundle, options: VerifyOptions) -> tuple[Whisper, Origi
 
 
 def _largest_differences(found: Recordings, texts: Sequence[tuple[str, str]]) -> tuple[Difference, ...]:
-    scored = ((Errors.of([pair]), file, pair) for file, pair in zip(found.files, texts, strict=True))
+    scored = ((Errors.of([pair]), file, pair) for file, pair in zip(found.sources, texts, strict=True))
     differing = sorted((each for each in scored if each[0].count), key=lambda each: -each[0].count)
     return tuple(
         Difference(found.name_of(file), *pair, None if errors.rate is None else max(1 - errors.rate, 0))

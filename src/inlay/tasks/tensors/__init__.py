@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
+from inlay.tasklib.modalities.modality import Modality
 from inlay.tasklib.networks.runner import TensorRunner
 from inlay.tasklib.task import Runner, SessionScope, Task
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Tensors(Task):
     name = "tensors"
     subject = "an ONNX or TFLite model"
-    takes = "arrays"
+    takes = Modality("arrays")
     usage = "use --input and --output, or `run`"
     rank = 100  # It takes any file, so a task that knows more of a model is asked first.
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.prediction.labels import Labels
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
 
-class TextClassification(PredictionTask):
+class TextClassification(TextTask):
     name = "text-classification"
     subject = "a text classifier"
-    takes = "text"
     head = Labels
     outputs = ("logits",)
-    texts_an_item = range(1, 3)
+    takes = Text(texts_per_item=range(1, 3))
     sentence_model_type = "CrossEncoder"
     rank = 10  # A reranker has the same architecture, and is asked first.
 

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING
 
 from inlay.load.models.sentence_modules import MODULES
 from inlay.load.pytorch.messages import FEATURES
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.prediction.task import TextTask
 from inlay.tasks.text_embedding.pooling import Pooling
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
 
-class TextEmbedding(PredictionTask):
+class TextEmbedding(TextTask):
     name = "text-embedding"
     subject = "a model of text embeddings"
-    takes = "text"
     served_as = "embeddings"
     head = Pooling
     outputs = (FEATURES,)

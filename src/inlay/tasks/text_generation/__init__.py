@@ -9,6 +9,7 @@ from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
 from inlay.tasklib.chat.runner import TextRunner
 from inlay.tasklib.generation.settings import settings_of
+from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.task import Runner, SessionScope, Task
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class TextGeneration(Task):
     name = "text-generation"
     subject = "a language model"
-    takes = "text"
+    takes = Text()
     usage = "use --prompt, or `generate`"
     merges_adapters = True
     served_as = "chat"

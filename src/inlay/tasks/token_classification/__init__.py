@@ -11,17 +11,10 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.prediction.head import (
-    LABELS_ARE,
-    STARTS_A_WORD,
-    Described,
-    Head,
-    Item,
-    divergence,
-    is_near_tie,
-    softmax,
-)
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.text.encoder import STARTS_A_WORD
+from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, divergence, is_near_tie, softmax
+from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
@@ -93,10 +86,9 @@ class Entities(Head):
         return entities
 
 
-class TokenClassification(PredictionTask):
+class TokenClassification(TextTask):
     name = "token-classification"
     subject = "a token classifier"
-    takes = "text"
     head = Entities
     outputs = ("logits",)
 

@@ -4,6 +4,7 @@ import string
 
 import numpy as np
 
+from inlay.tasklib.modalities.modality import Modality
 from inlay.tasklib.task import Runner, Task
 
 
@@ -25,7 +26,7 @@ class SpellingRunner(Runner):
 class Spelling(Task):
     name = "spelling"
     subject = "a speller"
-    takes = "words"
+    takes = Modality("words")
     usage = "use --input with a word a line"
 
     def tools(self):

@@ -14,11 +14,15 @@ from pydantic import BaseModel
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
 from inlay.models.tokenizer.encoder import EncoderTokenizer, Span, Tokens
-from inlay.tasklib.prediction.head import IS_POOLED, STARTS_A_WORD, Graphs, Item
-from inlay.tasklib.task import ItemOptions
+from inlay.tasklib.modalities.encoder import Graphs, Item, ItemEncoder
+from inlay.tasklib.modalities.options import ItemOptions
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 MAX_CHARACTERS = 1_000_000
+# These two masks are among a text's arrays for the task to read, and no graph takes them. The second is there only
+# where some of the tokens under the attention mask are not pooled.
+STARTS_A_WORD = "#starts a word"
+IS_POOLED = "#is pooled"
 
 
 class TextSettings(BaseModel):
@@ -38,11 +42,16 @@ class TextTooLongError(InputError):
     """The model's library would read more of the text than the bundle can."""
 
 
-class TextEncoder:
+class TextEncoder(ItemEncoder):
     def __init__(
-        self, graphs: Graphs, tokenizer: EncoderTokenizer, settings: TextSettings, *, counts: range, finds_words: bool
+        self,
+        graphs: Graphs,
+        tokenizer: EncoderTokenizer,
+        settings: TextSettings,
+        *,
+        texts_per_item: range,
+        finds_words: bool,
     ) -> None:
-        """An item is as many texts as `counts` has."""
         self._graphs = graphs
         self.lengths = {
             name: length_of(graphs[name]) for name in sorted(graphs, key=lambda key: length_of(graphs[key]))
@@ -50,7 +59,7 @@ class TextEncoder:
         self._longest = max(self.lengths.values())
         self._tokenizer = tokenizer
         self._settings = settings
-        self._counts = counts
+        self._texts_per_item = texts_per_item
         self._finds_words = finds_words
 
     @property
@@ -139,9 +148,9 @@ class TextEncoder:
 
     def _texts(self, item: object) -> list[str]:
         texts = list(item) if isinstance(item, tuple | list) else [item]
-        if len(texts) not in self._counts or not all(isinstance(text, str) for text in texts):
-            wanted = " or ".join(("a str", "a pair of them")[count - 1] for count in self._counts)
-            wanted = wanted if 1 in self._counts else "a pair of a query and a passage"
+        if len(texts) not in self._texts_per_item or not all(isinstance(text, str) for text in texts):
+            wanted = " or ".join(("a str", "a pair of them")[count - 1] for count in self._texts_per_item)
+            wanted = wanted if 1 in self._texts_per_item else "a pair of a query and a passage"
             raise InputError(f"the item is {repr(item)[:60]}, and the model takes {wanted}.", "pass one item a call")
         if (longest := max(len(str(text)) for text in texts)) > MAX_CHARACTERS:
             raise InputError(f"a text has {longest:,} characters, and the limit is {MAX_CHARACTERS:,}.", "split it")

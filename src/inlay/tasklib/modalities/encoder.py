@@ -1,0 +1,55 @@
+"""One item, as the inputs of one of a bundle's graphs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inlay.graph.arrays import Array
+from inlay.graph.tensors import TensorSpec
+from inlay.load.media.preprocessing import Preprocessing, Region
+from inlay.tasklib.modalities.options import ItemOptions
+
+# The inputs of each graph are listed under the graph's name.
+Graphs = Mapping[str, Sequence[TensorSpec]]
+
+
+@dataclass(frozen=True)
+class Item:
+    """A photo or a text, as one of the bundle's graphs takes it."""
+
+    graph: str
+    arrays: dict[str, Array]
+    # The item's result repeats these, such as that it was cut.
+    facts: dict[str, Any] = field(default_factory=dict)
+    # This is the part of a photo that the model sees.
+    region: Region = (0, 0, 1, 1)
+    text: str = ""
+    # Where the task needs them, these are the start and the end of each word of the text.
+    words: Sequence[tuple[int, int]] = ()
+
+
+class ItemEncoder(ABC):
+    """The model's own preprocessing."""
+
+    @abstractmethod
+    def encode(self, item: object, graph: str | None = None) -> Item:
+        """The item as `graph` takes it, or else as the graph that suits it best does."""
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """What `encode` does, for whoever must do the same in another language."""
+
+    def windows(self, item: object, options: ItemOptions) -> list[Item]:
+        """What the graphs must run to answer a user's item."""
+        return [self.encode(item)]
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """What may go before an item, by name."""
+        return {}
+
+    @property
+    def photo_preprocessing(self) -> Preprocessing | None:
+        """The steps that make a photo into an input, which an export writes out as code."""
+        return None

@@ -1,0 +1,37 @@
+"""Photos, as files, bytes, Pillow images or arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from inlay.load.media.preprocessing import Preprocessing
+from inlay.tasklib.modalities.encoder import Graphs
+from inlay.tasklib.modalities.modality import EncodedModality
+from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
+
+if TYPE_CHECKING:
+    from inlay.tasklib.modalities.photos.reader import PhotoReader
+
+
+class PhotoSection(BaseModel):
+    images: Preprocessing = Preprocessing()
+
+
+class Photos(EncodedModality[PhotoSection]):
+    settings_model = PhotoSection
+
+    def __init__(self) -> None:
+        super().__init__("photos")
+
+    def encoder(
+        self, graphs: Graphs, settings: PhotoSection, files: Mapping[str, bytes], *, finds_words: bool = False
+    ) -> PhotoEncoder:
+        return PhotoEncoder(graphs, settings.images)
+
+    def reader(self) -> PhotoReader:
+        from inlay.tasklib.modalities.photos.reader import PhotoReader
+
+        return PhotoReader()

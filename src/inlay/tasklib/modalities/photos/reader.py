@@ -1,0 +1,52 @@
+"""The user's photos, in a file or a folder."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from inlay.errors import explain_os_errors
+from inlay.load.media.images import made_up_photo, open_photo
+from inlay.load.media.photo_files import is_image
+from inlay.load.samples.dataset import left_out_note
+from inlay.load.samples.sample_files import files_under
+from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
+from inlay.tasklib.modalities.reader import FileItems, ItemReader, check_item_count
+
+_THUMBNAIL_SIZE = (160, 160)
+
+
+class PhotoFiles(FileItems):
+    def thumbnail(self, source: Path) -> bytes:
+        photo = open_photo(source)
+        photo.thumbnail(_THUMBNAIL_SIZE)
+        content = io.BytesIO()
+        photo.save(content, "JPEG")
+        return content.getvalue()
+
+
+class PhotoReader(ItemReader[Path, PhotoEncoder]):
+    reads_as_tensors = True
+
+    def read(self, path: Path) -> PhotoFiles:
+        path = path.expanduser()
+        photos = []
+        others = []
+        with explain_os_errors(path):
+            if not path.is_dir():
+                path.stat()  # This raises if the file is not there.
+                return PhotoFiles(path.name, [path], folder=path.parent)
+            for file in files_under(path):
+                if is_image(file):
+                    photos.append(file)
+                else:
+                    others.append(file.relative_to(path).as_posix())
+        check_item_count(path, len(photos), "photos")
+        return PhotoFiles(path.name, photos, left_out_note(path, others), folder=path)
+
+    def batches(self, encoder: PhotoEncoder, sources: Sequence[Path], least: int) -> dict[str, list[Path]]:
+        return {encoder.graph: list(sources)}
+
+    def example(self) -> Image.Image:
+        return made_up_photo()

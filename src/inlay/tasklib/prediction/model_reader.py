@@ -1,0 +1,43 @@
+"""How a published model becomes a program, which differs between one that takes photos and one that takes text."""
+
+from abc import ABC, abstractmethod
+
+from inlay.load.models.opened import Opened
+from inlay.load.models.pretrained import Pretrained
+from inlay.load.recipe import Recipe
+from inlay.program import LibraryComparison, Program
+from inlay.tasklib.modalities.encoder import Graphs, ItemEncoder
+from inlay.tasklib.prediction.head import Head
+
+AS_TENSORS = "build it as plain arrays, with --task tensors"
+
+
+class ModelReader(ABC):
+    # An error names this as what the model must have beside its config.json.
+    needed_file: str
+
+    @abstractmethod
+    def accepts(self, model: Pretrained) -> bool:
+        """Whether the model has that file."""
+
+    @abstractmethod
+    def check_options(self, recipe: Recipe) -> None: ...
+
+    @abstractmethod
+    def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+        """The program has the settings and the files that the modality's encoder needs."""
+
+    @abstractmethod
+    def encoder(self, program: Program) -> ItemEncoder:
+        """The encoder that the program's bundle will have."""
+
+    @abstractmethod
+    def add_calibration(self, program: Program) -> None: ...
+
+    @abstractmethod
+    def comparison(self, model: Pretrained, opened: Opened, head: Head, recipe: Recipe) -> LibraryComparison:
+        """What holds the build to the model's own library. The `recipe` is the user's, with nothing filled in."""
+
+
+def graphs_of(program: Program) -> Graphs:
+    return {component.name: component.inputs for component in program.components}
