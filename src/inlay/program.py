@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Calibration, Origin, StoredComponent, StoredStage, StoredTensor
 from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
@@ -20,7 +18,6 @@ from inlay.graph.infer import draws_random_numbers
 from inlay.graph.opaque import Completer
 from inlay.graph.operators import clamped_range
 from inlay.graph.tensors import TensorSpec
-from inlay.graph.values import dims, is_static
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
@@ -39,10 +36,6 @@ class Component:
     name: str
     model: ir.Model
     source: Origin
-    # Set by a task that wrote the graph in the back end's own form, so that it is neither rewritten nor split:
-    # it runs on the host's CPU, or on the chip, or is for the chip's form but only `verify` runs it.
-    placed: Literal["host", "chip", "verify"] | None = None
-    binary: str = "npu"  # A decoder's components that have the same name here share one binary, and its weights.
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     encodings: dict[str, Encoding] = field(default_factory=dict)  # those of a model that came quantized, by tensor
@@ -54,7 +47,6 @@ class Component:
     samples: Samples | None = None  # for calibration
     survey: Survey | None = None  # of those samples
     typical_input: dict[str, Array] | None = None  # a better made-up sample than a random one
-    close_db: float | None = None  # if not the usual: an emulator this close to float is right, whatever the CPU gets
     parts: dict[str, dict[str, Array]] = field(
         default_factory=dict
     )  # of each output that joins several: where they lie
@@ -134,41 +126,6 @@ class Reference:
         return model.clone(), Completer()
 
 
-class LayerFeed(Protocol):
-    """Weights that are too large to hold at once. The graphs only name them, and get them a layer at a time."""
-
-    precision: str
-    source_sha256: str | None  # once `quantize` has read the model's files
-    bits_per_weight: float | None
-    reused_steps: int
-
-    def quantize(self, draft: Draft) -> None:
-        """Calibrate and round every layer, into the draft's weight files."""
-
-    def quantized(self, component: Component) -> ir.Model:
-        """A quantized copy of the component's graph, which refers to those files."""
-
-
-class SelfCheck(Protocol):
-    """Judges a program whose weights come a layer at a time, on the reference CPU, and mends it."""
-
-    seldom_fails: bool
-
-    @property
-    def repairs(self) -> Sequence[str]:
-        """What was changed to keep the accuracy, each as a sentence with its cost."""
-
-    @property
-    def tokens(self) -> int:
-        """How many the last judgement scored."""
-
-    def judge(self, loader: Any) -> Judgement:
-        """Run the bundle that a `Loader` has."""
-
-    def mend(self, program: Program) -> bool:
-        """After a judgement that found a fault: change the program for another try, if that is likely to help."""
-
-
 class LibraryComparison(Protocol):
     """Holds a build to the model's own library. `load/pytorch/library.py` shows how a task writes one."""
 
@@ -181,18 +138,13 @@ class LibraryComparison(Protocol):
 
 @dataclass
 class Program:
-    components: list[Component]
+    models: list[Any]
     sources: Sequence[Origin]  # one for each model of the recipe
     recipe: Recipe  # with the defaults that the task has settled
     settings: dict[str, Any] = field(default_factory=dict)  # what the task needs to run the bundle, for the manifest
     files: dict[str, bytes] = field(default_factory=dict)  # that travel with the graphs, such as a tokenizer
     config_folder: Path | None = None  # holds config files of the user's, whose settings the bundle's take over
     calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
-    layers: LayerFeed | None = None  # If there is one, the task has placed every component.
-    self_check: SelfCheck | None = None  # There is one wherever there are `layers`.
-    judged_tokens: int = 0  # of the built-in text, by the `self_check`
-    # For components that give an answer only together: it runs the bundle that a `Loader` has, and gives the verdict.
-    judge: Callable[[Any], Judgement] | None = None
     # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
     passes_operators_through: bool = False
     # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
@@ -202,14 +154,8 @@ class Program:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def memory_to_build(self) -> int:
-        """The bytes that the steps and a compiler need beyond the graphs themselves, fitted to measurements."""
-        tensors = (value for each in self.components for node in each.model.graph for value in node.outputs)
-        largest = max((math.prod(dims(value)) for value in tensors if is_static(value)), default=0)
-        return 300 * 2**20 + 8 * self.weights_held + 64 * largest
-
-    @property
-    def weights_held(self) -> int:
-        """How many weights the graphs hold, counting those that they share once."""
-        tensors = [value.const_value for each in self.components for value in each.model.graph.initializers.values()]
-        return sum({id(tensor): tensor.size for tensor in tensors if tensor is not None}.values())
+    def components(self) -> list[Component]:
+        components = []
+        for model in self.models:
+            components += model.components
+        return components

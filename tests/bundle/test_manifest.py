@@ -11,6 +11,7 @@ import pytest
 import inlay
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import FORMAT
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.tasklib.generation.settings import SamplingDefaults
@@ -21,6 +22,7 @@ from tests.support.vendors import needs_micro
 # Tables that are keyed by name, in which a new key would be a new entry and not a new field.
 TABLES = {
     "files",
+    "models",
     "components",
     "contexts",
     "shorter_contexts",
@@ -65,11 +67,11 @@ def verify(bundle, name):
     return inlay.verify(bundle, reference=sources / NETWORKS[name], on="cpu")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, FORMAT])
 @pytest.mark.parametrize("name", KINDS)
 def test_fields_of_a_later_release_survive_at_any_depth(name, version, tmp_path):
     bundle = shutil.copytree(STORED / "format-1" / name, tmp_path / "bundle")
-    if version == 2:
+    if version == FORMAT:
         compile_bundle(bundle)
     edit_json(bundle / "inlay.json", lambda manifest: manifest["recipe"].update(cut={"at": []}))
     edit_json(bundle / "inlay.json", add_a_field_to_every_record)
@@ -116,7 +118,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
         }
         task = added_since | json.loads(manifest.task.model_dump_json())
         task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
-        return task, components, manifest.shares_weights, manifest.changes, roles
+        return task, components, manifest.models, manifest.changes, roles
 
     # Which stages share a binary is settled on compiling.
     compile_bundle(again := shutil.copytree(stored.folder, tmp_path / "again"))

@@ -11,6 +11,7 @@ import pytest
 
 import inlay
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import FORMAT
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from tests.support import stored_tasks
@@ -48,8 +49,8 @@ def test_it_computes_what_it_did_and_running_changes_nothing(stored, name):
 
 
 @named("llm-npu-8-bits", "llm-gpu", "onnx-staged", "onnx-two-shapes", "ethos-u", "neutron")
-def test_it_is_verified_and_keeps_its_format(stored, name):
-    before = json.loads((stored / name / "inlay.json").read_text())
+def test_it_is_verified_and_saved_whole_in_todays_format(stored, name):
+    before = Bundle.open(stored / name).manifest.model_dump(mode="json")
     if name in LANGUAGE_MODELS:
         assert inlay.verify(stored / name, reference=stored / "sources/llm", tokens=40, on="cpu").kl < 0.2
     else:
@@ -59,6 +60,7 @@ def test_it_is_verified_and_keeps_its_format(stored, name):
         assert result.passed == (len(result.outputs) == len(Bundle.open(stored / name).manifest.components))
     after = json.loads((stored / name / "inlay.json").read_text())
     assert [entry["ran_on"] for entry in after["verified"]] == ["cpu"]
+    assert after["format"] == FORMAT
     recorded = {"verified": None, "judgement": None}
     assert after | recorded == before | recorded
 

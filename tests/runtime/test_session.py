@@ -95,7 +95,7 @@ def manifest(change):
         (lambda bundle: (bundle / "prepare.data").write_bytes(b"abc"), "prepare.data has 3 bytes"),
         (lambda bundle: (bundle / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (lambda bundle: (bundle / "inlay.json").unlink(), "not a bundle"),
-        (manifest(lambda m: m.update(format=3)), "upgrade Inlay"),
+        (manifest(lambda m: m.update(format=99)), "upgrade Inlay"),
         (manifest(lambda m: m["task"].update(name="telepathy")), '"telepathy", which .*\n.*upgrade Inlay'),
         (manifest(lambda m: m["target"].update(family="abacus")), "'abacus'.*\n.*upgrade Inlay"),
         (manifest(lambda m: m.pop("task")), '"task" is missing'),

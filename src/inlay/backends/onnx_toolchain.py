@@ -13,7 +13,7 @@ from inlay.backends.toolchain import Probed, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Role, StoredStage
+from inlay.bundle.manifest import StoredStage
 from inlay.files import scratch_folder
 from inlay.graph.encodings import Encoding
 from inlay.graph.extract import extract
@@ -22,7 +22,7 @@ from inlay.graph.tensors import fed_as
 from inlay.graph.values import constant, made_by, name_of, optional, origin, scalar
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
-from inlay.program import Component, Program
+from inlay.program import Component
 from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq
 from inlay.results import Place
 
@@ -48,47 +48,45 @@ class OnnxToolchain(Toolchain):
         """Open one portable graph that is not part of a bundle."""
         return open_on_cpu(path)
 
-    def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
-        planned = {plan.component: plan for plan in plans}
+    def write(self, plans: Sequence[Plan], draft: Draft, data_files: layout.DataFiles) -> dict[str, Written]:
         written = {}
-        for component in program.components:
-            encodings: dict[str, Encoding] = {}
-            if plan := planned.get(component):
-                stages, encodings = self._write_planned(plan, draft)
-            else:
-                stages = [self._stage(component, component.name, on_host=component.placed == "host")]
-                model = program.layers.quantized(component) if program.layers else component.model
-                ir.save(model, draft.add(stages[0].portable, "host" if stages[0].on_host else "portable"))
-            written[component.name] = Written(
-                component.stored(stages, encodings), Counter(plan.precisions().values() if plan else ())
-            )
+        for plan in plans:
+            written[plan.component.name] = self._write_planned(plan, draft, data_files)
         return written
 
-    def _write_planned(self, plan: Plan, draft: Draft) -> tuple[list[StoredStage], dict[str, Encoding]]:
-        """The stages, and the encoding in which they take each of their inputs."""
+    def write_graph(self, model: ir.Model, name: str, draft: Draft, part: str | None, *, on_host: bool) -> StoredStage:
+        file = f"{name}.onnx"
+        if on_host:
+            ir.save(model, draft.add(file, "host"))
+            return StoredStage(portable=file, on_host=True)
+        portable = layout.PORTABLE + file
+        ir.save(model, draft.add(portable, "portable"))
+        if part is None:
+            return StoredStage(portable=portable)
+        return StoredStage(portable=portable, compiled=file, binary=part + self.binary_suffix)
+
+    def _write_planned(self, plan: Plan, draft: Draft, data_files: layout.DataFiles) -> Written:
         stages = plan.stages()
         for node in plan.graph:
             node.metadata_props[LAYER] = origin(node)
             node.metadata_props[LAYER_OPERATOR] = plan.component.operators.get(origin(node), node.op_type)
-        stored = []
-        encodings: dict[str, Encoding] = {}
-        for number, stage in enumerate(stages):
-            name = f"{'npu' if stage.on_npu else 'cpu'}_{plan.component.name}" + f".{number}" * (len(stages) > 1)
-            stored.append(self._stage(plan.component, name, on_host=not stage.on_npu))
-            role: Role = "portable" if stage.on_npu else "host"
-            model = self.quantized(plan, stage.nodes, name)
-            encodings |= _input_encodings(model.graph)
-            draft.store(layout.PORTABLE_DATA if stage.on_npu else layout.CPU_DATA, role).take_weights(model.graph)
-            ir.save(model, draft.add(stored[-1].portable, role))
-        return stored, encodings
 
-    def _stage(self, component: Component, name: str, *, on_host: bool) -> StoredStage:
-        file = f"{name}.onnx"
-        if on_host:
-            return StoredStage(portable=file, on_host=True)
-        if component.placed == "verify":
-            return StoredStage(portable=layout.PORTABLE + file)
-        return StoredStage(portable=layout.PORTABLE + file, compiled=file, binary=component.binary + self.binary_suffix)
+        stored = []
+        input_encodings: dict[str, Encoding] = {}
+        for number, stage in enumerate(stages):
+            if stage.on_npu:
+                name = f"npu_{plan.component.name}"
+                weights = draft.store(data_files.portable, "portable")
+            else:
+                name = f"cpu_{plan.component.name}"
+                weights = draft.store(data_files.host, "host")
+            if len(stages) > 1:
+                name += f".{number}"
+            model = self.quantized(plan, stage.nodes, name)
+            input_encodings |= _input_encodings(model.graph)
+            weights.take_weights(model.graph)
+            stored.append(self.write_graph(model, name, draft, "npu", on_host=not stage.on_npu))
+        return Written(plan.component.stored(stored, input_encodings), Counter(plan.precisions().values()))
 
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place

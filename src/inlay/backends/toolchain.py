@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
@@ -13,7 +13,8 @@ from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.bundle.layout import DataFiles
+from inlay.bundle.manifest import Manifest, StoredComponent, StoredStage
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.graph.encodings import Range
@@ -21,12 +22,17 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
-from inlay.program import Component, Program
+from inlay.program import Component
 from inlay.quantize.policy import DecoderPolicy, QuantPolicy
 from inlay.results import Ability, DeviceMemory, GraphEstimate, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 from inlay.verdicts import Judgement
+
+# By compiled file, the emulator's outputs, in order, for each of the samples that it was fed.
+Emulated = Mapping[str, Sequence[Sequence[Array]]]
+# "decoders" are quantized a layer at a time. "encoder-decoders" pass megabytes of keys and values between their graphs.
+Capability = Literal["decoders", "encoder-decoders"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,7 @@ class Compiled:
     manifest: Manifest  # with what the compiler found
     warnings: Sequence[str] = ()
     reused_steps: int = 0
-    # By compiled file, the emulator's outputs, in order, for each of the samples that it was fed.
-    emulated: Mapping[str, Sequence[Sequence[Array]]] = field(default_factory=dict)
+    emulated: Emulated = field(default_factory=dict)
     runtime_check: Judgement | None = None  # of a run on the device's own runtime, where that installs here
 
 
@@ -79,15 +84,25 @@ class Toolchain(ABC):
     policy: QuantPolicy
     portable_form: str  # A bundle can be compiled again for any chip whose toolchain has the same.
     compiled_on_device: Collection[str] = ()  # the processors for which a build leaves compiling to `inlay compile`
-    # Where the chip runs decoders: makes the policy from the recipe, and from whether the model came quantized.
-    decoder_policy: Callable[[Recipe, bool], DecoderPolicy] | None = None
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
 
+    def supports(self, capability: Capability) -> bool:
+        """Every chip runs networks. This says which other kinds of model it runs."""
+        return False
+
     @abstractmethod
-    def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
-        """Write each component, quantized, as the compiler reads it."""
+    def write(self, plans: Sequence[Plan], draft: Draft, data_files: DataFiles) -> dict[str, Written]:
+        """Write each planned component, quantized, as the compiler reads it."""
+
+    def decoder_policy(self, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
+        """The chip's form of a decoder, which may have come quantized. A toolchain that supports decoders has one."""
+        raise NotImplementedError
+
+    def write_graph(self, model: ir.Model, name: str, draft: Draft, part: str | None, *, on_host: bool) -> StoredStage:
+        """Write a decoder's graph as it stands. Those of one `part` are compiled together, and one of none never is."""
+        raise NotImplementedError
 
     @abstractmethod
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:

@@ -1,6 +1,8 @@
 """A bundle that is being written. Whoever adds a file says what its role is."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from inlay import progress
@@ -19,9 +21,24 @@ class Draft:
         self._roles: dict[str, Role] = {}
         self._finished: dict[str, StoredFile] = {}
         self._stores: dict[str, WeightStore] = {}
+        self._model: str | None = None
+        self._models_of_files: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def writing(self, model: str) -> Iterator[None]:
+        """The files that the block adds belong to this model."""
+        self._model = model
+        try:
+            yield
+        finally:
+            self._model = None
+
+    def has(self, name: str) -> bool:
+        return name in self._roles
 
     def add(self, name: str, role: Role) -> Path:
         """Record a file's role, and return the path to write it at."""
+        self._claim(name)
         self._roles[name] = role
         self._finished.pop(name, None)
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -33,6 +50,7 @@ class Draft:
 
     def store(self, name: str, role: Role) -> WeightStore:
         """The data file of this name, which is started on first use."""
+        self._claim(name)
         if name not in self._stores:
             self._stores[name] = WeightStore(self.add(name, role))
         return self._stores[name]
@@ -59,12 +77,14 @@ class Draft:
     def require_space(self, needed: int) -> None:
         require_space(self.folder, needed, self.output, "free some space, or write to another disk")
 
-    def clear(self) -> None:
-        """Remove all that has been written."""
-        shutil.rmtree(self.folder)
-        self.folder.mkdir()
-        for records in (self._roles, self._finished, self._stores):
-            records.clear()
+    def clear(self, model: str) -> None:
+        """Remove one model's files, and those that are no model's, such as the compiler's."""
+        for name in {*self._on_disk(), *self._roles}:
+            if self._models_of_files.get(name, model) != model:
+                continue
+            (self.folder / name).unlink(missing_ok=True)
+            for records in (self._roles, self._finished, self._stores, self._models_of_files):
+                records.pop(name, None)
 
     def as_bundle(self, manifest: Manifest) -> Bundle:
         """The files written so far, as a bundle that can be run. Its manifest has each one's role, size and hash."""
@@ -77,6 +97,11 @@ class Draft:
         manifest = self.as_bundle(manifest).manifest
         (self.folder / layout.MANIFEST).write_bytes(json_bytes(manifest.model_dump(mode="json")))
         return manifest
+
+    def _claim(self, name: str) -> None:
+        if self._model is not None:
+            owner = self._models_of_files.setdefault(name, self._model)
+            assert owner == self._model, f"the models {owner} and {self._model} both write {name}"
 
     def _on_disk(self) -> list[str]:
         return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]

@@ -1,4 +1,4 @@
-"""Open a bundle, check its files, and record a verification in it."""
+"""Open a bundle, check its files, and save its manifest."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from inlay.bundle.layout import MANIFEST
-from inlay.bundle.manifest import FORMAT, Manifest, Role, Verification
-from inlay.bundle.migration import from_format_1
+from inlay.bundle.manifest import FORMAT, Manifest, Role
+from inlay.bundle.migration import migrated
 from inlay.errors import InputError, describe_invalid, explain_os_errors
 from inlay.files import json_bytes, read_json_object, sha256, written_whole
 
@@ -45,7 +45,7 @@ class Bundle:
                 f"{folder} has bundle format {version}, and this Inlay reads up to {FORMAT}.", "upgrade Inlay"
             )
         try:
-            current = from_format_1(document) if version == 1 else document
+            current = migrated(document)
         except KeyError as error:
             raise InputError(f'in {path}, "{error.args[0]}" is missing.', _RESTORE) from None
         except (TypeError, AttributeError, ValueError) as error:
@@ -81,17 +81,10 @@ class Bundle:
                 if sha256(path) != file.sha256:
                     raise InputError(f"{path} has changed since it was built.", _RESTORE)
 
-    def record(self, verification: Verification, judged: Manifest) -> None:
-        """Keep the verdict and faults of `judged`, and the latest verification for each place. All else stays as it is,
-        the format too. The caller has had the bundle's turn since it opened the bundle."""
-        document = read_json_object(self.folder / MANIFEST)
-        others = [earlier for earlier in document.get("verified", ()) if earlier["ran_on"] != verification.ran_on]
-        document["verified"] = [*others, verification.model_dump(mode="json")]
-        document["judgement"] = judged.judgement.model_dump(mode="json")
-        if judged.faults or "faults" in document:
-            document["faults"] = [fault.model_dump(mode="json") for fault in judged.faults]
-        with written_whole(self.folder / MANIFEST) as draft:
-            draft.write_bytes(json_bytes(document))
+    def save(self, manifest: Manifest) -> None:
+        """Replace the manifest. The caller has had the bundle's turn since it opened the bundle."""
+        with written_whole(self.folder / MANIFEST) as temporary:
+            temporary.write_bytes(json_bytes(manifest.model_dump(mode="json")))
 
 
 def _parsed(kind: type[_Part], document: Mapping[str, Any], path: Path) -> _Part:

@@ -1,9 +1,9 @@
 """The names that a new bundle gives its files. Readers take them from the manifest."""
 
 import fnmatch
-import itertools
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 MANIFEST = "inlay.json"
 RECIPE = "recipe.toml"
@@ -14,11 +14,42 @@ CPU_DATA = "cpu.data"  # the weights of stages that stay on the CPU
 TABLES_DATA = "prepare.data"  # a decoder's embedding and RoPE tables
 PREDICTIONS = "predictions.npz"  # the built-in text and a decoder's predictions on it, from which drafts start
 
+ONLY_MODEL = "model"  # The name of a bundle's model where it has no other.
+
 _OTHER_NAMES = (
-    *(PORTABLE + "*.onnx", PORTABLE + "*.tflite", "npu_*.onnx", "npu_*.tflite", "cpu_*.onnx", "part*_*.onnx"),
-    *("*_qnn.bin", "prepare.onnx", "write.onnx", "genai_config.json", "dense.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    f"{PORTABLE}*.onnx",
+    f"{PORTABLE}*.tflite",
+    f"{PORTABLE}*.weights.data",
+    "*.cpu.data",
+    "npu_*.onnx",
+    "npu_*.tflite",
+    "cpu_*.onnx",
+    "part*_*.onnx",
+    "*_qnn.bin",
+    "prepare.onnx",
+    "write.onnx",
+    "genai_config.json",
+    "dense.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
 )
+_LONGEST_GRAPH_NAME = 60
+
+
+class DataFiles(NamedTuple):
+    """The files that hold a network's weights."""
+
+    portable: str
+    host: str
+
+
+def data_files(model: str) -> DataFiles:
+    """Each model has files of its own, so that one can be written again without the others."""
+    if model == ONLY_MODEL:
+        return DataFiles(PORTABLE_DATA, CPU_DATA)
+    return DataFiles(f"{PORTABLE}{model}.weights.data", f"{model}.{CPU_DATA}")
 
 
 def is_bundles_name(name: str) -> bool:
@@ -29,6 +60,11 @@ def is_bundles_name(name: str) -> bool:
 
 def graph_name(wanted: str, taken: Collection[str]) -> str:
     """A name like `wanted` that any file system can hold, and that is not `taken` even where case is ignored."""
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", wanted)[:60] or "model"
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name.lower() not in map(str.lower, taken))
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", wanted)[:_LONGEST_GRAPH_NAME] or "model"
+    taken_in_lower_case = {name.lower() for name in taken}
+    name = stem
+    number = 1
+    while name.lower() in taken_in_lower_case:
+        number += 1
+        name = f"{stem}-{number}"
+    return name

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
 from inlay.graph.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _stays_inside(name: str) -> str:
@@ -168,6 +168,19 @@ class StoredComponent(Record):
         return self.placement.partitions or 0 if self.placement else sum(not stage.on_host for stage in self.stages)
 
 
+class StoredModel(Record):
+    """Components that were quantized together."""
+
+    components: tuple[str, ...] = Field(min_length=1)
+    precision: str
+    # The average, where a budget of bits was spent.
+    bits_per_weight: float | None = None
+    # The data file to which its portable graphs refer, if their format keeps weights apart.
+    weights: FileName
+    # The graphs of each binary are of the same weights, and must hold one copy.
+    shares_weights: bool = False
+
+
 class StoredRepairCost(Record):
     multiply_adds: int
     weights: int
@@ -244,13 +257,12 @@ class Manifest(Record):
     source: Origin
     target: StoredChip
     backend: Literal["npu", "gpu"]  # the chip's processor
-    precision: str
-    bits_per_weight: float | None = None
+    precision: str  # That of every model, joined by plus signs.
     calibration: Calibration
     recipe: dict[str, Any] = {}
     task: StoredTask
+    models: dict[str, StoredModel] = Field(min_length=1)
     components: dict[str, StoredComponent] = Field(min_length=1)
-    shares_weights: bool = False  # The graphs of each binary are of the same weights, and must hold one copy.
     changes: Changes = Changes()
     compiled: Compilation | None = None
     files: dict[FileName, StoredFile] = {}
@@ -260,9 +272,41 @@ class Manifest(Record):
     judgement: StoredJudgement = NOT_RUN  # the verdict that stands
     exported_from: str | None = None  # in an export: the name of its bundle's folder
 
+    @model_validator(mode="after")
+    def _each_component_is_of_one_model(self) -> Self:
+        claimed: list[str] = []
+        for model in self.models.values():
+            claimed += model.components
+        for name in claimed:
+            if name not in self.components:
+                raise ValueError(f'"{name}" is not among the "components"')
+        for name in self.components:
+            if claimed.count(name) != 1:
+                raise ValueError(f'"{name}" is not of just one of the "models"')
+        return self
+
+    def model_of(self, component: str) -> StoredModel:
+        for model in self.models.values():
+            if component in model.components:
+                return model
+        raise KeyError(component)
+
+    def model_of_stage(self, stage: StoredStage) -> StoredModel:
+        for name, component in self.components.items():
+            if any(own.portable == stage.portable for own in component.stages):
+                return self.model_of(name)
+        raise KeyError(stage.portable)
+
+    @property
+    def components_with_own_weights(self) -> list[str]:
+        return [name for name in self.components if not self.model_of(name).shares_weights]
+
     @property
     def stages(self) -> list[StoredStage]:
-        return [stage for component in self.components.values() for stage in component.stages]
+        stages: list[StoredStage] = []
+        for component in self.components.values():
+            stages += component.stages
+        return stages
 
     @property
     def binaries(self) -> dict[str, list[StoredStage]]:
@@ -274,6 +318,15 @@ class Manifest(Record):
     def device_roles(self) -> tuple[Role, ...]:
         """The roles of the files that a device needs. Given portable graphs, it compiles them at every start."""
         return "host", "config", "compiled" if self.compiled else "portable"
+
+    @property
+    def is_an_export(self) -> bool:
+        """One that a release wrote without saying so shows by its files."""
+        if self.exported_from is not None:
+            return True
+        roles = {file.role for file in self.files.values()}
+        lacks_portable_graphs = bool(self.binaries) and "portable" not in roles
+        return lacks_portable_graphs or "application" in roles or "firmware" in roles
 
     def device_file(self, stage: StoredStage) -> str:
         return stage.compiled if self.compiled and stage.compiled else stage.portable

@@ -8,11 +8,35 @@ from typing import Any
 Document = dict[str, Any]
 
 
-def from_format_1(document: Document) -> Document:
-    """Turn format 1's "llm" or "network" into a task and components. Unknown fields move with their record.
+def migrated(document: Document) -> Document:
+    """The manifest in today's format. Fields that this release does not know move with their record.
 
     A damaged document raises KeyError, TypeError, AttributeError or ValueError.
     """
+    if document["format"] == 1:
+        document = from_format_1(document)
+    if document["format"] == 2:
+        document = from_format_2(document)
+    return document
+
+
+def from_format_2(document: Document) -> Document:
+    """Format 2 held one model, and said of the whole bundle what is true of that model."""
+    document = copy.deepcopy(document)
+    shares_weights = document.pop("shares_weights", False)
+    name = "decoder" if shares_weights else "model"
+    model = {
+        "components": list(document["components"]),
+        "precision": document["precision"],
+        "bits_per_weight": document.pop("bits_per_weight", None),
+        "weights": "portable/weights.data",
+        "shares_weights": shares_weights,
+    }
+    return document | {"format": 3, "models": {name: model}}
+
+
+def from_format_1(document: Document) -> Document:
+    """Turn format 1's "llm" or "network" into a task and components."""
     document = copy.deepcopy(document)
     llm = document.pop("llm", None)
     network = document.pop("network", None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from inlay import progress, resources
+from inlay import progress
 from inlay.backends.registry import toolchain_for
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -22,6 +22,7 @@ from inlay.pipeline.finish import report, seal
 from inlay.pipeline.library import compared_with_library
 from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult, NetworkBuildResult, Processor
+from inlay.tasklib.model import Build
 
 
 def build(
@@ -83,23 +84,24 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | Netw
         toolchain.require_tools(settings.backend)
         task, program = steps.open_program(settings, toolchain)
         tools = task.tools()
-        if not program.layers:  # What is fed a layer at a time has asked for its own.
-            resources.require_memory(program.memory_to_build, "the build", "a smaller --shape")
+        build = Build(program, toolchain, draft)
+        for model in program.models:
+            model.require_room(build)
         tools.add_samples(program)
-        draft.require_space(2 * program.weights_held)
         with compared_with_library(program) as compare:
-            plans = steps.plan_program(program, toolchain)
-            steps.quantize_program(program, plans, toolchain, draft)
-            compiled, sample = steps.write_and_compile(task, program, plans, toolchain, draft)
-            compare(draft.as_bundle(compiled.manifest))
-        manifest = with_build_verdict(compiled.manifest, program)
+            built = steps.build_models(task, build)
+            compare(draft.as_bundle(built.compiled.manifest))
+        outcome = built.outcome
+        manifest = with_build_verdict(built.compiled.manifest, program, outcome.samples)
         earlier = bundle_in(output)
         if earlier and earlier.manifest.source.name != manifest.source.name:
             program.warnings.append(f"{output} held a bundle of {earlier.manifest.source.name}, and this replaces it.")
         manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
-    reused_steps = program.layers.reused_steps if program.layers else 0
-    compiled = replace(compiled, manifest=manifest)
-    return report(tools, toolchain, compiled, settings.output, seconds, program.warnings, reused_steps, sample)
+    compiled = replace(built.compiled, manifest=manifest)
+    warnings = [*program.warnings, *outcome.warnings]
+    return report(
+        tools, toolchain, compiled, settings.output, seconds, warnings, outcome.reused_steps, outcome.sample_run
+    )
 
 
 def _check_replaceable(recipe_file: PathLike | None, destination: Path) -> None:

@@ -15,6 +15,7 @@ from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, Torch
 from inlay.place.explain import Explanation
 from inlay.results import CheckResult, Comparison
 from inlay.targets.spec import Chip
+from inlay.tasklib.networks.model import precision_requests, rewrite_and_place
 
 
 def check(
@@ -51,9 +52,9 @@ def _check(recipe: Recipe, chip: Chip, require_npu: bool, ask_compiler: bool) ->
     *others, component = program.components  # Of the lengths that a task has chosen, the longest asks most.
     if others and (recipe.shape or len(recipe.model) > 1):
         raise InputError("check explains one model at one set of shapes.", "check each by itself")
-    requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
+    requests = precision_requests(component, toolchain, recipe, has_data=True)
     explanation = Explanation(component, toolchain.rules, requests)
-    plan = steps.rewrite_and_place(component, toolchain, requests)
+    plan = rewrite_and_place(component, toolchain, requests)
     toolchain.policy.settle(plan, has_data=True)
     forecast = toolchain.forecast(plan, ask_compiler=ask_compiler)
     result = explanation.result(plan, forecast, recipe.precision, require_npu=require_npu)

@@ -19,12 +19,14 @@ from inlay.verdicts import Judgement, is_as_near_the_chip, worst
 _BUILT_IN = "the built-in text"
 
 
-def with_build_verdict(manifest: Manifest, program: Program) -> Manifest:
+def with_build_verdict(manifest: Manifest, program: Program, samples: StoredSamples | None) -> Manifest:
     """The manifest of a new bundle, with what its own check and its task have found."""
     judgement = manifest.judgement.to(Judgement)
     faults = []
     if judgement.is_a_fault:
-        faults.append(StoredFault(judgement=manifest.judgement, samples=_samples_of_build(manifest, program)))
+        faults.append(
+            StoredFault(judgement=manifest.judgement, samples=samples or _calibration_samples(manifest, program))
+        )
     return manifest.changed(
         judgement=StoredJudgement.of(judgement.bounded_by(program.findings)),
         faults=tuple(faults),
@@ -96,9 +98,7 @@ def _as_earlier(fault: StoredFault) -> Judgement:
     return replace(judgement, reason=reason)
 
 
-def _samples_of_build(manifest: Manifest, program: Program) -> StoredSamples | None:
-    if program.judged_tokens:
-        return StoredSamples(name=_BUILT_IN, identity=_BUILT_IN, count=program.judged_tokens)
+def _calibration_samples(manifest: Manifest, program: Program) -> StoredSamples | None:
     if program.recipe.calibration:
         return _samples_in(program.recipe.calibration, manifest.calibration.samples)
     if manifest.calibration.samples:  # `verify` has other built-in text than this, so only a new build clears it.

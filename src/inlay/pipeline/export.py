@@ -14,8 +14,8 @@ from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.bundle.turns import turn_to_read
 from inlay.errors import InputError
 from inlay.files import PathLike
+from inlay.pipeline.anonymous import without_local_paths
 from inlay.pipeline.finish import seal
-from inlay.pipeline.local_paths import without_local_paths
 from inlay.results import ExportResult
 from inlay.tasklib.registry import task_of
 from inlay.verdicts import Judgement
@@ -75,7 +75,7 @@ def _check_replaceable(bundle: Bundle, destination: Path) -> None:
     """An export takes the place only of an earlier export of the same model."""
     if (destination / layout.MANIFEST).exists():
         there = bundle_in(destination)
-        if there is None or not _is_an_export(there.manifest):
+        if there is None or not there.manifest.is_an_export:
             raise InputError(f"{destination} is a bundle of its own, and would be lost.", OTHER_OUTPUT)
         if not _is_of_the_same_model(there.manifest, bundle):
             raise InputError(
@@ -90,9 +90,3 @@ def _is_of_the_same_model(earlier: Manifest, bundle: Bundle) -> bool:
     source = without_local_paths(bundle.manifest).source
     has_the_same_names = (earlier.source.name, earlier.exported_from) == (source.name, bundle.folder.name)
     return has_the_same_names or earlier.source == source
-
-
-def _is_an_export(manifest: Manifest) -> bool:
-    """One that a release wrote without saying so shows by its files."""
-    roles = {file.role for file in manifest.files.values()}
-    return manifest.exported_from is not None or "portable" not in roles or bool(roles & {"application", "firmware"})

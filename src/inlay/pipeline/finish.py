@@ -1,60 +1,21 @@
-"""The manifest of a new bundle, and the last steps of every command that writes one."""
+"""The last steps of every command that writes a bundle."""
 
 import os
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import tomli_w
 
 from inlay import progress
 from inlay.backends.registry import built_in_targets
-from inlay.backends.toolchain import Compiled, Toolchain, Written
+from inlay.backends.toolchain import Compiled, Toolchain
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Changes, Manifest, StoredChip, StoredFallback, StoredRepairCost, StoredTask
+from inlay.bundle.manifest import Manifest
 from inlay.files import PathLike
-from inlay.pipeline.recipes import recorded
-from inlay.place.plan import Plan
-from inlay.program import Program
-from inlay.results import BuildResult, NetworkBuildResult, RepairCost, SampleRun
-from inlay.targets.spec import Chip
-from inlay.tasklib.task import Task
+from inlay.results import BuildResult, NetworkBuildResult, SampleRun
 from inlay.tasklib.tools import Sealed, TaskTools
-from inlay.version import __version__
-
-
-def first_manifest(
-    task: Task, program: Program, plans: Sequence[Plan], written: Mapping[str, Written], chip: Chip
-) -> Manifest:
-    """The manifest of a bundle whose portable files are written, and not yet compiled."""
-    operators: Counter[str] = Counter()
-    for each in written.values():
-        operators.update(each.operators)
-    costs: dict[str, RepairCost] = {}
-    for name, cost in (each for plan in plans for each in plan.history.costs.items()):
-        costs[name] = costs.get(name, RepairCost(0, 0)) + cost
-    layers = program.layers
-    return Manifest(
-        tools={"inlay": __version__},
-        source=program.sources[0].changed(sha256=layers.source_sha256) if layers else program.sources[0],
-        target=StoredChip(**chip.model_dump(mode="json")),
-        backend="gpu" if program.recipe.backend == "gpu" else "npu",
-        precision=layers.precision if layers else "+".join(sorted(operators, key=len)) or "float",
-        bits_per_weight=layers.bits_per_weight if layers else None,
-        calibration=program.calibration,
-        recipe=recorded(program.recipe, program.sources),
-        task=StoredTask(name=task.name, **program.settings),
-        components={name: each.component for name, each in written.items()},
-        shares_weights=layers is not None,
-        changes=Changes(
-            operators=operators,
-            fallbacks=tuple(map(StoredFallback.of, dict.fromkeys(node for plan in plans for node in plan.fallbacks()))),
-            rewrites=sum((plan.history.counts for plan in plans), Counter[str]()),
-            repair_costs={name: StoredRepairCost.of(cost) for name, cost in costs.items()},
-        ),
-    )
 
 
 def seal(

@@ -15,6 +15,7 @@ from inlay.graph.closeness import sqnr_db
 from inlay.pipeline import steps
 from inlay.pipeline.recipes import gather
 from inlay.quantize.judge import WRONG_DB
+from inlay.tasklib.networks.model import precision_requests
 
 
 def compile_moved(draft: Draft, manifest: Manifest, toolchain: Toolchain, build_again: str) -> Compiled:
@@ -59,7 +60,7 @@ def _rules_warnings(bundle: Bundle, toolchain: Toolchain, earlier: Toolchain, bu
             raise InputError(
                 f"the bundle was quantized for {earlier.chip.name}, and on {chip} {min(unmet)}.", build_again
             )
-        requests = steps.precision_requests(component, toolchain, recipe, has_data=True)
+        requests = precision_requests(component, toolchain, recipe, has_data=True)
         objections = (toolchain.rules.objections(node, requests(node)[-1]) for node in component.model.graph)
         repairable = [found for found in objections if found and all(each.rule.repair for each in found)]
         if repairable:
@@ -70,11 +71,15 @@ def _rules_warnings(bundle: Bundle, toolchain: Toolchain, earlier: Toolchain, bu
 
 
 def _reference_runs(bundle: Bundle) -> list[StageRun]:
-    """What goes into and out of each of the chip's stages. A decoder's graphs are held to its texts, by `verify`."""
-    if bundle.manifest.shares_weights or not is_quick_to_emulate(bundle):
+    """What goes into and out of each of the chip's stages.
+
+    A made-up sample says nothing of graphs that share their weights and a state, so those are left to `verify`.
+    """
+    names = bundle.manifest.components_with_own_weights
+    if not names or not is_quick_to_emulate(bundle):
         return []
     with progress.step("run the reference"), progress.silenced():
-        components = loader_for(bundle).load("cpu").components.values()
+        components = loader_for(bundle).load("cpu", names).components.values()
         try:
             runs = [run for each in components for run in stage_runs(each, plausible_sample(each.stored))]
         except VendorError:  # A made-up sample does not suit the model, and the verdict says that nothing ran.

@@ -9,8 +9,8 @@ from inlay.bundle.turns import turn_to_read
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
+from inlay.pipeline.anonymous import without_local_paths
 from inlay.pipeline.evidence import after_check, samples_of_verify
-from inlay.pipeline.local_paths import anonymous_record, with_local_paths
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import NetworkVerifyResult, On, StateUse, VerifyResult
 from inlay.tasklib.registry import task_of
@@ -42,8 +42,7 @@ def verify(
             return _verify(stored, on, VerifyOptions(text, tokens, input, source, max_kl, min_sqnr, state))
 
 
-def _verify(stored: Bundle, on: On, options: VerifyOptions) -> VerifyResult | NetworkVerifyResult:
-    bundle = with_local_paths(stored)
+def _verify(bundle: Bundle, on: On, options: VerifyOptions) -> VerifyResult | NetworkVerifyResult:
     loader = loader_for(bundle)
     tools = task_of(bundle).tools()
     verified = tools.verify(loader, loader.choose_place(on), options)
@@ -56,8 +55,12 @@ def _verify(stored: Bundle, on: On, options: VerifyOptions) -> VerifyResult | Ne
         samples = samples_of_verify(bundle, options, record)
     judged, told = after_check(bundle.manifest, check, samples)
     result = replace(result, verdict=told.verdict, verdict_reason=told.reason)
+    others = [earlier for earlier in judged.verified if earlier.ran_on != record.ran_on]
+    judged = judged.changed(verified=(*others, record))
+    if judged.is_an_export:
+        judged = without_local_paths(judged)
     try:
-        bundle.record(record if bundle is stored else anonymous_record(record), judged)
+        bundle.save(judged)
     except InputError as error:
         return replace(result, warnings=(*result.warnings, f"The result is not recorded in the bundle: {error.cause}"))
     return result

@@ -140,7 +140,7 @@ def test_check_asks_nothing_and_a_failed_build_ends_its_child(classifier, childr
     def fail(*_arguments):
         raise InputError("the planted failure.", "none")
 
-    monkeypatch.setattr("inlay.pipeline.steps.plan_program", fail)
+    monkeypatch.setattr("inlay.pipeline.steps.build_models", fail)
     with pytest.raises(InputError, match="planted"):
         build(classifier, tmp_path)
     (child,) = children

@@ -44,7 +44,7 @@ from inlay.graph.values import name_of, origin
 from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
-from inlay.program import Component, Program
+from inlay.program import Component
 from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place, Placement
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
@@ -105,7 +105,7 @@ class MicroToolchain(Toolchain):
             if each.rule.effect == "unwritable" and (is_kept or not each.rule.repair)
         }
 
-    def write(self, program: Program, plans: Sequence[Plan], draft: Draft) -> dict[str, Written]:
+    def write(self, plans: Sequence[Plan], draft: Draft, data_files: layout.DataFiles) -> dict[str, Written]:
         written = {}
         for plan in plans:
             name = plan.component.name

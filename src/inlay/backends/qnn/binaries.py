@@ -17,9 +17,8 @@ from inlay.backends.qnn.compile import CompiledBinary, compile_job, compiler_opt
 from inlay.backends.qnn.jobs import CompileJob, Trial
 from inlay.backends.qnn.memory import memory_of
 from inlay.backends.qnn.spec import Hexagon
-from inlay.bundle import layout
 from inlay.bundle.draft import Draft
-from inlay.bundle.manifest import Compilation, Manifest, StoredPlacement, StoredStage
+from inlay.bundle.manifest import Compilation, Manifest, StoredModel, StoredPlacement, StoredStage
 from inlay.progress import Advance
 
 _STEP = "compiled"
@@ -49,26 +48,36 @@ def compile_binaries(
 ) -> tuple[Compilation, int]:
     """Compile every binary, and count those that the build cache held. `trials` are for the emulator, by file."""
     options = compiler_options(manifest.backend, chip)
-    jobs = [
-        CompileJob(
-            folder=draft.folder,
-            graphs={str(stage.compiled): stage.portable for stage in stages},
-            binary=binary,
-            provider_options=options,
-            fingerprint=_fingerprint(draft, stages, options),
-            must_share=manifest.shares_weights,
-            runs=dict(trials),
+    jobs = []
+    for binary, stages in manifest.binaries.items():
+        model = manifest.model_of_stage(stages[0])
+        jobs.append(
+            CompileJob(
+                folder=draft.folder,
+                graphs={str(stage.compiled): stage.portable for stage in stages},
+                binary=binary,
+                provider_options=options,
+                fingerprint=_fingerprint(draft, stages, model, options),
+                must_share=model.shares_weights,
+                runs=dict(trials),
+            )
         )
-        for binary, stages in manifest.binaries.items()
-    ]
+
+    # The emulator runs as a binary is compiled, and never runs shared weights. So only those come from the build cache.
+    cached = [job for job in jobs if job.must_share and manifest.backend == "npu"]
+    by_binary = {}
     with progress.step("compile and emulate" if trials else "compile", sum(len(job.graphs) for job in jobs)) as advance:
-        if manifest.shares_weights and manifest.backend == "npu" and not trials:
-            tasks = [functools.partial(_compile_or_restore, job, chip, advance) for job in jobs]
-            sizes = [(draft.folder / stages[0].portable, len(stages)) for stages in manifest.binaries.values()]
+        # These go first, as they are quick, and are those that the compiler may refuse.
+        for job in jobs:
+            if job not in cached:
+                by_binary[job.binary] = (compile_job(job, chip, advance), False)
+        if cached:
+            tasks = [functools.partial(_compile_or_restore, job, chip, advance) for job in cached]
+            sizes = [(draft.folder / next(iter(job.graphs.values())), len(job.graphs)) for job in cached]
             resources.release_memory()
-            done = side_by_side(tasks, compilers_at_once(sizes))
-        else:
-            done = [(compile_job(job, chip, advance), False) for job in jobs]
+            for job, compiled in zip(cached, side_by_side(tasks, compilers_at_once(sizes)), strict=True):
+                by_binary[job.binary] = compiled
+    done = [by_binary[job.binary] for job in jobs]
 
     draft.add_the_rest("compiled")
 
@@ -89,9 +98,9 @@ def _weights_in(graph: Path) -> int:
     return sum(math.prod(tensor.dims) for tensor in onnx.load(graph, load_external_data=False).graph.initializer)
 
 
-def _fingerprint(draft: Draft, stages: Sequence[StoredStage], options: Mapping[str, str]) -> str:
+def _fingerprint(draft: Draft, stages: Sequence[StoredStage], model: StoredModel, options: Mapping[str, str]) -> str:
     """A hash of all that a binary is compiled from."""
-    files = [*(stage.portable for stage in stages), layout.PORTABLE_DATA]
+    files = [*(stage.portable for stage in stages), model.weights]
     hashes = [draft.finished(name).sha256 for name in files if (draft.folder / name).exists()]
     return hashlib.sha256(repr((files, hashes, options)).encode()).hexdigest()[:24]
 

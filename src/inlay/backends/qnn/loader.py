@@ -13,7 +13,7 @@ from inlay.backends.qnn import execute, machine, provider
 from inlay.backends.qnn.memory import reused_io_options
 from inlay.backends.qnn.spec import Hexagon
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import StoredStage
+from inlay.bundle.manifest import StoredModel, StoredStage
 from inlay.errors import InputError, VendorError
 from inlay.graph.arrays import Zeros
 from inlay.results import On, Place
@@ -65,16 +65,16 @@ class QnnLoader(Loader):
         if place == "emulator" and not as_shipped:
             return list(zip(files, execute.open_on_emulator(paths, self._chip, rpc_latency), strict=True))
         with progress.step("load the graphs"):
-            if place == "cpu" and manifest.shares_weights and manifest.backend == "npu":
-                return list(zip(files, self._decoder_on_cpu(stages), strict=True))
             if place == "cpu":
-                return list(map(self.on_cpu, stages))
+                return self._all_on_cpu(stages)
             return list(zip(files, self._as_shipped(stages, rpc_latency), strict=True))
 
     def _as_shipped(self, stages: Sequence[StoredStage], rpc_latency: int | None) -> list[GraphSession]:
         manifest = self.manifest
-        has_cache = manifest.shares_weights and manifest.backend == "npu"
-        more = {**provider.memory_sharing_options(), **reused_io_options(manifest, self._chip)} if has_cache else {}
+        more = {}
+        if any(map(self._shares_npu_weights, stages)):
+            # Such graphs take turns on the same large inputs.
+            more = provider.memory_sharing_options() | reused_io_options(manifest, self._chip)
         opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more)
         paths = [self.bundle.folder / manifest.device_file(stage) for stage in stages]
         shared = [each for each in manifest.binaries.values() if manifest.compiled and len(each) > 1]
@@ -100,28 +100,50 @@ class QnnLoader(Loader):
         return provider.shared_zeros if place == "device" and self.manifest.backend == "npu" else np.zeros
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
-        if stage.on_host or self.manifest.shares_weights:  # A decoder's graphs have neither fp16 for the HTP nor int64.
+        # Graphs on shared weights are written in the chip's own form, with neither fp16 for the HTP nor int64.
+        if stage.on_host or self.manifest.model_of_stage(stage).shares_weights:
             return super().on_cpu(stage)
         from inlay.backends.qnn.reference import open_as_on_the_htp  # An application on a device never loads the IR.
 
         return stage.portable, open_as_on_the_htp(self.bundle.folder / stage.portable)
 
-    def _decoder_on_cpu(self, stages: Sequence[StoredStage]) -> list[GraphSession]:
-        from inlay.backends.cpu.shared_weights import (
-            open_sharing_weights,  # An application on a device never loads the IR.
-        )
+    def _shares_npu_weights(self, stage: StoredStage) -> bool:
+        return self.manifest.backend == "npu" and self.manifest.model_of_stage(stage).shares_weights
 
-        # The one graph that is in no binary is the head for a whole window, whose weights are the last part's.
-        last_part = list(self.manifest.binaries)[-1]
-        parts: dict[str, list[str]] = {}
+    def _all_on_cpu(self, stages: Sequence[StoredStage]) -> list[tuple[str, GraphSession]]:
+        shared = self._on_shared_weights([stage for stage in stages if self._shares_npu_weights(stage)])
+        opened = []
         for stage in stages:
-            parts.setdefault(stage.binary or last_part, []).append(stage.portable)
+            if stage.portable in shared:
+                opened.append((stage.portable, shared[stage.portable]))
+            else:
+                opened.append(self.on_cpu(stage))
+        return opened
+
+    def _on_shared_weights(self, stages: Sequence[StoredStage]) -> dict[str, GraphSession]:
+        """Open the graphs of each binary over one copy of their weights. Returns the sessions by portable file."""
+        if not stages:
+            return {}
+        # An application on a device never loads the IR.
+        from inlay.backends.cpu.shared_weights import open_sharing_weights
+
+        files_by_binary: dict[str, list[str]] = {}
+        for stage in stages:
+            # The one graph that is in no binary is the head for a whole window, whose weights are the last part's.
+            binary = stage.binary or self._last_binary_of(self.manifest.model_of_stage(stage))
+            files_by_binary.setdefault(binary, []).append(stage.portable)
         sessions: dict[str, GraphSession] = {}
-        for files in parts.values():
-            sessions.update(
-                zip(files, open_sharing_weights([self.bundle.folder / file for file in files]), strict=True)
-            )
-        return [sessions[stage.portable] for stage in stages]
+        for files in files_by_binary.values():
+            opened = open_sharing_weights([self.bundle.folder / file for file in files])
+            sessions.update(zip(files, opened, strict=True))
+        return sessions
+
+    def _last_binary_of(self, model: StoredModel) -> str:
+        binaries = []
+        for name, stages in self.manifest.binaries.items():
+            if self.manifest.model_of_stage(stages[0]) is model:
+                binaries.append(name)
+        return binaries[-1]
 
     def _emulates_own_binary(self) -> bool:
         """Whether the emulator can load the bundle's binaries. It crashes on one that has shared weights."""

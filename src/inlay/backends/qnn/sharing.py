@@ -4,6 +4,7 @@ The emulator cannot load a binary with shared weights, so every other stage gets
 shared whole or not at all, as the provider hands a model parked graphs only if it has all that the model needs.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,13 +21,14 @@ _Weights = Mapping[tuple[str, int | None], int]  # bytes, by their place in a da
 
 
 def with_binaries_assigned(manifest: Manifest, folder: Path, chip: Hexagon) -> Manifest:
-    if manifest.shares_weights:  # A decoder's parts are its task's choice.
-        return manifest
-    stages = {name: [stage for stage in each.stages if stage.binary] for name, each in manifest.components.items()}
+    # A model whose graphs must share their weights has chosen its binaries itself.
+    stages = {}
+    for name in manifest.components_with_own_weights:
+        stages[name] = [stage for stage in manifest.components[name].stages if stage.binary]
     weights = {name: [_weights_of(folder / stage.portable) for stage in each] for name, each in stages.items()}
     groups = _groups(weights) if chip.can_share_weights or manifest.backend == "gpu" else []
     together = {stage.portable: stages[group[0]][0] for group in groups for name in group for stage in stages[name]}
-    first = next((stage for stage in manifest.stages if stage.binary), None)
+    first = next(itertools.chain.from_iterable(stages.values()), None)
 
     def assigned(stage: StoredStage) -> StoredStage:
         if not stage.binary:
@@ -35,9 +37,9 @@ def with_binaries_assigned(manifest: Manifest, folder: Path, chip: Hexagon) -> M
         own_name = str(leader.compiled).removesuffix(".onnx") + BINARY_SUFFIX
         return stage.changed(binary="npu" + BINARY_SUFFIX if leader == first else own_name)
 
-    components = {
-        name: each.changed(stages=tuple(map(assigned, each.stages))) for name, each in manifest.components.items()
-    }
+    components = dict(manifest.components)
+    for name in stages:
+        components[name] = components[name].changed(stages=tuple(map(assigned, components[name].stages)))
     return manifest.changed(components=components)
 
 

@@ -27,14 +27,16 @@ from inlay.backends.qnn.sharing import with_binaries_assigned
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
-from inlay.backends.toolchain import Compiled, Estimates, Provider, Shipped
+from inlay.backends.toolchain import Capability, Compiled, Estimates, Provider, Shipped
 from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError, VendorError, explain_os_errors
 from inlay.files import scratch_folder
+from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
+from inlay.quantize.policy import DecoderPolicy
 from inlay.quantize.qdq import Scheme
 from inlay.results import Ability, DeviceMemory, LayerCost, NetworkBuildResult, Place
 from inlay.targets.rule import RuleSet
@@ -51,7 +53,12 @@ class QnnToolchain(OnnxToolchain):
         super().__init__(chip)
         self.rules = RuleSet(chip, rules.GATES, rules.RULES, rules.MOST_AXES, "Qualcomm's compiler")
         self.policy = HtpPolicy(chip)
-        self.decoder_policy = functools.partial(decoder_policy, chip)
+
+    def supports(self, capability: Capability) -> bool:
+        return capability in ("decoders", "encoder-decoders")
+
+    def decoder_policy(self, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
+        return decoder_policy(self.chip, recipe, is_quantized)
 
     def scheme(self, plan: Plan) -> Scheme:
         return HtpScheme.of(self.chip, plan)
@@ -84,8 +91,11 @@ class QnnToolchain(OnnxToolchain):
 
     def unfit_for(self, manifest: Manifest, earlier: Chip) -> str | None:
         assert isinstance(earlier, Hexagon)
-        is_an_npu_decoder = manifest.shares_weights and manifest.backend == "npu"
-        if is_an_npu_decoder and self.chip.has_coarse_products and not earlier.has_coarse_products:
+        # A network's products are planned again by the rules. Graphs on shared weights keep the form that they have.
+        has_fixed_products = manifest.backend == "npu" and any(
+            model.shares_weights for model in manifest.models.values()
+        )
+        if has_fixed_products and self.chip.has_coarse_products and not earlier.has_coarse_products:
             return f"The bundle was quantized for {earlier.name}, and the products of {self.chip.name} are coarser."
         return None
 
@@ -133,7 +143,8 @@ class QnnToolchain(OnnxToolchain):
 
     def provider(self, manifest: Manifest) -> Provider:
         options = provider.provider_options(manifest.backend, self.chip)
-        options |= reused_io_options(manifest, self.chip) if manifest.shares_weights else {}
+        if any(model.shares_weights for model in manifest.models.values()):
+            options |= reused_io_options(manifest, self.chip)
         defaults = provider.DEFAULT_POWER if manifest.backend == "npu" else {}
         return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
 
@@ -141,8 +152,7 @@ class QnnToolchain(OnnxToolchain):
         self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
     ) -> Shipped:
         shipped = super().ship(draft, manifest, handover, source, for_device=for_device)
-        # A decoder's graphs are Inlay's own, and onnxruntime-genai chains them.
-        models = {} if manifest.shares_weights else write_models(draft, manifest)
+        models = write_models(draft, manifest)
         if not for_device:
             return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime") if models else shipped
         options = self.provider(manifest)

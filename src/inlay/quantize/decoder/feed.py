@@ -137,9 +137,9 @@ class DecoderFeed:
                 padded = [np.pad(pair[side], ((0, context - len(pair[side])), (0, 0))) for pair in pairs]
                 self._tables.add(interface.numbered(name, number), np.concatenate(padded))
 
-    def quantized(self, component: Component) -> ir.Model:
+    def quantized(self, component: Component, *, on_host: bool) -> ir.Model:
         model = component.model.clone()
-        for weight in unbound_weights(model.graph) if component.placed == "host" else ():
+        for weight in unbound_weights(model.graph) if on_host else ():
             name = name_of(weight)
             bind_weight(
                 weight,
@@ -149,7 +149,7 @@ class DecoderFeed:
             )
             if name == interface.EMBEDDING_TABLE:
                 self._restore_embeddings(GraphBuilder(model.graph), weight)
-        self._quantizer.quantize_graph(model, on_host=component.placed == "host")
+        self._quantizer.quantize_graph(model, on_host=on_host)
         component.outputs = tuple(
             _with_its_encoding(value) for value in model.graph.outputs if value.name == interface.DRAFT_LOGITS
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest
+from inlay.bundle.manifest import Manifest, StoredModel
 from inlay.load.models.llm import LlmSource
 from inlay.models.folding import FoldedWeights
 from inlay.quantize.decoder.blame import blame
@@ -52,9 +52,10 @@ def judge(
         reason = "The bundle's logits hold NaN or infinity, most likely as a value went beyond fp16's 65,504."
         return Judgement("wrong", f"{reason} Build it for the NPU, whose ranges follow the model's.", place, "KL", None)
     kl, found = deciding_kl(scores)
-    limit = good_kl(manifest.precision)
+    decoder = manifest.model_of(PREPARE)
+    limit = good_kl(decoder.precision)
     measure = "KL", round(scores.overall.kl, 6)
-    advice = f"{_culprit(layers, scores.overall.kl)}{_advice(manifest)}"
+    advice = f"{_culprit(layers, scores.overall.kl)}{_advice(decoder)}"
     if kl > _DOUBTFUL_KL:
         return Judgement("wrong", f"{found}: the bundle predicts other text than the model. {advice}", place, *measure)
     distinct_tokens = {token for passage in passages for token in passage.following}
@@ -62,7 +63,7 @@ def judge(
         reason = "The text is too short, or varies too little. Verify on a few pages."
         return Judgement("unchecked", reason, place, *measure)
     if kl > limit:
-        reason = f"{found}, and {manifest.precision} should stay within {limit:g}. {advice}"
+        reason = f"{found}, and {decoder.precision} should stay within {limit:g}. {advice}"
         return Judgement("doubtful", reason, place, *measure)
     return Judgement("good", f"{found}, which is within {limit:g}.", place, *measure)
 
@@ -95,8 +96,12 @@ def _culprit(layers: Sequence[LayerLoss], kl: float) -> str:
     return f'{worst.name} causes the most, {share:.0%}, chiefly by {_CAUSES[tensor.cause]} "{tensor.name}". '
 
 
-def _advice(manifest: Manifest) -> str:
+def _advice(decoder: StoredModel) -> str:
     """Only the options that could still be raised."""
-    options = ["a higher --precision"] if manifest.precision == "w4a16" else []
-    options += ["more --bits-per-weight"] if manifest.bits_per_weight else []
-    return f"Try {', or '.join([*options, '--calibration text like your own'])}."
+    options = []
+    if decoder.precision == "w4a16":
+        options.append("a higher --precision")
+    if decoder.bits_per_weight:
+        options.append("more --bits-per-weight")
+    options.append("--calibration text like your own")
+    return f"Try {', or '.join(options)}."

@@ -73,6 +73,10 @@ class DecoderCheck:
     def tokens(self) -> int:
         return self._last.scores.overall.tokens if self._last else 0
 
+    def forget_logits(self) -> None:
+        """Free the float model's logits, which are kept from one try to the next."""
+        self._reference = _RememberedLogits(self._source)
+
     def judge(self, loader: Loader) -> Judgement:
         try:
             scores = self._score(loader)

@@ -60,9 +60,8 @@ def verify_predictions(loader: Loader, place: Place, options: VerifyOptions) -> 
     files = loaded.files
     del reference, loaded  # Tracing the loss needs their memory.
     resources.release_memory()
-    make_policy = toolchain_for(chip_of(bundle)).decoder_policy
-    assert make_policy is not None, "the bundle's chip runs decoders"
-    layers = rank_layers(bundle, source, make_policy(recipe_of(bundle), source.is_quantized), passages, scores)
+    policy = toolchain_for(chip_of(bundle)).decoder_policy(recipe_of(bundle), source.is_quantized)
+    layers = rank_layers(bundle, source, policy, passages, scores)
 
     warnings = []
     if options.tokens and scores.overall.tokens < options.tokens:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.tflite_runtimes.session import MissingKernelError, RunError
-from inlay.graph.arrays import Array
+from inlay.backends.toolchain import Emulated
 from inlay.graph.closeness import EXACT_DB
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import opaque_results
@@ -30,13 +30,13 @@ _MOST_FOR_AN_EMULATOR = 1e11  # multiply-adds in one sample, which take it about
 _SAME_IN_FLOAT_DB = 50.0
 
 
-Emulated = Mapping[str, Sequence[Sequence[Array]]]  # by compiled file, its outputs in order for each sample
-
-
 class ComponentCheck:
-    def __init__(self, plan: Plan, loader: Loader, tally: Tally | None, *, keeps_integers: bool) -> None:
+    def __init__(
+        self, plan: Plan, loader: Loader, tally: Tally | None, close_db: float | None, *, keeps_integers: bool
+    ) -> None:
         """The `tally` is of the task's own measure, and is shared by all the components."""
         self._tally = tally
+        self._close_db = close_db
         step = remedy(loader.bundle, came_quantized=bool(plan.component.encodings))
         self._advice = f"`inlay verify` names the layers where the error enters. {step}"
         self._keeps_integers = keeps_integers
@@ -93,7 +93,7 @@ class ComponentCheck:
 
     def chips_fault(self, emulated: Sequence[OutputScore]) -> Judgement | None:
         same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
-        return judge_chip(emulated, same_samples.scores(self._on_cpu), self._component.close_db)
+        return judge_chip(emulated, same_samples.scores(self._on_cpu), self._close_db)
 
     def judgement(self, emulated: Sequence[OutputScore], all_emulated: int, whole: Judgement | None) -> Judgement:
         """`all_emulated` counts the samples of every component, as a task's tally does. A judgement of the `whole`
@@ -175,7 +175,15 @@ class ComponentCheck:
 class ClosingCheck:
     """Runs the reference CPU at once. The back end then runs `feeds` on its emulator, as it compiles."""
 
-    def __init__(self, plans: Sequence[Plan], loader: Loader, whole: Judgement | None, *, keeps_integers: bool) -> None:
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        loader: Loader,
+        whole: Judgement | None,
+        close_db: Mapping[str, float],
+        *,
+        keeps_integers: bool,
+    ) -> None:
         self._whole = whole
         self.warnings: list[str] = []
         self._checks: list[ComponentCheck] = []
@@ -189,7 +197,11 @@ class ClosingCheck:
         tally = Tally(measure) if measure else None
         for plan in plans:
             try:
-                self._checks.append(ComponentCheck(plan, loader, tally, keeps_integers=keeps_integers))
+                self._checks.append(
+                    ComponentCheck(
+                        plan, loader, tally, close_db.get(plan.component.name), keeps_integers=keeps_integers
+                    )
+                )
                 self.warnings += self._checks[-1].warnings()
             except MissingKernelError as error:
                 self._skipped.append(Judgement("unchecked", f"Nothing was run: {error.cause}"))

@@ -29,6 +29,7 @@ from inlay.program import Component, Program
 from inlay.quantize.judge import SQNR
 from inlay.results import NetworkVerifyResult, Place, Precision
 from inlay.tasklib.networks.components import open_components
+from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.published import wanted_of, with_duration, with_lengths, with_own_images
 from inlay.tasklib.networks.run import run_to_npz
 from inlay.tasklib.networks.samples import add_calibration_samples, fitting_samples
@@ -125,7 +126,9 @@ def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str]
         recipe, on_switches = fix_switches(originals, recipe)
         components = open_components(files, originals, recipe)
     sources = {component.source.name: component.source for component in components}
-    return Program(components, [sources[file.name] for file in files], recipe, warnings=[*warnings, *on_switches])
+    return Program(
+        [Network(components)], [sources[file.name] for file in files], recipe, warnings=[*warnings, *on_switches]
+    )
 
 
 def check_graph_options(recipe: Recipe) -> None:

@@ -1,6 +1,5 @@
 """From a Whisper checkpoint to a program of two components."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -24,6 +23,7 @@ from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
 from inlay.tasklib.modalities.sound.reader import find_recordings
 from inlay.tasklib.networks.components import spec_of
+from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.samples import calibration_record
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
 from inlay.tasks.speech.decoding import SpeechModel
@@ -40,6 +40,26 @@ _PRECISIONS = ("fp16", "w8a16")
 # The NPU's fp16 GELU keeps the keys and values about 30 dB from float. At 8 bits they are no closer.
 _ENCODER_CLOSE_DB = 18.0
 _BYTES_A_WEIGHT = 20  # at the build's peak, by the difference between the tiny and the base model
+
+
+class WhisperNetwork(Network):
+    """The encoder and the decoder, which are judged together by the words that they hear."""
+
+    def __init__(self, components: Sequence[Component], windows: Sequence[Floats], transcripts: Sequence[str]) -> None:
+        """The `transcripts` are the float model's, of the calibration's `windows` of sound."""
+        super().__init__(components)
+        self._windows = windows
+        self._transcripts = transcripts
+
+    def judge_answers(self, loader: Loader) -> Judgement | None:
+        if not self._windows:
+            return None
+        model = loaded_model(loader.bundle, loader.load("cpu"))
+        ours = transcribed(model, self._windows, "transcribe with the bundle")
+        return judge_words(Errors.of(zip(ours, self._transcripts, strict=True)), "cpu")
+
+    def close_enough_db(self) -> Mapping[str, float]:
+        return {interface.ENCODER: _ENCODER_CLOSE_DB}
 
 
 def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> Program:
@@ -59,7 +79,8 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
     as_integers = recipe.precision != "fp16"
     settings = settings.changed(cache_dtype="uint8" if as_integers else "float16")
     components = _components(whisper, weights, source, recipe, as_integers=as_integers)
-    program = Program(components, [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
+    network = WhisperNetwork(components, windows, transcripts)
+    program = Program([network], [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
     program.comparison = SpeechComparison(whisper)
     program.warnings += [note for each in found for note in each.notes]
     if windows:
@@ -69,13 +90,12 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
             component.samples = samples[component.name]
             component.survey = Survey.of(component.samples)
         program.calibration = calibration_record(components).changed(samples=len(windows))
-        program.judge = functools.partial(_judge, windows, transcripts)
     return program
 
 
 def _settled(recipe: Recipe, toolchain: Toolchain) -> Recipe:
     """Refuse what a speech model does not take, and choose the precision."""
-    if toolchain.decoder_policy is None:
+    if not toolchain.supports("encoder-decoders"):
         raise InputError(f"{toolchain.chip.name} is too small for Whisper.", "choose a Snapdragon from `inlay targets`")
     if others := recipe.model_dump(exclude=_OPTIONS, exclude_defaults=True):
         raise InputError(f"a speech model does not take {', '.join(others)}.", "leave it out")
@@ -107,7 +127,6 @@ def _components(
     encoder, decoder = (_component(model, source, recipe, as_integers=as_integers) for model in models)
     window = float_settings(whisper).window
     encoder.typical_input = {interface.FEATURES: features(hum_in_syllables(window), config.num_mel_bins, window)}
-    encoder.close_db = _ENCODER_CLOSE_DB
     return [encoder, decoder]
 
 
@@ -131,8 +150,3 @@ def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: 
         operators=operators,
         reference=Reference(model.clone()),
     )
-
-
-def _judge(windows: Sequence[Floats], expected: Sequence[str], loader: Loader) -> Judgement:
-    ours = transcribed(loaded_model(loader.bundle, loader.load("cpu")), windows, "transcribe with the bundle")
-    return judge_words(Errors.of(zip(ours, expected, strict=True)), "cpu")

@@ -18,12 +18,13 @@ from inlay.load.recipe import Recipe
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
-from inlay.program import Component, Program
+from inlay.program import Program
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
 from inlay.tasklib.decoders.corpus import calibration_record, calibration_sequences
 from inlay.tasklib.decoders.host_graphs import build_prepare, build_write
 from inlay.tasklib.decoders.lengths import context_lengths, draft_length, prefill_length
+from inlay.tasklib.decoders.model import Decoder, DecoderGraph
 from inlay.tasklib.decoders.self_check import DecoderCheck
 from inlay.tasklib.generation.settings import (
     PREPARE,
@@ -42,7 +43,7 @@ _ONLY_FOR_ONNX = {"cut", "images", "min_sqnr", "nodes", "shape"}
 
 
 def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
-    if toolchain.decoder_policy is None:
+    if not toolchain.supports("decoders"):
         raise InputError(
             f"{recipe.model[0]} is not an ONNX or TFLite model.",
             f"name one; {toolchain.chip.name} runs no language model",
@@ -96,9 +97,10 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     origin = Origin(name=source.source.name, revision=source.source.revision)
     calibration = calibration_record(text.name if text else None, sequences)
     with progress.step("lay out the graphs"):
-        components = list(_components(config.within(lengths[-1]), policy, parts, settings, origin))
+        laid_out = list(_graphs(config.within(lengths[-1]), policy, parts, settings))
+    check = DecoderCheck(source, policy, feed, lengths[-1], may_grow=recipe.bits_per_weight is None)
     return Program(
-        components,
+        [Decoder(laid_out, origin, feed, check)],
         [origin],
         recipe.overridden(
             precision=policy.precision,
@@ -111,8 +113,6 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         files=source.tokenizer.files(),
         config_folder=source.source.folder if isinstance(source, GenaiExport) else None,
         calibration=calibration,
-        layers=feed,
-        self_check=DecoderCheck(source, policy, feed, lengths[-1], may_grow=recipe.bits_per_weight is None),
         comparison=PromptComparison(source),
         warnings=[
             *on_the_adapter,
@@ -134,11 +134,11 @@ def _names(parts: int, window: int, drafted: int, length: int, longest: int) -> 
     )
 
 
-def _components(
-    config: DecoderConfig, policy: DecoderPolicy, parts: Sequence[Part], settings: DecoderSettings, origin: Origin
-) -> Iterator[Component]:
+def _graphs(
+    config: DecoderConfig, policy: DecoderPolicy, parts: Sequence[Part], settings: DecoderSettings
+) -> Iterator[DecoderGraph]:
     window = settings.prefill_length
-    yield Component(PREPARE, build_prepare(config, settings.context_length), origin, "host")
+    yield DecoderGraph(PREPARE, build_prepare(config, settings.context_length), on_host=True)
     for length, graphs in settings.contexts.items():
         for index, part in enumerate(parts):
             models = {}
@@ -151,13 +151,14 @@ def _components(
                 name = graphs.draft[index]
                 builder = policy.builder(config, settings.draft_length, length, name)
                 models[name] = builder.build(part, logits_name=interface.DRAFT_LOGITS)
-            yield from (Component(name, model, origin, "chip", binary=f"part{index}") for name, model in models.items())
+            for name, model in models.items():
+                yield DecoderGraph(name, model, part=f"part{index}")
     dtype = ir.DataType.from_numpy(np.dtype(settings.cache_dtype))
     writer = build_write(config, settings.context_length, dtype, keys_are_columns=settings.keys_are_columns)
-    yield Component(WRITE, writer, origin, "host")
+    yield DecoderGraph(WRITE, writer, on_host=True)
     if window > 1:
         head = Part(range(config.layers, config.layers), has_head=True)
-        yield Component(WINDOW_HEAD, policy.builder(config, window, 0, WINDOW_HEAD).build(head), origin, "verify")
+        yield DecoderGraph(WINDOW_HEAD, policy.builder(config, window, 0, WINDOW_HEAD).build(head))
 
 
 def _warnings(source: LlmSource, policy: DecoderPolicy, context_length: int, calibration: Calibration) -> Iterator[str]:

@@ -88,7 +88,7 @@ class TextTools(TaskTools):
             placement=manifest.compiled.placement.to(Placement) if manifest.compiled else None,
             cpu_stages=_HOST_STAGES,
             context_lengths=tuple(sorted(settings.contexts)),
-            bits_per_weight=manifest.bits_per_weight,
+            bits_per_weight=manifest.model_of(PREPARE).bits_per_weight,
             reused_steps=sealed.reused_steps,
             draft_length=settings.draft_length,
             kl=manifest.judgement.value,

@@ -12,6 +12,7 @@ from inlay.graph.tensors import TensorSpec
 from inlay.load.samples.dataset import Samples
 from inlay.program import Component, Program, Reference
 from inlay.rewrite.normalize import normalize
+from inlay.tasklib.networks.model import Network
 from inlay.tasklib.tools import TaskTools, record_of
 
 from . import letter_counts
@@ -64,7 +65,9 @@ class SpellingTools(TaskTools):
     def program(self, found, recipe, toolchain):
         component, languages = read_speller(found[0])
         files = {"particulars.txt": b"Counts the letters a to z."}
-        return Program([component], [component.source], recipe, settings={"languages": languages}, files=files)
+        return Program(
+            [Network([component])], [component.source], recipe, settings={"languages": languages}, files=files
+        )
 
     def add_samples(self, program):
         for path in program.recipe.calibration:

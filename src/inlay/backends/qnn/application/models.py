@@ -12,14 +12,21 @@ from inlay.graph.join import joined
 
 
 def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
-    """The draft holds the stages. Returns each component's file."""
+    """The draft holds the stages. Returns each component's file.
+
+    Graphs that share their weights get none: each is one stage already, and they must be opened together.
+    """
+    components = {name: manifest.components[name] for name in manifest.components_with_own_weights}
     for stage in manifest.stages:
-        if (file := manifest.device_file(stage)) != stage.compiled:
+        if (
+            not manifest.model_of_stage(stage).shares_weights
+            and (file := manifest.device_file(stage)) != stage.compiled
+        ):
             model = ir.load(draft.folder / file)
             if _drop_remarks(model):
                 ir.save(model, draft.add(file, manifest.files[file].role))
     files = {}
-    for name, component in manifest.components.items():
+    for name, component in components.items():
         files[name] = "model.onnx" if len(manifest.components) == 1 else f"model_{name}.onnx"
         inputs, outputs = ([tensor.name for tensor in side] for side in (component.inputs, component.outputs))
         model = joined(draft.folder, list(map(manifest.device_file, component.stages)), inputs, outputs)

@@ -1,0 +1,99 @@
+"""A model: one part of a program that is quantized, written and checked by itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from inlay.backends.loader import Loader
+from inlay.backends.toolchain import Emulated, Toolchain
+from inlay.bundle.draft import Draft
+from inlay.bundle.manifest import Changes, StoredComponent, StoredModel, StoredSamples
+from inlay.load.samples.dataset import Sample
+from inlay.program import Component, Program
+from inlay.results import SampleRun
+from inlay.verdicts import Judgement
+
+
+@dataclass(frozen=True)
+class Build:
+    """What every model of one build works with."""
+
+    program: Program
+    toolchain: Toolchain
+    draft: Draft
+
+
+@dataclass(frozen=True)
+class WrittenModel:
+    """The manifest's records of a model whose portable files are written."""
+
+    record: StoredModel
+    components: Mapping[str, StoredComponent]
+    changes: Changes = field(default_factory=Changes)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a model's checks came to."""
+
+    judgement: Judgement
+    # The samples that the judgement is on, if they are not the calibration's.
+    samples: StoredSamples | None = None
+    sample_run: SampleRun | None = None
+    warnings: Sequence[str] = ()
+    # What was changed to keep the accuracy, each as a sentence with its cost.
+    repairs: Sequence[str] = ()
+    # How many steps the build cache already held.
+    reused_steps: int = 0
+
+
+class Model(ABC):
+    """`pipeline/steps.py` calls these methods, in the order in which they stand here.
+
+    Three of them say whether the model has changed. If it has, its own files are cleared, and it is written and checked
+    again. The other models of the program stay as they are.
+    """
+
+    def __init__(self, name: str, components: Sequence[Component]) -> None:
+        self.name = name
+        self.components = list(components)
+
+    def require_room(self, build: Build) -> None:  # noqa: B027
+        """Raise InputError, before any slow work, if the machine has too little memory or disk."""
+
+    @abstractmethod
+    def quantize(self, build: Build) -> None:
+        """Settle every range and width. This is the slow step, and it is taken once."""
+
+    @abstractmethod
+    def write(self, build: Build) -> WrittenModel:
+        """Write the portable files."""
+
+    @abstractmethod
+    def check(self, build: Build, loader: Loader) -> None:
+        """Run the model on the reference CPU. The loader has the whole bundle, with the other models."""
+
+    def mend(self, build: Build) -> bool:
+        """Change whatever that check has found fault with, if a change is likely to help."""
+        return False
+
+    @property
+    def is_checked_beside_compiler(self) -> bool:
+        """Whether the check may run while the compiler does. It must seldom fail, and have nothing for an emulator."""
+        return False
+
+    def emulator_feeds(self) -> Mapping[str, Sequence[Sample]]:
+        """The samples that the emulator is to run, by compiled file."""
+        return {}
+
+    def replan_refused(self, build: Build) -> bool:
+        """After the compiler has failed, find any nodes of this model that it refuses, and plan them again."""
+        return False
+
+    def repair_miscomputed(self, build: Build, emulated: Emulated) -> bool:
+        """Find any nodes that the emulator has computed wrongly, and plan them again."""
+        return False
+
+    @abstractmethod
+    def outcome(self, emulated: Emulated) -> Outcome:
+        """The verdict on the model as it is shipped."""
