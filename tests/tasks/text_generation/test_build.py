@@ -28,7 +28,7 @@ def test_the_manifest_lists_every_file_with_its_hash(built, bundle):
     shipped = [path for path in bundle.iterdir() if path.is_file() and path.name != "inlay.json"]
     assert built.bytes.device == sum(path.stat().st_size for path in shipped)
     assert {"tokenizer.json", "chat_template.jinja", "genai_config.json", "portable/weights.data"} <= set(files)
-    assert (manifest["format"], manifest["target"]["soc_model"], manifest["verified"]) == (2, 60, [])
+    assert (manifest["format"], manifest["target"]["soc_model"], manifest["verified"]) == (3, 60, [])
 
 
 def test_one_binary_holds_both_graphs_for_the_chip(bundle):
