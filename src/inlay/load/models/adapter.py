@@ -30,10 +30,20 @@ _HARMLESS = {
     # `peft` corrects the first to suit each layer, and loads whatever tensors the other two made it save.
     *("fan_in_fan_out", "bias", "modules_to_save"),
 }
-_USUAL_TARGETS = ["q_proj", "v_proj", "c_attn"]  # what `peft` adapts in these families if the config names nothing
-_TENSOR = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:(?:base_layer\.|original_module\.|modules_to_save\.)?(?P<saved>weight|bias)"
-    r"|lora_(?:embedding_)?(?P<part>A|B|B\.bias|magnitude_vector)(?:\.weight)?)"
+# `peft` adapts these modules of the families that Inlay has, if the config names none.
+_USUAL_TARGETS = ["q_proj", "v_proj", "c_attn"]
+_TENSOR_NAME = re.compile(
+    r"""
+    (?:base_model\.model\.)?
+    (?P<module>.+?)\.
+    (?:
+        # It is either a tensor that was saved whole,
+        (?:base_layer\.|original_module\.|modules_to_save\.)?(?P<saved>weight|bias)
+        # or a part of a low-rank update.
+        | lora_(?:embedding_)?(?P<part>A|B|B\.bias|magnitude_vector)(?:\.weight)?
+    )
+    """,
+    re.VERBOSE,
 )
 
 
@@ -67,14 +77,16 @@ class _Settings(BaseModel):
     def scale(self, module: str) -> float:
         alpha = _by_pattern(self.alpha_pattern or {}, module, self.lora_alpha)
         rank = self.rank(module)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        if self.use_rslora:
+            return alpha / math.sqrt(rank)
+        return alpha / rank
 
     def key_that_leaves_out(self, module: str) -> str | None:
         """The key by which `peft` would give this module no update, if any."""
-        if self.exclude_modules and _names(self.exclude_modules, module):
+        if self.exclude_modules and _is_listed(module, self.exclude_modules):
             return "exclude_modules"
         targets = self.target_modules or _USUAL_TARGETS
-        if not _names(targets, module):
+        if not _is_listed(module, targets):
             return "target_modules"
         layers = self.layers_to_transform
         if isinstance(layers, int):
@@ -88,14 +100,15 @@ class _Settings(BaseModel):
 
 def _by_pattern(values: Mapping[re.Pattern[str], float], module: str, default: float) -> float:
     """The value of the first pattern that matches the end of the module's name."""
-    tails = [module.split(".", cuts)[-1] for cuts in range(module.count(".") + 1)]
+    parts = module.split(".")
+    tails = [".".join(parts[start:]) for start in range(len(parts))]
     for pattern, value in values.items():
-        if any(map(pattern.fullmatch, tails)):
+        if any(pattern.fullmatch(tail) for tail in tails):
             return value
     return default
 
 
-def _names(modules: list[str] | re.Pattern[str], module: str) -> bool:
+def _is_listed(module: str, modules: list[str] | re.Pattern[str]) -> bool:
     if isinstance(modules, list):
         return any(module == name or module.endswith(f".{name}") for name in modules)
     return modules.pattern == "all-linear" or modules.fullmatch(module) is not None
@@ -108,7 +121,7 @@ class Adapter:
 
     def files(self) -> list[Path]:
         self.source.fetch([WEIGHTS])
-        if not (self.source.folder / WEIGHTS).is_file():
+        if not self.source.has(WEIGHTS):
             raise InputError(
                 f"the adapter {self.source.name} has no {WEIGHTS}.",
                 "save it as safetensors; Inlay does not open pickled (.bin) weights",
@@ -123,16 +136,18 @@ class Adapter:
         return SafetensorsCheckpoint(self.source.folder, [WEIGHTS], self.source.name)
 
     def vocab_size(self, names: Names) -> int | None:
-        """A fine-tune that adds tokens saves a larger embedding table."""
+        """The rows of the embedding table, if it has one. A fine-tune that adds tokens saves a larger table."""
         for name, shape in self.tensors().shapes.items():
-            found = _TENSOR.fullmatch(name)
-            if found and found["saved"] == "weight" and plain_name(found["module"], names) == names.embedding and shape:
+            found = _TENSOR_NAME.fullmatch(name)
+            if not found or found["saved"] != "weight" or not shape:
+                continue
+            if plain_name(found["module"], names) == names.embedding:
                 return shape[0]
         return None
 
 
 def open_adapter(source: Source) -> Adapter:
-    if not (source.folder / ADAPTER_CONFIG).is_file():
+    if not source.has(ADAPTER_CONFIG):
         raise InputError(f"{source.name} has no {ADAPTER_CONFIG}.", "name a folder that `peft` saved, or its hub name")
     raw = read_json_object(source.folder / ADAPTER_CONFIG)
     try:
@@ -149,14 +164,17 @@ def open_adapter(source: Source) -> Adapter:
 
 @dataclass
 class _Update:
-    """The tensors of one module's low-rank update."""
+    """One module's low-rank update. `parts` has the name of the tensor of each part, such as "A"."""
 
     module: str
     parts: dict[str, str] = field(default_factory=dict)
 
 
 class MergedCheckpoint:
-    """Over a plainly named checkpoint. A tied embedding and head each get their own update, as in training."""
+    """A plainly named checkpoint with an adapter merged in.
+
+    A tied embedding and head each get their own update, as in training.
+    """
 
     def __init__(self, base: Checkpoint, adapter: Adapter, names: Names) -> None:
         self._base = base
@@ -167,44 +185,68 @@ class MergedCheckpoint:
         self._updates: dict[str, _Update] = {}
         # Beside a module that was trained whole, `peft` may also save the original, which must not win.
         for name in sorted(self._tensors.shapes, key=lambda name: ".original_module." not in name):
-            if not (found := _TENSOR.fullmatch(name)):
-                raise self._misfit(name, "is no part of a LoRA")
-            module = plain_name(found["module"], names)
-            target = f"{module}.{found['saved'] or ('bias' if found['part'] == 'B.bias' else 'weight')}"
-            if re.fullmatch(names.unused, target):
-                continue
-            if found["part"] == "B.bias" and target not in base.shapes:
-                raise InputError(
-                    f'the adapter {adapter.source.name} sets "lora_bias" for {module}, which has no bias.',
-                    "train it without that setting",
-                )
-            if target not in base.shapes:
-                raise self._misfit(name, "belongs to nothing in the base model")
-            if found["saved"]:
-                self._saved[target] = name
-            else:
-                self._updates.setdefault(module, _Update(found["module"])).parts[found["part"]] = name
+            self._add_tensor(name)
         if not self._saved and not self._updates:
             raise InputError(f"the adapter {adapter.source.name} holds nothing for the decoder.", "save it again")
-        self.shapes = {**base.shapes, **{name: self._tensors.shapes[saved] for name, saved in self._saved.items()}}
+
+        self.shapes = dict(base.shapes)
+        for target, name in self._saved.items():
+            self.shapes[target] = self._tensors.shapes[name]
         for module, update in self._updates.items():
             self._check_shapes(module, update)
             self._check_settings(module, update)
 
     def read(self, name: str) -> Floats:
-        tensor = self._tensors.read(self._saved[name]) if name in self._saved else self._base.read(name)
+        if name in self._saved:
+            tensor = self._tensors.read(self._saved[name])
+        else:
+            tensor = self._base.read(name)
         module, _, kind = name.rpartition(".")
-        if not (update := self._updates.get(module)):
+        update = self._updates.get(module)
+        if update is None:
             return tensor
+
         parts = {part: self._tensors.read(stored) for part, stored in update.parts.items()}
         scale = self._adapter.settings.scale(update.module)
         if kind == "bias":
             return tensor + scale * parts.get("B.bias", np.float32(0))
-        matrix = tensor.T if self._is_transposed(module) else tensor
+        # The matrix is a view of the tensor, which is changed in place.
+        matrix = tensor
+        if self._is_transposed(module):
+            matrix = tensor.T
         matrix += (scale * parts["B"]) @ parts["A"]
         if "magnitude_vector" in parts:  # DoRA gives each output's weights a learned length.
-            matrix *= (parts["magnitude_vector"] / np.linalg.norm(matrix, axis=1))[:, None]
+            gains = parts["magnitude_vector"] / np.linalg.norm(matrix, axis=1)
+            matrix *= gains[:, None]
         return tensor
+
+    def _add_tensor(self, name: str) -> None:
+        """Note which of the base model's tensors this one of the adapter's replaces or updates."""
+        found = _TENSOR_NAME.fullmatch(name)
+        if not found:
+            raise self._misfit(name, "is no part of a LoRA")
+        module = plain_name(found["module"], self._names)
+        if found["saved"]:
+            target = f"{module}.{found['saved']}"
+        elif found["part"] == "B.bias":
+            target = f"{module}.bias"
+        else:
+            target = f"{module}.weight"
+        if re.fullmatch(self._names.unused, target):
+            return
+
+        if target not in self._base.shapes:
+            if found["part"] == "B.bias":
+                raise InputError(
+                    f'the adapter {self._adapter.source.name} sets "lora_bias" for {module}, which has no bias.',
+                    "train it without that setting",
+                )
+            raise self._misfit(name, "belongs to nothing in the base model")
+        if found["saved"]:
+            self._saved[target] = name
+        else:
+            update = self._updates.setdefault(module, _Update(found["module"]))
+            update.parts[found["part"]] = name
 
     def _is_transposed(self, module: str) -> bool:
         """Whether it is stored as [inputs, outputs], as a table that is looked up always is."""
@@ -213,14 +255,24 @@ class MergedCheckpoint:
 
     def _check_shapes(self, module: str, update: _Update) -> None:
         shape = self.shapes[f"{module}.weight"]
-        found = {part: self._tensors.shapes[name] for part, name in update.parts.items()}
-        if len(shape) != 2 or not found.get("A") or "B" not in found:
-            raise self._misfit(next(iter(update.parts.values())), "is not one of a matrix's two factors")
-        outputs, inputs = shape[::-1] if self._is_transposed(module) else shape
-        rank = max(found["A"][0], 1)
-        for part, its_shape in found.items():
-            if its_shape != (expected := {"A": (rank, inputs), "B": (outputs, rank)}.get(part, (outputs,))):
-                fault = f"has shape {list(its_shape)}, where the base model needs {list(expected)}"
+        part_shapes = {part: self._tensors.shapes[name] for part, name in update.parts.items()}
+        if len(shape) != 2 or not part_shapes.get("A") or "B" not in part_shapes:
+            first_tensor = next(iter(update.parts.values()))
+            raise self._misfit(first_tensor, "is not one of a matrix's two factors")
+        if self._is_transposed(module):
+            inputs, outputs = shape
+        else:
+            outputs, inputs = shape
+        rank = max(part_shapes["A"][0], 1)
+        expected_shapes = {
+            "A": (rank, inputs),
+            "B": (outputs, rank),
+            "B.bias": (outputs,),
+            "magnitude_vector": (outputs,),
+        }
+        for part, part_shape in part_shapes.items():
+            if part_shape != expected_shapes[part]:
+                fault = f"has shape {list(part_shape)}, where the base model needs {list(expected_shapes[part])}"
                 raise self._misfit(update.parts[part], fault)
 
     def _check_settings(self, module: str, update: _Update) -> None:
@@ -243,8 +295,8 @@ class MergedCheckpoint:
             )
 
     def _misfit(self, tensor: str, fault: str) -> InputError:
+        next_step = "use the model that it was trained on"
         base = self._adapter.settings.base_model_name_or_path
-        return InputError(
-            f'tensor "{tensor}" of the adapter {self._adapter.source.name} {fault}.',
-            f"use the model that it was trained on{f', {base}' if base else ''}",
-        )
+        if base:
+            next_step += f", {base}"
+        return InputError(f'tensor "{tensor}" of the adapter {self._adapter.source.name} {fault}.', next_step)

@@ -24,8 +24,8 @@ from inlay.load.models.source import ADAPTER_CONFIG, CONFIG, Source, open_source
 from inlay.models.families import Names
 from inlay.models.weights import plain_name
 
-_VALUES_OF_A_TENSOR = 4096
-_LONGEST_HEADER = 100_000_000  # as safetensors has it
+_COMPARED_VALUES = 4096
+_LONGEST_HEADER = 100_000_000  # This is the limit of safetensors, in bytes.
 _FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 # A copy in bf16 or in fp16 is the same model. The first has 8 significant bits, and the second no step below 6e-8.
 _RELATIVE_ROUNDING = 2**-7
@@ -48,13 +48,13 @@ class _Tensor:
 
     def first_values(self) -> Floats:
         dtype = np.dtype(_FLOATS[self.entry.dtype])
-        count = min(math.prod(self.entry.shape), _VALUES_OF_A_TENSOR)
+        count = min(math.prod(self.entry.shape), _COMPARED_VALUES)
         self.file.seek(self.offset)
         return np.frombuffer(self.file.read(count * dtype.itemsize), dtype, count).astype(np.float32)
 
 
 def check_base(adapter: Adapter, given: Source, names: Names) -> list[str]:
-    """Refuse a model whose weights differ from those of the adapter's base. Returns a warning if it is not there."""
+    """Refuse a model whose weights differ from those of the adapter's base. Warn if they cannot be compared."""
     name = adapter.settings.base_model_name_or_path
     revision = adapter.settings.revision
     if not name or (name == given.name and revision in (None, given.revision)):
@@ -66,7 +66,10 @@ def check_base(adapter: Adapter, given: Source, names: Names) -> list[str]:
         with progress.step("compare with the adapter's base"):
             differing = _differing_tensor(base, given, names)
     except Exception as error:  # The hub's errors and those of a damaged header have no common base.
-        reason = error.cause if isinstance(error, InputError) else str(error).partition("\n")[0][:160]
+        if isinstance(error, InputError):
+            reason = error.cause
+        else:
+            reason = str(error).partition("\n")[0][:160]
         return [f"The adapter was trained on {name}, and {given.name} could not be compared with that: {reason}"]
     if differing:
         raise InputError(
@@ -80,45 +83,51 @@ def check_base(adapter: Adapter, given: Source, names: Names) -> list[str]:
 
 def _differing_tensor(base: Source, given: Source, names: Names) -> str | None:
     with contextlib.ExitStack() as files:
-        ours = dict(_float_tensors(given, names, files))
-        theirs = dict(_float_tensors(base, names, files))
+        given_tensors = dict(_float_tensors(given, names, files))
+        base_tensors = dict(_float_tensors(base, names, files))
         # A quantized checkpoint still has its norms in float. A table that has grown still has its first rows.
-        shared = [
-            name for name in ours if name in theirs and ours[name].entry.shape[1:] == theirs[name].entry.shape[1:]
-        ]
-        if not all((base.folder / shard).is_file() for shard in shard_names(base.folder)):
+        shared = []
+        for name, tensor in given_tensors.items():
+            if name in base_tensors and tensor.entry.shape[1:] == base_tensors[name].entry.shape[1:]:
+                shared.append(name)
+        if not all(base.has(shard) for shard in shard_names(base.folder)):
             shared = _of_the_last_layer(shared)
         if not shared:
             raise ValueError("they have no tensor of floats in common.")
         for name in shared:
-            one = ours[name].first_values()
-            other = theirs[name].first_values()
-            count = min(len(one), len(other))
-            if not np.allclose(one[:count], other[:count], rtol=_RELATIVE_ROUNDING, atol=_ABSOLUTE_ROUNDING):
+            given_values = given_tensors[name].first_values()
+            base_values = base_tensors[name].first_values()
+            count = min(len(given_values), len(base_values))
+            if not np.allclose(given_values[:count], base_values[:count], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING):
                 return name
     return None
 
 
 def _of_the_last_layer(tensors: list[str]) -> list[str]:
-    """Each costs a request. A fine-tune that changes only some layers changes the last ones."""
+    """Each tensor costs a request to the hub. A fine-tune that changes only some layers changes the last ones."""
     by_layer: dict[int, list[str]] = {}
     for name in tensors:
-        if layer := re.search(r"\.(\d+)\.", name):
+        layer = re.search(r"\.(\d+)\.", name)
+        if layer:
             by_layer.setdefault(int(layer[1]), []).append(name)
-    return by_layer[max(by_layer)] if by_layer else tensors
+    if not by_layer:
+        return tensors
+    return by_layer[max(by_layer)]
 
 
 def _float_tensors(source: Source, names: Names, files: contextlib.ExitStack) -> Iterator[tuple[str, _Tensor]]:
-    """By their plain names. The safetensors library opens only whole files, so the headers are read here."""
+    """Each with its plain name. The safetensors library opens only whole files, so the headers are read here."""
     for shard in shard_names(source.folder):
         file = files.enter_context(_open(source, shard))
         length = int.from_bytes(file.read(8), "little")
         if length > _LONGEST_HEADER:
             raise ValueError(f"its {shard} is not a safetensors file.")
-        for saved_as, entry in TypeAdapter(dict[str, _Entry]).validate_json(file.read(length)).items():
+        header = TypeAdapter(dict[str, _Entry]).validate_json(file.read(length))
+        data_start = 8 + length
+        for saved_as, entry in header.items():
             name = plain_name(saved_as, names)
             if entry.dtype in _FLOATS and not re.fullmatch(names.unused, name):
-                yield name, _Tensor(file, 8 + length + entry.data_offsets[0], entry)
+                yield name, _Tensor(file, data_start + entry.data_offsets[0], entry)
 
 
 def _open(source: Source, shard: str) -> IO[bytes]:

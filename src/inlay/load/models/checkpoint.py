@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes  # noqa: F401  (Importing it gives NumPy bfloat16.)
 import numpy as np
 import safetensors
 
@@ -19,6 +19,7 @@ _FLOAT_TYPES = ("BF16", "F16", "F32")
 
 
 def shard_names(folder: Path) -> list[str]:
+    """The files that hold the weights, whether or not they are there yet."""
     if (folder / SINGLE_FILE).is_file() or not (folder / INDEX).is_file():
         return [SINGLE_FILE]
     weight_map = read_json_object(folder / INDEX).get("weight_map")
@@ -34,14 +35,14 @@ def shard_names(folder: Path) -> list[str]:
 
 
 class SafetensorsCheckpoint:
-    """Reads the headers at once and a tensor only when asked, so memory never holds the model."""
+    """The headers are read at once and a tensor only on request, so memory never holds the model."""
 
     def __init__(
         self,
         folder: Path,
         shards: Sequence[str],
         where: str,
-        may_be_integers: Callable[[str], object] = lambda _: False,
+        may_be_integers: Callable[[str], bool] = lambda _: False,
     ) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
@@ -50,7 +51,7 @@ class SafetensorsCheckpoint:
             if not path.is_file():
                 raise _missing(shard, where)
             with _opened(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a dict)
+                for name in file.keys():  # noqa: SIM118  (It is not a dict.)
                     header = file.get_slice(name)
                     if header.get_dtype() not in _FLOAT_TYPES and not may_be_integers(name):
                         raise InputError(
@@ -61,6 +62,7 @@ class SafetensorsCheckpoint:
                     self._paths[name] = path
 
     def stored(self, name: str) -> Array:
+        """The tensor in the type that the file has."""
         with _opened(self._paths[name]) as file:
             tensor: Array = file.get_tensor(name)
         return tensor

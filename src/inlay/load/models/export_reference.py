@@ -35,12 +35,20 @@ class ExportReference:
                 session = ort.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
             except Exception as error:  # ONNX Runtime's errors have no common base.
                 raise self._failure(error) from None
-        return (row for tokens in sequences for row in self._run(session, model.graph, tokens))
+        return self._rows(session, model.graph, sequences)
+
+    def _rows(
+        self, session: ort.InferenceSession, graph: ir.Graph, sequences: Sequence[Sequence[int]]
+    ) -> Iterator[Floats]:
+        """Each token's logits. A sequence is run only once its first row is asked for."""
+        for tokens in sequences:
+            yield from self._run(session, graph, tokens)
 
     def _scorable_model(self) -> ir.Model:
         """The export, changed in memory to give logits for every token and not to round its products' inputs."""
         model = read_model(self._path)
-        output = next(value for value in model.graph.outputs if value.name == self._logits)
+        outputs = {value.name: value for value in model.graph.outputs}
+        output = outputs[self._logits]
         found = recognize(output)
         found.head.matrix.node.replace_input_with(0, found.head_input)
         for node in model.graph:
@@ -51,20 +59,26 @@ class ExportReference:
         return model
 
     def _run(self, session: ort.InferenceSession, graph: ir.Graph, tokens: Sequence[int]) -> Floats:
-        feeds = {str(value.name): self._feed(value, tokens) for value in graph.inputs if not value.is_initializer()}
+        feeds = {}
+        for value in graph.inputs:
+            if not value.is_initializer():
+                feeds[str(value.name)] = self._feed(value, tokens)
         try:
-            return np.asarray(session.run([self._logits], feeds)[0][0], np.float32)
+            (logits,) = session.run([self._logits], feeds)
+            return np.asarray(logits[0], np.float32)
         except Exception as error:
             raise self._failure(error) from None
 
     def _feed(self, value: ir.Value, tokens: Sequence[int]) -> Array:
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
         name = str(value.name)
-        if value.shape is not None and len(value.shape) == 4:
+        if value.shape is not None and len(value.shape) == 4:  # It is a cache, which starts empty.
             return np.zeros((1, self._config.kv_heads, 0, self._config.head_size), dtype)
         if "mask" in name:
             return np.ones((1, len(tokens)), dtype)
-        return np.array([range(len(tokens)) if "position" in name else tokens], dtype)
+        if "position" in name:
+            return np.array([range(len(tokens))], dtype)
+        return np.array([tokens], dtype)
 
     def _failure(self, error: Exception) -> InputError:
         return InputError(
@@ -75,11 +89,15 @@ class ExportReference:
 
 def _point_past_links(model: ir.Model, path: Path) -> Path:
     """Name each data file from the folder where it really is: ONNX Runtime will not follow a hub cache's links."""
-    folder = Path(os.path.commonpath([data.resolve().parent for data in data_files(model, path)] or [path.parent]))
+    real_folders = [data.resolve().parent for data in data_files(model, path)]
+    folder = Path(os.path.commonpath(real_folders or [path.parent]))
     for value in model.graph.initializers.values():
-        if isinstance(old := value.const_value, ir.ExternalTensor):
-            location = inside(path.parent, str(old.location), path).resolve().relative_to(folder)
-            value.const_value = ir.ExternalTensor(
-                location, old.offset, old.length, old.dtype, shape=old.shape, name=str(value.name)
-            )
+        tensor = value.const_value
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        real_path = inside(path.parent, str(tensor.location), path).resolve()
+        location = real_path.relative_to(folder)
+        value.const_value = ir.ExternalTensor(
+            location, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=str(value.name)
+        )
     return folder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,9 @@ from inlay.models.layer import Layer
 
 
 def unexpected(node: ir.Node | None, fault: str) -> InputError:
-    place = f'{node.op_type} node "{node.name}"' if node else "an input or a constant"
+    place = "an input or a constant"
+    if node:
+        place = f'{node.op_type} node "{node.name}"'
     return InputError(
         f"in the export, {place} {fault}.",
         "Inlay takes Llama, Mistral, Qwen2, Qwen3 and Phi-3 models as onnxruntime-genai's model builder writes them, "
@@ -25,13 +28,19 @@ def unexpected(node: ir.Node | None, fault: str) -> InputError:
 
 
 def optional_input(node: ir.Node, index: int) -> ir.Value | None:
-    value = node.inputs[index] if index < len(node.inputs) else None
-    return value if value is not None and value.name else None
+    if index >= len(node.inputs):
+        return None
+    value = node.inputs[index]
+    if value is None or not value.name:
+        return None
+    return value
 
 
 def constant_input(node: ir.Node, index: int) -> ir.TensorProtocol:
     value = optional_input(node, index)
-    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    tensor = None
+    if value is not None:
+        tensor = ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise unexpected(node, f"has no constant as its input {index}")
     return tensor
@@ -61,32 +70,38 @@ class StoredMatrix:
     def __post_init__(self) -> None:
         if self.scales is None:
             return
-        if self.bits not in (2, 4, 8) or self.block_size < 8 or self.block_size % 8 or min(self.rows, self.columns) < 1:
+        has_whole_bytes = self.block_size >= 8 and self.block_size % 8 == 0
+        if self.bits not in (2, 4, 8) or not has_whole_bytes or min(self.rows, self.columns) < 1:
             raise unexpected(self.node, f"has {self.bits}-bit weights in blocks of {self.block_size}")
-        if self.scales.size != self.rows * self._blocks or self.data.nbytes * 8 != self._weights * self.bits:
+        blocks = self.rows * self._blocks_per_row
+        if self.scales.size != blocks or self.data.nbytes * 8 != blocks * self.block_size * self.bits:
             raise unexpected(self.node, f"has weights or scales that do not fit its size, {self.rows} x {self.columns}")
 
     @property
-    def _blocks(self) -> int:
-        return -(-self.columns // self.block_size)
-
-    @property
-    def _weights(self) -> int:
-        return self.rows * self._blocks * self.block_size
+    def _blocks_per_row(self) -> int:
+        return math.ceil(self.columns / self.block_size)
 
     def read(self) -> Matrix:
         if self.scales is None:
-            return read_floats(self.data).T if self.transposed else read_floats(self.data)
-        codes = self._codes(self.data).reshape(self.rows, self._blocks, self.block_size)
-        if self.zero_points is not None:
-            zero_points = self._codes(self.zero_points)[:, : self._blocks]
-            if zero_points.shape[1] != self._blocks:
-                raise unexpected(self.node, "has too few zero points")
-        else:
-            middle = 0 if self.data.dtype == ir.DataType.UINT4 else 2 ** (self.bits - 1)
-            zero_points = np.full((self.rows, self._blocks), middle, np.uint8)
-        scales = read_floats(self.scales).reshape(self.rows, self._blocks)
+            floats = read_floats(self.data)
+            if self.transposed:
+                return floats.T
+            return floats
+        codes = self._codes(self.data).reshape(self.rows, self._blocks_per_row, self.block_size)
+        zero_points = self._read_zero_points()
+        scales = read_floats(self.scales).reshape(self.rows, self._blocks_per_row)
         return BlockMatrix(codes, scales, zero_points, self.bits, self.columns)
+
+    def _read_zero_points(self) -> Array:
+        if self.zero_points is None:
+            default = 2 ** (self.bits - 1)
+            if self.data.dtype == ir.DataType.UINT4:
+                default = 0
+            return np.full((self.rows, self._blocks_per_row), default, np.uint8)
+        zero_points = self._codes(self.zero_points)[:, : self._blocks_per_row]
+        if zero_points.shape[1] != self._blocks_per_row:
+            raise unexpected(self.node, "has too few zero points")
+        return zero_points
 
     def _codes(self, tensor: ir.TensorProtocol) -> Array:
         """The tensor's codes as [rows, any], unsigned and one a byte. Zero points may also be floats."""
@@ -97,7 +112,9 @@ class StoredMatrix:
             return unpack(array, self.bits)
         if tensor.dtype == ir.DataType.INT4:
             return (array.astype(np.int8) + 8).astype(np.uint8)
-        return array.astype(np.uint8 if tensor.dtype == ir.DataType.UINT4 else np.float32)
+        if tensor.dtype == ir.DataType.UINT4:
+            return array.astype(np.uint8)
+        return array.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -118,7 +135,9 @@ class Projection:
     def read(self) -> Matrix:
         whole = self.matrix.read()
         rows = slice(self.rows.start, self.rows.stop)
-        return whole.take_rows(rows) if isinstance(whole, BlockMatrix) else whole[rows]
+        if isinstance(whole, BlockMatrix):
+            return whole.take_rows(rows)
+        return whole[rows]
 
 
 @dataclass(frozen=True)
@@ -137,7 +156,9 @@ class ExportWeights:
 
     @property
     def is_quantized(self) -> bool:
-        projections = [self.head_projection, *(p for layer in self.layers for p in layer.projections.values())]
+        projections = [self.head_projection]
+        for layer in self.layers:
+            projections.extend(layer.projections.values())
         return any(projection.matrix.scales is not None for projection in projections)
 
     def embedding(self) -> Matrix:
@@ -151,7 +172,8 @@ class ExportWeights:
 
     def layer(self, index: int) -> Layer:
         found = self.layers[index]
-        layer = Layer({}, {}, {name: read_floats(scale) for name, scale in found.norms.items()})
+        norms = {name: read_floats(scale) for name, scale in found.norms.items()}
+        layer = Layer({}, {}, norms)
         for name, projection in found.projections.items():
             stored = projection.read()
             layer.matrices[name] = as_floats(stored)

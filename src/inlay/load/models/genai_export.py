@@ -91,21 +91,27 @@ def open_export(source: Source) -> GenaiExport:
     if not path.is_file():
         raise InputError(f"{config_path} names {declared.decoder.filename}, which is not there.", _SAME_EXPORT)
     model = onnx_file.read_model(path)
-    source.fetch([data.relative_to(source.folder).as_posix() for data in onnx_file.data_files(model, path)])
+    data_files = onnx_file.data_files(model, path)
+    source.fetch([data.relative_to(source.folder).as_posix() for data in data_files])
     onnx_file.check_data_files(model, path)
-    logits = next((value for value in model.graph.outputs if value.name == declared.decoder.outputs.logits), None)
-    if logits is None:
-        raise InputError(f'{path} has no output "{declared.decoder.outputs.logits}".', "export it with its output head")
-    found = recognize(logits)
+
+    outputs = {value.name: value for value in model.graph.outputs}
+    logits_name = declared.decoder.outputs.logits
+    if logits_name not in outputs:
+        raise InputError(f'{path} has no output "{logits_name}".', "export it with its output head")
+    found = recognize(outputs[logits_name])
     config = _describe(found, declared.type)
     _check_shapes(found, config)
     _check_declared(declared, config, source.name)
-    ends = declared.eos_token_id if isinstance(declared.eos_token_id, list) else [declared.eos_token_id]
+
+    end_tokens = declared.eos_token_id
+    if not isinstance(end_tokens, list):
+        end_tokens = [end_tokens]
     weights = ExportWeights(config, found.embedding, found.layers, found.final_norm, found.head)
-    files = (config_path, path, *sorted(onnx_file.data_files(model, path)))
+    files = (config_path, path, *sorted(data_files))
     tokenizer = Tokenizer.from_model(source.folder, config.vocab_size)
     generation = read_genai_search(raw.get("search", {}), source.name, config.vocab_size)
-    return GenaiExport(source, tokenizer, tuple(ends), generation, weights, declared.decoder, files)
+    return GenaiExport(source, tokenizer, tuple(end_tokens), generation, weights, declared.decoder, files)
 
 
 def _declared(raw: Mapping[str, Any], where: str) -> _Model:
@@ -128,7 +134,11 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
     (epsilon,) = found.epsilons
     first = found.layers[0]
     rope = _rope(attention)
-    biased = (name for layer in found.layers for name, p in layer.projections.items() if p.bias is not None)
+    biased = set()
+    for layer in found.layers:
+        for name, projection in layer.projections.items():
+            if projection.bias is not None:
+                biased.add(name)
     return DecoderConfig(
         family=Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp())),
         vocab_size=found.head.shape[0],
@@ -150,36 +160,52 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
 
 
 def _rope(attention: ExportAttention) -> TabledRope:
-    def table(cos: ir.Value, sin: ir.Value) -> RopeTable:
-        tensors = [ir.convenience.get_const_tensor(value) for value in (cos, sin)]
-        if tensors[0] is None or tensors[1] is None:
-            raise unexpected(cos.producer(), "makes the rotary tables, which should be constants")
-        cosines, sines = read_floats(tensors[0]), read_floats(tensors[1])
-        if cosines.ndim != 2 or cosines.shape != sines.shape or not 0 < 2 * cosines.shape[1] <= attention.head_size:
-            raise unexpected(None, f"is a rotary table of shape {list(cosines.shape)}")
-        # For providers with no If, the builder puts LongRoPE's long table below the short one. It starts at angle 0.
-        restarts = np.flatnonzero(~sines[1:].any(axis=1))
-        end = int(restarts[0]) + 1 if restarts.size else len(sines)
-        return RopeTable(cosines[:end], sines[:end])
-
+    """The export's rotary table. For LongRoPE, an If chooses between a short one and a long one."""
+    head_size = attention.head_size
     choice = attention.cos.producer()
     if choice is None or choice.op_type != "If":
-        return TabledRope(attention.head_size, table(attention.cos, attention.sin))
-    test = choice.inputs[0].producer() if choice.inputs[0] is not None else None
-    if test is None or test.op_type != "Greater" or list(choice.outputs) != [attention.cos, attention.sin]:
+        return TabledRope(head_size, _rope_table(attention.cos, attention.sin, head_size))
+
+    comparison = None
+    if choice.inputs[0] is not None:
+        comparison = choice.inputs[0].producer()
+    if comparison is None or comparison.op_type != "Greater" or list(choice.outputs) != [attention.cos, attention.sin]:
         raise unexpected(choice, "does not choose between a short and a long rotary table")
-    short, long = (table(*choice.attributes[name].as_graph().outputs) for name in ("else_branch", "then_branch"))
-    limit = int(read_floats(constant_input(test, 1)).item())
-    return TabledRope(attention.head_size, RopeTable(short.cos[:limit], short.sin[:limit]), long)
+    short_cos, short_sin = choice.attributes["else_branch"].as_graph().outputs
+    short = _rope_table(short_cos, short_sin, head_size)
+    long_cos, long_sin = choice.attributes["then_branch"].as_graph().outputs
+    long = _rope_table(long_cos, long_sin, head_size)
+    limit = int(read_floats(constant_input(comparison, 1)).item())
+    return TabledRope(head_size, RopeTable(short.cos[:limit], short.sin[:limit]), long)
+
+
+def _rope_table(cos: ir.Value, sin: ir.Value, head_size: int) -> RopeTable:
+    cos_tensor = ir.convenience.get_const_tensor(cos)
+    sin_tensor = ir.convenience.get_const_tensor(sin)
+    if cos_tensor is None or sin_tensor is None:
+        raise unexpected(cos.producer(), "makes the rotary tables, which should be constants")
+    cosines = read_floats(cos_tensor)
+    sines = read_floats(sin_tensor)
+    if cosines.ndim != 2 or cosines.shape != sines.shape or not 0 < 2 * cosines.shape[1] <= head_size:
+        raise unexpected(None, f"is a rotary table of shape {list(cosines.shape)}")
+
+    # For providers with no If, the builder puts LongRoPE's long table below the short one. It starts at angle 0.
+    restarts = np.flatnonzero(~sines[1:].any(axis=1))
+    end = len(sines)
+    if restarts.size:
+        end = int(restarts[0]) + 1
+    return RopeTable(cosines[:end], sines[:end])
 
 
 def _check_shapes(found: ExportGraph, config: DecoderConfig) -> None:
-    norms = {name: (size,) for name, size in config.norms().values()}
+    expected_norms = {name: (size,) for name, size in config.norms().values()}
     for layer in found.layers:
         for name, shape in config.projection_shapes().items():
-            if (projection := layer.projections[name]).shape != shape:
+            projection = layer.projections[name]
+            if projection.shape != shape:
                 raise unexpected(projection.matrix.node, f"has a weight of {projection.shape}, not {shape}")
-        if {name: tuple(scale.shape) for name, scale in layer.norms.items()} != norms:
+        norms = {name: tuple(scale.shape) for name, scale in layer.norms.items()}
+        if norms != expected_norms:
             raise unexpected(layer.projections["o"].matrix.node, "is in a layer whose norms have other shapes")
     table = found.embedding
     if (table.rows, table.columns) != found.head.shape or tuple(found.final_norm.shape) != (config.hidden_size,):

@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from inlay.errors import InputError, describe_invalid
 from inlay.load.models.source import GENAI_CONFIG
 
-_TRANSFORMERS_MAX_LENGTH = 20  # Older releases wrote this default into every config, so it is no choice of the authors.
+# Older releases of `transformers` wrote this default into every config, so it is no choice of the authors.
+_TRANSFORMERS_MAX_LENGTH = 20
 
 # These change answers and Inlay does not implement them. Beside each is the value with which it does nothing.
 _REFUSED: dict[str, object] = {
@@ -32,8 +33,9 @@ _REFUSED: dict[str, object] = {
     "token_healing": False,
     "watermarking_config": None,
 }
-# Likewise, but these act only on a model that samples, and the last only on one that does not.
+# These are refused likewise, but act only on a model that samples.
 _REFUSED_IN_SAMPLING: dict[str, object] = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+# This acts only on a model that does not sample.
 _REFUSED_IN_GREEDY_SEARCH: dict[str, object] = {"penalty_alpha": 0}
 _HARMLESS = {
     # These only tune a beam search, for which "num_beams" is refused.
@@ -56,6 +58,7 @@ _HARMLESS = {
     # Some chat models have these for their own code, and `transformers` reads none of them.
     *("chat_format", "trust_remote_code"),
 }
+# A genai_config.json has no way to pass these on to onnxruntime-genai.
 _NOT_IN_GENAI = (
     *("min_p", "suppress_tokens", "min_length", "min_new_tokens", "no_repeat_ngram_size", "begin_suppress_tokens"),
     *("bad_words_ids", "sequence_bias", "stop_strings"),
@@ -88,7 +91,7 @@ class _Settings(BaseModel):
     random_seed: int = Field(-1, ge=-1)  # Only onnxruntime-genai has it.
 
 
-# What a config.json may hold in place of a generation_config.json.
+# A config.json may hold these keys in place of a generation_config.json.
 GENERATION_KEYS = frozenset(
     {*_Settings.model_fields, *_REFUSED, *_REFUSED_IN_SAMPLING, *_REFUSED_IN_GREEDY_SEARCH, *_HARMLESS}
 )
@@ -123,48 +126,54 @@ class GenerationConfig:
     sampling: ModelSampling
 
     def warnings(self, context_length: int) -> Iterator[str]:
-        """What another runtime will not follow, in a bundle of that context."""
-        only_inlays = []
+        """Warn of the settings that onnxruntime-genai will not follow, in a bundle of that context."""
+        not_followed = []
         if self.file != GENAI_CONFIG:  # The bundle keeps an export's own search.
-            only_inlays = [key for key in _NOT_IN_GENAI if getattr(self.sampling, key)]
+            not_followed = [key for key in _NOT_IN_GENAI if getattr(self.sampling, key)]
         for key in ("max_new_tokens", "max_length"):
             limit = getattr(self.sampling, key)
             if limit is not None and limit < context_length:
-                only_inlays.append(key)
-        if only_inlays:
+                not_followed.append(key)
+        if not_followed:
             yield (
                 f"The bundle's {GENAI_CONFIG} cannot give onnxruntime-genai these settings of {self.file}, so only "
-                f"Inlay's own runtime follows them: {', '.join(only_inlays)}."
+                f"Inlay's own runtime follows them: {', '.join(not_followed)}."
             )
 
 
 def read_generation_config(raw: Mapping[str, Any], file: str, where: str, vocab_size: int) -> GenerationConfig:
-    """The settings in `raw`, as `transformers` takes them. They are from `file`, of the model that `where` names."""
+    """Read `raw` as `transformers` does. It is from `file`, of the model that `where` names."""
     given = {key: value for key, value in raw.items() if value is not None}
     correct_it = "correct the setting, or remove it, in a local copy"
     try:
         settings = _Settings.model_validate(given)
     except ValidationError as error:
         raise InputError(f"in the {file} of {where}, {describe_invalid(error)}.", correct_it) from None
-    samples = settings.do_sample and settings.temperature > 0
-    _refuse_what_is_not_followed(given, f"the {file} of {where}", samples=samples)
+    does_sample = settings.do_sample and settings.temperature > 0
+    _refuse_what_is_not_followed(given, f"the {file} of {where}", does_sample=does_sample)
 
     biases = {tuple(tokens): bias for tokens, bias in settings.sequence_bias}
     for key, sequences in (("bad_words_ids", settings.bad_words_ids), ("sequence_bias", list(biases))):
         if any(max(tokens) >= vocab_size for tokens in sequences):
             raise InputError(f'in the {file} of {where}, "{key}" has a token beyond the vocabulary.', correct_it)
-    stop_strings = [settings.stop_strings] if isinstance(settings.stop_strings, str) else settings.stop_strings
+
+    stop_strings = settings.stop_strings
+    if isinstance(stop_strings, str):
+        stop_strings = [stop_strings]
+    random_seed = None
+    if settings.random_seed != -1:
+        random_seed = settings.random_seed
     sampling = ModelSampling(
         repetition_penalty=settings.repetition_penalty,
         suppress_tokens=tuple(token for token in settings.suppress_tokens if token < vocab_size),
         no_repeat_ngram_size=settings.no_repeat_ngram_size,
         begin_suppress_tokens=tuple(token for token in settings.begin_suppress_tokens if token < vocab_size),
-        bad_words_ids=tuple(map(tuple, settings.bad_words_ids)),
+        bad_words_ids=tuple(tuple(tokens) for tokens in settings.bad_words_ids),
         sequence_bias=tuple(biases.items()),
         stop_strings=tuple(stop_strings),
-        random_seed=None if settings.random_seed == -1 else settings.random_seed,
+        random_seed=random_seed,
     )
-    if samples:
+    if does_sample:
         sampling = replace(
             sampling,
             do_sample=True,
@@ -186,8 +195,11 @@ def read_generation_config(raw: Mapping[str, Any], file: str, where: str, vocab_
     return GenerationConfig(file, sampling)
 
 
-def _refuse_what_is_not_followed(given: Mapping[str, Any], where: str, *, samples: bool) -> None:
-    refused = _REFUSED | (_REFUSED_IN_SAMPLING if samples else _REFUSED_IN_GREEDY_SEARCH)
+def _refuse_what_is_not_followed(given: Mapping[str, Any], where: str, *, does_sample: bool) -> None:
+    if does_sample:
+        refused = _REFUSED | _REFUSED_IN_SAMPLING
+    else:
+        refused = _REFUSED | _REFUSED_IN_GREEDY_SEARCH
     for key, value in given.items():
         if key not in GENERATION_KEYS:
             raise InputError(
@@ -202,7 +214,7 @@ def _refuse_what_is_not_followed(given: Mapping[str, Any], where: str, *, sample
 
 
 def read_genai_search(search: Mapping[str, Any], where: str, vocab_size: int) -> GenerationConfig:
-    """The "search" of an export, as onnxruntime-genai takes it."""
+    """Read the "search" of an export as onnxruntime-genai does."""
     # A top_p of 0 is genai's default. Beside a top_k it is no limit, and alone it leaves only the likeliest token.
     config = read_generation_config({"top_p": 0.0, **search}, GENAI_CONFIG, where, vocab_size)
     if config.sampling.top_p == 0 and config.sampling.top_k > 0:

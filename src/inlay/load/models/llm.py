@@ -9,10 +9,11 @@ from inlay.load.models.genai_export import GenaiExport, open_export
 from inlay.load.models.other_formats import refuse_by_files
 from inlay.load.models.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.load.models.transformers_folder import GENERATION_CONFIG, TransformersFolder, open_transformers_folder
-from inlay.models.tokenizer import files as tokenizer_files
+from inlay.models.tokenizer.files import FILES as TOKENIZER_FILES
+from inlay.models.tokenizer.files import TOKENIZER
 
 LlmSource = TransformersFolder | GenaiExport
-_SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, GENAI_CONFIG, *tokenizer_files.FILES)
+_SMALL_FILES = (CONFIG, GENERATION_CONFIG, INDEX, GENAI_CONFIG, *TOKENIZER_FILES)
 _NAME_BOTH = "name the base model, and add --adapter"
 
 
@@ -22,57 +23,60 @@ def open_llm(
     adapter: str | None = None,
     adapter_revision: str | None = None,
 ) -> LlmSource:
-    """`model` may be an adapter, or have one in its folder."""
+    """Open `model` with `adapter` merged in. `model` may itself be an adapter, or have one in its folder."""
     source = open_source(model, _SMALL_FILES, revision)
-    if not any(_has(source, name) for name in (GENAI_CONFIG, ADAPTER_CONFIG)) and not _describes_a_model(source):
+    is_transformers = source.has(CONFIG) and source.has(TOKENIZER)
+    if not (is_transformers or source.has(GENAI_CONFIG) or source.has(ADAPTER_CONFIG)):
         refuse_by_files(source.name, source.folder, source.revision)
-    merged = None if adapter is None else open_adapter(open_source(adapter, tokenizer_files.FILES, adapter_revision))
-    if not merged and _has(source, ADAPTER_CONFIG):
-        merged = open_adapter(source)
-        if not _has(source, GENAI_CONFIG) and not _can_fetch_checkpoint(source):
-            source = _base_of(merged)
-    if merged and _has(source, ADAPTER_CONFIG) and source.name != merged.source.name:
+
+    to_merge = None
+    if adapter is not None:
+        to_merge = open_adapter(open_source(adapter, TOKENIZER_FILES, adapter_revision))
+    elif source.has(ADAPTER_CONFIG):
+        to_merge = open_adapter(source)
+        if not source.has(GENAI_CONFIG) and not _can_fetch_checkpoint(source):
+            source = _base_of(to_merge)
+    if to_merge and source.has(ADAPTER_CONFIG) and source.name != to_merge.source.name:
         raise InputError(
-            f"{source.name} has an adapter of its own, and {merged.source.name} is another.",
+            f"{source.name} has an adapter of its own, and {to_merge.source.name} is another.",
             "merge the first with `peft`, or name a base model that has none",
         )
 
+    opened = _open_by_form(source, to_merge)
+    _check_vocabulary(opened)
+    return opened
+
+
+def _open_by_form(source: Source, adapter: Adapter | None) -> LlmSource:
     # Exports often carry a copy of config.json. Where both forms are whole, the float weights are the better start.
-    if _has(source, GENAI_CONFIG) and not _has_checkpoint(source):
-        if merged:
+    if source.has(GENAI_CONFIG) and not _has_checkpoint(source):
+        if adapter:
             raise InputError(f"an adapter cannot be merged into the export {source.name}.", _NAME_BOTH)
-        opened: LlmSource = open_export(source)
-    elif _has(source, CONFIG):
-        opened = open_transformers_folder(source, merged)
-    else:
-        raise InputError(
-            f"{source.name} has no {CONFIG} and no {GENAI_CONFIG}.",
-            "name a model saved by `transformers`, or by onnxruntime-genai's model builder",
-        )
+        return open_export(source)
+    if source.has(CONFIG):
+        return open_transformers_folder(source, adapter)
+    raise InputError(
+        f"{source.name} has no {CONFIG} and no {GENAI_CONFIG}.",
+        "name a model saved by `transformers`, or by onnxruntime-genai's model builder",
+    )
+
+
+def _check_vocabulary(opened: LlmSource) -> None:
     vocab_size = opened.config.vocab_size
     if opened.tokenizer.highest_ordinary_id >= vocab_size:  # An added token beyond it does no harm until it is used.
         highest = opened.tokenizer.highest_id
         raise InputError(
-            f'the tokenizer of {source.name} has ids up to {highest}, but "vocab_size" is {vocab_size}.',
+            f'the tokenizer of {opened.source.name} has ids up to {highest}, but "vocab_size" is {vocab_size}.',
             "use the tokenizer that belongs to this model",
         )
-    return opened
-
-
-def _has(source: Source, name: str) -> bool:
-    return (source.folder / name).is_file()
-
-
-def _describes_a_model(source: Source) -> bool:
-    return _has(source, CONFIG) and _has(source, tokenizer_files.TOKENIZER)
 
 
 def _has_checkpoint(source: Source) -> bool:
-    return _has(source, CONFIG) and (_has(source, SINGLE_FILE) or _has(source, INDEX))
+    return source.has(CONFIG) and (source.has(SINGLE_FILE) or source.has(INDEX))
 
 
 def _can_fetch_checkpoint(source: Source) -> bool:
-    if _has(source, CONFIG):
+    if source.has(CONFIG):
         source.fetch(shard_names(source.folder))
     return _has_checkpoint(source)
 

@@ -19,8 +19,9 @@ class _Format:
     name: str
     next_step: str
     suffixes: tuple[str, ...]
-    marks: tuple[bytes, ...] = ()  # one of which every such file has at `mark_offset`
-    mark_offset: int = 0
+    # Every file of the format has one of these at `magic_offset`.
+    magic_numbers: tuple[bytes, ...] = ()
+    magic_offset: int = 0
 
     def refusal(self, what: str) -> InputError:
         return InputError(f"{what} {self.name}, which Inlay does not read.", self.next_step)
@@ -62,16 +63,16 @@ _FORMATS = (
 
 
 def refuse_by_content(path: Path) -> None:
-    """This is certain, so it can come before any attempt to read the file."""
+    """Refuse a file by its first bytes. That is certain, so it can come before any attempt to read the file."""
     with explain_os_errors(path), path.open("rb") as file:
         head = file.read(64).lstrip(b"\r\n")
     for other in _FORMATS:
-        if head.startswith(other.marks, other.mark_offset):
+        if head.startswith(other.magic_numbers, other.magic_offset):
             raise other.refusal(f"{path} is")
 
 
 def refuse_by_suffix(name: str) -> None:
-    """This is only likely, so it is for a name that could not be read as anything else."""
+    """Refuse a name by its suffix. That is only likely, so it is for a name that could not be read as anything else."""
     # The programs that run GGUF name one of a repository's files as OWNER/NAME-GGUF:Q4_K_M.
     spelled = re.sub(r"-gguf:\w+$", ".gguf", name.lower())
     for other in _FORMATS:
@@ -80,7 +81,7 @@ def refuse_by_suffix(name: str) -> None:
 
 
 def refuse_by_files(name: str, folder: Path, revision: str | None) -> None:
-    """For a folder or a hub model that could not be read. It has a `revision` if it is on the hub."""
+    """Refuse a folder or a hub model that could not be read, by its files. It has a `revision` if it is on the hub."""
     files = sorted(_files_of(name, folder, revision))
     if any(file.endswith(_USUAL_WEIGHTS) for file in files):
         return

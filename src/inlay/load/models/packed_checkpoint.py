@@ -1,5 +1,6 @@
 """Read a GPTQ or AWQ checkpoint as the float matrices that its integers stand for."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -12,8 +13,9 @@ from inlay.load.models.checkpoint import SafetensorsCheckpoint
 
 SETTING = "quantization_config"
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
-_WORD = 32
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring outputs, in their word
+_WORD_BITS = 32
+# AWQ packs eight neighbouring outputs into a word, at these places.
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _NEXT_STEP = "name the bf16, fp16 or fp32 model that it was made from"
 
 
@@ -39,12 +41,14 @@ def packing_of(config: Mapping[str, Any], where: str) -> Packing | None:
     try:
         packing = Packing.model_validate(config[SETTING])
     except ValidationError as error:
-        fault = describe_invalid(error)
-    else:
-        if not packing.is_awq or (packing.version, packing.bits) == ("gemm", 4):
-            return packing
-        fault = 'AWQ is read only at 4 bits, in the "gemm" layout'
-    raise InputError(f'{where} is quantized in a way that Inlay cannot read: in its "{SETTING}", {fault}.', _NEXT_STEP)
+        raise _unreadable(where, describe_invalid(error)) from None
+    if packing.is_awq and (packing.version != "gemm" or packing.bits != 4):
+        raise _unreadable(where, 'AWQ is read only at 4 bits, in the "gemm" layout')
+    return packing
+
+
+def _unreadable(where: str, fault: str) -> InputError:
+    return InputError(f'{where} is quantized in a way that Inlay cannot read: in its "{SETTING}", {fault}.', _NEXT_STEP)
 
 
 def is_packed(name: str) -> bool:
@@ -59,7 +63,10 @@ class PackedCheckpoint:
         self._packing = packing
         self._where = where
         self.shapes = {name: shape for name, shape in stored.shapes.items() if not is_packed(name)}
-        for module in (name.removesuffix(".qweight") for name in stored.shapes if name.endswith(".qweight")):
+        for name in stored.shapes:
+            if not name.endswith(".qweight"):
+                continue
+            module = name.removesuffix(".qweight")
             self.shapes[f"{module}.weight"] = self._shape(module)
             bias = f"{module}.bias"
             if bias in self.shapes and not module.endswith(biased) and not stored.read(bias).any():
@@ -70,30 +77,55 @@ class PackedCheckpoint:
             return self._stored.read(name)
         module = name.removesuffix(".weight")
         packing = self._packing
-        codes, zeros = (self._stored.stored(f"{module}.{part}") for part in ("qweight", "qzeros"))
-        if codes.dtype != np.int32 or zeros.dtype != np.int32:
+        packed_codes = self._stored.stored(f"{module}.qweight")
+        packed_zero_points = self._stored.stored(f"{module}.qzeros")
+        if packed_codes.dtype != np.int32 or packed_zero_points.dtype != np.int32:
             raise self._damaged(module)
-        zeros = self._unpacked(zeros)
-        codes = self._unpacked(codes) if packing.is_awq else self._unpacked(codes.T).T
-        if not packing.is_awq and packing.checkpoint_format == "gptq":  # The first format stores each one too low.
-            zeros = (zeros + 1) & (2**packing.bits - 1)
-        groups = np.arange(len(codes)) // -(-len(codes) // len(zeros))
-        if f"{module}.g_idx" in self._stored.shapes:
-            groups = self._stored.stored(f"{module}.g_idx")
-        if groups.dtype.kind != "i" or groups.shape != (len(codes),) or groups.min() < 0 or groups.max() >= len(zeros):
+
+        # The codes become [inputs, outputs]. AWQ packs them along the outputs, and GPTQ along the inputs.
+        zero_points = self._unpacked(packed_zero_points)
+        if packing.is_awq:
+            codes = self._unpacked(packed_codes)
+        else:
+            codes = self._unpacked(packed_codes.T).T
+            if packing.checkpoint_format == "gptq":  # The first format stores each zero point one too low.
+                zero_points = (zero_points + 1) & (2**packing.bits - 1)
+
+        groups = self._group_of_inputs(module, len(codes), len(zero_points))
+        scales = self._stored.read(f"{module}.scales")
+        weights = (codes.astype(np.float32) - zero_points[groups]) * scales[groups]
+        return np.ascontiguousarray(weights.T)
+
+    def _group_of_inputs(self, module: str, inputs: int, group_count: int) -> Array:
+        """The group whose scale and zero point each input has. Groups are runs of inputs unless `g_idx` says others."""
+        if f"{module}.g_idx" not in self._stored.shapes:
+            group_size = math.ceil(inputs / group_count)
+            return np.arange(inputs) // group_size
+        groups = self._stored.stored(f"{module}.g_idx")
+        if groups.dtype.kind != "i" or groups.shape != (inputs,) or groups.min() < 0 or groups.max() >= group_count:
             raise self._damaged(module)
-        real = (codes.astype(np.float32) - zeros[groups]) * self._stored.read(f"{module}.scales")[groups]
-        return np.ascontiguousarray(real.T)
+        return groups
 
     def _shape(self, module: str) -> tuple[int, int]:
-        shapes = [self._stored.shapes.get(f"{module}.{part}", ()) for part in _PARTS[:3]]
-        if any(len(shape) != 2 or 0 in shape for shape in shapes):
-            raise self._damaged(module)
-        codes, zeros, (groups, outputs) = shapes
+        """The float matrix's outputs and inputs, from the shapes of its packed tensors."""
+        codes_shape = self._stored.shapes.get(f"{module}.qweight", ())
+        zero_points_shape = self._stored.shapes.get(f"{module}.qzeros", ())
+        scales_shape = self._stored.shapes.get(f"{module}.scales", ())
+        for shape in (codes_shape, zero_points_shape, scales_shape):
+            if len(shape) != 2 or 0 in shape:
+                raise self._damaged(module)
+
+        group_count, outputs = scales_shape
         bits = self._packing.bits
-        inputs = codes[0] if self._packing.is_awq else codes[0] * _WORD / bits
-        words = outputs * bits / _WORD
-        if zeros != (groups, words) or codes[1] != (words if self._packing.is_awq else outputs) or inputs % 1:
+        output_words = outputs * bits / _WORD_BITS
+        inputs: float
+        if self._packing.is_awq:
+            inputs = codes_shape[0]
+            codes_fit = codes_shape[1] == output_words
+        else:
+            inputs = codes_shape[0] * _WORD_BITS / bits
+            codes_fit = codes_shape[1] == outputs and inputs.is_integer()
+        if not codes_fit or zero_points_shape != (group_count, output_words):
             raise self._damaged(module)
         return outputs, int(inputs)
 

@@ -31,38 +31,48 @@ class TransformersFolder:
     generation: GenerationConfig
     packing: packed_checkpoint.Packing | None
     adapter: Adapter | None
-    is_quantized: bool = False  # None of its integers are kept.
+    # A packed checkpoint is read as floats, so none of its integers are kept.
+    is_quantized: bool = False
 
     def weights(self) -> CheckpointWeights:
         source = self.source
         config = self.config
         names = config.family.names
 
-        def may_be_integers(name: str) -> object:
-            return (self.packing and packed_checkpoint.is_packed(name)) or re.fullmatch(
-                names.unused, plain_name(name, names)
-            )
+        def may_be_integers(name: str) -> bool:
+            if self.packing and packed_checkpoint.is_packed(name):
+                return True
+            return re.fullmatch(names.unused, plain_name(name, names)) is not None
 
         stored = SafetensorsCheckpoint(source.folder, self._shards(), source.name, may_be_integers)
         checkpoint: Checkpoint = stored
         if self.packing:
-            modules = (each for block in config.blocks for each in block.modules().items())
-            biased = tuple(module for module, projections in modules if projections[0] in config.biased)
-            checkpoint = packed_checkpoint.PackedCheckpoint(stored, self.packing, biased, source.name)
-        checkpoint = plain = PlainlyNamed(checkpoint, config)
+            checkpoint = packed_checkpoint.PackedCheckpoint(stored, self.packing, self._biased_modules(), source.name)
+        plainly_named = PlainlyNamed(checkpoint, config)
+        checkpoint = plainly_named
         if self.adapter:
-            checkpoint = MergedCheckpoint(checkpoint, self.adapter, names)
-        return CheckpointWeights(config, checkpoint, source.name, plain.as_saved)
+            checkpoint = MergedCheckpoint(plainly_named, self.adapter, names)
+        return CheckpointWeights(config, checkpoint, source.name, plainly_named.as_saved)
 
     def model_files(self) -> list[Path]:
-        """All that decides what the model computes."""
-        own = [self.source.folder / name for name in (CONFIG, *self._shards())]
-        return own + (self.adapter.files() if self.adapter else [])
+        """The files that decide what the model computes."""
+        files = [self.source.folder / name for name in (CONFIG, *self._shards())]
+        if self.adapter:
+            files += self.adapter.files()
+        return files
+
+    def _biased_modules(self) -> tuple[str, ...]:
+        biased = []
+        for block in self.config.blocks:
+            for module, projections in block.modules().items():
+                if projections[0] in self.config.biased:
+                    biased.append(module)
+        return tuple(biased)
 
     def _shards(self) -> list[str]:
         names = shard_names(self.source.folder)
         self.source.fetch(names)
-        if not (self.source.folder / names[0]).is_file():
+        if not self.source.has(names[0]):
             refuse_by_files(self.source.name, self.source.folder, self.source.revision)
         return names
 
@@ -74,7 +84,7 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
     raw = read_json_object(source.folder / CONFIG)
     packing = packed_checkpoint.packing_of(raw, source.name)
     architecture = {key: value for key, value in raw.items() if key != packed_checkpoint.SETTING}
-    if (source.folder / GENERATION_CONFIG).is_file():
+    if source.has(GENERATION_CONFIG):
         generation_file = GENERATION_CONFIG
         generation = read_json_object(source.folder / GENERATION_CONFIG)
     else:
@@ -85,14 +95,33 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
     config = parse_config(architecture, source.name)
     if adapter:
         config = replace(config, vocab_size=adapter.vocab_size(config.family.names) or config.vocab_size)
+
     # A fine-tune that saved a tokenizer may have added tokens, or a chat template.
-    own = adapter.source.folder if adapter and (adapter.source.folder / TOKENIZER).is_file() else source.folder
-    tokenizer = Tokenizer.from_model(own, config.vocab_size)
+    tokenizer_folder = source.folder
+    if adapter and adapter.source.has(TOKENIZER):
+        tokenizer_folder = adapter.source.folder
+    tokenizer = Tokenizer.from_model(tokenizer_folder, config.vocab_size)
+
     # Chat models often name their end-of-turn token in only one of the three.
-    given = (generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token)
-    named = [token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
-    if not all(type(token) is int for token in named):
-        raise InputError(f'"eos_token_id" of {source.name} is not a token id or a list of them.', "correct it")
-    ends = tuple(dict.fromkeys(token for token in named if 0 <= token < config.vocab_size))
+    stated_ends = [generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token]
+    end_tokens = _end_tokens(stated_ends, config.vocab_size, source.name)
     generation_config = read_generation_config(generation, generation_file, source.name, config.vocab_size)
-    return TransformersFolder(source, config, tokenizer, ends, generation_config, packing, adapter)
+    return TransformersFolder(source, config, tokenizer, end_tokens, generation_config, packing, adapter)
+
+
+def _end_tokens(statements: list[object], vocab_size: int, where: str) -> tuple[int, ...]:
+    """The tokens of the vocabulary among `statements`, each of which is a token, a list of them or None."""
+    stated: list[object] = []
+    for statement in statements:
+        if isinstance(statement, list):
+            stated += statement
+        elif statement is not None:
+            stated.append(statement)
+
+    tokens = []
+    for token in stated:
+        if type(token) is not int:
+            raise InputError(f'"eos_token_id" of {where} is not a token id or a list of them.', "correct it")
+        if 0 <= token < vocab_size and token not in tokens:
+            tokens.append(token)
+    return tuple(tokens)
