@@ -1,6 +1,5 @@
 """Read text, JSON and TOML as editors on any system save them, and write a file whole or not at all."""
 
-import codecs
 import contextlib
 import hashlib
 import json
@@ -11,20 +10,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from inlay.errors import SCRATCH_PREFIX, InputError, explain_os_errors
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
-MAX_JSON_DEPTH = 32
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_ENCODING_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# This is the limit of the parser in pydantic-core, and it cannot be set.
+MAX_JSON_DEPTH = 200
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -39,32 +33,28 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB.", "use a shorter file")
     refuse_lfs_pointer(path, raw)
-    encoding = next((name for mark, name in _ENCODING_MARKS if raw.startswith(mark)), "utf-8")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} of {path} is not {encoding.upper()} text.", "save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        encoding = error.encoding.upper()
+        raise InputError(f"line {line} of {path} is not {encoding} text.", "save the file as UTF-8") from None
     if "\0" in text:
         raise InputError(f"{path} holds binary data, not text.", "name a text file, saved as UTF-8")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, where: str) -> Any:
-    too_deep = InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.", "flatten it")
+    """The document in `text`. An error names it by `where`."""
     try:
-        document = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
+        return pydantic_core.from_json(text.encode(errors="surrogatepass"))
     except ValueError as error:
-        raise InputError(f"{where} is not valid JSON: {error}.", "correct it, or fetch the file again") from None
-    level = [document]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        containers = (item for item in level if isinstance(item, dict | list))
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    if level:
-        raise too_deep
-    return document
+        fault = str(error)
+    if fault.startswith("recursion limit"):
+        raise InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.", "flatten it")
+    if "hex escape" in fault:
+        raise InputError(f"{where} holds half of a surrogate pair, which is not valid Unicode.", "remove that escape")
+    raise InputError(f"{where} is not valid JSON: {fault}.", "correct it, or fetch the file again")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -87,22 +77,24 @@ def json_bytes(document: object) -> bytes:
 
 @contextlib.contextmanager
 def written_whole(path: Path, unless_it_is: Path | None = None) -> Iterator[Path]:
-    """Yield a draft beside `path`, which takes its place if the block ends well."""
+    """Yield a temporary file beside `path`, which takes its place if the block ends well."""
     with explain_os_errors(path):
         destination = path.expanduser().resolve()
-        if destination.is_dir() or (unless_it_is and destination == unless_it_is.expanduser().resolve()):
+        is_the_input = unless_it_is is not None and destination == unless_it_is.expanduser().resolve()
+        if destination.is_dir() or is_the_input:
             raise InputError(f"{path} is a folder, or is the input.", "name another file to write")
-        if destination.exists() and not destination.is_file():  # a pipe or a device, which cannot be replaced
+        if destination.exists() and not destination.is_file():
+            # A pipe or a device cannot be replaced, so it is written directly.
             yield path
             return
         destination.parent.mkdir(parents=True, exist_ok=True)
-        draft = destination.with_name(f".{destination.name}.{os.getpid()}")
+        temporary = destination.with_name(f".{destination.name}.{os.getpid()}")
         try:
-            draft.touch()
-            yield draft
-            draft.replace(destination)
+            temporary.touch()
+            yield temporary
+            temporary.replace(destination)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -121,4 +113,5 @@ def sha256(path: Path) -> str:
 
 
 def sha256_of_all(paths: Iterable[Path]) -> str:
-    return hashlib.sha256(" ".join(map(sha256, paths)).encode()).hexdigest()
+    digests = " ".join(sha256(path) for path in paths)
+    return hashlib.sha256(digests.encode()).hexdigest()
