@@ -27,6 +27,9 @@ LIMIT_VARIABLE = "INLAY_CACHE_GB"
 DEFAULT_LIMIT_GB = 20
 _ENTRY_NAME = re.compile(r"[0-9a-f]{40}")
 
+# No cached step imports these packages, and a test holds that. All the other source counts, and so does a new package.
+UNHASHED_PACKAGES = ("cli", "pipeline", "report", "runtime")
+
 
 class Entry:
     """The steps of one piece of work, each a set of arrays."""
@@ -126,14 +129,20 @@ def _writable_root() -> Iterator[Path]:
         yield Path(folder)
 
 
+def source_digest(package: Path) -> str:
+    """A hash of the code and the tables in Inlay's folder that can shape a cached step."""
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        name = path.relative_to(package)
+        if path.suffix in (".py", ".toml") and name.parts[0] not in UNHASHED_PACKAGES:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 @functools.cache
 def _code() -> tuple[str, ...]:
     """What identifies the code. A checkout changes without a new version number, so the source itself is hashed."""
-    package = Path(__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest(), np.__version__, ort.__version__
+    return source_digest(Path(__file__).parent), np.__version__, ort.__version__
 
 
 def _entries(root: Path) -> list[Path]:
