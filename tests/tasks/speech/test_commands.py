@@ -10,6 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import inlay
+from inlay.backends.qnn import provider
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.load.models.pretrained import find_pretrained
@@ -67,7 +68,10 @@ def test_every_node_is_on_the_npu_and_the_logits_are_floats(folder, bundles, pre
     result = bundles[precision]
     assert precision in result.precision
     assert (result.task.name, result.placement.cpu_nodes, result.placement.partitions) == ("speech-to-text", 0, 1)
-    assert result.sample.agrees in (True, None)
+    if provider.has_emulator():
+        assert (result.sample.ran_on, result.sample.agrees) == ("emulator", True)
+    else:
+        assert (result.sample.ran_on, result.sample.agrees) == ("cpu", None)
     bundle = Bundle.open(result.output)
     whisper = open_whisper(find_pretrained(str(folder / "model"), None))
     models = loaded_model(bundle, loader_for(bundle).load(on)), float_model(whisper, whisper.weights())
