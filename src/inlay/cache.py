@@ -47,15 +47,19 @@ class Entry:
 
     def load(self, step: str, prefix: str = "") -> dict[str, Array]:
         """The step's arrays whose names have this prefix, without it. No other is read."""
+        arrays = {}
         with explain_os_errors(self.folder), np.load(self._path(step)) as stored:
-            return {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+            for name in stored:
+                if name.startswith(prefix):
+                    arrays[name.removeprefix(prefix)] = stored[name]
+        return arrays
 
     def save(self, step: str, arrays: Mapping[str, Array]) -> None:
-        draft = self.folder / "draft"
+        unfinished = self.folder / "unfinished"
         with explain_os_errors(self.folder):
-            with draft.open("wb") as file:
+            with unfinished.open("wb") as file:
                 np.savez(file, allow_pickle=False, **arrays)
-            draft.replace(self._path(step))
+            unfinished.replace(self._path(step))
 
     def drop(self, step: str) -> None:
         self._path(step).unlink(missing_ok=True)
@@ -93,16 +97,20 @@ def describe(*, clear: bool = False) -> CacheResult:
     """The cache's size, for `inlay cache`. `clear` first removes all that no running build is using."""
     root = _root()
     limit = limit_bytes()
+    freed = 0
     with explain_os_errors(root):
-        freed = _trim(root, 0) if clear else 0
+        if clear:
+            freed = _trim(root, 0)
         entries = _entries(root)
-        return CacheResult(str(root), len(entries), sum(map(_size, entries)), limit, freed)
+        size = sum(_size(folder) for folder in entries)
+    return CacheResult(str(root), len(entries), size, limit, freed)
 
 
 def limit_bytes() -> int:
     given = os.environ.get(LIMIT_VARIABLE, "").strip() or DEFAULT_LIMIT_GB
     with contextlib.suppress(ValueError):
-        if math.isfinite(size := float(given) * 1e9) and size >= 0:
+        size = float(given) * 1e9
+        if math.isfinite(size) and size >= 0:
             return int(size)
     raise InputError(f"{LIMIT_VARIABLE} is {given!r}.", "set it to a number of gigabytes, or to 0 to keep nothing")
 
@@ -165,13 +173,15 @@ def _size(folder: Path) -> int:
 
 
 def _trim(root: Path, limit: int) -> int:
+    """Remove the least recently used entries until the rest fit in `limit` bytes. Returns the bytes freed."""
     sizes = {path: _size(path) for path in _entries(root)}
+    total = sum(sizes.values())
     freed = 0
     for path, size in sizes.items():
-        if limit and sum(sizes.values()) - freed <= limit:
+        if limit and total - freed <= limit:
             break
         lock = path.with_suffix(".lock")
-        with contextlib.suppress(OSError):  # It is in use.
+        with contextlib.suppress(OSError):  # An entry that a build holds is left.
             with filelock.FileLock(lock).acquire(blocking=False):
                 shutil.rmtree(path)
                 freed += size

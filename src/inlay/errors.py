@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 
-SCRATCH_PREFIX = "inlay-"  # of Inlay's own folders in the temporary one
+# The names of Inlay's own temporary folders start with this.
+SCRATCH_PREFIX = "inlay-"
 _LEAST_FREE_BYTES = 2**20
 
 
@@ -83,12 +84,14 @@ def describe_invalid(error: ValidationError) -> str:
     faults = []
     for fault in error.errors()[:3]:
         field = ".".join(str(part) for part in fault["loc"])
+        message = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "missing":
             faults.append(f'"{field}" is missing')
         elif fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             faults.append(f'"{field}" is not a setting that Inlay knows')
         elif not field:
-            faults.append(fault["msg"].removeprefix("Value error, "))
+            faults.append(message)
         else:
-            faults.append(f'"{field}" is {repr(fault["input"])[:40]} ({fault["msg"].removeprefix("Value error, ")})')
+            value = repr(fault["input"])[:40]
+            faults.append(f'"{field}" is {value} ({message})')
     return "; ".join(faults)

@@ -15,19 +15,26 @@ Arrays = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one item. It may hold several things to agree on, such as boxes, or none."""
+    """The agreement on one item. An item may hold several things to agree on, such as boxes, or none."""
 
     agreed: float
     total: int
-    near_ties: int  # disagreements where the float model could hardly tell either
-    loss: float  # A smooth and roughly additive distance, as a few items show no disagreement until it is too late.
+    # These are the disagreements in which the float model could hardly tell either.
+    near_ties: int
+    # This is a smooth and roughly additive distance, because a few items show no disagreement until it is too late.
+    loss: float
 
 
 class Measure(ABC):
+    """How a task compares two models' answers.
+
+    A value of at least `good` is good, and one below `wrong` is wrong. The precision `auto` may spend `allowed_loss`.
+    """
+
     metric: ClassVar[str]
-    good: ClassVar[float]  # the least value that is good
-    wrong: ClassVar[float]  # the value below which the bundle is wrong
-    allowed_loss: ClassVar[float]  # what `auto` may spend
+    good: ClassVar[float]
+    wrong: ClassVar[float]
+    allowed_loss: ClassVar[float]
 
     @abstractmethod
     def read(self, inputs: Arrays, outputs: Arrays) -> Any:
@@ -42,15 +49,22 @@ class Measure(ABC):
         return ours
 
     def value(self, outcomes: Sequence[Outcome], *, forgives_ties: bool = False) -> float | None:
-        """None if there was nothing to agree on."""
-        total = sum(each.total for each in outcomes)
-        return sum(each.agreed + forgives_ties * each.near_ties for each in outcomes) / total if total else None
+        """The fraction of things that were agreed on, or None if there was nothing to agree on."""
+        total = sum(outcome.total for outcome in outcomes)
+        if not total:
+            return None
+        if forgives_ties:
+            return sum(outcome.agreed + outcome.near_ties for outcome in outcomes) / total
+        return sum(outcome.agreed for outcome in outcomes) / total
 
     def loss(self, outcomes: Sequence[Outcome]) -> float:
-        return statistics.fmean(each.loss for each in outcomes)
+        return statistics.fmean(outcome.loss for outcome in outcomes)
 
     def spelled(self, value: float) -> str:
-        return "100%" if value == 1 else f"{min(value, 0.999):.1%}"
+        """The value as a percentage, which is never rounded up to 100."""
+        if value == 1:
+            return "100%"
+        return f"{min(value, 0.999):.1%}"
 
 
 class Tally:

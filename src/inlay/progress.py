@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -28,7 +28,12 @@ def shown_on(display: Display) -> AbstractContextManager[Display]:
 
 
 def silenced() -> AbstractContextManager[Display]:
-    return shown_on(lambda _name, _total: nullcontext(lambda _amount: None))
+    return shown_on(_no_display)
+
+
+@contextmanager
+def _no_display(_name: str, _total: int | None) -> Iterator[Advance]:
+    yield lambda _amount: None
 
 
 @contextmanager
@@ -52,6 +57,6 @@ def unshown_step(name: str) -> Iterator[None]:
 @contextmanager
 def step(name: str, total: int | None = None) -> Iterator[Advance]:
     """Run a step of `total` units of work; call what this yields with each amount finished."""
-    display = _display.get()
-    with unshown_step(name), display(name, total) if display else nullcontext(lambda _amount: None) as advance:
+    display = _display.get() or _no_display
+    with unshown_step(name), display(name, total) as advance:
         yield advance

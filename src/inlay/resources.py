@@ -12,7 +12,8 @@ from pathlib import Path
 
 from inlay.errors import InputError
 
-# A container's limit, and what it holds that cannot be dropped, under each version of Linux's control groups.
+# Each version of Linux's control groups has a file with a container's limit, and a name for the memory that the
+# container holds and cannot drop.
 _CONTROL_GROUPS = (
     (Path("/sys/fs/cgroup/memory.max"), "anon"),
     (Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"), "total_rss"),
@@ -22,16 +23,21 @@ process_is_ours = threading.Event()  # The `inlay` command sets it.
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def free_memory(*, with_swap: bool = False) -> int:
     import psutil  # A compiler's process loads this module too, and should stay small.
 
-    free = int(psutil.virtual_memory().available + (psutil.swap_memory().free if with_swap else 0))
+    free = int(psutil.virtual_memory().available)
+    if with_swap:
+        free += psutil.swap_memory().free
     for limit, held in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):
-            counts = dict(line.split() for line in limit.with_name("memory.stat").read_text().splitlines())
+            lines = limit.with_name("memory.stat").read_text().splitlines()
+            counts = dict(line.split() for line in lines)
             free = min(free, int(limit.read_text()) - int(counts[held]))
     return free
 
@@ -47,7 +53,8 @@ def total_memory() -> int:
 
 
 def require_memory(needed: int, purpose: str, smaller: str = "fewer context lengths") -> None:
-    if (free := free_memory(with_swap=True)) < needed:
+    free = free_memory(with_swap=True)
+    if free < needed:
         raise InputError(
             f"{purpose} needs about {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB are free.",
             f"close other programs, or use a larger machine, a smaller model or {smaller}",
@@ -61,8 +68,9 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def jobs_at_once(memory_each: int) -> int:
-    return max(min(cores(), free_memory() // memory_each), 1)
+def jobs_at_once(bytes_per_job: int) -> int:
+    jobs = min(cores(), free_memory() // bytes_per_job)
+    return max(jobs, 1)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 from inlay.errors import VendorError
 from inlay.logs import vendor_log
 
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 
 
 def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> str:
@@ -24,7 +24,8 @@ def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path
 @contextlib.contextmanager
 def started_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> Iterator[Callable[[], str]]:
     """As `run_module`, beside the caller's work. It yields the call that waits, and the tool ends with the block."""
-    command = [sys.executable, "-P", "-X", "utf8", "-m", module, *map(str, arguments)]
+    command = [sys.executable, "-P", "-X", "utf8", "-m", module]
+    command += [str(argument) for argument in arguments]
     # A pipe would fill up while nobody reads it, and the tool would stop there.
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
@@ -33,10 +34,10 @@ def started_module(tool: str, module: str, arguments: Sequence[object], folder: 
 
         def wait() -> str:
             try:
-                status = process.wait(_PATIENCE_SECONDS)
+                status = process.wait(_TIMEOUT_SECONDS)
             except subprocess.TimeoutExpired:
                 raise VendorError(
-                    f"{tool} did not finish in {_PATIENCE_SECONDS // 60} minutes.", "try a smaller model"
+                    f"{tool} did not finish in {_TIMEOUT_SECONDS // 60} minutes.", "try a smaller model"
                 ) from None
             output.seek(0)
             return _printed(tool, status, output.read())
@@ -57,14 +58,26 @@ def _printed(tool: str, status: int, output: bytes) -> str:
     if status < 0:
         raise VendorError(f"{tool} {crash(status)}.", next_step)
     if status:
-        lines = printed.strip().splitlines() or [f"exit status {status}"]
-        start = max((index for index, line in enumerate(lines) if re.match(r"[\w.]*Error\b", line)), default=-1)
-        last = " ".join(" ".join(lines[start:]).split())[:400]
-        raise VendorError(f"{tool} failed: {last}", next_step)
+        message = _last_error(printed) or f"exit status {status}"
+        raise VendorError(f"{tool} failed: {message}", next_step)
     return printed
 
 
+def _last_error(printed: str) -> str:
+    """The text from the last line that names an exception to the end, or else the last line, as one short line."""
+    lines = printed.strip().splitlines()
+    start = -1
+    for index, line in enumerate(lines):
+        if re.match(r"[\w.]*Error\b", line):
+            start = index
+    words = " ".join(lines[start:]).split()
+    return " ".join(words)[:400]
+
+
 def crash(status: int) -> str:
+    """How a process with this exit status ended, in words that follow its name."""
     if status == -9:
         return "was killed, most likely for lack of memory"
-    return f"crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})"
+    if status < 0:
+        return f"crashed ({signal.strsignal(-status)})"
+    return f"crashed (exit status {status})"

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-Verdict = Literal["good", "unchecked", "doubtful", "wrong"]  # from the best to the worst
+# The verdicts are in order, from the best to the worst.
+Verdict = Literal["good", "unchecked", "doubtful", "wrong"]
 _NEAREST_THE_CHIP_LAST = ("not run", "cpu", "emulator", "device")
 
 
@@ -15,9 +16,11 @@ class Judgement:
     verdict: Verdict
     reason: str
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
-    metric: str | None = None  # the measure that it rests on
+    # The verdict rests on this measure and its value.
+    metric: str | None = None
     value: float | None = None
-    measured_on: Literal["cpu", "emulator", "device"] | None = None  # if the value is from elsewhere than `ran_on`
+    # This is set only if the value was measured in another place than `ran_on`.
+    measured_on: Literal["cpu", "emulator", "device"] | None = None
 
     @property
     def is_a_fault(self) -> bool:
@@ -25,9 +28,13 @@ class Judgement:
 
     def seconded_by(self, other: Judgement | None) -> Judgement:
         """With the word of a further check, which can find a fault and otherwise only adds its sentence."""
-        if other is None or other.is_a_fault:
-            return worst([self, other or self])
-        return self if self.is_a_fault else replace(self, reason=f"{self.reason} {other.reason}")
+        if other is None:
+            return self
+        if other.is_a_fault:
+            return worst([self, other])
+        if self.is_a_fault:
+            return self
+        return replace(self, reason=f"{self.reason} {other.reason}")
 
     def bounded_by(self, findings: Iterable[Judgement]) -> Judgement:
         """No better than any of the findings. Where all are good, each adds its sentence."""
@@ -47,4 +54,4 @@ def is_as_near_the_chip(place: str, other: str) -> bool:
 
 def worst(judgements: Iterable[Judgement]) -> Judgement:
     """The worst of them, and of equally bad ones the first."""
-    return max(judgements, key=lambda each: get_args(Verdict).index(each.verdict))
+    return max(judgements, key=lambda judgement: get_args(Verdict).index(judgement.verdict))
