@@ -230,7 +230,7 @@ def test_short_lines_are_joined_to_fill_a_long_graph_with_one_pass_over_each(tmp
         encoder_tokenizer, "bare_tokens", lambda codec, text: characters.append(len(text)) or bare_tokens(codec, text)
     )
     _, encoder, _ = read(EMBEDDER, write_model(tmp_path), context_length=(16, 4096))
-    ((joined,),) = EMBEDDER.takes.reader().batches(encoder, [("the film",)], "tokens_16", 1)["tokens_4096"]
+    ((joined,),) = EMBEDDER.takes.reader().batches(encoder, [("the film",)], 1)["tokens_4096"]
     assert sum(characters) < 2 * len(joined)
     assert encoder.count(joined) == 4096
 
