@@ -12,17 +12,16 @@ from pathlib import Path
 
 from inlay.report.terminal import table
 from measure import inlay
-from network_models import SHAPES
+from network_models import shape_options
 
 HEADER = ("model", "asked", "chosen", "verdict", "SQNR", "cycles", "build", "peak memory")
 PRECISIONS = ("w8a8", "w8a16", "fp16", "auto")
 
 
 def figures(model: Path, precision: str, on: str) -> dict:
-    shapes = [word for shape in SHAPES.get(model.stem, []) for word in ("--shape", shape)]
     options = "--target", "x-elite", "--precision", precision, "--calibration", model.with_suffix(".calibration.npz")
     with tempfile.TemporaryDirectory() as folder:
-        built, seconds, peak = inlay("build", model, *options, *shapes, "-o", folder)
+        built, seconds, peak = inlay("build", model, *options, *shape_options(model), "-o", folder)
         verified, *_ = inlay("verify", folder, "--input", model.with_suffix(".test.npz"), "--on", on)
         cycles = inlay("bench", folder)[0]["estimate"]["cycles"]
     sqnr = min(output["sqnr_db"] for output in verified["outputs"])
@@ -43,12 +42,16 @@ def main() -> None:
     beaten = []
     for name in arguments.names:
         model = arguments.folder / f"{name}.onnx"
-        found = {each: figures(model, each, arguments.on) for each in arguments.precision or PRECISIONS}
-        rows += [each["row"] for each in found.values()]
-        if auto := found.get("auto"):
-            beaten += [
-                name for each in found.values() if each["cycles"] < auto["cycles"] and each["sqnr"] > auto["sqnr"]
-            ]
+        found = {}
+        for precision in arguments.precision or PRECISIONS:
+            found[precision] = figures(model, precision, arguments.on)
+            rows.append(found[precision]["row"])
+        if "auto" not in found:
+            continue
+        auto = found["auto"]
+        for other in found.values():
+            if other["cycles"] < auto["cycles"] and other["sqnr"] > auto["sqnr"]:
+                beaten.append(name)
     print(table(rows))
     if beaten:
         sys.exit(f"A fixed precision is both faster and more accurate than auto on {', '.join(beaten)}.")

@@ -14,7 +14,8 @@ import inlay
 import measure
 from tests.support.instances import Sketch
 
-TARGET, TRIES = "snapdragon-x-elite", 3
+TARGET = "snapdragon-x-elite"
+TRIES = 3
 
 
 def transformer(nodes: int, path: Path) -> Path:
@@ -27,15 +28,19 @@ def transformer(nodes: int, path: Path) -> Path:
         y = s.op("Einsum", s.op("Softmax", s.op("Einsum", y, y, equation="bic,bjc->bij")), y, equation="bij,bjc->bic")
         y = s.op("Add", s.op("MatMul", y, s.weight(16, 16)), s.weight(16))
         y = s.op("Mul", s.op("Mul", y, s.op("Add", s.op("Erf", s.op("Div", y, 2**0.5)), 1.0)), 0.5)
-        shape, x = x.shape, s.op("Add", x, s.op("Reshape", y, s.op("Shape", x)))
+        shape = x.shape
+        x = s.op("Add", x, s.op("Reshape", y, s.op("Shape", x)))
         x.shape = shape
     return s.save(x, path)
 
 
-def seconds_in_process(path: Path) -> float:
-    started = time.perf_counter()
-    inlay.check(path, target=TARGET)
-    return time.perf_counter() - started
+def least_seconds_in_process(path: Path) -> float:
+    seconds = []
+    for _ in range(TRIES):
+        started = time.perf_counter()
+        inlay.check(path, target=TARGET)
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
 
 
 def main() -> None:
@@ -43,8 +48,8 @@ def main() -> None:
         seconds = min(measure.inlay("check", model, "--target", TARGET)[1] for _ in range(TRIES))
         print(f"{model}: {seconds:.1f} s, start-up included")
     with tempfile.TemporaryDirectory() as scratch:
-        paths = [transformer(nodes, Path(scratch, f"{nodes}.onnx")) for nodes in (1000, 10_000)]
-        small, large = (min(seconds_in_process(path) for _ in range(TRIES)) for path in paths)
+        small = least_seconds_in_process(transformer(1000, Path(scratch, "small.onnx")))
+        large = least_seconds_in_process(transformer(10_000, Path(scratch, "large.onnx")))
     print(f"1,000 nodes: {small:.2f} s; 10,000 nodes: {large:.2f} s; {large / small:.1f} times, start-up left out")
 
 

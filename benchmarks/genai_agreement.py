@@ -38,8 +38,11 @@ def command(*arguments: object) -> dict:
 def prompt_of_length(session: inlay.Session, tokens: int) -> str:
     """A request that is exactly this long once it is in the chat template."""
     words = ["Repeat this:", *FILLER.split() * tokens]
-    prompts = (" ".join(words[:count]) for count in range(1, len(words)))
-    return next(prompt for prompt in prompts if len(session.generate(prompt).prompt_tokens) == tokens)
+    for count in range(1, len(words)):
+        prompt = " ".join(words[:count])
+        if len(session.generate(prompt).prompt_tokens) == tokens:
+            return prompt
+    sys.exit(f"No prompt has exactly {tokens} tokens.")
 
 
 def comparisons(bundle: Path) -> Iterator[tuple[str, list[int], list[int]]]:
@@ -73,7 +76,8 @@ def turns_on_one_cache(bundle: Path, chat: Chat) -> Iterator[tuple[str, list[int
     chat.restart()
     for number, question in enumerate(TURNS, start=1):
         history.append({"role": "user", "content": question})
-        theirs, ours = chat.ask(history, MAX_TOKENS), []
+        theirs = chat.ask(history, MAX_TOKENS)
+        ours = []
         prompt = chat.tokenizer.encode(chat.tokenizer.apply_chat_template(json.dumps(history))).tolist()
         *_, logits = sequence.prefill(prompt[sequence.length :])
         while (token := int(logits[-1].argmax())) not in chat.end_tokens:
@@ -90,8 +94,11 @@ def main() -> None:
     agreed = True
     for folder in sys.argv[1:]:
         for name, ours, theirs in comparisons(Path(folder)):
-            print(f"{folder}: {name}: {len(ours)} tokens, {'equal' if ours == theirs else f'DIFFER {ours} {theirs}'}")
-            agreed &= ours == theirs
+            outcome = "equal"
+            if ours != theirs:
+                outcome = f"DIFFER {ours} {theirs}"
+                agreed = False
+            print(f"{folder}: {name}: {len(ours)} tokens, {outcome}")
     sys.exit(0 if agreed else 1)
 
 

@@ -46,7 +46,8 @@ from zoo_text import TEXT_TOKENS
 ROWS = read_rows()
 SMALL_ROWS = {"w8a16": ROWS["smol135"], "w4a16": ROWS["smol135-w4"]}
 LARGE_ROWS = {"w8a16": ROWS["smol1b7"], "w4a16": ROWS["smol1b7-w4"]}
-SMALL, TARGET = SMALL_ROWS["w8a16"].model, SMALL_ROWS["w8a16"].target
+SMALL = SMALL_ROWS["w8a16"].model
+TARGET = SMALL_ROWS["w8a16"].target
 PRECISIONS = tuple(SMALL_ROWS)
 TIMED_ROUNDS = 5
 
@@ -78,12 +79,14 @@ class Figures:
         source = open_llm(SMALL)
         ids = first_tokens(source.tokenizer, read_plain_text(self.text), TEXT_TOKENS + 1)
         passages = cut_passages(ids, source.tokenizer.opening, 1024, TEXT_TOKENS)
-        ours, theirs = (
-            FloatModel(weights).logits([passage.tokens for passage in passages])
-            for weights in (RoundedByOnnxRuntime(source.weights()), source.weights())
-        )
-        following = [token for passage in passages for token in passage.following]
-        kl, top1, loss, _ = np.mean([compare(*row) for row in zip(ours, theirs, following, strict=True)], axis=0)
+        sequences = [passage.tokens for passage in passages]
+        ours = FloatModel(RoundedByOnnxRuntime(source.weights())).logits(sequences)
+        theirs = FloatModel(source.weights()).logits(sequences)
+        following = []
+        for passage in passages:
+            following += passage.following
+        comparisons = [compare(*row) for row in zip(ours, theirs, following, strict=True)]
+        kl, top1, loss, _ = np.mean(comparisons, axis=0)
         print(f"ONNX Runtime's 4 bits: KL {kl:.4f}, top-1 {top1:.1%}, perplexity {np.exp(loss):.2f}")
 
     def cycles(self) -> None:
@@ -95,11 +98,12 @@ class Figures:
             llm = settings_of(Bundle.open(folder))
             cache = 2 * llm.layers * llm.kv_heads * llm.head_size * llm.context_length
             once = (folder / "portable/weights.data").stat().st_size + cache
-            steps = (
-                f"{kind} {cost[f'{kind}_cycles'] / 1e6:.2f} M cycles, {cost[f'{kind}_ms']:.2f} ms, "
-                f"{cost[f'{kind}_bytes_read'] / 1e6:.1f} MB read"
-                for kind in ("prefill", "decode")
-            )
+            steps = []
+            for kind in ("prefill", "decode"):
+                cycles = cost[f"{kind}_cycles"]
+                milliseconds = cost[f"{kind}_ms"]
+                read = cost[f"{kind}_bytes_read"]
+                steps.append(f"{kind} {cycles / 1e6:.2f} M cycles, {milliseconds:.2f} ms, {read / 1e6:.1f} MB read")
             print(f"{precision}: {'; '.join(steps)}; {once / 1e6:.1f} MB read once {once * rate / 1e6:.2f} M cycles")
 
     def speed(self) -> None:
@@ -154,7 +158,8 @@ class Figures:
 
     def resume(self) -> None:
         row = SMALL_ROWS["w8a16"]
-        whole, folder = Bundle.open(self.bundle_folder(row)), self.work / "resumed"
+        whole = Bundle.open(self.bundle_folder(row))
+        folder = self.work / "resumed"
         shutil.rmtree(folder, ignore_errors=True)
         arguments = "build", *row.build_arguments, "-o", folder
         with tempfile.TemporaryDirectory(dir=self.work) as cache:
@@ -174,7 +179,8 @@ class Figures:
         command = ["bash", self.olive_script, self.work / "olive", self.text]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         passes = re.findall(r"^(\S+) +([\d.]+) s +([\d.]+) GiB", printed, re.MULTILINE)
-        compiler = next(index for index, (name, *_) in enumerate(passes) if "context" in name.lower())
+        compiles = ["context" in name.lower() for name, _, _ in passes]
+        compiler = compiles.index(True)
         theirs = {
             "seconds before the compiler": sum(float(seconds) for _, seconds, _ in passes[:compiler]),
             "seconds in all": sum(float(seconds) for _, seconds, _ in passes),
@@ -184,7 +190,8 @@ class Figures:
         row = SMALL_ROWS["w4a16"]
         report = self.zoo.built(row, again=True)  # Both tools are timed in the same run.
         source = open_llm(SMALL)
-        ids = source.tokenizer.encode(self.text.read_text(encoding="utf-8")[-20000:])  # the tokens that it scores
+        # These are the tokens that Olive's script scores.
+        ids = source.tokenizer.encode(self.text.read_text(encoding="utf-8")[-20000:])
         passages = [Passage(ids[start : start + 256], ids[start + 1 : start + 257]) for start in range(0, 1024, 256)]
         bundle = Bundle.open(self.bundle_folder(row))
         model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), "cpu"))
@@ -201,20 +208,30 @@ def tokens_a_second(folder: Path) -> float:
     return inlay("bench", folder, "--on", "cpu")[0]["timings"][0]["tokens_per_second"]
 
 
+def greedy_answers(folder: Path, prompts: list, *, drafts: bool) -> list:
+    with Session(folder, on="cpu", drafts=drafts) as session:
+        answers = [session.generate(prompt, max_tokens=TOKENS_AN_ANSWER, temperature=0) for prompt in prompts]
+        for answer in answers:
+            "".join(answer)
+    return answers
+
+
 def show_agreement(folder: Path, prompts: Path) -> None:
     """Compare greedy answers with drafts and without. Where they part, give the gap between the two tokens."""
-    asked = [prompt for group in read_prompts(prompts).values() for prompt in group]
-    answers = []
-    for drafts in (False, True):
-        with Session(folder, on="cpu", drafts=drafts) as session:
-            answers.append([session.generate(prompt, max_tokens=TOKENS_AN_ANSWER, temperature=0) for prompt in asked])
-            for answer in answers[-1]:
-                "".join(answer)
-    different = [(plain, drafted) for plain, drafted in zip(*answers, strict=True) if plain.tokens != drafted.tokens]
+    asked = []
+    for group in read_prompts(prompts).values():
+        asked += group
+    without_drafts = greedy_answers(folder, asked, drafts=False)
+    with_drafts = greedy_answers(folder, asked, drafts=True)
+    different = []
+    for plain, drafted in zip(without_drafts, with_drafts, strict=True):
+        if plain.tokens != drafted.tokens:
+            different.append((plain, drafted))
     print(f"  {len(asked) - len(different)} of {len(asked)} answers with drafts equal plain decoding's")
     bundle = Bundle.open(folder)
     for plain, drafted in different:
-        place = next(i for i, (a, b) in enumerate(itertools.zip_longest(plain.tokens, drafted.tokens)) if a != b)
+        agreements = [ours == theirs for ours, theirs in itertools.zip_longest(plain.tokens, drafted.tokens)]
+        place = agreements.index(False)
         sequence = TokenSequence(static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), "cpu")))
         *_, logits = sequence.prefill(plain.prompt_tokens)
         for token in plain.tokens[:place]:
@@ -225,7 +242,8 @@ def show_agreement(folder: Path, prompts: Path) -> None:
 
 def cycles_a_byte() -> float:
     """The slope between two products of one row with a large matrix, which do little but read it."""
-    cycles, sizes = [], (4096, 8192)
+    cycles = []
+    sizes = (4096, 8192)
     with tempfile.TemporaryDirectory() as scratch:
         for outputs in sizes:
             graph = GraphBuilder("read")
@@ -236,8 +254,10 @@ def cycles_a_byte() -> float:
             graph.output(product, [1, 1, outputs])
             table = DecoderTable(open_llm(SMALL).config, store)
             table.encodings |= dict.fromkeys("xy", Encoding.uint16(-8, 8))
-            table.quantize_graph(model := graph.model())
-            ir.save(model, path := Path(scratch) / "read.onnx")
+            model = graph.model()
+            table.quantize_graph(model)
+            path = Path(scratch) / "read.onnx"
+            ir.save(model, path)
             cycles.append(estimate_graph(path, stand_in_for(Target.load(TARGET)), lambda _: None).cycles)
     return (cycles[1] - cycles[0]) / (2048 * (sizes[1] - sizes[0]))
 

@@ -33,7 +33,7 @@ from inlay.quantize.decoder.table import DecoderTable
 from timeline import print_timeline
 
 CHIP = stand_in_for(Target.load("snapdragon-x-elite"))
-CYCLES_A_BYTE = 0.0328  # as the `cycles` section of llm.py measures it
+CYCLES_A_BYTE = 0.0328  # The `cycles` section of llm.py measures this.
 LAYERS = 2
 SIZES = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 SHAPES = {
@@ -79,7 +79,8 @@ class Slice:
         sizes, vocabulary = SHAPES[name]
         settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
         self.config = config = parse_config(settings | {"max_position_embeddings": context}, name)
-        self.part = Part(range(LAYERS if is_head else 0, LAYERS), has_head=is_head)
+        first_layer = LAYERS if is_head else 0
+        self.part = Part(range(first_layer, LAYERS), has_head=is_head)
         self.context = context
         self.folder = folder
         weights = FoldedWeights(RandomWeights(config))
@@ -89,7 +90,11 @@ class Slice:
         table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings
         table.encodings[interface.stream(LAYERS)] = table.encodings[interface.stream(0)]
         table.spend(bits + 1 if bits == 8 else bits, _NoLosses())
-        for arrays in [quantizer.head()] if is_head else map(quantizer.layer, range(LAYERS)):
+        if is_head:
+            steps = [quantizer.head()]
+        else:
+            steps = (quantizer.layer(index) for index in range(LAYERS))
+        for arrays in steps:
             layer = QuantizedLayer.from_arrays(arrays)
             for matrix, wide in layer.wide.items():
                 layer.narrow[matrix] = dataclasses.replace(wide, integers=wide.integers >> 4, scale=wide.scale * 16)
@@ -102,7 +107,8 @@ class Slice:
         writer = HtpDecoderBuilder(self.config, tokens, self.context, "slice", CHIP)
         model = writer.build(self.part, logits_name=logits)
         self.table.quantize_graph(model, keep_float=[interface.LOGITS])
-        ir.save(model, path := self.folder / f"slice_{tokens}.onnx")
+        path = self.folder / f"slice_{tokens}.onnx"
+        ir.save(model, path)
         return path
 
 

@@ -34,7 +34,11 @@ MOST_CYCLES = 1.02
 
 def outputs(content: bytes, samples: np.ndarray) -> np.ndarray:
     session = LiteRtSession("model", content)
-    return np.stack([next(iter(session.run(dict.fromkeys(session.input_shapes, each)).values())) for each in samples])
+    first_outputs = []
+    for sample in samples:
+        by_name = session.run(dict.fromkeys(session.input_shapes, sample))
+        first_outputs.append(next(iter(by_name.values())))
+    return np.stack(first_outputs)
 
 
 def sqnr(ours: np.ndarray, expected: np.ndarray) -> float:
@@ -48,15 +52,19 @@ def int8_file(bundle: Path) -> bytes:
 
 
 def compare(name: str, folder: Path, scratch: Path) -> bool:
-    model, data, published = (folder / each for each in MODELS[name])
-    model, published, bundle = model.with_suffix(".tflite"), published.with_suffix(".tflite"), scratch / "bundle"
-    ((key, samples),) = np.load(data.with_suffix(".npz")).items()
+    model_name, samples_name, published_name = MODELS[name]
+    model = folder / f"{model_name}.tflite"
+    published = folder / f"{published_name}.tflite"
+    bundle = scratch / "bundle"
+    ((key, samples),) = np.load(folder / f"{samples_name}.npz").items()
     np.savez(scratch / "even.npz", **{key: samples[::2]})
     expected = outputs(to_bytes(as_reference(load(model))), samples[1::2])
-    theirs, holds = sqnr(outputs(published.read_bytes(), samples[1::2]), expected), True
+    theirs = sqnr(outputs(published.read_bytes(), samples[1::2]), expected)
+    holds = True
     for target in TARGETS:
         built = inlay.build(model, target=target, calibration=scratch / "even.npz", output=bundle)
-        ours, cycles = sqnr(outputs(int8_file(bundle), samples[1::2]), expected), bench(bundle).estimate.cycles
+        ours = sqnr(outputs(int8_file(bundle), samples[1::2]), expected)
+        cycles = bench(bundle).estimate.cycles
         line = f"{name:18} {target:14} {built.placement.cpu_nodes} on the CPU  {ours:5.1f} dB, published {theirs:5.1f}"
         holds &= ours >= theirs and not built.placement.cpu_nodes
         if cycles:
@@ -65,7 +73,7 @@ def compare(name: str, folder: Path, scratch: Path) -> bool:
             holds &= cycles <= MOST_CYCLES * baseline
         print(line, flush=True)
     inlay.build(published, target="imx93", output=bundle)
-    is_same = np.array_equal(*(outputs(each, samples) for each in (int8_file(bundle), published.read_bytes())))
+    is_same = np.array_equal(outputs(int8_file(bundle), samples), outputs(published.read_bytes(), samples))
     print(f"{name:18} read and written again, the int8 file gives {'identical' if is_same else 'OTHER'} outputs")
     return holds and is_same
 
@@ -74,12 +82,14 @@ def resnet(folder: Path, scratch: Path) -> bool:
     from network_models import resnet18
 
     folder.mkdir(parents=True, exist_ok=True)
-    if not (model := folder / "resnet18.onnx").exists():
+    model = folder / "resnet18.onnx"
+    if not model.exists():
         resnet18(model)
     bundle = scratch / "bundle"
     built = inlay.build(model, target="imx93", calibration=model.with_suffix(".calibration.npz"), output=bundle)
     (score,) = inlay.verify(bundle, input=model.with_suffix(".test.npz")).outputs
-    transposes = [each.code for each in load(bundle / "portable/resnet18.tflite").operators].count("TRANSPOSE")
+    operators = load(bundle / "portable/resnet18.tflite").operators
+    transposes = sum(operator.code == "TRANSPOSE" for operator in operators)
     print(
         f"ResNet-18 from ONNX, imx93: {built.placement.cpu_nodes} on the CPU, {transposes} transposes, "
         f"{score.sqnr_db:.1f} dB, cosine {score.cosine:.4f}, {built.estimate.cycles:,} cycles, "
@@ -95,7 +105,8 @@ def main() -> int:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         held = [compare(name, arguments.folder, Path(scratch)) for name in MODELS]
-        held += [resnet(arguments.resnet, Path(scratch))] if arguments.resnet else []
+        if arguments.resnet:
+            held.append(resnet(arguments.resnet, Path(scratch)))
     return int(not all(held))
 
 

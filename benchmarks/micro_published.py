@@ -29,15 +29,16 @@ def on_the_cpu(compiled: Path) -> int:
 
 def steps_from_the_source(model: Path, bundle: Path) -> float:
     """The largest difference of any output, in the source's own steps."""
-    file, random, most = load(model), np.random.default_rng(0), 0.0
+    file = load(model)
+    random = np.random.default_rng(0)
+    most = 0.0
     source = open_tflite(model.name, model.read_bytes())
     with inlay.Session(bundle) as session:
         for _ in range(RUNS):
-            limits = {each: np.iinfo(each.dtype) for each in file.inputs}
-            inputs = {
-                each.name: random.integers(own.min, own.max, each.shape, each.dtype, endpoint=True)
-                for each, own in limits.items()
-            }
+            inputs = {}
+            for tensor in file.inputs:
+                limits = np.iinfo(tensor.dtype)
+                inputs[tensor.name] = random.integers(limits.min, limits.max, tensor.shape, tensor.dtype, endpoint=True)
             expected = source.run_stored(list(inputs.values()))
             ours = session.run(inputs)
             for tensor, theirs in zip(file.outputs, expected, strict=True):
@@ -47,9 +48,11 @@ def steps_from_the_source(model: Path, bundle: Path) -> float:
 
 
 def compare(model: Path, name: str, scratch: Path) -> bool:
-    target, bundle = inlay.Target.load(name), scratch / "bundle"
+    target = inlay.Target.load(name)
+    bundle = scratch / "bundle"
     built = inlay.build(model, target=target, output=bundle)
-    estimate, steps = built.estimate, steps_from_the_source(model, bundle)
+    estimate = built.estimate
+    steps = steps_from_the_source(model, bundle)
     line = (
         f"{model.stem:28} {name:14} {steps:7,g} steps  arena {estimate.arena_bytes:8,}  flash {estimate.flash_bytes:8,}"
     )
@@ -57,7 +60,8 @@ def compare(model: Path, name: str, scratch: Path) -> bool:
         print(f"{line}  {built.placement.cpu_nodes:2} on the CPU by the rules", flush=True)
         return True
     alone, _ = vela.compile_file(model, scratch / "alone.tflite", target)
-    ours, theirs = on_the_cpu(next(bundle.glob("npu_*.tflite"))), on_the_cpu(scratch / "alone.tflite")
+    ours = on_the_cpu(next(bundle.glob("npu_*.tflite")))
+    theirs = on_the_cpu(scratch / "alone.tflite")
     print(
         f"{line}  {ours:2} on the CPU, alone {theirs:2}  {estimate.cycles:,} cycles, alone {alone.cycles:,}", flush=True
     )
@@ -68,8 +72,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     models = sorted(parser.parse_args().folder.glob("*.tflite"))
+    held = []
     with tempfile.TemporaryDirectory() as scratch:
-        held = [compare(model, target, Path(scratch)) for model in models for target in TARGETS]
+        for model in models:
+            for target in TARGETS:
+                held.append(compare(model, target, Path(scratch)))
     return int(not held or not all(held))
 
 

@@ -21,7 +21,8 @@ from PIL import Image
 
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 
-CALIBRATION, TEST = 16, 4
+CALIBRATION = 16
+TEST = 4
 SHAPES = {"minilm": ["batch_size=1", "sequence_length=128"]}
 PHOTOGRAPHS = {
     "calibration": [
@@ -38,32 +39,47 @@ PHOTOGRAPHS = {
 }
 
 
+def shape_options(model: Path) -> list[str]:
+    """The options of `inlay build` that fix this model's shapes."""
+    options = []
+    for shape in SHAPES.get(model.stem, []):
+        options += ["--shape", shape]
+    return options
+
+
 def passages() -> dict[str, list[str]]:
-    text = resources.files("inlay.tasks.text_generation").joinpath("texts/verification.txt").read_text(encoding="utf-8")
+    text = resources.files("inlay.tasklib.decoders").joinpath("texts/verification.txt").read_text(encoding="utf-8")
     sentences = re.split(r"(?<=[.?!])\s+", text)
     half = len(sentences) // 2
-    sources = {"calibration": (sentences[:half], CALIBRATION), "test": (sentences[half:], TEST)}
-    # Of one to four sentences, so that the padding varies.
-    return {
-        split: [" ".join(own[index * len(own) // count :][: 1 + index % 4]) for index in range(count)]
-        for split, (own, count) in sources.items()
-    }
+    return {"calibration": _passages_of(sentences[:half], CALIBRATION), "test": _passages_of(sentences[half:], TEST)}
+
+
+def _passages_of(sentences: list[str], count: int) -> list[str]:
+    """Passages of one to four sentences, so that the padding varies."""
+    found = []
+    for index in range(count):
+        start = index * len(sentences) // count
+        length = 1 + index % 4
+        found.append(" ".join(sentences[start : start + length]))
+    return found
 
 
 def crops(photos: Path | None = None) -> dict[str, list[Image.Image]]:
+    found = {}
     if photos:
-        return {
-            split: [Image.open(file).convert("RGB") for file in sorted((photos / split).iterdir())]
-            for split in PHOTOGRAPHS
-        }
-    random, found = np.random.default_rng(0), {}
+        for split in PHOTOGRAPHS:
+            files = sorted((photos / split).iterdir())
+            found[split] = [Image.open(file).convert("RGB") for file in files]
+        return found
+    random = np.random.default_rng(0)
     for split, count in (("calibration", CALIBRATION), ("test", TEST)):
         found[split] = []
         for index in range(count):
             name = PHOTOGRAPHS[split][index % len(PHOTOGRAPHS[split])]
             image = Image.open(str(resources.files("skimage") / "data" / name)).convert("RGB")
             side = int(min(image.size) * random.uniform(0.6, 1))
-            left, top = (int(random.integers(size - side + 1)) for size in image.size)
+            left = int(random.integers(image.width - side + 1))
+            top = int(random.integers(image.height - side + 1))
             found[split].append(image.crop((left, top, left + side, top + side)))
     return found
 
@@ -110,16 +126,11 @@ def classifier(name: str):
         import transformers
 
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-        samples = {
-            split: dict(processor(images, return_tensors="np")) for split, images in crops(options.photos).items()
-        }
-        export(
-            transformers.AutoModelForImageClassification.from_pretrained(name),
-            path,
-            samples,
-            "logits",
-            options.exporter,
-        )
+        samples = {}
+        for split, images in crops(options.photos).items():
+            samples[split] = dict(processor(images, return_tensors="np"))
+        model = transformers.AutoModelForImageClassification.from_pretrained(name)
+        export(model, path, samples, "logits", options.exporter)
 
     return write
 
@@ -154,15 +165,15 @@ def resnet18(path: Path) -> None:
 def whisper(path: Path, options: argparse.Namespace) -> None:
     import transformers
 
-    name, voices = "openai/whisper-tiny", ("en-us", "en-gb+f3", "en-gb-scotland", "en-us+f2")
+    name = "openai/whisper-tiny"
+    voices = ("en-us", "en-gb+f3", "en-gb-scotland", "en-us+f2")
     features = transformers.AutoFeatureExtractor.from_pretrained(name)
-    waves = {
-        split: [spoken(text, voices[i // 2 % 4]) for i, text in enumerate(texts)] for split, texts in passages().items()
-    }
-    samples = {split: dict(features(each, sampling_rate=16000, return_tensors="np")) for split, each in waves.items()}
-    export(
-        transformers.WhisperModel.from_pretrained(name).encoder, path, samples, "last_hidden_state", options.exporter
-    )
+    samples = {}
+    for split, texts in passages().items():
+        waves = [spoken(text, voices[index // 2 % 4]) for index, text in enumerate(texts)]
+        samples[split] = dict(features(waves, sampling_rate=16000, return_tensors="np"))
+    encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    export(encoder, path, samples, "last_hidden_state", options.exporter)
 
 
 MODELS = {
@@ -183,7 +194,8 @@ def main() -> None:
     import_torchvision()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names:
-        if not (path := arguments.folder / f"{name}.onnx").exists():
+        path = arguments.folder / f"{name}.onnx"
+        if not path.exists():
             MODELS[name](path, arguments)
 
 

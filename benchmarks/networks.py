@@ -11,15 +11,14 @@ from pathlib import Path
 
 from inlay.report.terminal import table
 from measure import inlay, measured
-from network_models import MODELS, SHAPES
+from network_models import MODELS, shape_options
 
 HEADER = ("model", "built by", "CPU nodes", "partitions", "SQNR", "cosine", "cycles", "build", "peak memory")
 
 
 def with_inlay(model: Path, folder: Path, target: str, precision: str) -> dict:
-    shapes = [word for shape in SHAPES.get(model.stem, []) for word in ("--shape", shape)]
     options = "--target", target, "--precision", precision, "--calibration", model.with_suffix(".calibration.npz")
-    built, seconds, peak = inlay("build", model, *options, *shapes, "-o", folder)
+    built, seconds, peak = inlay("build", model, *options, *shape_options(model), "-o", folder)
     verified, *_ = inlay("verify", folder, "--input", model.with_suffix(".test.npz"), "--on", "emulator")
     estimate = inlay("bench", folder)[0]["estimate"]
     return {**built["placement"], **verified["outputs"][0], **estimate, "seconds": seconds, "peak": peak}
@@ -32,8 +31,9 @@ def with_stock(model: Path, folder: Path, target: str, _precision: str) -> dict:
         printed, *_ = measured(sys.executable, script, "measure", model, folder, target, quiet=True)
     if not (folder / "figures.json").exists():
         return {"error": printed.decode(errors="replace").strip().splitlines()[-1][-200:]}
-    figures = [json.loads((folder / name).read_text()) for name in ("placement.json", "figures.json")]
-    return {**figures[0], **figures[1], "seconds": seconds, "peak": peak}
+    placement = json.loads((folder / "placement.json").read_text())
+    figures = json.loads((folder / "figures.json").read_text())
+    return {**placement, **figures, "seconds": seconds, "peak": peak}
 
 
 def cells(found: dict) -> tuple[str, ...]:
@@ -58,16 +58,17 @@ def main() -> None:
     parser.add_argument("--only", choices=("inlay", "stock"))
     parser.add_argument("--precision", default="w8a16", help="Inlay's; stock is always w8a16")
     parser.add_argument("--target", default="snapdragon-x-elite")
-    arguments, rows = parser.parse_args(), [HEADER]
+    arguments = parser.parse_args()
+    rows = [HEADER]
     for name in arguments.names:
+        model = arguments.folder / f"{name}.onnx"
         for tool, build in (("inlay", with_inlay), ("stock", with_stock)):
-            if arguments.only in (None, tool):
-                with tempfile.TemporaryDirectory() as scratch:
-                    found = build(
-                        arguments.folder / f"{name}.onnx", Path(scratch), arguments.target, arguments.precision
-                    )
-                rows.append((name, tool, *cells(found)))
-                print(*rows[-1], sep="  ", file=sys.stderr)
+            if arguments.only not in (None, tool):
+                continue
+            with tempfile.TemporaryDirectory() as scratch:
+                found = build(model, Path(scratch), arguments.target, arguments.precision)
+            rows.append((name, tool, *cells(found)))
+            print(*rows[-1], sep="  ", file=sys.stderr)
     print(table(rows))
 
 

@@ -37,6 +37,7 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.opsets import lower_opset
 
 RIGHT_DB = 30
+EQUAL_DB = 200.0
 FLOATS = (np.float16, np.float32, np.float64)
 
 
@@ -44,7 +45,9 @@ def as_array(value):
     """None for a sequence or a missing optional."""
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.ndarray | np.generic | float | int) else None
+    if isinstance(value, np.ndarray | np.generic | float | int):
+        return np.asarray(value)
+    return None
 
 
 def prepared(case):
@@ -59,18 +62,21 @@ def prepared(case):
         elif array is not None:
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, declared.name))
             model.graph.input.remove(declared)
-    return model, inputs, {each.name: as_array(value) for each, value in zip(model.graph.output, expected, strict=True)}
+    outputs = {declared.name: as_array(value) for declared, value in zip(model.graph.output, expected, strict=True)}
+    return model, inputs, outputs
 
 
 def closeness(ours, expected):
     if ours.shape != expected.shape:
         return 0.0
-    if expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize >= 4):  # not quantized values
-        return 200.0 * np.array_equal(ours, expected)
+    # Narrower integers are quantized values, which may be a step apart.
+    must_be_equal = expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize >= 4)
+    if must_be_equal:
+        return EQUAL_DB if np.array_equal(ours, expected) else 0.0
     # An output that should be all zeros has no signal to measure against.
-    return (
-        200.0 if np.allclose(ours, 0, atol=1e-4) and not expected.any() else sqnr_db(ours, expected.astype(np.float64))
-    )
+    if np.allclose(ours, 0, atol=1e-4) and not expected.any():
+        return EQUAL_DB
+    return sqnr_db(ours, expected.astype(np.float64))
 
 
 def outcome(name, model, inputs, expected, precision):
@@ -101,7 +107,9 @@ def outcome(name, model, inputs, expected, precision):
     by_runtime = CpuModel(original).run(inputs)
     follows = min(closeness(outputs[key], by_runtime[key]) for key in expected) >= RIGHT_DB
     misses = min(closeness(by_runtime[key], array) for key, array in expected.items()) < RIGHT_DB
-    return name, "as-runtime" if follows and misses else "WRONG", detail
+    if follows and misses:
+        return name, "as-runtime", detail
+    return name, "WRONG", detail
 
 
 def main() -> None:
@@ -113,11 +121,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in node_tests.collect_testcases() if re.search(arguments.pattern, case.name)]
-    tests = [(case.name, *test, arguments.precision) for case in cases if (test := prepared(case))[1]]
+    tests = []
+    for case in cases:
+        model, inputs, expected = prepared(case)
+        if inputs:
+            tests.append((case.name, model, inputs, expected))
     print(f"{len(tests):,} tests", flush=True)
     results = {}
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for name, kind, detail in pool.map(outcome, *zip(*tests, strict=True)):
+        futures = [pool.submit(outcome, *test, arguments.precision) for test in tests]
+        for future in futures:
+            name, kind, detail = future.result()
             results[name] = kind, detail
             if kind != "right":
                 print(kind, name, detail, sep="  ", flush=True)

@@ -24,9 +24,13 @@ DEFAULT = ("8cx-gen-3:w8a16", "x-elite:w8a16", "x-elite:w8a8", "8-elite-gen-5:fp
 
 
 def hold(chip: Target, precision: str, drawn: list[tuple], *, repair: bool) -> Counter:
-    tally, cases = Counter(), []
+    tally = Counter()
+    cases = []
     for model, samples in drawn:
-        if tried := repaired(model, precision, chip) if repair else model:
+        tried = model
+        if repair:
+            tried = repaired(model, precision, chip)
+        if tried:
             cases.append((describe(model), tried, samples))
         else:
             tally["left on the CPU"] += 1
@@ -51,11 +55,16 @@ def main() -> None:
     for index, setting in enumerate(arguments.settings):
         name, _, precision = setting.partition(":")
         print(f"{name} at {precision}", flush=True)
+        drawn = []
         if arguments.chains:
-            chains = map(chain, range(first := arguments.seed + index * arguments.chains, first + arguments.chains))
-            drawn = [(sketch.model(output), sketch.samples) for sketch, output in chains]
+            first = arguments.seed + index * arguments.chains
+            for seed in range(first, first + arguments.chains):
+                sketch, output = chain(seed)
+                drawn.append((sketch.model(output), sketch.samples))
         else:
-            drawn = [instance(*each) for each in draws(arguments.seed + index * arguments.draws, arguments.draws)]
+            first = arguments.seed + index * arguments.draws
+            for kind, seed in draws(first, arguments.draws):
+                drawn.append(instance(kind, seed))
         tally = hold(Target.load(name), precision, drawn, repair=arguments.repaired)
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.most_common())
         print(f"  {len(drawn):,} instances: {counts}; {1 - tally['differ'] / len(drawn):.1%} do not differ", flush=True)

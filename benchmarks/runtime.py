@@ -19,11 +19,12 @@ import inlay
 from inlay.pipeline.export import export
 from tests.support.networks import build, first_sample, perceptron, saved
 
-TOKENS, ANSWERS = 48, 7
+TOKENS = 48
+ANSWERS = 7
 
 
 def median_seconds(first: Callable[[int], object], second: Callable[[int], object], times: int) -> list[float]:
-    """They take turns, so that the machine's moods fall on both alike."""
+    """The two take turns, so that a change in the machine's load slows both alike."""
     seconds = [], []
     for turn in range(times + 1):
         for work, taken in zip((first, second), seconds, strict=True):
@@ -35,7 +36,7 @@ def median_seconds(first: Callable[[int], object], second: Callable[[int], objec
 
 def overhead(bundle: str, sample: dict, on: str, power: str | None) -> None:
     with inlay.Session(bundle, on=on) as session:
-        bare = session._graphs[0]._session  # the very graph that the session runs
+        bare = session._graphs[0]._session  # This is the very graph that the session runs.
         ours, theirs = median_seconds(
             lambda _: session.run(sample, power=power), lambda _: bare.run(None, sample), 5000
         )
@@ -45,14 +46,16 @@ def overhead(bundle: str, sample: dict, on: str, power: str | None) -> None:
 
 def generation(bundle: str, scratch: Path) -> None:
     export(bundle, scratch / "cpu", "cpu")
-    chat, counts = Chat(scratch / "cpu"), []
+    chat = Chat(scratch / "cpu")
+    counts = []
     with inlay.Session(bundle, on="cpu") as session:
 
         def messages(turn: int) -> list[dict[str, str]]:
             return [{"role": "user", "content": f"Tell a story, {turn}."}]
 
         def ours(turn: int) -> None:
-            answer = session.conversation().generate(messages(turn)[0]["content"], max_tokens=TOKENS)  # a fresh cache
+            # A new conversation has an empty cache, as genai has after a restart.
+            answer = session.conversation().generate(messages(turn)[0]["content"], max_tokens=TOKENS)
             list(answer)
             counts.append(len(answer.tokens))
 
@@ -60,10 +63,11 @@ def generation(bundle: str, scratch: Path) -> None:
             chat.restart()
             counts.append(len(chat.ask(messages(turn), counts[-1])))
 
-        seconds = median_seconds(ours, theirs, ANSWERS)
+        our_seconds, their_seconds = median_seconds(ours, theirs, ANSWERS)
     assert counts[::2] == counts[1::2], "the two made different numbers of tokens"
-    rates = (statistics.median(counts) / each for each in seconds)
-    print("{}, on the reference CPU, prompt included: Inlay {:.1f} tokens/s, genai {:.1f}".format(bundle, *rates))
+    tokens = statistics.median(counts)
+    rates = f"Inlay {tokens / our_seconds:.1f} tokens/s, genai {tokens / their_seconds:.1f}"
+    print(f"{bundle}, on the reference CPU, prompt included: {rates}")
 
 
 def main() -> None:

@@ -30,7 +30,10 @@ def split(recordings: Path, work: Path) -> tuple[Path, Path]:
     files = find_recordings(recordings).sources
     calibration = [file for file in files if Recording(file, RATE).seconds < 30][::3]
     for file in [*files, *recordings.glob(TRANSCRIPTS)]:
-        (folder := work / ("calibration" if file in calibration else "test")).mkdir(parents=True, exist_ok=True)
+        folder = work / "test"
+        if file in calibration:
+            folder = work / "calibration"
+        folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / file.name)
     return work / "calibration", work / "test"
 
@@ -38,7 +41,7 @@ def split(recordings: Path, work: Path) -> tuple[Path, Path]:
 def cycles_without_the_projections(bundle: Path) -> int:
     """Of the encoder as other toolchains have it: up to its last norm, with a result in float."""
     model = ir.load(bundle / "portable/npu_encoder.onnx")
-    (end,) = (value for node in model.graph for value in node.outputs if value.name == "encoder.layer_norm")
+    end = ir.convenience.create_value_mapping(model.graph)["encoder.layer_norm"]
     needed = ancestors([end])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "encoder.onnx"
@@ -58,11 +61,12 @@ def main() -> None:
     for size in arguments.sizes:
         for precision in arguments.precision or ("fp16", "w8a16"):
             bundle = arguments.work / f"{size}-{precision}"
-            if not (record := bundle.with_suffix(".json")).exists():
-                data = ("--calibration", calibration) if precision == "w8a16" else ()
-                record.write_text(
-                    json.dumps(inlay("build", f"openai/whisper-{size}", "--target", TARGET, *data, "-o", bundle))
-                )
+            record = bundle.with_suffix(".json")
+            if not record.exists():
+                options = ["--target", TARGET, "-o", bundle]
+                if precision == "w8a16":
+                    options += ["--calibration", calibration]
+                record.write_text(json.dumps(inlay("build", f"openai/whisper-{size}", *options)))
             built, seconds, peak = json.loads(record.read_text())
             print(
                 f"whisper-{size}, {precision}: {seconds:.0f} s, {peak / 2**30:.2f} GiB, "

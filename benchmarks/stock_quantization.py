@@ -48,10 +48,12 @@ def session(path: Path, chip: Target, extra: dict[str, str], settings: dict[str,
 
 
 def build(model: Path, folder: Path, chip: Target) -> None:
-    calibration, proto = samples(model, "calibration"), onnx.load(model)
+    calibration = samples(model, "calibration")
+    proto = onnx.load(model)
     for name, array in calibration[0].items():
         make_input_shape_fixed(proto.graph, name, list(array.shape))
-    fixed, prepared = folder / "fixed.onnx", folder / "prepared.onnx"
+    fixed = folder / "fixed.onnx"
+    prepared = folder / "prepared.onnx"
     onnx.save(proto, fixed)
     del proto
     source = prepared if qnn_preprocess_model(fixed, prepared, fuse_layernorm=True) else fixed
@@ -63,21 +65,21 @@ def build(model: Path, folder: Path, chip: Target) -> None:
         "ep.context_file_path": str(folder / "context.onnx"),
     }
     compiled = session(folder / "qdq.onnx", chip, {}, context)
-    parts = compiled.get_provider_graph_assignment_info()
-    on_cpu = [node.op_type for part in parts if part.ep_name != provider.plugin().EP_NAME for node in part.get_nodes()]
-    placement = {
-        "cpu_nodes": sum(operator not in ("QuantizeLinear", "DequantizeLinear") for operator in on_cpu),
-        "partitions": sum(part.ep_name == provider.plugin().EP_NAME for part in parts),
-    }
+    placement = {"cpu_nodes": 0, "partitions": 0}
+    for part in compiled.get_provider_graph_assignment_info():
+        if part.ep_name == provider.plugin().EP_NAME:
+            placement["partitions"] += 1
+            continue
+        for node in part.get_nodes():
+            if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+                placement["cpu_nodes"] += 1
     (folder / "placement.json").write_text(json.dumps(placement))
 
 
 def measure(model: Path, folder: Path, chip: Target) -> None:
-    original, emulated, score = (
-        ort.InferenceSession(str(model)),
-        session(folder / "qdq.onnx", chip, {}, {}),
-        Closeness(),
-    )
+    original = ort.InferenceSession(str(model))
+    emulated = session(folder / "qdq.onnx", chip, {}, {})
+    score = Closeness()
     for sample in samples(model, "test"):
         score.add(emulated.run(None, sample)[0], original.run(None, sample)[0])
     del emulated

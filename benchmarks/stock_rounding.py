@@ -15,8 +15,10 @@ class RoundedByOnnxRuntime:
     """Every matrix as its MatMulNBitsQuantizer leaves it, at 4 bits in blocks of 32 with zero points."""
 
     def __init__(self, weights: CheckpointWeights) -> None:
-        self._weights, self.config = weights, weights.config
-        self.embedding, self.final_norm = weights.embedding, weights.final_norm
+        self._weights = weights
+        self.config = weights.config
+        self.embedding = weights.embedding
+        self.final_norm = weights.final_norm
 
     def layer(self, index: int) -> Layer:
         layer = self._weights.layer(index)

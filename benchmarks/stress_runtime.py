@@ -22,14 +22,17 @@ def main() -> int:
     for name, default in (("sessions", 32), ("threads", 64), ("runs", 20_000), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--on", default="emulator")
-    started, rounds = time.perf_counter(), []
+    started = time.perf_counter()
+    rounds = []
     with tempfile.TemporaryDirectory() as scratch:
         model = saved(perceptron, Path(scratch))
-        for each in stress(build(model).output, all_samples(model), **vars(parser.parse_args())):
-            rounds.append(each)
-            held = f"{each.resident_bytes / 2**20:,.0f} MiB  {each.descriptors} descriptors  {each.threads} threads"
-            print(f"{each.runs:>7,} runs  {each.wrong} wrong  {held}", flush=True)
-    warm, last, wrong = rounds[len(rounds) // 4], rounds[-1], sum(each.wrong for each in rounds)
+        for state in stress(build(model).output, all_samples(model), **vars(parser.parse_args())):
+            rounds.append(state)
+            held = f"{state.resident_bytes / 2**20:,.0f} MiB  {state.descriptors} descriptors  {state.threads} threads"
+            print(f"{state.runs:>7,} runs  {state.wrong} wrong  {held}", flush=True)
+    warm = rounds[len(rounds) // 4]
+    last = rounds[-1]
+    wrong = sum(state.wrong for state in rounds)
     growth = last.resident_bytes / warm.resident_bytes - 1
     print(
         f"{last.runs:,} runs in {time.perf_counter() - started:.0f} s, {wrong} wrong. After the first quarter, "

@@ -8,7 +8,6 @@ Bundles and rows stay in WORK, and are not made again.
 """
 
 import argparse
-import itertools
 import json
 import re
 import shutil
@@ -25,26 +24,63 @@ from inlay.tasks.object_detection.boxes import CONFIDENT, GIVEN, LEAST_OVERLAP, 
 from measure import inlay
 
 TARGET = "snapdragon-x-elite"
-TEXTS, QUERIES, PASSAGES, DETECTED, EMULATED = 200, 60, 5, 50, 2
+TEXTS = 200
+QUERIES = 60
+PASSAGES = 5
+DETECTED = 50
+EMULATED = 2
 
 
 class Data:
     def __init__(self, photos: Path, text: Path) -> None:
         self.photos = sorted((photos / "test").iterdir())
-        sections: dict[str, list[str]] = {}
-        for line in map(str.strip, text.read_text(encoding="utf-8").replace(" <unk>", "").splitlines()):
-            if heading := re.fullmatch(r"(= )+(.*?)( =)+", line):
-                title = heading[2] if not line.startswith("= =") else next(reversed(sections)).partition(":")[0]
-                sections[title if title == heading[2] else f"{title}: {heading[2]}"] = []
-            elif len(line) > 200:
-                sections[next(reversed(sections))].append(line)
-        paragraphs = [paragraph for each in sections.values() for paragraph in each]
-        # Sentences, and one whole paragraph in five, so that every length has its turn.
-        chosen = paragraphs[:: len(paragraphs) // TEXTS][:TEXTS]
-        self.texts = [each if index % 5 == 0 else each.partition(" . ")[0] + " ." for index, each in enumerate(chosen)]
-        openings = [(heading, each[0]) for heading, each in sections.items() if each]
-        starts = range(0, len(openings) - PASSAGES, len(openings) // QUERIES)[:QUERIES]
-        self.queries = [[(openings[at][0], passage) for _, passage in openings[at : at + PASSAGES]] for at in starts]
+        sections = read_sections(text)
+        self.texts = choose_texts(sections)
+        self.queries = choose_queries(sections)
+
+
+def read_sections(text: Path) -> dict[str, list[str]]:
+    """WikiText's long paragraphs, under "article" or "article: section"."""
+    sections: dict[str, list[str]] = {}
+    for line in text.read_text(encoding="utf-8").replace(" <unk>", "").splitlines():
+        line = line.strip()
+        heading = re.fullmatch(r"(= )+(.*?)( =)+", line)
+        if heading:
+            title = heading[2]
+            if line.startswith("= ="):
+                article = next(reversed(sections)).partition(":")[0]
+                if article != title:
+                    title = f"{article}: {title}"
+            sections[title] = []
+        elif len(line) > 200:
+            sections[next(reversed(sections))].append(line)
+    return sections
+
+
+def choose_texts(sections: dict[str, list[str]]) -> list[str]:
+    """Sentences, and one whole paragraph in five, so that every length has its turn."""
+    paragraphs = []
+    for section in sections.values():
+        paragraphs += section
+    chosen = paragraphs[:: len(paragraphs) // TEXTS][:TEXTS]
+    texts = []
+    for index, paragraph in enumerate(chosen):
+        if index % 5 == 0:
+            texts.append(paragraph)
+        else:
+            texts.append(paragraph.partition(" . ")[0] + " .")
+    return texts
+
+
+def choose_queries(sections: dict[str, list[str]]) -> list[list[tuple[str, str]]]:
+    """Each query is a heading, paired with the first paragraph of its own section and of the next ones."""
+    openings = [(heading, paragraphs[0]) for heading, paragraphs in sections.items() if paragraphs]
+    starts = range(0, len(openings) - PASSAGES, len(openings) // QUERIES)[:QUERIES]
+    queries = []
+    for start in starts:
+        heading, _ = openings[start]
+        queries.append([(heading, passage) for _, passage in openings[start : start + PASSAGES]])
+    return queries
 
 
 def picture(file: Path) -> Image.Image:
@@ -66,14 +102,21 @@ def top_1(name: str, predict: Callable, data: Data) -> str:
         theirs = [library(picture(file))[0]["label"] for file in data.photos]
     ours = [predict(file)["label"] for file in data.photos]
     truth = np.array([labels[int(file.name[:3])] for file in data.photos])
-    right, float_right, same = (np.mean(np.array(a) == b) for a, b in ((ours, truth), (theirs, truth), (ours, theirs)))
+    right = np.mean(np.array(ours) == truth)
+    float_right = np.mean(np.array(theirs) == truth)
+    same = np.mean(np.array(ours) == theirs)
     return f"top-1 {right:.1%}, float's {float_right:.1%}; {same:.1%} the same, of {len(ours)}"
 
 
 def least_cosine(ours: list[dict], theirs: list) -> str:
-    vectors = [np.array(each) for each in ([answer["embedding"] for answer in ours], theirs)]
-    mine, exact = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in vectors)
-    return f"least cosine {(mine * exact).sum(axis=1).min():.4f}, of {len(ours)}"
+    our_vectors = unit_rows([answer["embedding"] for answer in ours])
+    cosines = (our_vectors * unit_rows(theirs)).sum(axis=1)
+    return f"least cosine {cosines.min():.4f}, of {len(ours)}"
+
+
+def unit_rows(rows: list) -> np.ndarray:
+    matrix = np.array(rows)
+    return matrix / np.linalg.norm(matrix, axis=1, keepdims=True)
 
 
 def image_features(name: str, predict: Callable, data: Data) -> str:
@@ -100,11 +143,10 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
     def detected(photo: Image.Image) -> list[dict]:
         outputs = model(**processor(photo, return_tensors="pt"))
         (answer,) = processor.post_process_object_detection(outputs, GIVEN, [photo.size[::-1]])
-        columns = (answer[key].tolist() for key in ("labels", "scores", "boxes"))
-        return [
-            {"label": model.config.id2label[label], "score": score, "box": box}
-            for label, score, box in zip(*columns, strict=True)
-        ]
+        given = []
+        for label, score, box in zip(answer["labels"], answer["scores"], answer["boxes"], strict=True):
+            given.append({"label": model.config.id2label[label.item()], "score": score.item(), "box": box.tolist()})
+        return given
 
     found = {"in 4:3 photos": [], "in the others": []}
     for file in data.photos[:: len(data.photos) // DETECTED]:
@@ -112,11 +154,11 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
         shape = "in 4:3 photos" if abs(photo.width / photo.height - 4 / 3) < 0.01 else "in the others"
         ours = predict(file)["boxes"]
         found[shape] += [_is_among(box, ours) for box in detected(photo) if box["score"] > CONFIDENT]
-    return "; ".join(f"{np.mean(each):.1%} of {len(each)} boxes {how}" for how, each in found.items())
+    return "; ".join(f"{np.mean(hits):.1%} of {len(hits)} boxes {how}" for how, hits in found.items())
 
 
 def _is_among(wanted: dict, given: list[dict]) -> bool:
-    alike = [each["box"] for each in given if each["label"] == wanted["label"]]
+    alike = [other["box"] for other in given if other["label"] == wanted["label"]]
     return bool(alike) and overlaps(np.array([wanted["box"]]), np.array(alike)).max() >= LEAST_OVERLAP
 
 
@@ -128,7 +170,7 @@ def labels(name: str, predict: Callable, data: Data) -> str:
     import transformers
 
     theirs = transformers.pipeline("text-classification", name, truncation=True)(data.texts)
-    same = [predict(text)["label"] == each["label"] for text, each in zip(data.texts, theirs, strict=True)]
+    same = [predict(text)["label"] == answer["label"] for text, answer in zip(data.texts, theirs, strict=True)]
     return f"{np.mean(same):.1%} of {len(same)} labels"
 
 
@@ -136,10 +178,13 @@ def entities(name: str, predict: Callable, data: Data) -> str:
     import transformers
 
     library = transformers.pipeline("token-classification", name, aggregation_strategy="first")
-    ours, theirs = (
-        {(text, each[key], each["start"], each["end"]) for text in data.texts for each in find(text)}
-        for find, key in ((lambda text: predict(text)["entities"], "label"), (library, "entity_group"))
-    )
+    ours = set()
+    theirs = set()
+    for text in data.texts:
+        for entity in predict(text)["entities"]:
+            ours.add((text, entity["label"], entity["start"], entity["end"]))
+        for entity in library(text):
+            theirs.add((text, entity["entity_group"], entity["start"], entity["end"]))
     return f"{len(ours & theirs) / len(theirs):.1%} of {len(theirs)} entities, and {len(ours - theirs)} others"
 
 
@@ -147,10 +192,10 @@ def best_passages(name: str, predict: Callable, data: Data) -> str:
     from sentence_transformers import CrossEncoder
 
     library = CrossEncoder(name)
-    same = [
-        np.argmax([predict(each)["score"] for each in pairs]) == library.predict(pairs).argmax()
-        for pairs in data.queries
-    ]
+    same = []
+    for pairs in data.queries:
+        scores = [predict(pair)["score"] for pair in pairs]
+        same.append(np.argmax(scores) == library.predict(pairs).argmax())
     return f"the same best passage for {np.mean(same):.1%} of {len(same)} queries"
 
 
@@ -177,33 +222,52 @@ HEADINGS = (
 )
 
 
+def copy_photos_to_emulate(session: Session, data: Data, folder: Path, *, is_detector: bool) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    copied = 0
+    for file in reversed(data.photos):
+        # A photo in which a detector finds nothing would confirm nothing.
+        if is_detector and not _has_a_confident_box(session.predict(file)):
+            continue
+        shutil.copy(file, folder)
+        copied += 1
+        if copied == EMULATED:
+            return
+
+
+def write_lines_to_emulate(data: Data, path: Path, *, takes_pairs: bool) -> None:
+    if takes_pairs:
+        lines = ["\t".join(pair) for pair in data.queries[0][:EMULATED]]
+    else:
+        lines = data.texts[1 : 1 + EMULATED]
+    path.write_text("\n".join(lines), encoding="utf-8")
+
+
 def row(name: str, folder: Path, data: Data, calibration: Path) -> list[str]:
     import torch
 
     compare = MODELS[name]
     takes_photos = compare in (top_1, image_features, boxes)
     bundle = folder / "bundle"
-    options = ("--calibration", calibration) if takes_photos else ()
-    if not (record := folder / "build.json").exists():
-        record.write_text(json.dumps(inlay("build", name, "--target", TARGET, *options, "-o", bundle)))
+    record = folder / "build.json"
+    if not record.exists():
+        options = ["--target", TARGET, "-o", bundle]
+        if takes_photos:
+            options += ["--calibration", calibration]
+        record.write_text(json.dumps(inlay("build", name, *options)))
     report, seconds, _ = json.loads(record.read_text())
-    cycles = ", ".join(f"{each['cycles'] / 1e6:.3f}" for each in inlay("bench", bundle)[0]["graphs"].values())
+    graphs = inlay("bench", bundle)[0]["graphs"]
+    cycles = ", ".join(f"{graph['cycles'] / 1e6:.3f}" for graph in graphs.values())
     with Session(bundle, on="cpu") as session, torch.no_grad():
         measured = compare(name, session.predict, data)
-        # A photo in which a detector finds nothing would confirm nothing.
-        answers = ((file, session.predict(file)) for file in reversed(data.photos * takes_photos))
-        telling = (file for file, answer in answers if compare is not boxes or _has_a_confident_box(answer))
-        emulated_photos = list(itertools.islice(telling, EMULATED))
+        if takes_photos:
+            few = folder / "photos"
+            copy_photos_to_emulate(session, data, few, is_detector=compare is boxes)
+        else:
+            few = folder / "lines.txt"
+            write_lines_to_emulate(data, few, takes_pairs=compare is best_passages)
 
-    few = folder / ("photos" if takes_photos else "lines.txt")
-    if takes_photos:
-        shutil.rmtree(few, ignore_errors=True)
-        few.mkdir()
-        for file in emulated_photos:
-            shutil.copy(file, few)
-    else:
-        lines = map("\t".join, data.queries[0][:EMULATED]) if compare is best_passages else data.texts[1 : 1 + EMULATED]
-        few.write_text("\n".join(lines), encoding="utf-8")
     emulated = inlay("verify", bundle, "--input", few, "--on", "emulator")[0]
     confirmed = (
         f"{emulated['verdict']}, {emulated['task']['metric']} {emulated['task']['value']}, of {emulated['samples']}"
@@ -221,11 +285,15 @@ def main() -> None:
     arguments = parser.parse_args()
     import_torchvision()
     data = Data(arguments.photos, arguments.text)
+    names = []
+    for part in arguments.names:
+        names += [name for name in MODELS if part in name]
     rows = []
-    for name in (name for part in arguments.names for name in MODELS if part in name):
+    for name in names:
         folder = arguments.work / name.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
-        if not (record := folder / "row.json").exists():
+        record = folder / "row.json"
+        if not record.exists():
             record.write_text(json.dumps(row(name, folder, data, arguments.photos / "calibration")))
         rows.append(json.loads(record.read_text()))
     print(table([HEADINGS, *rows]))

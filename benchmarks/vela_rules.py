@@ -24,17 +24,16 @@ def compare(target: inlay.Target, kind: str, seed: int) -> str | None:
     """Empty if they agree, and None if int8 TFLite cannot hold it."""
     model, samples = instance(kind, seed)
     with tempfile.TemporaryDirectory() as scratch:
-        if (file := written(model, samples, target, Path(scratch), repaired=False)) is None:
+        file = written(model, samples, target, Path(scratch), repaired=False)
+        if file is None:
             return None
         try:
             rules, vela = both_verdicts(file, target)
         except inlay.VendorError as error:
             return f"{describe(model)}\n  {error.cause}"
-    return (
-        ""
-        if set(rules) == set(vela)
-        else f"{describe(model)}\n  rules: {[*rules.values()]}\n  Vela: {[*vela.values()]}"
-    )
+    if set(rules) == set(vela):
+        return ""
+    return f"{describe(model)}\n  rules: {[*rules.values()]}\n  Vela: {[*vela.values()]}"
 
 
 def main() -> None:
@@ -42,13 +41,21 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=100)
     parser.add_argument("--count", type=int, default=4)
     arguments = parser.parse_args()
-    for index, target in enumerate(map(inlay.Target.load, TARGETS)):
+    for index, name in enumerate(TARGETS):
+        target = inlay.Target.load(name)
         drawn = draws(arguments.first + index * arguments.count, arguments.count)
         with ThreadPoolExecutor(2) as pool:
-            found = [
-                each for each in pool.map(compare, [target] * len(drawn), *zip(*drawn, strict=True)) if each is not None
-            ]
-        print(*filter(None, found), f"{target.name}: {found.count('')} of {len(found)} agree", sep="\n", flush=True)
+            futures = [pool.submit(compare, target, kind, seed) for kind, seed in drawn]
+        agreed = 0
+        differed = 0
+        for future in futures:
+            difference = future.result()
+            if difference:
+                print(difference)
+                differed += 1
+            elif difference is not None:
+                agreed += 1
+        print(f"{target.name}: {agreed} of {agreed + differed} agree", flush=True)
 
 
 if __name__ == "__main__":

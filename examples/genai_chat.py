@@ -4,6 +4,7 @@ Each question is one turn. It does the things that only the application can; doc
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -62,12 +63,13 @@ class Chat:
 
     def fits(self, new: list[int]) -> bool:
         """genai pads an append to whole windows after it has checked the length, and can then overrun its buffer."""
-        padded = -(-len(new) // self.window) * self.window
+        padded = math.ceil(len(new) / self.window) * self.window
         return self.generator.token_count() + padded <= self.context_length
 
 
 if __name__ == "__main__":
-    chat, history = Chat(Path(sys.argv[1])), []
+    chat = Chat(Path(sys.argv[1]))
+    history = []
     for question in sys.argv[2:]:
         history.append({"role": "user", "content": question})
         history.append({"role": "assistant", "content": chat.tokenizer.decode(chat.ask(history))})

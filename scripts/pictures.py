@@ -16,7 +16,7 @@ from playwright.sync_api import sync_playwright
 PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 MODEL = "Xenova/all-MiniLM-L6-v2", "--target", "snapdragon-x-elite"
 WINDOW = {"width": 1000, "height": 560}
-COLOURS = 128  # which keep a picture to a few dozen kilobytes
+COLOURS = 128  # So few colours keep a picture to a few dozen kilobytes.
 
 
 def inlay(folder: Path, *arguments: str) -> None:
