@@ -14,6 +14,8 @@ from tests.support import networks, tiny
 from tests.support.language_models import build
 from tests.support.vendors import MOST_STEPS
 
+pytest_plugins = ["tests.support.compilers"]
+
 # What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
 
