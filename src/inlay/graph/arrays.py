@@ -8,4 +8,5 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 Floats = npt.NDArray[np.floating[Any]]
-Zeros = Callable[[Sequence[int], str], Array]  # makes an array of a shape and a type
+# A function that makes an array of zeros, given its shape and the name of its type.
+Zeros = Callable[[Sequence[int], str], Array]

@@ -11,11 +11,15 @@ from inlay.graph.arrays import Array, Floats
 
 @dataclass(frozen=True)
 class BlockMatrix:
-    """real = scale * (code - zero point). Codes are unpacked, one a byte."""
+    """real = scale * (code - zero point).
 
-    codes: Array  # [rows, blocks, block size]; the last block may be padded
-    scales: Floats  # [rows, blocks]
-    zero_points: Array  # [rows, blocks]
+    The codes are unpacked, one to a byte, in the shape [rows, blocks, block size]. The last block may be padded.
+    The scales and the zero points have the shape [rows, blocks].
+    """
+
+    codes: Array
+    scales: Floats
+    zero_points: Array
     bits: int
     columns: int
 
@@ -37,7 +41,9 @@ Matrix = Floats | BlockMatrix
 
 
 def as_floats(matrix: Matrix) -> Floats:
-    return matrix.dequantize() if isinstance(matrix, BlockMatrix) else matrix
+    if isinstance(matrix, BlockMatrix):
+        return matrix.dequantize()
+    return matrix
 
 
 def pack_nibbles(codes: Array) -> Array:

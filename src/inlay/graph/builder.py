@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
 
-OPSET = 23  # the first with RMSNormalization
+# This is the first opset that has RMSNormalization.
+OPSET = 23
 CONTRIB_DOMAIN = "com.microsoft"
 IR_VERSION = 11
 
@@ -19,8 +20,9 @@ Shape = Sequence[int | str]
 def constant_value(graph: ir.Graph, name: str, tensor: ir.TensorProtocol | npt.ArrayLike) -> ir.Value:
     """The graph's initializer of this name, added on first use."""
     if name not in graph.initializers:
-        data = tensor if isinstance(tensor, ir.ExternalTensor) else ir.tensor(np.asarray(tensor))
-        graph.register_initializer(ir.val(name, const_value=data))
+        if not isinstance(tensor, ir.ExternalTensor):
+            tensor = ir.tensor(np.asarray(tensor))
+        graph.register_initializer(ir.val(name, const_value=tensor))
     return graph.initializers[name]
 
 
@@ -41,9 +43,9 @@ class GraphBuilder:
 
     def __init__(self, graph: str | ir.Graph) -> None:
         """Start a graph of this name, or add nodes at the end of one that exists."""
-        self.graph = (
-            ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=graph) if isinstance(graph, str) else graph
-        )
+        if isinstance(graph, str):
+            graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name=graph)
+        self.graph = graph
 
     def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
         value = ir.val(name, dtype, shape)
@@ -65,7 +67,8 @@ class GraphBuilder:
         return constant_value(self.graph, name, tensor)
 
     def ints(self, *numbers: int) -> ir.Value:
-        return self.constant("ints_" + "_".join(map(str, numbers)), np.array(numbers, np.int64))
+        name = "ints_" + "_".join(map(str, numbers))
+        return self.constant(name, np.array(numbers, np.int64))
 
     def op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         return self.multi_op(op_type, [name], *inputs, **attributes)[0]
@@ -89,9 +92,9 @@ class GraphBuilder:
         new.shape = old.shape
         is_read = bool(old.uses())
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        maker = old.producer()
-        assert maker is not None
-        self.graph.remove(maker, safe=True)
+        producer = old.producer()
+        assert producer is not None
+        self.graph.remove(producer, safe=True)
         if is_read:
             self.graph.sort()
 
@@ -103,5 +106,6 @@ def tiny_model() -> tuple[ir.Model, Floats]:
     """A model of y = |x| and an input for it, to try a tool with."""
     x = np.arange(-4, 4, dtype=np.float32)[None]
     builder = GraphBuilder("tiny")
-    builder.output(builder.op("Abs", "y", builder.input("x", x.shape)), x.shape)
+    y = builder.op("Abs", "y", builder.input("x", x.shape))
+    builder.output(y, x.shape)
     return builder.model(), x

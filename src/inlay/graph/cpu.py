@@ -27,6 +27,22 @@ def _options() -> ort.SessionOptions:
     return options
 
 
+def _turn_weights_into_inputs(graph: ir.Graph, unbound: Mapping[str, Array]) -> dict[str, Array]:
+    """Returns the arrays to feed to the new inputs."""
+    weights = {}
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if tensor is None:
+            weights[name] = np.ascontiguousarray(unbound[name])
+        elif tensor.size >= _LEAST_FED_SIZE and tensor.dtype.numpy().kind in "biuf":
+            weights[name] = np.ascontiguousarray(tensor.numpy())
+        elif isinstance(tensor, ir.ExternalTensor):
+            value.const_value = ir.tensor(np.array(tensor.numpy()), tensor.dtype)
+    for name in weights:
+        graph.inputs.append(graph.initializers.pop(name))
+    return weights
+
+
 class CpuModel:
     """Runs a model, which it takes over and changes. Every operator is computed as the graph spells it.
 
@@ -35,20 +51,9 @@ class CpuModel:
 
     def __init__(self, model: ir.Model, unbound: Mapping[str, Array] | None = None, *, threads: int = 0) -> None:
         graph = model.graph
-        self._weights = {}
         self._name = graph.name
         self._inputs = {name_of(value): tuple(value.shape or ()) for value in graph.inputs}
-        for name, value in list(graph.initializers.items()):
-            tensor = value.const_value
-            if tensor is None:
-                self._weights[name] = np.ascontiguousarray((unbound or {})[name])
-            elif tensor.size >= _LEAST_FED_SIZE and tensor.dtype.numpy().kind in "biuf":
-                self._weights[name] = np.ascontiguousarray(tensor.numpy())
-            else:
-                if isinstance(tensor, ir.ExternalTensor):
-                    value.const_value = ir.tensor(np.array(tensor.numpy()), tensor.dtype)
-                continue
-            graph.inputs.append(graph.initializers.pop(name))
+        self._weights = _turn_weights_into_inputs(graph, unbound or {})
         options = _options()
         options.intra_op_num_threads = threads
         try:

@@ -14,6 +14,12 @@ from inlay.graph.quantized import Parameters
 _NARROWEST_RANGE = 1e-6
 
 
+def _unsigned_integer(bits: int, number: int) -> np.integer[Any]:
+    if bits == 8:
+        return np.uint8(number)
+    return np.uint16(number)
+
+
 class Range(NamedTuple):
     low: float
     high: float
@@ -31,9 +37,12 @@ class Encoding:
 
     @classmethod
     def unsigned(cls, bits: int, low: float, high: float) -> Encoding:
-        low, high = min(low, 0.0), max(high, 0.0)
+        """An encoding of the range, which is first widened to include zero."""
+        low = min(low, 0.0)
+        high = max(high, 0.0)
         scale = max(high - low, _NARROWEST_RANGE) / (2**bits - 1)
-        return cls(np.float32(scale), (np.uint8 if bits == 8 else np.uint16)(round(-low / scale)))
+        zero_point = round(-low / scale)
+        return cls(np.float32(scale), _unsigned_integer(bits, zero_point))
 
     @classmethod
     def uint16(cls, low: float, high: float) -> Encoding:
@@ -42,17 +51,22 @@ class Encoding:
     @classmethod
     def signed(cls, bits: int, peak: float) -> Encoding:
         scale = max(peak, _NARROWEST_RANGE) / (2 ** (bits - 1) - 1)
-        return cls(np.float32(scale), (np.int8 if bits == 8 else np.int16)(0))
+        if bits == 8:
+            return cls(np.float32(scale), np.int8(0))
+        return cls(np.float32(scale), np.int16(0))
 
     @classmethod
     def for_whole_numbers(cls, bits: int, low: float, high: float) -> Encoding | None:
         """An encoding that holds every whole number of the range exactly, or None if they do not fit."""
-        kind = np.uint8 if bits == 8 else np.uint16
-        half = 2 ** (bits - 1)
-        for scale in (1 / 16, 1) if bits == 16 else (1,):
-            if max(-low, high) < half * scale:
-                return cls(np.float32(scale), kind(half))
-        return cls(np.float32(1), kind(0)) if low >= 0 and high < 2 * half else None
+        middle = 2 ** (bits - 1)
+        peak = max(-low, high)
+        if bits == 16 and peak < middle / 16:
+            return cls(np.float32(1 / 16), _unsigned_integer(bits, middle))
+        if peak < middle:
+            return cls(np.float32(1), _unsigned_integer(bits, middle))
+        if low >= 0 and high < 2**bits:
+            return cls(np.float32(1), _unsigned_integer(bits, 0))
+        return None
 
     @classmethod
     def centred_uint8(cls, peak: float) -> Encoding:

@@ -15,10 +15,9 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import extract
-from inlay.graph.operators import RESHAPES
+from inlay.graph.operators import RESHAPES, is_standard
 from inlay.graph.values import (
     attribute,
-    constant,
     dims,
     is_static,
     name_of,
@@ -30,6 +29,7 @@ from inlay.graph.values import (
     results,
     scalar,
     subgraphs,
+    weights,
 )
 
 MOST_SETTING_ELEMENTS = 256
@@ -45,7 +45,15 @@ def _runtime_operators() -> frozenset[tuple[str, str]]:
 
 @functools.cache
 def schema_of(domain: str, op_type: str, version: int) -> onnx.defs.OpSchema | None:
-    return onnx.defs.get_schema(op_type, version, domain) if onnx.defs.has(op_type, version, domain) else None
+    if not onnx.defs.has(op_type, version, domain):
+        return None
+    return onnx.defs.get_schema(op_type, version, domain)
+
+
+def _schema_of_node(node: ir.Node) -> onnx.defs.OpSchema | None:
+    assert node.graph is not None
+    version = node.graph.opset_imports.get(node.domain, 1)
+    return schema_of(node.domain, node.op_type, version)
 
 
 def is_known(node: ir.Node) -> bool:
@@ -69,47 +77,60 @@ def working_on(node: ir.Node) -> Iterator[None]:
 
 def draws_random_numbers(node: ir.Node) -> bool:
     if node.op_type == "Dropout":
-        return optional(node, 2) is not None and 0 not in (scalar(optional(node, 1)), scalar(optional(node, 2)))
+        ratio = optional(node, 1)
+        training_mode = optional(node, 2)
+        return training_mode is not None and scalar(training_mode) != 0 and scalar(ratio) != 0
     return node.op_type.startswith(_RANDOM)
 
 
 def has_definition(node: ir.Node) -> bool:
-    """Whether the standard spells the node's operator in others."""
-    assert node.graph is not None
-    schema: Any = schema_of(node.domain, node.op_type, node.graph.opset_imports.get(node.domain, 1))
+    """Whether the standard defines the node's operator as a function of other operators."""
+    schema: Any = _schema_of_node(node)
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def infer_types(node: ir.Node) -> None:
     """Work out the types and shapes of the node's outputs. Failing that, they stay as the file declared them."""
-    assert node.graph is not None
     if any(value.type is None for value in operands(node)) or not is_known(node):
         return
-    schema = schema_of(node.domain, node.op_type, node.graph.opset_imports.get(node.domain, 1))
+    schema = _schema_of_node(node)
     if schema is None or not schema.has_type_and_shape_inference_function or any(subgraphs(node)):
         _infer_in_runtime(node)
-        return
-    types = {name_of(value): ir.serde.serialize_value(value).type for value in operands(node)}
-    settings = {
-        name_of(value): ir.serde.serialize_tensor(ir.tensor(value.const_value.numpy()))
-        for value in operands(node)
-        if value.const_value is not None and value.const_value.size <= MOST_SETTING_ELEMENTS
-    }
+    else:
+        _infer_from_schema(node, schema)
+
+
+def _infer_from_schema(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    types = {}
+    settings = {}
+    for value in operands(node):
+        types[name_of(value)] = ir.serde.serialize_value(value).type
+        if value.const_value is not None and value.const_value.size <= MOST_SETTING_ELEMENTS:
+            settings[name_of(value)] = ir.serde.serialize_tensor(ir.tensor(value.const_value.numpy()))
+
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, settings)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        given = ", ".join(
-            f"{value.dtype.name.lower() if value.dtype else '?'}{value.shape}" for value in operands(node)
-        )
+        given = ", ".join(_type_and_shape(value) for value in operands(node))
         raise InputError(
             f'node "{node.name}" ({node.op_type}) does not fit its inputs, {given}: {str(error).strip()[:240]}',
             "check any --shape; if that is right, export the model again",
         ) from None
+
     for value in results(node):
-        if (found := inferred.get(name_of(value))) is not None and found.WhichOneof("value"):
-            value.type = ir.serde.deserialize_type_proto_for_type(found)
-            shape = ir.serde.deserialize_type_proto_for_shape(found)
-            value.shape = value.shape if shape is None else shape
+        type_proto = inferred.get(name_of(value))
+        if type_proto is None or not type_proto.WhichOneof("value"):
+            continue
+        value.type = ir.serde.deserialize_type_proto_for_type(type_proto)
+        shape = ir.serde.deserialize_type_proto_for_shape(type_proto)
+        if shape is not None:
+            value.shape = shape
+
+
+def _type_and_shape(value: ir.Value) -> str:
+    if not value.dtype:
+        return f"?{value.shape}"
+    return f"{value.dtype.name.lower()}{value.shape}"
 
 
 def _infer_in_runtime(node: ir.Node) -> None:
@@ -121,34 +142,57 @@ def _infer_in_runtime(node: ir.Node) -> None:
         described = CpuModel(model, threads=1).outputs
     except InputError:
         return
+
     for value, output in zip(results(node), described, strict=True):
-        if output.type.startswith("tensor("):
-            value.type = ir.TensorType(ir.DataType[output.type[7:-1].upper()])
-            if output.shape:  # An empty list also stands for an unknown rank.
-                value.shape = ir.Shape([size if isinstance(size, int) else None for size in output.shape])
+        if not output.type.startswith("tensor("):
+            continue
+        type_name = output.type.removeprefix("tensor(").removesuffix(")")
+        value.type = ir.TensorType(ir.DataType[type_name.upper()])
+        # An empty list may stand for an unknown rank as well as for a scalar.
+        if output.shape:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in output.shape])
 
 
 def evaluate(node: ir.Node) -> list[Array] | None:
     """The node's results, if they are the same at every run."""
-    if node.domain == "" and node.op_type in ("Shape", "Size") and is_static(operand(node)):
-        shape = dims(operand(node))[attribute(node, "start", 0) : attribute(node, "end")]
-        return [np.array(shape if node.op_type == "Shape" else math.prod(shape), np.int64)]
-    if any(value.const_value is None for value in operands(node)) or draws_random_numbers(node):
+    if is_standard(node) and node.op_type in ("Shape", "Size") and is_static(operand(node)):
+        start = attribute(node, "start", 0)
+        end = attribute(node, "end")
+        shape = dims(operand(node))[start:end]
+        if node.op_type == "Shape":
+            return [np.array(shape, np.int64)]
+        return [np.array(math.prod(shape), np.int64)]
+
+    if not _is_foldable(node):
         return None
-    if any(subgraphs(node)) or not is_known(node) or not all(isinstance(v.type, ir.TensorType) for v in results(node)):
-        return None
-    if any(is_static(value) and math.prod(dims(value)) > _MOST_FOLDED_ELEMENTS for value in results(node)):
-        return None
-    first = constant(node.inputs[0]) if node.inputs and node.domain == "" else None
-    if first is not None and node.op_type in RESHAPES and is_static(node.outputs[0]):
-        return [first.reshape(dims(node.outputs[0]))]
-    if first is not None and node.op_type == "Transpose":
-        return [first.transpose(permutation(node))]
+
+    # NumPy rearranges a constant without copying it, and without the cost of opening a session.
+    if is_standard(node) and node.op_type in RESHAPES and is_static(node.outputs[0]):
+        return [weights(operand(node)).reshape(dims(node.outputs[0]))]
+    if is_standard(node) and node.op_type == "Transpose":
+        return [weights(operand(node)).transpose(permutation(node))]
+
     try:
-        return list(CpuModel(extract([node], name_of(node), results(node)), threads=1).run({}).values())
+        model = extract([node], name_of(node), results(node))
+        arrays = CpuModel(model, threads=1).run({})
     except InputError:
         return None
+    return list(arrays.values())
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    if any(value.const_value is None for value in operands(node)):
+        return False
+    if draws_random_numbers(node) or any(subgraphs(node)) or not is_known(node):
+        return False
+    for value in results(node):
+        if not isinstance(value.type, ir.TensorType):
+            return False
+        if is_static(value) and math.prod(dims(value)) > _MOST_FOLDED_ELEMENTS:
+            return False
+    return True
 
 
 def permutation(transpose: ir.Node) -> list[int]:
-    return list(attribute(transpose, "perm", range(rank(operand(transpose)))[::-1]))
+    reversed_axes = reversed(range(rank(operand(transpose))))
+    return list(attribute(transpose, "perm", reversed_axes))

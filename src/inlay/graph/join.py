@@ -1,66 +1,90 @@
 """Join the files of stages, which pass tensors by name, into one model."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import dims, name_of
+from inlay.graph.values import dims, name_of, node_outputs
 
-_IR_VERSION = 10  # the newest that every ONNX Runtime with provider plugins reads, and enough for 4-bit types
+# This is the newest version that every ONNX Runtime with provider plugins reads, and it has the 4-bit types.
+_IR_VERSION = 10
 
 
 def joined(folder: Path, files: Sequence[str], inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
-    """A model to save in `folder`. An edge that some stage holds as a matrix, for having too many axes, is one there.
+    """One model of all the stages, to be saved in `folder`.
 
-    Edges keep their names, as a compiled stage finds its tensors by them. All else gets its stage's number.
+    An edge is an input or an output of a stage. If some stage holds an edge as a matrix, because it has too many
+    axes, it is a matrix here too. Edges keep their names, as a compiled stage finds its tensors by them. Every other
+    name gets its stage's number as a prefix.
     """
     stages = [ir.load(folder / file) for file in files]
-    edges: dict[str, ir.Value] = {}
-    for value in (value for stage in stages for value in (*stage.graph.outputs, *stage.graph.inputs)):
-        known = edges.get(name_of(value))
-        if known is None or _is_matrix_of(value, known):
-            edges[name_of(value)] = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    edges = _edges_of(stages)
+    graph_inputs = [edges[name] for name in inputs if name in edges]
+    whole = ir.Graph(graph_inputs, [], nodes=[], name="model")
+    functions = {}
 
-    whole = ir.Graph([edges[name] for name in inputs if name in edges], [], nodes=[], name="model")
     for number, (file, stage) in enumerate(zip(files, stages, strict=True)):
         for graph in (stage.graph, *stage.graph.subgraphs()):
-            _find_weights_from_above(graph, PurePosixPath(file).parent)
-        _append(whole, stage.graph, edges, f"{number}/")
-        for domain in {node.domain for node in whole.all_nodes()} & stage.opset_imports.keys():
+            _prefix_weight_locations(graph, PurePosixPath(file).parent)
+        _append_stage(whole, stage.graph, edges, f"{number}/")
+
+        used_domains = {node.domain for node in whole.all_nodes()}
+        for domain in used_domains & stage.opset_imports.keys():
             whole.opset_imports[domain] = max(stage.opset_imports[domain], whole.opset_imports.get(domain, 0))
-    whole.outputs.extend(edges[name] for name in outputs)
-    functions = {function.identifier(): function for stage in stages for function in stage.functions.values()}
+        for function in stage.functions.values():
+            functions[function.identifier()] = function
+
+    for name in outputs:
+        whole.outputs.append(edges[name])
     return ir.Model(whole, ir_version=_IR_VERSION, producer_name="inlay", functions=list(functions.values()))
 
 
+def _edges_of(stages: Sequence[ir.Model]) -> dict[str, ir.Value]:
+    edges: dict[str, ir.Value] = {}
+    for stage in stages:
+        for value in (*stage.graph.outputs, *stage.graph.inputs):
+            known = edges.get(name_of(value))
+            if known is None or _is_matrix_of(value, known):
+                edges[name_of(value)] = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    return edges
+
+
 def _is_matrix_of(value: ir.Value, other: ir.Value) -> bool:
-    return value.shape is not None and other.shape is not None and len(value.shape) == 2 < len(other.shape)
+    if value.shape is None or other.shape is None:
+        return False
+    return len(value.shape) == 2 and len(other.shape) > 2
 
 
-def _find_weights_from_above(graph: ir.Graph, subfolder: PurePosixPath) -> None:
+def _prefix_weight_locations(graph: ir.Graph, subfolder: PurePosixPath) -> None:
+    """A stage's weights are named relative to its own file, and the joined model lies above that subfolder."""
     for value in graph.initializers.values():
-        if isinstance(held := value.const_value, ir.ExternalTensor):
-            location = str(subfolder / held.location)
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor):
+            location = str(subfolder / tensor.location)
             value.const_value = ir.ExternalTensor(
-                location, held.offset, held.length, held.dtype, shape=held.shape, name=name_of(value)
+                location, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=name_of(value)
             )
 
 
-def _append(whole: ir.Graph, stage: ir.Graph, edges: dict[str, ir.Value], prefix: str) -> None:
+def _append_stage(whole: ir.Graph, stage: ir.Graph, edges: dict[str, ir.Value], prefix: str) -> None:
+    """Move the stage's nodes and weights to the end of `whole`, and record its outputs in `edges`."""
     own_edges = {value: edges[name_of(value)] for value in (*stage.inputs, *stage.outputs)}
-    inputs, outputs = list(stage.inputs), [value for value in stage.outputs if value not in stage.inputs]
+    inputs = list(stage.inputs)
+    outputs = [value for value in stage.outputs if value not in stage.inputs]
     weights = list(stage.initializers.values())
     stage.outputs.clear()
     stage.inputs.clear()
     stage.initializers.clear()
+
     for value in {*weights, *inputs, *_inner_values(stage)}:
-        value.name = value.name and prefix + value.name
+        if value.name:
+            value.name = prefix + value.name
     for node in stage.all_nodes():
-        if node.op_type != "EPContext":  # whose name is its graph's in the binary
-            node.name = node.name and prefix + node.name
+        # The name of an EPContext node is the name of its graph in the compiled binary.
+        if node.name and node.op_type != "EPContext":
+            node.name = prefix + node.name
     nodes = list(stage)
     for node in nodes:
         stage.remove(node)
@@ -68,23 +92,37 @@ def _append(whole: ir.Graph, stage: ir.Graph, edges: dict[str, ir.Value], prefix
     for value in weights:
         whole.register_initializer(value)
     for value in inputs:
-        edge = own_edges[value]
-        value.replace_all_uses_with(_reshape(whole, edge, value) if _is_matrix_of(edge, value) else edge)
+        source = own_edges[value]
+        if _is_matrix_of(source, value):
+            source = _reshape(whole, source, value)
+        value.replace_all_uses_with(source)
     whole.extend(nodes)
     for value in outputs:
         edge = own_edges[value]
-        result = _reshape(whole, value, edge) if _is_matrix_of(edge, value) else value
-        if result.producer() is None:  # a constant
-            whole.append(ir.node("Identity", [result]))
-            result = whole[-1].outputs[0]
-        result.name, result.type, result.shape = edge.name, edge.type, edge.shape
-        edges[name_of(edge)] = result
+        edges[name_of(edge)] = _as_edge(whole, value, edge)
 
 
-def _inner_values(stage: ir.Graph) -> Iterator[ir.Value]:
-    yield from (value for node in stage.all_nodes() for value in node.outputs)
+def _as_edge(whole: ir.Graph, output: ir.Value, edge: ir.Value) -> ir.Value:
+    """A stage's output, with the edge's name, type and shape."""
+    if _is_matrix_of(edge, output):
+        output = _reshape(whole, output, edge)
+    if output.producer() is None:
+        # The output is a constant, which needs a node to give it.
+        identity = ir.node("Identity", [output])
+        whole.append(identity)
+        output = identity.outputs[0]
+    output.name = edge.name
+    output.type = edge.type
+    output.shape = edge.shape
+    return output
+
+
+def _inner_values(stage: ir.Graph) -> list[ir.Value]:
+    values = node_outputs(stage.all_nodes())
     for graph in stage.subgraphs():
-        yield from itertools.chain(graph.inputs, list(graph.initializers.values()))
+        values.extend(graph.inputs)
+        values.extend(graph.initializers.values())
+    return values
 
 
 def _reshape(whole: ir.Graph, value: ir.Value, like: ir.Value) -> ir.Value:

@@ -1,11 +1,13 @@
 """What ONNX's operators mean, apart from any chip."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from inlay.graph.arrays import Array
 from inlay.graph.values import (
     MULTIPLY_ADDS,
     attribute,
@@ -16,9 +18,9 @@ from inlay.graph.values import (
     operand,
     operands,
     optional,
+    optional_scalar,
     rank,
     results,
-    scalar,
 )
 
 RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -52,7 +54,10 @@ BROADCASTS = COMPARISONS | {
     "Xor",
 }
 REDUCTIONS = frozenset(
-    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+    {
+        *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin"),
+        *("ReduceProd", "ReduceSum", "ReduceSumSquare"),
+    }
 )
 # From this input on, an operator's inputs are settings, not data.
 _FIRST_SETTING = {
@@ -61,81 +66,126 @@ _FIRST_SETTING = {
     "NonMaxSuppression": 2,
 }
 _PASS_VALUES_ON = RESHAPES | {"Transpose", "Gather", "GatherElements", "GatherND", "QuantizeLinear", "DequantizeLinear"}
-# Within a millionth.
+# Outside these ranges, each function is flat to within a millionth.
 _FLAT_BEYOND = {"Gelu": (-5.5, math.inf), "HardSwish": (-3.0, math.inf), "Sigmoid": (-14.0, 14.0), "Tanh": (-7.5, 7.5)}
+_UNBOUNDED = (-math.inf, math.inf)
+
+
+def is_standard(node: ir.Node) -> bool:
+    """ONNX Runtime has operators of its own under the standard's names, such as Gelu and Attention."""
+    return node.domain == ""
 
 
 def data_inputs(node: ir.Node) -> list[tuple[int, ir.Value]]:
+    """The inputs that hold data rather than settings, each with its index."""
     end = _FIRST_SETTING.get(node.op_type, len(node.inputs))
     return [(index, value) for index, value in enumerate(node.inputs[:end]) if value is not None]
 
 
+def computed_inputs(node: ir.Node) -> list[ir.Value]:
+    """The data inputs that are not constants."""
+    return [value for _, value in data_inputs(node) if value.const_value is None]
+
+
 def setting_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs that hold settings, such as axes, sizes and limits."""
     return operands(node)[len(data_inputs(node)) :]
 
 
 def data_tensors(node: ir.Node) -> list[ir.Value]:
-    return [*(value for _, value in data_inputs(node)), *results(node)]
+    inputs = [value for _, value in data_inputs(node)]
+    return inputs + results(node)
 
 
 def has_static_shapes(node: ir.Node) -> bool:
-    return all(map(is_static, (*operands(node), *results(node))))
+    return all(map(is_static, operands(node) + results(node)))
 
 
 def unsaturated_range(value: ir.Value) -> tuple[float, float]:
     """The range beyond which the tensor's values are all the same to whatever reads it."""
-    spans = [(-math.inf, math.inf)] if value.is_graph_output() or not value.uses() else []
+    if value.is_graph_output() or not value.uses():
+        return _UNBOUNDED
+    ranges = []
     for reader in value.consumers():
-        passes = reader.op_type in _PASS_VALUES_ON
-        spans.append(
-            unsaturated_range(reader.outputs[0]) if passes else _FLAT_BEYOND.get(reader.op_type, (-math.inf, math.inf))
-        )
-    return min(low for low, _ in spans), max(high for _, high in spans)
+        if reader.op_type in _PASS_VALUES_ON:
+            ranges.append(unsaturated_range(reader.outputs[0]))
+        else:
+            ranges.append(_FLAT_BEYOND.get(reader.op_type, _UNBOUNDED))
+    return _union(ranges)
 
 
 def clamped_range(value: ir.Value) -> tuple[float, float]:
-    """The same, where a Relu or a Clip counts too."""
-    limits = [clamp_limits(reader) or unsaturated_range(value) for reader in value.consumers()]
-    if value.is_graph_output() or not limits:
-        return -math.inf, math.inf
-    return min(low for low, _ in limits), max(high for _, high in limits)
+    """Like `unsaturated_range`, but a Relu or a Clip that reads the tensor counts as saturating too."""
+    if value.is_graph_output() or not value.uses():
+        return _UNBOUNDED
+    ranges = []
+    for reader in value.consumers():
+        limits = clamp_limits(reader)
+        if limits is None:
+            limits = unsaturated_range(value)
+        ranges.append(limits)
+    return _union(ranges)
+
+
+def _union(ranges: list[tuple[float, float]]) -> tuple[float, float]:
+    low, high = ranges[0]
+    for other_low, other_high in ranges[1:]:
+        low = min(low, other_low)
+        high = max(high, other_high)
+    return low, high
 
 
 def clamp_limits(node: ir.Node | None) -> tuple[float, float] | None:
+    """The limits of a Relu, or of a Clip whose limits are constant. None for any other node."""
     if node is None or node.op_type not in ("Relu", "Clip"):
         return None
     if node.op_type == "Relu":
         return 0, math.inf
-    low, high = (
-        unbounded if optional(node, index) is None else scalar(optional(node, index))
-        for index, unbounded in ((1, -math.inf), (2, math.inf))
-    )
-    return None if low is None or high is None else (low, high)
+    low = optional_scalar(node, 1, -math.inf)
+    high = optional_scalar(node, 2, math.inf)
+    if low is None or high is None:
+        return None
+    return low, high
 
 
 def pad_amounts(node: ir.Node) -> list[tuple[int, int]] | None:
     """What a Pad node adds before and after each axis. None if that is not constant."""
-    count = rank(operand(node))
+    axis_count = rank(operand(node))
     pads = integers(operand(node, 1))
-    axes = list(range(count)) if optional(node, 3) is None else integers(optional(node, 3))
+    axes: list[int] | None = list(range(axis_count))
+    if optional(node, 3) is not None:
+        axes = integers(operand(node, 3))
     if pads is None or axes is None:
         return None
-    given = {axis % count: (pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)}
-    return [given.get(axis, (0, 0)) for axis in range(count)]
+
+    amounts = [(0, 0)] * axis_count
+    for index, axis in enumerate(axes):
+        amounts[axis % axis_count] = (pads[index], pads[index + len(axes)])
+    return amounts
 
 
 def resize_scales(node: ir.Node) -> list[float]:
     """The factor by which a Resize node with constant settings maps positions, on each axis."""
-    sizes = dims(operand(node))
-    outputs = dims(node.outputs[0])
+    input_shape = dims(operand(node))
+    axis_count = len(input_shape)
+    axes = [axis % axis_count for axis in attribute(node, "axes", range(axis_count))]
+
     given = constant(optional(node, 2))
-    axes = [axis % len(sizes) for axis in attribute(node, "axes", range(len(sizes)))]
     if given is None or not given.size:
-        given = np.array(integers(optional(node, 3)) or [outputs[axis] for axis in axes]) / np.take(sizes, axes)
+        sizes = integers(optional(node, 3))
+        if not sizes:
+            sizes = [dims(node.outputs[0])[axis] for axis in axes]
+        given = np.array(sizes) / np.take(input_shape, axes)
         policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
-        given[:] = given if policy == "stretch" else given.min() if policy == "not_larger" else given.max()
-    by_axis = dict(zip(axes, given.tolist(), strict=True))
-    return [by_axis.get(axis, 1.0) for axis in range(len(sizes))]
+        if policy == "not_larger":
+            given[:] = given.min()
+        elif policy != "stretch":
+            given[:] = given.max()
+
+    scales = [1.0] * axis_count
+    for axis, scale in zip(axes, given.tolist(), strict=True):
+        scales[axis] = scale
+    return scales
 
 
 def slice_spans(node: ir.Node) -> dict[int, range] | None:
@@ -143,17 +193,26 @@ def slice_spans(node: ir.Node) -> dict[int, range] | None:
     if any(value.const_value is None for value in setting_inputs(node)):
         return None
     shape = dims(operand(node))
-    (starts, ends, axes, steps) = (integers(optional(node, i)) or [] for i in range(1, 5))
-    spans = zip(starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True)
-    # Going backwards from before the first element, ONNX takes that element, and Python nothing.
-    return {
-        axis % len(shape): range(shape[axis])[max(start, -shape[axis]) : end : step] for start, end, axis, step in spans
-    }
+    starts = integers(optional(node, 1)) or []
+    ends = integers(optional(node, 2)) or []
+    axes = integers(optional(node, 3)) or range(len(starts))
+    steps = integers(optional(node, 4)) or [1] * len(starts)
+
+    spans = {}
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
+        size = shape[axis]
+        # Going backwards from before the first element, ONNX takes that element, and Python nothing.
+        first = max(start, -size)
+        spans[axis % len(shape)] = range(size)[first:end:step]
+    return spans
 
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution or a pool moves along one axis."""
+    """How a convolution or a pool moves along one axis.
+
+    `size` and `output` are the lengths of the axis in the input and in the result. `before` and `after` are the pads.
+    """
 
     size: int
     output: int
@@ -165,13 +224,14 @@ class Window:
 
     @property
     def span(self) -> int:
+        """The length of the kernel once it is dilated."""
         return (self.kernel - 1) * self.dilation + 1
 
     @property
     def is_same(self) -> bool:
         """Whether its padding is what TensorFlow calls SAME."""
-        total = max((self.output - 1) * self.stride + self.span - self.size, 0)
-        return self.output == -(-self.size // self.stride) and self.before == total // 2
+        total_padding = max(self._covered - self.size, 0)
+        return self.output == math.ceil(self.size / self.stride) and self.before == total_padding // 2
 
     @property
     def is_padded(self) -> bool:
@@ -180,31 +240,58 @@ class Window:
     @property
     def needed_after(self) -> int:
         """How far the last window reaches past the input. With `ceil_mode`, that can be more than the padding."""
-        return max((self.output - 1) * self.stride + self.span - self.size - self.before, 0)
+        return max(self._covered - self.size - self.before, 0)
+
+    def tap_positions(self) -> Array:
+        """Where each tap reads for each output, as [outputs, taps]. A position outside the input is in the padding."""
+        starts = np.arange(self.output) * self.stride - self.before
+        offsets = np.arange(self.kernel) * self.dilation
+        return starts[:, None] + offsets
+
+    @property
+    def _covered(self) -> int:
+        """The length from the start of the first window to the end of the last."""
+        return (self.output - 1) * self.stride + self.span
 
 
 def windows(node: ir.Node) -> list[Window]:
     """The node's window along each spatial axis, with `auto_pad` and `output_shape` worked out."""
     sizes = dims(operand(node))[2:]
     outputs = dims(node.outputs[0])[2:]
-    count = len(sizes)
-    mode = attribute(node, "auto_pad", "NOTSET")
+    axis_count = len(sizes)
+    auto_pad = attribute(node, "auto_pad", "NOTSET")
     kernels = attribute(node, "kernel_shape") or dims(operand(node, 1))[2:]
-    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
-    pads = attribute(node, "pads", [0] * 2 * count)
-    extra = attribute(node, "output_padding", [0] * count)
+    strides = attribute(node, "strides", [1] * axis_count)
+    dilations = attribute(node, "dilations", [1] * axis_count)
+    pads = attribute(node, "pads", [0] * 2 * axis_count)
+    output_padding = attribute(node, "output_padding", [0] * axis_count)
+    has_implicit_pads = auto_pad.startswith("SAME") or "output_shape" in node.attributes
+
     found = []
     for axis, (size, output, kernel, stride) in enumerate(zip(sizes, outputs, kernels, strides, strict=True)):
         before = pads[axis]
-        after = pads[axis + count]
-        span = (kernel - 1) * dilations[axis] + 1
-        if mode.startswith("SAME") or "output_shape" in node.attributes:
-            inner, outer = (size, output - extra[axis]) if node.op_type == "ConvTranspose" else (output, size)
-            total = max((inner - 1) * stride + span - outer, 0)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        after = pads[axis + axis_count]
+        if has_implicit_pads:
+            span = (kernel - 1) * dilations[axis] + 1
+            if node.op_type == "ConvTranspose":
+                total = (size - 1) * stride + span - (output - output_padding[axis])
+            else:
+                total = (output - 1) * stride + span - size
+            total = max(total, 0)
+            if auto_pad == "SAME_UPPER":
+                before = total // 2
+            else:
+                before = total - total // 2
             after = total - before
         found.append(Window(size, output, kernel, stride, dilations[axis], before, after))
     return found
+
+
+def needed_pads(axes: Sequence[Window]) -> list[int]:
+    """The `pads` attribute that gives these windows without `auto_pad` or `ceil_mode`."""
+    befores = [window.before for window in axes]
+    afters = [window.needed_after for window in axes]
+    return befores + afters
 
 
 def is_depthwise(node: ir.Node) -> bool:
@@ -218,34 +305,44 @@ def multiply_adds(node: ir.Node) -> int:
         return int(node.meta[MULTIPLY_ADDS])
     if not has_static_shapes(node) or not results(node):
         return 0
+    shapes = [dims(value) for value in operands(node)]
     try:
-        return _multiply_adds(node, [dims(value) for value in operands(node)])
-    except IndexError:  # An invalid node, which is explained where it is placed.
+        return _multiply_adds(node, shapes)
+    except IndexError:
+        # The node is invalid, which is explained where it is placed.
         return 0
 
 
 def _multiply_adds(node: ir.Node, shapes: list[tuple[int, ...]]) -> int:
-    size = math.prod(dims(results(node)[0]))
+    output_size = math.prod(dims(results(node)[0]))
     match node.op_type:
         case "Conv" | "FusedConv" | "ConvInteger":
-            return size * math.prod(shapes[1][1:])
+            return output_size * math.prod(shapes[1][1:])
         case "ConvTranspose":
             return math.prod(shapes[0]) * math.prod(shapes[1][1:])
         case "MatMul" | "FusedMatMul" | "Gemm" | "FusedGemm" | "MatMulNBits" | "MatMulInteger":
-            return size * shapes[0][-2 if attribute(node, "transA", 0) else -1]
+            if attribute(node, "transA", 0):
+                return output_size * shapes[0][-2]
+            return output_size * shapes[0][-1]
         case "RNN" | "GRU" | "LSTM":
-            return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+            positions = math.prod(shapes[0][:2])
+            return positions * (math.prod(shapes[1]) + math.prod(shapes[2]))
         case "Einsum" if len(shapes) > 1:
-            terms = attribute(node, "equation").replace(" ", "").replace("...", "").split("->")[0].split(",")
-            pairs = zip(terms, shapes, strict=True)
-            return math.prod({key: n for term, shape in pairs for key, n in zip(term[::-1], shape[::-1])}.values())  # noqa: B905
-        case "Attention" if node.domain:
-            return math.prod(shapes[0]) * shapes[1][1] + 2 * size * shapes[0][1]
+            return _einsum_multiply_adds(attribute(node, "equation"), shapes)
+        case "Attention" if not is_standard(node):
+            # ONNX Runtime's Attention also projects its input to queries, keys and values.
+            projections = math.prod(shapes[0]) * shapes[1][1]
+            return projections + 2 * output_size * shapes[0][1]
         case "Attention" | "MultiHeadAttention" if len(shapes) > 1:
-            return 2 * size * shapes[1][-2]
+            return 2 * output_size * shapes[1][-2]
     return 0
 
 
-def is_standard(node: ir.Node) -> bool:
-    """ONNX Runtime has operators of its own under the standard's names, such as Gelu and Attention."""
-    return node.domain == ""
+def _einsum_multiply_adds(equation: str, shapes: list[tuple[int, ...]]) -> int:
+    """The product of the sizes of all the letters. The axes that an ellipsis stands for are not counted."""
+    inputs, _, _ = equation.replace(" ", "").replace("...", "").partition("->")
+    sizes = {}
+    for term, shape in zip(inputs.split(","), shapes, strict=True):
+        for letter, size in zip(reversed(term), reversed(shape), strict=False):
+            sizes[letter] = size
+    return math.prod(sizes.values())

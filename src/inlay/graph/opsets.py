@@ -12,8 +12,9 @@ from inlay.graph.infer import schema_of
 from inlay.graph.operators import is_standard
 from inlay.graph.values import attribute, constant, optional, rank
 
-# The last in which ONNX Runtime has QuantizeLinear and DequantizeLinear, and the last that it opens at all.
+# This is the last opset in which ONNX Runtime has QuantizeLinear and DequantizeLinear.
 NEWEST_QUANTIZED = 27
+# This is the last opset that ONNX Runtime opens at all.
 NEWEST_OPENED = 28
 # A schema does not show every change of meaning. `_newer_meaning` has those of the opsets up to this one.
 NEWEST_KNOWN = 29
@@ -29,21 +30,31 @@ _FLOAT8_WITHOUT_INFINITY = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FN
 
 
 def newest_runnable(graph: ir.Graph) -> int:
-    operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(graph)}
-    return _OLDER_OPSET if operators & _RUN_ONLY_AT_THE_OLDER else NEWEST_QUANTIZED
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        if node.op_type in _RUN_ONLY_AT_THE_OLDER:
+            return _OLDER_OPSET
+    return NEWEST_QUANTIZED
 
 
 def lower_opset(model: ir.Model) -> None:
+    """Lower the model's opset as far towards the newest runnable one as its nodes allow."""
     version = model.opset_imports.get("", 0)
     nodes = [node for node in ir.traversal.RecursiveGraphIterator(model.graph) if is_standard(node)]
-    for lower in range(newest_runnable(model.graph), version):
-        if not any(newer_than(node, lower, version) for node in nodes):
-            for node in nodes:
-                older = schema_of("", node.op_type, lower)
-                for name in set(node.attributes) - set(older.attributes if older else node.attributes):
-                    del node.attributes[name]
-            model.opset_imports[""] = lower
-            return
+    for opset in range(newest_runnable(model.graph), version):
+        if any(newer_than(node, opset, version) for node in nodes):
+            continue
+        for node in nodes:
+            _drop_newer_attributes(node, opset)
+        model.opset_imports[""] = opset
+        return
+
+
+def _drop_newer_attributes(node: ir.Node, opset: int) -> None:
+    schema = schema_of("", node.op_type, opset)
+    if schema is None:
+        return
+    for name in set(node.attributes) - set(schema.attributes):
+        del node.attributes[name]
 
 
 def newer_than(node: ir.Node, opset: int, its_opset: int) -> str | None:
@@ -58,11 +69,8 @@ def newer_than(node: ir.Node, opset: int, its_opset: int) -> str | None:
         return f"it is {node.op_type}"
     if own.since_version > NEWEST_KNOWN:
         return f"Inlay does not know what opset {own.since_version} has changed in it"
-    return (
-        _newer_attribute(node, own, older)
-        or _newer_operand(node, older)
-        or _newer_meaning(node, range(opset + 1, own.since_version + 1))
-    )
+    undone = range(opset + 1, own.since_version + 1)
+    return _newer_attribute(node, own, older) or _newer_operand(node, older) or _newer_meaning(node, undone)
 
 
 def _newer_attribute(node: ir.Node, own: onnx.defs.OpSchema, older: onnx.defs.OpSchema) -> str | None:
@@ -97,10 +105,9 @@ def _newer_operand(node: ir.Node, older: onnx.defs.OpSchema) -> str | None:
         if value.name:
             return f'it gives "{value.name}"'
     allowed = {constraint.type_param_str: constraint.allowed_type_strs for constraint in older.type_constraints}
-    for value, formal in (
-        *zip(node.inputs, older.inputs, strict=False),
-        *zip(node.outputs, older.outputs, strict=False),
-    ):
+    inputs = zip(node.inputs, older.inputs, strict=False)
+    outputs = zip(node.outputs, older.outputs, strict=False)
+    for value, formal in (*inputs, *outputs):
         if value and isinstance(value.type, ir.TensorType):
             kind = value.type.dtype.name.lower()
             if f"tensor({kind})" not in allowed.get(formal.type_str, [formal.type_str]):
@@ -121,7 +128,8 @@ def _newer_meaning(node: ir.Node, undone: range) -> str | None:
             if shifts is None or (shifts >= 8 * shifts.itemsize).any():
                 return "it may shift by more bits than its type has"
         case "Mod" if 28 in undone:
-            if not attribute(node, "fmod", 0) and not (first and first.dtype and first.dtype.is_integer()):
+            is_integer = first is not None and first.dtype is not None and first.dtype.is_integer()
+            if not attribute(node, "fmod", 0) and not is_integer:
                 return "it is a Mod of floats"
         case "Gemm" if 29 in undone:
             if first and first.shape is not None and rank(first) != 2:

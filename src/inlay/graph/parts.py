@@ -10,7 +10,8 @@ from inlay.graph.infer import permutation
 from inlay.graph.operators import MOVES_DATA, RESHAPES, has_static_shapes
 from inlay.graph.values import axis_of, dims, made_by, operand, operands
 
-_MOST_PARTS = 16  # A join of more is a sequence of one quantity.
+# A join of more parts than this is a sequence of one quantity.
+_MOST_PARTS = 16
 
 
 def joining_nodes(value: ir.Value) -> list[ir.Node]:
@@ -19,29 +20,46 @@ def joining_nodes(value: ir.Value) -> list[ir.Node]:
     if node is None or not has_static_shapes(node):
         return []
     if node.op_type == "Concat":
-        return [node, *(each for joined in operands(node) for each in joining_nodes(joined))]
+        nodes = [node]
+        for part in operands(node):
+            nodes += joining_nodes(part)
+        return nodes
     earlier = joining_nodes(operand(node))
-    return [node, *earlier] if earlier else []
+    if not earlier:
+        return []
+    return [node, *earlier]
 
 
 def parts_of(value: ir.Value) -> dict[ir.Value, Array]:
     """Each tensor that is joined into `value`, with a boolean array of where it lies. Empty if nothing is joined."""
     joins = set(joining_nodes(value))
-    sources: dict[ir.Value, int] = {}
-
-    def labels(tensor: ir.Value) -> Array:
-        node = tensor.producer()
-        if node is None or node not in joins:
-            return np.full(dims(tensor), sources.setdefault(tensor, len(sources)), np.int32)
-        if node.op_type == "Concat":
-            return np.concatenate(list(map(labels, operands(node))), axis_of(node, 0))
-        moved = labels(operand(node))
-        return moved.transpose(permutation(node)) if node.op_type == "Transpose" else moved.reshape(dims(tensor))
-
-    where = labels(value) if joins else None
-    if where is None or not 1 < len(sources) <= _MOST_PARTS:
+    if not joins:
         return {}
-    return {source: where == label for source, label in sources.items() if math.prod(dims(source))}
+    part_numbers: dict[ir.Value, int] = {}
+    labels = _label_elements(value, joins, part_numbers)
+    if not 1 < len(part_numbers) <= _MOST_PARTS:
+        return {}
+
+    parts = {}
+    for part, number in part_numbers.items():
+        if math.prod(dims(part)):
+            parts[part] = labels == number
+    return parts
+
+
+def _label_elements(value: ir.Value, joins: set[ir.Node], part_numbers: dict[ir.Value, int]) -> Array:
+    """For each element of the tensor, the number of the part that it comes from. Parts are numbered as they are met."""
+    node = value.producer()
+    if node is None or node not in joins:
+        number = part_numbers.setdefault(value, len(part_numbers))
+        return np.full(dims(value), number, np.int32)
+    if node.op_type == "Concat":
+        pieces = [_label_elements(part, joins, part_numbers) for part in operands(node)]
+        return np.concatenate(pieces, axis_of(node, 0))
+    labels = _label_elements(operand(node), joins, part_numbers)
+    if node.op_type == "Transpose":
+        return labels.transpose(permutation(node))
+    return labels.reshape(dims(value))
 
 
 def is_squashed(value: ir.Value) -> bool:

@@ -7,9 +7,28 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
-from inlay.graph.values import name_of
+from inlay.graph.values import name_of, node_outputs
 
 _REPLACES = "probe/replaces"
+
+
+def _attach_probe(graph: ir.Graph, value: ir.Value, replaces: ir.Value) -> None:
+    """Make the tensor an output. Its readers get a new input in its place, or its sum with that, as `replaces` says."""
+    producer = value.producer()
+    assert producer is not None
+    readers = list(value.uses())
+    given = ir.val(f"probe/{name_of(value)}", ir.DataType.FLOAT)
+    disturbed = ir.Value(name=f"{given.name}/added")
+    chosen = ir.Value(name=f"{given.name}/read")
+    add = ir.node("Add", [value, given], outputs=[disturbed])
+    where = ir.node("Where", [replaces, given, disturbed], outputs=[chosen])
+
+    graph.insert_after(producer, [add, where])
+    graph.inputs.append(given)
+    if not value.is_graph_output():
+        graph.outputs.append(value)
+    for reader, index in readers:
+        reader.replace_input_with(index, chosen)
 
 
 class Probe:
@@ -20,19 +39,9 @@ class Probe:
         self._names = names
         replaces = ir.val(_REPLACES, ir.DataType.BOOL, [])
         graph.inputs.append(replaces)
-        for maker, value in [(node, value) for node in graph for value in node.outputs if value.name in names]:
-            given = ir.val(f"probe/{name_of(value)}", ir.DataType.FLOAT)
-            readers = list(value.uses())
-            disturbed = ir.node("Add", [value, given], outputs=[ir.Value(name=f"{given.name}/added")])
-            chosen = ir.node(
-                "Where", [replaces, given, *disturbed.outputs], outputs=[ir.Value(name=f"{given.name}/read")]
-            )
-            graph.insert_after(maker, [disturbed, chosen])
-            graph.inputs.append(given)
-            if not value.is_graph_output():
-                graph.outputs.append(value)
-            for reader, index in readers:
-                reader.replace_input_with(index, chosen.outputs[0])
+        for value in node_outputs(graph):
+            if value.name in names:
+                _attach_probe(graph, value, replaces)
         self._model = CpuModel(model)
 
     def with_noise(self, inputs: Mapping[str, Array], noise: Mapping[str, Array]) -> dict[str, Array]:

@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.values import attribute, axis_of, constant, optional, scalar
+from inlay.graph.values import attribute, axis_of, constant, operands, optional, optional_scalar, scalar
 
-Parameters = tuple[np.float32, np.integer[Any]]  # one scale and one zero point for a whole tensor
+# These are one scale and one zero point for a whole tensor.
+Parameters = tuple[np.float32, np.integer[Any]]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class QuantizedWeight:
     integers: Array
     scale: Floats
     zero_point: Array
-    axis: int | None = None  # along which the scale varies
+    # The scale varies along this axis. With None, there is one scale for the whole tensor.
+    axis: int | None = None
 
     @classmethod
     def symmetric(cls, integers: Array, scale: Floats, axis: int | None) -> QuantizedWeight:
@@ -28,39 +30,57 @@ class QuantizedWeight:
 
     def columns(self, which: range) -> QuantizedWeight:
         """Some columns of a symmetric matrix that has a scale for each."""
-        return self.symmetric(self.integers[:, which.start : which.stop], self.scale[which.start : which.stop], 1)
+        taken = slice(which.start, which.stop)
+        return self.symmetric(self.integers[:, taken], self.scale[taken], 1)
 
     def real(self) -> Floats:
-        shape = [-1 if axis == self.axis else 1 for axis in range(self.integers.ndim)]
+        shape = [1] * self.integers.ndim
+        if self.axis is not None:
+            shape[self.axis] = -1
         steps = self.integers.astype(np.float32) - self.zero_point.astype(np.float32).reshape(shape)
         return np.asarray(steps * self.scale.reshape(shape), np.float32)
 
     def transposed(self, permutation: list[int]) -> QuantizedWeight:
-        axis = None if self.axis is None else permutation.index(self.axis)
+        axis = self.axis
+        if axis is not None:
+            axis = permutation.index(axis)
         return replace(self, integers=self.integers.transpose(permutation), axis=axis)
 
     def reshaped(self, shape: tuple[int, ...]) -> QuantizedWeight | None:
-        return replace(self, integers=self.integers.reshape(shape)) if self.axis is None else None
+        """None if the scale varies along an axis, which the new shape might not keep."""
+        if self.axis is not None:
+            return None
+        return replace(self, integers=self.integers.reshape(shape))
 
 
 @dataclass(frozen=True)
 class Int8Parameters:
     """All that turns a float graph into one with int8 weights."""
 
-    bits: Mapping[str, int]  # of each node's activations: 8, 16, or 32 for float
-    encodings: Mapping[int, Mapping[str, Parameters]]  # at each of the integer widths, by tensor
-    layers: Mapping[str, tuple[QuantizedWeight, QuantizedWeight]]  # weights and bias, by node
-    operands: Mapping[tuple[str, int], Parameters]  # where a node reads an operand in another encoding than its own
+    # Each node's activations have 8 or 16 bits, or 32 if they are float.
+    bits: Mapping[str, int]
+    # Each of the integer widths has its own encodings, by the name of the tensor.
+    encodings: Mapping[int, Mapping[str, Parameters]]
+    # A layer has its weights and its bias here, by the name of its node.
+    layers: Mapping[str, tuple[QuantizedWeight, QuantizedWeight]]
+    # A node may read an operand in another encoding than the operand's own. The key is its name and the input's index.
+    operands: Mapping[tuple[str, int], Parameters]
 
 
 def quantized_weight(node: ir.Node) -> QuantizedWeight | None:
-    """What a DequantizeLinear node restores, if that is a constant with one scale, or one a channel."""
-    if node.op_type != "DequantizeLinear" or any(value and value.const_value is None for value in node.inputs):
+    """What a DequantizeLinear node restores, if that is a constant with one scale, or one for each channel."""
+    if node.op_type != "DequantizeLinear" or any(value.const_value is None for value in operands(node)):
         return None
-    integers, scale, zero_point = (constant(optional(node, index)) for index in range(3))
-    if integers is None or scale is None or integers.dtype.kind not in "iu" or attribute(node, "block_size", 0):
+    integers = constant(optional(node, 0))
+    scale = constant(optional(node, 1))
+    zero_point = constant(optional(node, 2))
+    if integers is None or scale is None:
         return None
-    zero_point = np.zeros(scale.shape, integers.dtype) if zero_point is None else zero_point
+    if integers.dtype.kind not in "iu" or attribute(node, "block_size", 0):
+        return None
+
+    if zero_point is None:
+        zero_point = np.zeros(scale.shape, integers.dtype)
     if scale.size == 1:
         return QuantizedWeight(integers, scale.astype(np.float32).reshape(()), zero_point.reshape(()))
     return QuantizedWeight(integers, scale.astype(np.float32), zero_point, axis_of(node, 1))
@@ -68,10 +88,19 @@ def quantized_weight(node: ir.Node) -> QuantizedWeight | None:
 
 def tensor_parameters(node: ir.Node) -> Parameters | None:
     """The scale and zero point of a Q or DQ node, if it has one constant pair, for 8 or 16 bits."""
-    quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    quantized: ir.Value | None
+    if node.op_type == "QuantizeLinear":
+        quantized = node.outputs[0]
+    else:
+        quantized = node.inputs[0]
+    if quantized is None or quantized.dtype is None:
+        return None
+    dtype = quantized.dtype
+    if not dtype.is_integer() or dtype.bitwidth not in (8, 16):
+        return None
+
     scale = scalar(optional(node, 1))
-    dtype = quantized and quantized.dtype
-    zero_point = 0 if optional(node, 2) is None else scalar(optional(node, 2))
-    if scale is None or zero_point is None or not dtype or not dtype.is_integer() or dtype.bitwidth not in (8, 16):
+    zero_point = optional_scalar(node, 2, 0)
+    if scale is None or zero_point is None:
         return None
     return np.float32(scale), dtype.numpy().type(zero_point)

@@ -11,14 +11,15 @@ RECIPES = ("asymmetric", "half_pixel", "align_corners")
 
 
 def resize_modes(node: ir.Node) -> tuple[str, str, str]:
-    return (
-        attribute(node, "mode", "nearest"),
-        attribute(node, "coordinate_transformation_mode", "half_pixel"),
-        attribute(node, "nearest_mode", "round_prefer_floor"),
-    )
+    """How the node interpolates, how it maps positions, and how it rounds them."""
+    mode = attribute(node, "mode", "nearest")
+    positions = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    rounding = attribute(node, "nearest_mode", "round_prefer_floor")
+    return mode, positions, rounding
 
 
 def resize_axes(node: ir.Node) -> list[tuple[int, int, float]]:
+    """For each axis, its size in the input, its size in the output, and its scale."""
     return list(zip(dims(operand(node)), dims(node.outputs[0]), resize_scales(node), strict=True))
 
 
@@ -29,47 +30,69 @@ def has_inexact_scale(node: ir.Node) -> bool:
 def reads_the_same_pixels(node: ir.Node, recipe: str) -> bool:
     """Whether a nearest Resize equals TensorFlow's with "align_corners", "half_pixel" or neither."""
     _, positions, rounding = resize_modes(node)
-    pairs = (
-        (_tensorflow_pixels(*axis[:2], recipe), _onnx_pixels(*axis, positions, rounding)) for axis in resize_axes(node)
-    )
-    return all(np.array_equal(*pair) for pair in pairs)
+    for size, output, scale in resize_axes(node):
+        in_tensorflow = _tensorflow_pixels(size, output, recipe)
+        in_onnx = _onnx_pixels(size, output, scale, positions, rounding)
+        if not np.array_equal(in_tensorflow, in_onnx):
+            return False
+    return True
 
 
 def tensorflow_recipe(node: ir.Node) -> str | None:
-    """The one that gives the node's result, on the two spatial axes of an image."""
-    (mode, positions, _) = resize_modes(node)
-    axes = resize_axes(node)
-    is_spatial = len(axes) == 4 and all(size == output for size, output, _ in axes[:2])
-    if not is_spatial or attribute(node, "antialias", 0) or positions not in (*RECIPES, "pytorch_half_pixel"):
+    """The recipe that gives the node's result, if the node resizes only the two spatial axes of an image."""
+    mode, positions, _ = resize_modes(node)
+    output_shape = dims(node.outputs[0])
+    is_spatial = len(resize_axes(node)) == 4 and dims(operand(node))[:2] == output_shape[:2]
+    if not is_spatial or attribute(node, "antialias", 0):
         return None
-    if positions == "pytorch_half_pixel":
-        positions = "half_pixel" if min(output for _, output, _ in axes[2:]) > 1 else ""
+
+    # First find the recipe that maps positions as the node does, if there is one.
+    namesake: str | None
+    if positions in RECIPES:
+        namesake = positions
+    elif positions != "pytorch_half_pixel":
+        return None
+    elif min(output_shape[2:]) > 1:
+        namesake = "half_pixel"
+    else:
+        namesake = None
+
     if mode == "nearest":
-        return next((each for each in (positions, *RECIPES) if each and reads_the_same_pixels(node, each)), None)
-    return (
-        positions or None
-        if mode == "linear" and (positions == "align_corners" or not has_inexact_scale(node))
-        else None
-    )
+        for recipe in (namesake, *RECIPES):
+            if recipe is not None and reads_the_same_pixels(node, recipe):
+                return recipe
+    elif mode == "linear" and (namesake == "align_corners" or not has_inexact_scale(node)):
+        return namesake
+    return None
 
 
-def _tensorflow_pixels(size: int, output: int, positions: str) -> Array:
-    places = np.arange(output)
-    if positions == "align_corners":
-        return np.floor(places * (size - 1) / max(output - 1, 1) + 0.5)
-    return np.floor((places + 0.5 * (positions == "half_pixel")) * size / output)
+def _tensorflow_pixels(size: int, output: int, recipe: str) -> Array:
+    """The input pixel that TensorFlow reads for each output pixel."""
+    pixels = np.arange(output)
+    if recipe == "align_corners":
+        return np.floor(pixels * (size - 1) / max(output - 1, 1) + 0.5)
+    if recipe == "half_pixel":
+        return np.floor((pixels + 0.5) * size / output)
+    return np.floor(pixels * size / output)
 
 
 def _onnx_pixels(size: int, output: int, scale: float, positions: str, rounding: str) -> Array:
-    places = np.arange(output)
+    """The input pixel that ONNX reads for each output pixel."""
+    pixels = np.arange(output)
     if positions == "align_corners":
-        exact = places * (size - 1) / max(output - 1, 1)
+        exact = pixels * (size - 1) / max(output - 1, 1)
+    elif positions == "asymmetric":
+        exact = pixels / scale
     else:
-        exact = places / scale if positions == "asymmetric" else (places + 0.5) / scale - 0.5
+        exact = (pixels + 0.5) / scale - 0.5
     exact = exact.round(5)
-    upwards = {
-        "ceil": np.ceil(exact),
-        "round_prefer_floor": np.ceil(exact - 0.5),
-        "round_prefer_ceil": np.floor(exact + 0.5),
-    }
-    return np.asarray(upwards.get(rounding, np.floor(exact)).clip(0, size - 1))
+
+    if rounding == "ceil":
+        rounded = np.ceil(exact)
+    elif rounding == "round_prefer_floor":
+        rounded = np.ceil(exact - 0.5)
+    elif rounding == "round_prefer_ceil":
+        rounded = np.floor(exact + 0.5)
+    else:
+        rounded = np.floor(exact)
+    return np.asarray(rounded.clip(0, size - 1))

@@ -12,7 +12,8 @@ from inlay.graph.arrays import Array
 from inlay.graph.blocks import pack_nibbles
 
 _PAGE = 4096
-_LEAST_STORED_BYTES = 1024  # Smaller constants stay in the graph, where shape inference may need them.
+# Smaller constants stay in the graph, where shape inference may need them.
+_LEAST_STORED_BYTES = 1024
 
 
 def content_digest(array: Array) -> str:
@@ -32,10 +33,19 @@ class WeightStore:
 
     def add(self, name: str, array: npt.NDArray[Any]) -> None:
         dtype = ir.DataType.from_numpy(array.dtype)
-        packed = pack_nibbles(array.ravel()) if dtype.bitwidth == 4 else np.ascontiguousarray(array)
+        if dtype.bitwidth == 4:
+            packed = pack_nibbles(array.ravel())
+        else:
+            packed = np.ascontiguousarray(array)
+
+        # Tensors of some size start on a page, so that a runtime can map them.
+        alignment = 64
+        if packed.nbytes >= 16 * _PAGE:
+            alignment = _PAGE
+
         with self._path.open("ab") as file:
-            # Tensors of some size start on a page, so that a runtime can map them.
-            file.write(bytes(-file.tell() % (_PAGE if packed.nbytes >= 16 * _PAGE else 64)))
+            padding = -file.tell() % alignment
+            file.write(bytes(padding))
             offset = file.tell()
             file.write(packed.data)
         self._tensors[name] = ir.ExternalTensor(

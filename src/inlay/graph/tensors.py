@@ -23,9 +23,12 @@ class Integers:
 @dataclass(frozen=True)
 class TensorSpec:
     name: str
-    dtype: str  # NumPy's name
-    shape: tuple[int | None, ...] | None  # None for what only a run can tell
-    integers: Integers | None = field(default=None, compare=False)  # It may also be given as these.
+    # This is the name that NumPy gives the type.
+    dtype: str
+    # A size, or the whole shape, is None where only a run can tell it.
+    shape: tuple[int | None, ...] | None
+    # The tensor may also be given as these integers.
+    integers: Integers | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f'"{self.name}" {self.dtype}{spelled(self.shape)}'
@@ -34,7 +37,11 @@ class TensorSpec:
         """Floats of any width stand for each other, and so do integers. Booleans stand for 0 and 1 of any type."""
         if self.integers and dtype == self.integers.dtype:
             return
-        if dtype.kind not in ("bf" if np.dtype(self.dtype).kind == "f" else "biu"):
+        if np.dtype(self.dtype).kind == "f":
+            accepted_kinds = "bf"
+        else:
+            accepted_kinds = "biu"
+        if dtype.kind not in accepted_kinds:
             raise InputError(
                 f'"{self.name}" of {where} is {dtype}, and the model takes {self.dtype}.',
                 f"preprocess it as the model expects, into {self.dtype}",
@@ -56,29 +63,45 @@ class TensorSpec:
 
     def shaped(self, array: Array) -> Array:
         """The output in its own shape, where the graph held it as a matrix for having too many axes."""
-        is_flat = self.shape is not None and array.ndim < len(self.shape) and None not in self.shape
-        return array.reshape([size or 0 for size in self.shape or ()]) if is_flat else array
+        if self.shape is None or array.ndim >= len(self.shape):
+            return array
+        fixed_sizes = [size for size in self.shape if size is not None]
+        if len(fixed_sizes) < len(self.shape):
+            return array
+        return array.reshape(fixed_sizes)
 
 
 def fed_as(shapes: Mapping[str, Sequence[object]], tensors: Mapping[str, Array]) -> dict[str, Array]:
     """The tensors that a graph reads. It takes an input that has too many axes for the NPU as a matrix."""
-    return {
-        name: tensors[name].reshape(-1, tensors[name].shape[-1])
-        if len(shape) == 2 < tensors[name].ndim
-        else tensors[name]
-        for name, shape in shapes.items()
-    }
+    feeds = {}
+    for name, shape in shapes.items():
+        array = tensors[name]
+        if len(shape) == 2 and array.ndim > 2:
+            array = array.reshape(-1, array.shape[-1])
+        feeds[name] = array
+    return feeds
 
 
 def spelled(shape: Sequence[int | str | None] | None) -> str:
-    return "[?]" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    """A shape as messages write it, such as [batch, 3, ?]."""
+    if shape is None:
+        return "[?]"
+    sizes = []
+    for size in shape:
+        if size is None:
+            sizes.append("?")
+        else:
+            sizes.append(str(size))
+    return f"[{', '.join(sizes)}]"
 
 
 def refuse_another_value(name: str, fixed: Sequence[float], given: Array, where: str) -> None:
-    """Hold an input that the build made a constant to that constant."""
-    is_number = given.dtype.kind in "biuf" and given.size == len(fixed)
-    if not is_number or not np.allclose(given.ravel(), fixed, rtol=1e-6 if given.dtype.kind == "f" else 0, atol=0):
-        raise InputError(
-            f'"{name}" of {where} is {given.ravel()[:8].tolist()}, and the bundle has it fixed at {list(fixed)[:8]}.',
-            f"leave it out, or build again with another --set {name}=VALUE",
-        )
+    """Refuse any other value for an input that the build has made a constant."""
+    if given.dtype.kind in "biuf" and given.size == len(fixed):
+        tolerance = 1e-6 if given.dtype.kind == "f" else 0
+        if np.allclose(given.ravel(), fixed, rtol=tolerance, atol=0):
+            return
+    raise InputError(
+        f'"{name}" of {where} is {given.ravel()[:8].tolist()}, and the bundle has it fixed at {list(fixed)[:8]}.',
+        f"leave it out, or build again with another --set {name}=VALUE",
+    )

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from inlay.graph.operators import MOVES_DATA, data_inputs
 from inlay.graph.values import constant, is_float, name_of, operands
 
-_KEEP_THEM = MOVES_DATA | {
+# These operators give whole numbers if they read only whole numbers.
+_KEEP_WHOLE = MOVES_DATA | {
     "Abs",
     "Add",
     "Cast",
@@ -25,17 +26,29 @@ _KEEP_THEM = MOVES_DATA | {
 
 
 def whole_number_tensors(graph: ir.Graph) -> set[str]:
-    found: set[str] = set()
-
-    def is_whole(value: ir.Value) -> bool:
-        array = constant(value)
-        if array is not None and is_float(value):
-            return bool(np.abs(array).max(initial=0) < 2**11 and (array == np.rint(array)).all())
-        return value.name in found or (value.dtype is not None and not value.dtype.is_floating_point())
-
+    whole: set[str] = set()
     for node in graph:
-        keeps = node.op_type in _KEEP_THEM and all(is_whole(value) for _, value in data_inputs(node))
-        keeps |= node.op_type == "Clip" and all(map(is_whole, operands(node)))
-        if keeps or node.op_type in ("Ceil", "Floor", "Round"):
-            found.update(name_of(value) for value in node.outputs if is_float(value))
-    return found
+        if not _gives_whole_numbers(node, whole):
+            continue
+        for value in node.outputs:
+            if is_float(value):
+                whole.add(name_of(value))
+    return whole
+
+
+def _gives_whole_numbers(node: ir.Node, whole: set[str]) -> bool:
+    if node.op_type in _KEEP_WHOLE:
+        return all(_is_whole(value, whole) for _, value in data_inputs(node))
+    if node.op_type == "Clip":
+        return all(_is_whole(value, whole) for value in operands(node))
+    return node.op_type in ("Ceil", "Floor", "Round")
+
+
+def _is_whole(value: ir.Value, whole: set[str]) -> bool:
+    array = constant(value)
+    if array is not None and is_float(value):
+        is_small = np.abs(array).max(initial=0) < 2**11
+        return bool(is_small and (array == np.rint(array)).all())
+    if value.name in whole:
+        return True
+    return value.dtype is not None and not value.dtype.is_floating_point()
