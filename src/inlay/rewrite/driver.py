@@ -2,7 +2,7 @@
 
 import importlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -30,33 +30,42 @@ FUSIONS = (
 )
 # A repair's own nodes may need repairs. None needs this many in a row, so the limit only guards against a circle.
 _MOST_IN_A_ROW = 8
+# This fusion only carries on the work of a repair, so it is recorded under the repair's name.
 _PART_OF = {"narrowing": "pad_channels"}
 
-Wanted = Callable[[ir.Node], Sequence[Precision]]  # none, for a node that is to stay on the CPU
+# This gives the precisions at which a node is to run. There are none for a node that is to stay on the CPU.
+Wanted = Callable[[ir.Node], Sequence[Precision]]
 
 
 @dataclass
 class History:
+    """What the rewrites have done to one graph."""
+
     counts: Counter[str] = field(default_factory=Counter)
-    by_node: dict[str, str] = field(default_factory=dict)  # the first rewrite that replaced each of the user's nodes
-    costs: dict[str, RepairCost] = field(default_factory=dict)  # of the repairs
-    masks: list[Mask] = field(default_factory=list)  # that were tamed, and that calibration will fit
+    # Each of the user's nodes that was replaced has the name of the first rewrite that did so.
+    by_node: dict[str, str] = field(default_factory=dict)
+    # Each repair has the work and the weights that it added.
+    costs: dict[str, RepairCost] = field(default_factory=dict)
+    # Calibration fits the depth of these masks to the scores.
+    masks: list[Mask] = field(default_factory=list)
 
     def attempt(self, name: str, rewrite: Rewrite, node: ir.Node) -> Change | None:
+        """Apply the rewrite if it fits the node, and record it."""
         graph = node.graph
         assert graph is not None
-        before = work_added(graph)
+        work_before, weights_before = work_added(graph)
         change = apply(rewrite, node)
-        if change:
-            name = _PART_OF.get(name, name)
-            self.counts[name] += 1
-            for removed in change.removed:
-                self.by_node.setdefault(origin(removed), name)
-            if name not in FUSIONS:
-                after = work_added(graph)
-                self.costs[name] = self.costs.get(name, RepairCost(0, 0)) + RepairCost(
-                    after[0] - before[0], after[1] - before[1]
-                )
+        if change is None:
+            return None
+
+        name = _PART_OF.get(name, name)
+        self.counts[name] += 1
+        for removed in change.removed:
+            self.by_node.setdefault(origin(removed), name)
+        if name not in FUSIONS:
+            work_after, weights_after = work_added(graph)
+            cost = RepairCost(work_after - work_before, weights_after - weights_before)
+            self.costs[name] = self.costs.get(name, RepairCost(0, 0)) + cost
         return change
 
 
@@ -74,10 +83,7 @@ def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: Wanted, *, sparingly:
     """All the rewriting of one graph. `sparingly` changes only what could not be written out as it is."""
     history = History()
     flatten_edges(graph, rules.most_axes)
-    for node in graph:  # No fusion may join nodes that the recipe tells apart.
-        for value in reads(node):
-            if (maker := value.producer()) and wanted(maker) != wanted(node):
-                value.meta[KEPT] = True
+    _keep_tensors_between_requests(graph, wanted)
     fuse_and_repair(graph, rules, wanted, history, sparingly=sparingly)
     history.masks = tame_masks(graph)
     if history.masks:
@@ -86,33 +92,62 @@ def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: Wanted, *, sparingly:
     return history
 
 
+def _keep_tensors_between_requests(graph: ir.Graph, wanted: Wanted) -> None:
+    """No fusion may join nodes that the recipe tells apart."""
+    for node in graph:
+        for value in reads(node):
+            producer = value.producer()
+            if producer is not None and wanted(producer) != wanted(node):
+                value.meta[KEPT] = True
+
+
 def fuse_and_repair(
     graph: ir.Graph, rules: RuleSet, wanted: Wanted, history: History, *, rounds: int = 2, sparingly: bool = False
 ) -> None:
     """Apply fusions first, as a repair would hide their patterns; then each kind works on what the other left."""
     graph.meta[CHANNEL_MULTIPLE] = rules.channel_multiple
+    all_fusions = {name: fusion(name) for name in FUSIONS}
 
-    def fusions(node: ir.Node) -> Iterable[str]:
-        return FUSIONS if is_standard(node) and not sparingly else ()
+    def fusions_for(node: ir.Node) -> dict[str, Rewrite]:
+        if sparingly or not is_standard(node):
+            return {}
+        return all_fusions
 
-    def repairs(node: ir.Node) -> Iterable[str]:
-        found = rules.objections(node, wanted(node)[-1])  # Given a choice, a node can always take the highest.
-        broken = (each.rule for each in found if not sparingly or each.rule.effect == "unwritable")
-        return dict.fromkeys(rule.repair for rule in broken if rule.repair)
+    def repairs_for(node: ir.Node) -> dict[str, Rewrite]:
+        # Given a choice, a node can always take the highest precision.
+        precision = wanted(node)[-1]
+        repairs = {}
+        for objection in rules.objections(node, precision):
+            rule = objection.rule
+            if rule.repair and (not sparingly or rule.effect == "unwritable"):
+                repairs[rule.repair] = repair(rule.repair)
+        return repairs
 
-    def sweep(choose: Callable[[ir.Node], Iterable[str]], find: Callable[[str], Rewrite]) -> None:
-        waiting = [(node, 0) for node in reversed(graph)]
-        while waiting:
-            node, depth = waiting.pop()
-            if node.graph is None or depth > _MOST_IN_A_ROW or not wanted(node) or not has_static_shapes(node):
-                continue
-            for name in choose(node):
-                if change := history.attempt(name, loaded.get(name) or loaded.setdefault(name, find(name)), node):
-                    waiting.extend((added, depth + 1) for added in reversed(change.added))
-                    break
+    def batch_norm_repairs_for(node: ir.Node) -> dict[str, Rewrite]:
+        if node.op_type != "BatchNormalization":
+            return {}
+        return repairs_for(node)
 
-    loaded: dict[str, Rewrite] = {}
-    sweep(lambda node: repairs(node) if node.op_type == "BatchNormalization" else (), repair)  # for a fusion to fold
+    # A BatchNormalization is repaired before all else, so that a fusion can fold what it becomes.
+    _sweep(graph, wanted, history, batch_norm_repairs_for)
     for _ in range(rounds):
-        sweep(fusions, fusion)
-        sweep(repairs, repair)
+        _sweep(graph, wanted, history, fusions_for)
+        _sweep(graph, wanted, history, repairs_for)
+
+
+def _sweep(
+    graph: ir.Graph, wanted: Wanted, history: History, rewrites_for: Callable[[ir.Node], dict[str, Rewrite]]
+) -> None:
+    """Apply to each node the first of its rewrites that fits, and then do the same for the nodes that this adds."""
+    waiting = [(node, 0) for node in reversed(graph)]
+    while waiting:
+        node, depth = waiting.pop()
+        was_removed = node.graph is None
+        if was_removed or depth > _MOST_IN_A_ROW or not wanted(node) or not has_static_shapes(node):
+            continue
+        for name, rewrite in rewrites_for(node).items():
+            change = history.attempt(name, rewrite, node)
+            if change is not None:
+                for added in reversed(change.added):
+                    waiting.append((added, depth + 1))
+                break

@@ -12,22 +12,34 @@ from inlay.rewrite.editor import unique_name
 def flatten_edges(graph: ir.Graph, most_axes: int) -> None:
     for value in graph.inputs:
         if rank(value) > most_axes and value.uses() and not value.is_graph_output():
-            readers = list(value.uses())
-            whole = _reshape(graph, value, dims(value), readers[0].node)
-            graph.insert_before(graph[0], whole)
-            value.shape = ir.Shape(_flat(value))
-            for reader, index in readers:
-                reader.replace_input_with(index, whole.outputs[0])
+            _flatten_input(graph, value)
     for index, value in enumerate(list(graph.outputs)):
-        if is_static(value) and rank(value) > most_axes and (maker := value.producer()):
-            flat = _reshape(graph, value, _flat(value), maker)
-            graph.append(flat)
-            graph.outputs[index] = flat.outputs[0]
-            value.name, flat.outputs[0].name = flat.outputs[0].name, value.name
+        producer = value.producer()
+        if is_static(value) and rank(value) > most_axes and producer is not None:
+            _flatten_output(graph, index, producer)
 
 
-def _flat(value: ir.Value) -> tuple[int, ...]:
-    return math.prod(dims(value)[:-1]), dims(value)[-1]
+def _flatten_input(graph: ir.Graph, value: ir.Value) -> None:
+    readers = list(value.uses())
+    restore = _reshape(graph, value, dims(value), readers[0].node)
+    graph.insert_before(graph[0], restore)
+    value.shape = ir.Shape(_matrix_shape(value))
+    for reader, index in readers:
+        reader.replace_input_with(index, restore.outputs[0])
+
+
+def _flatten_output(graph: ir.Graph, index: int, producer: ir.Node) -> None:
+    value = graph.outputs[index]
+    flatten = _reshape(graph, value, _matrix_shape(value), producer)
+    graph.append(flatten)
+    matrix = flatten.outputs[0]
+    graph.outputs[index] = matrix
+    value.name, matrix.name = matrix.name, value.name
+
+
+def _matrix_shape(value: ir.Value) -> tuple[int, ...]:
+    shape = dims(value)
+    return math.prod(shape[:-1]), shape[-1]
 
 
 def _reshape(graph: ir.Graph, value: ir.Value, shape: tuple[int, ...], neighbour: ir.Node) -> ir.Node:

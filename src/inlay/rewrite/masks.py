@@ -1,5 +1,6 @@
 """Tame attention masks. Exporters mask with the float minimum, which leaves the scores beside it no bits at all."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
 from inlay.graph.extract import ancestors
-from inlay.graph.operators import MOVES_DATA, data_inputs, has_static_shapes
+from inlay.graph.operators import MOVES_DATA, computed_inputs, data_inputs, has_static_shapes
 from inlay.graph.values import (
     axis_of,
     both_ways,
@@ -28,20 +29,27 @@ from inlay.graph.values import (
 from inlay.rewrite.editor import Editor, Replacement, apply
 from inlay.rewrite.patterns import free_weight
 
-# Deep enough for any scores, and within fp16. Quantization then makes it only as deep as the scores are wide.
+# This is deep enough for any scores, and within fp16. Quantization then makes it only as deep as the scores are wide.
 TAME_DEPTH = 1e4
+_LEAST_MASK_DEPTH = 0.99 * TAME_DEPTH
 # A constant this large swallows the score that it is added to, so a row with no open position comes out uniform.
 _SWALLOWS = 1e8
 _CARRY_MASKS = MOVES_DATA | {"Add", "Sub", "Where", "Min", "Max", "Clip", "Concat", "Cast"}
+_CARRY_SWITCHES = _CARRY_MASKS | {"Mul", "Neg"}
 
 
 @dataclass(frozen=True)
 class Mask:
-    node: ir.Node  # reads the constant
+    """A constant that masks attention scores. It is input number `index` of `node`."""
+
+    node: ir.Node
     index: int
-    gains: dict[ir.Value, float]  # every tensor on the way to a Softmax, and the factor that the constant has there
+    # Every tensor on the way to a Softmax has here the factor by which the constant has been multiplied so far.
+    gains: dict[ir.Value, float]
+    # This says whether the constant was so large that it swallowed the scores.
     swallows: bool
-    pattern: Floats  # 1 or -1 where the constant masks, and 0 where it holds a real value
+    # The pattern is 1 or -1 where the constant masks, and 0 where it holds a real value.
+    pattern: Floats
 
     @property
     def switches(self) -> list[ir.Value]:
@@ -49,52 +57,68 @@ class Mask:
         if self.node.op_type != "Mul":
             return []
         switch = operand(self.node, 1 - self.index)
-        tensors = (switch, *(value for node in ancestors([switch]) for value in operands(node)))
+        tensors = [switch]
+        for node in ancestors([switch]):
+            tensors += operands(node)
         return [value for value in tensors if is_float(value) and value.const_value is None]
 
     def tame(self) -> None:
         self.set_depth(TAME_DEPTH / min(self.gains.values()))
 
     def set_depth(self, depth: float) -> None:
-        array = np.where(self.pattern != 0, self.pattern * np.float32(depth), weights(self.node.inputs[self.index]))
+        old = operand(self.node, self.index)
+        array = np.where(self.pattern != 0, self.pattern * np.float32(depth), weights(old))
         edit = Editor(self.node)
-        earlier = operand(self.node, self.index)
-        self.node.replace_input_with(self.index, edit.constant(np.asarray(array, np.float32)))
-        if not is_used(earlier):
-            edit.graph.initializers.pop(name_of(earlier), None)
+        new = edit.constant(np.asarray(array, np.float32))
+        self.node.replace_input_with(self.index, new)
+        if not is_used(old):
+            edit.graph.initializers.pop(name_of(old), None)
 
 
 def tame_masks(graph: ir.Graph) -> list[Mask]:
-    found = {node: _masks_read_by(node) for node in graph}
-    infinite = {
-        value
-        for masks in found.values()
-        for mask in masks
-        if np.isinf(weights(mask.node.inputs[mask.index])).any()
-        for value in mask.gains
-    }
+    """Give every mask a finite depth that fp16 can hold, and return the masks."""
+    infinite: set[ir.Value] = set()
+    for mask in _find_masks(graph):
+        if np.isinf(weights(mask.node.inputs[mask.index])).any():
+            infinite.update(mask.gains)
     for node in list(graph):
         if node.op_type == "Where" and has_static_shapes(node):
-            apply(lambda node, edit: _without_nan_guard(node, edit, infinite), node)
-    masks = [mask for node in graph for mask in _masks_read_by(node)]
+            apply(functools.partial(_without_nan_guard, infinite=infinite), node)
+
+    # Taking the guards out has changed the graph, so the masks are looked for again.
+    masks = _find_masks(graph)
     for mask in masks:
         mask.tame()
     return masks
 
 
-def _masks_read_by(node: ir.Node) -> list[Mask]:
+def _find_masks(graph: ir.Graph) -> list[Mask]:
     masks = []
-    for index, value in data_inputs(node) if node.op_type in ("Add", "Sub", "Mul", "Where") else ():
-        array = free_weight(value)
-        if array is None or not array.size or max(-array.min(), array.max()) < 0.99 * TAME_DEPTH:
+    for node in graph:
+        if node.op_type not in ("Add", "Sub", "Mul", "Where"):
             continue
-        deep = np.abs(array) >= 0.99 * TAME_DEPTH
-        if (node.op_type != "Mul" or _is_switch(operand(node, 1 - index))) and (
-            gains := _way_to_softmax(node.outputs[0])
-        ):
-            pattern = np.asarray(np.sign(array) * deep, np.float32)
-            masks.append(Mask(node, index, gains, bool(np.abs(array).max() > _SWALLOWS), pattern))
+        for index, _ in data_inputs(node):
+            mask = _as_mask(node, index)
+            if mask is not None:
+                masks.append(mask)
     return masks
+
+
+def _as_mask(node: ir.Node, index: int) -> Mask | None:
+    array = free_weight(node.inputs[index])
+    if array is None or not array.size:
+        return None
+    depth = max(-array.min(), array.max())
+    if depth < _LEAST_MASK_DEPTH:
+        return None
+    if node.op_type == "Mul" and not _is_switch(operand(node, 1 - index)):
+        return None
+    gains = _gains_to_softmax(node.outputs[0])
+    if gains is None:
+        return None
+    is_masked = np.abs(array) >= _LEAST_MASK_DEPTH
+    pattern = np.asarray(np.sign(array) * is_masked, np.float32)
+    return Mask(node, index, gains, bool(depth > _SWALLOWS), pattern)
 
 
 def _is_switch(value: ir.Value) -> bool:
@@ -102,63 +126,80 @@ def _is_switch(value: ir.Value) -> bool:
     node = value.producer()
     if node is None or not is_float(value):
         return True
-    sources = (each for _, each in data_inputs(node) if each.const_value is None)
-    return node.op_type in _CARRY_MASKS | {"Mul", "Neg"} and all(map(_is_switch, sources))
+    return node.op_type in _CARRY_SWITCHES and all(map(_is_switch, computed_inputs(node)))
 
 
-def _way_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
+def _gains_to_softmax(start: ir.Value) -> dict[ir.Value, float] | None:
     """Each tensor from `start` to a Softmax, with the mask's factor there. None if any use leads elsewhere."""
     gains = {start: 1.0}
     waiting = [start]
-    arrives = False
+    reaches_softmax = False
     while waiting:
         value = waiting.pop()
         if value.is_graph_output() or not is_static(value):
             return None
-        for node, index in value.uses():
-            other = scalar(optional(node, 1 - index)) if index < 2 else None
-            arrives |= node.op_type == "Softmax"
-            if node.op_type == "Softmax" or (node.op_type == "Equal" and other == 0):
+        for reader, index in value.uses():
+            if reader.op_type == "Softmax":
+                reaches_softmax = True
                 continue
-            if node.op_type == "Mul" and other is not None and 0 < other <= 1:
-                gain = gains[value] * other
-            elif node.op_type == "Div" and not index and other is not None and other >= 1:
-                gain = gains[value] / other
-            elif node.op_type in _CARRY_MASKS or (node.op_type == "Mul" and _is_switch(operand(node, 1 - index))):
-                gain = gains[value]
-            else:
+            # A comparison with zero has the same answer at any depth.
+            if reader.op_type == "Equal" and scalar(optional(reader, 1 - index)) == 0:
+                continue
+            gain = _gain_after(reader, index, gains[value])
+            if gain is None:
                 return None
-            for result in filter(is_float, results(node)):
-                if result not in gains:
+            for result in results(reader):
+                if is_float(result) and result not in gains:
                     gains[result] = gain
                     waiting.append(result)
-    return gains if arrives else None
+    if not reaches_softmax:
+        return None
+    return gains
+
+
+def _gain_after(reader: ir.Node, index: int, gain: float) -> float | None:
+    """The mask's factor after a node that reads it at this index. None if that node does not pass a mask on."""
+    if reader.op_type in _CARRY_MASKS:
+        return gain
+    if reader.op_type == "Mul":
+        other = operand(reader, 1 - index)
+        factor = scalar(other)
+        if factor is not None and 0 < factor <= 1:
+            return gain * factor
+        if _is_switch(other):
+            return gain
+    if reader.op_type == "Div" and index == 0:
+        divisor = scalar(optional(reader, 1))
+        if divisor is not None and divisor >= 1:
+            return gain / divisor
+    return None
 
 
 def _without_nan_guard(node: ir.Node, edit: Editor, infinite: set[ir.Value]) -> Replacement:
-    """PyTorch zeroes the NaN that a row of minus infinities gives. A finite mask must show the row itself."""
+    """Replace Where(IsNaN(probabilities), 0, probabilities). `infinite` are the tensors that hold an infinite mask.
+
+    PyTorch uses it to zero the NaN that a row of minus infinities gives. A finite mask gives no NaN, so such a row
+    must be found from the mask itself.
+    """
     test = made_by(node.inputs[0], "IsNaN")
     probabilities = operand(node, 2)
     softmax = made_by(probabilities, "Softmax")
-    if not test or not softmax or operand(test) is not probabilities or scalar(node.inputs[1]) != 0:
+    if test is None or softmax is None or operand(test) is not probabilities or scalar(node.inputs[1]) != 0:
         return None
-    if operand(softmax) not in infinite:
+    scores = operand(softmax)
+    if scores not in infinite:
         return probabilities
-    for mask, _ in both_ways(made_by(operand(softmax), "Add")):
+    if axis_of(softmax, -1) != rank(probabilities) - 1:
+        return None
+
+    for mask, _ in both_ways(made_by(scores, "Add")):
         choice = made_by(mask, "Where")
-        if (
-            choice
-            and mask in infinite
-            and scalar(choice.inputs[1]) == 0
-            and axis_of(softmax, -1) == rank(probabilities) - 1
-        ):
-            return edit.op(
-                "Mul", probabilities, edit.op("ReduceMax", edit.op("Where", choice.inputs[0], 1.0, 0.0), [-1])
-            )
-        if (
-            (array := constant(mask)) is not None
-            and np.isinf(array).any()
-            and axis_of(softmax, -1) == rank(probabilities) - 1
-        ):
-            return edit.op("Mul", probabilities, np.isfinite(array).any(axis=-1, keepdims=True).astype(np.float32))
+        if choice is not None and mask in infinite and scalar(choice.inputs[1]) == 0:
+            is_open = edit.op("Where", choice.inputs[0], 1.0, 0.0)
+            row_is_open = edit.op("ReduceMax", is_open, [-1])
+            return edit.op("Mul", probabilities, row_is_open)
+        array = constant(mask)
+        if array is not None and np.isinf(array).any():
+            open_rows = np.isfinite(array).any(axis=-1, keepdims=True)
+            return edit.op("Mul", probabilities, open_rows.astype(np.float32))
     return None

@@ -8,7 +8,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN, IR_VERSION
 from inlay.graph.extract import ancestors, extract
-from inlay.graph.values import KEPT, ORIGIN, is_static, is_used, name_of
+from inlay.graph.values import KEPT, ORIGIN, is_static, is_used, name_of, node_outputs
 from inlay.rewrite.editor import remove_dead, unique_name
 from inlay.rewrite.fixed_inputs import fix_inputs
 from inlay.rewrite.fold import compute_in_float32, fold_constants
@@ -23,35 +23,55 @@ def normalize(
     fixed: Mapping[str, Array] | None = None,
     inner_shapes: Shapes | None = None,
 ) -> ir.Model:
-    """A normalized copy of the model, on the same weights. The `kept` tensors keep their names, the `fixed` inputs
-    become constants, and `inner_shapes` are for tensors at which the model is about to be cut."""
-    users_nodes = set(map(name_of, model.graph))
+    """A normalized copy of the model, on the same weights.
+
+    The `kept` tensors keep their names, and the `fixed` inputs become constants. `inner_shapes` are for the tensors
+    at which the model is about to be cut.
+    """
+    users_nodes = {name_of(node) for node in model.graph}
     model = model.clone()
     fix_inputs(model.graph, fixed or {})
     fix_shapes(model.graph, shapes)
     model = upgrade_opset(model)
     model.ir_version = IR_VERSION
     compute_in_float32(model)
+
     graph = model.graph
     _give_each_output_a_node(graph)
     for node in graph:
-        node.name = node.name or unique_name(graph, node.op_type)
-        if node.domain == CONTRIB_DOMAIN and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            node.domain = ""  # They are from before the standard ones had 16 bits.
-        if not node.outputs[0].name:  # as a recurrent layer's may be. The steps take a first output for granted.
-            node.outputs[0].name = unique_name(graph, f"{node.name}/unused")
+        _standardize(graph, node)
         for value in node.outputs:
             value.meta[KEPT] = value.name in kept
+
     remove_dead(graph, graph)
     fold_constants(graph, inner_shapes or {})
-    for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
-        del graph.initializers[name]
+    for name, value in list(graph.initializers.items()):
+        if not is_used(value):
+            del graph.initializers[name]
     for node in graph:
-        source = name_of(node)
-        while source and source not in users_nodes:  # What was added for a node is named "node/more".
-            source = source.rpartition("/")[0]
-        node.meta.setdefault(ORIGIN, source or node.name)
+        node.meta.setdefault(ORIGIN, _origin_by_name(name_of(node), users_nodes))
     return model
+
+
+def _standardize(graph: ir.Graph, node: ir.Node) -> None:
+    if not node.name:
+        node.name = unique_name(graph, node.op_type)
+    # ONNX Runtime's own forms of these date from before the standard ones had 16 bits.
+    if node.domain == CONTRIB_DOMAIN and node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        node.domain = ""
+    # A recurrent layer may leave out its first output, which the later steps take for granted.
+    if not node.outputs[0].name:
+        node.outputs[0].name = unique_name(graph, f"{node.name}/unused")
+
+
+def _origin_by_name(name: str, users_nodes: Collection[str]) -> str:
+    """A node that was added for one of the user's is named "users_node/more". Any other is its own origin."""
+    prefix = name
+    while prefix:
+        if prefix in users_nodes:
+            return prefix
+        prefix, _, _ = prefix.rpartition("/")
+    return name
 
 
 def _give_each_output_a_node(graph: ir.Graph) -> None:
@@ -67,7 +87,7 @@ def _give_each_output_a_node(graph: ir.Graph) -> None:
 def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Model:
     """The part of a normalized model that lies between these tensors. Either side defaults to the model's own."""
     graph = model.graph
-    values = {name_of(value): value for value in (*graph.inputs, *(each for node in graph for each in node.outputs))}
+    values = {name_of(value): value for value in (*graph.inputs, *node_outputs(graph))}
     for name in (*inputs, *outputs):
         if name not in values:
             raise InputError(f'"{name}" is a constant, so {graph.name} cannot be cut there.', "choose another tensor")
@@ -76,12 +96,19 @@ def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> ir.Mo
                 f'"{name}" has no fixed shape, so {graph.name} cannot start there.',
                 f'give it one under [cut], as shapes = {{ "{name}" = [1, 192, 64] }}',
             )
-    ends = [values[name] for name in outputs] or list(graph.outputs)
-    needed = ancestors(ends, {values[name] for name in inputs})
+
+    starts = {values[name] for name in inputs}
+    if outputs:
+        ends = [values[name] for name in outputs]
+    else:
+        ends = list(graph.outputs)
+    needed = ancestors(ends, stop_at=starts)
     if not needed or any(value.producer() not in needed for value in ends):
         raise InputError(f"the cut leaves nothing to compute for an output of {graph.name}.", "move the cut")
-    part = extract([node for node in graph if node in needed], graph.name or "", ends)
-    for node in part.graph:
-        for value in node.outputs:
-            value.meta[KEPT] = value.name and values[value.name].meta.get(KEPT)
+
+    nodes = [node for node in graph if node in needed]
+    part = extract(nodes, graph.name or "", ends)
+    for value in node_outputs(part.graph):
+        if value.name:
+            value.meta[KEPT] = values[value.name].meta.get(KEPT)
     return part

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from inlay.graph.operators import clamp_limits
-from inlay.graph.values import attributes, operand, operands, privately_made_by
+from inlay.graph.operators import clamp_limits, data_inputs
+from inlay.graph.values import attributes, operand, privately_made_by
 from inlay.rewrite.editor import Editor, Replacement
 
 _LAYERS = ("Conv", "Gemm")
@@ -18,11 +18,19 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
 
 
 def _clamped(value: ir.Value, clamp: ir.Node, edit: Editor, depth: int) -> ir.Value | None:
+    """The tensor, with the clamp applied just after the layers that make it. None if some part has no such layer."""
     if privately_made_by(value, *_LAYERS):
         return edit.op(clamp.op_type, value, *clamp.inputs[1:])
-    step = privately_made_by(value, *_BETWEEN)
-    if step is None or not depth:
+    producer = privately_made_by(value, *_BETWEEN)
+    if producer is None or not depth:
         return None
-    data = operands(step)[: 1 if step.op_type == "Reshape" else None]
-    parts = [_clamped(each, clamp, edit, depth - 1) for each in data]
-    return edit.op(step.op_type, *parts, *step.inputs[len(data) :], **attributes(step)) if all(parts) else None
+
+    inputs = list(producer.inputs)
+    is_complete = True
+    for index, part in data_inputs(producer):
+        inputs[index] = _clamped(part, clamp, edit, depth - 1)
+        if inputs[index] is None:
+            is_complete = False
+    if not is_complete:
+        return None
+    return edit.op(producer.op_type, *inputs, **attributes(producer))

@@ -14,29 +14,55 @@ _CUBIC = 0.044715
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
+    """Look for 0.5 * x * gate, where the gate is 1 + curve(a polynomial of x), and the curve is Erf or Tanh."""
     if node.op_type not in ("Mul", "Div") or not is_float(node.outputs[0]):
         return None
-    for gate in factors(node)[0]:
-        curved, one = plus_number(gate)
-        curve = inner(curved, "Erf", "Tanh") if one == 1 else None
-        for x in _candidates(operand(curve)) if curve else ():
-            tensors, number = factors(node, x)
-            is_gated = len(tensors) == 2 and set(tensors) == {x, gate} and math.isclose(number, 0.5, rel_tol=1e-6)
-            if curve and is_gated and dims(x) == dims(node.outputs[0]) and _is_gelus_curve(curve, x):
-                return edit.op("Gelu", x, approximate="tanh" if curve.op_type == "Tanh" else "none")
+    gates, _ = factors(node)
+    for gate in gates:
+        curved, offset = plus_number(gate)
+        curve = inner(curved, "Erf", "Tanh")
+        if curve is None or offset != 1:
+            continue
+        for x in _candidates(operand(curve)):
+            if not _is_half_product(node, x, gate) or not _has_gelus_polynomial(curve, x):
+                continue
+            if curve.op_type == "Tanh":
+                return edit.op("Gelu", x, approximate="tanh")
+            return edit.op("Gelu", x, approximate="none")
     return None
 
 
 def _candidates(value: ir.Value, depth: int = 3) -> list[ir.Value]:
-    node = inner(value, "Add", "Mul", "Div") if depth else None
-    return [each for read in (operands(node) if node else ()) for each in (read, *_candidates(read, depth - 1))]
+    """The tensors of which this one may be a polynomial."""
+    node = inner(value, "Add", "Mul", "Div")
+    if node is None or not depth:
+        return []
+    candidates = []
+    for source in operands(node):
+        candidates.append(source)
+        candidates += _candidates(source, depth - 1)
+    return candidates
 
 
-def _is_gelus_curve(curve: ir.Node, x: ir.Value) -> bool:
-    slope = math.sqrt(2 / math.pi)
-    wanted = [0, math.sqrt(0.5), 0, 0] if curve.op_type == "Erf" else [0, slope, 0, slope * _CUBIC]
+def _is_half_product(node: ir.Node, x: ir.Value, gate: ir.Value) -> bool:
+    """Whether the node computes 0.5 * x * gate, in the shape of x."""
+    tensors, number = factors(node, x)
+    if len(tensors) != 2 or set(tensors) != {x, gate}:
+        return False
+    return math.isclose(number, 0.5, rel_tol=1e-6) and dims(x) == dims(node.outputs[0])
+
+
+def _has_gelus_polynomial(curve: ir.Node, x: ir.Value) -> bool:
+    if curve.op_type == "Erf":
+        wanted = [0, math.sqrt(0.5), 0, 0]
+    else:
+        slope = math.sqrt(2 / math.pi)
+        wanted = [0, slope, 0, slope * _CUBIC]
     found = _polynomial(operand(curve), x, depth=3)
-    return found is not None and len(found) <= 4 and np.allclose(np.pad(found, (0, 4 - len(found))), wanted, rtol=1e-3)
+    if found is None or len(found) > len(wanted):
+        return False
+    padded = np.pad(found, (0, len(wanted) - len(found)))
+    return np.allclose(padded, wanted, rtol=1e-3)
 
 
 def _polynomial(value: ir.Value, x: ir.Value, depth: int) -> Floats | None:
@@ -44,12 +70,22 @@ def _polynomial(value: ir.Value, x: ir.Value, depth: int) -> Floats | None:
     tensors, number = factors_of(value, x)
     product = np.array([number])
     for tensor in tensors:
-        term = np.array([0.0, 1.0])
-        if tensor is not x:
-            total = inner(tensor, "Add") if depth else None
-            left, right = (_polynomial(each, x, depth - 1) for each in operands(total)) if total else (None, None)
-            if left is None or right is None:
-                return None
-            term = np.polynomial.polynomial.polyadd(left, right)
+        term = _polynomial_of_factor(tensor, x, depth)
+        if term is None:
+            return None
         product = np.convolve(product, term)
     return product
+
+
+def _polynomial_of_factor(factor: ir.Value, x: ir.Value, depth: int) -> Floats | None:
+    """The same for one factor of a product, which must be x itself or a sum."""
+    if factor is x:
+        return np.array([0.0, 1.0])
+    add = inner(factor, "Add")
+    if add is None or not depth:
+        return None
+    left = _polynomial(operand(add), x, depth - 1)
+    right = _polynomial(operand(add, 1), x, depth - 1)
+    if left is None or right is None:
+        return None
+    return np.asarray(np.polynomial.polynomial.polyadd(left, right))

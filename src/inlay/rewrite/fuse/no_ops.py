@@ -11,64 +11,105 @@ from inlay.graph.values import (
     both_ways,
     constant,
     dims,
+    has_used_outputs,
     integers,
     is_float,
-    is_used,
     operand,
     optional,
+    optional_scalar,
     privately_made_by,
     scalar,
 )
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import inner
+from inlay.rewrite.patterns import inner, operand_orders
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
-    if not node.inputs or node.inputs[0] is None:
+    if optional(node, 0) is None:
         return None
     x = operand(node)
     output = node.outputs[0]
-    is_named = output.is_graph_output() or output.meta.get(KEPT)
-    if (same := _unchanged(node)) is not None:
-        return None if is_named and node.op_type == "Identity" else same
-    if node.op_type == "Mul" and any(_is_noise(each) and scalar(other) == 0 for each, other in both_ways(node)):
+
+    same = _unchanged_operand(node)
+    if same is not None:
+        # An Identity that gives a tensor a name which must survive would only be replaced by another.
+        if node.op_type == "Identity" and (output.is_graph_output() or output.meta.get(KEPT)):
+            return None
+        return same
+
+    if _is_noise_times_zero(node):
         return edit.constant(np.zeros(dims(output), np.float32))
-    is_plain = node.op_type == "Reshape" and bool(attribute(node, "allowzero")) == (0 in dims(output))
-    if node.op_type in RESHAPES and (not is_plain or inner(x, *RESHAPES)):
+    if node.op_type in RESHAPES and (not _is_plain_reshape(node) or inner(x, *RESHAPES)):
         return edit.reshape(x, dims(output))
     if node.op_type == "Transpose":
-        moved = [axis for axis in permutation(node) if dims(x)[axis] != 1]
-        if privately_made_by(x, "Transpose") or moved == sorted(moved):
+        long_axes = [axis for axis in permutation(node) if dims(x)[axis] != 1]
+        if privately_made_by(x, "Transpose") or long_axes == sorted(long_axes):
             return edit.transpose(x, permutation(node))
     return None
 
 
-def _is_noise(value: ir.Value) -> bool:
-    maker = value.producer()
-    return maker is not None and is_float(value) and draws_random_numbers(maker)
+def _is_noise_times_zero(node: ir.Node) -> bool:
+    if node.op_type != "Mul":
+        return False
+    for noise, factor in both_ways(node):
+        producer = noise.producer()
+        if producer is not None and is_float(noise) and draws_random_numbers(producer) and scalar(factor) == 0:
+            return True
+    return False
 
 
-def _unchanged(node: ir.Node) -> ir.Value | None:
+def _is_plain_reshape(node: ir.Node) -> bool:
+    """Whether the node is a Reshape as the editor writes one: with `allowzero` just where its result is empty."""
+    is_empty = 0 in dims(node.outputs[0])
+    return node.op_type == "Reshape" and bool(attribute(node, "allowzero")) == is_empty
+
+
+def _unchanged_operand(node: ir.Node) -> ir.Value | None:
     """The operand that the node's output equals."""
-    x = operand(node)
     output = node.outputs[0]
     if node.op_type in _NEUTRAL:
-        for tensor, other in both_ways(node)[: 2 if node.op_type in ("Add", "Mul") else 1]:
+        for tensor, other in operand_orders(node):
             array = constant(other)
             if array is not None and dims(tensor) == dims(output) and (array == _NEUTRAL[node.op_type]).all():
                 return tensor
         return None
-    if node.op_type == "Max" and len(node.inputs) == 2:  # Some models hold their masked scores above the float minimum.
-        return next(
-            (x for x, floor in both_ways(node) if (scalar(floor) or 0) < -1e38 and dims(x) == dims(output)), None
-        )
-    if dims(x) != dims(output) or x.dtype != output.dtype or any(map(is_used, node.outputs[1:])):
+
+    # Some models hold their masked scores above the float minimum.
+    if node.op_type == "Max" and len(node.inputs) == 2:
+        for tensor, other in both_ways(node):
+            floor = scalar(other)
+            if floor is not None and floor < -1e38 and dims(tensor) == dims(output):
+                return tensor
         return None
-    is_copy = node.op_type in (*RESHAPES, "Cast", "CastLike", "Expand", "Tile", "Split")
-    is_copy |= node.op_type in ("Concat", "Max", "Mean", "Min", "Sum") and len(node.inputs) == 1
-    is_copy |= node.op_type == "Dropout" and (optional(node, 2) is None or scalar(optional(node, 2)) == 0)
-    is_copy |= node.op_type == "Pad" and not any(map(any, pad_amounts(node) or [(1, 1)]))
-    is_copy |= node.op_type == "Slice" and (optional(node, 4) is None or min(integers(optional(node, 4)) or [0]) > 0)
-    return x if is_copy else None
+
+    x = operand(node)
+    if dims(x) == dims(output) and x.dtype == output.dtype and not has_used_outputs(node, 1) and _only_copies(node):
+        return x
+    return None
+
+
+def _only_copies(node: ir.Node) -> bool:
+    """Whether a node whose result has the shape and the type of its first input only copies that input."""
+    match node.op_type:
+        case "Cast" | "CastLike" | "Expand" | "Tile" | "Split":
+            return True
+        case "Concat" | "Max" | "Mean" | "Min" | "Sum":
+            return len(node.inputs) == 1
+        case "Dropout":
+            training_mode = optional_scalar(node, 2, 0)
+            return training_mode == 0
+        case "Pad":
+            amounts = pad_amounts(node)
+            if not amounts:
+                return False
+            return all(pair == (0, 0) for pair in amounts)
+        case "Slice":
+            if optional(node, 4) is None:
+                return True
+            steps = integers(operand(node, 4))
+            if not steps:
+                return False
+            return min(steps) > 0
+    return node.op_type in RESHAPES

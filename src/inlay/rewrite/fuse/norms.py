@@ -9,4 +9,6 @@ from inlay.rewrite.patterns import spelled_norm
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
     """The scale and bias that follow are folded in by `affine`."""
     norm = spelled_norm(node)
-    return norm.fused(norm.x, edit) if norm and norm.is_over_last_axes else None
+    if norm is None or not norm.is_over_last_axes:
+        return None
+    return norm.fused(norm.x, edit)

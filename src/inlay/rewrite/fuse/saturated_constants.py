@@ -10,7 +10,8 @@ from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import free_weight
 
 _HUGE = 1e4
-# Past the function's flat end by more than any logit that is added, and near enough to leave the others their bits.
+# This lies past the function's flat end by more than any logit that is added, and near enough to leave the other
+# values their bits.
 _DEPTH = 64.0
 
 
@@ -19,9 +20,15 @@ def fuse(node: ir.Node, edit: Editor) -> Replacement:
         return None
     for index, value in enumerate(node.inputs):
         array = free_weight(value)
-        if array is not None and (huge := np.abs(array) >= _HUGE).any():
-            is_flat = max(map(abs, unsaturated_range(node.outputs[0]))) < _DEPTH / 4
-            if is_flat and np.abs(array[~huge]).max(initial=0) < _DEPTH:
-                clamped = np.asarray(array.clip(-_DEPTH, _DEPTH))
-                return edit.op(node.op_type, *node.inputs[:index], clamped, *node.inputs[index + 1 :])
+        if array is None:
+            continue
+        is_huge = np.abs(array) >= _HUGE
+        if not is_huge.any():
+            continue
+        low, high = unsaturated_range(node.outputs[0])
+        readers_saturate = max(abs(low), abs(high)) < _DEPTH / 4
+        others_are_small = np.abs(array[~is_huge]).max(initial=0) < _DEPTH
+        if readers_saturate and others_are_small:
+            clamped = np.asarray(array.clip(-_DEPTH, _DEPTH))
+            return edit.op(node.op_type, *node.inputs[:index], clamped, *node.inputs[index + 1 :])
     return None

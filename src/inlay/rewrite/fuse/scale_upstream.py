@@ -5,34 +5,53 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import attributes, both_ways, dims, is_float, operand, optional, privately_made_by, scalar
+from inlay.graph.values import attributes, dims, is_float, operand, optional, privately_made_by, scalar
 from inlay.rewrite.editor import Editor, Replacement
-from inlay.rewrite.patterns import free_weight
+from inlay.rewrite.patterns import free_weight, operand_orders
 
 _DEPTH = 8
+# For each operator, these are the sets of inputs that can take a factor in place of its result, the best first.
+# Either side of a product can take it, together with the bias. Every term of a sum must.
+_INPUTS_TO_SCALE: dict[str, list[tuple[int, ...]]] = {
+    "Reshape": [(0,)],
+    "Transpose": [(0,)],
+    "MatMul": [(1,), (0,)],
+    "Gemm": [(1, 2), (0, 2)],
+    "Add": [(0, 1)],
+}
 
 
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
     if node.op_type not in ("Mul", "Div") or not is_float(node.outputs[0]):
         return None
-    for x, other in both_ways(node)[: 2 if node.op_type == "Mul" else 1]:
-        number = scalar(other)
-        if number and math.isfinite(number) and dims(x) == dims(node.outputs[0]):
-            return _scaled(x, number if node.op_type == "Mul" else 1 / number, edit, _DEPTH)
+    for x, other in operand_orders(node):
+        factor = scalar(other)
+        if not factor or not math.isfinite(factor) or dims(x) != dims(node.outputs[0]):
+            continue
+        if node.op_type == "Div":
+            factor = 1 / factor
+        return _scaled(x, factor, edit, _DEPTH)
     return None
 
 
-def _scaled(value: ir.Value, number: float, edit: Editor, depth: int) -> ir.Value | None:
-    if (weight := free_weight(value)) is not None:
-        return edit.constant(np.asarray(weight * np.float32(number)))
-    node = privately_made_by(value, "Reshape", "Transpose", "MatMul", "Gemm", "Add")
+def _scaled(value: ir.Value, factor: float, edit: Editor, depth: int) -> ir.Value | None:
+    """The tensor times the factor, which goes into weights. None if there are none within reach."""
+    weight = free_weight(value)
+    if weight is not None:
+        return edit.constant(np.asarray(weight * np.float32(factor)))
+    node = privately_made_by(value, *_INPUTS_TO_SCALE)
     if node is None or not depth:
         return None
-    inputs = list(node.inputs)
-    # Either side of a product can take the factor; every term of a sum must.
-    terms = [[0, 1]] if node.op_type == "Add" else [[1, 2], [0, 2]] if node.op_type in ("MatMul", "Gemm") else [[0]]
-    for indices in terms:
-        scaled = {i: _scaled(operand(node, i), number, edit, depth - 1) for i in indices if optional(node, i)}
-        if all(scaled.values()):
-            return edit.op(node.op_type, *(scaled.get(i, each) for i, each in enumerate(inputs)), **attributes(node))
+
+    for indices in _INPUTS_TO_SCALE[node.op_type]:
+        inputs = list(node.inputs)
+        is_complete = True
+        for index in indices:
+            if optional(node, index) is None:
+                continue
+            inputs[index] = _scaled(operand(node, index), factor, edit, depth - 1)
+            if inputs[index] is None:
+                is_complete = False
+        if is_complete:
+            return edit.op(node.op_type, *inputs, **attributes(node))
     return None

@@ -11,11 +11,17 @@ _LONGEST = 4096
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     x = operand(node)
-    axis = scalar(node.inputs[1])
-    if axis is None or not is_float(x) or (size := dims(x)[int(axis)]) > _LONGEST:
+    given_axis = scalar(node.inputs[1])
+    if given_axis is None or not is_float(x):
         return None
+    axis = int(given_axis)
+    size = dims(x)[axis]
+    if size > _LONGEST:
+        return None
+
+    # An exclusive sum leaves out the diagonal.
     triangle = np.triu(np.ones((size, size), np.float32), attribute(node, "exclusive", 0))
-    product = edit.op(
-        "MatMul", edit.move_axis(x, int(axis), -1), triangle.T if attribute(node, "reverse", 0) else triangle
-    )
-    return edit.move_axis(product, -1, int(axis))
+    if attribute(node, "reverse", 0):
+        triangle = triangle.T
+    sums = edit.op("MatMul", edit.move_axis(x, axis, -1), triangle)
+    return edit.move_axis(sums, -1, axis)

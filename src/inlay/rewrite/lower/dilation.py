@@ -10,10 +10,16 @@ from inlay.rewrite.editor import Editor, Replacement
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     weight = constant(node.inputs[1])
-    axes = windows(node)
     if weight is None:
         return None
-    spread = np.zeros((*weight.shape[:2], *(axis.span for axis in axes)), np.float32)
-    spread[tuple(slice(None, None, step) for step in (1, 1, *(axis.dilation for axis in axes)))] = weight
-    options = {**attributes(node), "dilations": None, "kernel_shape": spread.shape[2:]}
+
+    spans = []
+    taps = []
+    for window in windows(node):
+        spans.append(window.span)
+        taps.append(slice(None, None, window.dilation))
+    spread = np.zeros((*weight.shape[:2], *spans), np.float32)
+    spread[:, :, *taps] = weight
+
+    options = attributes(node) | {"dilations": None, "kernel_shape": spans}
     return edit.op(node.op_type, operand(node), spread, *node.inputs[2:], **options)

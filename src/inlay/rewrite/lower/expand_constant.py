@@ -8,8 +8,14 @@ from inlay.rewrite.patterns import free_weight
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    whole = dims(node.outputs[0])
-    small = [value for value in operands(node) if free_weight(value) is not None and dims(value) != whole]
-    if not small or node.op_type == "PRelu":
+    if node.op_type == "PRelu":
         return None
-    return edit.op(node.op_type, *(edit.op("Expand", v, list(whole)) if v in small else v for v in operands(node)))
+    full_shape = dims(node.outputs[0])
+    inputs = []
+    for value in operands(node):
+        if free_weight(value) is not None and dims(value) != full_shape:
+            value = edit.op("Expand", value, list(full_shape))
+        inputs.append(value)
+    if inputs == operands(node):
+        return None
+    return edit.op(node.op_type, *inputs)

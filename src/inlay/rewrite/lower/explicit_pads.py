@@ -2,13 +2,12 @@
 
 import onnx_ir as ir
 
-from inlay.graph.operators import windows
+from inlay.graph.operators import needed_pads, windows
 from inlay.graph.values import attributes
 from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    axes = windows(node)
-    pads = [axis.before for axis in axes] + [axis.needed_after for axis in axes]
+    pads = needed_pads(windows(node))
     options = attributes(node) | {"auto_pad": None, "ceil_mode": None, "pads": pads}
     return edit.multi_op(node.op_type, len(node.outputs), *node.inputs, **options)

@@ -1,7 +1,5 @@
 """A Gather with a few constant indices, such as `x[:, -1]`, becomes slices."""
 
-import itertools
-
 import onnx_ir as ir
 
 from inlay.graph.values import axis_of, constant, dims, operand
@@ -16,9 +14,19 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     if indices is None or not indices.size:
         return None
     axis = axis_of(node, 0)
-    picks = enumerate((indices.ravel() % dims(x)[axis]).tolist())
-    runs = [[index for _, index in run] for _, run in itertools.groupby(picks, key=lambda pick: pick[1] - pick[0])]
+    from_the_start = indices.ravel() % dims(x)[axis]
+    runs = _consecutive_runs(from_the_start.tolist())
     if len(runs) > _MOST_SLICES:
         return None
     slices = [edit.slice(x, axis, run[0], run[-1] + 1) for run in runs]
     return edit.reshape(edit.concat(slices, axis), dims(node.outputs[0]))
+
+
+def _consecutive_runs(indices: list[int]) -> list[list[int]]:
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and index == runs[-1][-1] + 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return runs

@@ -15,8 +15,14 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     if indices is None or not indices.size:
         return None
     batch_axes = attribute(node, "batch_dims", 0)
-    indexed = dims(x)[: batch_axes + indices.shape[-1]]
-    places = [*np.indices(indices.shape[:-1])[:batch_axes], *np.moveaxis(indices, -1, 0)]
-    rows = np.ravel(np.ravel_multi_index(places, indexed, mode="wrap"))
-    table = edit.reshape(x, [math.prod(indexed), math.prod(dims(x)[len(indexed) :])])
+    indexed_axes = batch_axes + indices.shape[-1]
+    indexed_shape = dims(x)[:indexed_axes]
+    row_shape = dims(x)[indexed_axes:]
+
+    # Along a batch axis, each index reads at its own position.
+    batch_coordinates = np.indices(indices.shape[:-1])[:batch_axes]
+    given_coordinates = np.moveaxis(indices, -1, 0)
+    rows = np.ravel(np.ravel_multi_index([*batch_coordinates, *given_coordinates], indexed_shape, mode="wrap"))
+
+    table = edit.reshape(x, [math.prod(indexed_shape), math.prod(row_shape)])
     return edit.reshape(edit.take(table, 0, rows), dims(node.outputs[0]))

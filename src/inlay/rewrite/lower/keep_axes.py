@@ -9,6 +9,6 @@ from inlay.rewrite.editor import Editor, Replacement
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     if attribute(node, "keepdims", 1):
         return None
-    return edit.reshape(
-        edit.op(node.op_type, *node.inputs, **attributes(node) | {"keepdims": 1}), dims(node.outputs[0])
-    )
+    options = attributes(node) | {"keepdims": 1}
+    reduced = edit.op(node.op_type, *node.inputs, **options)
+    return edit.reshape(reduced, dims(node.outputs[0]))

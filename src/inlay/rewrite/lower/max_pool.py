@@ -4,23 +4,28 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.operators import windows
-from inlay.graph.values import is_used, operand
+from inlay.graph.values import has_used_outputs, operand
 from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    if any(map(is_used, node.outputs[1:])):
+    if has_used_outputs(node, 1):
         return None
     value = operand(node)
     for axis, window in enumerate(windows(node), start=2):
-        places = np.arange(window.output)[:, None] * window.stride + np.arange(window.kernel) * window.dilation
-        places -= window.before
-        inside = (places >= 0) & (places < window.size)
-        if not inside.any(axis=1).all():
+        positions = window.tap_positions()
+        is_inside = (positions >= 0) & (positions < window.size)
+        every_window_reads_input = is_inside.any(axis=1).all()
+        if not every_window_reads_input:
             return None
+
         # A tap in the padding reads another of its window's taps instead, which leaves the maximum as it is.
-        places = np.where(inside, places, np.take_along_axis(places, inside.argmax(axis=1)[:, None], axis=1))
-        value, *others = [edit.take(value, axis, tap) for tap in places.T]
-        for other in others:
-            value = edit.op("Max", value, other)
+        first_tap_inside = is_inside.argmax(axis=1, keepdims=True)
+        substitutes = np.take_along_axis(positions, first_tap_inside, axis=1)
+        positions = np.where(is_inside, positions, substitutes)
+
+        taps = [edit.take(value, axis, indices) for indices in positions.T]
+        value = taps[0]
+        for tap in taps[1:]:
+            value = edit.op("Max", value, tap)
     return value

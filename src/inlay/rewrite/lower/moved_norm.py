@@ -12,6 +12,10 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     norm = spelled_norm(node)
     if norm is None:
         return None
-    order = [*(axis for axis in range(rank(norm.x)) if axis not in norm.axes), *norm.axes]
+    other_axes = [axis for axis in range(rank(norm.x)) if axis not in norm.axes]
+    order = other_axes + norm.axes
     normed = norm.fused(edit.transpose(norm.x, order), edit)
-    return normed and edit.transpose(normed, np.argsort(order).tolist())
+    if normed is None:
+        return None
+    inverse_order = np.argsort(order).tolist()
+    return edit.transpose(normed, inverse_order)

@@ -1,5 +1,7 @@
 """Pad a node's channels to the width of the chip's MACs. The zeros go into the weights of the layers around it."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -11,27 +13,51 @@ from inlay.rewrite.patterns import free_weight
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    if any(rank(value) != 4 for value in (operand(node), node.outputs[0])):
+    x = operand(node)
+    result = node.outputs[0]
+    if rank(x) != 4 or rank(result) != 4:
         return None
-    multiple = channel_multiple(edit.graph)
-
-    def padded(value: ir.Value) -> tuple[Array, int]:
-        if found := narrowed_from(value):
-            return found[1], dims(found[0])[1]
-        return np.arange(dims(value)[1]), -(-dims(value)[1] // multiple) * multiple
-
     if node.op_type == "Concat" and axis_of(node, 0) == 1:
-        parts = list[ir.Value]()
-        places = list[Array]()
-        for index in range(len(node.inputs)):
-            own, width = padded(operand(node, index))
-            places.append(own + sum(dims(part)[1] for part in parts))
-            parts.append(wide_operand(node, index, edit, own, width))
-        return narrow(edit.concat(parts, 1), np.concatenate(places), edit)
+        return _concat(node, edit)
+
+    # A ConvTranspose has its input channels padded first.
     if node.op_type == "ConvTranspose":
-        own, width = padded(operand(node))
-        if width > len(own) and (weight := free_weight(node.inputs[1])) is not None:
-            inputs = wide_operand(node, 0, edit, own, width), scattered(weight, 0, own, width), *node.inputs[2:]
-            return edit.op(node.op_type, *inputs, **attributes(node))
-    own, width = padded(operand(node) if dims(operand(node))[1] == dims(node.outputs[0])[1] else node.outputs[0])
-    return widen(node, edit, own, width) if width > len(own) else None
+        places, width = _padded_channels(x, edit)
+        weight = free_weight(node.inputs[1])
+        if width > len(places) and weight is not None:
+            wide = wide_operand(node, 0, edit, places, width)
+            weight = scattered(weight, 0, places, width)
+            return edit.op(node.op_type, wide, weight, *node.inputs[2:], **attributes(node))
+
+    # A node that keeps the number of channels follows any padding that its input has already.
+    if dims(x)[1] == dims(result)[1]:
+        places, width = _padded_channels(x, edit)
+    else:
+        places, width = _padded_channels(result, edit)
+    if width <= len(places):
+        return None
+    return widen(node, edit, places, width)
+
+
+def _concat(node: ir.Node, edit: Editor) -> ir.Value:
+    """Pad each part by itself, so that the real channels of the result have gaps between them."""
+    parts = []
+    all_places = []
+    offset = 0
+    for index in range(len(node.inputs)):
+        places, width = _padded_channels(operand(node, index), edit)
+        parts.append(wide_operand(node, index, edit, places, width))
+        all_places.append(places + offset)
+        offset += width
+    return narrow(edit.concat(parts, 1), np.concatenate(all_places), edit)
+
+
+def _padded_channels(value: ir.Value, edit: Editor) -> tuple[Array, int]:
+    """The places of the tensor's real channels once it is padded, and the number of channels that it has then."""
+    found = narrowed_from(value)
+    if found is not None:
+        wide, places = found
+        return places, dims(wide)[1]
+    channels = dims(value)[1]
+    multiple = channel_multiple(edit.graph)
+    return np.arange(channels), math.ceil(channels / multiple) * multiple

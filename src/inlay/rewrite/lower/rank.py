@@ -1,8 +1,8 @@
 """Merge axes that an operator treats alike, until its rank is one that the NPU takes."""
 
-import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,193 +21,287 @@ from inlay.graph.values import (
     results,
     scalar,
 )
-from inlay.rewrite.editor import Editor, Replacement
+from inlay.rewrite.editor import Editor, Operand, Replacement
 from inlay.rewrite.patterns import inner
 
-MOST_AXES = 4  # Some operators take five, and all take four.
-_ALONG_ONE_AXIS = {
+# Some operators take five axes, and all take four.
+MOST_AXES = 4
+# These operators work along one axis, and this is its default.
+_DEFAULT_AXIS = {
     **dict.fromkeys(("Concat", "Gather", "Split", "ArgMax", "ArgMin"), 0),
     **dict.fromkeys(("Softmax", "LogSoftmax", "LpNormalization", "TopK"), -1),
 }
+# These give the same result if they reduce one axis after another.
+_SEPARABLE_REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     """The result is reshaped back. If its reader is lowered too, that reshape cancels against the reader's own."""
     if node.op_type in RESHAPES:
-        return _reshape(node, edit)
-    how = _BY_OPERATOR.get(node.op_type)
-    how = how or (_elementwise if node.op_type in UNARY | BROADCASTS else None)
-    how = how or (
-        _along_one_axis if node.op_type in _ALONG_ONE_AXIS else _reduce if node.op_type in REDUCTIONS else None
-    )
-    values = how(node, edit) if how else None
+        if inner(operand(node), *RESHAPES) is None:
+            return None
+        return edit.reshape(operand(node), dims(node.outputs[0]))
+
+    values = _with_fewer_axes(node, edit)
     if values is None:
         return None
-    listed = [values] if isinstance(values, ir.Value) else values
-    return [new and edit.reshape(new, dims(old)) for old, new in zip(results(node), listed, strict=True)]
+    if isinstance(values, ir.Value):
+        values = [values]
+    return [edit.reshape(new, dims(old)) for old, new in zip(results(node), values, strict=True)]
 
 
-def _reshape(node: ir.Node, edit: Editor) -> Replacement:
-    return edit.reshape(operand(node), dims(node.outputs[0])) if inner(operand(node), *RESHAPES) else None
+def _with_fewer_axes(node: ir.Node, edit: Editor) -> ir.Value | Sequence[ir.Value] | None:
+    """The node's results, with their elements in the right order but in any shape."""
+    match node.op_type:
+        case "Expand" | "Tile":
+            return _repeated(operand(node), dims(node.outputs[0]), edit)
+        case "LayerNormalization" | "RMSNormalization":
+            return _norm(node, edit)
+        case "CumSum":
+            return _cumsum(node, edit)
+        case "MatMul":
+            return _matmul(node, edit)
+        case "Pad":
+            return _pad(node, edit)
+        case "Slice":
+            return _slice(node, edit)
+        case "Transpose":
+            return _transpose(node, edit)
+    if node.op_type in UNARY or node.op_type in BROADCASTS:
+        return _elementwise(node, edit)
+    if node.op_type in _DEFAULT_AXIS:
+        return _along_one_axis(node, edit)
+    if node.op_type in REDUCTIONS:
+        return _reduce(node, edit)
+    return None
 
 
-def _runs(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
-    """Neighbouring axes with equal keys. Those of size 1 belong to none."""
-    axes = [axis for axis, size in enumerate(sizes) if size != 1] or [0]
-    return [list(run) for _, run in itertools.groupby(axes, keys.__getitem__)]
+def _runs(axes: Sequence[int], kinds: Sequence[object]) -> list[list[int]]:
+    """The axes, in groups of neighbours that are of the same kind. `kinds` has an entry for every axis."""
+    runs: list[list[int]] = []
+    for axis in axes:
+        if runs and kinds[axis] == kinds[runs[-1][-1]]:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
 
 
 def _merged(shape: Sequence[int], runs: list[list[int]]) -> list[int]:
-    return [math.prod(shape[axis] for axis in run) for run in runs]
+    """The shape in which each run of axes is one axis."""
+    merged = []
+    for run in runs:
+        merged.append(math.prod(shape[axis] for axis in run))
+    return merged
 
 
-def _aligned(value: ir.Value, count: int) -> list[int]:
-    return [1] * (count - rank(value)) + list(dims(value))
-
-
-def _elementwise(node: ir.Node, edit: Editor) -> Replacement:
-    output = dims(node.outputs[0])
-    values = [value for _, value in data_inputs(node)]
-    shapes = [_aligned(value, len(output)) for value in values]
-    runs = _runs([tuple(size == 1 for size in sizes) for sizes in zip(*shapes, strict=True)] or [()], output or [1])
-    if len(runs) > MOST_AXES:  # They broadcast in too many directions, so each is repeated to the full size first.
-        flat = [edit.reshape(_repeated(value, output, edit), [math.prod(output)]) for value in values]
-    else:
-        flat = [edit.reshape(value, _merged(shape or [1], runs)) for value, shape in zip(values, shapes, strict=True)]
-    return edit.op(node.op_type, *flat, *node.inputs[len(values) :], **attributes(node))
+def _aligned(value: ir.Value, axis_count: int) -> list[int]:
+    """The tensor's shape, with the axes of size 1 in front that broadcasting would give it."""
+    return [1] * (axis_count - rank(value)) + list(dims(value))
 
 
 def _around(shape: Sequence[int], axis: int) -> list[int]:
+    """A shape of three axes: all before this one, this one, and all after it."""
     return [math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])]
 
 
-def _on_axis(value: ir.Value, axis: int, edit: Editor, step: Callable[[ir.Value], ir.Value]) -> ir.Value:
-    """Let `step` work on the middle axis of three."""
+def _on_axis(value: ir.Value, axis: int, edit: Editor, op_type: str, *settings: Operand, **options: Any) -> ir.Value:
+    """Apply an operator to the tensor as three axes, with `axis` in the middle. Only that one may change its size."""
     shape = list(dims(value))
-    result = step(edit.reshape(value, _around(shape, axis)))
-    shape[axis] = math.prod(dims(result)) // (math.prod(shape) // shape[axis])
+    result = edit.op(op_type, edit.reshape(value, _around(shape, axis)), *settings, **options)
+    other_elements = math.prod(shape) // shape[axis]
+    shape[axis] = math.prod(dims(result)) // other_elements
     return edit.reshape(result, shape)
 
 
-def _along_one_axis(node: ir.Node, edit: Editor) -> Replacement:
-    axis = axis_of(node, _ALONG_ONE_AXIS[node.op_type])
-    count = len(node.inputs) if node.op_type == "Concat" else 1
-    is_last = axis == rank(operand(node)) - 1
-    flat = [edit.reshape(value, _around(dims(value), axis)[: 3 - is_last]) for value in operands(node)[:count]]
-    others = list(node.inputs[count:])
+def _repeated(value: ir.Value, shape: Sequence[int], edit: Editor) -> ir.Value:
+    """The tensor, tiled along one axis after another until it has this shape."""
+    value = edit.reshape(value, _aligned(value, len(shape)))
+    for axis, size in enumerate(shape):
+        times = size // dims(value)[axis]
+        if times > 1:
+            value = _on_axis(value, axis, edit, "Tile", [1, times, 1])
+    return value
+
+
+def _elementwise(node: ir.Node, edit: Editor) -> ir.Value:
+    # A scalar is treated as a vector of one element.
+    output_shape = dims(node.outputs[0]) or (1,)
+    values = [value for _, value in data_inputs(node)]
+    shapes = [_aligned(value, len(output_shape)) for value in values]
+
+    # Neighbouring axes can be merged if the same operands are broadcast along them.
+    broadcast_operands = []
+    for axis in range(len(output_shape)):
+        broadcast_operands.append([shape[axis] == 1 for shape in shapes])
+    long_axes = [axis for axis, size in enumerate(output_shape) if size != 1]
+    runs = _runs(long_axes or [0], broadcast_operands)
+
+    inputs = []
+    for value, shape in zip(values, shapes, strict=True):
+        if len(runs) <= MOST_AXES:
+            inputs.append(edit.reshape(value, _merged(shape, runs)))
+        else:
+            # The operands broadcast in too many directions, so each is repeated to the full size first.
+            full = _repeated(value, output_shape, edit)
+            inputs.append(edit.reshape(full, [math.prod(output_shape)]))
+    settings = node.inputs[len(values) :]
+    return edit.op(node.op_type, *inputs, *settings, **attributes(node))
+
+
+def _along_one_axis(node: ir.Node, edit: Editor) -> Sequence[ir.Value]:
+    axis = axis_of(node, _DEFAULT_AXIS[node.op_type])
+    is_last_axis = axis == rank(operand(node)) - 1
+    if node.op_type == "Concat":
+        data = operands(node)
+    else:
+        data = [operand(node)]
+
+    inputs = list(node.inputs)
+    for index, value in enumerate(data):
+        shape = _around(dims(value), axis)
+        if is_last_axis:
+            shape = shape[:2]
+        inputs[index] = edit.reshape(value, shape)
     if node.op_type == "Gather":
-        others = [edit.reshape(operand(node, 1), [math.prod(dims(operand(node, 1)))])]
-    return edit.multi_op(node.op_type, len(results(node)), *flat, *others, **{**attributes(node), "axis": 1})
+        indices = operand(node, 1)
+        inputs[1] = edit.reshape(indices, [math.prod(dims(indices))])
+
+    options = attributes(node) | {"axis": 1}
+    return edit.multi_op(node.op_type, len(results(node)), *inputs, **options)
 
 
-def _cumsum(node: ir.Node, edit: Editor) -> Replacement:
+def _cumsum(node: ir.Node, edit: Editor) -> ir.Value | None:
+    x = operand(node)
     axis = scalar(node.inputs[1])
     if axis is None:
         return None
-    x = operand(node)
-    return _on_axis(x, int(axis) % rank(x), edit, lambda flat: edit.op("CumSum", flat, 1, **attributes(node)))
+    return _on_axis(x, int(axis) % rank(x), edit, "CumSum", 1, **attributes(node))
 
 
-def _norm(node: ir.Node, edit: Editor) -> Replacement:
-    x = operand(node)
-    if axis_of(node, -1) != rank(x) - 1 or len(results(node)) > 1 or any(rank(v) > 1 for v in operands(node)[1:]):
+def _norm(node: ir.Node, edit: Editor) -> ir.Value | None:
+    x, *parameters = operands(node)
+    if axis_of(node, -1) != rank(x) - 1 or len(results(node)) > 1:
+        return None
+    if any(rank(parameter) > 1 for parameter in parameters):
         return None
     rows = edit.reshape(x, [1, math.prod(dims(x)[:-1]), dims(x)[-1]])
-    return edit.op(node.op_type, rows, *node.inputs[1:], **{**attributes(node), "axis": -1})
+    options = attributes(node) | {"axis": -1}
+    return edit.op(node.op_type, rows, *node.inputs[1:], **options)
 
 
-def _reduce(node: ir.Node, edit: Editor) -> Replacement:
+def _reduce(node: ir.Node, edit: Editor) -> ir.Value | None:
     value = operand(node)
+    shape = dims(value)
     axes = reduced_axes(node)
     if not axes:
         return None
-    runs = _runs(
-        [axis in axes for axis in range(rank(value))], [0 if a in axes else n for a, n in enumerate(dims(value))]
-    )
-    value = edit.reshape(value, _merged(dims(value), runs))
-    reduced = [i for i, run in enumerate(runs) if run[0] in axes]
+
+    # An axis of size 1 is dropped, unless it is reduced.
+    is_reduced = [axis in axes for axis in range(len(shape))]
+    remaining = [axis for axis, size in enumerate(shape) if size != 1 or is_reduced[axis]]
+    runs = _runs(remaining, is_reduced)
+    value = edit.reshape(value, _merged(shape, runs))
+    reduced_runs = [index for index, run in enumerate(runs) if is_reduced[run[0]]]
     if len(runs) <= MOST_AXES:
-        return edit.op(node.op_type, value, reduced, keepdims=1)
-    if node.op_type not in ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"):
+        return edit.op(node.op_type, value, reduced_runs, keepdims=1)
+
+    if node.op_type not in _SEPARABLE_REDUCTIONS:
         return None
-    for axis in reduced:
-        value = _on_axis(value, axis, edit, lambda flat: edit.op(node.op_type, flat, [1], keepdims=1))
+    for axis in reduced_runs:
+        value = _on_axis(value, axis, edit, node.op_type, [1], keepdims=1)
     return value
 
 
-def _transpose(node: ir.Node, edit: Editor) -> Replacement:
+def _transpose(node: ir.Node, edit: Editor) -> ir.Value:
+    """One Transpose of merged axes, or several in a row if too many axes would be left."""
     value = operand(node)
-    wanted = permutation(node)
-    sizes = dims(value)
-    now, wanted = ([axis for axis in order if sizes[axis] != 1] for order in (range(len(sizes)), wanted))
-    while now != wanted:
-        # Runs of axes that are neighbours both now and at the end move as one.
-        runs = [
-            [axis for _, axis in run]
-            for _, run in itertools.groupby(enumerate(now), lambda p: wanted.index(p[1]) - p[0])
-        ]
-        if len(runs) > MOST_AXES:  # Bring the next run to its place, and go round again.
-            done = next(index for index, (a, b) in enumerate(zip(now, wanted, strict=True)) if a != b)
-            moved = next(run for run in runs if run[0] == wanted[done])
-            start = now.index(moved[0])
-            runs = [run for run in (now[:done], now[done:start], moved, now[start + len(moved) :]) if run]
-            order = list(range(len(runs)))
-            order.insert(1 if done else 0, order.pop(runs.index(moved)))
+    shape = dims(value)
+    current = [axis for axis in range(len(shape)) if shape[axis] != 1]
+    wanted = [axis for axis in permutation(node) if shape[axis] != 1]
+    while current != wanted:
+        runs = _runs_that_move_together(current, wanted)
+        if len(runs) <= MOST_AXES:
+            reordered = sorted(runs, key=lambda run: wanted.index(run[0]))
         else:
-            order = sorted(range(len(runs)), key=lambda index: wanted.index(runs[index][0]))
-        value = edit.transpose(edit.reshape(value, _merged(sizes, runs)), order)
-        now = [axis for index in order for axis in runs[index]]
+            runs, reordered = _move_next_run(current, wanted, runs)
+
+        order = [runs.index(run) for run in reordered]
+        value = edit.transpose(edit.reshape(value, _merged(shape, runs)), order)
+        current = []
+        for run in reordered:
+            current += run
     return value
 
 
-def _repeated(value: ir.Value, shape: Sequence[int], edit: Editor) -> ir.Value:
-    value = edit.reshape(value, _aligned(value, len(shape)))
-    for axis, size in enumerate(shape):
-        if (times := size // dims(value)[axis]) > 1:
-            value = _on_axis(value, axis, edit, lambda flat: edit.op("Tile", flat, [1, times, 1]))
-    return value
+def _runs_that_move_together(current: list[int], wanted: list[int]) -> list[list[int]]:
+    """The axes, in runs that are neighbours in both orders."""
+    runs: list[list[int]] = []
+    for axis in current:
+        if runs and wanted.index(axis) == wanted.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
 
 
-def _repeat(node: ir.Node, edit: Editor) -> Replacement:
-    return _repeated(operand(node), dims(node.outputs[0]), edit)
+def _move_next_run(
+    current: list[int], wanted: list[int], runs: list[list[int]]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """At most four groups of axes, before and after the step that brings one more run to its place."""
+    in_place = 0
+    while current[in_place] == wanted[in_place]:
+        in_place += 1
+    runs_by_first_axis = {run[0]: run for run in runs}
+    moved = runs_by_first_axis[wanted[in_place]]
+    start = current.index(moved[0])
+
+    head = current[:in_place]
+    skipped = current[in_place:start]
+    tail = current[start + len(moved) :]
+    before = [group for group in (head, skipped, moved, tail) if group]
+    after = [group for group in (head, moved, skipped, tail) if group]
+    return before, after
 
 
-def _slice(node: ir.Node, edit: Editor) -> Replacement:
+def _slice(node: ir.Node, edit: Editor) -> ir.Value | None:
     value = operand(node)
     spans = slice_spans(node)
-    for axis, span in (spans or {}).items():
-        stop = span.stop if span.stop >= 0 else -(2**62)
-        value = _on_axis(value, axis, edit, lambda flat: edit.op("Slice", flat, [span.start], [stop], [1], [span.step]))  # noqa: B023
-    return None if spans is None else value
+    if spans is None:
+        return None
+    for axis, span in spans.items():
+        stop = span.stop
+        if stop < 0:
+            # The span runs backwards through the first element, and ONNX would count a stop of -1 from the end.
+            stop = -(2**62)
+        value = _on_axis(value, axis, edit, "Slice", [span.start], [stop], [1], [span.step])
+    return value
 
 
-def _pad(node: ir.Node, edit: Editor) -> Replacement:
+def _pad(node: ir.Node, edit: Editor) -> ir.Value | None:
     value = operand(node)
     amounts = pad_amounts(node)
-    for axis, (before, after) in enumerate(amounts or []):
+    if amounts is None:
+        return None
+    fill = optional(node, 2)
+    for axis, (before, after) in enumerate(amounts):
         if before or after:
-            settings = [0, before, 0, 0, after, 0], optional(node, 2)
-            value = _on_axis(value, axis, edit, lambda flat: edit.op("Pad", flat, *settings, **attributes(node)))  # noqa: B023
-    return None if amounts is None else value
+            value = _on_axis(value, axis, edit, "Pad", [0, before, 0, 0, after, 0], fill, **attributes(node))
+    return value
 
 
-def _matmul(node: ir.Node, edit: Editor) -> Replacement:
+def _matmul(node: ir.Node, edit: Editor) -> ir.Value:
     left, right = operands(node)
     if rank(right) <= 2:
         rows = edit.reshape(left, [math.prod(dims(left)[:-1]), dims(left)[-1]])
-        return edit.op("MatMul", rows, edit.reshape(right, [dims(right)[0], math.prod(dims(right)[1:])]))
+        matrix = edit.reshape(right, [dims(right)[0], math.prod(dims(right)[1:])])
+        return edit.op("MatMul", rows, matrix)
+
     left = edit.reshape(left, _aligned(left, max(rank(left), 2)))
-    batch = np.broadcast_shapes(dims(left)[:-2], dims(right)[:-2])
-    whole = (_repeated(value, (*batch, *dims(value)[-2:]), edit) for value in (left, right))
-    return edit.op("MatMul", *(edit.reshape(value, [math.prod(batch), *dims(value)[-2:]]) for value in whole))
-
-
-_BY_OPERATOR = {
-    **dict.fromkeys(("Expand", "Tile"), _repeat),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _norm),
-    "CumSum": _cumsum,
-    "MatMul": _matmul,
-    "Pad": _pad,
-    "Slice": _slice,
-    "Transpose": _transpose,
-}
+    batch_shape = np.broadcast_shapes(dims(left)[:-2], dims(right)[:-2])
+    sides = []
+    for value in (left, right):
+        matrix_shape = dims(value)[-2:]
+        full = _repeated(value, (*batch_shape, *matrix_shape), edit)
+        sides.append(edit.reshape(full, [math.prod(batch_shape), *matrix_shape]))
+    return edit.op("MatMul", *sides)

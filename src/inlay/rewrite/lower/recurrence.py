@@ -1,7 +1,6 @@
 """Unroll an RNN, GRU or LSTM into matrix products, one set a time step."""
 
-import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,67 +12,127 @@ MOST_STEPS = 256
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _UNUSUAL = ("clip", "layout", "input_forget", "activation_alpha", "activation_beta")
 
+# These are the indices of the operators' inputs after the first.
+_INPUT_WEIGHTS = 1
+_STATE_WEIGHTS = 2
+_BIASES = 3
+_LENGTHS = 4
+_INITIAL_STATE = 5
+_INITIAL_CELL = 6
+_PEEPHOLES = 7
+
+
+class _Gate(NamedTuple):
+    weight: ir.Value
+    bias: ir.Value
+
+    def project(self, x: ir.Value, edit: Editor) -> ir.Value:
+        return edit.op("Add", edit.op("MatMul", x, self.weight), self.bias)
+
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     steps, batch, _ = dims(operand(node))
-    ways, _, hidden = dims(operand(node, 2))
-    is_whole = optional(node, 4) is None or integers(optional(node, 4)) == [steps] * batch
-    if steps > MOST_STEPS or not is_whole or optional(node, 7) or any(attribute(node, name) for name in _UNUSUAL):
+    directions, _, hidden = dims(operand(node, _STATE_WEIGHTS))
+    lengths = optional(node, _LENGTHS)
+    if steps > MOST_STEPS or (lengths is not None and integers(lengths) != [steps] * batch):
         return None
-    sequences, last_states = zip(*(_one_way(node, way, edit) for way in range(ways)), strict=True)
-    stacked = [edit.reshape(edit.concat(each, 0), [steps, 1, batch, hidden]) for each in sequences]
-    finals = (edit.reshape(edit.concat(each, 0), [ways, batch, hidden]) for each in zip(*last_states, strict=True))
-    return [edit.concat(stacked, 1), *finals]
+    if optional(node, _PEEPHOLES) is not None or any(attribute(node, name) for name in _UNUSUAL):
+        return None
+
+    sequences = []
+    last_states = []
+    last_cells = []
+    for direction in range(directions):
+        sequence, state, cell = _unroll(node, direction, edit)
+        sequences.append(sequence)
+        last_states.append(state)
+        last_cells.append(cell)
+
+    stacked = [edit.reshape(edit.concat(sequence, 0), [steps, 1, batch, hidden]) for sequence in sequences]
+    output = edit.concat(stacked, 1)
+    last_state = edit.reshape(edit.concat(last_states, 0), [directions, batch, hidden])
+    last_cell = edit.reshape(edit.concat(last_cells, 0), [directions, batch, hidden])
+    return [output, last_state, last_cell]
 
 
-def _one_way(node: ir.Node, way: int, edit: Editor) -> tuple[list[ir.Value], list[ir.Value]]:
-    """The output at each time step, and the last hidden and cell states."""
-    (steps, batch, width) = dims(operand(node))
-    (_, rows, hidden) = dims(operand(node, 2))
-    op = edit.op
+def _unroll(node: ir.Node, direction: int, edit: Editor) -> tuple[list[ir.Value], ir.Value, ir.Value]:
+    """For one direction: the hidden state at each time step, the last hidden state, and the last cell state."""
+    steps, batch, width = dims(operand(node))
+    _, rows, hidden = dims(operand(node, _STATE_WEIGHTS))
+    activations = _activations(node, direction)
 
-    def own(index: int, *shape: int) -> ir.Value:
-        given = optional(node, index)
-        return (
-            edit.reshape(edit.slice(given, 0, way, way + 1), shape)
-            if given
-            else edit.constant(np.zeros(shape, np.float32))
-        )
+    biases = _input_for_direction(node, _BIASES, direction, [2 * rows], edit)
+    input_bias, state_bias = edit.split(biases, 0, [rows, rows])
 
-    def affine(weight: ir.Value, bias: ir.Value, x: ir.Value) -> ir.Value:
-        return op("Add", op("MatMul", x, weight), bias)
+    # The inputs of all time steps are projected at once.
+    all_inputs = edit.reshape(operand(node), [steps * batch, width])
+    input_weights = _input_for_direction(node, _INPUT_WEIGHTS, direction, [rows, width], edit)
+    projections = [gate.project(all_inputs, edit) for gate in _gates(input_weights, input_bias, hidden, edit)]
 
-    def gates(value: ir.Value, biases: ir.Value) -> list[Callable[[ir.Value], ir.Value]]:
-        sizes = [hidden] * (rows // hidden)
-        parts = zip(edit.split(edit.transpose(value, [1, 0]), 1, sizes), edit.split(biases, 0, sizes), strict=True)
-        return [functools.partial(affine, weight, bias) for weight, bias in parts]
+    state_weights = _input_for_direction(node, _STATE_WEIGHTS, direction, [rows, hidden], edit)
+    state_gates = _gates(state_weights, state_bias, hidden, edit)
+    state = _input_for_direction(node, _INITIAL_STATE, direction, [batch, hidden], edit)
+    cell = _input_for_direction(node, _INITIAL_CELL, direction, [batch, hidden], edit)
 
-    count = len(_DEFAULT_ACTIVATIONS[node.op_type])
-    names = attribute(node, "activations", _DEFAULT_ACTIVATIONS[node.op_type] * 2)[way * count : (way + 1) * count]
-    input_bias, state_bias = edit.split(own(3, 2 * rows), 0, [rows, rows])
-    flat = edit.reshape(operand(node), [steps * batch, width])
-    driven = [gate(flat) for gate in gates(own(1, rows, width), input_bias)]
-    fed_back = gates(own(2, rows, hidden), state_bias)
-    state = own(5, batch, hidden)
-    cell = own(6, batch, hidden)
-    outputs = {}
-    for step in range(steps)[:: -1 if way or attribute(node, "direction") == "reverse" else 1]:
-        now = [edit.slice(each, 0, step * batch, (step + 1) * batch) for each in driven]
-        total = [op("Add", x, gate(state)) for x, gate in zip(now, fed_back, strict=True)]
+    order = list(range(steps))
+    if direction == 1 or attribute(node, "direction") == "reverse":
+        order.reverse()
+    states = {}
+    for step in order:
+        from_input = [edit.slice(projection, 0, step * batch, (step + 1) * batch) for projection in projections]
+        sums = []
+        for x, gate in zip(from_input, state_gates, strict=True):
+            sums.append(edit.op("Add", x, gate.project(state, edit)))
+
         if node.op_type == "RNN":
-            state = op(names[0], total[0])
+            state = edit.op(activations[0], sums[0])
         elif node.op_type == "GRU":
-            update = op(names[0], total[0])
-            reset = op(names[0], total[1])
+            update = edit.op(activations[0], sums[0])
+            reset = edit.op(activations[0], sums[1])
             if attribute(node, "linear_before_reset", 0):
-                recalled = op("Mul", reset, fed_back[2](state))
+                from_state = edit.op("Mul", reset, state_gates[2].project(state, edit))
             else:
-                recalled = fed_back[2](op("Mul", reset, state))
-            candidate = op(names[1], op("Add", now[2], recalled))
-            state = op("Add", candidate, op("Mul", update, op("Sub", state, candidate)))
+                from_state = state_gates[2].project(edit.op("Mul", reset, state), edit)
+            candidate = edit.op(activations[1], edit.op("Add", from_input[2], from_state))
+            kept = edit.op("Mul", update, edit.op("Sub", state, candidate))
+            state = edit.op("Add", candidate, kept)
         else:
-            admit, emit, retain = (op(names[0], each) for each in total[:3])
-            cell = op("Add", op("Mul", retain, cell), op("Mul", admit, op(names[1], total[3])))
-            state = op("Mul", emit, op(names[2], cell))
-        outputs[step] = state
-    return [outputs[step] for step in range(steps)], [state, cell]
+            state, cell = _lstm_step(sums, cell, activations, edit)
+        states[step] = state
+    return [states[step] for step in range(steps)], state, cell
+
+
+def _lstm_step(sums: list[ir.Value], cell: ir.Value, activations: list[str], edit: Editor) -> tuple[ir.Value, ir.Value]:
+    """The next hidden state and cell state, from what each gate has summed."""
+    input_gate = edit.op(activations[0], sums[0])
+    output_gate = edit.op(activations[0], sums[1])
+    forget_gate = edit.op(activations[0], sums[2])
+    kept = edit.op("Mul", forget_gate, cell)
+    candidate = edit.op(activations[1], sums[3])
+    cell = edit.op("Add", kept, edit.op("Mul", input_gate, candidate))
+    state = edit.op("Mul", output_gate, edit.op(activations[2], cell))
+    return state, cell
+
+
+def _activations(node: ir.Node, direction: int) -> list[str]:
+    defaults = _DEFAULT_ACTIVATIONS[node.op_type]
+    of_both_directions = attribute(node, "activations", defaults * 2)
+    start = direction * len(defaults)
+    return list(of_both_directions[start : start + len(defaults)])
+
+
+def _input_for_direction(node: ir.Node, index: int, direction: int, shape: list[int], edit: Editor) -> ir.Value:
+    """One direction's part of an input, or zeros if the node leaves that input out."""
+    given = optional(node, index)
+    if given is None:
+        return edit.constant(np.zeros(shape, np.float32))
+    return edit.reshape(edit.slice(given, 0, direction, direction + 1), shape)
+
+
+def _gates(weights: ir.Value, biases: ir.Value, hidden: int, edit: Editor) -> list[_Gate]:
+    """Split weights and biases that hold all the gates, one after another."""
+    gate_count = dims(weights)[0] // hidden
+    sizes = [hidden] * gate_count
+    gate_weights = edit.split(edit.transpose(weights, [1, 0]), 1, sizes)
+    gate_biases = edit.split(biases, 0, sizes)
+    return [_Gate(weight, bias) for weight, bias in zip(gate_weights, gate_biases, strict=True)]

@@ -8,4 +8,6 @@ from inlay.rewrite.editor import Editor, Replacement
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     axis = axis_of(node, -1)
-    return edit.move_axis(edit.op("Softmax", edit.move_axis(operand(node), axis, -1), axis=-1), -1, axis)
+    scores = edit.move_axis(operand(node), axis, -1)
+    probabilities = edit.op("Softmax", scores, axis=-1)
+    return edit.move_axis(probabilities, -1, axis)

@@ -4,15 +4,23 @@ import math
 
 import onnx_ir as ir
 
-from inlay.graph.values import dims, operands
+from inlay.graph.values import dims, operands, rank
 from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    left, right = map(dims, operands(node))
-    batches = {tuple(size for size in shape[:-2] if size != 1) for shape in (left, right)}
-    count = math.prod(dims(node.outputs[0])[:-2])
-    if min(len(left), len(right)) < 2 or len(batches) > 1 or count != math.prod(left[:-2]):
+    left, right = operands(node)
+    if rank(left) < 2 or rank(right) < 2 or _batch_sizes(left) != _batch_sizes(right):
         return None
-    sides = (edit.reshape(value, [count, *dims(value)[-2:]]) for value in operands(node))
-    return edit.reshape(edit.op("MatMul", *sides), dims(node.outputs[0]))
+    output_shape = dims(node.outputs[0])
+    batch = math.prod(output_shape[:-2])
+    # The same sizes on different axes are broadcast against each other.
+    if batch != math.prod(_batch_sizes(left)):
+        return None
+    left = edit.reshape(left, [batch, *dims(left)[-2:]])
+    right = edit.reshape(right, [batch, *dims(right)[-2:]])
+    return edit.reshape(edit.op("MatMul", left, right), output_shape)
+
+
+def _batch_sizes(value: ir.Value) -> list[int]:
+    return [size for size in dims(value)[:-2] if size != 1]

@@ -7,7 +7,13 @@ from inlay.rewrite.editor import Editor, Replacement
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    total, *others = operands(node)
+    if node.op_type in ("Max", "Min"):
+        pairwise = node.op_type
+    else:
+        pairwise = "Add"
+    result, *others = operands(node)
     for value in others:
-        total = edit.op(node.op_type if node.op_type in ("Max", "Min") else "Add", total, value)
-    return edit.op("Mul", total, 1 / len(node.inputs)) if node.op_type == "Mean" else total
+        result = edit.op(pairwise, result, value)
+    if node.op_type == "Mean":
+        return edit.op("Mul", result, 1 / len(node.inputs))
+    return result
