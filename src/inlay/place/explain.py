@@ -1,7 +1,7 @@
 """Explain where each of the user's nodes runs as the model stands, and where it will after a build."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from inlay.graph.values import name_of, origin, reads
 from inlay.place.plan import Plan
 from inlay.place.stages import count_partitions, split_into_stages
-from inlay.place.verdicts import Decision, PrecisionRequests, decide, npu_share
+from inlay.place.verdicts import Decision, PrecisionRequests, decide, nodes_on_npu, npu_share
 from inlay.program import Component
 from inlay.results import CheckResult, GraphEstimate, NodeVerdict, Outlook, Placement, Reason
 from inlay.targets.rule import Rule, RuleSet
@@ -20,107 +20,159 @@ class Forecast:
     """What a back end can say of a planned component with no data."""
 
     asked_compiler: bool
-    placement: Placement | None = None  # where the compiler places nodes by itself, and not as the plan does
+    # This is set where the compiler places the nodes by itself, and not as the plan does.
+    placement: Placement | None = None
     estimate: GraphEstimate | None = None
     warnings: Sequence[str] = ()
 
 
 class Explanation:
-    """Made before the component is rewritten, as it judges the graph that the user gave."""
+    """It is made before the component is rewritten, as it judges the graph that the user gave."""
 
     def __init__(self, component: Component, rules: RuleSet, requests: PrecisionRequests) -> None:
         graph = component.model.graph
         decisions = {node: decide(node, rules, requests(node)) for node in graph}
-        on_npu = {node for node, decision in decisions.items() if decision.precisions}
+        on_npu = nodes_on_npu(decisions)
         self._partitions = count_partitions(split_into_stages(graph, on_npu, component.cut_at))
         self._npu_share = npu_share((node, node in on_npu) for node in graph)
         self._verdicts = _verdicts(component.operators, decisions)
-        self._broken = {each.rule.name: each.rule for decision in decisions.values() for each in decision.objections}
-        self._links = [
-            (origin(maker), origin(node)) for node in graph for value in reads(node) if (maker := value.producer())
-        ]
+        self._broken_rules = _broken_rules(decisions)
+        self._links = _links(graph)
 
     def result(self, plan: Plan, forecast: Forecast, precision: str, *, require_npu: bool) -> CheckResult:
-        placement = forecast.placement
-        fallbacks = list(placement.fallbacks) if placement else plan.fallbacks()
-        staying = {verdict.name: verdict for verdict in fallbacks}
-        is_overruled = placement and forecast.asked_compiler
-        verdicts = _overruled(self._verdicts, plan, staying) if is_overruled else self._verdicts
-        nodes = _with_repairs(verdicts, plan, set(staying))
-        index = {verdict.name: number for number, verdict in enumerate(nodes)}
-        on_npu = {
-            node: origin(node) not in staying if placement else bool(decision.precisions)
-            for node, decision in plan.decisions.items()
-        }
-        share_after = npu_share(on_npu.items())
+        """The report of `check`. `plan` is for the same component, once that is rewritten."""
+        outlook = _outlook(plan, forecast)
+        staying = {verdict.name: verdict for verdict in outlook.fallbacks}
+        verdicts = self._verdicts
+        if forecast.placement is not None and forecast.asked_compiler:
+            verdicts = _overruled(verdicts, plan, staying)
+        verdicts = _with_repairs(verdicts, plan, staying)
+
+        numbers = {verdict.name: number for number, verdict in enumerate(verdicts)}
+        edges = [(numbers[producer], numbers[reader]) for producer, reader in self._links]
+        passed = None
+        if require_npu:
+            passed = not outlook.fallbacks
+
         return CheckResult(
             model=plan.component.source.name,
             target=plan.rules.chip.name,
             precision=precision,
             decided_by="rules and compiler" if forecast.asked_compiler else "rules",
-            nodes=tuple(nodes),
-            edges=tuple(
-                dict.fromkeys((index[maker], index[reader]) for maker, reader in self._links if maker != reader)
-            ),
+            nodes=tuple(verdicts),
+            edges=tuple(edges),
             partitions=self._partitions,
             npu_share=self._npu_share.fraction,
             unsized_nodes=self._npu_share.unsized_nodes,
-            reasons=_grouped(nodes, self._broken),
-            after_build=Outlook(
-                partitions=placement.partitions or 0 if placement else count_partitions(plan.stages()),
-                npu_share=share_after.fraction,
-                unsized_nodes=share_after.unsized_nodes,
-                fallbacks=tuple(fallbacks),
-                rewrites=dict(plan.history.counts),
-                repair_costs=plan.history.costs,
-                estimate=forecast.estimate,
-            ),
-            passed=not fallbacks if require_npu else None,
+            reasons=_reasons(verdicts, self._broken_rules),
+            after_build=outlook,
+            passed=passed,
             warnings=tuple(forecast.warnings),
         )
 
 
-def _verdicts(users: Mapping[str, str], decisions: Mapping[ir.Node, Decision]) -> list[NodeVerdict]:
+def _verdicts(users_operators: Mapping[str, str], decisions: Mapping[ir.Node, Decision]) -> list[NodeVerdict]:
     """A verdict for each of the user's nodes. One that became several is on the CPU if any of those is."""
-    found = {name: NodeVerdict(name, op, "folded") for name, op in users.items()}
+    verdicts = {name: NodeVerdict(name, op, "folded") for name, op in users_operators.items()}
     for node, decision in decisions.items():
-        earlier = found.get(origin(node))
-        if earlier is None or earlier.place != "cpu":
-            found[origin(node)] = decision.verdict(node, earlier.op if earlier else None)
-    return list(found.values())
+        name = origin(node)
+        if name not in verdicts:
+            verdicts[name] = decision.verdict(node)
+        elif verdicts[name].place != "cpu":
+            verdicts[name] = decision.verdict(node, verdicts[name].op)
+    return list(verdicts.values())
+
+
+def _broken_rules(decisions: Mapping[ir.Node, Decision]) -> dict[str, Rule]:
+    rules = {}
+    for decision in decisions.values():
+        for objection in decision.objections:
+            rules[objection.rule.name] = objection.rule
+    return rules
+
+
+def _links(graph: ir.Graph) -> list[tuple[str, str]]:
+    """The pairs of the user's nodes in which the second reads a result of the first, by name."""
+    links = []
+    for node in graph:
+        for value in reads(node):
+            producer = value.producer()
+            if producer is not None and origin(producer) != origin(node):
+                links.append((origin(producer), origin(node)))
+    return list(dict.fromkeys(links))
+
+
+def _outlook(plan: Plan, forecast: Forecast) -> Outlook:
+    """Where the nodes will run after a build."""
+    placement = forecast.placement
+    if placement is None:
+        fallbacks = plan.fallbacks()
+        partitions = count_partitions(plan.stages())
+        on_npu = nodes_on_npu(plan.decisions)
+    else:
+        fallbacks = list(placement.fallbacks)
+        partitions = placement.partitions or 0
+        on_cpu = {verdict.name for verdict in fallbacks}
+        on_npu = {node for node in plan.decisions if origin(node) not in on_cpu}
+
+    share = npu_share((node, node in on_npu) for node in plan.decisions)
+    return Outlook(
+        partitions=partitions,
+        npu_share=share.fraction,
+        unsized_nodes=share.unsized_nodes,
+        fallbacks=tuple(fallbacks),
+        rewrites=dict(plan.history.counts),
+        repair_costs=plan.history.costs,
+        estimate=forecast.estimate,
+    )
 
 
 def _overruled(verdicts: Sequence[NodeVerdict], plan: Plan, staying: Mapping[str, NodeVerdict]) -> list[NodeVerdict]:
     """The verdicts, with the compiler's word in the place of the rules' wherever the two differ."""
-    taken = {each.name: NodeVerdict(each.name, each.op, "npu") for each in plan.fallbacks()}
-    return [staying.get(each.name) or taken.get(each.name, each) for each in verdicts]
+    refused_by_rules = {verdict.name: verdict for verdict in plan.fallbacks()}
+    overruled = []
+    for verdict in verdicts:
+        if verdict.name in staying:
+            overruled.append(staying[verdict.name])
+        elif verdict.name in refused_by_rules:
+            overruled.append(NodeVerdict(verdict.name, refused_by_rules[verdict.name].op, "npu"))
+        else:
+            overruled.append(verdict)
+    return overruled
 
 
-def _with_repairs(verdicts: Sequence[NodeVerdict], plan: Plan, staying: set[str]) -> list[NodeVerdict]:
+def _with_repairs(verdicts: Sequence[NodeVerdict], plan: Plan, staying: Collection[str]) -> list[NodeVerdict]:
+    """Say of each node that a build moves to the NPU what does so: a rewrite, or else a higher precision."""
     precisions = plan.precisions()
-    raised = {origin(node): precisions.get(name_of(node)) for node in plan.decisions}
-    repairs = raised | plan.history.by_node
-    return [
-        replace(verdict, repair=repairs.get(verdict.name) or "no_ops", advice="nothing; `inlay build` repairs it")
-        if verdict.place == "cpu" and verdict.name not in staying
-        else verdict
-        for verdict in verdicts
-    ]
+    raised_to = {origin(node): precisions.get(name_of(node)) for node in plan.decisions}
+    repairs = raised_to | plan.history.by_node
+
+    with_repairs = []
+    for verdict in verdicts:
+        if verdict.place == "cpu" and verdict.name not in staying:
+            repair = repairs.get(verdict.name) or "no_ops"
+            verdict = replace(verdict, repair=repair, advice="nothing; `inlay build` repairs it")
+        with_repairs.append(verdict)
+    return with_repairs
 
 
-def _grouped(nodes: Sequence[NodeVerdict], rules: Mapping[str, Rule]) -> tuple[Reason, ...]:
+def _reasons(verdicts: Sequence[NodeVerdict], rules: Mapping[str, Rule]) -> tuple[Reason, ...]:
+    """The verdicts grouped by rule. Those that no build repairs come first, and then the largest groups."""
     groups: dict[tuple[str, bool], list[NodeVerdict]] = {}
-    for verdict in nodes:
+    for verdict in verdicts:
         if verdict.rule:
-            groups.setdefault((verdict.rule, verdict.repair is None), []).append(verdict)
-    reasons = (
-        Reason(
-            rule,
-            rules[rule].sentence if rule in rules else members[0].reason or "",
-            members[0].advice or "",
-            statistics.mode(each.repair for each in members),
-            tuple(each.name for each in members),
-        )
-        for (rule, _), members in groups.items()
-    )
-    return tuple(sorted(reasons, key=lambda reason: (reason.repair is not None, -len(reason.nodes))))
+            is_repaired = verdict.repair is not None
+            groups.setdefault((verdict.rule, is_repaired), []).append(verdict)
+
+    reasons = []
+    for (rule_name, _), members in groups.items():
+        first = members[0]
+        if rule_name in rules:
+            sentence = rules[rule_name].sentence
+        else:
+            sentence = first.reason or ""
+        commonest_repair = statistics.mode(member.repair for member in members)
+        names = tuple(member.name for member in members)
+        reasons.append(Reason(rule_name, sentence, first.advice or "", commonest_repair, names))
+    reasons.sort(key=lambda reason: (reason.repair is not None, -len(reason.nodes)))
+    return tuple(reasons)

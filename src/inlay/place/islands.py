@@ -13,7 +13,8 @@ from inlay.place.plan import Plan
 from inlay.targets.rule import Objection, Rule
 
 _MOST_ELEMENTS = 2**16
-_FEWEST_PARTITIONS = 4  # With fewer, the round trips are few too.
+# With fewer partitions than this, the round trips are few too.
+_FEWEST_PARTITIONS = 4
 _ISLAND = Rule(
     "island",
     "It is among a few small operators between stages of the CPU's, not worth a round trip to the NPU.",
@@ -23,12 +24,23 @@ _ISLAND = Rule(
 
 def leave_islands_to_the_cpu(plan: Plan) -> None:
     partitions = [stage.nodes for stage in plan.stages() if stage.on_npu]
-    islands = [node for nodes in partitions[1:] if _is_small(nodes) for node in nodes]
-    if len(partitions) >= _FEWEST_PARTITIONS and islands and not plan.component.cut_at:
+    if len(partitions) < _FEWEST_PARTITIONS or plan.component.cut_at:
+        return
+    islands = []
+    for nodes in partitions[1:]:
+        if _is_small(nodes):
+            islands += nodes
+    if islands:
         plan.keep_on_the_cpu(islands, Objection(_ISLAND, ""))
         plan.decide()
 
 
 def _is_small(nodes: Sequence[ir.Node]) -> bool:
-    written = sum(math.prod(dims(value)) for node in nodes for value in results(node))
-    return written <= _MOST_ELEMENTS and not any(map(multiply_adds, nodes))
+    """Whether the nodes have no multiply-adds, and write few elements."""
+    elements = 0
+    for node in nodes:
+        if multiply_adds(node):
+            return False
+        for value in results(node):
+            elements += math.prod(dims(value))
+    return elements <= _MOST_ELEMENTS

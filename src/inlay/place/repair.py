@@ -17,33 +17,59 @@ def repair_miscomputed(plan: Plan, node: ir.Node) -> str:
     """Take the next step for this node, and say what it was. Ranges must be measured again afterwards."""
     fault = f'The emulator computes "{origin(node)}" ({node.op_type}) wrongly'
     for suspect in _chain_ending_in(node):
-        name = equivalent_form(suspect.op_type)
-        if name and not suspect.meta.get(_REWRITTEN):
-            # The same operator at the same sizes is compiled alike, and each search for one is slow.
-            alike = [
-                each for each in plan.graph if _signature(each) == _signature(suspect) and not each.meta.get(_REWRITTEN)
-            ]
-            what = f"{suspect.op_type} at that size"
-            changes = [change for each in alike if (change := plan.history.attempt(name, repair(name), each))]
-            for added in (each for change in changes for each in change.added):
-                added.meta[_REWRITTEN] = True
-            if changes:
-                fuse_and_repair(plan.graph, plan.rules, plan.requests, plan.history, rounds=1)
-                plan.decide()
-                return f"{fault}, so each {what} is written with other operators."
+        if _rewrite_all_like(plan, suspect):
+            fuse_and_repair(plan.graph, plan.rules, plan.requests, plan.history, rounds=1)
+            plan.decide()
+            return f"{fault}, so each {suspect.op_type} at that size is written with other operators."
+
     rule = Rule("emulator", "The vendor's emulator computes it wrongly.", "please report it")
     plan.rule_out({node: Objection(rule, "")})
     precision = plan.precisions().get(name_of(node))
-    return f"{fault}, so it runs {f'at {precision}' if precision else 'on the CPU'}."
+    if precision is None:
+        return f"{fault}, so it runs on the CPU."
+    return f"{fault}, so it runs at {precision}."
+
+
+def _rewrite_all_like(plan: Plan, suspect: ir.Node) -> bool:
+    """Write the node with other operators, and every other of its kind. Returns whether any was rewritten.
+
+    The same operator at the same sizes is compiled alike, and each search for a faulty node is slow.
+    """
+    repair_name = equivalent_form(suspect.op_type)
+    if repair_name is None or suspect.meta.get(_REWRITTEN):
+        return False
+    signature = _signature(suspect)
+    alike = [node for node in plan.graph if _signature(node) == signature and not node.meta.get(_REWRITTEN)]
+
+    has_changed = False
+    for node in alike:
+        change = plan.history.attempt(repair_name, repair(repair_name), node)
+        if change is None:
+            continue
+        has_changed = True
+        for added in change.added:
+            added.meta[_REWRITTEN] = True
+    return has_changed
 
 
 def _chain_ending_in(node: ir.Node) -> list[ir.Node]:
     """The node and those shortly before it, the nearest first."""
-    chain = last = [node]
+    chain = [node]
+    level = [node]
     for _ in range(_CHAIN - 1):
-        last = [maker for each in last for value in operands(each) if (maker := value.producer())]
-        chain = [*chain, *last]
+        level = _producers(level)
+        chain += level
     return list(dict.fromkeys(chain))
+
+
+def _producers(nodes: list[ir.Node]) -> list[ir.Node]:
+    producers = []
+    for node in nodes:
+        for value in operands(node):
+            producer = value.producer()
+            if producer is not None:
+                producers.append(producer)
+    return producers
 
 
 def _signature(node: ir.Node) -> tuple[str, list[str]]:

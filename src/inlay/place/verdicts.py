@@ -19,9 +19,12 @@ _CHOSEN = Rule("recipe", "The recipe keeps it on the CPU.", "remove its [[nodes]
 class PrecisionRequests:
     """The precisions at which each node is to run on the NPU: none, for one that is to stay on the CPU."""
 
-    default: tuple[Precision, ...]  # several, where the build is still to choose
-    by_node: Mapping[str, Precision | Literal["cpu"]] = field(default_factory=dict)  # by the user's names
-    pinned: Mapping[str, Precision] = field(default_factory=dict)  # by the names after rewriting
+    # There are several where the build is still to choose.
+    default: tuple[Precision, ...]
+    # These are by the names of the user's nodes.
+    by_node: Mapping[str, Precision | Literal["cpu"]] = field(default_factory=dict)
+    # These are by the names that the nodes have after rewriting.
+    pinned: Mapping[str, Precision] = field(default_factory=dict)
 
     @property
     def mentioned(self) -> set[str]:
@@ -31,41 +34,58 @@ class PrecisionRequests:
         request = self.by_node.get(origin(node)) or self.pinned.get(name_of(node))
         if request is None:
             return self.default
-        return () if request == "cpu" else (request,)
+        if request == "cpu":
+            return ()
+        return (request,)
 
 
 @dataclass(frozen=True)
 class Decision:
-    precisions: tuple[Precision, ...]  # at which the NPU takes the node
-    objections: tuple[Objection, ...] = ()  # if there is none
+    """The precisions at which the NPU takes a node, or the objections if it takes it at none."""
+
+    precisions: tuple[Precision, ...]
+    objections: tuple[Objection, ...] = ()
 
     def verdict(self, node: ir.Node, op: str | None = None, repair: str | None = None) -> NodeVerdict:
         """The decision as it is reported, under the name of the user's node."""
+        op = op or node.op_type
         if self.precisions:
-            return NodeVerdict(origin(node), op or node.op_type, "npu")
+            return NodeVerdict(origin(node), op, "npu")
         rule = self.objections[0].rule
         reason = " ".join(map(str, self.objections))
-        return NodeVerdict(origin(node), op or node.op_type, "cpu", reason, rule.advice, rule.name, repair)
+        return NodeVerdict(origin(node), op, "cpu", reason, rule.advice, rule.name, repair)
 
 
-Refusals = Mapping[tuple[str, Precision], Objection]  # of the compiler or the emulator, by node and precision
+# These are what the compiler or the emulator has said, by the name of the node and the precision.
+Refusals = Mapping[tuple[str, Precision], Objection]
 
 
 def decide(node: ir.Node, rules: RuleSet, wanted: Sequence[Precision], refusals: Refusals | None = None) -> Decision:
     # An output that was folded to a constant is only handed over, and a compiler takes no graph without inputs.
-    if node.meta.get(HOST_WORK) or (node.op_type == "Identity" and operand(node).const_value is not None):
+    gives_a_constant = node.op_type == "Identity" and operand(node).const_value is not None
+    if node.meta.get(HOST_WORK) or gives_a_constant:
         return Decision(())
     if not wanted:
         return Decision((), (Objection(_CHOSEN, ""),))
-    found = {
-        precision: [each for each in rules.objections(node, precision) if each.rule.effect != "slow"]
-        for precision in wanted
-    }
+
+    taken = []
     for precision in wanted:
-        if refusals and (objection := refusals.get((name_of(node), precision))):
-            found[precision].append(objection)
-    taken = tuple(precision for precision in wanted if not found[precision])
-    return Decision(taken, () if taken else tuple(found[wanted[-1]]))
+        objections = _objections(node, rules, precision, refusals or {})
+        if not objections:
+            taken.append(precision)
+    if taken:
+        return Decision(tuple(taken))
+    # The objections that are reported are those to the last precision, which is the highest.
+    return Decision((), tuple(objections))
+
+
+def _objections(node: ir.Node, rules: RuleSet, precision: Precision, refusals: Refusals) -> list[Objection]:
+    """What keeps the node off the NPU at this precision. Being slow there does not."""
+    objections = [objection for objection in rules.objections(node, precision) if objection.rule.effect != "slow"]
+    refusal = refusals.get((name_of(node), precision))
+    if refusal is not None:
+        objections.append(refusal)
+    return objections
 
 
 def decide_all(
@@ -76,32 +96,71 @@ def decide_all(
     for node in graph:
         wanted = requests(node)
         decisions[node] = decide(node, rules, wanted, refusals)
-        higher: tuple[Precision, ...] = ("w8a16", "fp16") if wanted == ("w8a8",) else ("fp16",) if wanted else ()
-        for precision in higher:
-            if not decisions[node].precisions and (other := decide(node, rules, [precision], refusals)).precisions:
-                decisions[node] = other
+        if decisions[node].precisions:
+            continue
+        for precision in _higher_precisions(wanted):
+            raised = decide(node, rules, [precision], refusals)
+            if raised.precisions:
+                decisions[node] = raised
+                break
     return decisions
+
+
+def _higher_precisions(wanted: tuple[Precision, ...]) -> tuple[Precision, ...]:
+    if not wanted:
+        return ()
+    if wanted == ("w8a8",):
+        return ("w8a16", "fp16")
+    return ("fp16",)
+
+
+def nodes_on_npu(decisions: Mapping[ir.Node, Decision]) -> set[ir.Node]:
+    return {node for node, decision in decisions.items() if decision.precisions}
 
 
 class Share(NamedTuple):
     fraction: float
-    unsized_nodes: int  # whose multiply-adds only a run can tell. With any, the fraction is an upper limit.
+    # Only a run can tell the multiply-adds of these nodes. If there are any, the fraction is an upper limit.
+    unsized_nodes: int
 
 
 def npu_share(nodes: Iterable[tuple[ir.Node, bool]]) -> Share:
     """The NPU's share of the multiply-adds, or of the nodes if there are none. `nodes` say if each is on the NPU."""
-    placed = list(nodes)
-    unsized = [each for node, _ in placed for each in _unsized_products(node)]
-    listed = [(multiply_adds(node), on_npu) for node, on_npu in placed]
-    for node in unsized:  # It uses each of its weights once at least.
-        sizes = (value.const_value.size for value in operands(node) if value.const_value is not None)
-        listed.append((max(sizes, default=1) or 1, False))
-    if not any(work for work, _ in listed):
-        listed = [(1, on_npu) for _, on_npu in listed]
-    return Share(sum(work for work, on_npu in listed if on_npu) / max(sum(work for work, _ in listed), 1), len(unsized))
+    node_count = 0
+    npu_node_count = 0
+    unsized_count = 0
+    work = 0
+    npu_work = 0
+    for node, is_on_npu in nodes:
+        own_work = multiply_adds(node)
+        node_count += 1
+        work += own_work
+        if is_on_npu:
+            npu_node_count += 1
+            npu_work += own_work
+        for product in _unsized_products(node):
+            unsized_count += 1
+            work += _least_multiply_adds(product)
+
+    if work:
+        return Share(npu_work / work, unsized_count)
+    return Share(npu_node_count / max(node_count, 1), unsized_count)
 
 
 def _unsized_products(node: ir.Node) -> list[ir.Node]:
     """The node itself, or those in its branches or its loop, of which nobody knows how often they run."""
-    inner = [each for graph in subgraphs(node) for each in ir.traversal.RecursiveGraphIterator(graph)]
-    return [each for each in (inner if inner or has_static_shapes(node) else [node]) if each.op_type in _PRODUCTS]
+    unsized: list[ir.Node] = []
+    for graph in subgraphs(node):
+        unsized.extend(ir.traversal.RecursiveGraphIterator(graph))
+    if not unsized and not has_static_shapes(node):
+        unsized.append(node)
+    return [candidate for candidate in unsized if candidate.op_type in _PRODUCTS]
+
+
+def _least_multiply_adds(product: ir.Node) -> int:
+    """A product uses each of its weights at least once."""
+    least = 1
+    for value in operands(product):
+        if value.const_value is not None:
+            least = max(least, value.const_value.size)
+    return least

@@ -12,11 +12,14 @@ from inlay.graph.values import is_passed_through
 from inlay.results import Precision
 from inlay.targets.spec import Chip
 
-# What happens to a node that breaks a rule: the compiler leaves it to the CPU, fails the whole graph with a bare code,
-# takes it and may compute it wrongly, or takes it in a poorer form than it could. The last is still on the NPU.
-# An "unwritable" one cannot be put in the compiler's file format at all, even for the CPU.
+# An effect is what happens to a node that breaks a rule.
+#   refused:    The compiler leaves it to the CPU.
+#   fails:      The compiler fails the whole graph, with a bare code.
+#   wrong:      The compiler takes it, and it may be computed wrongly.
+#   slow:       The compiler takes it in a poorer form than it could, so it is still on the NPU.
+#   unwritable: It cannot be put in the compiler's file format at all, even for the CPU.
 Effect = Literal["refused", "fails", "wrong", "slow", "unwritable"]
-# It reads its family's spec, and returns what it saw, with the node's real numbers, or nothing if all is in order.
+# A test reads its family's spec. It returns what it saw, with the node's real numbers, or None if all is in order.
 Test = Callable[[ir.Node, Any, Precision], str | None]
 
 
@@ -26,9 +29,14 @@ class Rule:
     sentence: str
     advice: str
     effect: Effect = "refused"
-    repair: str | None = None  # a file of `inlay.rewrite.lower`
-    operators: frozenset[str] = frozenset()  # empty for every operator
+    # A repair is named by its file in `inlay.rewrite.lower`.
+    repair: str | None = None
+    # A rule that lists no operators is for all of them.
+    operators: frozenset[str] = frozenset()
     test: Test = lambda _node, _target, _precision: None
+
+    def is_for(self, op_type: str) -> bool:
+        return not self.operators or op_type in self.operators
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ class Objection:
     seen: str
 
     def __str__(self) -> str:
-        return f"{self.rule.sentence} Here {self.seen}." if self.seen else self.rule.sentence
+        if not self.seen:
+            return self.rule.sentence
+        return f"{self.rule.sentence} Here {self.seen}."
 
 
 @dataclass(frozen=True)
@@ -45,39 +55,67 @@ class RuleSet:
     """Which nodes one chip's NPU takes, and why not the others."""
 
     chip: Chip
-    gates: Sequence[Rule]  # A node that breaks one of these is asked no more, as the other rules could not judge it.
+    # A node that breaks one of the gates is asked no more, as the other rules could not judge it.
+    gates: Sequence[Rule]
     rules: Sequence[Rule]
     most_axes: int
-    compiler: str  # its name in a sentence
-    file_format: str = "ONNX"  # that the compiler reads
-    channel_multiple: int = 1  # to which the repairs pad channels
-    passed_through: Sequence[Rule] | None = None  # the only ones for an opaque node, if the compiler can be given one
-    _by_operator: dict[str, list[list[Rule]]] = field(default_factory=dict, init=False)
+    # This is the compiler's name, as a sentence has it.
+    compiler: str
+    # The compiler reads files of this format.
+    file_format: str = "ONNX"
+    # The repairs pad channels to a multiple of this.
+    channel_multiple: int = 1
+    # If the compiler can be given an opaque node, these are the only rules for one.
+    passed_through: Sequence[Rule] | None = None
+    _by_operator: dict[str, tuple[list[Rule], list[Rule]]] = field(default_factory=dict, init=False)
 
     def objections(self, node: ir.Node, precision: Precision) -> list[Objection]:
         """Every rule that the node breaks at this precision."""
         if self.passed_through is not None and is_passed_through(node):
-            found = ((each, each.test(node, self.chip, precision)) for each in self.passed_through)
-            return [Objection(each, seen) for each, seen in found if seen][:1]
-        if node.op_type not in self._by_operator:
-            self._by_operator[node.op_type] = [
-                [each for each in listed if not each.operators or node.op_type in each.operators]
-                for listed in (self.gates, self.rules)
-            ]
-        gates, rules = self._by_operator[node.op_type]
+            return self._broken(self.passed_through, node, precision)[:1]
+        gates, rules = self._gates_and_rules_for(node.op_type)
         with working_on(node):
             for gate in gates:
-                if seen := gate.test(node, self.chip, precision):
+                seen = gate.test(node, self.chip, precision)
+                if seen:
                     return [Objection(gate, seen)]
-            return [Objection(each, seen) for each in rules if (seen := each.test(node, self.chip, precision))]
+            return self._broken(rules, node, precision)
+
+    def _broken(self, rules: Sequence[Rule], node: ir.Node, precision: Precision) -> list[Objection]:
+        objections = []
+        for rule in rules:
+            seen = rule.test(node, self.chip, precision)
+            if seen:
+                objections.append(Objection(rule, seen))
+        return objections
+
+    def _gates_and_rules_for(self, op_type: str) -> tuple[list[Rule], list[Rule]]:
+        if op_type not in self._by_operator:
+            gates = [gate for gate in self.gates if gate.is_for(op_type)]
+            rules = [rule for rule in self.rules if rule.is_for(op_type)]
+            self._by_operator[op_type] = gates, rules
+        return self._by_operator[op_type]
 
 
 def rule(
     operators: str | Iterable[str], sentence: str, advice: str, *, effect: Effect = "refused", repair: str | None = None
 ) -> Callable[[Test], Rule]:
-    listed = frozenset(operators.split() if isinstance(operators, str) else operators)
-    return lambda test: Rule(test.__name__, sentence, advice, effect, repair, listed, test)
+    """A decorator that makes a rule of a test, under the test's name. `operators` may be names between spaces."""
+    if isinstance(operators, str):
+        operators = operators.split()
+    listed = frozenset(operators)
+
+    def as_rule(test: Test) -> Rule:
+        return Rule(test.__name__, sentence, advice, effect, repair, listed, test)
+
+    return as_rule
 
 
 def rules_in(*modules: ModuleType) -> list[Rule]:
-    return [each for module in modules for each in vars(module).values() if isinstance(each, Rule)]
+    """The rules that these modules define, in order."""
+    rules = []
+    for module in modules:
+        for member in vars(module).values():
+            if isinstance(member, Rule):
+                rules.append(member)
+    return rules

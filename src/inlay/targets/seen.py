@@ -9,16 +9,23 @@ from inlay.graph.values import attribute, dims, operand, operands
 
 
 def window_numbers(node: ir.Node) -> str:
-    axes = windows(node)
-    parts = {
-        "input": [axis.size for axis in axes],
-        "kernel": [axis.kernel for axis in axes],
-        "strides": [axis.stride for axis in axes],
-        "dilations": [axis.dilation for axis in axes] if is_dilated(node) else [],
-        "pads": [*(axis.before for axis in axes), *(axis.after for axis in axes)],
-    }
-    listed = ", ".join(f"{name} {spelled(numbers)}" for name, numbers in parts.items() if numbers)
-    return f"it has {listed}" + (", and ceil_mode" if attribute(node, "ceil_mode", 0) else "")
+    numbers: dict[str, list[int]] = {"input": [], "kernel": [], "strides": [], "dilations": [], "pads": []}
+    pads_after = []
+    for window in windows(node):
+        numbers["input"].append(window.size)
+        numbers["kernel"].append(window.kernel)
+        numbers["strides"].append(window.stride)
+        if is_dilated(node):
+            numbers["dilations"].append(window.dilation)
+        numbers["pads"].append(window.before)
+        pads_after.append(window.after)
+    numbers["pads"] += pads_after
+
+    parts = [f"{name} {spelled(values)}" for name, values in numbers.items() if values]
+    description = f"it has {', '.join(parts)}"
+    if attribute(node, "ceil_mode", 0):
+        description += ", and ceil_mode"
+    return description
 
 
 def is_dilated(node: ir.Node) -> bool:
@@ -27,14 +34,19 @@ def is_dilated(node: ir.Node) -> bool:
 
 def resize_numbers(node: ir.Node) -> str:
     mode, positions, rounding = resize_modes(node)
-    how = f"{mode}, {positions}" + (f", {rounding}" if mode == "nearest" else "")
+    how = f"{mode}, {positions}"
+    if mode == "nearest":
+        how += f", {rounding}"
     return f"it is {how}, from {spelled(dims(operand(node)))} to {spelled(dims(node.outputs[0]))}"
 
 
 def pad_numbers(node: ir.Node) -> str:
+    shape = spelled(dims(operand(node)))
+    mode = attribute(node, "mode", "constant")
     amounts = ", ".join(f"{before}+{after}" for before, after in pad_amounts(node) or [])
-    return f"{spelled(dims(operand(node)))} gets {attribute(node, 'mode', 'constant')} padding of [{amounts}]"
+    return f"{shape} gets {mode} padding of [{amounts}]"
 
 
 def shapes(node: ir.Node) -> str:
-    return f"it reads {' and '.join(spelled(dims(value)) for value in operands(node)[:2])}"
+    first_two = [spelled(dims(value)) for value in operands(node)[:2]]
+    return f"it reads {' and '.join(first_two)}"

@@ -20,4 +20,5 @@ class Chip(BaseModel):
 
     def to_toml(self) -> str:
         # Names hold no character that JSON and TOML would write differently.
-        return "".join(f"{key} = {json.dumps(value)}\n" for key, value in self.model_dump().items())
+        lines = [f"{key} = {json.dumps(value)}\n" for key, value in self.model_dump().items()]
+        return "".join(lines)
