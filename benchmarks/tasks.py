@@ -20,7 +20,7 @@ from PIL import Image
 from inlay import Session
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.report.terminal import table
-from inlay.tasks.object_detection.boxes import CONFIDENT, GIVEN, LEAST_OVERLAP, overlaps
+from inlay.tasks.object_detection.boxes import CONFIDENT, GIVEN, LEAST_IOU, iou
 from measure import inlay
 
 TARGET = "snapdragon-x-elite"
@@ -159,7 +159,7 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
 
 def _is_among(wanted: dict, given: list[dict]) -> bool:
     alike = [other["box"] for other in given if other["label"] == wanted["label"]]
-    return bool(alike) and overlaps(np.array([wanted["box"]]), np.array(alike)).max() >= LEAST_OVERLAP
+    return bool(alike) and iou(np.array([wanted["box"]]), np.array(alike)).max() >= LEAST_IOU
 
 
 def _has_a_confident_box(answer: dict) -> bool:

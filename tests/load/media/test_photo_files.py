@@ -13,7 +13,8 @@ from PIL import Image, ImageFile
 
 from inlay import InputError, Session
 from inlay.graph.tensors import TensorSpec
-from inlay.load.media.images import is_image, open_photo, upright_size
+from inlay.load.media.images import open_photo, upright_size
+from inlay.load.media.photo_files import is_image
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.models.unstated_preprocessing import unstated_preprocessing
 from inlay.load.recipe import Recipe

@@ -18,9 +18,12 @@ SUFFIXES = (
     *(".m4a", ".m4b", ".mp4", ".m4v", ".mov", ".3gp", ".webm", ".weba", ".mka", ".mkv"),
 )
 MOST_HOURS_OF_GAPS = 12
-_LEAST_GAP = 0.1  # seconds. Timestamps jitter by less, and FFmpeg's own resampler starts to fill gaps there.
-_LOUDEST = 16  # Floats may pass 1 after a gain or a filter, but not by 24 dB.
-_OPPOSED = -0.5  # the correlation below which two channels cancel each other
+# Timestamps jitter by less than these seconds, and FFmpeg's own resampler starts to fill gaps there.
+_LEAST_GAP = 0.1
+# Floats may pass 1 after a gain or a filter, but not by 24 dB.
+_LOUDEST = 16
+# Two channels with a lower correlation than this cancel each other.
+_OPPOSED = -0.5
 
 
 class CancelledError(Exception):
@@ -54,7 +57,8 @@ class Recording:
             holds_floats = str(chosen.codec).startswith("pcm_f")
         elif track not in (None, 1):
             raise InputError(f"an array has no sound track {track}.", "leave the track out")
-        self._gaps: dict[int, int] = {}  # the samples of silence, by how many samples of sound come before them
+        # Each gap's samples of silence are listed under the number of samples of sound that come before it.
+        self._gaps: dict[int, int] = {}
         self.length = self._read_through(holds_floats, is_cancelled)
 
     @property
@@ -62,17 +66,18 @@ class Recording:
         return self.length / self.rate
 
     def blocks(self) -> Iterator[Floats]:
-        """About a second at a time."""
+        """The sound, about a second at a time."""
         mixer = _Mixer()
-        heard = 0
+        sound = 0
         for _, channels in self._frames():
-            gap = self._gaps.get(heard, 0)
-            if mixer.length and (gap or mixer.length >= self.rate or len(channels) != mixer.channel_count):
+            gap = self._gaps.get(sound, 0)
+            ends_block = gap > 0 or mixer.length >= self.rate or len(channels) != mixer.channel_count
+            if mixer.length and ends_block:
                 yield mixer.take()
             for start in range(0, gap, self.rate):
                 yield np.zeros(min(self.rate, gap - start), np.float32)
             mixer.add(channels)
-            heard += channels.shape[1]
+            sound += channels.shape[1]
         if mixer.length:
             yield mixer.take()
 
@@ -90,27 +95,32 @@ class Recording:
         where timestamps start again, as they do in files that were joined.
         """
         least_gap = _LEAST_GAP * self.rate
-        heard = 0
+        sound = 0
         silence = 0
         with contextlib.closing(self._frames()) as frames:
             for time, channels in frames:
                 if is_cancelled():
                     raise CancelledError
                 self._check_level(channels, holds_floats)
-                ahead = 0 if time is None else round(time * self.rate) - heard - silence
+                ahead = 0
+                if time is not None:
+                    ahead = round(time * self.rate) - sound - silence
                 if ahead > least_gap:
-                    self._gaps[heard] = ahead
+                    self._gaps[sound] = ahead
                     silence += ahead
-                elif ahead < -least_gap and self._gaps and abs(ahead + next(reversed(self._gaps.values()))) < least_gap:
-                    # The timestamps have come back to where they were, so the last gap was a wild one.
-                    silence -= self._gaps.popitem()[1]
-                heard += channels.shape[1]
-        if not heard:
+                elif ahead < -least_gap and self._gaps:
+                    last_gap = next(reversed(self._gaps.values()))
+                    if abs(ahead + last_gap) < least_gap:
+                        # The timestamps have come back to where they were, so the last gap was a wild one.
+                        self._gaps.popitem()
+                        silence -= last_gap
+                sound += channels.shape[1]
+        if not sound:
             raise empty(self.name)
         hours = silence / self.rate / 3600
         if hours > MOST_HOURS_OF_GAPS:
             raise damaged(self.name, f"its timestamps skip {hours:,.1f} hours, and the limit is {MOST_HOURS_OF_GAPS}")
-        return heard + silence
+        return sound + silence
 
     def _check_level(self, channels: Floats, holds_floats: bool) -> None:
         peak = float(np.abs(channels).max(initial=0))
@@ -168,6 +178,7 @@ class _Mixer:
         centred = self._signs[:, None] * (channels - channels.mean(axis=1, keepdims=True))
         norms = np.linalg.norm(centred, axis=1)
         loudest = norms.argmax()
-        self._signs[centred @ centred[loudest] < _OPPOSED * norms * norms[loudest]] *= -1
+        is_inverted = centred @ centred[loudest] < _OPPOSED * norms * norms[loudest]
+        self._signs[is_inverted] *= -1
         mixed: Floats = (self._signs[:, None] * channels).mean(axis=0)
         return mixed

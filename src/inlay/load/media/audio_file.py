@@ -18,21 +18,28 @@ from inlay.load.media.audio_framing import damaged, demuxer_options
 # FFmpeg also reads playlists and scripts, which would have it open other files and addresses.
 _OPTIONS = {"format_whitelist": "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska", "protocol_whitelist": "none"}
 _FORMATS = "give a WAV, FLAC, MP3, Ogg, M4A or WebM file"
-_MICROSECOND = 1e-6  # the unit of a container's times
-_STATED_SLACK = 0.25  # seconds, for the padding of a lossy codec
-_MOST_SECONDS_LOST = 0.25  # in one place. That is about a syllable.
+# A container gives its times in this unit.
+_MICROSECOND = 1e-6
+# The padding of a lossy codec may make a file's stated length longer than its sound by these seconds.
+_STATED_SLACK = 0.25
+# This much may be lost in one place, and is about a syllable.
+_MOST_SECONDS_LOST = 0.25
 _SECONDS_FORGIVEN_A_SECOND = 0.1
 _MOST_TRACKS_NAMED = 16
 _OPENING_PACKETS = 4
 
 
 class Frame(NamedTuple):
-    time: float | None  # in seconds, as a player shows it
-    channels: Floats  # [channels, samples]
+    """Sound by channel and sample, with its `time` in seconds as a player shows it."""
+
+    time: float | None
+    channels: Floats
 
 
 class Track(NamedTuple):
-    codec: str | None  # None, if FFmpeg has no decoder for it
+    """A sound track, which has no `codec` if FFmpeg cannot decode it."""
+
+    codec: str | None
     description: str
 
 
@@ -46,7 +53,7 @@ class AudioFile:
             return [_track_of(stream) for stream in container.streams.audio]
 
     def choose_track(self, track: int | None) -> tuple[int, Track]:
-        """The track of this number, which counts from 1, or else the only one; and its index."""
+        """The index and the track for a number that counts from 1. With no number, it is the only track."""
         tracks = self.tracks()
         named = [f"{number} ({found.description})" for number, found in enumerate(tracks[:_MOST_TRACKS_NAMED], 1)]
         choose = 'choose one with --track, or with "track" in Python and on the server'
@@ -69,11 +76,7 @@ class AudioFile:
             try:
                 # Files that were joined can change their rate or channels midway.
                 for _, frames in itertools.groupby(self._decoded(container, index), _form_of):
-                    resampler = av.AudioResampler("fltp", rate=rate, threads=1)
-                    for frame in itertools.chain(frames, [None]):
-                        for resampled in resampler.resample(frame):
-                            time = None if resampled.time is None else resampled.time - start
-                            yield Frame(time, np.asarray(resampled.to_ndarray(), np.float32))
+                    yield from _resampled(frames, rate, start)
             except av.FFmpegError as error:
                 raise damaged(self.name, str(error.strerror)) from None
 
@@ -87,8 +90,11 @@ class AudioFile:
         reached = 0.0
         lost = 0.0
         breaks_off = False
-        # Matroska states only the length of its longest track, which may be the picture.
-        for packet in container.demux() if kind == "matroska,webm" else container.demux(stream):
+        if kind == "matroska,webm":  # It states only the length of its longest track, which may be the picture.
+            packets = container.demux()
+        else:
+            packets = container.demux(stream)
+        for packet in packets:
             seconds = float((packet.duration or 0) * (packet.time_base or 0))
             if packet.pts is not None:
                 time = float(packet.pts * packet.time_base)
@@ -175,18 +181,36 @@ def empty(name: str) -> InputError:
     return InputError(f"{name} is empty: it holds no sound.", "record or copy it again")
 
 
+def _resampled(frames: Iterator[Any], rate: int, start: float) -> Iterator[Frame]:
+    """Frames of one form at this rate, with their times counted from `start`."""
+    import av
+
+    resampler = av.AudioResampler("fltp", rate=rate, threads=1)
+    for frame in itertools.chain(frames, [None]):  # None drains the resampler.
+        for resampled in resampler.resample(frame):
+            time = resampled.time
+            if time is not None:
+                time -= start
+            yield Frame(time, np.asarray(resampled.to_ndarray(), np.float32))
+
+
 def _form_of(frame: Any) -> tuple[int, str, str]:
     return frame.rate, frame.layout.name, frame.format.name
 
 
 def _track_of(stream: Any) -> Track:
-    codec = stream.codec_context.name if stream.codec_context else None
     facts = []
-    if title := stream.metadata.get("title") or stream.metadata.get("name"):
+    title = stream.metadata.get("title") or stream.metadata.get("name")
+    if title:
         facts.append(repr(title[:40]))
     if stream.language not in (None, "und"):
         facts.append(repr(stream.language[:8]))
-    facts.append(f"{codec}, {stream.codec_context.layout.name}" if codec else "no decoder")
+    codec = None
+    if stream.codec_context:
+        codec = stream.codec_context.name
+        facts.append(f"{codec}, {stream.codec_context.layout.name}")
+    else:
+        facts.append("no decoder")
     if stream.duration:
         facts.append(f"{float(stream.duration * stream.time_base):.1f} s")
     return Track(codec, ", ".join(facts))

@@ -16,7 +16,7 @@ _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TAG = re.compile(rb"ID3[\x02-\x04]|APETAGEX")
 _ID3V1_BYTES = 128
 _OGG_HEADER_BYTES = 27
-_OGG_LAST_PAGE = 4  # among a header's flags
+_OGG_LAST_PAGE_FLAG = 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -62,9 +62,12 @@ def _is_unfinished_wav(file: BinaryIO, size: int, name: str) -> bool:
 def _is_end_of_sound(file: BinaryIO, start: int, size: int) -> bool:
     """Whether the file ends here, or goes on with a tag or another chunk."""
     header = _read(file, start, 8)
-    if len(header) < 8 or _TAG.match(header) or (header.startswith(b"TAG") and size - start == _ID3V1_BYTES):
+    if len(header) < 8 or _TAG.match(header):
         return True
-    return bool(_CHUNK_NAME.match(header)) and start + int.from_bytes(header[4:], "little") <= size
+    if header.startswith(b"TAG") and size - start == _ID3V1_BYTES:
+        return True
+    chunk_size = int.from_bytes(header[4:], "little")
+    return bool(_CHUNK_NAME.match(header)) and start + chunk_size <= size
 
 
 def _check_ogg_pages(file: BinaryIO, size: int, name: str) -> None:
@@ -80,9 +83,11 @@ def _check_ogg_pages(file: BinaryIO, size: int, name: str) -> None:
         page = header + sizes + file.read(sum(sizes))
         if len(page) < _OGG_HEADER_BYTES + header[-1] + sum(sizes):
             raise damaged(name, "it ends in the middle of a page")
-        if _ogg_checksum(page[:22] + bytes(4) + page[26:]) != page[22:26]:
+        stated_checksum = page[22:26]
+        without_checksum = page[:22] + bytes(4) + page[26:]
+        if _ogg_checksum(without_checksum) != stated_checksum:
             raise damaged(name, f"the page at byte {start:,} fails its checksum")
-        has_ended = bool(header[5] & _OGG_LAST_PAGE)
+        has_ended = bool(header[5] & _OGG_LAST_PAGE_FLAG)
         start += len(page)
 
 

@@ -12,90 +12,109 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
 from inlay.load.media.library_size import Size
-from inlay.load.media.photo_files import is_image, opened_photo
+from inlay.load.media.photo_files import opened_photo
 from inlay.load.media.preprocessing import Preprocessing, image_sizes
-
-__all__ = ["Images", "is_image", "made_up_photo", "open_photo", "upright_rgb", "upright_size"]
 
 _WHITE_LEVELS = (1, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 _WHITE_OF_12_BITS = 2**12 - 1
 _TIFF_SAMPLE_FORMAT = 339
-_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
-_WITH_PREVIEWS = ("MPO", "HEIF")  # Their other frames go with the one photo.
+_UNSIGNED_INTEGERS = 1
+# With these of EXIF's orientations, a photo's width and height change places.
+_ON_ITS_SIDE = (5, 6, 7, 8)
+# In these formats, any further frames only go with the one photo.
+_WITH_PREVIEWS = ("MPO", "HEIF")
 _DEPTHS = {"F": "float", "I": "32-bit", "I;16": "16-bit"}
 
 
 class Images:
     """Image files as the samples of one input. A last batch is filled up from the first images."""
 
-    def __init__(self, files: Sequence[Path], spec: TensorSpec, how: Preprocessing) -> None:
+    def __init__(self, files: Sequence[Path], spec: TensorSpec, preprocessing: Preprocessing) -> None:
         self._files = files
         self._spec = spec
-        self._how = how
-        self.count = math.ceil(len(files) / image_sizes(spec)[0])
+        self._preprocessing = preprocessing
+        self._batch = image_sizes(spec).batch
+        self.count = math.ceil(len(files) / self._batch)
         self.notes: list[str] = []
         brightest: dict[str, tuple[float, Path]] = {}
         with_frames = []
         for file in files:
             with opened_photo(file) as image:
                 if depth := _depth(image):
-                    peak = np.asarray(image).max() if how.white else _deep_pixels(image, like=image).max()
-                    brightest[depth] = max(brightest.get(depth, (0, file)), (peak, file))
+                    if preprocessing.white:
+                        peak = np.asarray(image).max()
+                    else:
+                        peak = _deep_pixels(image, like=image).max()
+                    so_far = brightest.get(depth, (0, file))
+                    brightest[depth] = max(so_far, (peak, file))
                 if getattr(image, "is_animated", False) and image.format not in _WITH_PREVIEWS:
                     with_frames.append(file.name)
 
         # Such files do not say which value is white, so the brightest of them all decides.
         self._whites: dict[str, float] = {}
         for depth, (peak, file) in brightest.items():
-            if how.white is None:
+            if preprocessing.white is None:
                 _refuse_unused_bits(depth, peak, str(file))
-                self._whites[depth] = white = _white_for(depth, peak)
+                white = _white_for(depth, peak)
+                self._whites[depth] = white
                 if depth != "16-bit":
                     self.notes.append(f"In the {depth} images, {white:,} was taken for white.")
-            elif peak > how.white:
-                self.notes.append(f"The model takes {how.white:g} for white, and {file.name} reaches {peak:g}.")
+            elif peak > preprocessing.white:
+                self.notes.append(
+                    f"The model takes {preprocessing.white:g} for white, and {file.name} reaches {peak:g}."
+                )
         if with_frames:
             self.notes.append(f"Only the first frame was read of {with_frames[0]}, and of any other with several.")
 
     def read(self) -> Iterator[dict[str, Array]]:
-        spec = self._spec
-        batch = image_sizes(spec)[0]
-        for first in range(0, len(self._files), batch):
-            chosen = (self._files[index % len(self._files)] for index in range(first, first + batch))
-            array = np.stack([self._array(file) for file in chosen])
-            yield {spec.name: array if len(spec.shape or ()) == 4 else array[0]}
+        has_batch_axis = len(self._spec.shape or ()) == 4
+        for first in range(0, len(self._files), self._batch):
+            arrays = []
+            for index in range(first, first + self._batch):
+                arrays.append(self._array(self._files[index % len(self._files)]))
+            if has_batch_axis:
+                yield {self._spec.name: np.stack(arrays)}
+            else:
+                yield {self._spec.name: arrays[0]}
 
     def _array(self, file: Path) -> Array:
         with opened_photo(file) as image:
-            if white := self._whites.get(_depth(image) or ""):
-                photo = _in_8_bits(_deep_pixels(ImageOps.exif_transpose(image), like=image), white)
+            depth = _depth(image)
+            if depth in self._whites:
+                pixels = _deep_pixels(ImageOps.exif_transpose(image), like=image)
+                photo = _in_8_bits(pixels, self._whites[depth])
             else:
-                photo = upright_rgb(image, self._how, str(file))
-        return self._how.array(photo, self._spec)
+                photo = upright_rgb(image, self._preprocessing, str(file))
+        return self._preprocessing.array(photo, self._spec)
 
 
-def open_photo(file: Path | BinaryIO, how: Preprocessing | None = None) -> Image.Image:
-    """The photo as the model takes it. With no `how`, as a viewer shows it."""
+def open_photo(file: Path | BinaryIO, preprocessing: Preprocessing | None = None) -> Image.Image:
+    """The photo as the model takes it, or with no `preprocessing`, as a viewer shows it."""
+    name = str(file) if isinstance(file, Path) else "the image"
     with opened_photo(file) as image:
-        return upright_rgb(image, how, str(file) if isinstance(file, Path) else "the image")
+        return upright_rgb(image, preprocessing, name)
 
 
-def upright_rgb(image: Image.Image, how: Preprocessing | None = None, name: str = "the image") -> Image.Image:
+def upright_rgb(image: Image.Image, preprocessing: Preprocessing | None = None, name: str = "the image") -> Image.Image:
     """A copy, turned as its camera says, with 8 bits a channel."""
     photo = ImageOps.exif_transpose(image)
     if depth := _depth(image):
-        white = how.white if how else None
+        white = preprocessing.white if preprocessing else None
         if white == 255:  # Pillow clips the values, and the models' libraries leave it at that.
             return photo.convert("RGB")
         pixels = _deep_pixels(photo, like=image)
-        if how and white is None:
-            _refuse_unused_bits(depth, pixels.max(), name)
-        photo = _in_8_bits(pixels, white or _white_for(depth, pixels.max()))
+        if white is None:
+            if preprocessing:
+                _refuse_unused_bits(depth, pixels.max(), name)
+            white = _white_for(depth, pixels.max())
+        photo = _in_8_bits(pixels, white)
     elif photo.has_transparency_data:
         photo = photo.convert("RGBA")
-        if how is None or how.transparency == "on_white":
+        if preprocessing is None or preprocessing.transparency == "on_white":
             photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo)
-    return photo if photo.mode == "RGB" else photo.convert("RGB")
+    if photo.mode != "RGB":
+        photo = photo.convert("RGB")
+    return photo
 
 
 def upright_size(file: Path) -> Size:
@@ -112,13 +131,17 @@ def _depth(image: Image.Image) -> str | None:
 
 
 def _in_8_bits(pixels: Array, white: float) -> Image.Image:
-    return Image.fromarray(np.rint(pixels * (255 / white)).clip(0, 255).astype(np.uint8))
+    levels = np.rint(pixels * (255 / white)).clip(0, 255)
+    return Image.fromarray(levels.astype(np.uint8))
 
 
 def _white_for(depth: str, peak: float) -> float:
     if depth == "16-bit":
         return 2**16 - 1
-    return next((level for level in _WHITE_LEVELS if peak <= 1.05 * level), peak)
+    for level in _WHITE_LEVELS:
+        if peak <= 1.05 * level:
+            return level
+    return peak
 
 
 def _refuse_unused_bits(depth: str, peak: float, name: str) -> None:
@@ -134,8 +157,11 @@ def _refuse_unused_bits(depth: str, peak: float, name: str) -> None:
 def _deep_pixels(image: Image.Image, like: Image.Image) -> Array:
     """The values of an image with more than 8 bits a pixel. It is `like`, or a copy of it that has lost its tags."""
     pixels = np.asarray(image)
-    if image.mode == "I" and getattr(like, "tag_v2", {}).get(_TIFF_SAMPLE_FORMAT, (1,))[0] == 1:
-        pixels = pixels.view(np.uint32)  # Pillow reads unsigned values as signed.
+    if image.mode == "I":
+        tiff_tags = getattr(like, "tag_v2", {})
+        sample_formats = tiff_tags.get(_TIFF_SAMPLE_FORMAT, (_UNSIGNED_INTEGERS,))
+        if sample_formats[0] == _UNSIGNED_INTEGERS:
+            pixels = pixels.view(np.uint32)  # Pillow reads unsigned values as signed.
     if not np.isfinite(pixels).all() or pixels.min() < -0.05 * pixels.max():
         raise ValueError("it has negative values, NaN or an infinity")
     return pixels.astype(np.float64)
@@ -143,6 +169,6 @@ def _deep_pixels(image: Image.Image, like: Image.Image) -> Array:
 
 def made_up_photo() -> Image.Image:
     """Edges, fine detail and smooth shades, as a photo has them."""
-    size = 256  # that of Pillow's gradients
+    size = 256  # Pillow's gradients have this size.
     fractal = Image.effect_mandelbrot((size, size), (-2, -1.5, 1, 1.5), 20)
     return Image.merge("RGB", [fractal, Image.linear_gradient("L"), Image.radial_gradient("L")])

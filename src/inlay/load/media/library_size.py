@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 LONGEST_SIDE = 2**14
 Pixels = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
-Size = tuple[int, int]  # height and width
+# A size is a height and a width.
+Size = tuple[int, int]
 
 
 class LibrarySize(BaseModel):
@@ -23,8 +24,9 @@ class LibrarySize(BaseModel):
 
     rule: Literal["fixed", "shorter_side", "within", "least_change"]
     sides: tuple[Pixels, Pixels]
-    multiple: Pixels = 1  # of which both sides are one
-    rounding: Literal["down", "nearest", "up"] = "nearest"  # to that multiple
+    # Both sides are then rounded to a multiple of this.
+    multiple: Pixels = 1
+    rounding: Literal["down", "nearest", "up"] = "nearest"
 
     @property
     def keeps_aspect(self) -> bool:

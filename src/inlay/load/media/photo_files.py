@@ -19,7 +19,8 @@ _CAMERA_RAW = (".arw", ".cr2", ".cr3", ".crw", ".dng", ".nef", ".nrw", ".orf", "
 _OTHER_PHOTOS = (".heic", ".heif", ".hif", ".avif", ".jxl", ".jxr", ".exr", ".hdr", ".mpo")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _HEADER_BYTES = 16
-_TIFF_SUBFILE_TYPE = 254  # Its lowest bit marks a smaller copy of another image in the file.
+# The lowest bit of this tag marks a smaller copy of another image in the file.
+_TIFF_SUBFILE_TYPE = 254
 _SAVE_AS_JPEG = "save it as JPEG or PNG"
 
 
@@ -43,8 +44,11 @@ def opened_photo(file: Path | BinaryIO) -> Iterator[Image.Image]:
     """The image, which is decoded when its pixels are first used. A fault in it is an error that names the file."""
     name = str(file) if isinstance(file, Path) else "the data"
     try:
-        with file.open("rb") if isinstance(file, Path) else contextlib.nullcontext(file) as stream:
-            yield _open(stream, name)
+        if isinstance(file, Path):
+            with file.open("rb") as stream:
+                yield _open(stream, name)
+        else:
+            yield _open(file, name)
     except InputError:
         raise
     except Exception as error:  # The decoders' errors have no common base.
@@ -63,7 +67,8 @@ def _open(stream: BinaryIO, name: str) -> Image.Image:
         image = _opened_as_heif(stream, name)
     if image is None:
         raise InputError(f"{name} cannot be read as an image: it is damaged, or of an unknown format.", _SAVE_AS_JPEG)
-    if getattr(image, "tag_v2", {}).get(_TIFF_SUBFILE_TYPE, 0) & 1:
+    tiff_tags = getattr(image, "tag_v2", {})
+    if tiff_tags.get(_TIFF_SUBFILE_TYPE, 0) & 1:
         raise InputError(f"{name} starts with a preview, as a camera's raw file does.", _SAVE_AS_JPEG)
     if image.width * image.height > MOST_PIXELS:
         raise InputError(
@@ -77,12 +82,15 @@ def _opened_by_pillow(stream: BinaryIO, header: bytes) -> Image.Image | None:
     """`Image.open` takes a large photo for an attack unless a global is changed, so its decoders are asked here."""
     for name in _formats():
         decoder, accepts = Image.OPEN[name]
-        answer = accepts(header) if accepts else True
-        if answer and not isinstance(answer, str):  # A text says that this build of Pillow lacks the decoder.
-            stream.seek(0)
-            # These are the errors by which a decoder says that the file is not of its format.
-            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
-                return decoder(stream, "")
+        if accepts:
+            answer = accepts(header)
+            # An answer in words says that this build of Pillow lacks the decoder.
+            if not answer or isinstance(answer, str):
+                continue
+        stream.seek(0)
+        # These are the errors by which a decoder says that the file is not of its format.
+        with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
+            return decoder(stream, "")
     return None
 
 

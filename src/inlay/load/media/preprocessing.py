@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -12,28 +12,43 @@ from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
 from inlay.load.media.library_size import LibrarySize, Pixels
 
-Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]  # in the order of Pillow's numbers
-Region = tuple[float, float, float, float]  # left, top, right and bottom, in a photo's pixels
-_Box = tuple[int, int, int, int]  # the same, in whole pixels
+# The filters are in the order of Pillow's numbers for them.
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+# A region is a left, a top, a right and a bottom edge, in a photo's pixels. A box has them in whole pixels.
+Region = tuple[float, float, float, float]
+_Box = tuple[int, int, int, int]
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
-_Share = Annotated[FiniteFloat, Field(gt=0, le=2)]
+_Fraction = Annotated[FiniteFloat, Field(gt=0, le=2)]
 _Level = Annotated[int, Field(ge=0, le=255)]
 _MOST_RESIZED_PIXELS = 2**24  # A sliver of a photo would otherwise grow without bound.
 
 
+class ImageSizes(NamedTuple):
+    batch: int
+    colours: int
+    height: int
+    width: int
+
+
 class Preprocessing(BaseModel):
-    """(pixel * scale - mean) / std. The defaults are ImageNet's."""
+    """A photo is resized and cropped, and each value becomes (pixel * scale - mean) / std.
+
+    The defaults are ImageNet's.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     # "cover" and "pad" keep the photo's aspect, so that it just covers `resize_to`, or just fits into it.
     resize: Literal["crop", "stretch", "cover", "pad"] = "crop"
-    # The shorter side, or the height and width, before the centre is cropped. With none, as little as possible is cut.
+    # This is the shorter side, or the height and width, before the centre is cropped. With none, as little as possible
+    # is cut.
     resize_to: Pixels | tuple[Pixels, Pixels] | None = None
-    odd_margin: Literal["floor", "round"] = "floor"  # where the crop starts: as in transformers, or in torchvision
-    # The height and width of a centre that is cut out before all else, as shares of the photo's shorter side.
-    crop_first: tuple[_Share, _Share] | None = None
-    fill: tuple[_Level, _Level, _Level] | _Level = 0  # the colour around a photo that leaves part of the input empty
+    # Where a margin is odd, transformers starts the crop at "floor", and torchvision at "round".
+    odd_margin: Literal["floor", "round"] = "floor"
+    # A centre of this height and width, as fractions of the photo's shorter side, is cut out before all else.
+    crop_first: tuple[_Fraction, _Fraction] | None = None
+    # This colour lies around a photo that leaves part of the input empty.
+    fill: tuple[_Level, _Level, _Level] | _Level = 0
     filter: Filter = "bilinear"
     antialias: bool = True
     channels: Literal["rgb", "bgr"] = "rgb"
@@ -42,11 +57,13 @@ class Preprocessing(BaseModel):
     std: tuple[_Positive, _Positive, _Positive] | _Positive = (0.229, 0.224, 0.225)
 
     transparency: Literal["ignore", "on_white"] = "ignore"
-    white: _Positive | None = None  # in photos of more than 8 bits. With none, their type and their values decide.
+    # This value is white in photos of more than 8 bits. With none, their type and their values decide.
+    white: _Positive | None = None
 
-    # Whether the model or its user stated all this, or the range of the input's values gave their scale, or neither.
+    # The model or its user may have stated all this, or the range of the input's values may have given their scale.
     basis: Literal["stated", "range", "guess"] = "stated"
-    library_size: LibrarySize | None = None  # where the model's library may give a photo another size than the input's
+    # This is set where the model's library may give a photo another size than the input's.
+    library_size: LibrarySize | None = None
 
     @model_validator(mode="after")
     def _can_be_done(self) -> Self:
@@ -68,7 +85,8 @@ class Preprocessing(BaseModel):
             fitted = "scaled and cropped at the centre"
         text = f"{self._colours(colours)}, {fitted} to {width}x{height}"
         if spec.dtype != "uint8":
-            mean, std = _listed(colours, self.mean), _listed(colours, self.std)
+            mean = _listed(colours, self.mean)
+            std = _listed(colours, self.std)
             text += f", times {self.scale:.4g}, less ({mean}), over ({std})"
         if self.basis == "guess":
             text += ", which is a guess"
@@ -76,7 +94,7 @@ class Preprocessing(BaseModel):
 
     def instructions(self, spec: TensorSpec) -> str:
         """All that `array` does, for whoever must do the same in another language."""
-        colours = image_sizes(spec)[1]
+        colours = image_sizes(spec).colours
         steps = self._steps_to_size(spec)
         steps.append(f"take its pixels as {self._colours(colours)} from 0 to 255")
         if spec.dtype != "uint8":
@@ -100,20 +118,21 @@ class Preprocessing(BaseModel):
 
     def per_channel(self, spec: TensorSpec) -> tuple[Array, Array]:
         """The gain and the offset that turn a pixel's value, from 0 to 255, into the input's."""
-        colours = image_sizes(spec)[1]
+        colours = image_sizes(spec).colours
         if spec.dtype == "uint8":
             return np.ones(colours), np.zeros(colours)
-        mean = np.broadcast_to(_for(colours, self.mean), colours)
-        std = np.broadcast_to(_for(colours, self.std), colours)
+        mean = np.broadcast_to(_per_colour(colours, self.mean), colours)
+        std = np.broadcast_to(_per_colour(colours, self.std), colours)
         return self.scale / std, -mean / std
 
     def region(self, photo: Image.Image, spec: TensorSpec) -> Region:
         """Where the model's input lies on the photo. Any padding lies beyond the photo's edges."""
         first_left, first_top, first_right, first_bottom = self._first_crop(photo)
-        source = first_right - first_left, first_bottom - first_top
-        (width, height), (left, top, right, bottom) = self._geometry(source, spec)
-        across = source[0] / width
-        down = source[1] / height
+        cropped_width = first_right - first_left
+        cropped_height = first_bottom - first_top
+        (width, height), (left, top, right, bottom) = self._geometry((cropped_width, cropped_height), spec)
+        across = cropped_width / width
+        down = cropped_height / height
         return (
             first_left + left * across,
             first_top + top * down,
@@ -123,7 +142,7 @@ class Preprocessing(BaseModel):
 
     def array(self, photo: Image.Image, spec: TensorSpec) -> Array:
         """One photo of 8 bits a channel, in the input's layout and with no axis for the batch."""
-        colours = image_sizes(spec)[1]
+        colours = image_sizes(spec).colours
         mode = "RGB" if colours == 3 else "L"
         if photo.mode != mode:
             photo = photo.convert(mode)
@@ -133,7 +152,7 @@ class Preprocessing(BaseModel):
         if spec.dtype == "uint8":
             array = np.rint(array)
         else:
-            array = (array * np.float32(self.scale) - _for(colours, self.mean)) / _for(colours, self.std)
+            array = (array * np.float32(self.scale) - _per_colour(colours, self.mean)) / _per_colour(colours, self.std)
         if _channel_axis(spec) == -3:
             array = array.transpose(2, 0, 1)
         return np.ascontiguousarray(array, spec.dtype)
@@ -144,77 +163,103 @@ class Preprocessing(BaseModel):
         cropped = photo
         if self.crop_first:  # `Image.crop` would take the centre of a very large photo for an attack.
             box = self._first_crop(photo)
-            cropped = photo.transform((box[2] - box[0], box[3] - box[1]), Image.Transform.EXTENT, box)
+            cropped = photo.transform(_size_of(box), Image.Transform.EXTENT, box)
         size, window = self._geometry(cropped.size, spec)
         if self.resize == "crop" and self.resize_to is None:
             return self._part(cropped, size, window, (width, height))
 
-        left, top, right, bottom = map(int, window)
-        seen = max(left, 0), max(top, 0), min(right, int(size[0])), min(bottom, int(size[1]))
-        if math.prod(size) <= max(_MOST_RESIZED_PIXELS, width * height):
+        resized_width = int(size[0])
+        resized_height = int(size[1])
+        # The input's window may reach beyond the photo, and these are the edges of what it sees of it.
+        window_left, window_top, window_right, window_bottom = window
+        left = max(int(window_left), 0)
+        top = max(int(window_top), 0)
+        right = min(int(window_right), resized_width)
+        bottom = min(int(window_bottom), resized_height)
+        if resized_width * resized_height <= max(_MOST_RESIZED_PIXELS, width * height):
             # The libraries resize the whole photo and then crop it, and only the same two steps round as they do.
-            pixels = self._resized(cropped, (int(size[0]), int(size[1])))[seen[1] : seen[3], seen[0] : seen[2]]
+            resized = self._resized(cropped, resized_width, resized_height)
+            pixels = resized[top:bottom, left:right]
         else:
-            pixels = self._part(cropped, size, seen, (seen[2] - seen[0], seen[3] - seen[1]))
-        canvas = np.full((height, width, colours), _for(colours, self.fill), np.float32)
-        canvas[seen[1] - top : seen[3] - top, seen[0] - left : seen[2] - left] = pixels
+            seen = left, top, right, bottom
+            pixels = self._part(cropped, size, seen, _size_of(seen))
+
+        canvas = np.full((height, width, colours), _per_colour(colours, self.fill), np.float32)
+        rows = slice(top - int(window_top), bottom - int(window_top))
+        columns = slice(left - int(window_left), right - int(window_left))
+        canvas[rows, columns] = pixels
         return canvas
 
-    def _resized(self, photo: Image.Image, size: tuple[int, int]) -> Array:
+    def _resized(self, photo: Image.Image, width: int, height: int) -> Array:
         if self.antialias:
-            return _levels(photo.resize(size, Image.Resampling[self.filter.upper()]))
-        rows = _interpolated(_levels(photo), size[1])
-        return _interpolated(rows.swapaxes(0, 1), size[0]).swapaxes(0, 1)
+            return _levels(photo.resize((width, height), Image.Resampling[self.filter.upper()]))
+        rows = _interpolated(_levels(photo), height)
+        columns = _interpolated(rows.swapaxes(0, 1), width)
+        return columns.swapaxes(0, 1)
 
     def _part(self, photo: Image.Image, whole: tuple[float, float], part: Region, size: tuple[int, int]) -> Array:
         """One part of the photo as it would be at the size `whole`, without resizing the rest."""
         across = photo.width / whole[0]
         down = photo.height / whole[1]
-        left, top = max(part[0] * across, 0), max(part[1] * down, 0)
-        right, bottom = min(part[2] * across, photo.width), min(part[3] * down, photo.height)
-        return _levels(photo.resize(size, Image.Resampling[self.filter.upper()], (left, top, right, bottom)))
+        left, top, right, bottom = part
+        on_photo = (
+            max(left * across, 0),
+            max(top * down, 0),
+            min(right * across, photo.width),
+            min(bottom * down, photo.height),
+        )
+        return _levels(photo.resize(size, Image.Resampling[self.filter.upper()], on_photo))
 
     def _first_crop(self, photo: Image.Image) -> _Box:
         if self.crop_first is None:
             return 0, 0, photo.width, photo.height
-        height, width = (max(int(share * min(photo.size)), 1) for share in self.crop_first)
+        height_fraction, width_fraction = self.crop_first
+        shorter_side = min(photo.size)
+        height = max(int(height_fraction * shorter_side), 1)
+        width = max(int(width_fraction * shorter_side), 1)
         left = (photo.width - width) // 2
         top = (photo.height - height) // 2
         return left, top, left + width, top + height
 
     def _geometry(self, photo: tuple[int, int], spec: TensorSpec) -> tuple[tuple[float, float], Region]:
         """The width and height to which a photo of this width and height is resized, and the input's place on that."""
-        *_, height, width = image_sizes(spec)
+        _, _, height, width = image_sizes(spec)
         if self.resize == "crop" and self.resize_to is None:
-            zoom = max(width / photo[0], height / photo[1])
-            left = (zoom * photo[0] - width) / 2
-            top = (zoom * photo[1] - height) / 2
-            return (zoom * photo[0], zoom * photo[1]), (left, top, left + width, top + height)
-        size = self._resized_size(photo, spec)
-        left = self._margin(size[0] - width)
-        top = self._margin(size[1] - height)
-        return size, (left, top, left + width, top + height)
+            photo_width, photo_height = photo
+            zoom = max(width / photo_width, height / photo_height)
+            left = (zoom * photo_width - width) / 2
+            top = (zoom * photo_height - height) / 2
+            return (zoom * photo_width, zoom * photo_height), (left, top, left + width, top + height)
+        resized_width, resized_height = self._resized_size(photo, spec)
+        left = self._margin(resized_width - width)
+        top = self._margin(resized_height - height)
+        return (resized_width, resized_height), (left, top, left + width, top + height)
 
     def _resized_size(self, photo: tuple[int, int], spec: TensorSpec) -> tuple[int, int]:
+        photo_width, photo_height = photo
         if self.resize == "crop" and isinstance(self.resize_to, int):
-            return self.resize_to * photo[0] // min(photo), self.resize_to * photo[1] // min(photo)
+            shorter_side = min(photo)
+            return self.resize_to * photo_width // shorter_side, self.resize_to * photo_height // shorter_side
         width, height = self._target(spec)
         if self.resize in ("crop", "stretch"):
             return width, height
-        if self.library_size and self.library_size.of((photo[1], photo[0])) == (height, width):
+        if self.library_size and self.library_size.of((photo_height, photo_width)) == (height, width):
             return width, height  # The library rounds the photo's aspect to this very size, so there is no border.
-        ratios = photo[0] / width, photo[1] / height
-        ratio = min(ratios) if self.resize == "cover" else max(ratios)
-        return max(round(photo[0] / ratio), 1), max(round(photo[1] / ratio), 1)
+        if self.resize == "cover":
+            ratio = min(photo_width / width, photo_height / height)
+        else:
+            ratio = max(photo_width / width, photo_height / height)
+        return max(round(photo_width / ratio), 1), max(round(photo_height / ratio), 1)
 
     def _target(self, spec: TensorSpec) -> tuple[int, int]:
         """The width and height that the resizing aims at."""
         if self.resize == "stretch" or self.resize_to is None:
-            *_, height, width = image_sizes(spec)
+            _, _, height, width = image_sizes(spec)
             return width, height
         if isinstance(self.resize_to, int):
             return self.resize_to, self.resize_to
-        return self.resize_to[1], self.resize_to[0]
+        height, width = self.resize_to
+        return width, height
 
     def _margin(self, excess: int) -> int:
         """Where the crop starts along a side that is longer than the input's by `excess`, or shorter."""
@@ -232,7 +277,8 @@ class Preprocessing(BaseModel):
                 f"crop the centre, {self.crop_first[1]:.6g} times as wide and {self.crop_first[0]:.6g} times as high "
                 "as its shorter side"
             )
-        target = "{}x{}".format(*self._target(spec))
+        target_width, target_height = self._target(spec)
+        target = f"{target_width}x{target_height}"
         if self.resize == "pad":
             size = f"to just fit into {target}"
         elif self.resize == "cover" or (self.resize == "crop" and self.resize_to is None):
@@ -241,8 +287,10 @@ class Preprocessing(BaseModel):
             size = f"to a shorter side of {self.resize_to}"
         else:
             size = f"to {target}"
-        antialiasing = "" if self.antialias else " and no antialiasing"
-        steps.append(f"resize it {size} with a {self.filter} filter{antialiasing}")
+        resizing = f"resize it {size} with a {self.filter} filter"
+        if not self.antialias:
+            resizing += " and no antialiasing"
+        steps.append(resizing)
         if self.resize == "pad":
             steps.append(f"centre it on {width}x{height} pixels of the colour ({_listed(colours, self.fill)})")
         elif self.resize != "stretch":
@@ -250,19 +298,35 @@ class Preprocessing(BaseModel):
         return steps
 
     def _colours(self, colours: int) -> str:
-        return self.channels.upper() if colours == 3 else "grey"
+        if colours == 3:
+            return self.channels.upper()
+        return "grey"
 
 
-def image_sizes(spec: TensorSpec) -> tuple[int, int, int, int]:
-    """Batch, colours, height and width."""
-    batch, a, b, c = [1, *(size or 1 for size in spec.shape or ())][-4:]
-    return (batch, a, b, c) if _channel_axis(spec) == -3 else (batch, c, a, b)
+def image_sizes(spec: TensorSpec) -> ImageSizes:
+    sizes = [size or 1 for size in spec.shape or ()]
+    batch = sizes[-4] if len(sizes) > 3 else 1
+    if _channel_axis(spec) == -3:
+        colours, height, width = sizes[-3:]
+    else:
+        height, width, colours = sizes[-3:]
+    return ImageSizes(batch, colours, height, width)
 
 
 def _channel_axis(spec: TensorSpec) -> int | None:
     shape = spec.shape or ()
-    fitting = (axis for count in (3, 1) for axis in (-3, -1) if len(shape) in (3, 4) and shape[axis] == count)
-    return next(fitting, None)
+    if len(shape) not in (3, 4):
+        return None
+    for colours in (3, 1):
+        for axis in (-3, -1):
+            if shape[axis] == colours:
+                return axis
+    return None
+
+
+def _size_of(box: _Box) -> tuple[int, int]:
+    left, top, right, bottom = box
+    return right - left, bottom - top
 
 
 def _levels(photo: Image.Image) -> Array:
@@ -281,10 +345,12 @@ def _interpolated(pixels: Array, count: int) -> Array:
     return rows
 
 
-def _for(colours: int, numbers: tuple[float, ...] | float) -> Array:
-    array = np.atleast_1d(np.asarray(numbers, np.float32))
-    return array if colours == 3 else array.mean(keepdims=True)
+def _per_colour(colours: int, numbers: tuple[float, ...] | float) -> Array:
+    array: Array = np.atleast_1d(np.asarray(numbers, np.float32))
+    if colours != 3:
+        array = array.mean(keepdims=True)
+    return array
 
 
 def _listed(colours: int, numbers: tuple[float, ...] | float) -> str:
-    return ", ".join(f"{number:g}" for number in _for(colours, numbers))
+    return ", ".join(f"{number:g}" for number in _per_colour(colours, numbers))

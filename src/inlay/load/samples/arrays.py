@@ -21,7 +21,8 @@ from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec, spelled
 
 _SAVE_AGAIN = "save the samples again, as with numpy.savez(path, name=array)"
-_LARGEST_EXACT_FLOAT = 2**24  # Beyond it every float32 is whole, and not every whole number is a float32.
+# Beyond this, every float32 is whole, and not every whole number is a float32.
+_LARGEST_EXACT_FLOAT = 2**24
 _DAMAGE = (ValueError, TypeError, EOFError, RuntimeError, SyntaxError, OverflowError, OSError)
 
 
@@ -31,8 +32,10 @@ class MisfitError(InputError):
 
 @dataclass(frozen=True)
 class StoredArray(ABC):
+    """An array in a file, with the `name` by which that file calls it."""
+
     path: Path
-    name: str  # what its file calls it
+    name: str
 
     @abstractmethod
     def layout(self, spec: TensorSpec) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
@@ -45,19 +48,21 @@ class StoredArray(ABC):
     def count(self, spec: TensorSpec) -> int:
         """How many samples it holds for the input. The wrong shape or type is refused."""
         count = self.count_by_shape(spec)
-        spec.check_type(self.layout(spec)[1], str(self.path))
+        _, dtype = self.layout(spec)
+        spec.check_type(dtype, str(self.path))
         return count
 
     def count_by_shape(self, spec: TensorSpec) -> int:
         """Samples lie along an extra first axis, or along the input's own batch axis."""
         shape, _ = self.layout(spec)
         wanted = spec.shape or ()
-        if shape[1:] == wanted and shape:
+        batch = wanted[0] if wanted else None
+        if shape and shape[1:] == wanted:
             count = shape[0]
         elif shape == wanted or wanted == (1, *shape):
             count = 1
-        elif wanted and wanted[0] and shape and shape[1:] == wanted[1:] and not shape[0] % wanted[0]:
-            count = shape[0] // wanted[0]
+        elif batch and shape and shape[1:] == wanted[1:] and shape[0] % batch == 0:
+            count = shape[0] // batch
         else:
             raise self._misfit(spec, shape)
         return max(count, 0)
@@ -69,8 +74,9 @@ class StoredArray(ABC):
             return False
 
     def samples(self, spec: TensorSpec) -> Iterator[Array]:
+        shape = shape_of(spec)
         for index, row in enumerate(self.rows(spec, self.count(spec))):
-            array = spec.converted(row.reshape([size or 0 for size in spec.shape or ()]), str(self.path))
+            array = spec.converted(row.reshape(shape), str(self.path))
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 raise InputError(
                     f'sample {index} of "{spec.name}" in {self.path} holds NaN or an infinity.',
@@ -93,7 +99,7 @@ class StoredArray(ABC):
 
 @dataclass(frozen=True)
 class NumpyArray(StoredArray):
-    """In a file of its own, or a `member` of an archive."""
+    """An array that has a file of its own, or is a `member` of an archive."""
 
     member: str | None = None
 
@@ -104,11 +110,13 @@ class NumpyArray(StoredArray):
     def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
         with self._opened() as (file, shape, by_columns, dtype):
             if by_columns and count:  # A sample is then strewn over the whole array.
-                yield from np.frombuffer(file.read(), dtype).reshape(shape, order="F").reshape(count, -1)
+                whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+                yield from whole.reshape(count, -1)
                 return
             for _ in range(count):
                 size = math.prod(shape) // count * dtype.itemsize
-                if len(content := file.read(size)) < size:
+                content = file.read(size)
+                if len(content) < size:
                     raise EOFError("it is truncated")
                 yield np.frombuffer(content, dtype)
 
@@ -118,10 +126,13 @@ class NumpyArray(StoredArray):
             if self.member is None:
                 file: IO[bytes] = stack.enter_context(self.path.open("rb"))
             else:
-                file = stack.enter_context(stack.enter_context(zipfile.ZipFile(self.path)).open(self.member))
-            formats = np.lib.format
-            is_first_version = formats.read_magic(file) == (1, 0)
-            yield file, *(formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0)(file)
+                archive = stack.enter_context(zipfile.ZipFile(self.path))
+                file = stack.enter_context(archive.open(self.member))
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, by_columns, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, by_columns, dtype = np.lib.format.read_array_header_2_0(file)
+            yield file, shape, by_columns, dtype
 
 
 @dataclass(frozen=True)
@@ -133,7 +144,9 @@ class ProtoArray(StoredArray):
         return array.shape, array.dtype
 
     def rows(self, spec: TensorSpec, count: int) -> Iterator[Array]:
-        yield from read_tensor_proto(self.path)[1].reshape(count, -1) if count else ()
+        if count:
+            _, array = read_tensor_proto(self.path)
+            yield from array.reshape(count, -1)
 
 
 @dataclass(frozen=True)
@@ -148,7 +161,7 @@ class RawArray(StoredArray):
         yield self._read(spec)
 
     def _read(self, spec: TensorSpec) -> Array:
-        shape = [size or 0 for size in spec.shape or ()]
+        shape = shape_of(spec)
         size = self.path.stat().st_size
         if size == 4 * math.prod(shape):
             floats = np.fromfile(self.path, "<f4").reshape(shape)
@@ -164,13 +177,17 @@ class RawArray(StoredArray):
 
     def _integers(self, floats: Array, spec: TensorSpec) -> Array:
         """The file's words are whole numbers in float32, or else 32-bit integers, which as floats are seldom whole."""
-        integers = floats.view("<u4" if spec.dtype == "uint32" else "<i4")
+        if spec.dtype == "uint32":
+            integers = floats.view("<u4")
+        else:
+            integers = floats.view("<i4")
         if not np.isfinite(floats).all() or (floats != np.rint(floats)).any():
             return integers
         largest = float(np.abs(floats).max(initial=0))
         if largest <= _LARGEST_EXACT_FLOAT:
             return floats.astype(np.int64)
-        if largest > np.iinfo(np.int64 if spec.dtype == "bool" else spec.dtype).max:
+        integer_type = "int64" if spec.dtype == "bool" else spec.dtype
+        if largest > np.iinfo(integer_type).max:
             return integers
         place = np.abs(floats).argmax()
         raise InputError(
@@ -178,6 +195,22 @@ class RawArray(StoredArray):
             f"{integers.dtype}, and the input {spec} could take either.",
             "save it with numpy.save, which records the type",
         )
+
+
+def shape_of(spec: TensorSpec) -> list[int]:
+    """The input's shape, with 0 for any size that is not fixed."""
+    return [size or 0 for size in spec.shape or ()]
+
+
+def stored_arrays(path: Path) -> list[StoredArray]:
+    """The arrays in a file of any of the formats."""
+    suffix = path.suffix.lower()
+    if suffix == ".raw":
+        return [RawArray(path, path.stem)]
+    if suffix == ".pb":
+        name, _ = read_tensor_proto(path)
+        return [ProtoArray(path, name or path.stem)]
+    return numpy_arrays(path)
 
 
 def numpy_arrays(path: Path) -> list[StoredArray]:

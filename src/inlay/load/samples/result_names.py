@@ -22,28 +22,31 @@ class ResultNames:
         self._inputs = inputs
         self._role_words = _ALL_RESULT_WORDS | _SAMPLE_WORDS
         for spec in inputs:
-            self._role_words.update(word for word in _words(spec.name) if not word.isdecimal())
-        self._sample_subjects = {self._subject(name) for name in names if _ALL_RESULT_WORDS.isdisjoint(_words(name))}
+            self._role_words.update(_words_without_numbers(spec.name))
+        self._sample_subjects = set()
+        for name in names:
+            if not _has_a_result_word(name):
+                self._sample_subjects.add(self._subject(name))
 
     def is_result(self, name: str, arrays: Sequence[StoredArray]) -> bool:
         """Whether the file or array of this name, which holds `arrays`, is no sample.
 
         One word never decides that: "golden_retriever_1" is a sample, and "golden_1" beside "input_1" is not.
         """
-        if _ALL_RESULT_WORDS.isdisjoint(_words(name)):
+        if not _has_a_result_word(name):
             return False
         if self._subject(name) in self._sample_subjects:
             return True
         is_ambiguous = False
         for part in name.split("/"):
-            words = {word for word in _words(part) if not word.isdecimal()}
+            words = set(_words_without_numbers(part))
             if words and words <= _ALL_RESULT_WORDS:
                 if words & _RESULT_WORDS:
                     return True
                 is_ambiguous = True
-        if not any(_has_the_shape_of(array, spec) for array in arrays for spec in self._inputs):
+        if not any(self._has_the_shape_of_an_input(array) for array in arrays):
             return True
-        if (is_ambiguous or self._ends_as_an_output(name)) and self._sample_subjects:
+        if (is_ambiguous or _ends_as_an_output(name)) and self._sample_subjects:
             raise InputError(
                 f'"{name}" of {arrays[0].path} fits an input, and its name leaves open whether it is a sample or an '
                 "expected result.",
@@ -55,19 +58,28 @@ class ResultNames:
         """What a sample and its result have in common: ("cat", "7") for "cat_7", "in/cat_7" and "cat_7_output"."""
         return tuple(word for word in _words(name) if word not in self._role_words)
 
-    @staticmethod
-    def _ends_as_an_output(name: str) -> bool:
-        words = [word for word in _words(name) if not word.isdecimal()]
-        return words[-1] in ("output", "outputs")
+    def _has_the_shape_of_an_input(self, array: StoredArray) -> bool:
+        for spec in self._inputs:
+            try:
+                array.count_by_shape(spec)
+            except MisfitError:
+                continue
+            return True
+        return False
+
+
+def _has_a_result_word(name: str) -> bool:
+    return not _ALL_RESULT_WORDS.isdisjoint(_words(name))
+
+
+def _ends_as_an_output(name: str) -> bool:
+    return _words_without_numbers(name)[-1] in ("output", "outputs")
 
 
 def _words(name: str) -> list[str]:
+    """The runs of letters and the runs of digits, in lower case."""
     return re.findall(r"\d+|[^\W\d_]+", name.lower())
 
 
-def _has_the_shape_of(array: StoredArray, spec: TensorSpec) -> bool:
-    try:
-        array.count_by_shape(spec)
-    except MisfitError:
-        return False
-    return True
+def _words_without_numbers(name: str) -> list[str]:
+    return [word for word in _words(name) if not word.isdecimal()]

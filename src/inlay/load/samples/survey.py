@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from inlay.graph.encodings import Range
 from inlay.load.samples.dataset import Samples
 
-_ODD_FACTOR = 16  # Such a sample takes four of the others' bits.
+# A sample that is so many times as loud as the others takes four of their bits.
+_ODD_FACTOR = 16
 
 
 @dataclass
 class Survey:
     sha256: str
-    ranges: dict[str, Range]  # of each float input
-    flaw: str | None  # why the samples can prove nothing
-    odd_sample: str | None  # a sentence on one that is far louder than the others
+    # Each float input has a range.
+    ranges: dict[str, Range]
+    # If the samples can prove nothing, this says why.
+    flaw: str | None
+    # If one sample is far louder than the others, this sentence names it.
+    odd_sample: str | None
     is_made_up: bool
 
     @classmethod
@@ -29,29 +33,44 @@ class Survey:
         for sample in samples:
             digest = hashlib.sha256()
             for name, array in sample.items():
-                whole.update(content := array.tobytes())
+                content = array.tobytes()
+                whole.update(content)
                 digest.update(content)
                 if array.dtype.kind == "f" and array.size:
-                    extremes.setdefault(name, []).append(Range(float(array.min()), float(array.max())))
+                    span = Range(float(array.min()), float(array.max()))
+                    extremes.setdefault(name, []).append(span)
             distinct.add(digest.digest())
-        flaw = None
-        if samples.is_made_up:
-            flaw = "The only sample was made up"
-        elif len(distinct) == 1:
-            flaw = (
-                f"{samples.name} has only one sample"
-                if samples.count == 1
-                else f"The samples of {samples.name} do not vary"
-            )
-        ranges = {name: functools.reduce(Range.union, spans) for name, spans in extremes.items()}
-        odd = (_odd_one(name, spans, samples.name) for name, spans in extremes.items())
-        return cls(whole.hexdigest(), ranges, flaw, next(filter(None, odd), None), samples.is_made_up)
+
+        ranges = {}
+        odd_sample = None
+        for name, spans in extremes.items():
+            ranges[name] = functools.reduce(Range.union, spans)
+            if odd_sample is None:
+                odd_sample = _odd_sample(name, spans, samples.name)
+        return cls(whole.hexdigest(), ranges, _flaw(samples, len(distinct)), odd_sample, samples.is_made_up)
 
 
-def _odd_one(name: str, spans: Sequence[Range], where: str) -> str | None:
-    *others, (peak, index) = sorted((max(-low, high), index) for index, (low, high) in enumerate(spans))
+def _flaw(samples: Samples, distinct_count: int) -> str | None:
+    if samples.is_made_up:
+        return "The only sample was made up"
+    if distinct_count != 1:
+        return None
+    if samples.count == 1:
+        return f"{samples.name} has only one sample"
+    return f"The samples of {samples.name} do not vary"
+
+
+def _odd_sample(name: str, spans: Sequence[Range], where: str) -> str | None:
+    if len(spans) < 3:
+        return None
+    peaks = []
+    for index, (low, high) in enumerate(spans):
+        peaks.append((max(-low, high), index))
+    peaks.sort()
+    peak, index = peaks.pop()
     # Up to a tenth may be odd together. Data that is quiet at times, as speech is, has more loud samples than that.
-    usual = others[len(others) - 1 - len(spans) // 10][0] if len(others) > 1 else 0
+    may_be_odd = len(spans) // 10
+    usual, _ = peaks[-1 - may_be_odd]
     if not usual or peak < _ODD_FACTOR * usual:
         return None
     return (

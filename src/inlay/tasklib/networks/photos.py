@@ -7,8 +7,9 @@ from pathlib import Path
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError, explain_os_errors
 from inlay.graph.tensors import Integers, TensorSpec
-from inlay.load.media.images import is_image, upright_size
+from inlay.load.media.images import upright_size
 from inlay.load.media.library_size import Size
+from inlay.load.media.photo_files import is_image
 from inlay.load.media.preprocessing import Preprocessing, image_sizes
 from inlay.load.models.image_processors import stated_images
 from inlay.load.models.network import find_network

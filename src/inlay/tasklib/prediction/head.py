@@ -18,7 +18,8 @@ from inlay.tasklib.modalities.encoder import Item
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
-_NEAR_TIE = 0.85  # the least ratio of two probabilities
+# Two probabilities are nearly a tie if the lower is at least this fraction of the higher.
+_NEAR_TIE = 0.85
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
 
 
@@ -27,15 +28,21 @@ class Described:
     """A model that is being built."""
 
     files: Pretrained
-    outputs: Mapping[str, tuple[int | None, ...]]  # their shapes
+    # Each output has its shape.
+    outputs: Mapping[str, tuple[int | None, ...]]
     known_labels: Mapping[int, str]
     warnings: list[str]
-    bundle_files: dict[str, bytes]  # to which a head adds its own
+    # A head adds its own files to these.
+    bundle_files: dict[str, bytes]
 
     def output(self, names: Sequence[str], *ranks: int) -> str:
         """The first of these outputs that the model has, or else its first output, if that has such a rank."""
-        name = next((name for name in names if name in self.outputs), next(iter(self.outputs)))
-        if len(self.outputs[name]) not in ranks or None in self.outputs[name]:
+        present = [name for name in names if name in self.outputs]
+        if not present:
+            present = list(self.outputs)
+        name = present[0]
+        shape = self.outputs[name]
+        if len(shape) not in ranks or None in shape:
             raise InputError(f'{self.files.name} gives no "{names[0]}" that the task can read.', "name another --task")
         return name
 
@@ -44,7 +51,7 @@ class Described:
 
 
 class Head(BaseModel, Measure):
-    """Its fields are the task's settings in the manifest."""
+    """The part of a task that comes after the graph. Its fields are the task's settings in the manifest."""
 
     model_config = ConfigDict(frozen=True)
     needs_words: ClassVar[bool] = False
@@ -72,7 +79,7 @@ class Head(BaseModel, Measure):
         return ()
 
     def load_files(self, files: Mapping[str, bytes]) -> None:
-        """Take the content of those."""
+        """Take the content of the files that `file_names` lists."""
 
 
 def softmax(logits: Array) -> Array:
@@ -87,7 +94,10 @@ def sigmoid(logits: Array) -> Array:
 
 
 def divergence(ours: Array, expected: Array) -> Array:
-    """Of probabilities along the last axis. It equals KL where they are close, and stays finite where they are not."""
+    """Four times the squared Hellinger distance of probabilities along the last axis.
+
+    It equals KL where they are close, and stays finite where they are not.
+    """
     distance: Array = 2 * np.square(np.sqrt(ours) - np.sqrt(expected)).sum(axis=-1)
     return distance
 

@@ -12,7 +12,8 @@ from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, divergence, is_near_tie, sigmoid, softmax
 
 _RUNNERS_UP = 5
-_SAME_SCORE = 0.05  # as a share of its size, or of 1
+# Two scores are the same if they differ by at most this fraction of float's, or of 1 if that is more.
+_SAME_SCORE = 0.05
 
 
 class Labels(Head):
@@ -30,8 +31,12 @@ class Labels(Head):
         output = model.output(["logits"], 2)
         count = model.outputs[output][-1]
         problem = model.files.config.get("problem_type")
-        is_independent = problem == "multi_label_classification" or count == 1
-        activation = "none" if problem == "regression" else "sigmoid" if is_independent else "softmax"
+        if problem == "regression":
+            activation = "none"
+        elif problem == "multi_label_classification" or count == 1:
+            activation = "sigmoid"
+        else:
+            activation = "softmax"
         return cls.model_validate({"output": output, "labels": model.labels(count), "activation": activation})
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
@@ -48,19 +53,26 @@ class Labels(Head):
         return {**top[0], "top": top}
 
     def instructions(self) -> str:
-        scores = "are the scores" if self.activation == "none" else f"become scores by a {self.activation}"
+        if self.activation == "none":
+            scores = "are the scores"
+        else:
+            scores = f"become scores by a {self.activation}"
         return f"The values of {json.dumps(self.output)} {scores}, one for each label. {LABELS_ARE}"
 
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
-        return list(map(self._outcome, ours, expected))
+        return [self._outcome(mine, theirs) for mine, theirs in zip(ours, expected, strict=True)]
 
     def _outcome(self, ours: Array, expected: Array) -> Outcome:
         if self.activation == "softmax":
             is_same = ours.argmax() == expected.argmax()
-            is_tie = not is_same and is_near_tie(expected, ours.argmax())
+            is_tie = not is_same and bool(is_near_tie(expected, ours.argmax()))
             return Outcome(int(is_same), 1, int(is_tie), float(divergence(ours, expected)))
         # Each label stands by itself.
         gaps = np.abs(ours - expected) / np.maximum(np.abs(expected), 1)
         is_close = gaps.max() <= _SAME_SCORE
-        is_same = is_close if self.activation == "none" else ((ours > 0.5) == (expected > 0.5)).all()
-        return Outcome(int(is_same), 1, int(is_close and not is_same), float(2 * np.square(gaps).max()))
+        if self.activation == "none":
+            is_same = is_close
+        else:
+            is_same = ((ours > 0.5) == (expected > 0.5)).all()
+        is_tie = is_close and not is_same
+        return Outcome(int(is_same), 1, int(is_tie), float(2 * np.square(gaps).max()))

@@ -11,9 +11,10 @@ from inlay.measures import Outcome
 from inlay.tasklib.prediction.head import Head
 from inlay.verdicts import Judgement, Verdict
 
-# Two runs of one float model are some hundred times closer than this, as a share of a result's size.
+# Two runs of one float model are some hundred times closer than this, as a fraction of a result's size.
 _ROUNDING = 2e-3
-_LEAST_GIVEN_SCORE = 0.5  # of a box, in the libraries' pipelines
+# The libraries' pipelines give a box from this score up.
+_LEAST_GIVEN_SCORE = 0.5
 Answer = dict[str, Any]
 
 
@@ -22,7 +23,8 @@ class Answered:
     """One item, with both sides' answers. The keys of the library's say what kind of answer it is."""
 
     name: str
-    reading: Any  # the head's, from which our answer is made
+    # Our answer is made from this reading of the head's.
+    reading: Any
     ours: Answer
     expected: Answer
 
@@ -36,14 +38,17 @@ def answer_difference(item: Answered) -> str | None:
     if "boxes" in item.expected:
         return _box_difference(item.ours["boxes"], item.expected["boxes"])
     if "words" in item.expected:
-        return next(filter(None, _word_differences(item)), None)
+        for difference in _word_differences(item):
+            if difference:
+                return difference
+        return None
     if _is_close(item.ours["score"], item.expected["score"]):
         return None
     return f"the score is {item.ours['score']:.4g}, and the library's {item.expected['score']:.4g}"
 
 
 def agreement(head: Head, items: Sequence[Answered], *, forgives_ties: bool = False) -> float | None:
-    """By the task's own measure. None if there is nothing to agree on."""
+    """The value of the task's own measure, or None if there is nothing to agree on."""
     if not items:
         return None
     if "words" in items[0].expected:
@@ -52,7 +57,12 @@ def agreement(head: Head, items: Sequence[Answered], *, forgives_ties: bool = Fa
             differences = _word_differences(item)
             outcomes.append(Outcome(differences.count(None), len(differences), 0, 0.0))
         return head.value(outcomes)
-    ours, expected = zip(*map(_readings, items), strict=True)
+    ours = []
+    expected = []
+    for item in items:
+        our_reading, expected_reading = _readings(item)
+        ours.append(our_reading)
+        expected.append(expected_reading)
     if isinstance(ours[0], np.ndarray) and ours[0].shape != expected[0].shape:
         return 0.0
     return head.value(head.compare(ours, expected), forgives_ties=forgives_ties)
@@ -89,7 +99,9 @@ def _detections(reading: Any, boxes: Sequence[Answer]) -> Any:
 
 
 def _is_close(ours: Any, expected: Any) -> bool:
-    return bool(np.abs(np.subtract(ours, expected)).max() <= _ROUNDING * max(np.abs(expected).max(), 1))
+    error = np.abs(np.subtract(ours, expected)).max()
+    size = max(np.abs(expected).max(), 1)
+    return bool(error <= _ROUNDING * size)
 
 
 def _label_difference(item: Answered) -> str | None:
@@ -100,7 +112,10 @@ def _label_difference(item: Answered) -> str | None:
         index = np.abs(item.reading - scores).argmax()
         return f"label {index} has a score of {item.reading[index]:.4g}, and in the library of {scores[index]:.4g}"
     names = item.expected["labels"]
-    if names and item.ours["label"] != (name := names[item.reading.argmax()]):
+    if not names:
+        return None
+    name = names[item.reading.argmax()]
+    if item.ours["label"] != name:
         return f"the label is {json.dumps(item.ours['label'])}, and the library's {json.dumps(name)}"
     return None
 
@@ -116,12 +131,15 @@ def _vector_difference(ours: Any, expected: Any) -> str | None:
 
 
 def _box_difference(ours: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
-    for boxes, others, whose in ((ours, expected, "the library"), (expected, ours, "Inlay")):
-        for box in boxes:
-            # Rounding may take a box that is just at the threshold to either side of it.
-            if box["score"] > _LEAST_GIVEN_SCORE + _ROUNDING and not any(_is_same_box(box, other) for other in others):
-                corners = [round(corner) for corner in box["box"]]
-                return f"{whose} lacks a box of {json.dumps(box['label'])} at {corners}, scored {box['score']:.2f}"
+    return _lacking_box(ours, expected, "the library") or _lacking_box(expected, ours, "Inlay")
+
+
+def _lacking_box(boxes: Sequence[Answer], others: Sequence[Answer], other_side: str) -> str | None:
+    for box in boxes:
+        # Rounding may take a box that is just at the threshold to either side of it.
+        if box["score"] > _LEAST_GIVEN_SCORE + _ROUNDING and not any(_is_same_box(box, other) for other in others):
+            corners = [round(corner) for corner in box["box"]]
+            return f"{other_side} lacks a box of {json.dumps(box['label'])} at {corners}, scored {box['score']:.2f}"
     return None
 
 
@@ -134,14 +152,26 @@ def _word_differences(item: Answered) -> list[str | None]:
     """For each word that either side takes for part of an entity: how they differ on it, if they do."""
     differences: list[str | None] = []
     for word in item.expected["words"]:
-        start, tag = word["start"], word["tag"]
-        entity = next((found for found in item.ours["entities"] if found["start"] <= start < found["end"]), None)
-        if entity is None and tag == "O":
-            continue
-        is_same = entity is not None and entity["label"] in (tag, tag[2:])
-        if entity is not None and tag.startswith("B-") and entity["start"] != start:
-            is_same = False
-        where = f"{json.dumps(entity['label'])} from character {entity['start']}" if entity else "no entity"
-        difference = f"the word at character {start} is in {where}, and the library tags it {json.dumps(tag)}"
-        differences.append(None if is_same else difference)
+        start = word["start"]
+        tag = word["tag"]
+        entity = _entity_at(item.ours["entities"], start)
+        if entity is None:
+            if tag == "O":
+                continue
+            where = "no entity"
+        else:
+            has_the_label = entity["label"] in (tag, tag[2:])
+            starts_too_early = tag.startswith("B-") and entity["start"] != start
+            if has_the_label and not starts_too_early:
+                differences.append(None)
+                continue
+            where = f"{json.dumps(entity['label'])} from character {entity['start']}"
+        differences.append(f"the word at character {start} is in {where}, and the library tags it {json.dumps(tag)}")
     return differences
+
+
+def _entity_at(entities: Sequence[Answer], character: int) -> Answer | None:
+    for entity in entities:
+        if entity["start"] <= character < entity["end"]:
+            return entity
+    return None

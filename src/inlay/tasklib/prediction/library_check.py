@@ -66,16 +66,24 @@ class LibraryCheck:
             path=str(folder),
             details={"task": self.task_name, "onnx": onnx_file, **details},
         )
-        patterns = [*_SETTINGS_AND_VOCABULARIES, *(_FILES_OF_MODULES if self.model.has(MODULES) else ())]
-        files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+        patterns = list(_SETTINGS_AND_VOCABULARIES)
+        if self.model.has(MODULES):
+            patterns += _FILES_OF_MODULES
+        files = []
+        for pattern in patterns:
+            for file in sorted(folder.glob(pattern)):
+                if file.is_file():
+                    files.append(file)
         # The build has hashed the weights that it read, unless a commit of the hub's stands for them.
         (source,) = program.sources
         weights = source.sha256 or (source.name, source.revision)
         return Inquiry(question, [*files, *self.weights_beside_onnx, *items], weights, attachments)
 
     def outcome(self, compared: str | None, errors: Sequence[str]) -> Judgement:
-        """Where no difference was found. An item on which the library failed is no evidence against the bundle."""
-        sentences = [compared] if compared else []
+        """The finding where no difference was found. That the library failed is no evidence against the bundle."""
+        sentences = []
+        if compared:
+            sentences.append(compared)
         if errors:
             items = "one item" if len(errors) == 1 else f"{len(errors)} items"
             sentences.append(f"For {items}, nothing was compared with {self.library}, as it failed: {errors[0]}.")
@@ -84,5 +92,6 @@ class LibraryCheck:
 
 def affordable_count(component: Component, most_multiply_adds: float, counts: range) -> int:
     """How many items that much work allows, within `counts`."""
-    work = max(sum(map(multiply_adds, component.model.graph)), 1)
-    return min(max(int(most_multiply_adds / work), counts[0]), counts[-1])
+    multiply_adds_per_item = sum(multiply_adds(node) for node in component.model.graph)
+    count = int(most_multiply_adds / max(multiply_adds_per_item, 1))
+    return min(max(count, counts[0]), counts[-1])

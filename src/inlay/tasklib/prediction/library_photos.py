@@ -34,15 +34,16 @@ from inlay.tasklib.prediction.library_answers import Answered, agreement, answer
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
 from inlay.verdicts import Judgement, Verdict
 
-# Multiply-adds, and the numbers of calibration photos that they may buy.
+# Each budget is a number of multiply-adds, and the numbers of calibration photos that they may buy.
 _TO_FIND_A_FAULT = 2e10, range(2, 9)
 _TO_MEASURE_A_LOSS = 1.2e12, range(8, 65)
 _COMPARED_SIDE = 256  # A larger input's pixels are compared on a grid, which keeps the library's reply small.
-_MOST_LEVELS_APART = 0.5  # on average, of 255
+# These two limits are on the mean difference of two sets of pixels, in levels of 255.
+_MOST_LEVELS_APART = 0.5
 _SAME_LEVELS = 0.001
 _GIVEN_PIXELS = "pixels.npy"
 _MADE_UP = "a made-up photo"
-_QUARTER_TURN = 6  # as EXIF numbers it
+_EXIF_QUARTER_TURN = 6
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,19 @@ class _Photo:
     name: str
     is_real: bool
     item: Item
-    library_size: tuple[int, int]  # width and height
-    levels_apart: float | None  # None where the library's input has another shape
-    expected: dict[str, Any] | None  # the library's answer
+    # The library gives the photo this width and height.
+    library_size: tuple[int, int]
+    # This is None where the library's input has another shape than ours.
+    levels_apart: float | None
+    # This is the library's answer, if it gave one.
+    expected: dict[str, Any] | None
+
+    def is_within(self, levels: float) -> bool:
+        return self.levels_apart is not None and self.levels_apart <= levels
+
+    @property
+    def is_alike(self) -> bool:
+        return self.is_within(_MOST_LEVELS_APART)
 
 
 class PhotoComparison(LibraryCheck):
@@ -82,7 +93,9 @@ class PhotoComparison(LibraryCheck):
         self._made_up = _made_up_photos(width, height)
         given = io.BytesIO()
         np.save(given, _pixels(self._given_item(program)))
-        files = [*self._made_up, *(str(file.absolute()) for file in self._real)]
+        files = list(self._made_up)
+        for file in self._real:
+            files.append(str(file.absolute()))
         details = {"photos": files, "pixels": _GIVEN_PIXELS, "stride": _stride(program)}
         attachments = {**self._made_up, _GIVEN_PIXELS: given.getvalue()}
         return self.inquiry_of(program, "photo_answers", details, attachments, self._real)
@@ -96,7 +109,7 @@ class PhotoComparison(LibraryCheck):
             return [reader_fault(self.head, self._answered(photos, run_float), difference, advice)]
 
         # The model got the same pixels on both sides for these, so the rest of the way must be the same too.
-        same = [photo for photo in photos if photo.levels_apart is not None and photo.levels_apart <= _SAME_LEVELS]
+        same = [photo for photo in photos if photo.is_within(_SAME_LEVELS)]
         given = _Photo(_MADE_UP, False, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
         answered = self._answered([*same, given], run_float)
         for item in answered:
@@ -105,13 +118,9 @@ class PhotoComparison(LibraryCheck):
                 return [reader_fault(self.head, answered, difference, self.advice_on_answers)]
 
         errors = [item["error"] for item in reply.values["items"] if "error" in item]
-        alike = sum(map(_is_alike, photos))
         compared = None
-        if answered and alike:
-            count = "one photo" if alike == 1 else f"{alike} photos"
-            compared = f"In float, the pixels and answers are those of {self.library}, for {count}."
-        elif answered:
-            compared = f"In float, the answer is that of {self.library} for the same pixels, though it makes others."
+        if answered:
+            compared = self._what_was_the_same(photos)
         found = [self.outcome(compared, errors)]
         real = [photo for photo in photos if photo.is_real and photo.expected]
         if loss := self._loss(program, real, loader):
@@ -120,15 +129,24 @@ class PhotoComparison(LibraryCheck):
             found.append(loss)
         return found
 
+    def _what_was_the_same(self, photos: Sequence[_Photo]) -> str:
+        alike = sum(photo.is_alike for photo in photos)
+        if not alike:
+            return f"In float, the answer is that of {self.library} for the same pixels, though it makes others."
+        count = "one photo" if alike == 1 else f"{alike} photos"
+        return f"In float, the pixels and answers are those of {self.library}, for {count}."
+
     def _calibration_photos(self, program: Program) -> list[Path]:
         files = []
         for name in program.recipe.calibration:
             path = Path(name).expanduser()
             if not holds_arrays(path):
                 files += PhotoReader().read(path).sources
-        may_differ = _has_fixed_size(program) or self._has_own_pixels or self._has_own_size
-        budget = _TO_MEASURE_A_LOSS if may_differ else _TO_FIND_A_FAULT
-        count = min(affordable_count(program.components[0], *budget), len(files))
+        if _has_fixed_size(program) or self._has_own_pixels or self._has_own_size:
+            most_multiply_adds, counts = _TO_MEASURE_A_LOSS
+        else:
+            most_multiply_adds, counts = _TO_FIND_A_FAULT
+        count = min(affordable_count(program.components[0], most_multiply_adds, counts), len(files))
         # Even steps could meet only one shape, where the files take turns between two.
         return sorted(random.Random(0).sample(files, count))
 
@@ -138,7 +156,7 @@ class PhotoComparison(LibraryCheck):
         return replace(item, region=(0, 0, *_size(program)))
 
     def _photos(self, program: Program, replied: Sequence[dict[str, Any]], grids: Arrays) -> list[_Photo]:
-        """Those that the library could open and preprocess."""
+        """The photos that the library could open and preprocess."""
         encoder = self._encoder_of(program)
         stride = _stride(program)
         sources: list[bytes | Path] = [*self._made_up.values(), *self._real]
@@ -151,11 +169,16 @@ class PhotoComparison(LibraryCheck):
             levels_apart = None
             if ours.shape == tuple(found["shape"]):
                 # The first photo runs from black to white, so it shows how large one level of 255 is.
-                level = max(float(np.ptp(next(iter(grids.values())))), 1e-6) / 255
-                levels_apart = float(np.abs(ours[..., ::stride, ::stride] - grids[str(index)]).mean()) / level
-            name = source.name.encode(errors="replace").decode() if isinstance(source, Path) else _MADE_UP
-            size = found["shape"][-1], found["shape"][-2]
-            photos.append(_Photo(name, isinstance(source, Path), item, size, levels_apart, found.get("answer")))
+                first_grid = next(iter(grids.values()))
+                level = max(float(np.ptp(first_grid)), 1e-6) / 255
+                errors = np.abs(ours[..., ::stride, ::stride] - grids[str(index)])
+                levels_apart = float(errors.mean()) / level
+            name = _MADE_UP
+            if isinstance(source, Path):
+                name = source.name.encode(errors="replace").decode()
+            height, width = found["shape"][-2:]
+            is_real = isinstance(source, Path)
+            photos.append(_Photo(name, is_real, item, (width, height), levels_apart, found.get("answer")))
         return photos
 
     def _input_difference(self, program: Program, photos: Sequence[_Photo]) -> str | None:
@@ -168,7 +191,7 @@ class PhotoComparison(LibraryCheck):
                     f"The pixels differ from those of {self.library}: it makes every photo "
                     f"{_spelled(photo.library_size)}, and Inlay {_spelled(_size(program))}."
                 )
-            if photo.levels_apart is not None and not _is_alike(photo) and not self._has_own_pixels:
+            if photo.levels_apart is not None and not photo.is_alike and not self._has_own_pixels:
                 return (
                     f"The pixels differ from those of {self.library}: for {photo.name}, "
                     f"by {photo.levels_apart:.1f} levels of 255 on average."
@@ -184,8 +207,8 @@ class PhotoComparison(LibraryCheck):
         return answered
 
     def _loss(self, program: Program, photos: Sequence[_Photo], loader: Loader) -> Judgement | None:
-        """What the other pixels and the quantization cost together. None if these photos cannot show it."""
-        if all(map(_is_alike, photos)):
+        """What the other pixels and the quantization cost together, or None if these photos cannot show it."""
+        if all(photo.is_alike for photo in photos):
             return None
         (component,) = loader.load("cpu").components.values()
         head = self.head
@@ -206,7 +229,9 @@ class PhotoComparison(LibraryCheck):
             return Judgement("good", f"{measured}.", "cpu", head.metric, round(value, 6))
         # What the user has asked for may be meant, so it is never called wrong.
         is_chosen = self._has_own_pixels or self._has_own_size
-        verdict: Verdict = "wrong" if value < head.wrong and not is_chosen else "doubtful"
+        verdict: Verdict = "doubtful"
+        if value < head.wrong and not is_chosen:
+            verdict = "wrong"
         reason = f"{measured}; {head.spelled(head.good)} would be good. {advice}"
         return Judgement(verdict, reason, "cpu", head.metric, round(value, 6))
 
@@ -216,13 +241,9 @@ def _has_fixed_size(program: Program) -> bool:
     return any(finding.metric == FIXED_SIZE for finding in program.findings)
 
 
-def _is_alike(photo: _Photo) -> bool:
-    return photo.levels_apart is not None and photo.levels_apart <= _MOST_LEVELS_APART
-
-
 def _size(program: Program) -> tuple[int, int]:
-    _, _, height, width = image_sizes(program.components[0].inputs[0])
-    return width, height
+    sizes = image_sizes(program.components[0].inputs[0])
+    return sizes.width, sizes.height
 
 
 def _stride(program: Program) -> int:
@@ -242,7 +263,7 @@ def _made_up_photos(width: int, height: int) -> dict[str, bytes]:
     """Files with fine detail: one of the input's own size, a large one that its camera has turned, and a small one."""
     noise = np.random.default_rng(0)
     turned = Image.Exif()
-    turned[ExifTags.Base.Orientation] = _QUARTER_TURN
+    turned[ExifTags.Base.Orientation] = _EXIF_QUARTER_TURN
     kinds = [
         ("own_size.png", "PNG", (width, height), Image.Exif()),
         ("turned.jpg", "JPEG", (517, 389), turned),

@@ -23,7 +23,9 @@ from inlay.tasklib.prediction.library_answers import Answered, answer_difference
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
 from inlay.verdicts import Judgement
 
-_BUILT_IN = 2e10, range(2, 9)  # multiply-adds, and the numbers of built-in texts that they may buy
+# So many multiply-adds may be spent on built-in texts, and may buy any of these numbers of them.
+_MOST_MULTIPLY_ADDS = 2e10
+_BUILT_IN_COUNTS = range(2, 9)
 # Tokenizers differ in what they make of case, accents, other scripts, digits, spaces and marks.
 _AWKWARD = (
     "Zoë MÜLLER's Café in Paris",
@@ -59,7 +61,7 @@ class TextComparison(LibraryCheck):
     def inquiry(self, program: Program) -> Inquiry:
         shortest = min(program.components, key=lambda component: length_of(component.inputs))
         built_in = self._modality.reader().built_in("verification").sources
-        texts = spread(built_in, affordable_count(shortest, *_BUILT_IN))
+        texts = spread(built_in, affordable_count(shortest, _MOST_MULTIPLY_ADDS, _BUILT_IN_COUNTS))
         if 1 in self._modality.texts_per_item:
             texts += [(text,) for text in _AWKWARD]
         if 2 in self._modality.texts_per_item:
@@ -68,8 +70,10 @@ class TextComparison(LibraryCheck):
         # A word is a token at least, so this shows where and at which end each side cuts. A tagger cuts nothing.
         most_tokens = _most_tokens(program)
         if not self.head.needs_words:
-            words = itertools.cycle(" ".join(source[-1] for source in built_in).split())
-            long_text = " ".join(itertools.islice(words, most_tokens + 1))
+            words = []
+            for source in built_in:
+                words += source[-1].split()
+            long_text = " ".join(itertools.islice(itertools.cycle(words), most_tokens + 1))
             texts.append((*built_in[0][:-1], long_text))
         return self.inquiry_of(program, "text_answers", {"texts": texts, "most_tokens": most_tokens}, {}, [])
 
@@ -113,8 +117,10 @@ class TextComparison(LibraryCheck):
             if how := answer_difference(text):
                 difference = f"The tokens are those of {self.library}, but the answer differs: for {text.name}, {how}."
                 return [reader_fault(self.head, answered, difference, self.advice_on_answers)]
-        compared = f"In float, the tokens and answers are those of {self.library}, for {len(answered)} items."
-        return [self.outcome(compared if answered else None, errors)]
+        compared = None
+        if answered:
+            compared = f"In float, the tokens and answers are those of {self.library}, for {len(answered)} items."
+        return [self.outcome(compared, errors)]
 
 
 def _most_tokens(program: Program) -> int:
@@ -128,8 +134,11 @@ def _reads_past_the_library(program: Program, found: dict[str, Any]) -> bool:
 
 
 def _name(found: dict[str, Any]) -> str:
-    shortened = [textwrap.shorten(text, _SHOWN_CHARACTERS, placeholder="...") for text in found["texts"]]
-    name = " and ".join(json.dumps(text, ensure_ascii=False) for text in shortened)
+    quoted = []
+    for text in found["texts"]:
+        shortened = textwrap.shorten(text, _SHOWN_CHARACTERS, placeholder="...")
+        quoted.append(json.dumps(shortened, ensure_ascii=False))
+    name = " and ".join(quoted)
     if found["prompt_name"]:
         name += f" with the prompt {json.dumps(found['prompt_name'])}"
     return name

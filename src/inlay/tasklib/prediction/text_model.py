@@ -30,7 +30,8 @@ from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_texts import TextComparison
 from inlay.tasklib.prediction.model_reader import AS_TENSORS, ModelReader, graphs_of
 
-_CALIBRATION_TOKENS = 4096  # for each length of text
+# The graph of each length is calibrated on about so many tokens.
+_CALIBRATION_TOKENS = 4096
 _LEAST_TO_CALIBRATE = 8
 _SHORTER = (32, 128)
 _LONGEST_UNASKED = 512
@@ -148,13 +149,14 @@ def text_lengths(model: Pretrained, saved: SentenceModel, recipe: Recipe) -> lis
     """The lengths that were asked for, or else a few, up to that at which the model's library cuts a text."""
     positions = _positions(model)
     for length in recipe.context_length:
-        if not _SHORTEST <= length <= (positions or length):
+        if length < _SHORTEST or (positions and length > positions):
             most = f"{positions:,}" if positions else "any number"
             raise InputError(f"{model.name} cannot take {length:,} tokens.", f"choose from {_SHORTEST} to {most}")
     if recipe.context_length:
         return sorted(set(recipe.context_length))
     longest = min(_library_limit(model, saved), _LONGEST_UNASKED)
-    return [*(length for length in _SHORTER if 1.5 * length <= longest), longest]
+    shorter = [length for length in _SHORTER if 1.5 * length <= longest]
+    return [*shorter, longest]
 
 
 def text_settings(model: Pretrained, saved: SentenceModel, opened: Opened, tokenizer: EncoderTokenizer) -> TextSettings:
@@ -213,9 +215,13 @@ def _text_config(model: Pretrained) -> dict[str, Any]:
 
 def _positions(model: Pretrained) -> int | None:
     config = _text_config(model)
-    positions = _number(config.get("n_positions" if config.get("model_type") == "gpt2" else "max_position_embeddings"))
+    if config.get("model_type") == "gpt2":
+        positions = _number(config.get("n_positions"))
+    else:
+        positions = _number(config.get("max_position_embeddings"))
     if positions and config.get("model_type") in _OFFSET_POSITIONS:
-        positions -= (_number(config.get("pad_token_id")) or 1) + 1
+        padding_token = _number(config.get("pad_token_id")) or 1
+        positions -= padding_token + 1
     return positions
 
 
@@ -236,4 +242,7 @@ def _lowercasing(definition: str) -> str:
 
 
 def _number(given: Any) -> int | None:
-    return int(given) if isinstance(given, int | float) and 0 < given < _NO_LIMIT else None
+    """A setting's value, if it is a positive number and does not stand for "no limit"."""
+    if isinstance(given, int | float) and 0 < given < _NO_LIMIT:
+        return int(given)
+    return None

@@ -21,19 +21,25 @@ class Vectors(Head):
         return {"embedding": reading.astype(np.float32).tolist()}
 
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
-        cosines = (float(unit(mine) @ unit(theirs)) for mine, theirs in zip(ours, expected, strict=True))
-        return [Outcome(min(cosine, 1.0), 1, 0, max(1 - cosine, 0.0)) for cosine in cosines]
+        outcomes = []
+        for mine, theirs in zip(ours, expected, strict=True):
+            cosine = float(unit(mine) @ unit(theirs))
+            outcomes.append(Outcome(agreed=min(cosine, 1.0), total=1, near_ties=0, loss=max(1 - cosine, 0.0)))
+        return outcomes
 
     def value(self, outcomes: Sequence[Outcome], *, forgives_ties: bool = False) -> float:
-        return min(each.agreed for each in outcomes)
+        return min(outcome.agreed for outcome in outcomes)
 
     def loss(self, outcomes: Sequence[Outcome]) -> float:
-        return max(each.loss for each in outcomes)
+        return max(outcome.loss for outcome in outcomes)
 
     def spelled(self, value: float) -> str:
         return f"{value:.4f}"
 
 
 def unit(vector: Array) -> Array:
-    scaled: Array = vector.astype(np.float64) / max(float(np.linalg.norm(vector.astype(np.float64))), 1e-12)
+    """The vector at a length of 1."""
+    doubles = vector.astype(np.float64)
+    length = float(np.linalg.norm(doubles))
+    scaled: Array = doubles / max(length, 1e-12)
     return scaled

@@ -25,10 +25,11 @@ class Features(Vectors):
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         """Where the model pools nothing itself: a transformer's class token, or the mean of a feature map."""
-        states = outputs[self.output][0]
-        vector: Array = (
-            states.mean(axis=(1, 2)) if states.ndim == 3 else states[0].copy() if states.ndim == 2 else states
-        )
+        vector: Array = outputs[self.output][0]
+        if vector.ndim == 3:
+            vector = vector.mean(axis=(1, 2))
+        elif vector.ndim == 2:
+            vector = vector[0].copy()
         return vector
 
     def instructions(self) -> str:

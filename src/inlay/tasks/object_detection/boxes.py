@@ -15,18 +15,24 @@ from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.photos.encoder import PaddedPhoto
 from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, sigmoid, softmax
 
-# A box is given from the second score up. One of the third must be found by both models, and one of the first is
-# no invention.
-FAINT, GIVEN, CONFIDENT = 0.3, 0.5, 0.7
-LEAST_OVERLAP = 0.8
-_JUMPING_SHARE = 0.05
+# A box of ours is no invention if float has one there with at least this score.
+FAINT = 0.3
+# An answer has the boxes from this score up.
+GIVEN = 0.5
+# Both models must find a box that has this score in one of them.
+CONFIDENT = 0.7
+# Two boxes are the same from this IoU up, and lie on the same thing from the second.
+LEAST_IOU = 0.8
+_LOOSE_IOU = 0.5
+_JUMPING_FRACTION = 0.05
 _LABELS_BY_DEFAULT = 2  # `transformers` saves no `id2label` for these.
 
 
 class Detections(NamedTuple):
     labels: Array
     scores: Array
-    corners: Array  # left, top, right and bottom, from 0 to 1
+    # These are each box's left, top, right and bottom, from 0 to 1.
+    corners: Array
 
 
 class Boxes(Head):
@@ -38,8 +44,10 @@ class Boxes(Head):
     logits: str
     boxes: str
     labels: tuple[str, ...]
-    has_no_object: bool  # as a last class, against which the others compete
-    most_boxes: int | None = None  # that a photo gets, where a query may give several
+    # A last class may stand for "no object", and then the others compete against it.
+    has_no_object: bool
+    # Where a query may give several boxes, a photo gets at most so many.
+    most_boxes: int | None = None
 
     @classmethod
     def of(cls, model: Described) -> Self:
@@ -47,7 +55,8 @@ class Boxes(Head):
         boxes = model.output(["pred_boxes"], 3)
         if boxes == logits or model.outputs[boxes][-1] != 4:
             raise InputError(f'{model.files.name} gives no "logits" and "pred_boxes".', "name another --task")
-        _, queries, classes = (size or 0 for size in model.outputs[logits])
+        queries = model.outputs[logits][1] or 0
+        classes = model.outputs[logits][2] or 0
         scoring = _scoring(model, classes)
         if scoring == "softmax":
             return cls(logits=logits, boxes=boxes, labels=model.labels(classes - 1), has_no_object=True)
@@ -59,12 +68,15 @@ class Boxes(Head):
         queries, labels = np.nonzero(scores >= FAINT / 2)
         if self.most_boxes is not None and len(queries) > self.most_boxes:
             best = np.argsort(-scores[queries, labels], kind="stable")[: self.most_boxes]
-            queries, labels = queries[best], labels[best]
-        centres, sizes = np.split(outputs[self.boxes][0][queries].astype(np.float64), 2, axis=1)
-        return Detections(labels, scores[queries, labels], np.hstack([centres - sizes / 2, centres + sizes / 2]))
+            queries = queries[best]
+            labels = labels[best]
+        boxes = outputs[self.boxes][0][queries].astype(np.float64)
+        centres, sizes = np.split(boxes, 2, axis=1)
+        corners = np.hstack([centres - sizes / 2, centres + sizes / 2])
+        return Detections(labels, scores[queries, labels], corners)
 
     def _scores(self, outputs: Arrays) -> Array:
-        """By query and label."""
+        """A score for each query and label."""
         logits = outputs[self.logits][0]
         if self.has_no_object:
             return softmax(logits)[:, :-1]
@@ -76,13 +88,16 @@ class Boxes(Head):
         errors = np.square(boxes - expected[self.boxes])[0].sum(axis=-1)
         finds_nothing = np.maximum(self._scores(ours), self._scores(expected)).max(axis=-1) < FAINT / 2
         idle = np.flatnonzero(finds_nothing & np.isfinite(errors))
-        jumped = idle[np.argsort(-errors[idle])[: int(_JUMPING_SHARE * len(errors))]]
+        furthest_first = idle[np.argsort(-errors[idle])]
+        jumped = furthest_first[: int(_JUMPING_FRACTION * len(errors))]
         boxes[0, jumped] = expected[self.boxes][0, jumped]
         return {**ours, self.boxes: boxes}
 
     def answer(self, item: Item, reading: Detections) -> dict[str, Any]:
         left, top, right, bottom = item.region
-        pixels = reading.corners * ([right - left, bottom - top] * 2) + [left, top] * 2
+        width = right - left
+        height = bottom - top
+        pixels = reading.corners * [width, height, width, height] + [left, top, left, top]
         is_given = reading.scores >= GIVEN
         if isinstance(item, PaddedPhoto):
             centres = (pixels[:, :2] + pixels[:, 2:]) / 2
@@ -96,16 +111,20 @@ class Boxes(Head):
         return {"boxes": boxes}
 
     def instructions(self) -> str:
-        how = 'a softmax, whose last class is "no object"' if self.has_no_object else "a sigmoid"
-        limit = f", and at most the best {self.most_boxes}" if self.most_boxes else ""
+        activation = "a sigmoid"
+        if self.has_no_object:
+            activation = 'a softmax, whose last class is "no object"'
+        limit = ""
+        if self.most_boxes:
+            limit = f", and at most the best {self.most_boxes}"
         return (
-            f"Each query's {json.dumps(self.logits)} become scores by {how}; keep those from {GIVEN} up{limit}. "
+            f"Each query's {json.dumps(self.logits)} become scores by {activation}; keep those from {GIVEN} up{limit}. "
             f"{json.dumps(self.boxes)} has its centre, width and height, as shares of the input's, with any padding. "
             f"{LABELS_ARE}"
         )
 
     def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:
-        return list(map(_outcome, ours, expected))
+        return [_outcome(mine, theirs) for mine, theirs in zip(ours, expected, strict=True)]
 
 
 def _scoring(model: Described, classes: int) -> BoxScoring:
@@ -115,31 +134,50 @@ def _scoring(model: Described, classes: int) -> BoxScoring:
     if processor and processor.boxes:
         return processor.boxes
     labels = len(model.known_labels) or config.get("num_labels") or _LABELS_BY_DEFAULT
-    return "softmax" if classes - 1 == labels else "best of queries"
+    if classes == labels + 1:
+        return "softmax"
+    return "best of queries"
 
 
-def overlaps(some: Array, others: Array) -> Array:
-    """The intersection over the union, of each of `some` boxes with each of the `others`."""
-    sides = np.minimum(some[:, None, 2:], others[:, 2:]) - np.maximum(some[:, None, :2], others[:, :2])
-    shared = sides.clip(min=0).prod(axis=-1)
-    first, second = ((each[:, 2:] - each[:, :2]).prod(axis=-1) for each in (some, others))
-    ratios: Array = shared / np.maximum(first[:, None] + second - shared, 1e-12)
+def iou(boxes: Array, others: Array) -> Array:
+    """The intersection over the union, of each of the `boxes` with each of the `others`."""
+    top_left = np.maximum(boxes[:, None, :2], others[:, :2])
+    bottom_right = np.minimum(boxes[:, None, 2:], others[:, 2:])
+    intersection = (bottom_right - top_left).clip(min=0).prod(axis=-1)
+    union = _areas(boxes)[:, None] + _areas(others) - intersection
+    ratios: Array = intersection / np.maximum(union, 1e-12)
     return ratios
 
 
+def _areas(boxes: Array) -> Array:
+    areas: Array = (boxes[:, 2:] - boxes[:, :2]).prod(axis=-1)
+    return areas
+
+
 def _outcome(ours: Detections, expected: Detections) -> Outcome:
-    """Boxes are paired by their overlap, as the order of a model's queries may change with the least noise."""
-    overlap = overlaps(expected.corners, ours.corners) * (expected.labels[:, None] == ours.labels)
-    is_match = overlap >= LEAST_OVERLAP
+    """Boxes are paired by their IoU, as the order of a model's queries may change with the least noise."""
+    # These matrices have a row for each of float's boxes, and a column for each of ours.
+    has_same_label = expected.labels[:, None] == ours.labels
+    ious = iou(expected.corners, ours.corners) * has_same_label
+    is_match = ious >= LEAST_IOU
+
     confident = np.flatnonzero(expected.scores >= CONFIDENT)
-    is_free = ours.scores >= GIVEN
+    is_unpaired = ours.scores >= GIVEN
     found = 0
     for index in confident:
-        if (is_match[index] & is_free).any():
-            is_free[(overlap[index] * is_free).argmax()] = False
+        if (is_match[index] & is_unpaired).any():
+            closest = (ious[index] * is_unpaired).argmax()
+            is_unpaired[closest] = False
             found += 1
+
     # A box of ours that only fits one of float's badly has counted already.
-    is_invented = (ours.scores >= CONFIDENT) & ~(overlap[expected.scores >= FAINT] >= 0.5).any(axis=0)
-    distances = np.square(1 - overlap) + np.square(expected.scores[:, None] - ours.scores)
-    losses = [*distances.min(axis=1, initial=1)[expected.scores >= GIVEN], *np.ones(is_invented.sum())]
-    return Outcome(found, len(confident) + int(is_invented.sum()), 0, float(np.mean(losses)) if losses else 0.0)
+    has_counterpart = (ious[expected.scores >= FAINT] >= _LOOSE_IOU).any(axis=0)
+    invented = int(((ours.scores >= CONFIDENT) & ~has_counterpart).sum())
+
+    distances = np.square(1 - ious) + np.square(expected.scores[:, None] - ours.scores)
+    nearest = distances.min(axis=1, initial=1)
+    losses = np.concatenate([nearest[expected.scores >= GIVEN], np.ones(invented)])
+    loss = 0.0
+    if len(losses):
+        loss = float(losses.mean())
+    return Outcome(agreed=found, total=len(confident) + invented, near_ties=0, loss=loss)

@@ -20,17 +20,21 @@ from inlay.tasklib.prediction.task import TextTask
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
-_NEAR_TIE = 0.1  # between two logits
+# Two logits that are closer than this are nearly a tie.
+_NEAR_TIE = 0.1
 
 
 class Ranks(Head):
-    metric = "order agreement"  # the share of all pairs of items that are in the same order
+    """The measure is the fraction of all pairs of items that both models put in the same order."""
+
+    metric = "order agreement"
     good = 0.98
     wrong = 0.8
     allowed_loss = 0.005
 
     output: str
-    is_squashed: bool  # by a sigmoid, as sentence-transformers does unless the model says otherwise
+    # The score is then the logit's sigmoid, as in sentence-transformers unless the model says otherwise.
+    is_squashed: bool
 
     @classmethod
     def of(cls, model: Described) -> Self:
@@ -55,20 +59,27 @@ class Ranks(Head):
         return float(outputs[self.output][0, 0])
 
     def answer(self, item: Item, reading: float) -> dict[str, Any]:
-        return {"score": float(sigmoid(np.array(reading))) if self.is_squashed else reading}
+        if self.is_squashed:
+            return {"score": float(sigmoid(np.array(reading)))}
+        return {"score": reading}
 
     def instructions(self) -> str:
-        score = f"{'the sigmoid of ' * self.is_squashed}{json.dumps(self.output)}"
+        score = json.dumps(self.output)
+        if self.is_squashed:
+            score = f"the sigmoid of {score}"
         return f"Tokenize the query and the passage as a pair. Their score is {score}."
 
     def compare(self, ours: Sequence[float], expected: Sequence[float]) -> list[Outcome]:
-        """Each item against all of the others, counted in n log n time."""
+        """Each item is held against all of the others, in n log n time."""
         mine = np.array(ours, np.float64)
         theirs = np.array(expected, np.float64)
         # A pair is counted at the item that float puts higher. With both signs turned, it is counted at the other.
         ordered, same, ties = _pairs_below(mine, theirs) + _pairs_below(-mine, -theirs)
         losses = np.square(mine - theirs)
-        return list(map(Outcome, same.tolist(), ordered.tolist(), ties.tolist(), losses.tolist()))
+        outcomes = []
+        for index, loss in enumerate(losses.tolist()):
+            outcomes.append(Outcome(int(same[index]), int(ordered[index]), int(ties[index]), loss))
+        return outcomes
 
 
 def _pairs_below(mine: Array, theirs: Array) -> Array:
@@ -94,8 +105,10 @@ def _lower_among_first(values: Array, counts: Array, limits: Array) -> Array:
         # One sort orders every block, as each block's keys lie above those of the one before.
         keys = np.sort((np.arange(size) >> bit) * size + values)
         block = (counts >> bit) - 1
-        in_block = np.searchsorted(keys, block * size + limits) - (block << bit)
-        lower += np.where((counts >> bit) & 1, in_block, 0)
+        block_start = block << bit
+        in_block = np.searchsorted(keys, block * size + limits) - block_start
+        has_block = (counts >> bit) & 1
+        lower += np.where(has_block, in_block, 0)
     return lower
 
 

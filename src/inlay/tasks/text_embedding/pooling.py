@@ -28,7 +28,8 @@ from inlay.tasklib.prediction.head import Described, sigmoid
 from inlay.tasklib.prediction.vectors import Vectors, unit
 
 _WEIGHTS = "dense.safetensors"
-_WHOLE = "sentence_embedding"  # the output of an export that holds all of the modules
+# An export that holds all of the modules has this output.
+_WHOLE = "sentence_embedding"
 _TOKEN_OUTPUTS = ("token_embeddings", "last_hidden_state")
 _AS_TENSORS = "build it with --task tensors, and pool its outputs yourself"
 _LAYER_NORM_EPSILON = 1e-5
@@ -42,9 +43,11 @@ class Step(BaseModel):
 
 class Pooling(Vectors):
     output: str
-    modes: tuple[PoolingMode, ...]  # none, where the model pools its tokens itself
+    # There are no modes where the model pools its tokens itself.
+    modes: tuple[PoolingMode, ...]
     steps: tuple[Step, ...] = ()
-    dimensions: int | None = None  # how many of the vector's first numbers are kept
+    # Only so many of the vector's first numbers are kept.
+    dimensions: int | None = None
     _weights: dict[str, Array] = PrivateAttr(default_factory=dict)
 
     @classmethod
@@ -73,7 +76,10 @@ class Pooling(Vectors):
         else:
             model.warnings.append(f"{name} does not say how its tokens are pooled, so it is by their mean.")
             modes = ("mean",)
-        steps = _read_steps(model, saved, (shape[-1] or 0) * max(len(modes), 1))
+        width = shape[-1] or 0
+        if modes:  # The vectors of several modes are joined.
+            width *= len(modes)
+        steps = _read_steps(model, saved, width)
         return cls(output=output, modes=modes, steps=steps, dimensions=saved.truncate_dim)
 
     @property
@@ -83,7 +89,8 @@ class Pooling(Vectors):
         return [_WEIGHTS]
 
     def load_files(self, files: Mapping[str, bytes]) -> None:
-        self._weights = _arrays(files[_WEIGHTS], _WEIGHTS) if self.file_names else {}
+        if self.file_names:
+            self._weights = _arrays(files[_WEIGHTS], _WEIGHTS)
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         vector: Array = outputs[self.output][0]
@@ -110,7 +117,10 @@ class Pooling(Vectors):
             result = _activated(result, step.activation)
         if step.residual:
             projection = self._weights.get(f"{number}.residual.weight")
-            result = result + (vector if projection is None else projection @ vector)
+            if projection is None:
+                result = result + vector
+            else:
+                result = result + projection @ vector
         return result
 
     def instructions(self) -> str:

@@ -19,7 +19,8 @@ from inlay.tasklib.prediction.task import TextTask
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
-Entity = tuple[str, int, int]  # its label, its first word, and the word after its last
+# An entity is its label, its first word, and the word after its last.
+Entity = tuple[str, int, int]
 
 
 class Entities(Head):
@@ -41,7 +42,9 @@ class Entities(Head):
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         """Each word's probabilities. Arrays do not say where words start, so there each token is one."""
-        return softmax(outputs[self.output][0][inputs.get(STARTS_A_WORD, inputs["attention_mask"][0] != 0)])
+        is_token = inputs["attention_mask"][0] != 0
+        starts_a_word = inputs.get(STARTS_A_WORD, is_token)
+        return softmax(outputs[self.output][0][starts_a_word])
 
     def answer(self, item: Item, reading: Array) -> dict[str, Any]:
         entities = []
@@ -54,36 +57,50 @@ class Entities(Head):
 
     def answer_in_windows(self, windows: Sequence[Item], readings: Sequence[Array]) -> dict[str, Any]:
         """Each word is in one window's reading, so an entity may begin in one and end in the next."""
-        words = [word for window in windows for word in window.words]
+        words: list[tuple[int, int]] = []
+        for window in windows:
+            words += window.words
         return self.answer(replace(windows[0], words=words), np.concatenate(readings))
 
     def instructions(self) -> str:
         return f"A word's label is the highest of {json.dumps(self.output)} at its first token. {LABELS_ARE}"
 
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
-        return list(map(self._outcome, ours, expected))
+        return [self._outcome(mine, theirs) for mine, theirs in zip(ours, expected, strict=True)]
 
     def _outcome(self, ours: Array, expected: Array) -> Outcome:
-        mine, theirs = (set(self._entities(each)) for each in (ours, expected))
+        mine = set(self._entities(ours))
+        theirs = set(self._entities(expected))
         is_clear = ~is_near_tie(expected, ours.argmax(axis=1))
-        # The words beside an entity decide where it ends.
-        ties = sum(not is_clear[max(first - 1, 0) : after + 1].any() for _, first, after in mine ^ theirs)
+        ties = 0
+        for _, first, after in mine ^ theirs:
+            # The words beside an entity decide where it ends.
+            if not is_clear[max(first - 1, 0) : after + 1].any():
+                ties += 1
         loss = float(np.max(divergence(ours, expected), initial=0))
-        return Outcome(2 * len(mine & theirs), len(mine) + len(theirs), ties, loss)  # so the value is an F1 score
+        # Counted in this way, the measure's value is an F1 score.
+        return Outcome(agreed=2 * len(mine & theirs), total=len(mine) + len(theirs), near_ties=ties, loss=loss)
 
     def _entities(self, reading: Array) -> list[Entity]:
         """Neighbours of one label are one entity, unless a tag of the BIO or BIOES scheme parts them."""
         entities: list[Entity] = []
         is_open = False
         for word, index in enumerate(reading.argmax(axis=1)):
-            name = self.labels[index]
-            tag, label = (name[0], name[2:]) if name[1:2] == "-" and name[0] in "BIESLU" else ("I", name)
+            tag, label = _tag_and_label(self.labels[index])
             if is_open and tag in "IEL" and entities[-1][0] == label:
-                entities[-1] = label, entities[-1][1], word + 1
+                _, first, _ = entities[-1]
+                entities[-1] = label, first, word + 1
             elif label != "O":
                 entities.append((label, word, word + 1))
             is_open = label != "O" and tag in "BI"
         return entities
+
+
+def _tag_and_label(name: str) -> tuple[str, str]:
+    """The parts of a name such as "B-LOC". One with no tag continues an entity, as "I" does."""
+    if name[1:2] == "-" and name[0] in "BIESLU":
+        return name[0], name[2:]
+    return "I", name
 
 
 class TokenClassification(TextTask):

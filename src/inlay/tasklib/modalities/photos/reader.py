@@ -8,8 +8,7 @@ from PIL import Image
 
 from inlay.errors import explain_os_errors
 from inlay.load.media.images import made_up_photo, open_photo
-from inlay.load.media.photo_files import is_image
-from inlay.load.samples.dataset import left_out_note
+from inlay.load.samples.dataset import left_out_note, photos_and_others
 from inlay.load.samples.sample_files import files_under
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 from inlay.tasklib.modalities.reader import FileItems, ItemReader, check_item_count
@@ -31,17 +30,11 @@ class PhotoReader(ItemReader[Path, PhotoEncoder]):
 
     def read(self, path: Path) -> PhotoFiles:
         path = path.expanduser()
-        photos = []
-        others = []
         with explain_os_errors(path):
             if not path.is_dir():
                 path.stat()  # This raises if the file is not there.
                 return PhotoFiles(path.name, [path], folder=path.parent)
-            for file in files_under(path):
-                if is_image(file):
-                    photos.append(file)
-                else:
-                    others.append(file.relative_to(path).as_posix())
+            photos, others = photos_and_others(path, files_under(path))
         check_item_count(path, len(photos), "photos")
         return PhotoFiles(path.name, photos, left_out_note(path, others), folder=path)
 

@@ -27,14 +27,16 @@ IS_POOLED = "#is pooled"
 
 class TextSettings(BaseModel):
     padding_token: int
-    lowercase: bool = False  # Newer bundles have that in their tokenizer.
-    prefix: str = ""  # the prompt that goes before a text unless another is named
+    # Only bundles of earlier releases set this. The others have that step in their tokenizer.
+    lowercase: bool = False
+    # This prompt goes before a text, unless another is named.
+    prefix: str = ""
     prompts: dict[str, str] = {}
     pools_prompt: bool = True
     cuts_from_the_left: bool = False
     gives_type_ids: bool = True
     vocab_size: int | None = None
-    # The most tokens that the model's library reads. A bundle that does not know cuts any text that is too long.
+    # The model's library reads at most so many tokens. A bundle that does not know cuts any text that is too long.
     library_limit: int | None = None
 
 
@@ -53,9 +55,9 @@ class TextEncoder(ItemEncoder):
         finds_words: bool,
     ) -> None:
         self._graphs = graphs
-        self.lengths = {
-            name: length_of(graphs[name]) for name in sorted(graphs, key=lambda key: length_of(graphs[key]))
-        }
+        self.lengths: dict[str, int] = {}
+        for name in sorted(graphs, key=lambda name: length_of(graphs[name])):
+            self.lengths[name] = length_of(graphs[name])
         self._longest = max(self.lengths.values())
         self._tokenizer = tokenizer
         self._settings = settings
@@ -87,7 +89,7 @@ class TextEncoder(ItemEncoder):
         return list(encoders.values())
 
     def encode(self, item: object, graph: str | None = None) -> Item:
-        """For `graph`, or else for the shortest that fits. A text that is longer than that is cut."""
+        """The item for `graph`, or else for the shortest that fits. A text that is longer than that is cut."""
         texts = self._texts(item)
         return self._cut(texts[0], self._bare(texts), graph)
 
@@ -106,9 +108,10 @@ class TextEncoder(ItemEncoder):
             if self._finds_words:
                 return self._overlapping(texts[0], parts[0])
             if limit > self._longest:
+                readable = "all" if count <= limit else f"{limit:,}"
                 raise TextTooLongError(
                     f'the text that starts "{texts[-1][:30]}" has {count:,} tokens. The bundle reads {self._longest:,} '
-                    f"of them, and the model can read {'all' if count <= limit else f'{limit:,}'}.",
+                    f"of them, and the model can read {readable}.",
                     f"build it with --context-length {min(count, limit)} or more, or have the text cut, with "
                     '--truncate or truncation="auto"',
                 )
@@ -122,8 +125,11 @@ class TextEncoder(ItemEncoder):
         return len(self._tokenizer.bare(text))
 
     def graph_for(self, tokens: int) -> str:
-        """The shortest that holds so many, or else the longest."""
-        return next(name for name, length in self.lengths.items() if length >= min(tokens, self._longest))
+        """The shortest graph that holds so many tokens, or else the longest."""
+        for name, length in self.lengths.items():
+            if length >= tokens:
+                return name
+        return max(self.lengths, key=lambda name: self.lengths[name])
 
     def instructions(self) -> str:
         settings = self._settings
@@ -147,23 +153,35 @@ class TextEncoder(ItemEncoder):
         return " ".join(sentences)
 
     def _texts(self, item: object) -> list[str]:
-        texts = list(item) if isinstance(item, tuple | list) else [item]
-        if len(texts) not in self._texts_per_item or not all(isinstance(text, str) for text in texts):
-            wanted = " or ".join(("a str", "a pair of them")[count - 1] for count in self._texts_per_item)
-            wanted = wanted if 1 in self._texts_per_item else "a pair of a query and a passage"
-            raise InputError(f"the item is {repr(item)[:60]}, and the model takes {wanted}.", "pass one item a call")
-        if (longest := max(len(str(text)) for text in texts)) > MAX_CHARACTERS:
+        given = list(item) if isinstance(item, tuple | list) else [item]
+        if len(given) not in self._texts_per_item or not all(isinstance(text, str) for text in given):
+            raise InputError(
+                f"the item is {repr(item)[:60]}, and the model takes {self._wanted()}.", "pass one item a call"
+            )
+        texts = [str(text) for text in given]
+        longest = max(len(text) for text in texts)
+        if longest > MAX_CHARACTERS:
             raise InputError(f"a text has {longest:,} characters, and the limit is {MAX_CHARACTERS:,}.", "split it")
-        return list(map(str, texts))
+        return texts
+
+    def _wanted(self) -> str:
+        if 1 not in self._texts_per_item:
+            return "a pair of a query and a passage"
+        if 2 in self._texts_per_item:
+            return "a str or a pair of them"
+        return "a str"
 
     def _bare(self, texts: Sequence[str]) -> list[list[int]]:
+        """The tokens of each text, with the prompt before the first, and with no special tokens."""
         parts = []
         for text in (self._settings.prefix + texts[0], *texts[1:]):
-            parts.append(self._tokenizer.bare(text.lower() if self._settings.lowercase else text))
+            if self._settings.lowercase:
+                text = text.lower()
+            parts.append(self._tokenizer.bare(text))
         return parts
 
     def _count(self, parts: Sequence[list[int]]) -> int:
-        return sum(map(len, parts)) + self._tokenizer.special_count(len(parts))
+        return sum(len(part) for part in parts) + self._tokenizer.special_count(len(parts))
 
     def _cut(self, text: str, parts: Sequence[list[int]], graph: str | None) -> Item:
         graph = graph or self.graph_for(self._count(parts))
@@ -171,7 +189,9 @@ class TextEncoder(ItemEncoder):
         tokens = self._tokenizer.framed(parts, self.lengths[graph], from_the_left=from_the_left)
         words = {}
         if self._finds_words:
-            lost = len(parts[0]) - len(tokens.first_text) if from_the_left else 0
+            lost = 0
+            if from_the_left:
+                lost = len(parts[0]) - len(tokens.first_text)
             for place, span in self._tokenizer.words(text, lost + len(tokens.first_text)).items():
                 if place >= lost:
                     words[place - lost] = span
@@ -183,6 +203,7 @@ class TextEncoder(ItemEncoder):
         room = self._longest - self._tokenizer.special_count(1)
         last_start = len(bare) - room
         starts = [*range(0, last_start, max(room // 2, 1)), last_start]
+        # A seam lies in the middle of what two windows have in common.
         seams = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
         words_by_window: list[dict[int, Span]] = [{} for _ in starts]
         for place, span in self._tokenizer.words(text, len(bare)).items():
@@ -207,10 +228,14 @@ class TextEncoder(ItemEncoder):
             )
         length = self.lengths[graph]
         padding = length - len(tokens.ids)
+        if settings.gives_type_ids:
+            type_ids = tokens.type_ids + [0] * padding
+        else:
+            type_ids = [0] * length
         rows = {
             "input_ids": tokens.ids + [settings.padding_token] * padding,
             "attention_mask": [1] * len(tokens.ids) + [0] * padding,
-            "token_type_ids": tokens.type_ids + [0] * padding if settings.gives_type_ids else [0] * length,
+            "token_type_ids": type_ids,
         }
         arrays = {spec.name: np.array([rows[spec.name]], spec.dtype) for spec in self._graphs[graph]}
         positions = np.arange(length)
@@ -230,4 +255,8 @@ class TextEncoder(ItemEncoder):
 
 
 def length_of(inputs: Sequence[TensorSpec]) -> int:
-    return (inputs[0].shape or (0,))[-1] or 0
+    """How many tokens a graph with these inputs takes."""
+    shape = inputs[0].shape
+    if not shape:
+        return 0
+    return shape[-1] or 0
