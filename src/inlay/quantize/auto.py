@@ -23,12 +23,19 @@ from inlay.quantize.policy import EITHER_WIDTH
 from inlay.results import Precision
 
 DEFAULT_GOAL_DB = 30.0
-# Where nothing meets the goal, so much less than the best is as good.
+# Where nothing meets the goal, a candidate that is this close to the best counts as equally good.
 _SLACK_DB = 1.0
-_AFFORDABLE = 5e10, range(4, 33)
-_AFFORDABLE_FOR_A_TASK = 1e11, range(8, 33)  # Most items are easy, so a task's loss varies more among them.
+# Each candidate runs on as many samples as these multiply-adds allow, within these counts.
+_MULTIPLY_ADDS = 5e10
+_SAMPLE_COUNTS = range(4, 33)
+# Most items are easy, so a task's loss varies more among them, and needs more samples.
+_MULTIPLY_ADDS_FOR_A_TASK = 1e11
+_SAMPLE_COUNTS_FOR_A_TASK = range(8, 33)
 _LEAST_LOSS = 1e-20
-_PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # from the narrowest
+# The narrowest comes first.
+_PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+
+_Options = Mapping[ir.Node, Sequence[Precision]]
 
 
 class Prover(Protocol):
@@ -43,9 +50,12 @@ class Prover(Protocol):
 
 @dataclass
 class _Candidate:
-    precisions: tuple[Precision, ...]  # one, or the two of a mixture
+    """A plan at one precision, or at a mixture of two."""
+
+    precisions: tuple[Precision, ...]
     plan: Plan
-    noise: float  # the task's loss, or else that of the worst output against its signal
+    # This is the task's loss, or else the worst output's ratio of noise to signal.
+    noise: float
 
     @property
     def decibels(self) -> float:
@@ -58,130 +68,211 @@ def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) 
 
     With no `goal_db`, a task that has a measure of its own is searched by that.
     """
+    options = {plan: _options(plan) for plan in plans}
     warnings = []
     for plan in plans:
-        first, *others = (other for other in plans if other.component.source == plan.component.source)
+        first, *others = [other for other in plans if other.component.source == plan.component.source]
         if first is not plan:
-            plan.widths = _widths_like(first, plan)
-        elif (options := _options(plan)) and plan.component.samples:
-            measure = plan.component.measure if goal_db is None else None
-            wanted_db = DEFAULT_GOAL_DB if goal_db is None else goal_db
-            allowed = measure.allowed_loss if measure else 10 ** (-wanted_db / 10)
-            candidates = _Search(plan, options, prover, measure).candidates(allowed)
-            best = _fastest(candidates, others, allowed, prover)
-            plan.widths = best.plan.widths
-            if best.noise > allowed and not measure:  # A task's verdict says what it needs to.
-                tried = ", ".join(f"{each.decibels:.1f} dB at {'+'.join(each.precisions)}" for each in candidates)
-                warnings.append(
-                    f"{plan.component.name} falls short of the {wanted_db:g} dB wanted: it has {tried}. "
-                    "`inlay verify` names the layers, and a recipe can keep them on the CPU."
-                )
+            plan.widths = _widths_like(first, options[plan])
+            continue
+        if not options[plan] or not plan.component.samples:
+            continue
+
+        if goal_db is None:
+            measure = plan.component.measure
+            wanted_db = DEFAULT_GOAL_DB
+        else:
+            measure = None
+            wanted_db = goal_db
+        if measure:
+            allowed_noise = measure.allowed_loss
+        else:
+            allowed_noise = 10 ** (-wanted_db / 10)
+
+        candidates = _Search(plan, options[plan], prover, measure).candidates(allowed_noise)
+        best = _fastest(_accurate_enough(candidates, allowed_noise), others, options, prover)
+        plan.widths = best.plan.widths
+        # A task's own verdict reports a shortfall in its measure.
+        if best.noise > allowed_noise and not measure:
+            warnings.append(_shortfall_warning(plan, candidates, wanted_db))
     return warnings
 
 
-def _options(plan: Plan) -> dict[ir.Node, list[Precision]]:
-    """The precisions at which the NPU takes each node that is left to the build."""
-    found = {}
+def _shortfall_warning(plan: Plan, candidates: Sequence[_Candidate], wanted_db: float) -> str:
+    tried = []
+    for candidate in candidates:
+        precisions = "+".join(candidate.precisions)
+        tried.append(f"{candidate.decibels:.1f} dB at {precisions}")
+    return (
+        f"{plan.component.name} falls short of the {wanted_db:g} dB wanted: it has {', '.join(tried)}. "
+        "`inlay verify` names the layers, and a recipe can keep them on the CPU."
+    )
+
+
+def _options(plan: Plan) -> _Options:
+    """The precisions at which the NPU takes each node that is left to the build, the narrowest first."""
+    options = {}
     for node, decision in plan.decisions.items():
-        if decision.precisions and plan.requests(node) == EITHER_WIDTH:
-            half = decide(node, plan.rules, ["fp16"], plan.refusals).precisions
-            found[node] = list(dict.fromkeys((*decision.precisions, *half)))
-    return found
+        if not decision.precisions or plan.requests(node) != EITHER_WIDTH:
+            continue
+        precisions = list(decision.precisions)
+        for precision in decide(node, plan.rules, ["fp16"], plan.refusals).precisions:
+            if precision not in precisions:
+                precisions.append(precision)
+        options[node] = precisions
+    return options
 
 
-def _widths_like(first: Plan, plan: Plan) -> dict[str, Precision]:
-    """The widths of the first graph's nodes, for those of the same names in another that can have them."""
-    options = _options(plan)
-    chosen = {node: first.widths.get(name_of(node)) for node in options}
-    return {name_of(node): width for node, width in chosen.items() if width in options[node]}
+def _widths_like(first: Plan, options: _Options) -> dict[str, Precision]:
+    """Give another graph's nodes the widths of their namesakes in the first, where their `options` allow it."""
+    widths = {}
+    for node, precisions in options.items():
+        width = first.widths.get(name_of(node))
+        if width is not None and width in precisions:
+            widths[name_of(node)] = width
+    return widths
 
 
-def _fastest(candidates: Sequence[_Candidate], others: Sequence[Plan], allowed: float, prover: Prover) -> _Candidate:
-    """Of those that are accurate enough. Without an estimate it is the narrowest.
+def _accurate_enough(candidates: Sequence[_Candidate], allowed_noise: float) -> list[_Candidate]:
+    """The candidates that meet the goal, or else those that come close to the best."""
+    enough = [candidate for candidate in candidates if candidate.noise <= allowed_noise]
+    if enough:
+        return enough
+    best_db = max(candidate.decibels for candidate in candidates)
+    return [candidate for candidate in candidates if candidate.decibels >= best_db - _SLACK_DB]
+
+
+def _fastest(
+    candidates: Sequence[_Candidate], others: Sequence[Plan], options: Mapping[Plan, _Options], prover: Prover
+) -> _Candidate:
+    """The candidate with the fewest estimated cycles, or the narrowest if there is no estimate.
 
     The cycles of the model's other graphs count too, as widths that suit a short input can slow a long one.
     """
-    best_db = max(each.decibels for each in candidates)
-    enough = [each for each in candidates if each.noise <= allowed]
-    enough = enough or [each for each in candidates if each.decibels >= best_db - _SLACK_DB]
-    if len(enough) == 1:
-        return enough[0]
-    models = [[each.plan, *(replace(plan, widths=_widths_like(each.plan, plan)) for plan in others)] for each in enough]
+    if len(candidates) == 1:
+        return candidates[0]
+    models = []
+    for candidate in candidates:
+        graphs = [candidate.plan]
+        for other in others:
+            graphs.append(replace(other, widths=_widths_like(candidate.plan, options[other])))
+        models.append(graphs)
     cycles = prover.cycles(models)
-    return enough[cycles.index(min(cycles))] if cycles else enough[0]
+    if not cycles:
+        return candidates[0]
+    return candidates[cycles.index(min(cycles))]
+
+
+def _at_least(wanted: Precision, options: Sequence[Precision]) -> Precision:
+    """The first of the options that is as wide as `wanted`, or else the last."""
+    for option in options:
+        if _PRECISIONS.index(option) >= _PRECISIONS.index(wanted):
+            return option
+    return options[-1]
 
 
 class _Search:
-    def __init__(
-        self, plan: Plan, options: Mapping[ir.Node, Sequence[Precision]], prover: Prover, measure: Measure | None
-    ) -> None:
-        assert plan.component.samples is not None
+    """Runs one graph at several widths, and measures the noise of each."""
+
+    def __init__(self, plan: Plan, options: _Options, prover: Prover, measure: Measure | None) -> None:
+        samples = plan.component.samples
+        assert samples is not None
         self._plan = plan
         self._options = options
         self._prover = prover
         self._measure = measure
-        self._samples = plan.affordable_samples(
-            plan.component.samples, *(_AFFORDABLE_FOR_A_TASK if measure else _AFFORDABLE)
-        )
-        self._exact = self._outputs(CpuModel(plan.component.model.clone()), len(self._samples))
-        self._seen: dict[tuple[Precision, ...], list[Sample]] = {}
+        if measure:
+            self._samples = plan.affordable_samples(samples, _MULTIPLY_ADDS_FOR_A_TASK, _SAMPLE_COUNTS_FOR_A_TASK)
+        else:
+            self._samples = plan.affordable_samples(samples, _MULTIPLY_ADDS, _SAMPLE_COUNTS)
+        self._float_outputs = self._outputs(CpuModel(plan.component.model.clone()), len(self._samples))
+        self._outputs_by_widths: dict[tuple[Precision, ...], list[Sample]] = {}
 
-    def candidates(self, allowed: float) -> list[_Candidate]:
+    def candidates(self, allowed_noise: float) -> list[_Candidate]:
         """From the narrowest: each precision throughout, and a mixture of the two between which the goal lies."""
         found: list[_Candidate] = []
         with progress.step("try each precision", len(_PRECISIONS)) as advance:
             for precision in _PRECISIONS:
                 plan = self._planned(precision, precision)
-                if all(plan.widths != each.plan.widths for each in found):
-                    found.append(_Candidate((precision,), plan, self._noise(plan, self._exact)))
+                is_new = all(plan.widths != earlier.plan.widths for earlier in found)
+                if is_new:
+                    found.append(_Candidate((precision,), plan, self._noise(plan, self._float_outputs)))
                 advance(1)
-        index = next((index for index, each in enumerate(found) if each.noise <= allowed), 0)
-        if index and (mixed := self._mixture(found[index - 1], found[index], allowed)):
-            found.insert(index, mixed)
+
+        first_enough = 0
+        for index, candidate in enumerate(found):
+            if candidate.noise <= allowed_noise:
+                first_enough = index
+                break
+        if first_enough > 0:
+            mixture = self._mixture(found[first_enough - 1], found[first_enough], allowed_noise)
+            if mixture:
+                found.insert(first_enough, mixture)
         return found
 
-    def _mixture(self, narrow: _Candidate, wide: _Candidate, allowed: float) -> _Candidate | None:
+    def _mixture(self, narrow: _Candidate, wide: _Candidate, allowed_noise: float) -> _Candidate | None:
+        wide_outputs = self._run(wide.plan, RANKING_SAMPLES)
+
         def planned(narrowed: Collection[ir.Node]) -> Plan:
             return self._planned(narrow.precisions[0], wide.precisions[0], narrowed)
 
-        beside = self._run(wide.plan, RANKING_SAMPLES)
-        found = narrowest_mixture(
-            [node for node in self._options if node.op_type not in MOVES_DATA or operand(node).producer() is None],
-            lambda nodes: self._noise(planned(nodes), beside),
-            lambda nodes: self._noise(planned(nodes), self._exact) <= allowed,
-            allowed - wide.noise,
-        )
-        plan = planned(found)
-        return _Candidate(narrow.precisions + wide.precisions, plan, self._noise(plan, self._exact)) if found else None
+        def added_noise(narrowed: Collection[ir.Node]) -> float:
+            return self._noise(planned(narrowed), wide_outputs)
+
+        def is_enough(narrowed: Collection[ir.Node]) -> bool:
+            return self._noise(planned(narrowed), self._float_outputs) <= allowed_noise
+
+        # A node that only moves data follows the node before it, so it is no choice of its own.
+        choices = []
+        for node in self._options:
+            if node.op_type not in MOVES_DATA or operand(node).producer() is None:
+                choices.append(node)
+        narrowed = narrowest_mixture(choices, added_noise, is_enough, allowed_noise - wide.noise)
+        if not narrowed:
+            return None
+        plan = planned(narrowed)
+        return _Candidate(narrow.precisions + wide.precisions, plan, self._noise(plan, self._float_outputs))
 
     def _planned(self, narrow: Precision, wide: Precision, narrowed: Collection[ir.Node] = ()) -> Plan:
         """Each node gets the precision that is nearest to the one asked, of those that it can have."""
         widths: dict[str, Precision] = {}
         for node, options in self._options.items():
-            maker = operand(node).producer() if node.op_type in MOVES_DATA else None
-            follows = widths.get(name_of(maker)) if maker and narrow != wide else None  # Moving data changes no width.
-            wanted = _PRECISIONS.index(follows or (narrow if node in narrowed else wide))
-            widths[name_of(node)] = next((each for each in options if _PRECISIONS.index(each) >= wanted), options[-1])
+            if node in narrowed:
+                wanted = narrow
+            else:
+                wanted = wide
+            if narrow != wide and node.op_type in MOVES_DATA:
+                # Moving data changes no width.
+                producer = operand(node).producer()
+                if producer:
+                    wanted = widths.get(name_of(producer), wanted)
+            widths[name_of(node)] = _at_least(wanted, options)
         return replace(self._plan, widths=widths)
 
     def _noise(self, plan: Plan, expected: Sequence[Sample]) -> float:
         ours = self._run(plan, len(expected))
         if self._measure:
             tally = Tally(self._measure)
-            for each in zip(self._samples, ours, expected, strict=False):
-                tally.add(*each)
+            for sample, our_outputs, expected_outputs in zip(self._samples, ours, expected, strict=False):
+                tally.add(sample, our_outputs, expected_outputs)
             return max(self._measure.loss(tally.outcomes()), _LEAST_LOSS)
         scores = Scorer(plan.component).add_all(self._samples, ours, expected).scores()
-        return float(10 ** (-min(score.sqnr_db for score in scores) / 10))
+        worst_db = min(score.sqnr_db for score in scores)
+        return float(10 ** (-worst_db / 10))
 
     def _run(self, plan: Plan, count: int) -> list[Sample]:
-        key = tuple(plan.widths.values())
-        if len(outputs := self._seen.get(key, [])) < min(count, len(self._samples)):
+        """The plan's outputs for the first samples. Those of a full run are kept, as it may be asked for again."""
+        widths = tuple(plan.widths.values())
+        outputs = self._outputs_by_widths.get(widths, [])
+        if len(outputs) < min(count, len(self._samples)):
             outputs = self._outputs(self._prover.on_cpu(plan), count)
             if count > RANKING_SAMPLES:
-                self._seen[key] = outputs
+                self._outputs_by_widths[widths] = outputs
         return outputs[:count]
 
     def _outputs(self, model: CpuModel, count: int) -> list[Sample]:
-        runs = map(model.run, self._samples[:count])
-        return [{spec.name: spec.shaped(run[spec.name]) for spec in self._plan.component.outputs} for run in runs]
+        outputs = []
+        for sample in self._samples[:count]:
+            results = model.run(sample)
+            outputs.append({spec.name: spec.shaped(results[spec.name]) for spec in self._plan.component.outputs})
+        return outputs

@@ -20,13 +20,30 @@ from inlay.quantize.score_ranges import make_room_for_scores
 from inlay.rewrite.masks import TAME_DEPTH
 
 
-def _without_large(graph: ir.Graph, value: ir.Value, limit: float) -> list[ir.Node]:
-    size = ir.node("Abs", [value])
-    is_small = ir.node("Less", [size.outputs[0], constant_value(graph, f"{value.name}/limit", np.float32(limit))])
-    kept = ir.node("Where", [is_small.outputs[0], value, constant_value(graph, f"{value.name}/zero", np.float32(0))])
-    for node in (size, is_small, kept):
+def _zeroing_nodes(graph: ir.Graph, value: ir.Value, limit: float) -> list[ir.Node]:
+    """Nodes whose last result is the value, with 0 wherever its magnitude reaches the limit."""
+    limit_value = constant_value(graph, f"{value.name}/limit", np.float32(limit))
+    zero = constant_value(graph, f"{value.name}/zero", np.float32(0))
+    magnitude = ir.node("Abs", [value])
+    is_small = ir.node("Less", [magnitude.outputs[0], limit_value])
+    kept = ir.node("Where", [is_small.outputs[0], value, zero])
+    nodes = [magnitude, is_small, kept]
+    for node in nodes:
         node.outputs[0].name = f"{value.name}/open/{node.op_type}"
-    return [size, is_small, kept]
+    return nodes
+
+
+def _add_extremes_as_outputs(graph: ir.Graph, value: ir.Value, ignored_beyond: float | None) -> None:
+    nodes = []
+    observed = value
+    if ignored_beyond:
+        nodes = _zeroing_nodes(graph, value, ignored_beyond)
+        observed = nodes[-1].outputs[0]
+    for op_type in ("ReduceMin", "ReduceMax"):
+        extreme = ir.val(f"{value.name}/extreme/{op_type}", ir.DataType.FLOAT, [])
+        nodes.append(ir.node(op_type, [observed], {"keepdims": 0}, outputs=[extreme]))
+        graph.outputs.append(extreme)
+    graph.insert_after(value.producer() or graph[0], nodes)
 
 
 class RangeObserver:
@@ -45,19 +62,15 @@ class RangeObserver:
     ) -> None:
         graph = model.graph
         self._outputs = [str(value.name) for value in graph.outputs]
-        made = [value for node in graph for value in node.outputs]
-        watched = made if only is None else [value for value in (*graph.inputs, *made) if value.name in only]
+        watched: list[ir.Value] = []
+        for node in graph:
+            watched.extend(node.outputs)
+        if only is not None:
+            watched = [value for value in (*graph.inputs, *watched) if value.name in only]
         self._watched = [str(value.name) for value in watched]
+        limits = ignored_beyond or {}
         for value in watched:
-            steps = (
-                _without_large(graph, value, limit) if (limit := (ignored_beyond or {}).get(str(value.name))) else []
-            )
-            seen = steps[-1].outputs[0] if steps else value
-            for op_type in ("ReduceMin", "ReduceMax"):
-                extreme = ir.val(f"{value.name}/extreme/{op_type}", ir.DataType.FLOAT, [])
-                steps.append(ir.node(op_type, [seen], {"keepdims": 0}, outputs=[extreme]))
-                graph.outputs.append(extreme)
-            graph.insert_after(value.producer() or graph[0], steps)
+            _add_extremes_as_outputs(graph, value, limits.get(str(value.name)))
         self._model = CpuModel(model, weights, threads=threads)
         self._updating = threading.Lock()
         self._low = np.full(len(watched), np.inf)
@@ -66,7 +79,9 @@ class RangeObserver:
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         results = list(self._model.run(feeds).values())
         extremes = np.array(results[len(self._outputs) :]).reshape(-1, 2)
-        extremes[extremes[:, 0] > extremes[:, 1]] = 0  # an empty tensor
+        # Only an empty tensor has a minimum above its maximum.
+        is_empty = extremes[:, 0] > extremes[:, 1]
+        extremes[is_empty] = 0
         broken = np.flatnonzero(~np.isfinite(extremes).all(axis=1))
         if broken.size:
             raise InputError(
@@ -86,35 +101,54 @@ class RangeObserver:
 
 def calibrate(plans: Sequence[Plan]) -> None:
     """Give each plan its ranges. The graphs of one model get the same, so that their biases and tables are equal."""
-    with progress.step(
-        "calibrate", sum(each.component.samples.count for each in plans if each.component.samples)
-    ) as advance:
-        measured = [_measure_ranges(plan, advance) for plan in plans]
-    for plan, ranges in zip(plans, measured, strict=True):
-        for other, theirs in zip(plans, measured, strict=True):
-            if other.component.source == plan.component.source:
-                ranges = {name: span.union(theirs.get(name, span)) for name, span in ranges.items()}
-        plan.ranges = ranges = dict(ranges)
+    sample_count = 0
+    for plan in plans:
+        if plan.component.samples:
+            sample_count += plan.component.samples.count
+    with progress.step("calibrate", sample_count) as advance:
+        measured = {plan: _measure_ranges(plan, advance) for plan in plans}
+
+    for plan in plans:
+        ranges = dict(measured[plan])
+        for other in plans:
+            if other.component.source != plan.component.source:
+                continue
+            for name, span in measured[other].items():
+                if name in ranges:
+                    ranges[name] = ranges[name].union(span)
+        plan.ranges = ranges
         make_room_for_scores(plan.graph, plan.component.operators, ranges)
         plan.exact_ranges = fit_masks(plan.history.masks, ranges)
 
 
 def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
     """The range of every float tensor. Of one that carries a mask, only the open positions count."""
-    tensors = (*plan.graph.inputs, *(value for node in plan.graph for value in results(node)))
+    tensors = list(plan.graph.inputs)
+    for node in plan.graph:
+        tensors.extend(results(node))
     floats = {name_of(value) for value in tensors if is_float(value)}
-    masked = {name_of(value): TAME_DEPTH / 2 for mask in plan.history.masks for value in mask.gains}
-    for mask in plan.history.masks:  # An earlier calibration has made it too shallow to tell from the scores.
+
+    mask_limits = {}
+    for mask in plan.history.masks:
+        for value in mask.gains:
+            mask_limits[name_of(value)] = TAME_DEPTH / 2
+        # An earlier calibration may have made the mask too shallow to tell from the scores.
         mask.tame()
+
     component = plan.component
     model, complete = component.runnable(component.model)
-    if not len(model.graph) and opaque_results(plan.graph):  # All of it is passed through.
+    is_all_passed_through = len(model.graph) == 0 and opaque_results(plan.graph)
+    if is_all_passed_through:
         return {}
-    observer = RangeObserver(model, {}, floats, ignored_beyond=masked)
-    for sample in component.samples or ():  # in their order, as any state is carried along
+    observer = RangeObserver(model, {}, floats, ignored_beyond=mask_limits)
+    samples = component.samples or ()
+    # The samples run in their order, as any state is carried from one to the next.
+    for sample in samples:
         observer.run(complete(sample))
         advance(1)
-    for sample in component.samples or () if component.state else ():  # Any of them could come first after a reset.
-        complete.reset()
-        observer.run(complete(sample))
+    if component.state:
+        # Any of them could come first after a reset.
+        for sample in samples:
+            complete.reset()
+            observer.run(complete(sample))
     return observer.ranges

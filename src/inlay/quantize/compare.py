@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import NamedTuple, Self, SupportsFloat
 
 import numpy as np
 
@@ -19,8 +19,17 @@ from inlay.results import OutputScore
 # An emulator differs from the reference CPU when it is this much further from float, and is not close anyway.
 MARGIN_DB = 8.0
 CLOSE_DB = 30.0
-_USUAL_SQUASHED = 0.5
-_USUAL_ZERO = 1e-3  # stands for the size of an output that is zero for every real sample
+# This stands for the size of a bounded output, such as a probability, when the samples are made up.
+_USUAL_BOUNDED = 0.5
+# This stands for the size of an output that is zero for every real sample.
+_USUAL_ZERO = 1e-3
+
+
+class _Powers(NamedTuple):
+    """The mean squares of one sample's expected values, and of their errors."""
+
+    signal: float
+    noise: float
 
 
 def differs_from_reference(emulated: OutputScore, reference: OutputScore, close_db: float | None) -> bool:
@@ -35,98 +44,133 @@ class Scorer:
         self._component = component
         self._is_made_up = made_up
         self._misshapen: Counter[str] = Counter()
-        self._pooled = {name: Closeness() for name in outputs or (spec.name for spec in component.outputs)}
-        # By output and part, each sample's mean square of the expected values, and of the error.
-        self._powers: dict[str, dict[str | None, list[tuple[float, float]]]] = {name: {} for name in self._pooled}
+        if not outputs:
+            outputs = [spec.name for spec in component.outputs]
+        self._pooled = {name: Closeness() for name in outputs}
+        # Each sample's powers are kept by output and then by part. An output of one piece has the part None.
+        self._powers: dict[str, dict[str | None, list[_Powers]]] = {name: {} for name in self._pooled}
 
     def add(self, inputs: Sample, ours: Sample, expected: Sample) -> None:
-        if measure := self._component.measure:
+        measure = self._component.measure
+        if measure:
             ours = dict(measure.without_noise(ours, expected))
-        for name, pooled in self._pooled.items():
-            parts: Mapping[str | None, Array | bool] = self._component.parts.get(name) or {None: True}  # type: ignore[assignment]
-            mine = ours[name]
-            theirs = expected[name]
-            if mine.shape != theirs.shape:
-                pooled.add(mine, theirs)
-                self._misshapen[name] += 1
-                powers = dict.fromkeys(parts, (0.0, math.nan))
-            else:
-                counted = _unmasked(inputs, theirs.shape)
-                pooled.add(*((each if counted is True else each[counted]) for each in (mine, theirs)))
-                kept = unmasked_values(inputs, theirs.shape)
-                powers = {part: _powers(mine[kept & where], theirs[kept & where]) for part, where in parts.items()}
-            for part, pair in powers.items():
-                self._powers[name].setdefault(part, []).append(pair)
+        for name in self._pooled:
+            self._add_output(name, inputs, ours[name], expected[name])
 
     def add_all(self, inputs: Iterable[Sample], ours: Iterable[Sample], expected: Iterable[Sample]) -> Self:
-        for each in zip(inputs, ours, expected, strict=False):
-            self.add(*each)
+        for sample, our_outputs, expected_outputs in zip(inputs, ours, expected, strict=False):
+            self.add(sample, our_outputs, expected_outputs)
         return self
 
     def scores(self, usual_sizes_from: Scorer | None = None) -> list[OutputScore]:
         """A score for each output. With few samples, another scorer that saw more can say what is usual."""
         scores = []
-        for name, pooled in self._pooled.items():
-            usual = (usual_sizes_from or self)._usual_powers(name)
-            ratios = {}  # of each sample's error to its signal
-            for part, pairs in self._powers[name].items():
-                signal, noise = np.transpose(pairs)
-                ratios[part] = np.nan_to_num(noise / np.maximum(signal, usual[part]), nan=1.0)
-            part = max(ratios, key=lambda each: ratios[each].mean())
-            mean, median, most = (round(decibels(1, float(of(ratios[part]))), 2) for of in (np.mean, np.median, np.max))
-            worst = int(ratios[part].argmax())
-            scores.append(
-                OutputScore(
-                    name,
-                    mean,
-                    pooled.cosine,
-                    pooled.top1,
-                    self._component.name,
-                    part,
-                    median,
-                    most,
-                    worst,
-                    self._misshapen[name],
-                )
-            )
+        for name in self._pooled:
+            usual_powers = (usual_sizes_from or self)._usual_powers(name)
+            scores.append(self._score(name, usual_powers))
         return scores
+
+    def _add_output(self, name: str, inputs: Sample, ours: Array, expected: Array) -> None:
+        parts: Mapping[str | None, Array | bool] = self._component.parts.get(name) or {None: True}  # type: ignore[assignment]
+        pooled = self._pooled[name]
+        powers = self._powers[name]
+        if ours.shape != expected.shape:
+            pooled.add(ours, expected)
+            self._misshapen[name] += 1
+            for part in parts:
+                powers.setdefault(part, []).append(_Powers(0.0, math.nan))
+            return
+
+        real_positions = _real_positions(inputs, expected.shape)
+        if real_positions is None:
+            pooled.add(ours, expected)
+        else:
+            pooled.add(ours[real_positions], expected[real_positions])
+        is_real = unmasked_values(inputs, expected.shape)
+        for part, is_in_part in parts.items():
+            counted = is_real & is_in_part
+            powers.setdefault(part, []).append(_powers(ours[counted], expected[counted]))
+
+    def _score(self, name: str, usual_powers: Mapping[str | None, float]) -> OutputScore:
+        """The output is scored by its worst part."""
+        noise_ratios = {}
+        for part, powers in self._powers[name].items():
+            signal, noise = np.transpose(powers)
+            noise_ratios[part] = np.nan_to_num(noise / np.maximum(signal, usual_powers[part]), nan=1.0)
+        worst_part = max(noise_ratios, key=lambda part: noise_ratios[part].mean())
+        ratios = noise_ratios[worst_part]
+        return OutputScore(
+            name=name,
+            sqnr_db=_sqnr_db(np.mean(ratios)),
+            cosine=self._pooled[name].cosine,
+            top1=self._pooled[name].top1,
+            graph=self._component.name,
+            part=worst_part,
+            median_sample_db=_sqnr_db(np.median(ratios)),
+            worst_sample_db=_sqnr_db(np.max(ratios)),
+            worst_sample=int(ratios.argmax()),
+            misshapen_samples=self._misshapen[name],
+        )
 
     def _usual_powers(self, name: str) -> dict[str | None, float]:
         """Each part's median power, where it is not zero. A part that is always zero takes the least of the others'."""
-        if (
-            self._is_made_up and name in self._component.squashed
-        ):  # For noise, a detector finds nothing and a vocoder is silent.
-            return dict.fromkeys(self._powers[name], _USUAL_SQUASHED**2)
-        signals = {part: [signal for signal, _ in pairs if signal] for part, pairs in self._powers[name].items()}
-        usual = {part: statistics.median(each) for part, each in signals.items() if each}
-        least = min(usual.values(), default=1.0 if self._is_made_up else _USUAL_ZERO**2)
-        return {part: usual.get(part, least) for part in signals}
+        # Given noise, a detector finds nothing and a vocoder is silent.
+        if self._is_made_up and name in self._component.squashed:
+            return dict.fromkeys(self._powers[name], _USUAL_BOUNDED**2)
+
+        medians = {}
+        for part, powers in self._powers[name].items():
+            signals = [power.signal for power in powers if power.signal]
+            if signals:
+                medians[part] = statistics.median(signals)
+        if medians:
+            least = min(medians.values())
+        elif self._is_made_up:
+            least = 1.0
+        else:
+            least = _USUAL_ZERO**2
+        return {part: medians.get(part, least) for part in self._powers[name]}
 
 
-def _powers(ours: Array, expected: Array) -> tuple[float, float]:
+def _sqnr_db(noise_ratio: SupportsFloat) -> float:
+    return round(decibels(1, float(noise_ratio)), 2)
+
+
+def _powers(ours: Array, expected: Array) -> _Powers:
     if not expected.size:
-        return 0.0, 0.0
-    if expected.dtype.kind == "b" or (expected.dtype.kind in "iu" and expected.itemsize >= 4):
-        return 1.0, float(np.mean(ours != expected))  # One index is no nearer to another for being its neighbour.
+        return _Powers(0.0, 0.0)
+    is_boolean = expected.dtype.kind == "b"
+    is_index = expected.dtype.kind in "iu" and expected.itemsize >= 4
+    if is_boolean or is_index:
+        # One index is no nearer to another for being its neighbour.
+        return _Powers(1.0, float(np.mean(ours != expected)))
     closeness = Closeness()
     closeness.add(ours, expected)
-    return closeness.signal / expected.size, closeness.noise / expected.size
+    return _Powers(closeness.signal / expected.size, closeness.noise / expected.size)
 
 
 def unmasked_values(inputs: Sample, shape: tuple[int, ...]) -> Array:
     """Whether each value of a tensor of this shape is at a real position, and not at padding."""
-    real = _unmasked(inputs, shape)
-    return np.broadcast_to(np.reshape(real, np.shape(real) + (1,) * (len(shape) - np.ndim(real))), shape)
+    real = _real_positions(inputs, shape)
+    if real is None:
+        return np.broadcast_to(True, shape)
+    trailing_axes = (1,) * (len(shape) - real.ndim)
+    return np.broadcast_to(real.reshape(real.shape + trailing_axes), shape)
 
 
-def _unmasked(inputs: Sample, shape: tuple[int, ...]) -> Array | bool:
-    """Which [batch, position] of an output of this shape are real, by an attention mask among the inputs, or True."""
+def _real_positions(inputs: Sample, shape: tuple[int, ...]) -> Array | None:
+    """Which [batch, position] of an output of this shape are real, if an attention mask among the inputs says."""
     for name, mask in inputs.items():
-        if "mask" in name.lower() and mask.ndim == 2 and mask.shape == shape[:2] and np.isin(mask, (0, 1)).all():
-            # An attention mask marks the real positions, and PyTorch's padding mask the others.
-            real: Array = mask == (0 if "pad" in name.lower() else 1)
-            return real if real.any() and _is_padded_at_the_ends(real) else True
-    return True
+        fits = "mask" in name.lower() and mask.ndim == 2 and mask.shape == shape[:2]
+        if not fits or not np.isin(mask, (0, 1)).all():
+            continue
+        # An attention mask marks the real positions, and PyTorch's padding mask the others.
+        real_value = 0 if "pad" in name.lower() else 1
+        real: Array = mask == real_value
+        if real.any() and _is_padded_at_the_ends(real):
+            return real
+        return None
+    return None
 
 
 def _is_padded_at_the_ends(real: Array) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,13 +29,17 @@ from inlay.quantize.gptq import Gptq
 from inlay.quantize.rounding import round_weight
 from inlay.rewrite.patterns import free_weight
 
-_INTEGERS = "compensated_integers"  # in a weight's `meta`
-_BIAS_SHIFT = "bias_shift"  # in a node's `meta`
+# The results are kept under these keys, in a weight's `meta` and in a node's.
+_INTEGERS = "compensated_integers"
+_BIAS_SHIFT = "bias_shift"
 # Columns make up for each other within blocks, so that the moments take less memory than the weights.
 _BLOCK = 768
-_ROWS = 4096  # of a layer's input, over all the samples
+# So many rows of a layer's input are observed, over all the samples.
+_ROWS = 4096
 _DAMPING = 0.01
-_AFFORDABLE = 1.5e11, range(8, 65)
+# The graph runs on as many samples as these multiply-adds allow, within these counts.
+_MULTIPLY_ADDS = 1.5e11
+_SAMPLE_COUNTS = range(8, 65)
 
 
 def compensate(plans: Sequence[Plan]) -> None:
@@ -43,27 +47,36 @@ def compensate(plans: Sequence[Plan]) -> None:
     layers = {plan: _layers(plan) for plan in plans if plan.component.samples}
     if not any(layers.values()):
         return
+
     by_weight: dict[Hashable, _Statistics] = {}
-    statistics = {
-        node: by_weight.setdefault((content_digest(_matrix(node)), attribute(node, "group", 1)), _Statistics(node))
-        for nodes in layers.values()
-        for node in nodes
-    }
+    by_node: dict[ir.Node, _Statistics] = {}
+    for nodes in layers.values():
+        for node in nodes:
+            key = (content_digest(_matrix(node)), attribute(node, "group", 1))
+            if key not in by_weight:
+                by_weight[key] = _Statistics(node)
+            by_node[node] = by_weight[key]
+
     with progress.step("round the weights", len(by_weight)) as advance:
         for plan, nodes in layers.items():
-            _observe(plan, {node: statistics[node] for node in nodes})
-        for each in by_weight.values():
-            each.round()
+            _observe(plan, {node: by_node[node] for node in nodes})
+        for statistics in by_weight.values():
+            statistics.round()
             advance(1)
-    for node, each in statistics.items():
+
+    for node, statistics in by_node.items():
         weight = operand(node, 1)
-        weight.meta[_INTEGERS] = each.integers.T if _is_by_columns(node) else each.integers.reshape(dims(weight))
-        node.meta[_BIAS_SHIFT] = each.bias_shift
+        if _is_by_columns(node):
+            weight.meta[_INTEGERS] = statistics.integers.T
+        else:
+            weight.meta[_INTEGERS] = statistics.integers.reshape(dims(weight))
+        node.meta[_BIAS_SHIFT] = statistics.bias_shift
 
 
 def compensated_weight(weight: ir.Value, nearest: QuantizedWeight) -> QuantizedWeight:
     """`nearest` with the compensated integers, in each channel that still has the scale that they were rounded for."""
-    if (integers := weight.meta.get(_INTEGERS)) is None or nearest.axis is None:
+    integers = weight.meta.get(_INTEGERS)
+    if integers is None or nearest.axis is None:
         return nearest
     others = tuple(axis for axis in range(nearest.integers.ndim) if axis != nearest.axis)
     is_unscaled = np.abs(nearest.integers).max(axis=others, keepdims=True) == 127
@@ -72,22 +85,30 @@ def compensated_weight(weight: ir.Value, nearest: QuantizedWeight) -> QuantizedW
 
 def corrected_bias(node: ir.Node, bias: Floats) -> Floats:
     shift = node.meta.get(_BIAS_SHIFT)
-    return bias if shift is None or bias.shape != shift.shape else bias + shift
+    if shift is None or bias.shape != shift.shape:
+        return bias
+    corrected: Floats = bias + shift
+    return corrected
 
 
 class _Statistics:
-    """Of the rows that one matrix of weights is multiplied with."""
+    """The mean and the second moments of the rows that one matrix of weights is multiplied with."""
 
     def __init__(self, node: ir.Node) -> None:
         self._matrix = _matrix(node)
         self._groups = attribute(node, "group", 1)
         self._count = 0
-        self._sum = np.zeros(self._matrix.shape[1] * self._groups)
         columns = self._matrix.shape[1]
-        edges = np.linspace(0, columns, -(-columns // _BLOCK) + 1).astype(int)
+        self._sum = np.zeros(columns * self._groups)
+        self._blocks: list[slice] = []
+        self._moments: list[Floats] = []
         # Each group of a grouped convolution reads other columns, and has too few to make up for each other.
-        self._blocks = [slice(*pair) for pair in itertools.pairwise(edges)] if self._groups == 1 else []
-        self._moments: list[Floats] = [np.zeros((), np.float32) for _ in self._blocks]
+        if self._groups == 1:
+            block_count = math.ceil(columns / _BLOCK)
+            edges = np.linspace(0, columns, block_count + 1).astype(int)
+            for start, end in itertools.pairwise(edges):
+                self._blocks.append(slice(start, end))
+                self._moments.append(np.zeros((), np.float32))
 
     def add(self, rows: Floats) -> None:
         self._count += len(rows)
@@ -97,57 +118,80 @@ class _Statistics:
             self._moments[index] = part.T @ part + self._moments[index]
 
     def round(self) -> None:
+        """Set `integers` and `bias_shift`. The moments are freed block by block."""
         nearest = round_weight(self._matrix, 0)
+        scales = nearest.scale[:, None]
         mean = (self._sum / self._count).astype(np.float32)
         self.integers = nearest.integers
         for block in self._blocks:
             moments = self._moments.pop(0) / self._count
             # Few rows show correlations that are not there. The mean and each column's power are surer.
-            doubt = len(moments) / (len(moments) + self._count)
-            surer = np.outer(mean[block], mean[block])
-            np.fill_diagonal(surer, moments.diagonal())
-            blended = (1 - doubt) * moments + doubt * surer
-            if np.isfinite(blended).all():
-                gptq = Gptq(blended, _DAMPING)
-                self.integers[:, block], _ = gptq.round(self._matrix[:, block], nearest.scale[:, None], -127, 127)
-        errors = (self._matrix - self.integers * nearest.scale[:, None]).reshape(
-            self._groups, -1, self._matrix.shape[1]
-        )
-        self.bias_shift = np.einsum("goi,gi->go", errors, mean.reshape(self._groups, -1)).ravel()
+            prior = np.outer(mean[block], mean[block])
+            np.fill_diagonal(prior, moments.diagonal())
+            shrinkage = len(moments) / (len(moments) + self._count)
+            shrunk = (1 - shrinkage) * moments + shrinkage * prior
+            if np.isfinite(shrunk).all():
+                codes, _ = Gptq(shrunk, _DAMPING).round(self._matrix[:, block], scales, -127, 127)
+                self.integers[:, block] = codes
+
+        errors = self._matrix - self.integers * scales
+        errors_by_group = errors.reshape(self._groups, -1, self._matrix.shape[1])
+        mean_by_group = mean.reshape(self._groups, -1)
+        self.bias_shift = np.einsum("goi,gi->go", errors_by_group, mean_by_group).ravel()
 
 
 def _layers(plan: Plan) -> list[ir.Node]:
-    def has_own_matrix(node: ir.Node) -> bool:
-        weight = free_weight(node.inputs[1])
-        is_matrix = weight is not None and (node.op_type == "Conv" or weight.ndim == 2)
-        # A weight that is read in two ways would be rounded along two axes.
-        is_read_alike = (
-            len({(each.op_type, attribute(each, "transB", 0)) for each in operand(node, 1).consumers()}) == 1
-        )
-        return is_matrix and is_read_alike and operand(node).const_value is None and not attribute(node, "transA", 0)
-
+    """The products that run in integers, and whose weights can be compensated."""
     precisions = plan.precisions()
-    products = (node for node in plan.graph if node.op_type in ("Conv", "Gemm", "MatMul"))
-    return [node for node in products if precisions.get(name_of(node)) in ACTIVATION_BITS and has_own_matrix(node)]
+    layers = []
+    for node in plan.graph:
+        is_product = node.op_type in ("Conv", "Gemm", "MatMul")
+        if is_product and precisions.get(name_of(node)) in ACTIVATION_BITS and _has_own_matrix(node):
+            layers.append(node)
+    return layers
 
 
-def _observe(plan: Plan, statistics: Mapping[ir.Node, _Statistics]) -> None:
+def _has_own_matrix(node: ir.Node) -> bool:
+    weight = free_weight(node.inputs[1])
+    if weight is None or (node.op_type != "Conv" and weight.ndim != 2):
+        return False
+    if operand(node).const_value is not None or attribute(node, "transA", 0):
+        return False
+    # A weight that is read in two ways would be rounded along two axes.
+    readings = {(reader.op_type, attribute(reader, "transB", 0)) for reader in operand(node, 1).consumers()}
+    return len(readings) == 1
+
+
+def _observe(plan: Plan, by_node: Mapping[ir.Node, _Statistics]) -> None:
+    """Run the float graph, and add what each of these nodes reads to its statistics."""
     assert plan.component.samples is not None
-    if not statistics:
+    if not by_node:
         return
-    samples = plan.affordable_samples(plan.component.samples, *_AFFORDABLE)
+    samples = plan.affordable_samples(plan.component.samples, _MULTIPLY_ADDS, _SAMPLE_COUNTS)
     whole, complete = plan.component.runnable(plan.component.model)
-    names = {operand(node).name for node in statistics}
-    made = [value for node in whole.graph for value in node.outputs if value.name in names]
-    needed = ancestors(made)
-    nodes = [node for node in whole.graph if node in needed]
-    model = CpuModel(extract(nodes, plan.component.name, made)) if made else None
+    model = _model_computing(whole.graph, {name_of(operand(node)) for node in by_node}, plan.component.name)
     random = np.random.default_rng(0)
     for sample in samples:
-        tensors = sample | (model.run(complete(sample)) if model else {})
-        for node, each in statistics.items():
+        tensors = dict(sample)
+        if model:
+            tensors.update(model.run(complete(sample)))
+        for node, statistics in by_node.items():
             x = tensors[name_of(operand(node))].reshape(dims(operand(node)))
-            each.add(_rows(node, x, _ROWS // len(samples), random))
+            statistics.add(_rows(node, x, _ROWS // len(samples), random))
+
+
+def _model_computing(graph: ir.Graph, tensor_names: Collection[str], name: str) -> CpuModel | None:
+    """The part of the graph that computes these tensors, or None if they are all inputs."""
+    outputs = []
+    for node in graph:
+        for value in node.outputs:
+            if value.name in tensor_names:
+                outputs.append(value)
+    if not outputs:
+        return None
+    needed = ancestors(outputs)
+    nodes = [node for node in graph if node in needed]
+    return CpuModel(extract(nodes, name, outputs))
 
 
 def _is_by_columns(node: ir.Node) -> bool:
@@ -157,7 +201,9 @@ def _is_by_columns(node: ir.Node) -> bool:
 def _matrix(node: ir.Node) -> Floats:
     """The weights as [outputs, inputs]."""
     weight = weights(node.inputs[1])
-    return weight.T if _is_by_columns(node) else weight.reshape(len(weight), -1)
+    if _is_by_columns(node):
+        return weight.T
+    return weight.reshape(len(weight), -1)
 
 
 def _rows(node: ir.Node, x: Floats, most: int, random: np.random.Generator) -> Floats:
@@ -166,12 +212,22 @@ def _rows(node: ir.Node, x: Floats, most: int, random: np.random.Generator) -> F
         rows = x.reshape(-1, x.shape[-1])
         return rows[random.permutation(len(rows))[:most]]
     axes = windows(node)
-    padded = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.needed_after) for axis in axes)])
-    patches = sliding_window_view(padded, [axis.span for axis in axes], tuple(range(2, x.ndim)))
-    places = (len(x), *(axis.output for axis in axes))
-    batch, *positions = np.unravel_index(random.permutation(math.prod(places))[:most], places)
-    starts = (position * axis.stride for position, axis in zip(positions, axes, strict=True))
-    taps = (slice(None, None, axis.dilation) for axis in axes)
+    padding = [(0, 0), (0, 0)]
+    spans = []
+    patch_counts = [len(x)]
+    for axis in axes:
+        padding.append((axis.before, axis.needed_after))
+        spans.append(axis.span)
+        patch_counts.append(axis.output)
+    patches = sliding_window_view(np.pad(x, padding), spans, tuple(range(2, x.ndim)))
+
+    drawn = random.permutation(math.prod(patch_counts))[:most]
+    batch, *positions = np.unravel_index(drawn, patch_counts)
+    starts = []
+    taps = []
+    for position, axis in zip(positions, axes, strict=True):
+        starts.append(position * axis.stride)
+        taps.append(slice(None, None, axis.dilation))
     index: tuple[Any, ...] = (batch, slice(None), *starts, *taps)
     chosen: Floats = patches[index]
     return chosen.reshape(len(batch), -1)

@@ -29,7 +29,8 @@ def fixed_encoding(node: ir.Node | None, bits: int) -> Encoding | None:
         return None
     low, high = _FIXED_RANGES[node.op_type]
     steps = 2**bits / (high - low)
-    return Encoding(np.float32(1 / steps), np.dtype(f"uint{bits}").type(-low * steps))
+    zero_point = np.dtype(f"uint{bits}").type(-low * steps)
+    return Encoding(np.float32(1 / steps), zero_point)
 
 
 def complete_at_16_bits(
@@ -38,10 +39,15 @@ def complete_at_16_bits(
     """The `settled` encodings, and one for every other result of the nodes. Moving data keeps an encoding."""
     encodings = dict(settled)
     for node in nodes:
-        sources = {encodings[name] for name in map(name_of, operands(node)) if name in encodings}
-        keeps = (node.op_type in MOVES_DATA or node.op_type == "Concat") and len(sources) == 1
-        forced = sources.pop() if keeps else fixed_encoding(node, 16)
-        for name in map(name_of, node.outputs):
+        operand_encodings = {encodings[name_of(value)] for value in operands(node) if name_of(value) in encodings}
+        only_moves = node.op_type in MOVES_DATA or node.op_type == "Concat"
+        forced: Encoding | None
+        if only_moves and len(operand_encodings) == 1:
+            forced = operand_encodings.pop()
+        else:
+            forced = fixed_encoding(node, 16)
+        for value in node.outputs:
+            name = name_of(value)
             if name not in encodings:
                 encodings[name] = forced or Encoding.uint16(*with_headroom(ranges[name]))
     return encodings

@@ -19,16 +19,27 @@ def implied_encodings(graph: ir.Graph, given: Mapping[str, Encoding]) -> dict[st
             known.setdefault(name_of(operand(node)), known[name_of(node.outputs[0])])
     for node in graph:
         if (node.op_type in MOVES_DATA or clamp_limits(node)) and operand(node).name in known:
-            for value in filter(is_float, results(node)):
-                known.setdefault(name_of(value), known[name_of(operand(node))])
+            for value in results(node):
+                if is_float(value):
+                    known.setdefault(name_of(value), known[name_of(operand(node))])
     return known
 
 
 def unencoded(node: ir.Node, known: Mapping[str, object]) -> list[ir.Value]:
-    return [v for v in data_tensors(node) if is_float(v) and v.const_value is None and v.name not in known]
+    """The node's float activations that have no encoding yet."""
+    values = []
+    for value in data_tensors(node):
+        is_activation = is_float(value) and value.const_value is None
+        if is_activation and value.name not in known:
+            values.append(value)
+    return values
 
 
 def settled_precision(node: ir.Node, known: Mapping[str, Encoding]) -> Precision | None:
     """The precision of a node whose tensors all have their encodings, or None for any other."""
     widths = [known[name_of(value)].bits for value in data_tensors(node) if value.name in known]
-    return None if not widths or unencoded(node, known) else "w8a16" if widths[-1] == 16 else "w8a8"
+    if not widths or unencoded(node, known):
+        return None
+    if widths[-1] == 16:
+        return "w8a16"
+    return "w8a8"

@@ -10,7 +10,9 @@ import numpy as np
 
 from inlay.graph.arrays import Array, Floats
 
-LOWEST, HIGHEST = -8, 7
+# These are the limits of a 4-bit code.
+LOWEST = -8
+HIGHEST = 7
 # Calibration shows the inputs only roughly, and compensation that trusts it fully does worse on other text.
 _DAMPING = 0.1
 # A few tokens carry values a thousand times the others', and would be all that the rounding heeds.
@@ -40,8 +42,10 @@ class Gptq:
         factor = _cholesky(moments)[::-1, ::-1]
         del moments
         pivots = factor.diagonal()
-        self.feedback = np.ascontiguousarray((factor / pivots).T)  # [column, earlier column], in `order`
-        self.importance = (pivots**2)[np.argsort(self.order)]  # of each column's error, once compensated
+        # Entry [column, earlier column], both in `order`, is the share of that earlier error which the column takes up.
+        self.feedback = np.ascontiguousarray((factor / pivots).T)
+        # This is what each column's error costs once it has been compensated.
+        self.importance = (pivots**2)[np.argsort(self.order)]
 
     @classmethod
     def of_tokens(cls, sequences: Sequence[Floats]) -> Self:
@@ -54,8 +58,10 @@ class Gptq:
         """The codes of `matrix` [outputs, inputs], and each output's loss. `scales` [outputs, blocks] are for equal
         blocks of inputs, and may list all the outputs several times over, for as many trials."""
         scale_rows = np.ascontiguousarray(scales.T)
-        scale_of = [scale_rows[block] for block in self.order // (matrix.shape[1] // scales.shape[1])]
-        columns = np.tile(matrix.T[self.order], (1, len(scales) // len(matrix)))
+        block_size = matrix.shape[1] // scales.shape[1]
+        scale_of = [scale_rows[block] for block in self.order // block_size]
+        trial_count = len(scales) // len(matrix)
+        columns = np.tile(matrix.T[self.order], (1, trial_count))
         errors = np.empty(columns.shape, np.float32)
         codes = np.empty(columns.shape, np.int8)
         losses = np.zeros(len(scales), np.float32)
@@ -66,7 +72,10 @@ class Gptq:
             for index, column in enumerate(wanted, start):
                 column += self.feedback[index, start:index] @ errors[start:index]
                 code = column / scale_of[index]
-                codes[index] = np.minimum(np.maximum(np.rint(code, out=code), lowest, out=code), highest, out=code)
+                np.rint(code, out=code)
+                np.maximum(code, lowest, out=code)
+                np.minimum(code, highest, out=code)
+                codes[index] = code
                 code *= scale_of[index]
                 np.subtract(columns[index], code, out=errors[index])
                 column -= code
@@ -76,14 +85,18 @@ class Gptq:
 
 def round_rows(matrix: Floats, gptq: Gptq, least_scale: float = 1e-30) -> tuple[Array, Floats]:
     """Codes [outputs, inputs] and a scale for each output."""
-    codes, scales = np.empty(matrix.shape, np.int8), np.empty(len(matrix), np.float32)
+    codes = np.empty(matrix.shape, np.int8)
+    scales = np.empty(len(matrix), np.float32)
     for rows in _row_ranges(matrix):
         piece = np.ascontiguousarray(matrix[rows])[:, None]
         widest = np.maximum(np.abs(piece).max(axis=2) / HIGHEST, least_scale)
-        found = _best_scales(piece, [widest * share for share in _CLIPPING], gptq)
-        tried = np.maximum(np.concatenate([found * share for share in _TRIALS]), np.float32(least_scale))
+        clipped = _best_scales(piece, [widest * share for share in _CLIPPING], gptq)
+        tried = np.concatenate([clipped * share for share in _TRIALS])
+        tried = np.maximum(tried, np.float32(least_scale))
         rounded, losses = gptq.round(piece[:, 0], tried)
-        best = losses.reshape(len(_TRIALS), -1).argmin(axis=0) * len(piece) + np.arange(len(piece))
+        # The trials lie one after another, each with all the rows.
+        best_trials = losses.reshape(len(_TRIALS), -1).argmin(axis=0)
+        best = best_trials * len(piece) + np.arange(len(piece))
         codes[rows] = rounded[best]
         scales[rows] = tried[best, 0]
     return codes, scales
@@ -91,8 +104,11 @@ def round_rows(matrix: Floats, gptq: Gptq, least_scale: float = 1e-30) -> tuple[
 
 def round_to_8_bits(matrix: Floats, gptq: Gptq, scales: Floats) -> Array:
     """Codes [outputs, inputs] for these scales, one for each output. Clipping would gain nothing at this width."""
-    pieces = (gptq.round(matrix[rows], scales[rows, None], -127, 127)[0] for rows in _row_ranges(matrix))
-    return np.concatenate(list(pieces))
+    pieces = []
+    for rows in _row_ranges(matrix):
+        codes, _ = gptq.round(matrix[rows], scales[rows, None], -127, 127)
+        pieces.append(codes)
+    return np.concatenate(pieces)
 
 
 def round_blocks(matrix: Floats, gptq: Gptq, block_size: int) -> tuple[Array, Floats]:
@@ -103,25 +119,31 @@ def round_blocks(matrix: Floats, gptq: Gptq, block_size: int) -> tuple[Array, Fl
         piece = np.ascontiguousarray(matrix[rows])
         blocks = piece.reshape(len(piece), -1, block_size)
         # The scale takes the sign that puts the block's largest weight on the codes' longer side.
-        low, high = blocks.min(axis=2), blocks.max(axis=2)
+        low = blocks.min(axis=2)
+        high = blocks.max(axis=2)
         widest = np.where(high > -low, high, low) / LOWEST
-        scales[rows] = _best_scales(blocks, [_in_half(widest * share) for share in _BLOCK_CLIPPING], gptq)
-        codes[rows] = gptq.round(piece, scales[rows])[0]
+        candidates = [_rounded_to_fp16(widest * share) for share in _BLOCK_CLIPPING]
+        scales[rows] = _best_scales(blocks, candidates, gptq)
+        codes[rows], _ = gptq.round(piece, scales[rows])
     return codes, scales
 
 
 def _second_moments(sequences: Sequence[Floats]) -> Floats:
-    lengths = [np.einsum("ti,ti->t", rows, rows) + np.float32(1e-30) for rows in sequences]
-    loudest = _LOUDEST * np.median(np.concatenate(lengths))
+    """The inputs' second moments, with less weight on loud tokens, and more on each sequence's first."""
+    energies = [np.einsum("ti,ti->t", rows, rows) + np.float32(1e-30) for rows in sequences]
+    loudest = _LOUDEST * np.median(np.concatenate(energies))
+    token_count = sum(len(rows) for rows in sequences)
     # However many sequences there are, their first tokens together count for no more than all the tokens do.
-    first = min(_FIRST_TOKEN_WEIGHT, sum(map(len, sequences)) / len(sequences))
-    weights = [np.minimum(loudest / each, 1) for each in lengths]
-    for each in weights:
-        each[0] *= first
-    weighted = np.empty((sum(map(len, sequences)), sequences[0].shape[1]), np.float32)
-    places = np.split(weighted, np.cumsum([len(rows) for rows in sequences[:-1]], dtype=int))
-    for rows, each, place in zip(sequences, weights, places, strict=True):
-        np.multiply(rows, np.sqrt(each)[:, None], out=place)
+    first_token_weight = min(_FIRST_TOKEN_WEIGHT, token_count / len(sequences))
+
+    weighted = np.empty((token_count, sequences[0].shape[1]), np.float32)
+    start = 0
+    for rows, energy in zip(sequences, energies, strict=True):
+        token_weights = np.minimum(loudest / energy, 1)
+        token_weights[0] *= first_token_weight
+        end = start + len(rows)
+        np.multiply(rows, np.sqrt(token_weights)[:, None], out=weighted[start:end])
+        start = end
     return weighted.T @ weighted
 
 
@@ -143,14 +165,17 @@ def _best_scales(blocks: Floats, candidates: Sequence[Floats], gptq: Gptq) -> Fl
     importance = gptq.importance.reshape(blocks.shape[1:])
     losses = []
     for scales in candidates:
+        # One array holds the weights in steps, then their errors, and then the squares of those.
         steps = blocks / scales[..., None]
         steps -= np.rint(steps).clip(LOWEST, HIGHEST)
-        losses.append(np.einsum("rbi,bi->rb", np.square(steps, out=steps), importance) * np.square(scales, dtype=float))
+        np.square(steps, out=steps)
+        loss_in_steps = np.einsum("rbi,bi->rb", steps, importance)
+        losses.append(loss_in_steps * np.square(scales, dtype=float))
     best: Floats = np.choose(np.argmin(losses, axis=0), candidates)
     return best
 
 
-def _in_half(scales: Floats) -> Floats:
+def _rounded_to_fp16(scales: Floats) -> Floats:
     limits = np.finfo(np.float16)
     sizes = np.abs(scales).clip(float(limits.smallest_subnormal), float(limits.max))
     exact: Floats = np.copysign(sizes, scales).astype(np.float16).astype(np.float32)

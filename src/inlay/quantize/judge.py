@@ -28,7 +28,8 @@ def judge(
 
     `advice` is what to do about a poor result. Samples that prove nothing can still raise a doubt, if real.
     """
-    if broken := [score for score in scores if score.worst_sample_db < _NOT_FINITE_DB]:
+    broken = [score for score in scores if score.worst_sample_db < _NOT_FINITE_DB]
+    if broken:
         fault = f"{named(broken[0])} is infinite or NaN {_PLACES[place]}, for sample {broken[0].worst_sample}"
         found = Judgement("wrong", f"{fault}. {advice}", place)
     elif tally:
@@ -44,20 +45,27 @@ def judge(
     return Judgement("unchecked", reason, place)
 
 
+def _fault(value: float, wrong_below: float) -> Verdict:
+    """The verdict on a value that is known not to be good."""
+    if value < wrong_below:
+        return "wrong"
+    return "doubtful"
+
+
 def _by_measure(tally: Tally, place: Place, advice: str) -> Judgement:
     measure = tally.measure
     outcomes = tally.outcomes()
     value = measure.value(outcomes)
-    fair = measure.value(outcomes, forgives_ties=True)
-    if value is None or fair is None:
+    without_ties = measure.value(outcomes, forgives_ties=True)
+    if value is None or without_ties is None:
         reason = f"The float model finds nothing to compare in {len(outcomes):,} items. Verify on items where it does."
         return Judgement("unchecked", reason, place)
-    found = (
-        f"The {measure.metric} with float is {measure.spelled(value)} {_PLACES[place]}, over {len(outcomes):,} items"
-    )
-    found += f", or {measure.spelled(fair)} but for near ties" * (fair != value)
-    if fair < measure.good:
-        verdict: Verdict = "wrong" if fair < measure.wrong else "doubtful"
+    where = _PLACES[place]
+    found = f"The {measure.metric} with float is {measure.spelled(value)} {where}, over {len(outcomes):,} items"
+    if without_ties != value:
+        found += f", or {measure.spelled(without_ties)} but for near ties"
+    if without_ties < measure.good:
+        verdict = _fault(without_ties, measure.wrong)
         reason = f"{found}; {measure.spelled(measure.good)} would be good. {advice}"
     elif measure.loss(outcomes) > _DOUBTFUL_LOSS * measure.allowed_loss:
         verdict = "doubtful"
@@ -69,36 +77,42 @@ def _by_measure(tally: Tally, place: Place, advice: str) -> Judgement:
 
 
 def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice: str) -> Judgement:
+    """Look for a fault in a typical sample, then in the worst sample, and then in the mean."""
     where = _PLACES[place]
-    score = min(scores, key=lambda each: each.median_sample_db)
-    if count := score.misshapen_samples:
-        fault = f"{named(score)} has another shape {where} than the original's, for {count} of {samples} samples"
-        return Judgement(
-            "wrong" if score.median_sample_db < WRONG_DB else "doubtful", f"{fault}. {_SHAPE_ADVICE}", place
-        )
-    if score.median_sample_db < WRONG_DB:
-        fault = f"{named(score)} has only {score.median_sample_db:.1f} dB {where} for a typical sample"
+    typical = min(scores, key=lambda score: score.median_sample_db)
+    if typical.misshapen_samples:
+        count = typical.misshapen_samples
+        fault = f"{named(typical)} has another shape {where} than the original's, for {count} of {samples} samples"
+        return Judgement(_fault(typical.median_sample_db, WRONG_DB), f"{fault}. {_SHAPE_ADVICE}", place)
+    if typical.median_sample_db < WRONG_DB:
+        fault = f"{named(typical)} has only {typical.median_sample_db:.1f} dB {where} for a typical sample"
         return Judgement("wrong", f"{fault}. {advice}", place)
-    if (score := min(scores, key=lambda each: each.worst_sample_db)).worst_sample_db < WRONG_DB:
-        fault = f"{named(score)} has only {score.worst_sample_db:.1f} dB {where} for sample {score.worst_sample}"
+
+    worst = min(scores, key=lambda score: score.worst_sample_db)
+    if worst.worst_sample_db < WRONG_DB:
+        fault = f"{named(worst)} has only {worst.worst_sample_db:.1f} dB {where} for sample {worst.worst_sample}"
         return Judgement("doubtful", f"{fault}. {advice}", place)
-    if (score := min(scores, key=lambda each: each.sqnr_db)).sqnr_db < GOOD_DB:
-        return Judgement("doubtful", f"{named(score)} has only {score.sqnr_db:.1f} dB {where}. {advice}", place)
-    return Judgement(
-        "good", f"Every output has {score.sqnr_db:.1f} dB or more {where}, over {samples:,} samples.", place
-    )
+
+    least = min(scores, key=lambda score: score.sqnr_db)
+    if least.sqnr_db < GOOD_DB:
+        return Judgement("doubtful", f"{named(least)} has only {least.sqnr_db:.1f} dB {where}. {advice}", place)
+    reason = f"Every output has {least.sqnr_db:.1f} dB or more {where}, over {samples:,} samples."
+    return Judgement("good", reason, place)
 
 
 def judge_chip(
     emulated: Sequence[OutputScore], on_cpu: Sequence[OutputScore], close_db: float | None = None
 ) -> Judgement | None:
     """The chip's own fault, if its emulator differs from the reference CPU. Any sample can show one."""
-    differing = [pair for pair in zip(emulated, on_cpu, strict=True) if differs_from_reference(*pair, close_db)]
+    differing = []
+    for ours, reference in zip(emulated, on_cpu, strict=True):
+        if differs_from_reference(ours, reference, close_db):
+            differing.append((ours, reference))
     if not differing:
         return None
     ours, reference = min(differing, key=lambda pair: pair[0].sqnr_db)
     return Judgement(
-        "wrong" if ours.sqnr_db < WRONG_DB else "doubtful",
+        _fault(ours.sqnr_db, WRONG_DB),
         f"{named(ours)} has {ours.sqnr_db:.1f} dB on the emulator, "
         f"and {reference.sqnr_db:.1f} dB on the reference CPU. "
         "`inlay verify --on emulator` names the layer, and a recipe can move it to fp16 or to the CPU.",
@@ -108,4 +122,6 @@ def judge_chip(
 
 def named(score: OutputScore) -> str:
     output = f'"{score.name}" of {score.graph}'
-    return f'In {output}, the part from "{score.part}"' if score.part else output
+    if score.part:
+        return f'In {output}, the part from "{score.part}"'
+    return output

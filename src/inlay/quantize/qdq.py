@@ -14,11 +14,14 @@ from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.store import content_digest
 from inlay.graph.values import attribute, constant, is_used, made_by, name_of, operand
 
-OWNER = "inlay.node"  # in an added node's metadata: the operator that it serves
-_EXACT = "/exact"  # ends the name of an operator's own result, before it is rounded
+# Under this key, an added node's metadata names the operator that it serves.
+OWNER = "inlay.node"
+# This ends the name of an operator's own result, before it is rounded.
+_EXACT = "/exact"
 LARGEST_HALF = float(np.finfo(np.float16).max)
 
-Form = Encoding | Literal["float", "half"]  # how a tensor is held
+# A form is how a tensor is held: in integers, in float32 or in fp16.
+Form = Encoding | Literal["float", "half"]
 
 
 class StoredIntegers(NamedTuple):
@@ -55,43 +58,56 @@ def write_qdq(model: ir.Model, scheme: Scheme) -> None:
 def use_integer_edges(graph: ir.Graph, keep_float: Collection[str] = ()) -> None:
     """After `write_qdq`, let the graph take and give the integers themselves, under the same names."""
     for value in graph.inputs:
-        for node in [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]:
-            value.type = operand(node, 2).type
-            node.outputs[0].replace_all_uses_with(value)
-            graph.remove(node, safe=True)
+        quantizers = [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]
+        for quantizer in quantizers:
+            value.type = operand(quantizer, 2).type
+            quantizer.outputs[0].replace_all_uses_with(value)
+            graph.remove(quantizer, safe=True)
     for index, value in enumerate(list(graph.outputs)):
-        if value.name not in keep_float and (restoring := made_by(value, "DequantizeLinear")):
-            integers = operand(restoring)
-            integers.name, value.name = value.name, integers.name
-            integers.type = operand(restoring, 2).type
-            integers.shape = value.shape
-            graph.outputs[index] = integers
-            if not value.uses():
-                graph.remove(restoring, safe=True)
+        dequantizer = made_by(value, "DequantizeLinear")
+        if dequantizer is None or value.name in keep_float:
+            continue
+        integers = operand(dequantizer)
+        integers.name, value.name = value.name, integers.name
+        integers.type = operand(dequantizer, 2).type
+        integers.shape = value.shape
+        graph.outputs[index] = integers
+        if not value.uses():
+            graph.remove(dequantizer, safe=True)
 
 
 def restore_real_values(graph: ir.Graph, names: Collection[str]) -> None:
     """Give these tensors their names and float32 back, where every reader took them in fp16 and they were dropped."""
-    made = {name_of(value): value for node in graph for value in node.outputs}
+    computed = {}
+    for node in graph:
+        for value in node.outputs:
+            computed[name_of(value)] = value
     for name in names:
-        half = made.get(f"{name}{_EXACT}")
-        if name not in made and half and half.dtype == ir.DataType.FLOAT16 and (maker := half.producer()):
-            real = ir.val(name, ir.DataType.FLOAT, half.shape)
-            graph.insert_after(maker, ir.node("Cast", [half], {"to": ir.DataType.FLOAT}, outputs=[real]))
+        half = computed.get(f"{name}{_EXACT}")
+        if name in computed or half is None or half.dtype != ir.DataType.FLOAT16:
+            continue
+        producer = half.producer()
+        assert producer is not None
+        real = ir.val(name, ir.DataType.FLOAT, half.shape)
+        graph.insert_after(producer, ir.node("Cast", [half], {"to": ir.DataType.FLOAT}, outputs=[real]))
 
 
 def is_inside_an_integer_operator(value: ir.Value) -> bool:
     """Whether it lies between an operator on dequantized operands and its QuantizeLinear. A compiler makes one
     operator of those nodes, and cannot if anything else reads the value."""
-    maker = value.producer()
-    is_rounded = [reader.op_type for reader in value.consumers()] == ["QuantizeLinear"]
-    return is_rounded and maker is not None and any(made_by(each, "DequantizeLinear") for each in maker.inputs)
+    producer = value.producer()
+    readers = [reader.op_type for reader in value.consumers()]
+    if producer is None or readers != ["QuantizeLinear"]:
+        return False
+    return any(made_by(source, "DequantizeLinear") for source in producer.inputs)
 
 
 def _quantizes_a_spare_result(node: ir.Node) -> bool:
     """Such a node must stay, though nothing reads it: an operator is in integers only if all its results are."""
-    maker = operand(node).producer() if node.op_type == "QuantizeLinear" else None
-    return maker is not None and len(maker.outputs) > 1
+    if node.op_type != "QuantizeLinear":
+        return False
+    producer = operand(node).producer()
+    return producer is not None and len(producer.outputs) > 1
 
 
 class _Writer:
@@ -104,18 +120,27 @@ class _Writer:
         self._node = graph[0]
 
     def run(self) -> None:
-        graph = self._graph
-        clamps = {node: clamp for node in graph if (clamp := self._scheme.absorbed_clamp(node))}
+        clamps = {}
+        for node in self._graph:
+            clamp = self._scheme.absorbed_clamp(node)
+            if clamp:
+                clamps[node] = clamp
         absorbed = set(clamps.values())
-        for node in list(graph):
+        for node in list(self._graph):
             if node not in absorbed:
                 self._node = node
                 self._surround(node, clamps.get(node))
+        self._remove_unused()
+
+    def _remove_unused(self) -> None:
+        graph = self._graph
         for node in reversed(graph):
-            if not any(map(is_used, node.outputs)) and not _quantizes_a_spare_result(node):
+            is_needed = any(is_used(value) for value in node.outputs)
+            if not is_needed and not _quantizes_a_spare_result(node):
                 graph.remove(node, safe=True)
-        for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
-            del graph.initializers[name]
+        for name, value in list(graph.initializers.items()):
+            if not is_used(value):
+                del graph.initializers[name]
 
     def _surround(self, node: ir.Node, clamp: ir.Node | None) -> None:
         while node.inputs and node.inputs[-1] is None:  # A provider may take an empty last input for a tensor.
@@ -133,10 +158,13 @@ class _Writer:
         if isinstance(form, QuantizedWeight):
             return self._dequantize(self._constant(form.integers), (form.scale, form.zero_point), form.axis)
         if isinstance(form, StoredIntegers):
-            return self._dequantize(value, *form)
-        if form == "half" and (array := constant(value)) is not None:
-            return self._constant(np.asarray(np.clip(array, -LARGEST_HALF, LARGEST_HALF), np.float16))
-        if form != "half" and form == self._made_in.get(value, "float"):
+            return self._dequantize(value, form.parameters, form.axis)
+        if form == "half":
+            array = constant(value)
+            if array is not None:
+                clipped = np.clip(array, -LARGEST_HALF, LARGEST_HALF)
+                return self._constant(np.asarray(clipped, np.float16))
+        elif form == self._made_in.get(value, "float"):
             return value
         if (value, form) not in self._copies:
             if isinstance(form, Encoding):
@@ -170,23 +198,28 @@ class _Writer:
         self._made_in[real] = form
 
     def _round_trip(self, value: ir.Value, encoding: Encoding, *, after: bool = False) -> ir.Value:
-        parameters = [self._parameter(np.asarray(each)) for each in encoding.parameters]
+        parameters = [self._parameter(np.asarray(parameter)) for parameter in encoding.parameters]
         integers = self._add("QuantizeLinear", value, *parameters, after=after)
         return self._add("DequantizeLinear", integers, *parameters, after=after)
 
     def _dequantize(
         self, integers: ir.Value, parameters: Sequence[Array | ir.ExternalTensor], axis: int | None
     ) -> ir.Value:
-        options: dict[str, Any] = {} if axis is None else {"axis": axis}
-        return self._add("DequantizeLinear", integers, *map(self._parameter, parameters), **options)
+        values = [self._parameter(parameter) for parameter in parameters]
+        if axis is None:
+            return self._add("DequantizeLinear", integers, *values)
+        return self._add("DequantizeLinear", integers, *values, axis=axis)
 
     def _constant(self, array: Array) -> ir.Value:
         return constant_value(self._graph, self._fresh_name(), array)
 
     def _parameter(self, data: Array | ir.ExternalTensor) -> ir.Value:
         """A scale or a zero point. It is named by its content, so that a graph holds each once."""
-        name = data.name if isinstance(data, ir.ExternalTensor) else f"q_{content_digest(data)[:16]}"
-        return constant_value(self._graph, str(name), data)
+        if isinstance(data, ir.ExternalTensor):
+            name = str(data.name)
+        else:
+            name = f"q_{content_digest(data)[:16]}"
+        return constant_value(self._graph, name, data)
 
     def _add(self, op_type: str, *inputs: ir.Value, after: bool = False, **attributes: Any) -> ir.Value:
         name = self._fresh_name()

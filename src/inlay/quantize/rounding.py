@@ -7,17 +7,20 @@ import numpy as np
 from inlay.graph.arrays import Floats
 from inlay.graph.quantized import QuantizedWeight
 
-_LARGEST_BIAS = 2**30  # half of int32, which leaves room for the products
+# Half of int32's range is left for the products.
+_LARGEST_BIAS = 2**30
 
 
 def round_weight(array: Floats, axis: int | None, least_scale: Floats | float = 1e-30) -> QuantizedWeight:
     """Symmetric int8, with a scale for each index along `axis`, or one in all. No scale is below `least_scale`."""
-    others = tuple(each for each in range(array.ndim) if each != axis)
+    others = tuple(other for other in range(array.ndim) if other != axis)
     peak = np.maximum(array.max(axis=others), -array.min(axis=others))
-    least = least_scale if np.shape(least_scale) == peak.shape else np.max(least_scale)
-    scale = np.asarray(np.maximum(peak / np.float32(127), least), np.float32)
+    if np.shape(least_scale) != peak.shape:
+        least_scale = np.asarray(least_scale).max()
+    scale = np.asarray(np.maximum(peak / np.float32(127), least_scale), np.float32)
     steps = array / np.expand_dims(scale, others)
-    return QuantizedWeight.symmetric(np.rint(steps, out=steps).astype(np.int8), scale, axis)
+    np.rint(steps, out=steps)
+    return QuantizedWeight.symmetric(steps.astype(np.int8), scale, axis)
 
 
 def round_bias(array: Floats, scale: Floats) -> QuantizedWeight:
@@ -26,7 +29,10 @@ def round_bias(array: Floats, scale: Floats) -> QuantizedWeight:
     if scale.size > 1:
         array = np.broadcast_to(array, (*array.shape[:-1], scale.size))
     integers = np.rint(array / scale.astype(np.float64)).clip(limits.min, limits.max)
-    return QuantizedWeight.symmetric(np.asarray(integers, np.int32), scale, array.ndim - 1 if scale.ndim else None)
+    axis = None
+    if scale.ndim:
+        axis = array.ndim - 1
+    return QuantizedWeight.symmetric(np.asarray(integers, np.int32), scale, axis)
 
 
 def least_scale_for_bias(bias: Floats, input_scale: float | np.floating[Any]) -> Floats:

@@ -22,48 +22,68 @@ from inlay.graph.values import axis_of, constant, dims, is_float, is_static, nam
 _LARGEST_LOGIT = 7.0  # Its score is 0.999.
 # Detectors are trained to give the background a logit below this. No other result lies so far to one side of 0.
 _BACKGROUND_LOGIT = -4.0
-_LARGEST_BIAS = 20.0  # A larger constant is a mask, and would take all the bits of what it is added to.
-_LARGEST_FACTOR = 1e4  # The same, for one that a score is multiplied by, such as the size of a photo.
+# A larger constant is a mask, and would take all the bits of what it is added to.
+_LARGEST_BIAS = 20.0
+# A constant that a score is multiplied by may be larger, such as the size of a photo.
+_LARGEST_FACTOR = 1e4
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 _REARRANGES = MOVES_DATA | {"Concat", "Resize"}
 
 
 def make_room_for_scores(graph: ir.Graph, operators: Mapping[str, str], ranges: dict[str, Range]) -> None:
-    """Widen the ranges in place. `operators` are those of the user's nodes, by name.
+    """Widen the ranges in place. `operators` are those of the user's nodes, by name."""
+    _widen_around_sigmoids(graph, operators, ranges)
+    _widen_output_logits(graph, ranges)
 
-    A Sigmoid that a further layer reads is a gate, whose samples say enough.
-    """
+
+def _widen_around_sigmoids(graph: ir.Graph, operators: Mapping[str, str], ranges: dict[str, Range]) -> None:
+    """A Sigmoid that a further layer reads is a gate, whose samples say enough. Any other gives scores."""
     feeds_a_layer = _nodes_before_a_layer(graph)
-    bounds: dict[ir.Value, Range] = {}  # of the scores, and of what is made of them, for any input
+    # These bounds hold for any input. They are those of the scores, and of what is made of them.
+    bounds: dict[ir.Value, Range] = {}
     for node in graph:
         if node in feeds_a_layer or _is_of_a_silu(node):
             continue
-        # A repair writes a Sigmoid as a Tanh of half the logit.
-        is_repaired = node.op_type == "Tanh" and operators.get(origin(node)) == "Sigmoid"
-        if node.op_type == "Sigmoid" or is_repaired:
-            largest = _LARGEST_LOGIT / 2 if is_repaired else _LARGEST_LOGIT
-            if is_static(logits := operand(node)):
-                _widen_backwards(logits, _everywhere(logits), Range(-largest, largest), ranges)
-            bounds[node.outputs[0]] = Range(-1 if is_repaired else 0, 1)
+        if node.op_type == "Sigmoid":
+            _widen_logits(operand(node), _LARGEST_LOGIT, ranges)
+            bounds[node.outputs[0]] = Range(0, 1)
+        elif node.op_type == "Tanh" and operators.get(origin(node)) == "Sigmoid":
+            # A repair writes a Sigmoid as a Tanh of half the logit.
+            _widen_logits(operand(node), _LARGEST_LOGIT / 2, ranges)
+            bounds[node.outputs[0]] = Range(-1, 1)
         elif span := _bounds_of_result(node, bounds):
-            bounds.update(dict.fromkeys(filter(is_float, results(node)), span))
+            for value in results(node):
+                if is_float(value):
+                    bounds[value] = span
     for value, span in bounds.items():
         _widen(value, span, ranges)
 
-    # The application may take the Sigmoid itself.
-    for output in filter(is_static, graph.outputs):
-        for part, where in (parts_of(output) or {output: _everywhere(output)}).items():
+
+def _widen_logits(logits: ir.Value, largest: float, ranges: dict[str, Range]) -> None:
+    if is_static(logits):
+        _widen_backwards(logits, _everywhere(logits), Range(-largest, largest), ranges)
+
+
+def _widen_output_logits(graph: ir.Graph, ranges: dict[str, Range]) -> None:
+    """The application may take the Sigmoid itself, so an output that looks like a detector's logits gets room too."""
+    for output in graph.outputs:
+        if not is_static(output):
+            continue
+        parts = parts_of(output) or {output: _everywhere(output)}
+        for part, where in parts.items():
             low, high = ranges.get(name_of(part), (0, 0))
-            if low < _BACKGROUND_LOGIT and high < -low / 2 and _is_a_layers_result(part):
+            is_mostly_background = low < _BACKGROUND_LOGIT and high < -low / 2
+            if is_mostly_background and _is_a_layers_result(part):
                 _widen_backwards(output, where, Range(0, min(-low, _LARGEST_LOGIT)), ranges)
 
 
 def _nodes_before_a_layer(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        readers = [reader for value in results(node) for reader in value.consumers()]
-        if any(reader.op_type in MULTIPLIES or reader in found for reader in readers):
-            found.add(node)
+        for value in results(node):
+            for reader in value.consumers():
+                if reader.op_type in MULTIPLIES or reader in found:
+                    found.add(node)
     return found
 
 
@@ -86,11 +106,14 @@ def _bounds_of_result(node: ir.Node, bounds: Mapping[ir.Value, Range]) -> Range 
     for value in operands(node):
         if value in bounds:
             sides.append(bounds[value])
-        elif (array := constant(value)) is not None and array.size and np.abs(array).max() < _LARGEST_FACTOR:
+            continue
+        array = constant(value)
+        if array is not None and array.size and np.abs(array).max() < _LARGEST_FACTOR:
             sides.append(Range(float(array.min()), float(array.max())))
         else:
             return None
-    corners = list(itertools.starmap(_ARITHMETIC[node.op_type], itertools.product(*sides)))
+    combine = _ARITHMETIC[node.op_type]
+    corners = [combine(left, right) for left, right in itertools.product(*sides)]
     return Range(min(corners), max(corners))
 
 
@@ -119,7 +142,9 @@ def _widen_backwards(value: ir.Value, where: Array, wanted: Range, ranges: dict[
             _widen_backwards(source, places, wanted, ranges)
     elif undone := _before_a_constant(node, wanted):
         source, span = undone
-        _widen_backwards(source, where if dims(source) == dims(value) else _everywhere(source), span, ranges)
+        if dims(source) != dims(value):
+            where = _everywhere(source)
+        _widen_backwards(source, where, span, ranges)
 
 
 def _sources(node: ir.Node, value: ir.Value, where: Array) -> Iterator[tuple[ir.Value, Array]]:
@@ -134,8 +159,9 @@ def _sources(node: ir.Node, value: ir.Value, where: Array) -> Iterator[tuple[ir.
         ends = np.cumsum([dims(joined)[axis] for joined in operands(node)])
         yield from zip(operands(node), np.split(where, ends[:-1], axis), strict=True)
     elif (spans := _spans_taken(node, value)) is not None:
+        taken = [spans.get(axis, range(size)) for axis, size in enumerate(dims(source))]
         places = np.zeros(dims(source), bool)
-        places[np.ix_(*(spans.get(axis, range(size)) for axis, size in enumerate(dims(source))))] = where
+        places[np.ix_(*taken)] = where
         yield source, places
     else:
         yield source, _everywhere(source)
@@ -155,19 +181,27 @@ def _before_a_constant(node: ir.Node, wanted: Range) -> tuple[ir.Value, Range] |
     """What a bias or a temperature is applied to, and the range that it needs for the result to have the `wanted`."""
     if node.op_type not in ("Add", "Sub", "Mul", "Div"):
         return None
-    source, array = operand(node), constant(operand(node, 1))
+    source = operand(node)
+    array = constant(operand(node, 1))
     if array is None and node.op_type in ("Add", "Mul"):
-        source, array = operand(node, 1), constant(operand(node))
+        source = operand(node, 1)
+        array = constant(operand(node))
     if array is None or not array.size:
         return None
+
     if node.op_type in ("Add", "Sub"):
-        bias = array if node.op_type == "Add" else -array
+        bias = array
+        if node.op_type == "Sub":
+            bias = -array
         if np.abs(bias).max() > _LARGEST_BIAS:
             return None
         return source, Range(wanted.low - float(bias.max()), wanted.high - float(bias.min()))
+
     if array.size > 1 or array.item() <= 0:
         return None
-    factor = array.item() if node.op_type == "Mul" else 1 / array.item()
+    factor = array.item()
+    if node.op_type == "Div":
+        factor = 1 / factor
     return source, Range(wanted.low / factor, wanted.high / factor)
 
 

@@ -24,17 +24,19 @@ _SEPARATES = ("Slice", "Split")
 def joins_of_unlike_parts(graph: ir.Graph, ranges: Mapping[str, Range], on_cpu: Collection[ir.Node]) -> list[ir.Node]:
     """The nodes that join quantities of unlike size, such as boxes and scores, and those that carry them joined, as
     far as an output, the CPU or a node that takes them apart. What is joined for a layer to read is one quantity."""
-    carriers: dict[ir.Node, None] = {}
+    carriers: set[ir.Node] = set()
     for node in graph:
-        if node.op_type in (*MOVES_DATA, "Concat") and node not in on_cpu and is_float(node.outputs[0]):
-            joined = [value for _, value in data_inputs(node) if is_float(value)]
-            makers = (value.producer() for value in joined)
-            peaks = [peak for value in joined if (peak := _peak(value, ranges))]
-            is_carried = any(maker in carriers and maker.op_type not in _SEPARATES for maker in makers if maker)
-            if is_carried or (peaks and max(peaks) > _UNLIKE * min(peaks)):
-                carriers[node] = None
+        only_moves = node.op_type in MOVES_DATA or node.op_type == "Concat"
+        if not only_moves or node in on_cpu or not is_float(node.outputs[0]):
+            continue
+        parts = [value for _, value in data_inputs(node) if is_float(value)]
+        if _are_unlike(parts, ranges) or _has_a_joined_part(parts, carriers):
+            carriers.add(node)
+
     needed: list[ir.Node] = []
-    for node in reversed(carriers):
+    for node in reversed(graph):
+        if node not in carriers:
+            continue
         readers = node.outputs[0].consumers()
         is_end = node.op_type in _SEPARATES or node.outputs[0].is_graph_output()
         if is_end or any(reader in needed or reader in on_cpu for reader in readers):
@@ -42,28 +44,72 @@ def joins_of_unlike_parts(graph: ir.Graph, ranges: Mapping[str, Range], on_cpu: 
     return needed
 
 
+def _are_unlike(parts: Iterable[ir.Value], ranges: Mapping[str, Range]) -> bool:
+    peaks = []
+    for part in parts:
+        peak = _peak(part, ranges)
+        if peak:
+            peaks.append(peak)
+    return len(peaks) > 1 and max(peaks) > _UNLIKE * min(peaks)
+
+
+def _has_a_joined_part(parts: Iterable[ir.Value], carriers: Collection[ir.Node]) -> bool:
+    for part in parts:
+        producer = part.producer()
+        if producer and producer in carriers and producer.op_type not in _SEPARATES:
+            return True
+    return False
+
+
 def roots_of_squares(graph: ir.Graph) -> list[list[ir.Node]]:
     """The nodes of each Sqrt of a sum of squares. Squaring doubles the bits that a quiet value needs."""
-    roots = (node for node in graph if node.op_type == "Sqrt")
-    return [[*nodes, root] for root in roots if (nodes := _sum_of_squares(operand(root)))]
+    groups = []
+    for node in graph:
+        if node.op_type != "Sqrt":
+            continue
+        squaring = _sum_of_squares(operand(node))
+        if squaring:
+            groups.append([*squaring, node])
+    return groups
 
 
 def largest_value(nodes: Iterable[ir.Node], ranges: Mapping[str, Range]) -> float:
-    return max((_peak(value, ranges) for node in nodes for value in data_tensors(node) if is_float(value)), default=0)
+    peaks = []
+    for node in nodes:
+        for value in data_tensors(node):
+            if is_float(value):
+                peaks.append(_peak(value, ranges))
+    return max(peaks, default=0)
 
 
 def _sum_of_squares(value: ir.Value, depth: int = 6) -> list[ir.Node]:
+    """The nodes that compute the value as a sum of squares, or none if it is anything else."""
     node = made_by(value, "Pow", "Mul", "Add", "Max", "Clip", "ReduceSum", "ReduceMean", "Transpose", *RESHAPES)
     if node is None or not depth:
         return []
-    if node.op_type == "Pow" or (node.op_type == "Mul" and node.inputs[0] is node.inputs[1]):
-        return [node] if node.op_type == "Mul" or scalar(node.inputs[1]) == 2 else []
-    terms = [_sum_of_squares(each, depth - 1) for _, each in data_inputs(node) if each.const_value is None]
-    return [*(each for term in terms for each in term), node] if terms and all(terms) else []
+    if node.op_type == "Mul" and node.inputs[0] is node.inputs[1]:
+        return [node]
+    if node.op_type == "Pow":
+        if scalar(node.inputs[1]) == 2:
+            return [node]
+        return []
+
+    nodes = []
+    for _, term in data_inputs(node):
+        if term.const_value is not None:
+            continue
+        term_nodes = _sum_of_squares(term, depth - 1)
+        if not term_nodes:
+            return []
+        nodes.extend(term_nodes)
+    if not nodes:
+        return []
+    return [*nodes, node]
 
 
 def _peak(value: ir.Value, ranges: Mapping[str, Range]) -> float:
-    if (array := constant(value)) is not None:
+    array = constant(value)
+    if array is not None:
         return float(np.abs(array).max(initial=0))
     low, high = ranges.get(name_of(value), (0, 0))
     return max(-low, high)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from inlay.backends.cpu.onnx_session import GraphSession, PoweredSession
 from inlay.errors import InputError
 
-# From the least demanding to the most, by the voltage that each asks for. "default" asks for none.
+# The modes go from the least demanding to the most, by the voltage that each asks for. "default" asks for none.
 MODES = (
     "extreme_power_saver",
     "low_power_saver",
@@ -32,30 +32,39 @@ _FOR_DEFAULT = "balanced"
 
 class Setting(NamedTuple):
     mode: str
-    rpc_latency: int | None = None  # microseconds; less is more demanding
+    # The latency is in microseconds, and less is more demanding.
+    rpc_latency: int | None = None
 
 
 @dataclass(frozen=True)
 class PowerState:
-    mode: str  # in force now
+    """A session's power configuration at one moment."""
+
+    # This mode and this latency are in force.
+    mode: str
     rpc_latency: int | None
-    default: str  # for a run that names none
-    idle: str  # between runs
-    wishes: tuple[str, ...]  # the modes requested by the runs in flight, the most demanding first
-    changes: int  # how often the setting has changed since the session opened
-    applied: bool  # False on the CPU and the GPU, which have no such modes
-    # False as well while a run asks for a latency of its own, and some graphs cannot send it, as they share a binary.
+    # This is the mode of a run that names none.
+    default: str
+    # This is the mode between runs.
+    idle: str
+    # The runs in flight have requested these modes. The most demanding comes first.
+    wishes: tuple[str, ...]
+    # The setting has changed so many times since the session opened.
+    changes: int
+    # This is False on the CPU and the GPU, which have no such modes.
+    applied: bool
+    # This is also False while a run asks for a latency of its own that some graphs cannot send, as they share a binary.
     rpc_latency_applied: bool = False
 
 
 def checked_mode(mode: object) -> str:
     if isinstance(mode, str) and mode in _DEMAND:
         return mode
+    cause = f"there is no power mode {mode!r}."
     nearest = difflib.get_close_matches(str(mode).lower(), MODES, n=1)
-    raise InputError(
-        f"there is no power mode {mode!r}." + (f' The nearest is "{nearest[0]}".' if nearest else ""),
-        f"use one of {', '.join(reversed(MODES))}",
-    )
+    if nearest:
+        cause += f' The nearest is "{nearest[0]}".'
+    raise InputError(cause, f"use one of {', '.join(reversed(MODES))}")
 
 
 def checked_latency(latency: object) -> int | None:
@@ -86,7 +95,8 @@ class Governor:
         self._lock = lock
         self._is_applied = send is not None
         self._requests: dict[Setting, int] = {}
-        self._in_force: Setting | None = default._replace(mode="default")  # as the provider opens
+        # The provider opens a graph in the mode "default".
+        self._in_force: Setting | None = default._replace(mode="default")
         self._changes = 0
         self._is_settling = False
         self._is_closed = False
@@ -97,7 +107,10 @@ class Governor:
         """What a run with these overrides asks for."""
         if mode is None and rpc_latency is None:
             return self._default
-        mode = self._default.mode if mode is None else checked_mode(mode)
+        if mode is None:
+            mode = self._default.mode
+        else:
+            mode = checked_mode(mode)
         return Setting(mode, checked_latency(rpc_latency) or self._default.rpc_latency)
 
     def begin(self, request: Setting) -> None:
@@ -141,12 +154,24 @@ class Governor:
     @property
     def state(self) -> PowerState:
         with self._lock:
-            requests = [request.mode for request, count in list(self._requests.items()) for _ in range(count)]
-            listed = () if self._is_closed else tuple(sorted(requests, key=_DEMAND.__getitem__, reverse=True))
-            mode, latency = self._in_force or self._wanted()
-            has_latency = self._is_applied and (self._every_graph_sends or latency == self._default.rpc_latency)
+            wishes = []
+            # The loop goes over a copy, as the collector can end a request meanwhile.
+            for request, count in list(self._requests.items()):
+                wishes.extend([request.mode] * count)
+            if self._is_closed:
+                wishes.clear()
+            wishes.sort(key=_DEMAND.__getitem__, reverse=True)
+            setting = self._in_force or self._wanted()
+            latency_reaches_all = self._every_graph_sends or setting.rpc_latency == self._default.rpc_latency
             return PowerState(
-                mode, latency, self._default.mode, self._idle.mode, listed, self._changes, self._is_applied, has_latency
+                mode=setting.mode,
+                rpc_latency=setting.rpc_latency,
+                default=self._default.mode,
+                idle=self._idle.mode,
+                wishes=tuple(wishes),
+                changes=self._changes,
+                applied=self._is_applied,
+                rpc_latency_applied=self._is_applied and latency_reaches_all,
             )
 
     def _drop(self, request: Setting) -> None:
@@ -155,11 +180,16 @@ class Governor:
             del self._requests[request]
 
     def _wanted(self) -> Setting:
-        requests = [] if self._is_closed else list(self._requests)
-        mode = max((request.mode for request in requests), key=_DEMAND.__getitem__, default=self._idle.mode)
-        latencies = (request.rpc_latency for request in requests or [self._idle] if request.rpc_latency)
-        wanted = Setting(mode, min(latencies, default=None))
-        return wanted._replace(mode=_FOR_DEFAULT) if mode == "default" and wanted != self._in_force else wanted
+        """The most demanding mode and the least latency of the requests, or else the idle setting."""
+        requests = list(self._requests)
+        if self._is_closed or not requests:
+            requests = [self._idle]
+        modes = [request.mode for request in requests]
+        latencies = [request.rpc_latency for request in requests if request.rpc_latency]
+        wanted = Setting(max(modes, key=_DEMAND.__getitem__), min(latencies, default=None))
+        if wanted.mode == "default" and wanted != self._in_force:
+            return wanted._replace(mode=_FOR_DEFAULT)
+        return wanted
 
     def _settle(self) -> None:
         if self._is_settling:  # The call that was interrupted goes round again.
@@ -178,7 +208,7 @@ class Governor:
 
 def governor_of(sessions: Iterable[GraphSession], default: Setting, idle: str) -> Governor:
     """One governor for all of a bundle's graphs. Each binary has a power id, and all get the same setting."""
-    graphs = [each for each in sessions if isinstance(each, PoweredSession)]
+    graphs = [session for session in sessions if isinstance(session, PoweredSession)]
     owners = [graph for graph in graphs if graph.has_power_id]
     lock = threading.RLock()
     for graph in owners:
@@ -186,6 +216,9 @@ def governor_of(sessions: Iterable[GraphSession], default: Setting, idle: str) -
 
     def send(setting: Setting) -> None:
         for graph in owners:
-            graph.set_power(*setting)
+            graph.set_power(setting.mode, setting.rpc_latency)
 
-    return Governor(default, idle, send if owners else None, lock, every_graph_sends=owners == graphs)
+    every_graph_sends = owners == graphs
+    if not owners:
+        return Governor(default, idle, None, lock, every_graph_sends=every_graph_sends)
+    return Governor(default, idle, send, lock, every_graph_sends=every_graph_sends)

@@ -49,7 +49,8 @@ class PoweredSession(Protocol):
     """A graph on hardware that has power modes."""
 
     power_lock: AbstractContextManager[object]
-    has_power_id: bool  # Without one it follows the mode of the graph that loaded its binary, and can send nothing.
+    # Without a power id, a graph follows the mode of the one that loaded its binary, and can send nothing.
+    has_power_id: bool
 
     def set_power(self, mode: str, rpc_latency: int | None) -> None: ...
 
@@ -100,8 +101,13 @@ class OnnxSession:
         self.output_names = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
-        feeds = {name: getattr(tensors[name], "owner", None) or tensors[name] for name in self.input_shapes}
-        return dict(zip(self.output_names, self._call("run", "run", self.output_names, feeds, options), strict=True))
+        feeds = {}
+        for name in self.input_shapes:
+            tensor = tensors[name]
+            # A `SharedArray` is fed by its owner.
+            feeds[name] = getattr(tensor, "owner", None) or tensor
+        results = self._call("run", "run", self.output_names, feeds, options)
+        return dict(zip(self.output_names, results, strict=True))
 
     def depend_on(self, owner: "OnnxSession") -> None:
         """Keep what `owner` has loaded until this graph is closed too."""

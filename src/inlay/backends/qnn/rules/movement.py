@@ -16,7 +16,9 @@ _BY_CONCAT = "use Concat"
 @rule("Pad", 'There is no "wrap" mode, and with 5 axes only "constant".', _BY_CONCAT, repair="pad")
 def pad_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     mode = attribute(node, "mode", "constant")
-    return pad_numbers(node) if mode == "wrap" or (mode != "constant" and rank(operand(node)) == 5) else None
+    if mode == "wrap" or (mode != "constant" and rank(operand(node)) == 5):
+        return pad_numbers(node)
+    return None
 
 
 @rule(
@@ -30,19 +32,24 @@ def pad_at_the_ends(node: ir.Node, target: Hexagon, precision: Precision) -> str
     amounts = pad_amounts(node) or []
     if precision == "fp16" or attribute(node, "mode", "constant") != "constant" or len(amounts) < 3:
         return None
-    # Next to a convolution the provider moves the channels last, so either axis can be the innermost.
-    innermost = [amounts[-1], *amounts[1:2] * (len(amounts) == 4)]
-    ends = sum(after > 0 for _, after in amounts)
-    return pad_numbers(node) if ends > 1 and any(before <= 0 < after for before, after in innermost) else None
+    padded_ends = [after for _, after in amounts if after > 0]
+    if len(padded_ends) < 2:
+        return None
+    innermost = [amounts[-1]]
+    if len(amounts) == 4:
+        # Next to a convolution the provider moves the channels last, so either axis can be the innermost.
+        innermost.append(amounts[1])
+    for before, after in innermost:
+        if before <= 0 < after:
+            return pad_numbers(node)
+    return None
 
 
 @rule("Pad", 'In fp16, "edge" padding is wrong.', _BY_CONCAT, effect="wrong", repair="pad")
 def edge_in_half(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return (
-        pad_numbers(node)
-        if precision == "fp16" and attribute(node, "mode") == "edge" and is_float(operand(node))
-        else None
-    )
+    if precision == "fp16" and attribute(node, "mode") == "edge" and is_float(operand(node)):
+        return pad_numbers(node)
+    return None
 
 
 @rule(
@@ -52,23 +59,35 @@ def edge_in_half(node: ir.Node, target: Hexagon, precision: Precision) -> str | 
 )
 def scatter_reduction(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     reduction = attribute(node, "reduction", "none")
-    is_taken = reduction in ("none", "add", "mul") or (reduction, node.op_type) == ("max", "ScatterElements")
-    is_taken &= reduction == "none" or (node.op_type, precision) != ("ScatterElements", "fp16")
-    return None if is_taken else f'the reduction is "{reduction}"'
+    if node.op_type == "ScatterND":
+        taken = ["none", "add", "mul"]
+    elif precision == "fp16":
+        taken = ["none"]
+    else:
+        taken = ["none", "add", "mul", "max"]
+    if reduction not in taken:
+        return f'the reduction is "{reduction}"'
+    return None
 
 
 @rule("ScatterElements", "Quantized, the result can be wrong.", "use ScatterND", effect="wrong")
 def scatter_elements(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     is_quantized = precision != "fp16" and is_float(operand(node))
-    return f"it scatters along axis {axis_of(node, 0)} of {spelled(dims(operand(node)))}" if is_quantized else None
+    if is_quantized:
+        return f"it scatters along axis {axis_of(node, 0)} of {spelled(dims(operand(node)))}"
+    return None
 
 
 @rule("TopK", "A negative axis must be -1.", "count the axis from the front", repair="rank")
 def top_k_axis(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return f"the axis is {attribute(node, 'axis')}" if attribute(node, "axis", -1) < -1 else None
+    if attribute(node, "axis", -1) < -1:
+        return f"the axis is {attribute(node, 'axis')}"
+    return None
 
 
 @rule("GatherND", "With constant indices it is a Slice or a Gather.", "use those", effect="slow", repair="gather_nd")
 def constant_indices(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     indices = operand(node, 1)
-    return None if indices.const_value is None else f"they have shape {spelled(dims(indices))}"
+    if indices.const_value is None:
+        return None
+    return f"they have shape {spelled(dims(indices))}"

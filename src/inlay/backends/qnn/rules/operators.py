@@ -30,7 +30,9 @@ def untried_operator(node: ir.Node, target: Hexagon, precision: Precision) -> st
 
 @rule((), "The chip's NPU has no floating point.", "quantize the model, with --calibration")
 def no_fp16(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return f"the chip is {target.name}" if precision == "fp16" and not target.fp16 else None
+    if precision == "fp16" and not target.fp16:
+        return f"the chip is {target.name}"
+    return None
 
 
 GATES = [*gates(SUPPORTED, "The HTP has no such operator.", [untried_operator]), no_fp16]
@@ -43,7 +45,9 @@ GATES = [*gates(SUPPORTED, "The HTP has no such operator.", [untried_operator]),
     IN_OTHERS,
 )
 def needs_fp16(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    if target.fp16 or (node.op_type in ("Max", "Min") and (len(node.inputs) == 2 or not is_float(node.outputs[0]))):
+    if target.fp16:
+        return None
+    if node.op_type in ("Max", "Min") and (len(node.inputs) == 2 or not is_float(node.outputs[0])):
         return None
     return f"it is {node.op_type}, and the chip is {target.name}"
 
@@ -55,14 +59,16 @@ def needs_fp16(node: ir.Node, target: Hexagon, precision: Precision) -> str | No
 )
 def not_quantized(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     has_8_bits = node.op_type in ("BatchNormalization", "Einsum", "LRN")
-    return (
-        None if precision == "fp16" or (precision == "w8a8" and has_8_bits) else f"it is {node.op_type} at {precision}"
-    )
+    if precision == "fp16" or (precision == "w8a8" and has_8_bits):
+        return None
+    return f"it is {node.op_type} at {precision}"
 
 
 @rule("Asin Mean OneHot", not_quantized.sentence, "quantize it, with --calibration")
 def only_quantized(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return f"it is {node.op_type} at fp16" if precision == "fp16" and any(map(is_float, data_tensors(node))) else None
+    if precision == "fp16" and any(is_float(value) for value in data_tensors(node)):
+        return f"it is {node.op_type} at fp16"
+    return None
 
 
-BY_PRECISION = [each for general in (needs_fp16, not_quantized, only_quantized) for each in by_repair(general)]
+BY_PRECISION = [*by_repair(needs_fp16), *by_repair(not_quantized), *by_repair(only_quantized)]

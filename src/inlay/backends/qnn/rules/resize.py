@@ -15,14 +15,16 @@ _SIMPLER = "use linear half_pixel resizing, to given sizes"
 
 @rule("Resize", "There is no antialiasing.", "export it with antialias off", repair="resize")
 def antialias(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return f"antialias is 1, and {resize_numbers(node)}" if attribute(node, "antialias", 0) else None
+    if attribute(node, "antialias", 0):
+        return f"antialias is 1, and {resize_numbers(node)}"
+    return None
 
 
 @rule(
     "Resize", "Only some modes are taken, on the spatial axes of a tensor with 3 to 5 axes.", _SIMPLER, repair="resize"
 )
 def resize_forms(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    (mode, positions, rounding) = resize_modes(node)
+    mode, positions, rounding = resize_modes(node)
     axes = resize_axes(node)
     if mode == "cubic":
         is_taken = len(axes) == 4 and not has_inexact_scale(node)
@@ -30,9 +32,12 @@ def resize_forms(node: ir.Node, target: Hexagon, precision: Precision) -> str | 
         is_taken = positions != "asymmetric" or rounding not in ("ceil", "round_prefer_floor")
     else:
         is_floor = rounding == "floor" and positions != "pytorch_half_pixel"
-        is_taken = mode == "linear" or is_floor or (rounding, positions) == ("round_prefer_ceil", "align_corners")
+        is_aligned_ceil = rounding == "round_prefer_ceil" and positions == "align_corners"
+        is_taken = mode == "linear" or is_floor or is_aligned_ceil
     is_spatial = len(axes) >= 3 and all(size == output for size, output, _ in axes[:2])
-    return None if is_taken and is_spatial and positions in _POSITIONS else resize_numbers(node)
+    if is_taken and is_spatial and positions in _POSITIONS:
+        return None
+    return resize_numbers(node)
 
 
 @rule(
@@ -52,4 +57,6 @@ def resize_positions(node: ir.Node, target: Hexagon, precision: Precision) -> st
         differs = True
     else:
         differs = (has_inexact_scale(node) and positions != "align_corners") or attribute(node, "exclude_outside", 0)
-    return resize_numbers(node) if differs or rank(operand(node)) == 5 else None
+    if differs or rank(operand(node)) == 5:
+        return resize_numbers(node)
+    return None

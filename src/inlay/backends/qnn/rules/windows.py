@@ -14,18 +14,30 @@ from inlay.targets.seen import is_dilated, window_numbers
 
 _POOLS = "AveragePool LpPool"
 _AS_CONV = "use a depthwise Conv"
+_TILE_ROWS = 8
 
 
 def _drops_a_window(node: ir.Node) -> bool:
     """ONNX drops a last window that would start in the padding, and the provider does not."""
-    counts = ((-(-(a.size + a.before + a.after - a.span) // a.stride) + 1, a.output) for a in windows(node))
-    return bool(attribute(node, "ceil_mode", 0)) and any(ceiled != output for ceiled, output in counts)
+    if not attribute(node, "ceil_mode", 0):
+        return False
+    for axis in windows(node):
+        padded_size = axis.size + axis.before + axis.after
+        window_count = math.ceil((padded_size - axis.span) / axis.stride) + 1
+        if window_count != axis.output:
+            return True
+    return False
 
 
 def _skips_the_end(node: ir.Node) -> bool:
     """SAME padding would be negative, and the provider holds it unsigned."""
-    is_same = attribute(node, "auto_pad", "").startswith("SAME")
-    return is_same and any((axis.output - 1) * axis.stride + axis.span < axis.size for axis in windows(node))
+    if not attribute(node, "auto_pad", "").startswith("SAME"):
+        return False
+    for axis in windows(node):
+        last_window_end = (axis.output - 1) * axis.stride + axis.span
+        if last_window_end < axis.size:
+            return True
+    return False
 
 
 @rule(
@@ -37,17 +49,21 @@ def _skips_the_end(node: ir.Node) -> bool:
 )
 def dilated_stride(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     axes = windows(node)
-    (outputs, inputs, *_) = dims(operand(node, 1))
+    outputs, inputs = dims(operand(node, 1))[:2]
     is_depthwise = inputs == 1 and outputs == attribute(node, "group", 1)
     is_exception = precision != "fp16" and len(axes) == 2 and all(axis.stride == axis.dilation == 2 for axis in axes)
     is_strided = any(axis.stride > 1 for axis in axes[-2:]) and not is_exception
-    return window_numbers(node) if is_dilated(node) and is_strided and (is_depthwise or len(axes) == 3) else None
+    if is_dilated(node) and is_strided and (is_depthwise or len(axes) == 3):
+        return window_numbers(node)
+    return None
 
 
 @rule("Conv", "In fp16, one channel with a stride of 3 comes out wrong.", "quantize it", effect="wrong")
 def single_channel_stride(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     is_single = precision == "fp16" and dims(operand(node, 1))[:2] == (1, 1)
-    return window_numbers(node) if is_single and 3 in attribute(node, "strides", ()) else None
+    if is_single and 3 in attribute(node, "strides", ()):
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -58,7 +74,9 @@ def single_channel_stride(node: ir.Node, target: Hexagon, precision: Precision) 
     repair="explicit_pads",
 )
 def unread_end(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if _skips_the_end(node) else None
+    if _skips_the_end(node):
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -69,15 +87,23 @@ def unread_end(node: ir.Node, target: Hexagon, precision: Precision) -> str | No
     repair="fold_rows",
 )
 def one_long_row(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    largest = max(dims(operand(node)), dims(node.outputs[0]), key=math.prod)
-    tiled_bytes = math.prod(largest[1:]) * 8 * (1 if precision == "w8a8" else 2)
-    is_long = len(largest) == 3 and dims(node.outputs[0])[2] >= 256 and tiled_bytes >= target.vtcm_mb * 10**6 / 2
-    return f"{spelled(largest)} takes {tiled_bytes / 1e6:.0f} MB of {target.vtcm_mb}" if is_long else None
+    output_shape = dims(node.outputs[0])
+    largest = max(dims(operand(node)), output_shape, key=math.prod)
+    if len(largest) != 3 or output_shape[2] < 256:
+        return None
+    value_bytes = 1 if precision == "w8a8" else 2
+    tiled_bytes = math.prod(largest[1:]) * _TILE_ROWS * value_bytes
+    vtcm_bytes = target.vtcm_mb * 10**6
+    if tiled_bytes >= vtcm_bytes / 2:
+        return f"{spelled(largest)} takes {tiled_bytes / 1e6:.0f} MB of {target.vtcm_mb}"
+    return None
 
 
 @rule("ConvTranspose", "Dilations must be 1.", "fill the kernel's gaps with zeros", repair="dilation")
 def dilated_transpose(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if is_dilated(node) else None
+    if is_dilated(node):
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -88,7 +114,9 @@ def dilated_transpose(node: ir.Node, target: Hexagon, precision: Precision) -> s
     repair="conv_transpose",
 )
 def transpose_in_3d(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if len(windows(node)) == 3 else None
+    if len(windows(node)) == 3:
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -99,8 +127,10 @@ def transpose_in_3d(node: ir.Node, target: Hexagon, precision: Precision) -> str
     repair="conv_transpose",
 )
 def output_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    pairs = zip(windows(node), attribute(node, "output_padding", ()), strict=False)
-    return window_numbers(node) if any(axis.stride > 2 and extra for axis, extra in pairs) else None
+    for axis, padding in zip(windows(node), attribute(node, "output_padding", ()), strict=False):
+        if axis.stride > 2 and padding:
+            return window_numbers(node)
+    return None
 
 
 @rule(
@@ -112,22 +142,31 @@ def output_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str 
 )
 def given_output_shape(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     shape = attribute(node, "output_shape")
-    return f"it is {list(shape)}" if shape else None
+    if shape:
+        return f"it is {list(shape)}"
+    return None
 
 
 @rule("Conv ConvTranspose", "There may be 3 spatial axes at most.", "merge some of them")
 def spatial_axes(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if len(windows(node)) > 3 else None
+    if len(windows(node)) > 3:
+        return window_numbers(node)
+    return None
 
 
 @rule("MaxPool", "It must be 1-D or 2-D, with dilations of 1.", "pool each axis in turn", repair="max_pool")
 def plain_max_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if is_dilated(node) or len(windows(node)) > 2 else None
+    if is_dilated(node) or len(windows(node)) > 2:
+        return window_numbers(node)
+    return None
 
 
 @rule("MaxPool", "The places of the maxima cannot be an output.", "use ArgMax, or do without them")
 def max_pool_indices(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return next((f'"{value.name}" is used' for value in node.outputs[1:] if is_used(value)), None)
+    for value in node.outputs[1:]:
+        if is_used(value):
+            return f'"{value.name}" is used'
+    return None
 
 
 @rule(
@@ -138,23 +177,30 @@ def max_pool_indices(node: ir.Node, target: Hexagon, precision: Precision) -> st
     repair="max_pool",
 )
 def max_pool_windows(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if _drops_a_window(node) else None
+    if _drops_a_window(node):
+        return window_numbers(node)
+    return None
 
 
 @rule(_POOLS, max_pool_windows.sentence, _AS_CONV, effect="fails", repair="average_pool")
 def pool_windows(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if _drops_a_window(node) else None
+    if _drops_a_window(node):
+        return window_numbers(node)
+    return None
 
 
 @rule(_POOLS, "Dilations must be 1.", _AS_CONV, repair="average_pool")
 def dilated_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return window_numbers(node) if is_dilated(node) else None
+    if is_dilated(node):
+        return window_numbers(node)
+    return None
 
 
 @rule("LpPool", "It must be 1-D or 2-D, with p of 2 and no ceil_mode.", _AS_CONV, repair="average_pool")
 def plain_lp_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    is_odd = len(windows(node)) > 2 or attribute(node, "ceil_mode", 0) or attribute(node, "p", 2) != 2
-    return window_numbers(node) if is_odd else None
+    if len(windows(node)) > 2 or attribute(node, "ceil_mode", 0) or attribute(node, "p", 2) != 2:
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -166,7 +212,9 @@ def plain_lp_pool(node: ir.Node, target: Hexagon, precision: Precision) -> str |
 )
 def overhanging_window(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     overhangs = any(axis.needed_after > axis.after for axis in windows(node))
-    return window_numbers(node) if overhangs or _skips_the_end(node) else None
+    if overhangs or _skips_the_end(node):
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -181,26 +229,34 @@ def uneven_padding(node: ir.Node, target: Hexagon, precision: Precision) -> str 
     counts_padding = attribute(node, "count_include_pad", 0)
     is_centred = all(2 * axis.before + 1 == 2 * axis.after + 1 == axis.kernel for axis in axes)
     if node.op_type == "LpPool" or len(axes) == 3 or (precision == "fp16" and not is_centred):
-        is_exposed = any(axis.before or axis.needed_after for axis in axes)
+        can_be_wrong = any(axis.before or axis.needed_after for axis in axes)
     elif counts_padding:
-        is_exposed = any(axis.before and axis.kernel <= axis.stride for axis in axes)
+        can_be_wrong = any(axis.before and axis.kernel <= axis.stride for axis in axes)
     else:
-        is_exposed = len(axes) == 2 and not is_centred and any(axis.before for axis in axes)
-    return window_numbers(node) if is_exposed else None
+        can_be_wrong = len(axes) == 2 and not is_centred and any(axis.before for axis in axes)
+    if can_be_wrong:
+        return window_numbers(node)
+    return None
 
 
 @rule("GridSample", "It must be 2-D, and linear or nearest.", "use linear sampling")
 def grid_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     mode = attribute(node, "mode", "linear")
     count = rank(operand(node)) - 2
-    return f"it is {count}-D and {mode}" if mode == "cubic" or count != 2 else None
+    if mode == "cubic" or count != 2:
+        return f"it is {count}-D and {mode}"
+    return None
 
 
 @rule("RoiAlign", "Only averaging is taken.", 'use mode "avg"')
 def roi_mode(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return 'the mode is "max"' if attribute(node, "mode") == "max" else None
+    if attribute(node, "mode") == "max":
+        return 'the mode is "max"'
+    return None
 
 
 @rule("RoiAlign", "With no fixed sampling ratio, the result can be wrong.", "set sampling_ratio", effect="wrong")
 def roi_sampling(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
-    return "sampling_ratio is 0" if not attribute(node, "sampling_ratio", 0) and precision != "fp16" else None
+    if not attribute(node, "sampling_ratio", 0) and precision != "fp16":
+        return "sampling_ratio is 0"
+    return None
