@@ -20,11 +20,14 @@ _Version = c_uint32 * 3
 class GraphInfo:
     name: str
     vtcm_mb: int
-    shared_weight_bytes: int  # the same figure in every graph of the binary
-    own_bytes: int  # its other constants, and its operators
+    # Every graph of the binary gives the same figure here.
+    shared_weight_bytes: int
+    # These hold its other constants, and its operators.
+    own_bytes: int
     io_bytes: int
     spill_bytes: int
-    tensor_bytes: int  # inner tensors that never fit the NPU's own memory
+    # These hold the inner tensors that never fit the NPU's own memory.
+    tensor_bytes: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class _HtpGraph(ctypes.Structure):
     _fields_ = (
         ("first_version", c_uint32),
         ("spill_fill_bytes", c_uint64),
-        ("vtcm_bytes", c_uint32),  # documented as megabytes, but this release writes bytes
+        ("vtcm_bytes", c_uint32),  # It is documented as megabytes, but this release writes bytes.
         ("optimization_level", c_uint32),
         ("dlbc", ctypes.c_uint8),
         ("hvx_threads", c_uint64),
@@ -117,19 +120,20 @@ def read_binary_info(path: Path) -> BinaryInfo:
     library = ctypes.CDLL(str(Path(plugin().get_qnn_htp_path()).with_name(name)))
     providers = POINTER(POINTER(_SystemApi))()
     count = c_uint32()
-    if library.QnnSystemInterface_getProviders(ctypes.byref(providers), ctypes.byref(count)) or not count.value:
+    error_code = library.QnnSystemInterface_getProviders(ctypes.byref(providers), ctypes.byref(count))
+    if error_code or not count.value:
         raise ValueError(f"{name} offers no interface")
     api = providers[0].contents
     handle = c_void_p()
     found = POINTER(_Binary)()
-    if api.create(ctypes.byref(handle)):
+    error_code = api.create(ctypes.byref(handle))
+    if error_code:
         raise ValueError(f"{name} could not start")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:
         address = ctypes.addressof(ctypes.c_char.from_buffer(data))
         try:
-            if api.get_metadata(handle, address, len(data), ctypes.byref(found)) or found.contents.blob_bytes > len(
-                data
-            ):
+            error_code = api.get_metadata(handle, address, len(data), ctypes.byref(found))
+            if error_code or found.contents.blob_bytes > len(data):
                 raise ValueError(f"{path.name} is not a whole context binary")
             return _describe(found.contents, path)
         finally:
@@ -148,7 +152,7 @@ def _describe(binary: _Binary, path: Path) -> BinaryInfo:
         graphs.append(
             GraphInfo(
                 name=graph.name.decode(),
-                vtcm_mb=htp.vtcm_bytes >> 20,
+                vtcm_mb=htp.vtcm_bytes // 2**20,
                 shared_weight_bytes=htp.shared_weight_bytes,
                 own_bytes=htp.constant_bytes + htp.op_bytes,
                 io_bytes=htp.io_bytes,

@@ -22,25 +22,26 @@ class WorkerError(Exception):
     """The worker failed or crashed. The text completes a sentence that begins with the compiler."""
 
 
-class Team:
-    """The workers that several threads have started, so that one thread can end them all."""
+class _WorkerGroup:
+    """The workers that several threads have started, so that one thread can kill them all."""
 
     def __init__(self) -> None:
         self._workers: list[subprocess.Popen[bytes]] = []
-        self._is_dismissed = False
+        self._is_killed = False
 
-    def join(self, worker: subprocess.Popen[bytes]) -> None:
+    def add(self, worker: subprocess.Popen[bytes]) -> None:
         self._workers.append(worker)
-        if self._is_dismissed:
+        if self._is_killed:
             worker.kill()
 
-    def dismiss(self) -> None:
-        self._is_dismissed = True
+    def kill(self) -> None:
+        """Kill every worker, and any that is added later."""
+        self._is_killed = True
         for worker in self._workers:
             worker.kill()
 
 
-_team: ContextVar[Team | None] = ContextVar("team", default=None)
+_group: ContextVar[_WorkerGroup | None] = ContextVar("worker_group", default=None)
 _Result = TypeVar("_Result")
 
 
@@ -48,35 +49,39 @@ def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_
     """Run tasks that wait on workers. The first failure, or an interrupt, ends every worker."""
     if min(at_once, len(tasks)) < 2:
         return [task() for task in tasks]
-    team = Team()
-    with ThreadPoolExecutor(at_once, initializer=_team.set, initargs=(team,)) as pool:
+    group = _WorkerGroup()
+    with ThreadPoolExecutor(at_once, initializer=_group.set, initargs=(group,)) as pool:
         try:
             futures = [pool.submit(task) for task in tasks]
-            # Windows delivers no Ctrl-C to a wait that has no end.
-            while (state := wait(futures, timeout=0.5, return_when=FIRST_EXCEPTION)).not_done:
-                for future in state.done:
-                    future.result()
-            return [future.result() for future in futures]
+            while True:
+                # Windows delivers no Ctrl-C to a wait that has no end.
+                done, not_done = wait(futures, timeout=0.5, return_when=FIRST_EXCEPTION)
+                if not not_done:
+                    return [future.result() for future in futures]
+                for future in done:
+                    future.result()  # This raises the task's error, if it had one.
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-            team.dismiss()
+            group.kill()
 
 
 def events(job: Job, log: Path) -> Generator[Event]:
-    # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
+    """Run the job in a new worker, and yield its events. What the vendor's libraries print is appended to `log`."""
     error = None
+    # With a fixed threshold, glibc hands each large block back as it is freed, which lowers the compiler's peak.
     environment = {"MALLOC_MMAP_THRESHOLD_": "131072", **os.environ}
     with (
-        log.open("ab") as noise,
+        log.open("ab") as log_file,
         subprocess.Popen(
-            WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=noise, env=environment
+            WORKER_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log_file, env=environment
         ) as worker,
     ):
         assert worker.stdin
         assert worker.stdout
         try:
-            if team := _team.get():
-                team.join(worker)
+            group = _group.get()
+            if group:
+                group.add(worker)
             with contextlib.suppress(OSError), worker.stdin:  # A worker that died early is reported below.
                 worker.stdin.write(job.model_dump_json().encode())
             for line in worker.stdout:
@@ -88,8 +93,12 @@ def events(job: Job, log: Path) -> Generator[Event]:
         finally:
             worker.kill()
             worker.wait()
-    if error or status:
-        if log != vendor_log():
-            with log.open("rb") as source, vendor_log().open("ab") as kept:
-                shutil.copyfileobj(source, kept)
-        raise WorkerError(f"failed: {error.splitlines()[0][:400]}" if error else crash(status))
+    if not error and status == 0:
+        return
+    if log != vendor_log():
+        with log.open("rb") as source, vendor_log().open("ab") as kept:
+            shutil.copyfileobj(source, kept)
+    if error:
+        first_line = error.splitlines()[0]
+        raise WorkerError(f"failed: {first_line[:400]}")
+    raise WorkerError(crash(status))

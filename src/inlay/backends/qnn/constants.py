@@ -36,23 +36,38 @@ def round_constant(
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
         return round_bias(corrected_bias(node, array), input_scales[0] * input_scales[1])
     if index == 1 and node.op_type in MULTIPLIES:
-        least = np.maximum(_least_scale(node, input_scales[0]), least_weight_scale(input_scales[0].min(), output_scale))
-        return compensated_weight(value, round_weight(array, _channel_axis(node, array), least))
+        least_for_bias = _least_scale(node, input_scales[0])
+        least_for_htp = least_weight_scale(input_scales[0].min(), output_scale)
+        nearest = round_weight(array, _channel_axis(node, array), np.maximum(least_for_bias, least_for_htp))
+        return compensated_weight(value, nearest)
     if index == 1 and node.op_type in (*NORMS, "RMSNormalization"):
-        return _norm_scale(array, bits if wide_scales else 8, float(_least_scale(node, input_scales[0]).max()))
-    if node.op_type == "PRelu" and index == 1 and array.size > 1:  # The HTP fails on 16-bit slopes for each channel.
+        if not wide_scales:
+            bits = 8
+        return _norm_scale(array, bits, float(_least_scale(node, input_scales[0]).max()))
+
+    # The HTP fails on 16-bit slopes for each channel.
+    if node.op_type == "PRelu" and index == 1 and array.size > 1:
         bits = 8
-    if array.size == 1 and 0 < abs(number := array.item()) < np.inf:  # Exact, however small.
-        top = np.dtype(f"uint{bits}").type(2**bits - 1)
-        return _in_encoding(array, Encoding(np.float32(abs(number) / int(top)), top if number < 0 else top - top))
-    low, high = float(array.min()), float(array.max())
+    if array.size == 1 and 0 < abs(array.item()) < np.inf:
+        return _in_encoding(array, _exact_encoding(array.item(), bits))
+    low = float(array.min())
+    high = float(array.max())
     if not math.isfinite(high - low):
         raise InputError(
             f'constant "{value.name}" of node "{origin(node)}" holds an infinity, which cannot be quantized.',
             'give that node precision = "fp16" or place = "cpu" in a --recipe',
         )
-    exact = Encoding.for_whole_numbers(bits, low, high) if (array == np.rint(array)).all() else None
+    exact = None
+    if (array == np.rint(array)).all():
+        exact = Encoding.for_whole_numbers(bits, low, high)
     return _in_encoding(array, exact or Encoding.unsigned(bits, low, high))
+
+
+def _exact_encoding(number: float, bits: int) -> Encoding:
+    """An encoding that holds one number however small it is, with 0 at one end and the number at the other."""
+    highest_code = 2**bits - 1
+    zero_point = highest_code if number < 0 else 0
+    return Encoding.of_numbers(abs(number) / highest_code, zero_point, bits)
 
 
 def _in_encoding(array: Floats, encoding: Encoding) -> QuantizedWeight:
@@ -60,22 +75,34 @@ def _in_encoding(array: Floats, encoding: Encoding) -> QuantizedWeight:
 
 
 def _norm_scale(array: Floats, bits: int, least_scale: float) -> QuantizedWeight:
-    low, high = min(float(array.min()), 0), float(array.max())
+    low = min(float(array.min()), 0)
+    high = float(array.max())
     if bits == 8:
         return _in_encoding(array, Encoding.unsigned(8, low, max(high, low + least_scale * 255)))
     # At 16 bits the HTP takes only a centred scale.
-    return _in_encoding(array, Encoding(np.float32(max(max(-low, high) / 32767, least_scale, 1e-12)), np.uint16(32768)))
+    peak = max(-low, high)
+    scale = max(peak / 32767, least_scale, 1e-12)
+    return _in_encoding(array, Encoding(np.float32(scale), np.uint16(32768)))
 
 
 def _channel_axis(node: ir.Node, weight: Floats) -> int | None:
     if node.op_type == "Conv":
         return 0
     if node.op_type == "ConvTranspose":
-        return 1 if attribute(node, "group", 1) == 1 else None
-    return None if weight.ndim != 2 else 0 if attribute(node, "transB", 0) else 1
+        if attribute(node, "group", 1) == 1:
+            return 1
+        return None
+    if weight.ndim != 2:
+        return None
+    if attribute(node, "transB", 0):
+        return 0
+    return 1
 
 
 def _least_scale(node: ir.Node, input_scale: Floats) -> Floats:
     """The least scale of the weights at which the node's bias, if it has one, still fits."""
-    bias = constant(optional(node, 2)) if node.op_type in (*MULTIPLIES, *NORMS) else None
-    return np.zeros((), np.float32) if bias is None else least_scale_for_bias(bias, input_scale.max())
+    if node.op_type in (*MULTIPLIES, *NORMS):
+        bias = constant(optional(node, 2))
+        if bias is not None:
+            return least_scale_for_bias(bias, input_scale.max())
+    return np.zeros((), np.float32)

@@ -25,52 +25,60 @@ from inlay.place.plan import Plan
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
 from inlay.quantize.qdq import OWNER
 
-_Ask = Callable[[Sequence[ir.Node]], tuple[JobOutcome, dict[ir.Node, str]]]
+# It makes a quantized model of some nodes, under a name.
+_Quantize = Callable[[Sequence[ir.Node], str], ir.Model]
+# Inside a model a small fault may still grow, so closeness to float is no excuse until it is far closer.
+_HARMLESS_DB = CLOSE_DB + 2 * MARGIN_DB
 
 
-def refused_nodes(
-    plan: Plan, quantized: Callable[[Sequence[ir.Node], str], ir.Model], chip: Hexagon
-) -> dict[ir.Node, str]:
+def refused_nodes(plan: Plan, quantized: _Quantize, chip: Hexagon) -> dict[ir.Node, str]:
     """Ask the compiler about each NPU stage. Returns the nodes that it refuses, each with its words."""
     found: dict[ir.Node, str] = {}
     with progress.step("ask the compiler about each node"):
         for stage in plan.stages():
             if stage.on_npu:
-                found |= _culprits(stage.nodes, lambda nodes: _try(quantized(nodes, "trial"), nodes, chip))
+                found |= _refused_in_stage(stage.nodes, quantized, chip)
     return found
 
 
-def miscomputed_node(
-    plan: Plan, quantized: Callable[[Sequence[ir.Node], str], ir.Model], chip: Hexagon, sample: Sample
-) -> ir.Node | None:
+def miscomputed_node(plan: Plan, quantized: _Quantize, chip: Hexagon, sample: Sample) -> ir.Node | None:
     """The first node with which a start of an NPU stage differs between the emulator and the CPU, by bisection."""
     tensors = dict(sample)
-
-    def differs(nodes: Sequence[ir.Node]) -> bool:
-        model = quantized(nodes, "trial")
-        feeds = fed_as({name_of(value): dims(value) for value in model.graph.inputs}, tensors)
-        with scratch_folder() as scratch:
-            trial = trial_on("trial.onnx", [feeds], scratch / "sample")
-            outcome = _compile(model, trial, chip, scratch)
-            if outcome.error or outcome.refused:
-                return False
-            (emulated,) = outputs_of(trial)
-            on_cpu = open_as_on_the_htp(scratch / trial.graph).run(feeds).values()
-        exact = CpuModel(extract(nodes, "trial")).run(feeds).values()
-        levels = (
-            (sqnr_db(ours, true), sqnr_db(theirs, true))
-            for ours, theirs, true in zip(emulated, on_cpu, exact, strict=True)
-        )
-        # Inside a model a small fault may still grow, so closeness to float is no excuse until it is far closer.
-        return any(ours < min(theirs - MARGIN_DB, CLOSE_DB + 2 * MARGIN_DB) for ours, theirs in levels)
-
     with progress.step("find the node that the emulator gets wrong"):
         for stage in plan.stages():
-            nodes = stage.nodes
-            if stage.on_npu and differs(nodes):
-                return nodes[bisect.bisect_left(range(1, len(nodes)), True, key=lambda count: differs(nodes[:count]))]
-            tensors |= CpuModel(extract(nodes, "trial")).run(tensors)
+            if stage.on_npu and _emulator_differs(stage.nodes, quantized, chip, tensors):
+                return _first_miscomputed(stage.nodes, quantized, chip, tensors)
+            tensors |= CpuModel(extract(stage.nodes, "trial")).run(tensors)
     return None
+
+
+def _first_miscomputed(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample) -> ir.Node:
+    """All the nodes together are known to differ."""
+
+    def differs_up_to(last: int) -> bool:
+        return _emulator_differs(nodes[: last + 1], quantized, chip, tensors)
+
+    return nodes[bisect.bisect_left(range(len(nodes) - 1), True, key=differs_up_to)]
+
+
+def _emulator_differs(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample) -> bool:
+    """Whether the emulator is clearly further from float than the reference CPU is, for any result of the nodes."""
+    model = quantized(nodes, "trial")
+    input_shapes = {name_of(value): dims(value) for value in model.graph.inputs}
+    feeds = fed_as(input_shapes, tensors)
+    with scratch_folder() as scratch:
+        trial = trial_on("trial.onnx", [feeds], scratch / "sample")
+        if _compile(model, trial, chip, scratch).has_failed:
+            return False
+        (emulated,) = outputs_of(trial)
+        on_cpu = open_as_on_the_htp(scratch / trial.graph).run(feeds).values()
+    in_float = CpuModel(extract(nodes, "trial")).run(feeds).values()
+    for emulated_output, cpu_output, float_output in zip(emulated, on_cpu, in_float, strict=True):
+        emulated_db = sqnr_db(emulated_output, float_output)
+        cpu_db = sqnr_db(cpu_output, float_output)
+        if emulated_db < min(cpu_db - MARGIN_DB, _HARMLESS_DB):
+            return True
+    return False
 
 
 def _compile(model: ir.Model, trial: Trial, chip: Hexagon, folder: Path) -> JobOutcome:
@@ -80,35 +88,56 @@ def _compile(model: ir.Model, trial: Trial, chip: Hexagon, folder: Path) -> JobO
     return outcome
 
 
-def _culprits(nodes: Sequence[ir.Node], ask: _Ask) -> dict[ir.Node, str]:
+def _refused_in_stage(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon) -> dict[ir.Node, str]:
     """The nodes that the compiler names, or else the first with which a start of the stage fails, by bisection."""
-    outcome, refused = ask(nodes)
-    if refused or not (outcome.error or outcome.refused):
+    model = quantized(nodes, "trial")
+    outcome = _try_to_compile(model, chip)
+    if not outcome.has_failed:
+        return {}
+    refused = _named_refusals(outcome, model, nodes)
+    if refused:
         return refused
-    compiles, fails = 0, len(nodes)  # lengths of beginnings of the stage
-    while fails - compiles > 1:
-        middle = (compiles + fails) // 2
-        shorter, _ = ask(nodes[:middle])
-        if shorter.error or shorter.refused:
-            fails = middle
+
+    longest_compiling = 0
+    shortest_failing = len(nodes)
+    while shortest_failing - longest_compiling > 1:
+        length = (longest_compiling + shortest_failing) // 2
+        shorter = _try_to_compile(quantized(nodes[:length], "trial"), chip)
+        if shorter.has_failed:
+            shortest_failing = length
             outcome = shorter
         else:
-            compiles = middle
-    code = re.search(r"[Cc]ode: \d+|crashed.*", outcome.error or "")
-    words = code[0].lower() if code else (outcome.error or "a part of it is refused")[-120:]
-    return {nodes[fails - 1]: f"the graph compiles up to this node, and fails with it ({words})"}
+            longest_compiling = length
+    culprit = nodes[shortest_failing - 1]
+    return {culprit: f"the graph compiles up to this node, and fails with it ({_short_cause(outcome)})"}
 
 
-def _try(model: ir.Model, nodes: Sequence[ir.Node], chip: Hexagon) -> tuple[JobOutcome, dict[ir.Node, str]]:
+def _short_cause(outcome: JobOutcome) -> str:
+    if not outcome.error:
+        return "a part of it is refused"
+    code = re.search(r"[Cc]ode: \d+|crashed.*", outcome.error)
+    if code:
+        return code[0].lower()
+    return outcome.error[-120:]
+
+
+def _try_to_compile(model: ir.Model, chip: Hexagon) -> JobOutcome:
     with scratch_folder() as scratch:
-        outcome = _compile(model, Trial(graph="trial.onnx"), chip, scratch)
-    # The quantizer's own nodes are refused with their neighbours, so they count only if no operator is.
-    owners = {
-        node.metadata_props.get(OWNER): outcome.refused[node.name]
-        for node in model.graph
-        if node.name in outcome.refused
-    }
-    for refused in (outcome.refused, owners):
-        if named := {node: refused[name_of(node)] or "it gives no reason" for node in nodes if node.name in refused}:
-            return outcome, {node: words.strip().rstrip(".") for node, words in named.items()}
-    return outcome, {}
+        return _compile(model, Trial(graph="trial.onnx"), chip, scratch)
+
+
+def _named_refusals(outcome: JobOutcome, model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
+    """Those of the plan's `nodes` that the compiler refused in their quantized `model`, each with its words."""
+    reasons = outcome.refused
+    if not any(node.name in reasons for node in nodes):
+        # The quantizer's own nodes are refused with their neighbours, so they count only if no operator is.
+        reasons = {}
+        for node in model.graph:
+            if node.name in outcome.refused and OWNER in node.metadata_props:
+                reasons[node.metadata_props[OWNER]] = outcome.refused[node.name]
+    refused = {}
+    for node in nodes:
+        if node.name in reasons:
+            words = reasons[name_of(node)] or "it gives no reason"
+            refused[node] = words.strip().rstrip(".")
+    return refused

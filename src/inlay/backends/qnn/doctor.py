@@ -21,6 +21,10 @@ from inlay.results import Ability
 
 _FAILED = "a tiny model failed; the log has the cause"
 _ABSENT = "there is none here"
+_COMPILE = "compile for Hexagon"
+_EMULATE = "emulate Hexagon"
+_RUN_ON_NPU = "run on a Hexagon NPU"
+_RUN_ON_GPU = "compile and run for an Adreno GPU"
 
 
 def abilities(any_chip: Hexagon) -> Iterator[Ability]:
@@ -34,25 +38,51 @@ def abilities(any_chip: Hexagon) -> Iterator[Ability]:
             has_npu = provider.has_hardware("npu")
             has_gpu = provider.has_hardware("gpu")
             chip = machine.this_chip()
-            can_run = has_npu or provider.has_emulator()
-            trial = Trial(graph="tiny.onnx", inputs="in.npz" if can_run else None, outputs="out.npz")
+            trial = Trial(graph="tiny.onnx", outputs="out.npz")
+            if has_npu or provider.has_emulator():
+                trial.inputs = "in.npz"
             (outcome,) = try_graphs([trial], compiler_options("npu", chip or any_chip), folder)
         except InlayError as error:
-            yield Ability("compile for Hexagon", False, f"{error.cause} Next: {error.next_step}")
+            yield Ability(_COMPILE, False, f"{error.cause} Next: {error.next_step}")
             return
-        compiles = not outcome.error and not outcome.refused
-        is_right = compiles and can_run and np.allclose(dict(np.load(folder / "out.npz"))["arr_0"][0], abs(x))
+        is_right = False
+        if trial.inputs and not outcome.has_failed:
+            with np.load(folder / "out.npz") as outputs:
+                is_right = np.allclose(outputs["arr_0"][0], abs(x))
 
     tried = f"tried with a tiny model, QNN {provider.tool_versions()['qnn']}"
-    yield Ability("compile for Hexagon", compiles, tried if compiles else outcome.error or "a tiny model was refused")
-    if provider.has_emulator():
-        yield Ability("emulate Hexagon", is_right, tried if is_right else _FAILED)
+    if outcome.has_failed:
+        yield Ability(_COMPILE, False, outcome.error or "a tiny model was refused")
     else:
-        yield Ability("emulate Hexagon", False, "Qualcomm's emulator needs x86-64 Linux")
-    on_npu = (
-        f"{tried}, on {chip.name if chip else machine.processor_name() or 'this Snapdragon'}" if is_right else _FAILED
-    )
-    if has_npu and chip:
-        on_npu += f"; the NPU's library is {provider.dsp_library(chip.htp_arch) or 'the copy in the driver'}"
-    yield Ability("run on a Hexagon NPU", has_npu and is_right, on_npu if has_npu else _ABSENT)
-    yield Ability("compile and run for an Adreno GPU", has_gpu, "found, and not tried" if has_gpu else _ABSENT)
+        yield Ability(_COMPILE, True, tried)
+
+    if not provider.has_emulator():
+        yield Ability(_EMULATE, False, "Qualcomm's emulator needs x86-64 Linux")
+    elif is_right:
+        yield Ability(_EMULATE, True, tried)
+    else:
+        yield Ability(_EMULATE, False, _FAILED)
+
+    if has_npu:
+        yield _npu_ability(chip, tried, is_right=is_right)
+    else:
+        yield Ability(_RUN_ON_NPU, False, _ABSENT)
+
+    if has_gpu:
+        yield Ability(_RUN_ON_GPU, True, "found, and not tried")
+    else:
+        yield Ability(_RUN_ON_GPU, False, _ABSENT)
+
+
+def _npu_ability(chip: Hexagon | None, tried: str, *, is_right: bool) -> Ability:
+    """For a machine that has an NPU. `chip` is None if its name is not known."""
+    if not is_right:
+        detail = _FAILED
+    elif chip:
+        detail = f"{tried}, on {chip.name}"
+    else:
+        detail = f"{tried}, on {machine.processor_name() or 'this Snapdragon'}"
+    if chip:
+        library = provider.dsp_library(chip.htp_arch) or "the copy in the driver"
+        detail += f"; the NPU's library is {library}"
+    return Ability(_RUN_ON_NPU, is_right, detail)

@@ -33,16 +33,21 @@ def estimate_bundle(bundle: Bundle, chip: Hexagon, estimate: Estimator | None = 
     stand_in = nearest_modelled(chip)
     files = tuple(stage.portable for stage in bundle.manifest.stages if stage.compiled)
     with progress.step("compile for an estimate", len(files)) as advance:
-        tasks = [
-            functools.partial(estimate or estimate_graph, bundle.folder / file, stand_in, advance) for file in files
-        ]
-        at_once = compilers_at_once([(bundle.folder / file, 1) for file in files])
-        by_file = dict(zip(files, side_by_side(tasks, at_once), strict=True))
-    nothing = GraphEstimate(stand_in.name, 0, 0.0, 0)
-    components = {
-        name: sum((by_file[stage.portable] for stage in component.stages if stage.compiled), nothing)
-        for name, component in bundle.manifest.components.items()
-    }
+        tasks = []
+        sizes = []
+        for file in files:
+            tasks.append(functools.partial(estimate or estimate_graph, bundle.folder / file, stand_in, advance))
+            sizes.append((bundle.folder / file, 1))
+        estimates = side_by_side(tasks, compilers_at_once(sizes))
+    by_file = dict(zip(files, estimates, strict=True))
+
+    components = {}
+    for name, component in bundle.manifest.components.items():
+        total = GraphEstimate(stand_in.name, 0, 0.0, 0)
+        for stage in component.stages:
+            if stage.compiled:
+                total += by_file[stage.portable]
+        components[name] = total
     return Estimates(components, files, _note(chip, stand_in))
 
 
@@ -57,15 +62,35 @@ def profile(graph: Path, chip: Hexagon, advance: Advance, folder: Path, level: s
     options = {**compiler_options("npu", chip), "profiling_level": level, "profiling_file_path": _PROFILE}
     log = folder / "verbose.log"
     compile_job(single_graph_job(graph, folder, options, verbose=True), chip, advance, log)
-    with log.open("rb") as lines:
-        bytes_read = [int(match[1]) for line in lines if (match := _BYTES_READ.search(line))]
-    with (folder / _PROFILE).open(newline="", encoding="utf-8") as file:
-        events = {row["Event Identifier"]: int(row["Time"]) for row in csv.DictReader(file) if row["Time"].isdecimal()}
-    if not bytes_read:
+    bytes_read = _bytes_read(log)
+    events = _profile_events(folder / _PROFILE)
+    if bytes_read is None:
         raise VendorError(f"the compiler's log gives no memory traffic for {graph.name}.", "reinstall onnxruntime-qnn")
     microseconds = events.get("Simulated (Accelerator exec time us)")
-    milliseconds = None if microseconds is None else microseconds / 1000
-    return GraphEstimate(None, events.get("Simulated (Accelerator exec cycles)"), milliseconds, bytes_read[-1])
+    milliseconds = None
+    if microseconds is not None:
+        milliseconds = microseconds / 1000
+    return GraphEstimate(None, events.get("Simulated (Accelerator exec cycles)"), milliseconds, bytes_read)
+
+
+def _bytes_read(log: Path) -> int | None:
+    """The last figure that the log gives for the graph's reads from memory."""
+    bytes_read = None
+    with log.open("rb") as lines:
+        for line in lines:
+            match = _BYTES_READ.search(line)
+            if match:
+                bytes_read = int(match[1])
+    return bytes_read
+
+
+def _profile_events(path: Path) -> dict[str, int]:
+    events = {}
+    with path.open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            if row["Time"].isdecimal():
+                events[row["Event Identifier"]] = int(row["Time"])
+    return events
 
 
 def _note(target: Hexagon, stand_in: Hexagon) -> str:
@@ -76,5 +101,8 @@ def _note(target: Hexagon, stand_in: Hexagon) -> str:
             "VTCM. It leaves out the CPU stages. Nothing was run."
         )
     chip = f"Hexagon v{target.htp_arch}, {target.vtcm_mb} MB of VTCM"
-    who = target.name if stand_in.soc_model == target.soc_model else f"{stand_in.name}, standing in for {target.name}"
+    if stand_in.soc_model == target.soc_model:
+        who = target.name
+    else:
+        who = f"{stand_in.name}, standing in for {target.name}"
     return f"The compiler's estimate for {who} ({chip}). It leaves out the CPU stages. Nothing was run."

@@ -28,14 +28,15 @@ _opening = threading.Lock()
 
 @dataclass(frozen=True)
 class Opener:
-    backend: Processor
+    processor: Processor
     target: Hexagon
     rpc_latency: int | None = None
-    more_options: Mapping[str, str] = field(default_factory=dict)  # for the provider
+    more_provider_options: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if _is_verbose():
-            ort.set_default_logger_severity(0)  # reaches the back end only if set before the provider is registered
+            # The severity reaches QNN's libraries only if it is set before the provider is registered.
+            ort.set_default_logger_severity(0)
 
     def open_alone(self, path: Path) -> OnnxSession:
         """Open a portable graph, or the wrapper of a binary that holds no other graph."""
@@ -55,21 +56,24 @@ class Opener:
                         session.depend_on(sessions[0])
                     sessions.append(session)
             finally:
-                self._discard_parked([path for path in wrappers if path not in wanted[: len(sessions)]])
+                opened = wanted[: len(sessions)]
+                self._discard_parked([path for path in wrappers if path not in opened])
             on_failure.pop_all()
         return sessions
 
     def _discard_parked(self, wrappers: Sequence[Path]) -> None:
-        """Claim these graphs and drop them. With no back end to load, one that is not parked fails in a millisecond."""
+        """Claim these graphs and drop them. With no library to load, one that is not parked fails in a millisecond."""
         for path in wrappers:
             with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
-                ort.InferenceSession(str(path), provider.options_only_to_claim(self.backend), enable_fallback=False)
+                ort.InferenceSession(str(path), provider.options_only_to_claim(self.processor), enable_fallback=False)
 
     def _open(self, path: Path, settings: Mapping[str, str], *, has_power_id: bool) -> OnnxSession:
-        on_npu = self.backend == "npu"
-        latency = {"rpc_control_latency": str(self.rpc_latency)} if self.rpc_latency and on_npu else {}
-        chosen = {**provider.provider_options(self.backend, self.target), **latency, **self.more_options}
-        options = provider.qnn_session_options(chosen, settings)
+        on_npu = self.processor == "npu"
+        provider_options = provider.provider_options(self.processor, self.target)
+        if on_npu and self.rpc_latency:
+            provider_options["rpc_control_latency"] = str(self.rpc_latency)
+        provider_options.update(self.more_provider_options)
+        options = provider.qnn_session_options(provider_options, settings)
         options.intra_op_num_threads = 1  # Nothing runs on the CPU, so a pool would only hold threads.
         if _is_verbose():
             options.log_severity_level = 0

@@ -7,26 +7,35 @@ from pydantic import BaseModel, Field
 
 from inlay.backends.qnn.binary import BinaryInfo
 
-BINARY_SUFFIX = "_qnn.bin"  # the provider's choice
+# The provider gives every context binary this suffix.
+BINARY_SUFFIX = "_qnn.bin"
 
 
 class Trial(BaseModel):
+    """A graph to compile, and perhaps to run on the emulator.
+
+    `inputs` is an .npz of samples, with its arrays in the order of the graph's inputs. `outputs` is written likewise.
+    """
+
     graph: str
-    inputs: str | None = None  # an .npz of samples for the emulator, its arrays in the order of the graph's inputs
-    outputs: str | None = None  # the .npz to write, likewise
+    inputs: str | None = None
+    outputs: str | None = None
 
 
 class CompileJob(BaseModel):
     """Compile these graphs into one context binary. With more than one, they share their weights."""
 
     folder: Path
-    graphs: dict[str, str]  # the wrapper model to write in `folder`, and the graph's path from there
+    # Each key is a wrapper model to write in `folder`, and its value is the graph's path from there.
+    graphs: dict[str, str]
     binary: str = Field(pattern=f"{BINARY_SUFFIX}$")
     provider_options: dict[str, str]
-    fingerprint: str | None = Field(default=None, pattern="^[0-9a-f]+$")  # makes the graphs' names their own
+    # The fingerprint goes into the graphs' names, so that no other binary's graphs have the same.
+    fingerprint: str | None = Field(default=None, pattern="^[0-9a-f]+$")
     verbose: bool = False
     must_share: bool = True  # Unrelated models may have no weight in common.
-    runs: dict[str, Trial] = {}  # by wrapper. A session that has just compiled can run, even into a shared binary.
+    # The keys are wrappers. A session that has just compiled can run, even into a shared binary.
+    runs: dict[str, Trial] = {}
 
 
 class TrialJob(BaseModel):
@@ -44,8 +53,14 @@ Job = CompileJob | TrialJob | MetadataJob
 
 
 class JobOutcome(BaseModel):
-    refused: dict[str, str] = {}  # the nodes left to the CPU, each with the provider's reason
-    error: str | None = None  # why the graph as a whole failed
+    # These nodes were left to the CPU, each with the provider's reason.
+    refused: dict[str, str] = {}
+    # This says why the graph as a whole failed.
+    error: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.error or self.refused)
 
 
 class GraphDone(BaseModel):

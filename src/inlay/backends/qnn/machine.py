@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from inlay.backends.qnn import BACKEND
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.registry import built_in_targets
 
 _SOC_FILE = Path("/sys/devices/soc0/machine")
 # A PC may give only its part number. The X Plus of 10 cores is the X Elite's die, and that of 8 cores another.
@@ -31,14 +31,26 @@ def processor_name() -> str:
 def this_chip(*others: Hexagon) -> Hexagon | None:
     """The chip that this machine has, among the built-in ones and `others`. The longest name that fits wins."""
     words = _words(processor_name())
-    words = next((f" {code} " for part, code in _CHIP_OF_PART.items() if re.search(f" ({part}) ", words)), words)
-    chips = (*others, *BACKEND.chips)
-    matches = [(len(name), chip) for chip in chips for name in (chip.name, *chip.aliases) if _words(name) in words]
-    return max(matches, key=lambda match: match[0])[1] if matches else None
+    for part_number, chip_code in _CHIP_OF_PART.items():
+        if re.search(f" ({part_number}) ", words):
+            words = f" {chip_code} "
+            break
+
+    built_in = [chip for chip in built_in_targets() if isinstance(chip, Hexagon)]
+    best = None
+    best_length = 0
+    for chip in (*others, *built_in):
+        for name in (chip.name, *chip.aliases):
+            if len(name) > best_length and _words(name) in words:
+                best = chip
+                best_length = len(name)
+    return best
 
 
 def _words(name: str) -> str:
     """The name in the form " snapdragon x elite x1e80100 ", so that only whole words match."""
     plain = re.sub(r"\((r|tm)\)", "", name.lower()).replace("+", " plus")
-    plain = re.sub(r"\b(x\d[ep]?)-(\d\d)-(\d{3})\b", r"\1\2\3", plain)  # a part number, as X1E-80-100
-    return f" {' '.join(re.findall(r'[a-z0-9]+', plain))} "
+    # A part number, such as X1E-80-100, becomes one word.
+    plain = re.sub(r"\b(x\d[ep]?)-(\d\d)-(\d{3})\b", r"\1\2\3", plain)
+    words = re.findall(r"[a-z0-9]+", plain)
+    return f" {' '.join(words)} "

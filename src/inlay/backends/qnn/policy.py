@@ -1,6 +1,6 @@
 """The precisions of any graph on the HTP, where each node has one of its own."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
@@ -37,18 +37,28 @@ class HtpPolicy(QuantPolicy):
 
     def precisions(self, recipe: Recipe, *, has_ranges: bool) -> tuple[Precision, ...]:
         chip = self._chip
-        if not chip.fp16 and "fp16" in (recipe.precision, *(choice.precision for choice in recipe.nodes)):
+        asks_for_fp16 = recipe.precision == "fp16" or any(choice.precision == "fp16" for choice in recipe.nodes)
+        if asks_for_fp16 and not chip.fp16:
             raise InputError(f"the NPU of {chip.name} has no fp16.", f"use w8a16, and {GIVE_DATA}")
         if has_ranges:
-            return tuple(each for each in get_args(Precision) if each == recipe.precision) or EITHER_WIDTH
-        if recipe.precision in EITHER_WIDTH or not chip.fp16:
-            why = recipe.precision if recipe.precision in EITHER_WIDTH else f"{chip.name} has no fp16, and quantizing"
-            other = ", or use --precision fp16" if chip.fp16 else ""
-            raise InputError(f"{why} needs calibration data, and none was given.", GIVE_DATA + other)
+            for precision in get_args(Precision):
+                if precision == recipe.precision:
+                    return (precision,)
+            return EITHER_WIDTH
+
+        if recipe.precision in EITHER_WIDTH:
+            next_step = GIVE_DATA
+            if chip.fp16:
+                next_step += ", or use --precision fp16"
+            raise InputError(f"{recipe.precision} needs calibration data, and none was given.", next_step)
+        if not chip.fp16:
+            cause = f"{chip.name} has no fp16, and quantizing needs calibration data, and none was given."
+            raise InputError(cause, GIVE_DATA)
         return ("fp16",)
 
     def has_higher_precision(self, used: Collection[str]) -> bool:
-        return any(each != ("fp16" if self._chip.fp16 else "w8a16") for each in used)
+        highest = "fp16" if self._chip.fp16 else "w8a16"
+        return any(precision != highest for precision in used)
 
     def settle(self, plan: Plan, *, has_data: bool) -> None:
         """Keep the encodings of a model that came quantized. With no data, a node that they miss runs in fp16."""
@@ -56,19 +66,7 @@ class HtpPolicy(QuantPolicy):
         spans = {name: encoding.span for name, encoding in known.items()}
         plan.ranges |= spans
         plan.exact_ranges |= spans
-        pinned: dict[str, Precision] = {}
-        for node in plan.graph:
-            is_users_choice = origin(node) in plan.requests.by_node
-            if (settled := settled_precision(node, known)) and not is_users_choice:
-                pinned[name_of(node)] = settled
-            elif not has_data and unencoded(node, known) and set(plan.decisions[node].precisions) & set(EITHER_WIDTH):
-                if not self._chip.fp16 or is_users_choice:
-                    raise InputError(
-                        f'node "{origin(node)}" is to be quantized, and nothing gives the range of '
-                        f'"{unencoded(node, known)[0].name}".',
-                        GIVE_DATA,
-                    )
-                pinned[name_of(node)] = "fp16"
+        pinned = self._for_given_encodings(plan, known, has_data=has_data)
         plan.requests = replace(plan.requests, pinned=self._for_wide_ranges(plan, known) | pinned)
         plan.decide()
         leave_tiny_floors_to_the_cpu(plan)
@@ -76,31 +74,57 @@ class HtpPolicy(QuantPolicy):
         leave_islands_to_the_cpu(plan)
         round_whole_numbers(plan)
 
+    def _for_given_encodings(
+        self, plan: Plan, known: Mapping[str, Encoding], *, has_data: bool
+    ) -> dict[str, Precision]:
+        """The precisions that the known encodings settle, and fp16 for the nodes whose ranges nothing gives."""
+        pinned: dict[str, Precision] = {}
+        for node in plan.graph:
+            is_users_choice = origin(node) in plan.requests.by_node
+            settled = settled_precision(node, known)
+            if settled and not is_users_choice:
+                pinned[name_of(node)] = settled
+                continue
+            if has_data:
+                continue
+            without_range = unencoded(node, known)
+            if not without_range or set(plan.decisions[node].precisions).isdisjoint(EITHER_WIDTH):
+                continue
+            if not self._chip.fp16 or is_users_choice:
+                raise InputError(
+                    f'node "{origin(node)}" is to be quantized, and nothing gives the range of '
+                    f'"{without_range[0].name}".',
+                    GIVE_DATA,
+                )
+            pinned[name_of(node)] = "fp16"
+        return pinned
+
     def _for_wide_ranges(self, plan: Plan, known: Collection[str]) -> dict[str, Precision]:
         """Higher precisions for the nodes that need them. A join that fp16 cannot take is left to the CPU."""
+        if plan.requests.default == ("fp16",):
+            return {}
         on_cpu = {node for node, decision in plan.decisions.items() if not decision.precisions}
 
         def is_free(node: ir.Node) -> bool:
             is_settled = origin(node) in plan.requests.by_node or node.outputs[0].name in known
             return node not in on_cpu and not is_settled and node.outputs[0].name in plan.ranges
 
-        def fits_half(nodes: Sequence[ir.Node]) -> bool:
-            takes = all(decide(node, plan.rules, ["fp16"], plan.refusals).precisions for node in nodes)
-            return takes and HEADROOM * largest_value(nodes, plan.ranges) < LARGEST_HALF
-
-        if plan.requests.default == ("fp16",):
-            return {}
         raised: dict[str, Precision] = {}
-        whole = whole_number_tensors(plan.graph)
-        for node in filter(is_free, plan.graph):
-            names = (name_of(value) for value in results(node) if value.name in whole)
-            if any(not Encoding.for_whole_numbers(8, *plan.ranges[name]) for name in names):
+        whole_numbers = whole_number_tensors(plan.graph)
+        for node in plan.graph:
+            if is_free(node) and _counts_beyond_8_bits(node, whole_numbers, plan):
                 raised[name_of(node)] = "w8a16"
+
         for nodes in roots_of_squares(plan.graph):
-            if all(map(is_free, nodes)):
-                raised.update(dict.fromkeys(map(name_of, nodes), "fp16" if fits_half(nodes) else "w8a16"))
-        for node in filter(is_free, joins_of_unlike_parts(plan.graph, plan.ranges, on_cpu)):
-            if fits_half([node]):
+            if all(is_free(node) for node in nodes):
+                precision: Precision = "fp16" if _fits_fp16(nodes, plan) else "w8a16"
+                for node in nodes:
+                    raised[name_of(node)] = precision
+
+        for node in joins_of_unlike_parts(plan.graph, plan.ranges, on_cpu):
+            if not is_free(node):
+                continue
+            if _fits_fp16([node], plan):
                 raised[name_of(node)] = "fp16"
             elif any(node in joining_nodes(output) for output in plan.graph.outputs):
                 plan.keep_on_the_cpu([node], Objection(ONE_SCALE, ""))
@@ -111,3 +135,21 @@ class HtpPolicy(QuantPolicy):
     def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
         compensate(plans)
         return choose_widths(plans, HtpProver(self._chip), goal_db)
+
+
+def _counts_beyond_8_bits(node: ir.Node, whole_numbers: Collection[str], plan: Plan) -> bool:
+    """Whether a result of the node holds whole numbers that 8 bits cannot hold exactly."""
+    for value in results(node):
+        if value.name in whole_numbers:
+            low, high = plan.ranges[name_of(value)]
+            if Encoding.for_whole_numbers(8, low, high) is None:
+                return True
+    return False
+
+
+def _fits_fp16(nodes: Sequence[ir.Node], plan: Plan) -> bool:
+    """Whether the NPU takes all the nodes in fp16, and their values stay within its range."""
+    for node in nodes:
+        if not decide(node, plan.rules, ["fp16"], plan.refusals).precisions:
+            return False
+    return HEADROOM * largest_value(nodes, plan.ranges) < LARGEST_HALF

@@ -22,12 +22,16 @@ class HtpSession(OnnxSession):
         self.has_power_id = has_power_id
         self.power_lock: AbstractContextManager[object] = threading.RLock()
         self._mode = "default"
-        self._opening_latency = self._latency = self._wanted_latency = rpc_latency
+        self._opening_latency = rpc_latency
+        self._latency = rpc_latency
+        self._wanted_latency = rpc_latency
 
     def set_power(self, mode: str, rpc_latency: int | None) -> None:
         """Call it under `power_lock`, with a mode that the provider knows: any other aborts the process."""
         self._wanted_latency = rpc_latency
-        if mode != self._mode or rpc_latency == self._opening_latency != self._latency:
+        # Setting a mode is also the way back to the latency that the session opened with.
+        must_reset_latency = rpc_latency == self._opening_latency and self._latency != self._opening_latency
+        if mode != self._mode or must_reset_latency:
             self._call("set the power of", "set_ep_dynamic_options", {"ep.dynamic.qnn_htp_performance_mode": mode})
             self._mode = mode
             self._latency = self._opening_latency
@@ -35,7 +39,8 @@ class HtpSession(OnnxSession):
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
         if self._wanted_latency != self._latency:
             with self.power_lock:
-                if (latency := self._wanted_latency) != self._latency:
+                latency = self._wanted_latency
+                if latency != self._latency:
                     options = ort.RunOptions()
                     options.add_run_config_entry("qnn.rpc_control_latency", str(latency))
                     self._latency = latency

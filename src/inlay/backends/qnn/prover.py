@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -26,6 +27,12 @@ from inlay.progress import Advance
 from inlay.quantize.qdq import write_qdq
 
 
+class _NpuStage(NamedTuple):
+    model_index: int
+    plan: Plan
+    nodes: Sequence[ir.Node]
+
+
 class HtpProver:
     def __init__(self, chip: Hexagon) -> None:
         self._chip = chip
@@ -33,27 +40,44 @@ class HtpProver:
     def on_cpu(self, plan: Plan) -> CpuModel:
         model = plan.component.model.clone()
         write_qdq(model, HtpScheme.of(self._chip, plan))
-        as_on_the_htp(model, narrows_integers=False)  # The graph has the CPU's stages too.
+        # The graph has the CPU's stages too, whose integers keep their 64 bits.
+        as_on_the_htp(model, narrows_integers=False)
         return CpuModel(model)
 
     def cycles(self, models: Sequence[Sequence[Plan]]) -> list[int] | None:
-        if (stand_in := stand_in_for(self._chip)) is None:
+        stand_in = stand_in_for(self._chip)
+        if stand_in is None:
             return None
-        plans = [(index, plan) for index, graphs in enumerate(models) for plan in graphs]
-        stages = [(index, plan, stage) for index, plan in plans for stage in plan.stages() if stage.on_npu]
+        stages = _npu_stages(models)
         with scratch_folder() as scratch, progress.step("estimate each precision", len(stages)) as advance:
-            files = [scratch / f"{number}.onnx" for number in range(len(stages))]
-            for (_, plan, stage), file in zip(stages, files, strict=True):
-                model = extract(stage.nodes, file.stem)
-                write_qdq(model, HtpScheme.of(self._chip, plan))
-                WeightStore(file.with_suffix(".data")).take_weights(model.graph)
-                ir.save(model, file)
-            tasks = [functools.partial(_cycles, file, stand_in, advance) for file in files]
-            found = side_by_side(tasks, compilers_at_once([(file, 1) for file in files]))
+            tasks = []
+            sizes = []
+            for number, stage in enumerate(stages):
+                file = scratch / f"{number}.onnx"
+                self._write(stage, file)
+                tasks.append(functools.partial(_cycles, file, stand_in, advance))
+                sizes.append((file, 1))
+            stage_cycles = side_by_side(tasks, compilers_at_once(sizes))
         totals = [0] * len(models)
-        for (index, *_), cycles in zip(stages, found, strict=True):
-            totals[index] += cycles
+        for stage, cycles in zip(stages, stage_cycles, strict=True):
+            totals[stage.model_index] += cycles
         return totals
+
+    def _write(self, stage: _NpuStage, file: Path) -> None:
+        model = extract(stage.nodes, file.stem)
+        write_qdq(model, HtpScheme.of(self._chip, stage.plan))
+        WeightStore(file.with_suffix(".data")).take_weights(model.graph)
+        ir.save(model, file)
+
+
+def _npu_stages(models: Sequence[Sequence[Plan]]) -> list[_NpuStage]:
+    stages = []
+    for model_index, plans in enumerate(models):
+        for plan in plans:
+            for stage in plan.stages():
+                if stage.on_npu:
+                    stages.append(_NpuStage(model_index, plan, stage.nodes))
+    return stages
 
 
 def _cycles(file: Path, chip: Hexagon, advance: Advance) -> int:

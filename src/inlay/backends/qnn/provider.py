@@ -32,9 +32,10 @@ OPTION_NAMES = (
     "enable_dx12_shared_memory_allocator",
     "htp_reused_io_limit_mb",
 )
-# What an application gets unless its developer says otherwise, as in Olive's recipes and on AI Hub.
+# An application gets this mode unless its developer says otherwise, as in Olive's recipes and on AI Hub.
 DEFAULT_POWER = {"htp_performance_mode": "burst"}
-DSP_PATH = "ADSP_LIBRARY_PATH"  # where the NPU's side of QNN is looked for; ";" divides it on every system
+# The NPU's side of QNN is looked for in the folders that this variable lists. ";" divides them on every system.
+DSP_PATH = "ADSP_LIBRARY_PATH"
 
 _PACKAGE = "onnxruntime_qnn"
 _registering = threading.Lock()
@@ -54,8 +55,8 @@ def tool_versions() -> dict[str, str]:
     return {"onnxruntime": ort.__version__, "onnxruntime-qnn": package.__version__, "qnn": package.qnn_version}
 
 
-def has_hardware(backend: Processor) -> bool:
-    return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(backend.upper()))
+def has_hardware(processor: Processor) -> bool:
+    return bool(importlib.util.find_spec(_PACKAGE)) and bool(_devices(processor.upper()))
 
 
 def has_emulator() -> bool:
@@ -68,7 +69,8 @@ def is_arm() -> bool:
 
 def require_device(kind: str) -> Any:
     """The hardware of that kind. With none, the provider offers the CPU, where it compiles and emulates the HTP."""
-    if devices := _devices(kind) or _devices("CPU"):
+    devices = _devices(kind) or _devices("CPU")
+    if devices:
         return devices[0]
     if is_arm():
         raise VendorError(
@@ -80,30 +82,41 @@ def require_device(kind: str) -> Any:
 
 def dsp_library(htp_arch: int) -> Path | None:
     """The NPU's side of QNN that a session will get, or None if that is left to the driver's own copy."""
-    folders = filter(None, os.environ.get(DSP_PATH, "").split(";"))
-    return next((path for each in folders if (path := Path(each, f"libQnnHtpV{htp_arch}Skel.so")).is_file()), None)
+    for folder in _dsp_folders():
+        library = Path(folder, f"libQnnHtpV{htp_arch}Skel.so")
+        if library.is_file():
+            return library
+    return None
 
 
-def provider_options(backend: Processor, target: Hexagon) -> dict[str, str]:
-    if backend == "gpu":
-        return {"backend_type": "gpu", **({"enable_dx12_shared_memory_allocator": "1"} if target.windows else {})}
+def provider_options(processor: Processor, target: Hexagon) -> dict[str, str]:
+    if processor == "gpu":
+        options = {"backend_type": "gpu"}
+        if target.windows:
+            options["enable_dx12_shared_memory_allocator"] = "1"
+        return options
     return {
         "backend_type": "htp",
         "soc_model": str(target.soc_model),
-        "vtcm_mb": str(target.vtcm_mb),  # without it, the compiler assumes 4 MB for every chip
+        # Without this option, the compiler assumes 4 MB for every chip.
+        "vtcm_mb": str(target.vtcm_mb),
         "offload_graph_io_quantization": "0",
     }
 
 
 def memory_sharing_options() -> dict[str, str]:
     """What lets the NPU read an input in place. The provider fails on it where there is no NPU."""
-    return {"enable_htp_shared_memory_allocator": "1"} if _devices("NPU") else {}
+    if _devices("NPU"):
+        return {"enable_htp_shared_memory_allocator": "1"}
+    return {}
 
 
 def shared_zeros(shape: Sequence[int], dtype: str) -> Array:
     """An array that the NPU reads in place, once a session has `memory_sharing_options`; or else an ordinary one."""
-    for device in _devices("NPU")[:1]:
-        if memory := device.memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE):
+    devices = _devices("NPU")
+    if devices:
+        memory = devices[0].memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
+        if memory:
             # That memory is scarce, and a copy at each step is only slower.
             with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
                 return SharedArray.zeros(shape, dtype, memory)
@@ -117,26 +130,34 @@ def is_htp(options: Mapping[str, str]) -> bool:
 def qnn_session_options(options: Mapping[str, str], settings: Mapping[str, str]) -> ort.SessionOptions:
     """Options for a session that runs wholly on QNN, or fails."""
     session = session_options({**NO_CPU_FALLBACK, **settings})
-    session.add_provider_for_devices([require_device("NPU" if is_htp(options) else "GPU")], dict(options))
+    kind = "NPU" if is_htp(options) else "GPU"
+    session.add_provider_for_devices([require_device(kind)], dict(options))
     return session
 
 
-def options_only_to_claim(backend: Processor) -> ort.SessionOptions:
+def options_only_to_claim(processor: Processor) -> ort.SessionOptions:
     """Options with which a wrapper takes its graph if that is parked, and otherwise fails without a word."""
     session = session_options({**NO_CPU_FALLBACK, **SHARE_CONTEXTS})
     session.log_severity_level = 4
     session.intra_op_num_threads = 1
-    library = Path(plugin().get_qnn_htp_path() if backend == "npu" else plugin().get_qnn_gpu_path())
+    if processor == "npu":
+        library = Path(plugin().get_qnn_htp_path())
+    else:
+        library = Path(plugin().get_qnn_gpu_path())
     absent = library.parent / "absent" / library.name
-    session.add_provider_for_devices([require_device(backend.upper())], {"backend_path": str(absent)})
+    session.add_provider_for_devices([require_device(processor.upper())], {"backend_path": str(absent)})
     return session
 
 
 def _put_own_dsp_libraries_first(package: ModuleType) -> None:
     """Windows' wheel leaves the path alone, and QNN may then pair its own host side with the driver's older copy."""
     own = str(package.LIB_DIR_FULL_PATH)
-    others = (each for each in os.environ.get(DSP_PATH, "").split(";") if each not in ("", own))
+    others = [folder for folder in _dsp_folders() if folder != own]
     os.environ[DSP_PATH] = ";".join([own, *others])
+
+
+def _dsp_folders() -> list[str]:
+    return [folder for folder in os.environ.get(DSP_PATH, "").split(";") if folder]
 
 
 def _devices(kind: str) -> list[Any]:
@@ -152,8 +173,8 @@ def _devices(kind: str) -> list[Any]:
                     f"the QNN provider does not load: {str(error).strip()[:300]}",
                     "reinstall onnxruntime-qnn (on Linux it needs glibc 2.35 or later), or run with --on cpu",
                 ) from None
-    return [
-        device
-        for device in ort.get_ep_devices()
-        if device.ep_name == package.EP_NAME and device.device.type.name == kind
-    ]
+    devices = []
+    for device in ort.get_ep_devices():
+        if device.ep_name == package.EP_NAME and device.device.type.name == kind:
+            devices.append(device)
+    return devices

@@ -5,6 +5,7 @@ Left alone, ONNX Runtime computes fp16 operators in float32 and drops the roundi
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -17,44 +18,67 @@ from inlay.quantize.qdq import LARGEST_HALF
 _HALF = ir.DataType.FLOAT16
 
 
+class _Step(NamedTuple):
+    """An operator that a tensor passes through, as its first operand."""
+
+    op_type: str
+    other_operands: Sequence[ir.Value]
+    attributes: Mapping[str, ir.DataType]
+
+
 def as_on_the_htp(model: ir.Model, *, narrows_integers: bool = True) -> bool:
     """Change the model in place, and say whether there was anything to change."""
     graph = model.graph
-    rounded = [value for node in graph for value in results(node) if _type_of(value) == _HALF]
-    narrowed = [value for node in graph for value in results(node) if _type_of(value) == ir.DataType.INT64]
-    narrowed += [value for value in graph.inputs if value.dtype == ir.DataType.INT64]
-    constants = [value for value in graph.initializers.values() if value.dtype == _HALF]
+    in_fp16 = _results_of_type(graph, _HALF)
+    in_int64 = _results_of_type(graph, ir.DataType.INT64)
+    in_int64 += [value for value in graph.inputs if value.dtype == ir.DataType.INT64]
+    fp16_constants = [value for value in graph.initializers.values() if value.dtype == _HALF]
+    if in_fp16:
+        _round_to_fp16(graph, in_fp16)
+    for value in fp16_constants:
+        _pass_through(graph, value, [_cast(ir.DataType.FLOAT)])
+    if narrows_integers:
+        for value in in_int64:
+            _pass_through(graph, value, [_cast(ir.DataType.INT32), _cast(ir.DataType.INT64)])
+    return bool(in_fp16 or in_int64)
+
+
+def _round_to_fp16(graph: ir.Graph, values: Sequence[ir.Value]) -> None:
+    """Compute these fp16 tensors in float32, and round each of them to fp16 and back."""
     # The emulator saturates further out, and a device may give infinity. Either way the value is lost from here on.
-    limits = [
-        constant_value(graph, f"half_limit{sign:+}", np.float32(sign * LARGEST_HALF)) for sign in (-1, 1) if rounded
-    ]
-    given_in_fp16 = [index for index, value in enumerate(graph.outputs) if value in rounded]
-    for value in rounded:
-        maker = value.producer()
-        assert maker is not None
-        if attribute(maker, "to") == _HALF:
-            maker.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+    lowest = constant_value(graph, "half_limit-1", np.float32(-LARGEST_HALF))
+    highest = constant_value(graph, "half_limit+1", np.float32(LARGEST_HALF))
+    rounding = [_Step("Clip", (lowest, highest), {}), _cast(_HALF), _cast(ir.DataType.FLOAT)]
+    fp16_outputs = [index for index, value in enumerate(graph.outputs) if value in values]
+    for value in values:
+        producer = value.producer()
+        assert producer is not None
+        if attribute(producer, "to") == _HALF:
+            producer.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
         value.type = ir.TensorType(ir.DataType.FLOAT)
-        _pass_through(graph, value, [("Clip", limits, {}), *_casts(_HALF, ir.DataType.FLOAT)])
-    for index in given_in_fp16:
+        _pass_through(graph, value, rounding)
+    for index in fp16_outputs:
         _give_in_fp16(graph, index)
-    for value in constants:
-        _pass_through(graph, value, _casts(ir.DataType.FLOAT))
-    for value in narrowed if narrows_integers else ():
-        _pass_through(graph, value, _casts(ir.DataType.INT32, ir.DataType.INT64))
-    return bool(rounded or narrowed)
 
 
-_Step = tuple[str, Sequence[ir.Value], Mapping[str, ir.DataType]]
+def _cast(to: ir.DataType) -> _Step:
+    return _Step("Cast", (), {"to": to})
 
 
-def _casts(*types: ir.DataType) -> list[_Step]:
-    return [("Cast", (), {"to": each}) for each in types]
+def _results_of_type(graph: ir.Graph, dtype: ir.DataType) -> list[ir.Value]:
+    values = []
+    for node in graph:
+        for value in results(node):
+            if _type_of(value) == dtype:
+                values.append(value)
+    return values
 
 
 def _type_of(value: ir.Value) -> ir.DataType | None:
     cast = made_by(value, "Cast")
-    return ir.DataType(attribute(cast, "to")) if cast else value.dtype
+    if cast:
+        return ir.DataType(attribute(cast, "to"))
+    return value.dtype
 
 
 def _pass_through(graph: ir.Graph, value: ir.Value, steps: Sequence[_Step]) -> None:
@@ -63,18 +87,18 @@ def _pass_through(graph: ir.Graph, value: ir.Value, steps: Sequence[_Step]) -> N
     name = name_of(value)
     nodes = []
     last = value
-    for number, (op_type, others, attributes) in enumerate(steps):
-        nodes.append(
-            ir.node(op_type, [last, *others], dict(attributes), outputs=[ir.Value(name=f"{name}/as_on_chip{number}")])
-        )
-        last = nodes[-1].outputs[0]
-    if maker := value.producer():
-        graph.insert_after(maker, nodes)
+    for number, step in enumerate(steps):
+        result = ir.Value(name=f"{name}/as_on_chip{number}")
+        nodes.append(ir.node(step.op_type, [last, *step.other_operands], dict(step.attributes), outputs=[result]))
+        last = result
+    producer = value.producer()
+    if producer:
+        graph.insert_after(producer, nodes)
     else:
         graph.insert_before(graph[0], nodes)
     for reader, index in readers:
         reader.replace_input_with(index, last)
-    if maker and value.is_graph_output():
+    if producer and value.is_graph_output():
         last.name, value.name = name, last.name
         last.type = value.type
         last.shape = value.shape
@@ -85,11 +109,14 @@ def _give_in_fp16(graph: ir.Graph, index: int) -> None:
     wide = graph.outputs[index]
     name = name_of(wide)
     wide.name = f"{name}/in_float"
-    graph.outputs[index] = narrow = ir.Value(name=name, type=ir.TensorType(_HALF), shape=wide.shape)
+    narrow = ir.Value(name=name, type=ir.TensorType(_HALF), shape=wide.shape)
+    graph.outputs[index] = narrow
     graph.append(ir.node("Cast", [wide], {"to": _HALF}, outputs=[narrow]))
 
 
 def open_as_on_the_htp(path: Path) -> OnnxSession:
     model = ir.load(path)
-    content = ir.to_proto(model).SerializeToString() if as_on_the_htp(model) else None
+    content = None
+    if as_on_the_htp(model):
+        content = ir.to_proto(model).SerializeToString()
     return OnnxSession(path, session_options(REFERENCE_SETTINGS), content)

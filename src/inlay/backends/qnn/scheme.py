@@ -30,11 +30,15 @@ _SATURATE_THEIR_OUTPUT = ("Add", *MULTIPLIES)
 @dataclass(frozen=True)
 class HtpScheme(Scheme):
     target: Hexagon
-    precisions: Mapping[str, Precision]  # by node; one that is absent runs in float, on the CPU
+    # A node that is not named here runs in float, on the CPU.
+    precisions: Mapping[str, Precision]
     ranges: Mapping[str, Range]
-    given: Mapping[str, Encoding] = field(default_factory=dict)  # those of a model that came quantized
-    exact_ranges: Mapping[str, Range] = field(default_factory=dict)  # that get no headroom, and may saturate
-    whole_numbers: Collection[str] = ()  # counts, positions and masks, which must come through exactly
+    # These are the encodings of a model that came quantized.
+    given: Mapping[str, Encoding] = field(default_factory=dict)
+    # These ranges get no headroom, and may saturate.
+    exact_ranges: Mapping[str, Range] = field(default_factory=dict)
+    # These tensors hold counts, positions or masks, which must come through exactly.
+    whole_numbers: Collection[str] = ()
 
     @classmethod
     def of(cls, target: Hexagon, plan: Plan) -> HtpScheme:
@@ -43,33 +47,51 @@ class HtpScheme(Scheme):
 
     def forms(self, node: ir.Node, clamp: ir.Node | None, made_in: Mapping[ir.Value, Form]) -> NodeForms:
         precision = self.precisions.get(name_of(node))
-        reads = {index: value for index, value in data_inputs(node) if is_float(value)}
-        makes = {
-            i: (clamp or node).outputs[i] for i, value in enumerate(node.outputs) if value.name and is_float(value)
-        }
+        inputs = {index: value for index, value in data_inputs(node) if is_float(value)}
+        outputs = {}
+        for index, value in enumerate(node.outputs):
+            if value.name and is_float(value):
+                outputs[index] = (clamp or node).outputs[index]
+
         if precision is None or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             # It computes in float, but the tensors around it may have come with encodings.
-            unrounded = {index: value for index, value in reads.items() if value not in made_in}
-            return NodeForms(self._given_forms(unrounded), self._given_forms(makes))
+            unrounded = {index: value for index, value in inputs.items() if value not in made_in}
+            return NodeForms(self._given_forms(unrounded), self._given_forms(outputs))
         if precision == "fp16":
-            if node.op_type in _HAS_TYPED_SETTINGS:
-                reads |= {i: v for i, v in enumerate(node.inputs) if v and v in setting_inputs(node) and is_float(v)}
-            return NodeForms(dict.fromkeys(reads, "half"), dict.fromkeys(makes, "half"))
+            inputs |= _typed_settings(node)
+            return NodeForms(dict.fromkeys(inputs, "half"), dict.fromkeys(outputs, "half"))
+        return self._integer_forms(node, inputs, outputs, ACTIVATION_BITS[precision], made_in)
 
-        bits = ACTIVATION_BITS[precision]
-        product = makes.get(0) if node.op_type in MULTIPLIES else None
-        output_scale = float((self.given.get(name_of(product)) or self.encoding(product, bits)).scale) if product else 0
-        held: dict[int, Encoding | QuantizedWeight] = {}
-        for index, value in reads.items():
+    def _integer_forms(
+        self,
+        node: ir.Node,
+        inputs: Mapping[int, ir.Value],
+        outputs: Mapping[int, ir.Value],
+        bits: int,
+        made_in: Mapping[ir.Value, Form],
+    ) -> NodeForms:
+        output_scale = 0.0
+        if node.op_type in MULTIPLIES and 0 in outputs:
+            product_encoding = self.given.get(name_of(outputs[0])) or self.encoding(outputs[0], bits)
+            output_scale = float(product_encoding.scale)
+
+        operand_forms: dict[int, Encoding | QuantizedWeight] = {}
+        for index, value in inputs.items():
             if constant(value) is None:
-                held[index] = self._operand_encoding(node, index, bits, made_in.get(value))
+                operand_forms[index] = self._operand_encoding(node, index, bits, made_in.get(value))
             else:
-                scales = [np.asarray(each.scale) for each in held.values()]
-                held[index] = round_constant(node, index, bits, scales, output_scale, self.target.has_16_bit_weights)
-        forced = self._forced_result(node, next(iter(held.values())), bits) if held else None
-        return NodeForms(
-            held, {i: self.given.get(name_of(v)) or forced or self.encoding(v, bits) for i, v in makes.items()}
-        )
+                earlier_scales = [np.asarray(form.scale) for form in operand_forms.values()]
+                wide_scales = self.target.has_16_bit_weights
+                operand_forms[index] = round_constant(node, index, bits, earlier_scales, output_scale, wide_scales)
+
+        forced = None
+        if operand_forms:
+            first_form = next(iter(operand_forms.values()))
+            forced = self._forced_result(node, first_form, bits)
+        result_forms = {}
+        for index, value in outputs.items():
+            result_forms[index] = self.given.get(name_of(value)) or forced or self.encoding(value, bits)
+        return NodeForms(operand_forms, result_forms)
 
     def _given_forms(self, values: Mapping[int, ir.Value]) -> dict[int, Form]:
         return {index: self.given.get(name_of(value), "float") for index, value in values.items()}
@@ -87,7 +109,9 @@ class HtpScheme(Scheme):
         if isinstance(source, Encoding) and (source.bits == bits or node.op_type in MOVES_DATA):
             return source
         if isinstance(source, Encoding) and is_given:
-            return source if index and node.op_type in MULTIPLIES else Encoding.unsigned(bits, *source.span)
+            if index > 0 and node.op_type in MULTIPLIES:
+                return source
+            return Encoding.unsigned(bits, *source.span)
         return self.encoding(value, bits)
 
     def _forced_result(self, node: ir.Node, first: Encoding | QuantizedWeight, bits: int) -> Encoding | None:
@@ -97,8 +121,10 @@ class HtpScheme(Scheme):
         if node.op_type == "Log" and bits == 16:
             # The HTP's 16-bit Log overflows unless its result has room for the logarithm of every step.
             return Encoding.unsigned(16, math.log(first.scale), math.log(first.scale) + math.log(2**16))
-        pads_with_zero = node.op_type == "Pad" and not any(map(is_float, setting_inputs(node)))
-        return first if node.op_type in _KEEPS_ENCODING or pads_with_zero else None
+        pads_with_zero = node.op_type == "Pad" and not any(is_float(value) for value in setting_inputs(node))
+        if node.op_type in _KEEPS_ENCODING or pads_with_zero:
+            return first
+        return None
 
     def encoding(self, value: ir.Value, bits: int) -> Encoding:
         name = name_of(value)
@@ -109,19 +135,28 @@ class HtpScheme(Scheme):
             return fixed
         if name in self.exact_ranges:
             return Encoding.unsigned(bits, *self.exact_ranges[name])
-        if name in self.whole_numbers and (exact := Encoding.for_whole_numbers(bits, *self.ranges[name])):
-            return exact
-        low, high = with_headroom(self.ranges[name]) if bits == 16 else self.ranges[name]
-        least, most = clamp_limits(producer) or (-np.inf, np.inf)
+        span = self.ranges[name]
+        if name in self.whole_numbers:
+            exact = Encoding.for_whole_numbers(bits, span.low, span.high)
+            if exact:
+                return exact
+        if bits == 16:
+            span = with_headroom(span)
+        clamp_low, clamp_high = clamp_limits(producer) or (-np.inf, np.inf)
         # The HTP spreads a function's table over its input's range, so a narrower range is also a finer table.
-        first, last = unsaturated_range(value)
-        return Encoding.unsigned(bits, max(low, least, first), min(high, most, last))
+        unsaturated_low, unsaturated_high = unsaturated_range(value)
+        low = max(span.low, clamp_low, unsaturated_low)
+        high = min(span.high, clamp_high, unsaturated_high)
+        return Encoding.unsigned(bits, low, high)
 
     def _multiplier(self, value: ir.Value) -> Encoding:
         """The encoding of the right side of a product of two activations: the HTP takes only 8 bits, centred."""
         low, high = self.ranges[name_of(value)]
         peak = max(-low, high)
-        return Encoding.signed(8, 127 if peak <= 127 and name_of(value) in self.whole_numbers else peak)
+        if peak <= 127 and name_of(value) in self.whole_numbers:
+            # A scale of 1 holds them exactly.
+            return Encoding.signed(8, 127)
+        return Encoding.signed(8, peak)
 
     def absorbed_clamp(self, node: ir.Node) -> ir.Node | None:
         output = node.outputs[0]
@@ -129,15 +164,28 @@ class HtpScheme(Scheme):
             return None
         (clamp,) = output.consumers()
         limits = clamp_limits(clamp)
-        precision = self.precisions.get(name_of(node))
-        if (
-            limits is None
-            or precision not in ACTIVATION_BITS
-            or self.precisions.get(name_of(clamp)) not in ACTIVATION_BITS
-        ):
+        if limits is None or clamp.inputs[0] is not output:
             return None
-        result = name_of(clamp.outputs[0])
-        encoding = self.given.get(result) or self.encoding(clamp.outputs[0], ACTIVATION_BITS[precision])
+        precision = self.precisions.get(name_of(node))
+        if precision not in ACTIVATION_BITS or self.precisions.get(name_of(clamp)) not in ACTIVATION_BITS:
+            return None
+
+        bits = ACTIVATION_BITS[precision]
+        clamped = clamp.outputs[0]
+        encoding = self.given.get(name_of(clamped)) or self.encoding(clamped, bits)
         low, high = encoding.span
-        fits = low >= limits[0] - encoding.scale and high <= limits[1] + encoding.scale
-        return clamp if fits and encoding.bits == ACTIVATION_BITS[precision] and clamp.inputs[0] is output else None
+        saturates_at_the_limits = low >= limits[0] - encoding.scale and high <= limits[1] + encoding.scale
+        if saturates_at_the_limits and encoding.bits == bits:
+            return clamp
+        return None
+
+
+def _typed_settings(node: ir.Node) -> dict[int, ir.Value]:
+    """The node's float settings that must have the type of its data, by index."""
+    if node.op_type not in _HAS_TYPED_SETTINGS:
+        return {}
+    settings = {}
+    for index, value in enumerate(node.inputs):
+        if value and value in setting_inputs(node) and is_float(value):
+            settings[index] = value
+    return settings

@@ -6,7 +6,7 @@ from pydantic import Field, StrictBool
 
 from inlay.backends.registry import Target
 
-# By architecture: the name and soc_model of a chip that has a cost model.
+# For each architecture that has one, this is the name and the soc_model of a chip with a cost model.
 _MODELLED_CHIPS = {73: ("qcs9100", 77), 81: ("sa8797", 72)}
 
 
@@ -19,7 +19,8 @@ class Hexagon(Target):
     vtcm_mb: int = Field(strict=True, ge=1, le=64)
     fp16: StrictBool
     windows: StrictBool = False
-    # What one process of the NPU can map. Its addresses have 32 bits, and 3,483 MiB has failed on a Snapdragon 8 Elite.
+    # One process of the NPU can map this much. Its addresses have 32 bits, and 3,483 MiB has failed on a Snapdragon 8
+    # Elite.
     mappable_mb: int = Field(default=3400, strict=True, ge=1, le=2**20)
 
     @property
@@ -33,17 +34,19 @@ class Hexagon(Target):
 
     @property
     def can_share_weights(self) -> bool:
-        """By Qualcomm's word. The compiler writes a shared binary for any architecture."""
+        """This follows Qualcomm's word. The compiler writes a shared binary for any architecture."""
         return self.htp_arch >= 73
 
 
 def stand_in_for(target: Hexagon) -> Hexagon | None:
     """The chip whose estimate stands in for the target's: one of its architecture that has a cost model."""
-    return nearest_modelled(target) if target.htp_arch in _MODELLED_CHIPS else None
+    if target.htp_arch in _MODELLED_CHIPS:
+        return nearest_modelled(target)
+    return None
 
 
 def nearest_modelled(target: Hexagon) -> Hexagon:
     """The chip of the nearest architecture that has a cost model, with the target's VTCM."""
-    htp_arch = min(_MODELLED_CHIPS, key=lambda each: abs(each - target.htp_arch))
+    htp_arch = min(_MODELLED_CHIPS, key=lambda arch: abs(arch - target.htp_arch))
     name, soc_model = _MODELLED_CHIPS[htp_arch]
     return target.model_copy(update={"name": name, "aliases": (), "soc_model": soc_model, "htp_arch": htp_arch})

@@ -27,6 +27,7 @@ def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -
                         done += 1
                         yield event.outcome
         except WorkerError as failure:
+            # The worker died on the next trial, and a new one takes the rest.
             if done < len(trials):
                 done += 1
                 yield JobOutcome(error=f"it {failure}")
@@ -34,11 +35,19 @@ def try_graphs(trials: Sequence[Trial], options: dict[str, str], folder: Path) -
 
 def trial_on(graph: str, samples: Sequence[Sample], stem: Path) -> Trial:
     """A trial that runs these samples, whose arrays are in the order of the graph's inputs."""
-    np.savez(inputs := f"{stem}.in.npz", *(np.stack([each[name] for each in samples]) for name in samples[0]))
+    arrays = []
+    for name in samples[0]:
+        arrays.append(np.stack([sample[name] for sample in samples]))
+    inputs = f"{stem}.in.npz"
+    np.savez(inputs, *arrays)
     return Trial(graph=graph, inputs=inputs, outputs=f"{stem}.out.npz")
 
 
 def outputs_of(trial: Trial) -> list[list[Array]]:
     """For each sample of a finished trial, the graph's outputs in order."""
     with np.load(str(trial.outputs)) as stored:
-        return [list(map(np.asarray, arrays)) for arrays in zip(*stored.values(), strict=True)]
+        outputs = list(stored.values())
+    by_sample = []
+    for index in range(len(outputs[0])):
+        by_sample.append([np.asarray(output[index]) for output in outputs])
+    return by_sample

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import jinja2
@@ -15,11 +15,12 @@ from inlay.backends.qnn.application.self_test import Proof
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.toolchain import Provider
 from inlay.bundle.draft import Draft
-from inlay.bundle.manifest import Manifest
+from inlay.bundle.manifest import Manifest, StoredTensor
 from inlay.graph.tensors import spelled
 
 README = "README.md"
-_GENAI = "0.18.0"  # the release that the tests drive a decoder's export with
+# The tests drive a decoder's export with this release of onnxruntime-genai.
+_GENAI = "0.18.0"
 
 
 def write_readme(
@@ -34,17 +35,23 @@ def write_readme(
     templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     templates.filters |= {"quoted": json.dumps, "as_text": _as_text}
     template = templates.from_string(resources.files(__package__).joinpath("README.md.jinja").read_text("utf-8"))
+    if manifest.compiled:
+        versions = manifest.compiled.tools
+        is_shared = manifest.compiled.bytes_saved_by_sharing != 0
+    else:
+        versions = provider.tool_versions()
+        is_shared = False
     text = template.render(
         manifest=manifest,
         chip=chip,
         processor=manifest.backend.upper(),
-        versions=manifest.compiled.tools if manifest.compiled else provider.tool_versions(),
+        versions=versions,
         genai=_GENAI,
         graphs={file: _edges(draft, manifest, name, file) for name, file in models.items()},
         first=next(iter(models.values()), None),
         options={**asked.default_options, **asked.options},
         settings=session_settings(draft.folder, models.values()),
-        is_shared=bool(manifest.compiled and manifest.compiled.bytes_saved_by_sharing != 0),
+        is_shared=is_shared,
         handover=handover,
         proof=proof,
     )
@@ -52,24 +59,38 @@ def write_readme(
 
 
 def _edges(draft: Draft, manifest: Manifest, component: str, file: str) -> list[str]:
+    """A line for each of the model's inputs and outputs, and for each input that the build fixed."""
     graph = ir.load(draft.folder / file).graph
     stored = manifest.components[component]
-    sides = ("input ", stored.inputs, graph.inputs), ("output", stored.outputs, graph.outputs)
+    lines = _tensor_lines("input ", stored.inputs, graph.inputs)
+    lines += _tensor_lines("output", stored.outputs, graph.outputs)
+    for name, values in stored.fixed.items():
+        lines.append(f"fixed  {json.dumps(name)} at {values[:8]}; leave it out")
+    return lines
+
+
+def _tensor_lines(side: str, tensors: Sequence[StoredTensor], values: Sequence[ir.Value]) -> list[str]:
+    held_shapes = {value.name: value.shape for value in values}
     lines = []
-    for side, tensors, values in sides:
-        held = {value.name: value.shape for value in values}
-        for tensor in (tensor for tensor in tensors if tensor.name in held):
-            line = f"{side} {json.dumps(tensor.name)} {tensor.dtype} {spelled(tensor.shape)}"
-            if (shape := held[tensor.name]) and tensor.shape and len(shape) < len(tensor.shape):
-                line += f", held as {spelled(list(map(str, shape)))} with the same bytes"
-            if tensor.integers and tensor.integers.dtype == tensor.dtype:
-                line += f", scale {tensor.integers.scale:.9g}, zero point {tensor.integers.zero_point}"
-            if tensor.calibrated and tensor.dtype.startswith("float"):
-                line += ", calibrated from {:.4g} to {:.4g}".format(*tensor.calibrated)
-            lines.append(line)
-    return lines + [f"fixed  {json.dumps(name)} at {values[:8]}; leave it out" for name, values in stored.fixed.items()]
+    for tensor in tensors:
+        if tensor.name not in held_shapes:
+            continue
+        line = f"{side} {json.dumps(tensor.name)} {tensor.dtype} {spelled(tensor.shape)}"
+        held_shape = held_shapes[tensor.name]
+        if held_shape and tensor.shape and len(held_shape) < len(tensor.shape):
+            sizes = [str(size) for size in held_shape]
+            line += f", held as {spelled(sizes)} with the same bytes"
+        if tensor.integers and tensor.integers.dtype == tensor.dtype:
+            line += f", scale {tensor.integers.scale:.9g}, zero point {tensor.integers.zero_point}"
+        if tensor.calibrated and tensor.dtype.startswith("float"):
+            low, high = tensor.calibrated
+            line += f", calibrated from {low:.4g} to {high:.4g}"
+        lines.append(line)
+    return lines
 
 
 def _as_text(text: str) -> str:
     """One line, in which no name from a model can become a link, an image or HTML."""
-    return re.sub(r"([\\*<\[]|(?<!\w)_)", r"\\\1", " ".join(text.split()))
+    line = " ".join(text.split())
+    # Markdown reads an underscore as emphasis only at the start of a word.
+    return re.sub(r"([\\*<\[]|(?<!\w)_)", r"\\\1", line)

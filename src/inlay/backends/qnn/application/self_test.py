@@ -34,7 +34,9 @@ _LEAST_DB: dict[Place, float] = {"emulator": 30, "cpu": WRONG_DB}
 
 @dataclass(frozen=True)
 class Proof:
-    expected_from: Place | None  # None, if the export has no self-test
+    """Where the self-test's expected outputs come from, which is None if the export has no self-test."""
+
+    expected_from: Place | None
     warnings: Sequence[str] = ()
 
     @property
@@ -55,10 +57,13 @@ def write_self_test(
     can_emulate = manifest.backend == "npu" and provider.has_emulator() and not is_shared
     if not has_portable and not can_emulate:
         return Proof(None, ["The export has no self-test; one of the bundle that it came from would."])
-    proof = Proof("emulator" if can_emulate and (not has_portable or is_quick_to_emulate(source.bundle)) else "cpu")
+    place: Place = "cpu"
+    if can_emulate and (not has_portable or is_quick_to_emulate(source.bundle)):
+        place = "emulator"
+    proof = Proof(place)
     try:
         with progress.step("make the self-test"), progress.silenced():
-            runs = dict(trial_runs(source, proof.expected_from or "cpu", handover.trials()))
+            runs = dict(trial_runs(source, place, handover.trials()))
     except VendorError as error:
         if handover.is_users_sample:
             raise
@@ -71,12 +76,7 @@ def write_self_test(
         cases.add("setting", _quoted(key), _quoted(value))
     if is_shared:
         cases.add("shared_weights")
-    by_stage = {run.stage.portable: run for each in runs.values() for run in each}
-    for stage in (stage for stage in manifest.stages if stage.compiled):
-        run = by_stage.get(stage.portable)
-        cases.add_graph("stage", manifest.device_file(stage), [run] if run else [])
-    for name, file in models.items():
-        cases.add_graph("model" if manifest.components[name].partitions else "cpu_model", file, runs.get(name, []))
+    _add_graphs(cases, manifest, models, runs)
     draft.add(f"{FOLDER}/cases.txt", "application").write_bytes("".join(cases.lines).encode())
     for name in _PROGRAM:
         content = resources.files(__package__).joinpath(FOLDER, name).read_bytes()
@@ -93,7 +93,7 @@ class _Cases:
         self.lines: list[str] = []
 
     def add(self, *words: object) -> None:
-        self.lines.append(" ".join(map(str, words)) + "\n")
+        self.lines.append(" ".join(str(word) for word in words) + "\n")
 
     def add_graph(self, kind: str, file: str, runs: Sequence[StageRun]) -> None:
         """With no runs, the graph is only opened."""
@@ -101,8 +101,12 @@ class _Cases:
         if not runs:
             return
         graph = ir.load(self._draft.folder / file).graph
-        tensors = {name: array for run in reversed(runs) for name, array in run.inputs.items()}
-        tensors |= {name: array for run in runs for name, array in run.outputs.items()}
+        # An input is as the first stage to read it got it, and an output as the last stage to write it left it.
+        tensors: Sample = {}
+        for run in reversed(runs):
+            tensors.update(run.inputs)
+        for run in runs:
+            tensors.update(run.outputs)
         for _, array in _as_held(graph.inputs, tensors):
             self.add("input", *self._stored(array))
         for value, array in _as_held(graph.outputs, tensors):
@@ -110,18 +114,43 @@ class _Cases:
             self.add("output", *self._stored(array), f"{self._least_db:g}", int(is_chosen))
 
     def _stored(self, array: Array) -> tuple[object, ...]:
-        is_uniform = array.size > 1 and array.min() == array.max()  # as an empty cache is
-        content = (array.flat[:1] if is_uniform else array).tobytes()
-        name = f"data/{hashlib.sha256(content).hexdigest()[:16]}.bin"  # A stage's output is often the next one's input.
+        """Write the tensor's file, and return its type, rank, sizes and file name."""
+        # A tensor of one value throughout, such as an empty cache, is stored as that value.
+        if array.size > 1 and array.min() == array.max():
+            content = array.flat[:1].tobytes()
+        else:
+            content = array.tobytes()
+        # A file is named by its content, as a stage's output is often the next one's input.
+        name = f"data/{hashlib.sha256(content).hexdigest()[:16]}.bin"
         self._draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
         return onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim, *array.shape, _quoted(name)
 
 
+def _add_graphs(
+    cases: _Cases, manifest: Manifest, models: Mapping[str, str], runs: Mapping[str, Sequence[StageRun]]
+) -> None:
+    """Add each compiled stage by itself, and then each whole model. `models` and `runs` are by component."""
+    # Where a stage ran more than once, its last run is the one that is kept.
+    by_stage = {}
+    for component_runs in runs.values():
+        for run in component_runs:
+            by_stage[run.stage.portable] = [run]
+    for stage in manifest.stages:
+        if stage.compiled:
+            cases.add_graph("stage", manifest.device_file(stage), by_stage.get(stage.portable, []))
+    for name, file in models.items():
+        kind = "model" if manifest.components[name].partitions else "cpu_model"
+        cases.add_graph(kind, file, runs.get(name, []))
+
+
 def _as_held(edges: Sequence[ir.Value], tensors: Sample) -> Iterator[tuple[ir.Value, Array]]:
-    held = fed_as({name_of(value): list(value.shape or ()) for value in edges}, tensors)
-    return ((value, np.asarray(held[name_of(value)])) for value in edges)
+    """Each of a graph's inputs or outputs, with its tensor in the shape that the graph holds it in."""
+    shapes = {name_of(value): list(value.shape or ()) for value in edges}
+    held = fed_as(shapes, tensors)
+    for value in edges:
+        yield value, np.asarray(held[name_of(value)])
 
 
 def _quoted(text: str) -> str:
-    """As C++'s std::quoted reads it."""
+    """The text as C++'s std::quoted reads it."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
