@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server for a language model's bundle."""
+"""An OpenAI-compatible server for the bundle of a language model, a text embedder or a speech model."""

@@ -25,27 +25,35 @@ def is_loopback(host: str) -> bool:
 def check_caller(request: Request, api_key: str | None) -> None:
     if api_key:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()):
+        given_key = given.strip().encode("latin-1")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given_key, api_key.encode()):
             raise ApiError(401, "the API key is missing or wrong.", "invalid_api_key")
         return
     # With no key, a web page in the user's browser could call too: directly, or by a name that it points here.
-    for address in (f"//{request.headers.get('host', 'localhost')}", request.headers.get("origin", "//localhost")):
-        with contextlib.suppress(ValueError):
-            if is_loopback(urlsplit(address).hostname or ""):
-                continue
+    host = request.headers.get("host", "localhost")
+    origin = request.headers.get("origin", "//localhost")
+    if not _is_loopback_url(f"//{host}") or not _is_loopback_url(origin):
         raise ApiError(403, "with no API key, this server answers only to localhost; start it with --api-key.")
+
+
+def _is_loopback_url(url: str) -> bool:
+    try:
+        hostname = urlsplit(url).hostname
+    except ValueError:
+        return False
+    return is_loopback(hostname or "")
 
 
 async def read_body(request: Request, limit: int = MAX_REQUEST_BYTES, seconds: float | None = None) -> bytes:
     seconds = seconds or SECONDS_FOR_A_BODY
-    too_large = ApiError(413, f"the request is larger than the limit of {limit:,} bytes.", "request_too_large")
     body = bytearray()
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limit:
-                    raise too_large
+                    message = f"the request is larger than the limit of {limit:,} bytes."
+                    raise ApiError(413, message, "request_too_large")
     except TimeoutError:
         raise ApiError(408, f"the request did not arrive within {seconds} seconds.") from None
     return bytes(body)
@@ -62,9 +70,8 @@ class Queue:
     @contextlib.contextmanager
     def place(self) -> Iterator[None]:
         if self._admitted == self._room:
-            raise ApiError(
-                429, f"the server already has {self._room} requests; try again shortly.", "rate_limit_exceeded"
-            )
+            message = f"the server already has {self._room} requests; try again shortly."
+            raise ApiError(429, message, "rate_limit_exceeded")
         self._admitted += 1
         try:
             yield

@@ -51,7 +51,7 @@ class EmbeddingRequest(BaseModel):
             raise ValueError("it is not supported, so leave it out")
         return None
 
-    def allows_a_cut(self) -> bool | None:
+    def allows_truncation(self) -> bool | None:
         """None leaves it to the model: a text is then cut only where its library cuts it."""
         stated = [value for value in (self.truncation, self.truncate) if value is not None]
         if not stated:
@@ -62,20 +62,34 @@ class EmbeddingRequest(BaseModel):
         if self.prompt_name is not None or self.input_type is None:
             return self.prompt_name
         wanted = self.input_type.lower()
-        synonyms = next((side for side in _SIDES_OF_A_SEARCH if wanted in side), (wanted,))
+        synonyms: tuple[str, ...] = (wanted,)
+        for side in _SIDES_OF_A_SEARCH:
+            if wanted in side:
+                synonyms = side
         names = [name for name in prompts if name.lower() in synonyms]
-        # Every embedder has a "query" and a "document", which are empty unless it says otherwise.
-        names.sort(key=lambda name: (not prompts[name], name.lower() != wanted))
-        return names[0] if names else self.input_type
+        if not names:
+            return self.input_type
+        # Every embedder has a "query" and a "document", which are empty unless it says otherwise. So a prompt that has
+        # text is preferred even to one of the very name that was asked for.
+        candidates = [name for name in names if prompts[name]] or names
+        for name in candidates:
+            if name.lower() == wanted:
+                return name
+        return candidates[0]
+
+    def texts(self) -> list[str]:
+        if isinstance(self.input, str):
+            return [self.input]
+        return self.input
 
 
 async def embed(session: Session, model: str, asked: EmbeddingRequest) -> dict[str, Any]:
-    """A text at a time, so that the work ends soon after its client leaves."""
+    """Embed one text at a time, so that the work ends soon after its client leaves."""
     data = []
     tokens = 0
     prompt_name = asked.chosen_prompt(session.prompts)
-    for index, text in enumerate([asked.input] if isinstance(asked.input, str) else asked.input):
-        answer = await in_thread(functools.partial(_predict, session, text, prompt_name, asked.allows_a_cut()))
+    for index, text in enumerate(asked.texts()):
+        answer = await in_thread(functools.partial(_predict, session, text, prompt_name, asked.allows_truncation()))
         vector = answer["embedding"]
         if asked.dimensions not in (None, len(vector)):
             message = f'the embeddings of "{model}" have {len(vector)} dimensions; leave "dimensions" out.'
@@ -87,14 +101,17 @@ async def embed(session: Session, model: str, asked: EmbeddingRequest) -> dict[s
     return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
-def _predict(session: Session, text: str, prompt_name: str | None, allows_a_cut: bool | None) -> dict[str, Any]:
+def _predict(session: Session, text: str, prompt_name: str | None, allows_truncation: bool | None) -> dict[str, Any]:
     next_step = 'Next: shorten it, or send "truncate": true.'
+    truncation: Literal["auto"] | None = None
+    if allows_truncation:
+        truncation = "auto"
     try:
-        answer = session.predict(text, prompt_name=prompt_name, truncation="auto" if allows_a_cut else None)
+        answer = session.predict(text, prompt_name=prompt_name, truncation=truncation)
     except TextTooLongError as error:
         message = f"{error.cause} {next_step} A bundle that is built with a longer --context-length reads more."
         raise ApiError(400, message, "context_length_exceeded", "input") from None
-    if answer["truncated"] and allows_a_cut is False:
+    if answer["truncated"] and allows_truncation is False:
         message = f"a text has more than the {answer['tokens']:,} tokens that the model reads. {next_step}"
         raise ApiError(400, message, "context_length_exceeded", "input")
     return answer

@@ -14,10 +14,11 @@ from inlay.runtime.server.requests import ApiError
 
 SECONDS_FOR_HEADERS = 10
 SECONDS_TO_FINISH = 5
-_SECONDS_FOR_A_STEP = 60  # after that, for the step in hand, which cannot be interrupted
+# After that, the model's step in hand gets this long, as it cannot be interrupted.
+_SECONDS_FOR_A_STEP = 60
 
 
-class _ImpatientProtocol(H11Protocol):
+class _HeaderTimeoutProtocol(H11Protocol):
     """uvicorn waits for a request's headers without a limit."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -29,8 +30,14 @@ class _ImpatientProtocol(H11Protocol):
         super().on_response_complete()
 
     def _wait_for_headers(self) -> None:
-        last = self.cycle
-        self.loop.call_later(SECONDS_FOR_HEADERS, lambda: self.transport.close() if self.cycle is last else None)
+        # uvicorn starts a new cycle once a request's headers have come.
+        last_cycle = self.cycle
+
+        def close_if_idle() -> None:
+            if self.cycle is last_cycle:
+                self.transport.close()
+
+        self.loop.call_later(SECONDS_FOR_HEADERS, close_if_idle)
 
 
 class Server(uvicorn.Server):
@@ -43,7 +50,7 @@ class Server(uvicorn.Server):
             uvicorn.Config(
                 self._until_time_is_up,
                 interface="asgi3",
-                http=_ImpatientProtocol,
+                http=_HeaderTimeoutProtocol,
                 log_level="warning",
                 lifespan="off",
                 timeout_graceful_shutdown=SECONDS_TO_FINISH + _SECONDS_FOR_A_STEP,
@@ -55,31 +62,34 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
     async def _until_time_is_up(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sent: list[Message] = []
+        last_sent: Message | None = None
 
-        async def recording(message: Message) -> None:
-            sent[:] = [message]
+        async def send_and_record(message: Message) -> None:
+            nonlocal last_sent
+            last_sent = message
             await send(message)
 
         async def work() -> None:
-            await self._app(scope, receive, recording)
+            await self._app(scope, receive, send_and_record)
 
-        working, waiting = tasks = asyncio.create_task(work()), asyncio.create_task(self._time_is_up.wait())
+        working = asyncio.create_task(work())
+        waiting = asyncio.create_task(self._time_is_up.wait())
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:  # A second signal leaves no time at all.
             pass
         finally:
             waiting.cancel()
         if working.done() and not working.cancelled():
-            return working.result()
+            working.result()
+            return
+
         working.cancel()
         await asyncio.wait([working])
         refusal = ApiError(503, "the server is stopping.", "server_stopping")
-        if not sent:
-            await Response(json.dumps(refusal.document), refusal.status, media_type="application/json")(
-                scope, receive, send
-            )
-        elif sent[0].get("more_body") or sent[0]["type"] == "http.response.start":
+        if last_sent is None:
+            response = Response(json.dumps(refusal.document), refusal.status, media_type="application/json")
+            await response(scope, receive, send)
+        elif last_sent.get("more_body") or last_sent["type"] == "http.response.start":
+            # A stream has begun, so the error can only be its last event.
             await send({"type": "http.response.body", "body": event(refusal.document) + LAST_EVENT})
-        return None

@@ -1,6 +1,5 @@
 """OpenAI's replies, whole and streamed."""
 
-import itertools
 import json
 import time
 import uuid
@@ -16,36 +15,40 @@ class Reply:
         self._is_chat = is_chat
         self._with_logprobs = with_logprobs
         self._logprobs_given = 0
-        identity = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head = {"id": identity, "created": int(time.time()), "model": model}
+        prefix = "chatcmpl" if is_chat else "cmpl"
+        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         if generation.dropped_messages:
             self._head["dropped_messages"] = generation.dropped_messages
 
     async def whole(self) -> dict[str, Any]:
         text = "".join([piece async for piece in self._generation])
-        message: dict[str, Any] = {"role": "assistant", "content": text}
-        if self._generation.reasoning:
-            message["reasoning_content"] = self._generation.reasoning
-        if self._generation.tool_calls:
-            message |= {"content": text or None, "tool_calls": self._generation.tool_calls}
-        content = {"message": message} if self._is_chat else {"text": text}
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": [self._choice(content, is_last=True)], "usage": self._usage()}
+        if self._is_chat:
+            kind = "chat.completion"
+            choice = self._choice({"message": self._message(text)}, is_last=True)
+        else:
+            kind = "text_completion"
+            choice = self._choice({"text": text}, is_last=True)
+        return {**self._head, "object": kind, "choices": [choice], "usage": self._usage()}
 
     async def chunks(self, *, with_usage: bool) -> AsyncIterator[dict[str, Any]]:
-        head = {**self._head, "object": "chat.completion.chunk" if self._is_chat else "text_completion"}
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        head = {**self._head, "object": kind}
 
         def chunk(delta: dict[str, Any], *, is_last: bool = False) -> dict[str, Any]:
-            content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
-            return {**head, "choices": [self._choice(content, is_last=is_last)]}
+            if self._is_chat:
+                choice = self._choice({"delta": delta}, is_last=is_last)
+            else:
+                choice = self._choice({"text": delta.get("content", "")}, is_last=is_last)
+            return {**head, "choices": [choice]}
 
         if self._is_chat:
             yield chunk({"role": "assistant", "content": ""})
-        thought = 0
+        reasoning_given = 0
         async for piece in self._generation.steps_async():
-            if thinking := self._generation.reasoning[thought:]:
-                thought += len(thinking)
-                yield chunk({"reasoning_content": thinking})
+            new_reasoning = self._generation.reasoning[reasoning_given:]
+            if new_reasoning:
+                reasoning_given += len(new_reasoning)
+                yield chunk({"reasoning_content": new_reasoning})
             if piece:
                 yield chunk({"content": piece})
         for index, call in enumerate(self._generation.tool_calls):
@@ -54,28 +57,52 @@ class Reply:
         if with_usage:
             yield {**head, "choices": [], "usage": self._usage()}
 
+    def _message(self, text: str) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        if self._generation.reasoning:
+            message["reasoning_content"] = self._generation.reasoning
+        if self._generation.tool_calls:
+            message["content"] = text or None
+            message["tool_calls"] = self._generation.tool_calls
+        return message
+
     def _choice(self, content: dict[str, Any], *, is_last: bool) -> dict[str, Any]:
-        reason = "tool_calls" if self._generation.tool_calls else "stop"
-        reason = "length" if self._generation.stop_reason in ("max_tokens", "context_full") else reason
-        logprobs = self._new_logprobs() if self._with_logprobs else None
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reason if is_last else None}
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": None}
+        if self._with_logprobs:
+            choice["logprobs"] = self._new_logprobs()
+        if is_last:
+            choice["finish_reason"] = self._finish_reason()
+        return choice
+
+    def _finish_reason(self) -> str:
+        if self._generation.stop_reason in ("max_tokens", "context_full"):
+            return "length"
+        if self._generation.tool_calls:
+            return "tool_calls"
+        return "stop"
 
     def _new_logprobs(self) -> dict[str, Any]:
-        """Of the tokens since the last chunk."""
+        """The log-probabilities of the tokens since the last chunk. A completion has them as parallel lists."""
         earlier = self._generation.logprobs[: self._logprobs_given]
         new = self._generation.logprobs[self._logprobs_given :]
         self._logprobs_given += len(new)
         if self._is_chat:
             return {"content": new}
-        start = sum(len(each["token"]) for each in earlier)
-        return {
-            "tokens": [each["token"] for each in new],
-            "token_logprobs": [each["logprob"] for each in new],
-            "top_logprobs": [
-                {one["token"]: one["logprob"] for one in (*each["top_logprobs"][::-1], each)} for each in new
-            ],
-            "text_offset": list(itertools.accumulate((len(each["token"]) for each in new), initial=start))[:-1],
-        }
+
+        columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        offset = sum(len(entry["token"]) for entry in earlier)
+        for entry in new:
+            # Tokens can have the same text. The likeliest of them is written last, and then the one that was chosen.
+            alternatives = {}
+            for alternative in reversed(entry["top_logprobs"]):
+                alternatives[alternative["token"]] = alternative["logprob"]
+            alternatives[entry["token"]] = entry["logprob"]
+            columns["tokens"].append(entry["token"])
+            columns["token_logprobs"].append(entry["logprob"])
+            columns["top_logprobs"].append(alternatives)
+            columns["text_offset"].append(offset)
+            offset += len(entry["token"])
+        return columns
 
     def _usage(self) -> dict[str, Any]:
         prompt = len(self._generation.prompt_tokens)

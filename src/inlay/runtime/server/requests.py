@@ -9,13 +9,13 @@ from inlay.files import parse_json
 from inlay.tasklib.generation.options import GenerationOptions, Truncation
 from inlay.tasklib.generation.sampling import MAX_TOP_LOGPROBS
 
-# Fields that do not change the answer.
+# These fields do not change the answer.
 _HARMLESS = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "cache_salt", "keep_alive"),
     *("request_id", "priority"),
 }
-# What OpenAI's server and others can do and Inlay cannot, each with the value that asks nothing of it.
+# OpenAI's server and others heed these fields, and Inlay cannot. Each is given with the value that asks for nothing.
 # Any other field that a request sets is refused: to ignore it might be to answer another question.
 _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty"), 1),
@@ -70,15 +70,22 @@ class _Message(_Strict):
 
     @model_validator(mode="after")
     def _asks_for_nothing_else(self) -> Self:
+        other_keys = self.model_extra or {}
         for name in _REFUSED_IN_A_MESSAGE:
-            if (self.model_extra or {}).get(name):
+            if other_keys.get(name):
                 raise ValueError(f'a message\'s "{name}" is not supported')
         return self
 
     def plain(self) -> dict[str, Any]:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": text}
+        """The message as a chat template takes it."""
+        message = self.model_dump(exclude_none=True)
+        if self.role == "developer":
+            message["role"] = "system"
+        if isinstance(self.content, list):
+            message["content"] = "".join(part.text for part in self.content)
+        else:
+            message["content"] = self.content
+        return message
 
 
 class AnyRequest(_Strict):
@@ -99,10 +106,14 @@ class AnyRequest(_Strict):
     response_format: dict[str, Any] | None = None
 
     def options(self) -> GenerationOptions:
+        top_k = self.top_k
+        if top_k == -1:
+            top_k = 0
+        logit_bias = self.logit_bias or {}
         return {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "temperature": self.temperature,
-            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "top_k": top_k,
             "top_p": self.top_p,
             "seed": self.seed,
             "stop": self.stop,
@@ -110,7 +121,7 @@ class AnyRequest(_Strict):
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "repetition_penalty": self.repetition_penalty,
-            "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            "logit_bias": {int(token): bias for token, bias in logit_bias.items()},
             "response_format": self.response_format,
         }
 
@@ -159,8 +170,10 @@ Kind = TypeVar("Kind", bound=BaseModel)
 def parse_request(body: bytes, kind: type[Kind]) -> Kind:
     try:
         document: Any = parse_json(body.decode("utf-8-sig"), "the request")
-    except (UnicodeDecodeError, InputError) as error:
-        raise ApiError(400, error.cause if isinstance(error, InputError) else "the request is not UTF-8.") from None
+    except UnicodeDecodeError:
+        raise ApiError(400, "the request is not UTF-8.") from None
+    except InputError as error:
+        raise ApiError(400, error.cause) from None
     if not isinstance(document, dict):
         raise ApiError(400, "the request is not a JSON object.")
     for name, value in document.items():
@@ -170,4 +183,13 @@ def parse_request(body: bytes, kind: type[Kind]) -> Kind:
     try:
         return kind.model_validate(document)
     except ValidationError as error:
-        raise ApiError(400, f"{describe_invalid(error)}.", param=str((*error.errors()[0]["loc"], "")[0])) from None
+        raise invalid_request(error) from None
+
+
+def invalid_request(error: ValidationError) -> ApiError:
+    """The API's error, which names the first field at fault, if the fault is of one field."""
+    location = error.errors()[0]["loc"]
+    field = ""
+    if location:
+        field = str(location[0])
+    return ApiError(400, f"{describe_invalid(error)}.", param=field)

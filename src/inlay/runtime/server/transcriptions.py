@@ -1,7 +1,6 @@
 """OpenAI's route for transcriptions."""
 
 import asyncio
-import contextlib
 import json
 import threading
 from collections.abc import AsyncIterator
@@ -12,20 +11,19 @@ from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response
 
-from inlay.errors import describe_invalid
 from inlay.load.media.audio import Recording
 from inlay.models.whisper.features import RATE
-from inlay.runtime.server.requests import ApiError
+from inlay.runtime.server.requests import ApiError, invalid_request
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
 from inlay.tasks.speech.subtitles import FORMATS
 from inlay.tasks.speech.transcription import Transcription
 
-MAX_UPLOAD_BYTES = 25 * 2**20  # as OpenAI's
+MAX_UPLOAD_BYTES = 25 * 2**20  # OpenAI has the same limit.
 SECONDS_FOR_AN_UPLOAD = 300
 _MOST_FIELDS = 32
 _BYTES_PARSED_AT_ONCE = 2**16
-# What Inlay cannot do, and the values that ask nothing of it.
+# Inlay cannot heed these fields. Each is given with the values that ask for nothing.
 _UNSUPPORTED = {
     "prompt": ("",),
     "timestamp_granularities": ("segment",),
@@ -56,22 +54,26 @@ async def parse_upload(headers: Headers, body: bytes) -> TranscriptionRequest:
     if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise ApiError(400, f"the request is not a form; {how}.", param="file")
     try:
-        form = await MultiPartParser(headers, pieces(), max_files=1, max_fields=_MOST_FIELDS).parse()  # type: ignore[arg-type]
+        parser = MultiPartParser(headers, pieces(), max_files=1, max_fields=_MOST_FIELDS)  # type: ignore[arg-type]
+        form = await parser.parse()
     except (MultiPartException, ValueError):
         raise ApiError(400, f"the form cannot be read; {how}.", param="file") from None
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(form.close)
-        if not isinstance(file := form.get("file"), UploadFile):
+    try:
+        file = form.get("file")
+        if not isinstance(file, UploadFile):
             raise ApiError(400, f"the form has no file; {how}.", param="file")
         for name, value in form.multi_items():
-            if value not in _UNSUPPORTED.get(name, (value,)):
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
                 raise ApiError(400, f'"{name}" is not supported; leave it out.', "unsupported_parameter", name)
-        try:
-            asked = TranscriptionRequest.model_validate(
-                {**{k: v for k, v in form.items() if v}, "file": await file.read()}
-            )
-        except ValidationError as error:
-            raise ApiError(400, f"{describe_invalid(error)}.", param=str(error.errors()[0]["loc"][0])) from None
+        fields: dict[str, object] = {name: value for name, value in form.items() if value}
+        fields["file"] = await file.read()
+    finally:
+        await form.close()
+
+    try:
+        asked = TranscriptionRequest.model_validate(fields)
+    except ValidationError as error:
+        raise invalid_request(error) from None
     if asked.temperature != 0:
         raise ApiError(400, 'a "temperature" other than 0 is not supported.', "unsupported_parameter", "temperature")
     return asked
@@ -93,10 +95,11 @@ async def whole_reply(transcription: Transcription, kind: str) -> Response:
         pass
     result = transcription.result
     if kind in ("text", "srt", "vtt"):
-        return Response(FORMATS[kind.replace("text", "txt")](result), media_type="text/plain")
+        suffix = "txt" if kind == "text" else kind
+        return Response(FORMATS[suffix](result), media_type="text/plain")
     document = {"text": result["text"], "usage": {"type": "duration", "seconds": result["duration"]}}
     if kind == "verbose_json":
-        segments = [{"id": index, **each} for index, each in enumerate(result["segments"])]
+        segments = [{"id": index, **segment} for index, segment in enumerate(result["segments"])]
         document |= {**result, "task": "transcribe", "segments": segments}
     return Response(json.dumps(document), media_type="application/json")
 
@@ -104,6 +107,9 @@ async def whole_reply(transcription: Transcription, kind: str) -> Response:
 async def events(transcription: Transcription) -> AsyncIterator[dict[str, Any]]:
     is_first = True
     async for segment in transcription:
-        yield {"type": "transcript.text.delta", "delta": segment["text"].lstrip() if is_first else segment["text"]}
-        is_first = False
+        text = segment["text"]
+        if is_first:
+            text = text.lstrip()
+            is_first = False
+        yield {"type": "transcript.text.delta", "delta": text}
     yield {"type": "transcript.text.done", "text": transcription.result["text"]}
