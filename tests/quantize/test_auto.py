@@ -7,8 +7,8 @@ import onnx_ir as ir
 import pytest
 
 import inlay
-from inlay.backends.qnn import policy, prover
-from inlay.backends.qnn.prover import HtpProver
+from inlay.backends.qnn import evaluator, policy
+from inlay.backends.qnn.evaluator import HtpEvaluator
 from tests.support.commands import cli_json
 from tests.support.networks import build, perceptron, saved, with_dynamic_axes, worst_sqnr
 
@@ -52,7 +52,7 @@ def test_auto_raises_only_the_sensitive_nodes(tmp_path):
 
 @pytest.mark.parametrize(("estimates", "expected"), [([3, 2, 4], "w8a16"), ([3, 2, 1], "fp16"), (None, "w8a8")])
 def test_the_estimate_decides_among_those_that_are_accurate_enough(estimates, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(HtpProver, "cycles", lambda *_: estimates)
+    monkeypatch.setattr(HtpEvaluator, "cycles", lambda *_: estimates)
     assert build(saved(perceptron, tmp_path), precision="auto", min_sqnr=20).precision == expected
 
 
@@ -64,7 +64,7 @@ def test_a_small_gain_at_one_shape_does_not_outweigh_a_loss_at_another(tmp_path,
         widths = {node.inputs[2].dtype.bitwidth for node in graph if node.op_type == "QuantizeLinear"}
         return by_rows[f"w8a{max(widths)}" if widths else "fp16"][graph.inputs[0].shape[0]]
 
-    monkeypatch.setattr(prover, "_cycles", estimate)
+    monkeypatch.setattr(evaluator, "_cycles", estimate)
     model = with_dynamic_axes(saved(perceptron, tmp_path), "rows", 64)
     assert build(model, precision="auto", min_sqnr=20, shape=["rows=4"]).precision == "w8a8"
     assert build(model, precision="auto", min_sqnr=20, shape=["rows=4", "rows=8"]).precision == "w8a16"

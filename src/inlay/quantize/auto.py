@@ -38,7 +38,7 @@ _PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 _Options = Mapping[ir.Node, Sequence[Precision]]
 
 
-class Prover(Protocol):
+class Evaluator(Protocol):
     """What the choice needs of a back end."""
 
     def on_cpu(self, plan: Plan) -> CpuModel:
@@ -62,7 +62,7 @@ class _Candidate:
         return -10 * math.log10(self.noise)
 
 
-def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) -> list[str]:
+def choose_widths(plans: Sequence[Plan], evaluator: Evaluator, goal_db: float | None) -> list[str]:
     """Set each plan's widths, and return warnings. A model's graphs get the same widths: its first shows which are
     accurate enough, and all of them which are fastest.
 
@@ -89,8 +89,8 @@ def choose_widths(plans: Sequence[Plan], prover: Prover, goal_db: float | None) 
         else:
             allowed_noise = 10 ** (-wanted_db / 10)
 
-        candidates = _Search(plan, options[plan], prover, measure).candidates(allowed_noise)
-        best = _fastest(_accurate_enough(candidates, allowed_noise), others, options, prover)
+        candidates = _Search(plan, options[plan], evaluator, measure).candidates(allowed_noise)
+        best = _fastest(_accurate_enough(candidates, allowed_noise), others, options, evaluator)
         plan.widths = best.plan.widths
         # A task's own verdict reports a shortfall in its measure.
         if best.noise > allowed_noise and not measure:
@@ -143,7 +143,7 @@ def _accurate_enough(candidates: Sequence[_Candidate], allowed_noise: float) -> 
 
 
 def _fastest(
-    candidates: Sequence[_Candidate], others: Sequence[Plan], options: Mapping[Plan, _Options], prover: Prover
+    candidates: Sequence[_Candidate], others: Sequence[Plan], options: Mapping[Plan, _Options], evaluator: Evaluator
 ) -> _Candidate:
     """The candidate with the fewest estimated cycles, or the narrowest if there is no estimate.
 
@@ -157,7 +157,7 @@ def _fastest(
         for other in others:
             graphs.append(replace(other, widths=_widths_like(candidate.plan, options[other])))
         models.append(graphs)
-    cycles = prover.cycles(models)
+    cycles = evaluator.cycles(models)
     if not cycles:
         return candidates[0]
     return candidates[cycles.index(min(cycles))]
@@ -174,12 +174,12 @@ def _at_least(wanted: Precision, options: Sequence[Precision]) -> Precision:
 class _Search:
     """Runs one graph at several widths, and measures the noise of each."""
 
-    def __init__(self, plan: Plan, options: _Options, prover: Prover, measure: Measure | None) -> None:
+    def __init__(self, plan: Plan, options: _Options, evaluator: Evaluator, measure: Measure | None) -> None:
         samples = plan.component.samples
         assert samples is not None
         self._plan = plan
         self._options = options
-        self._prover = prover
+        self._evaluator = evaluator
         self._measure = measure
         if measure:
             self._samples = plan.affordable_samples(samples, _MULTIPLY_ADDS_FOR_A_TASK, _SAMPLE_COUNTS_FOR_A_TASK)
@@ -265,7 +265,7 @@ class _Search:
         widths = tuple(plan.widths.values())
         outputs = self._outputs_by_widths.get(widths, [])
         if len(outputs) < min(count, len(self._samples)):
-            outputs = self._outputs(self._prover.on_cpu(plan), count)
+            outputs = self._outputs(self._evaluator.on_cpu(plan), count)
             if count > RANKING_SAMPLES:
                 self._outputs_by_widths[widths] = outputs
         return outputs[:count]

@@ -45,7 +45,7 @@ _group: ContextVar[_WorkerGroup | None] = ContextVar("worker_group", default=Non
 _Result = TypeVar("_Result")
 
 
-def side_by_side(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
+def run_in_parallel(tasks: Sequence[Callable[[], _Result]], at_once: int) -> list[_Result]:
     """Run tasks that wait on workers. The first failure, or an interrupt, ends every worker."""
     if min(at_once, len(tasks)) < 2:
         return [task() for task in tasks]

@@ -29,15 +29,18 @@ class CompiledBinary:
         return sum(shared) - max(shared)
 
 
-def compiler_options(backend: Processor, target: Hexagon) -> dict[str, str]:
-    tuning = {"htp_graph_finalization_optimization_mode": "3"} if backend == "npu" else {}
-    return provider.provider_options(backend, target) | tuning
+def compiler_options(processor: Processor, target: Hexagon) -> dict[str, str]:
+    options = dict(provider.provider_options(processor, target))
+    if processor == "npu":
+        options["htp_graph_finalization_optimization_mode"] = "3"
+    return options
 
 
 def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | None = None) -> CompiledBinary:
     """Run the job, advancing once a graph, then hold an HTP binary's own metadata to what was asked for."""
     provider.plugin()
-    npu_nodes = cpu_nodes = 0
+    npu_nodes = 0
+    cpu_nodes = 0
     info = None
     try:
         with contextlib.closing(events(job, log or vendor_log())) as answers:
@@ -46,7 +49,8 @@ def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | 
                     npu_nodes += event.graph.npu_nodes
                     cpu_nodes += event.graph.cpu_nodes
                     advance(1)
-                info = event.binary or info
+                if event.binary:
+                    info = event.binary
     except WorkerError as failure:
         raise _failure(job, str(failure)) from None
     if not all((job.folder / name).is_file() for name in (job.binary, *job.graphs)):
@@ -87,18 +91,20 @@ def _failure(job: CompileJob, what: str) -> Exception:
 
 def _check_metadata(job: CompileJob, info: BinaryInfo, target: Hexagon) -> None:
     """The compiler falls back to other settings without a word, so the binary is asked what it is."""
-    facts = {
-        "soc_model": ({info.soc_model}, target.soc_model),
-        "htp_arch": ({info.htp_arch}, target.htp_arch),
-        "vtcm_mb": ({graph.vtcm_mb for graph in info.graphs}, target.vtcm_mb),
-        "a graph count of": ({len(info.graphs)}, len(job.graphs)),
-    }
-    for name, (found, wanted) in facts.items():
-        if found != {wanted}:
-            raise VendorError(
-                f"{job.binary} was compiled with {name} {', '.join(map(str, sorted(found)))}, "
-                f"where {wanted} was asked for {target.name}.",
-                f"check the target's spec against the compiler's log, {vendor_log()}",
-            )
-    if job.must_share and len(info.graphs) > 1 and not all(graph.shared_weight_bytes for graph in info.graphs):
+
+    def check(setting: str, found: set[int], wanted: int) -> None:
+        if found == {wanted}:
+            return
+        values = ", ".join(str(value) for value in sorted(found))
+        raise VendorError(
+            f"{job.binary} was compiled with {setting} {values}, where {wanted} was asked for {target.name}.",
+            f"check the target's spec against the compiler's log, {vendor_log()}",
+        )
+
+    check("soc_model", {info.soc_model}, target.soc_model)
+    check("htp_arch", {info.htp_arch}, target.htp_arch)
+    check("vtcm_mb", {graph.vtcm_mb for graph in info.graphs}, target.vtcm_mb)
+    check("a graph count of", {len(info.graphs)}, len(job.graphs))
+    all_share = all(graph.shared_weight_bytes for graph in info.graphs)
+    if job.must_share and len(info.graphs) > 1 and not all_share:
         raise _failure(job, "did not share the weights between the graphs")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inlay import progress
 from inlay.backends.qnn.binaries import compilers_at_once
-from inlay.backends.qnn.child import side_by_side
+from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compile import compile_job, compiler_options, single_graph_job
 from inlay.backends.qnn.spec import Hexagon, nearest_modelled
 from inlay.backends.toolchain import Estimates
@@ -38,7 +38,7 @@ def estimate_bundle(bundle: Bundle, chip: Hexagon, estimate: Estimator | None = 
         for file in files:
             tasks.append(functools.partial(estimate or estimate_graph, bundle.folder / file, stand_in, advance))
             sizes.append((bundle.folder / file, 1))
-        estimates = side_by_side(tasks, compilers_at_once(sizes))
+        estimates = run_in_parallel(tasks, compilers_at_once(sizes))
     by_file = dict(zip(files, estimates, strict=True))
 
     components = {}

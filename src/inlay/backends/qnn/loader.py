@@ -1,6 +1,5 @@
 """Open a bundle on a Snapdragon, on Qualcomm's emulator, or on the reference CPU."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,7 +26,9 @@ class QnnLoader(Loader):
     def place_for(self, on: On) -> Place:
         processor = self.manifest.backend
         if on == "auto":
-            return "device" if provider.has_hardware(processor) else "cpu"
+            if provider.has_hardware(processor):
+                return "device"
+            return "cpu"
         if on == "device" and not provider.has_hardware(processor):
             raise VendorError(f"this machine has no Qualcomm {processor.upper()}.", "use --on cpu")
         if on == "emulator" and processor == "gpu":
@@ -56,48 +57,59 @@ class QnnLoader(Loader):
     ) -> Sequence[tuple[str, GraphSession]]:
         manifest = self.manifest
         as_shipped = place == "device" or (place == "emulator" and self._emulates_own_binary())
-        files = [manifest.device_file(stage) if as_shipped else stage.portable for stage in stages]
-        paths = [self.bundle.folder / name for name in files]
         if as_shipped:
             self._check_binaries(place)
+            with progress.step("check the bundle's files"):
+                self.bundle.check_files(*manifest.device_roles)
+            files = [manifest.device_file(stage) for stage in stages]
+            with progress.step("load the graphs"):
+                return list(zip(files, self._as_shipped(stages, rpc_latency), strict=True))
+
         with progress.step("check the bundle's files"):
-            self.bundle.check_files(*(manifest.device_roles if as_shipped else ("host", "portable")))
-        if place == "emulator" and not as_shipped:
+            self.bundle.check_files("host", "portable")
+        if place == "emulator":
+            files = [stage.portable for stage in stages]
+            paths = [self.bundle.folder / file for file in files]
             return list(zip(files, execute.open_on_emulator(paths, self._chip, rpc_latency), strict=True))
         with progress.step("load the graphs"):
-            if place == "cpu":
-                return self._all_on_cpu(stages)
-            return list(zip(files, self._as_shipped(stages, rpc_latency), strict=True))
+            return self._all_on_cpu(stages)
 
     def _as_shipped(self, stages: Sequence[StoredStage], rpc_latency: int | None) -> list[GraphSession]:
         manifest = self.manifest
-        more = {}
-        if any(map(self._shares_npu_weights, stages)):
+        more_options = {}
+        if any(self._shares_npu_weights(stage) for stage in stages):
             # Such graphs take turns on the same large inputs.
-            more = provider.memory_sharing_options() | reused_io_options(manifest, self._chip)
-        opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more)
-        paths = [self.bundle.folder / manifest.device_file(stage) for stage in stages]
-        shared = [each for each in manifest.binaries.values() if manifest.compiled and len(each) > 1]
+            more_options = provider.memory_sharing_options() | reused_io_options(manifest, self._chip)
+        opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more_options)
+        paths = self._device_paths(stages)
         sessions: dict[Path, GraphSession] = {}
-        with contextlib.ExitStack() as on_failure:
-
-            @on_failure.callback
-            def close_all() -> None:
-                for session in sessions.values():
-                    session.close()
-
-            for in_binary in shared:
-                wrappers = [self.bundle.folder / manifest.device_file(stage) for stage in in_binary]
-                if wanted := [path for path in paths if path in wrappers]:
+        try:
+            for wrappers in self._wrappers_of_shared_binaries():
+                wanted = [path for path in paths if path in wrappers]
+                if wanted:
                     sessions.update(zip(wanted, opener.open_shared(wanted, wrappers), strict=True))
             for path in paths:
                 if path not in sessions:
                     sessions[path] = opener.open_alone(path)
-            on_failure.pop_all()
+        except BaseException:
+            for session in sessions.values():
+                session.close()
+            raise
         return [sessions[path] for path in paths]
 
+    def _device_paths(self, stages: Sequence[StoredStage]) -> list[Path]:
+        return [self.bundle.folder / self.manifest.device_file(stage) for stage in stages]
+
+    def _wrappers_of_shared_binaries(self) -> list[list[Path]]:
+        """For each compiled binary that holds several graphs, the wrapper models of them all."""
+        if self.manifest.compiled is None:
+            return []
+        return [self._device_paths(stages) for stages in self.manifest.binaries.values() if len(stages) > 1]
+
     def allocator(self, place: Place) -> Zeros:
-        return provider.shared_zeros if place == "device" and self.manifest.backend == "npu" else np.zeros
+        if place == "device" and self.manifest.backend == "npu":
+            return provider.shared_zeros
+        return np.zeros
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
         # Graphs on shared weights are written in the chip's own form, with neither fp16 for the HTP nor int64.
@@ -155,22 +167,29 @@ class QnnLoader(Loader):
         if compiled is None or not self.manifest.binaries:
             return
         folder = self.bundle.folder
-        is_export = not self.manifest.size("portable")
-        source = "BUNDLE" if is_export else folder
-        again = " on the bundle that this was exported from, and export it again" if is_export else ""
+        if self.manifest.size("portable"):
+            source = str(folder)
+            again = ""
+        else:
+            # An export has no portable graphs to compile.
+            source = "BUNDLE"
+            again = " on the bundle that this was exported from, and export it again"
+
         installed = provider.tool_versions()["qnn"]
-        built, package = map(compiled.tools.get, ("qnn", "onnxruntime-qnn"))
+        built = compiled.tools.get("qnn")
         if built != installed:
+            package = compiled.tools.get("onnxruntime-qnn")
             raise InputError(
                 f"{folder} was compiled with QNN {built}, and this installation has QNN {installed}.",
                 f"install onnxruntime-qnn {package}, or run `inlay compile {source}`{again}",
             )
-        here = machine.this_chip(self._chip) if place == "device" else None
-        if here and here.soc_model != self._chip.soc_model:
-            raise InputError(
-                f"{folder} was compiled for {self._chip.name}, and this machine is a {here.name}.",
-                f"run `inlay compile {source} --target {here.name}`{again}",
-            )
+        if place == "device":
+            here = machine.this_chip(self._chip)
+            if here and here.soc_model != self._chip.soc_model:
+                raise InputError(
+                    f"{folder} was compiled for {self._chip.name}, and this machine is a {here.name}.",
+                    f"run `inlay compile {source} --target {here.name}`{again}",
+                )
         if getattr(compiled, "soc_model", None) not in (None, self._chip.soc_model):
             raise InputError(
                 f"{folder} names {self._chip.name} as its target, and was compiled for another chip.",

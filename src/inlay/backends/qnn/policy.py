@@ -6,7 +6,7 @@ from typing import get_args
 
 import onnx_ir as ir
 
-from inlay.backends.qnn.prover import HtpProver
+from inlay.backends.qnn.evaluator import HtpEvaluator
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
@@ -134,7 +134,7 @@ class HtpPolicy(QuantPolicy):
 
     def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
         compensate(plans)
-        return choose_widths(plans, HtpProver(self._chip), goal_db)
+        return choose_widths(plans, HtpEvaluator(self._chip), goal_db)
 
 
 def _counts_beyond_8_bits(node: ir.Node, whole_numbers: Collection[str], plan: Plan) -> bool:

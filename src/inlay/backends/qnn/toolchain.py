@@ -19,7 +19,7 @@ from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
-from inlay.backends.qnn.memory import load_warnings, read_memory, reused_io_options
+from inlay.backends.qnn.memory import load_warnings, memory_needed, read_memory, reused_io_options
 from inlay.backends.qnn.policy import HtpPolicy
 from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
@@ -92,9 +92,8 @@ class QnnToolchain(OnnxToolchain):
     def unfit_for(self, manifest: Manifest, earlier: Chip) -> str | None:
         assert isinstance(earlier, Hexagon)
         # A network's products are planned again by the rules. Graphs on shared weights keep the form that they have.
-        has_fixed_products = manifest.backend == "npu" and any(
-            model.shares_weights for model in manifest.models.values()
-        )
+        shares_weights = any(model.shares_weights for model in manifest.models.values())
+        has_fixed_products = manifest.backend == "npu" and shares_weights
         if has_fixed_products and self.chip.has_coarse_products and not earlier.has_coarse_products:
             return f"The bundle was quantized for {earlier.name}, and the products of {self.chip.name} are coarser."
         return None
@@ -102,11 +101,12 @@ class QnnToolchain(OnnxToolchain):
     def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         manifest = with_binaries_assigned(manifest, draft.folder, self.chip)
         with scratch_folder() as scratch:
-            fed = feeds.items() if provider.has_emulator() else ()
-            trials = {
-                file: trial_on(file, samples, scratch / str(number)) for number, (file, samples) in enumerate(fed)
-            }
-            with explain_os_errors(draft.output):  # and not as the temporary folder's
+            trials = {}
+            if provider.has_emulator():
+                for number, (file, samples) in enumerate(feeds.items()):
+                    trials[file] = trial_on(file, samples, scratch / str(number))
+            # A failed write is the bundle's. Without this it would be reported as the temporary folder's.
+            with explain_os_errors(draft.output):
                 compilation, reused = compile_binaries(draft, manifest, self.chip, trials)
             emulated = {file: outputs_of(trial) for file, trial in trials.items()}
         return Compiled(manifest.changed(compiled=compilation), (), reused, emulated)
@@ -125,27 +125,23 @@ class QnnToolchain(OnnxToolchain):
         if manifest.compiled is None or manifest.backend != "npu" or not manifest.binaries:
             return None, []
         binaries = list((manifest.compiled.memory or read_memory(bundle)).values())
-        needed = DeviceMemory(
-            weights=sum(each.weights for each in binaries),
-            cache=cache_bytes,
-            inputs_and_outputs=max(sum(each.inputs_and_outputs for each in binaries) - cache_bytes, 0),
-            spill=sum(each.spill for each in binaries),
-            total=sum(each.total for each in binaries),
-            limit=self.chip.mappable_mb * 2**20,
-        )
-        return needed, list(load_warnings(manifest, binaries, self.chip))
+        return memory_needed(binaries, cache_bytes, self.chip), list(load_warnings(manifest, binaries, self.chip))
 
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         return estimate_layers(bundle, self.chip)
 
     def open_graph(self, path: Path, place: Place) -> GraphSession:
-        return open_on_emulator([path], self.chip)[0] if place == "emulator" else open_as_on_the_htp(path)
+        if place == "emulator":
+            return open_on_emulator([path], self.chip)[0]
+        return open_as_on_the_htp(path)
 
     def provider(self, manifest: Manifest) -> Provider:
         options = provider.provider_options(manifest.backend, self.chip)
         if any(model.shares_weights for model in manifest.models.values()):
             options |= reused_io_options(manifest, self.chip)
-        defaults = provider.DEFAULT_POWER if manifest.backend == "npu" else {}
+        defaults = {}
+        if manifest.backend == "npu":
+            defaults = provider.DEFAULT_POWER
         return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
 
     def ship(
@@ -154,13 +150,15 @@ class QnnToolchain(OnnxToolchain):
         shipped = super().ship(draft, manifest, handover, source, for_device=for_device)
         models = write_models(draft, manifest)
         if not for_device:
-            return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime") if models else shipped
+            if not models:
+                return shipped
+            return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime")
         options = self.provider(manifest)
-        proof = write_self_test(draft, manifest, models, options, handover, source)
-        write_readme(draft, manifest, models, options, handover, proof, self.chip)
+        self_test = write_self_test(draft, manifest, models, options, handover, source)
+        write_readme(draft, manifest, models, options, handover, self_test, self.chip)
         return Shipped(
             f"read {README}: it has the packages, the lines that load the folder, and the self-test",
-            [*shipped.warnings, *proof.warnings],
+            [*shipped.warnings, *self_test.warnings],
         )
 
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:

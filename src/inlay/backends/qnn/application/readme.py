@@ -11,7 +11,7 @@ import onnx_ir as ir
 from inlay.backends.handover import Handover
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.application.models import session_settings
-from inlay.backends.qnn.application.self_test import Proof
+from inlay.backends.qnn.application.self_test import SelfTest
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.toolchain import Provider
 from inlay.bundle.draft import Draft
@@ -29,7 +29,7 @@ def write_readme(
     models: Mapping[str, str],
     asked: Provider,
     handover: Handover,
-    proof: Proof,
+    self_test: SelfTest,
     chip: Hexagon,
 ) -> None:
     templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
@@ -53,7 +53,7 @@ def write_readme(
         settings=session_settings(draft.folder, models.values()),
         is_shared=is_shared,
         handover=handover,
-        proof=proof,
+        self_test=self_test,
     )
     draft.add(README, "application").write_bytes(text.encode(errors="replace"))
 

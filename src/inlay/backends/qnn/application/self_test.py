@@ -33,7 +33,7 @@ _LEAST_DB: dict[Place, float] = {"emulator": 30, "cpu": WRONG_DB}
 
 
 @dataclass(frozen=True)
-class Proof:
+class SelfTest:
     """Where the self-test's expected outputs come from, which is None if the export has no self-test."""
 
     expected_from: Place | None
@@ -51,25 +51,25 @@ def write_self_test(
     asked: Provider,
     handover: Handover,
     source: Loader,
-) -> Proof:
+) -> SelfTest:
     is_shared = manifest.compiled is None or manifest.compiled.bytes_saved_by_sharing != 0
     has_portable = bool(source.manifest.size("portable")) or not manifest.binaries
     can_emulate = manifest.backend == "npu" and provider.has_emulator() and not is_shared
     if not has_portable and not can_emulate:
-        return Proof(None, ["The export has no self-test; one of the bundle that it came from would."])
+        return SelfTest(None, ["The export has no self-test; one of the bundle that it came from would."])
     place: Place = "cpu"
     if can_emulate and (not has_portable or is_quick_to_emulate(source.bundle)):
         place = "emulator"
-    proof = Proof(place)
+    self_test = SelfTest(place)
     try:
         with progress.step("make the self-test"), progress.silenced():
             runs = dict(trial_runs(source, place, handover.trials()))
     except VendorError as error:
         if handover.is_users_sample:
             raise
-        return Proof(None, [f"The export has no self-test, as a made-up input fails: {error.cause} Give --sample."])
+        return SelfTest(None, [f"The export has no self-test, as a made-up input fails: {error.cause} Give --sample."])
 
-    cases = _Cases(draft, proof.least_db)
+    cases = _Cases(draft, self_test.least_db)
     for key, value in {**asked.default_options, **asked.options}.items():
         cases.add("option", _quoted(key), _quoted(value))
     for key, value in session_settings(draft.folder, models.values()).items():
@@ -81,7 +81,7 @@ def write_self_test(
     for name in _PROGRAM:
         content = resources.files(__package__).joinpath(FOLDER, name).read_bytes()
         draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
-    return proof
+    return self_test
 
 
 class _Cases:

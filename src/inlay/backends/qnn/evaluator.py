@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.qnn.binaries import compilers_at_once
-from inlay.backends.qnn.child import side_by_side
+from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.reference import as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
@@ -33,7 +33,7 @@ class _NpuStage(NamedTuple):
     nodes: Sequence[ir.Node]
 
 
-class HtpProver:
+class HtpEvaluator:
     def __init__(self, chip: Hexagon) -> None:
         self._chip = chip
 
@@ -57,7 +57,7 @@ class HtpProver:
                 self._write(stage, file)
                 tasks.append(functools.partial(_cycles, file, stand_in, advance))
                 sizes.append((file, 1))
-            stage_cycles = side_by_side(tasks, compilers_at_once(sizes))
+            stage_cycles = run_in_parallel(tasks, compilers_at_once(sizes))
         totals = [0] * len(models)
         for stage, cycles in zip(stages, stage_cycles, strict=True):
             totals[stage.model_index] += cycles
