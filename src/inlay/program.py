@@ -50,7 +50,7 @@ class Component:
     parts: dict[str, dict[str, Array]] = field(
         default_factory=dict
     )  # of each output that joins several: where they lie
-    squashed: Collection[str] = ()  # the outputs that a Sigmoid or a Tanh keeps within 1
+    bounded: Collection[str] = ()  # the outputs that a Sigmoid or a Tanh keeps within 1
     fixed: dict[str, Array] = field(default_factory=dict)  # the inputs that have become constants
     tflite: Flatbuffer | None = None  # the file that it was read from, whose inputs and outputs keep their layout
     is_whole: bool = True  # It was not cut, and has all its inputs.

@@ -62,7 +62,7 @@ def _label_elements(value: ir.Value, joins: set[ir.Node], part_numbers: dict[ir.
     return labels.reshape(dims(value))
 
 
-def is_squashed(value: ir.Value) -> bool:
+def is_bounded(value: ir.Value) -> bool:
     """Whether the tensor comes from a Sigmoid or a Tanh, so that its scale is known whatever the input."""
     while node := made_by(value, "ReduceMean", "AveragePool", "GlobalAveragePool", *MOVES_DATA):
         value = operand(node)

@@ -115,7 +115,7 @@ class Scorer:
     def _usual_powers(self, name: str) -> dict[str | None, float]:
         """Each part's median power, where it is not zero. A part that is always zero takes the least of the others'."""
         # Given noise, a detector finds nothing and a vocoder is silent.
-        if self._is_made_up and name in self._component.squashed:
+        if self._is_made_up and name in self._component.bounded:
             return dict.fromkeys(self._powers[name], _USUAL_BOUNDED**2)
 
         medians = {}

@@ -25,5 +25,8 @@ def remedy(bundle: Bundle, *, came_quantized: bool = False) -> str:
 
 
 def remedy_for_clipping(layer: LayerScore, *, came_quantized: bool) -> str:
-    step = _CAME_QUANTIZED if came_quantized else "Build again with such samples in --calibration."
+    if came_quantized:
+        step = _CAME_QUANTIZED
+    else:
+        step = "Build again with such samples in --calibration."
     return f'The result of "{layer.name}" goes beyond its range and is clipped, so more bits would not help. {step}'

@@ -1,6 +1,7 @@
 """Open each model at each set of shapes, as one component."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -9,12 +10,21 @@ from inlay.bundle.manifest import Origin
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.encodings import Encoding
-from inlay.graph.parts import is_squashed, parts_of
+from inlay.graph.parts import is_bounded, parts_of
 from inlay.graph.tensors import TensorSpec
-from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of, origin, original_operators
+from inlay.graph.values import (
+    PASSED_THROUGH,
+    is_passed_through,
+    known_sizes,
+    name_of,
+    node_outputs,
+    origin,
+    original_operators,
+)
 from inlay.load.models.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.program import Component, Reference
+from inlay.results import Precision
 from inlay.rewrite.fixed_inputs import fixed_arrays, parse_values
 from inlay.rewrite.fold import compute_in_float32
 from inlay.rewrite.given_encodings import lift_encodings
@@ -28,23 +38,44 @@ MAX_GRAPHS = 64
 
 
 def open_components(files: Sequence[NetworkFile], originals: Sequence[ir.Model], recipe: Recipe) -> list[Component]:
-    sets = parse_shapes(recipe.shape)
-    values = parse_values(
-        recipe.set, dict.fromkeys(name_of(each) for model in originals for each in model.graph.inputs)
-    )
-    if len(files) * len(sets) > MAX_GRAPHS:
-        raise InputError(f"that makes {len(files) * len(sets)} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
-    refuse_unknown_names(sets[0], dict.fromkeys(name for model in originals for name in shape_names(model.graph)))
-    _refuse_unmatched(recipe, originals)
+    shape_sets = parse_shapes(recipe.shape)
+    values = parse_values(recipe.set, input_names(originals))
+    graph_count = len(files) * len(shape_sets)
+    if graph_count > MAX_GRAPHS:
+        raise InputError(f"that makes {graph_count} graphs, and a bundle holds {MAX_GRAPHS}.", "build fewer")
+    known_names = []
+    for original in originals:
+        known_names += shape_names(original.graph)
+    refuse_unknown_names(shape_sets[0], dict.fromkeys(known_names))
+    _refuse_unmatched_choices(recipe, originals)
+    _refuse_unmatched_cuts(recipe, originals)
+
     components: list[Component] = []
     for file, original in zip(files, originals, strict=True):
         source = Origin(name=file.name, revision=file.revision, sha256=file.sha256(original))
-        own = [{name: shapes[name] for name in shape_names(original.graph) if name in shapes} for shapes in sets]
-        for shapes in (each for index, each in enumerate(own) if each not in own[:index]):
+        for shapes in _own_shape_sets(original.graph, shape_sets):
             name = graph_name(file.path.stem, [component.name for component in components])
             fixed = fixed_arrays(original.graph, values, shapes)
             components.append(_open(name, file, source, original, shapes, fixed, recipe))
     return components
+
+
+def input_names(models: Sequence[ir.Model]) -> list[str]:
+    """The names of the inputs of all these models, each once."""
+    names: list[str] = []
+    for model in models:
+        names.extend(map(name_of, model.graph.inputs))
+    return list(dict.fromkeys(names))
+
+
+def _own_shape_sets(graph: ir.Graph, shape_sets: Sequence[Shapes]) -> list[Shapes]:
+    """The sets of shapes, cut down to the names that this graph has. Sets that are then equal count once."""
+    distinct: list[Shapes] = []
+    for shapes in shape_sets:
+        own = {name: shapes[name] for name in shape_names(graph) if name in shapes}
+        if own not in distinct:
+            distinct.append(own)
+    return distinct
 
 
 def _open(
@@ -57,50 +88,74 @@ def _open(
     recipe: Recipe,
 ) -> Component:
     tensors = _tensor_names(original)
-    starts, ends = ([each for each in side if each in tensors] for side in (recipe.cut.inputs, recipe.cut.outputs))
-    model = normalize(original, shapes, {*starts, *ends, *recipe.cut.at}, fixed, parse_shapes(recipe.cut.shapes)[0])
+    starts = [tensor for tensor in recipe.cut.inputs if tensor in tensors]
+    ends = [tensor for tensor in recipe.cut.outputs if tensor in tensors]
     is_cut = bool(starts or ends)
-    reference = cut(model, starts, ends) if is_cut else original.clone()
-    compute_in_float32(reference)
-    given = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
-    model = cut(model, starts, ends) if is_cut else model
+    kept = {*starts, *ends, *recipe.cut.at}
+    model = normalize(original, shapes, kept, fixed, parse_shapes(recipe.cut.shapes)[0])
+
+    # The reference is taken first, so that it keeps any QuantizeLinear and DequantizeLinear nodes.
+    if is_cut:
+        reference_model = cut(model, starts, ends)
+    else:
+        reference_model = original.clone()
+    compute_in_float32(reference_model)
+    encodings = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
+    if is_cut:
+        model = cut(model, starts, ends)
     graph = model.graph
-    operators = original_operators(original.graph)
-    choices = {
-        origin(node): choice.precision or choice.place or "cpu"
-        for choice in recipe.nodes
-        for node in graph
-        if choice.covers(origin(node), operators.get(origin(node), node.op_type))
-    }
-    untouched = [node.meta[PASSED_THROUGH] for node in graph if is_passed_through(node)]
-    if is_cut and any(operator.code in VARIABLE_OPERATORS for operator in untouched):
+
+    passed_through = [node.meta[PASSED_THROUGH] for node in graph if is_passed_through(node)]
+    if is_cut and any(operator.code in VARIABLE_OPERATORS for operator in passed_through):
         raise InputError(
             f"the cut of {file.path.name} reads a variable, which the rest of the model may assign.",
             "build the whole model, or cut it before its first variable",
         )
-    needs_a_trial = bool(given or untouched)
+
+    reference: Reference
+    if file.is_tflite:
+        needs_a_trial = bool(encodings or passed_through)
+        reference = TfliteReference(reference_model, file.path, is_whole=not is_cut, needs_a_trial=needs_a_trial)
+    else:
+        reference = Reference(reference_model)
+
+    operators = original_operators(original.graph)
     return Component(
         name,
         model,
         source,
         inputs=tuple(map(spec_of, graph.inputs)),
         outputs=tuple(map(spec_of, graph.outputs)),
-        encodings=given,
-        choices=choices,
+        encodings=encodings,
+        choices=_choices(graph, operators, recipe),
         cut_at=recipe.cut.at,
         operators=operators,
-        reference=TfliteReference(reference, file.path, not is_cut, needs_a_trial)
-        if file.is_tflite
-        else Reference(reference),
-        parts={
-            name_of(value): {name_of(part): where for part, where in parts_of(value).items()} for value in graph.outputs
-        },
-        squashed={name_of(value) for value in graph.outputs if is_squashed(value)},
+        reference=reference,
+        parts=_output_parts(graph),
+        bounded={name_of(value) for value in graph.outputs if is_bounded(value)},
         fixed=fixed,
         tflite=original.meta.get(SOURCE_FILE),
         is_whole=not is_cut and not fixed,
-        state=state_kind(untouched),
+        state=state_kind(passed_through),
     )
+
+
+def _choices(graph: ir.Graph, operators: dict[str, str], recipe: Recipe) -> dict[str, Precision | Literal["cpu"]]:
+    """What the recipe asks for each of the user's nodes that it names. A later entry overrules an earlier one."""
+    choices: dict[str, Precision | Literal["cpu"]] = {}
+    for choice in recipe.nodes:
+        for node in graph:
+            name = origin(node)
+            if choice.covers(name, operators.get(name, node.op_type)):
+                choices[name] = choice.precision or choice.place or "cpu"
+    return choices
+
+
+def _output_parts(graph: ir.Graph) -> dict[str, dict[str, Array]]:
+    parts = {}
+    for output in graph.outputs:
+        parts[name_of(output)] = {name_of(part): places for part, places in parts_of(output).items()}
+    return parts
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
@@ -109,28 +164,47 @@ def spec_of(value: ir.Value) -> TensorSpec:
             f'output "{value.name}" is not a tensor of numbers.',
             "end the model before it, with outputs under [cut] in a --recipe",
         )
-    shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+    sizes = known_sizes(value)
+    shape = None if sizes is None else tuple(sizes)
     return TensorSpec(name_of(value), value.type.dtype.numpy().name, shape, value.meta.get(INTEGERS))
 
 
 def _tensor_names(model: ir.Model) -> set[str]:
-    return {name_of(value) for value in (*model.graph.inputs, *(each for node in model.graph for each in node.outputs))}
+    return {name_of(value) for value in (*model.graph.inputs, *node_outputs(model.graph))}
 
 
-def _refuse_unmatched(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
-    nodes = [node for model in originals for node in model.graph]
-    users = [each for model in originals for graph in model.graphs() for each in original_operators(graph).items()]
+def _refuse_unmatched_choices(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
+    users_nodes: list[tuple[str, str]] = []
+    for model in originals:
+        for graph in model.graphs():
+            users_nodes.extend(original_operators(graph).items())
+
     for choice in recipe.nodes:
-        if not any(choice.covers(*each) for each in users):
-            kind = f"{choice.op} node" if choice.op else "node"
-            raise InputError(
-                f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`"
-            )
-    if strays := set(parse_shapes(recipe.cut.shapes)[0]) - set(recipe.cut.inputs):
+        if any(choice.covers(name, operator) for name, operator in users_nodes):
+            continue
+        kind = "node"
+        if choice.op:
+            kind = f"{choice.op} node"
+        raise InputError(f'no {kind} matches "{choice.match}" of the recipe.', "see the names in `inlay check --json`")
+
+
+def _refuse_unmatched_cuts(recipe: Recipe, originals: Sequence[ir.Model]) -> None:
+    strays = set(parse_shapes(recipe.cut.shapes)[0]) - set(recipe.cut.inputs)
+    if strays:
         raise InputError(f'[cut] gives a shape to "{min(strays)}", which is not among its inputs.', "add it to them")
-    tensors = set().union(*map(_tensor_names, originals))
+
+    tensors: set[str] = set()
+    for model in originals:
+        tensors |= _tensor_names(model)
     for name in (*recipe.cut.inputs, *recipe.cut.outputs, *recipe.cut.at):
         if name not in tensors:
-            node = next((node for node in nodes if node.name == name), None)
-            next_step = f'that is a node; its output is "{node.outputs[0].name}"' if node else "check its spelling"
-            raise InputError(f'the recipe cuts at "{name}", and the model has no such tensor.', next_step)
+            cause = f'the recipe cuts at "{name}", and the model has no such tensor.'
+            raise InputError(cause, _step_for_unknown_tensor(name, originals))
+
+
+def _step_for_unknown_tensor(name: str, originals: Sequence[ir.Model]) -> str:
+    for model in originals:
+        for node in model.graph:
+            if node.name == name:
+                return f'that is a node; its output is "{node.outputs[0].name}"'
+    return "check its spelling"

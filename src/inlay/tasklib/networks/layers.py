@@ -15,7 +15,7 @@ from inlay.graph.encodings import Range
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import MULTIPLIES, multiply_adds
 from inlay.graph.probe import Probe
-from inlay.graph.values import is_float, is_static, name_of, operands, origin, original_operators, results
+from inlay.graph.values import is_float, is_static, name_of, node_outputs, operands, origin, original_operators
 from inlay.load.samples.dataset import Sample
 from inlay.program import Component
 from inlay.quantize.compare import Scorer, unmasked_values
@@ -31,63 +31,119 @@ _HARMLESS_DB = 70
 
 
 def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place) -> list[LayerScore]:
-    """Score each layer of one component. A rewrite keeps a tensor's name only where it keeps its value, so tensors
-    of equal names are compared."""
+    """Score each layer of one component.
+
+    A rewrite keeps a tensor's name only where it keeps its value, so tensors of equal names are compared.
+    """
     assert source.reference is not None
-    # With a fixed input, the layers may lie in a branch, which only the normalized model has unpacked.
-    reference = source.model if source.fixed else source.reference.model
-    floats = {name_of(v) for node in source.model.graph for v in results(node) if is_float(v) and is_static(v)}
-    makers = {name_of(v): node for node in reference.graph for v in node.outputs if v.name in floats}
-    ours, limits, spans = toolchain_for(chip_of(bundle)).probe(bundle, source, set(makers), sample, place)
+    if source.fixed:
+        # With a fixed input, the layers may lie in a branch, which only the normalized model has unpacked.
+        reference = source.model
+    else:
+        reference = source.reference.model
+    producers = _producers_of_floats(reference.graph, source.model.graph)
+    ours, limits, spans = toolchain_for(chip_of(bundle)).probe(bundle, source, set(producers), sample, place)
     if not ours:
         return []
     runnable, complete = source.runnable(reference)
-    computed = {value.name for node in runnable.graph for value in node.outputs}
-    if not (names := [name for name in makers if name in ours and name in computed]):
+    computed = {value.name for value in node_outputs(runnable.graph)}
+    names = [name for name in producers if name in ours and name in computed]
+    if not names:
         return []
+
+    # `exact` has the float model's own tensors. `stepwise` has what each float layer makes of the bundle's inputs to
+    # that layer, so the bundle's difference from it is that one layer's error.
     sample = complete(sample)
     probe = Probe(_with_where(runnable), set(names))
     exact = probe.with_noise(sample, {})
     ours = {name: ours[name].reshape(exact[name].shape) for name in names}
-    alone = probe.stepwise(sample, ours)
+    stepwise = probe.stepwise(sample, ours)
+
     operators = original_operators(reference.graph)
-    errors = dict[str, Array]()
-    layers = dict[str, LayerScore]()
+    errors: dict[str, Array] = {}
+    layers: dict[str, LayerScore] = {}
     for name in names:
-        ours[name], whole, step = (each[name].clip(*limits[name]) for each in (ours, exact, alone))
-        is_open = np.abs(exact[name]) < TAME_DEPTH / 2  # A mask is meant to differ.
-        errors[name] = np.where(is_open, ours[name] - np.where(is_open, step, 0), np.float32(0))
+        low, high = limits[name]
+        our_tensor = ours[name].clip(low, high)
+        exact_tensor = exact[name].clip(low, high)
+        stepwise_tensor = stepwise[name].clip(low, high)
+        # The clipped tensor takes the other's place, so that memory does not hold both.
+        ours[name] = our_tensor
+
+        # An attention mask is meant to differ, so what it masks is left out.
+        is_open = np.abs(exact[name]) < TAME_DEPTH / 2
+        difference = our_tensor - np.where(is_open, stepwise_tensor, 0)
+        errors[name] = np.where(is_open, difference, np.float32(0))
         counted = is_open & unmasked_values(sample, is_open.shape)
-        total, own = (sqnr_db(ours[name][counted], each[counted]) for each in (whole, step))
-        node = _weighted_node(makers[name], ours)
-        layers[name] = LayerScore(origin(node), operators[origin(node)], source.name, len(layers), total, own, None)
-        if name in spans and _is_mostly_clipping(ours[name][counted], step[counted], spans[name]):
-            layers[name] = replace(layers[name], cause="clipping")
-    if opaque_results(reference.graph):  # Their results are given, so no noise would pass through them.
+        total_db = sqnr_db(our_tensor[counted], exact_tensor[counted])
+        own_db = sqnr_db(our_tensor[counted], stepwise_tensor[counted])
+
+        blamed = origin(_weighted_node(producers[name], ours))
+        score = LayerScore(blamed, operators[blamed], source.name, len(layers), total_db, own_db, None)
+        if name in spans and _is_mostly_clipping(our_tensor[counted], stepwise_tensor[counted], spans[name]):
+            score = replace(score, cause="clipping")
+        layers[name] = score
+
+    # The results of opaque nodes are given, so no noise would pass through them to the outputs.
+    if opaque_results(reference.graph):
         return list(layers.values())
+
     outputs = [tensor.name for tensor in bundle.manifest.components[source.name].outputs]
-    affordable = int(_MULTIPLY_ADDS / max(sum(map(multiply_adds, source.model.graph)), 1))
-    for name in _most_suspect(layers)[: min(max(affordable, _LEAST_TRACED), _MOST_TRACED)]:
+    for name in _most_suspect(layers)[: _affordable_runs(source.model.graph)]:
         disturbed = probe.with_noise(sample, {name: errors[name]})
         disturbed[name] = exact[name] + errors[name]
-        scores = Scorer(source, outputs).add_all([sample], [disturbed], [exact]).scores()  # as the verdict counts
-        layers[name] = replace(layers[name], output_db=min(score.sqnr_db for score in scores))
+        # The outputs are scored as the verdict scores them.
+        scores = Scorer(source, outputs).add_all([sample], [disturbed], [exact]).scores()
+        layers[name] = replace(layers[name], output_db=min(output.sqnr_db for output in scores))
     return list(layers.values())
+
+
+def _producers_of_floats(reference: ir.Graph, normalized: ir.Graph) -> dict[str, ir.Node]:
+    """The reference's node for each tensor that is a float of a fixed shape in the normalized graph."""
+    floats = set()
+    for value in node_outputs(normalized):
+        if value.name and is_float(value) and is_static(value):
+            floats.add(value.name)
+    producers = {}
+    for node in reference:
+        for value in node.outputs:
+            if value.name in floats:
+                producers[name_of(value)] = node
+    return producers
+
+
+def _affordable_runs(graph: ir.Graph) -> int:
+    work = sum(multiply_adds(node) for node in graph)
+    runs = int(_MULTIPLY_ADDS / max(work, 1))
+    return min(max(runs, _LEAST_TRACED), _MOST_TRACED)
 
 
 def _is_mostly_clipping(ours: Array, exact: Array, span: Range) -> bool:
     """Whether the part of the values that lies beyond the span makes up over half of the error."""
-    beyond = exact - exact.clip(*span)
-    return bool(np.square(beyond, dtype=np.float64).sum() > np.square(ours - exact, dtype=np.float64).sum() / 2)
+    beyond = exact - exact.clip(span.low, span.high)
+    clipping_error = np.square(beyond, dtype=np.float64).sum()
+    whole_error = np.square(ours - exact, dtype=np.float64).sum()
+    return bool(clipping_error > whole_error / 2)
 
 
 def _weighted_node(last: ir.Node, probed: Collection[str]) -> ir.Node:
     """The node to blame where several were fused: the one that has the weights, not a bias or Relu after it."""
-    node: ir.Node | None = last
-    while node and node.op_type not in MULTIPLIES:
-        makers = (value.producer() for value in operands(node) if value.name not in probed)
-        node = next((maker for maker in makers if maker and maker.op_type != "Constant"), None)
-    return node or last
+    node = last
+    while node.op_type not in MULTIPLIES:
+        earlier = _fused_producer(node, probed)
+        if earlier is None:
+            return last
+        node = earlier
+    return node
+
+
+def _fused_producer(node: ir.Node, probed: Collection[str]) -> ir.Node | None:
+    """The node that makes the first operand which the bundle does not have as a tensor of its own."""
+    for value in operands(node):
+        producer = value.producer()
+        if value.name not in probed and producer is not None and producer.op_type != "Constant":
+            return producer
+    return None
 
 
 def _most_suspect(layers: Mapping[str, LayerScore]) -> list[str]:
@@ -95,12 +151,18 @@ def _most_suspect(layers: Mapping[str, LayerScore]) -> list[str]:
     seen: Counter[str] = Counter()
     ranks = {}
     for name in sorted(layers, key=lambda name: layers[name].own_db):
-        ranks[name] = seen[layers[name].op] + (len(layers) if layers[name].own_db > _HARMLESS_DB else 0)
-        seen[layers[name].op] += 1
-    return sorted(ranks, key=ranks.__getitem__)
+        layer = layers[name]
+        ranks[name] = seen[layer.op]
+        if layer.own_db > _HARMLESS_DB:
+            # The harmless layers go after all the others.
+            ranks[name] += len(layers)
+        seen[layer.op] += 1
+    return sorted(ranks, key=lambda name: ranks[name])
 
 
 def _with_where(reference: ir.Model) -> ir.Model:
     """A copy of the model that may use Where, which the probe needs and which came with opset 9."""
     model = reference.clone()
-    return upgrade_opset(model) if model.opset_imports.get("", 9) < 9 else model
+    if model.opset_imports.get("", 9) < 9:
+        return upgrade_opset(model)
+    return model

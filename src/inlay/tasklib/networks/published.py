@@ -15,8 +15,9 @@ from inlay.load.recipe import Recipe
 from inlay.rewrite.shapes import parse_shapes
 from inlay.tasklib.networks.photos import typical_size
 
-_TOKENS = 128  # of a text model that is built as plain tensors
-_SECONDS = 5  # of a model of sound, likewise
+# A model that is built as plain tensors takes a text of this many tokens, or a recording of this many seconds.
+_TOKENS = 128
+_SECONDS = 5
 
 
 def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
@@ -25,7 +26,8 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
         return Wanted()
     if model.takes_images:
         return wanted_photos(model, recipe, ())
-    if _sampling_rate(model):  # Its tokenizer, if it has one, is for what it writes.
+    # If a model of sound has a tokenizer, that is for what it writes.
+    if _sampling_rate(model):
         return Wanted()
     if model.takes_text:
         return Wanted(takes="text")
@@ -37,12 +39,7 @@ def wanted_of(model: Pretrained, recipe: Recipe) -> Wanted:
 
 def wanted_photos(model: Pretrained, recipe: Recipe, outputs: tuple[str, ...]) -> Wanted:
     """A processor that Inlay cannot follow is refused here, before the slow export, unless the user describes it."""
-    first, *others = parse_shapes(recipe.shape)
-    if others or len(shape := first.get(PIXELS, (1, 1, 0, 0))) != 4 or shape[0] != 1:
-        raise InputError(
-            "a published vision model is built for one photo of one size.", f"give --shape {PIXELS}=1,3,H,W"
-        )
-    size = (shape[2], shape[3]) if PIXELS in first else None
+    size = _given_size(recipe)
     try:
         stated = stated_images(model.config, model.image_processor, model.name)
     except InputError:
@@ -56,9 +53,24 @@ def wanted_photos(model: Pretrained, recipe: Recipe, outputs: tuple[str, ...]) -
     return Wanted(takes="photos", outputs=outputs, image_size=size, reads_preprocessing=is_stated)
 
 
+def _given_size(recipe: Recipe) -> tuple[int, int] | None:
+    """The height and the width that --shape gives the photo, if it gives any."""
+    shapes, *other_sets = parse_shapes(recipe.shape)
+    shape = shapes.get(PIXELS)
+    is_one_photo = shape is None or (len(shape) == 4 and shape[0] == 1)
+    if other_sets or not is_one_photo:
+        raise InputError(
+            "a published vision model is built for one photo of one size.", f"give --shape {PIXELS}=1,3,H,W"
+        )
+    if shape is None:
+        return None
+    return shape[2], shape[3]
+
+
 def with_own_images(opened: Opened, recipe: Recipe) -> Recipe:
     """The recipe with the model's own preprocessing and size, where the user has given none."""
-    if (stated := opened.about.images) is None:
+    stated = opened.about.images
+    if stated is None:
         return recipe
     pixels = opened.model.graph.inputs[0]
     if pixels.shape is None or len(pixels.shape) != 4:
@@ -67,7 +79,8 @@ def with_own_images(opened: Opened, recipe: Recipe) -> Recipe:
     if shape is None:
         shape = _usual_shape(pixels, stated, recipe)
         recipe = recipe.model_copy(update={"shape": (*recipe.shape, _spelled(pixels, shape))})
-    return recipe.model_copy(update={"images": recipe.images or stated.at((shape[2], shape[3]))})
+    images = recipe.images or stated.at((shape[2], shape[3]))
+    return recipe.model_copy(update={"images": images})
 
 
 def _usual_shape(pixels: ir.Value, stated: StatedImages, recipe: Recipe) -> tuple[int, ...]:
@@ -80,26 +93,48 @@ def _usual_shape(pixels: ir.Value, stated: StatedImages, recipe: Recipe) -> tupl
 
 
 def with_lengths(opened: Opened, recipe: Recipe, lengths: Sequence[int] = (_TOKENS,)) -> Recipe:
-    """The recipe with a shape for each length of text, unless it has shapes or the model fixes them."""
-    inputs = opened.model.graph.inputs
-    if recipe.shape or any(each.shape is None or len(each.shape) != 2 for each in inputs):
+    """The recipe with a shape for each length of text, unless it has shapes. A length that the model fixes wins."""
+    if recipe.shape:
         return recipe
-    fixed = [size for each in inputs for size in (each.shape or ())[1:] if isinstance(size, int) and size > 0]
-    shapes = (_spelled(each, (1, length)) for length in fixed[:1] or lengths for each in inputs)
+    inputs = opened.model.graph.inputs
+    fixed_lengths = []
+    for value in inputs:
+        if value.shape is None or len(value.shape) != 2:
+            return recipe
+        length = value.shape[1]
+        if isinstance(length, int) and length > 0:
+            fixed_lengths.append(length)
+    if fixed_lengths:
+        lengths = fixed_lengths[:1]
+
+    shapes = []
+    for length in lengths:
+        for value in inputs:
+            shapes.append(_spelled(value, (1, length)))
     return recipe.model_copy(update={"shape": tuple(shapes)})
 
 
 def with_duration(model: Pretrained, opened: Opened, recipe: Recipe) -> Recipe:
     """The recipe with a shape for a checkpoint that takes a recording's samples, unless it has shapes."""
-    rate = None if model.onnx else _sampling_rate(model)
-    return with_lengths(opened, recipe, [_SECONDS * rate]) if rate else recipe
+    if model.onnx:
+        return recipe
+    rate = _sampling_rate(model)
+    if not rate:
+        return recipe
+    return with_lengths(opened, recipe, [_SECONDS * rate])
 
 
 def _sampling_rate(model: Pretrained) -> int | None:
-    alone, joined = map(model.settings, IMAGE_PROCESSORS)
-    extractor = joined.get("feature_extractor") or alone
-    rate = extractor.get("sampling_rate") if isinstance(extractor, dict) else None
-    return rate if isinstance(rate, int) else None
+    # A feature extractor has its settings in a file of its own, or under a key of the whole processor's file.
+    own_file, processor_file = IMAGE_PROCESSORS
+    own_settings = model.settings(own_file)
+    extractor = model.settings(processor_file).get("feature_extractor") or own_settings
+    if not isinstance(extractor, dict):
+        return None
+    rate = extractor.get("sampling_rate")
+    if not isinstance(rate, int):
+        return None
+    return rate
 
 
 def _spelled(value: ir.Value, shape: Sequence[int]) -> str:

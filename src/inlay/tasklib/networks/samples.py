@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Calibration
 from inlay.files import PathLike
+from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.samples.arrays import MisfitError
@@ -33,7 +34,8 @@ _FEW_SAMPLES = 8
 class _Inputs(NamedTuple):
     free: Sequence[TensorSpec]
     fixed: Mapping[str, Sequence[float]]
-    images: Preprocessing  # for any samples that are photos
+    # This is for any samples that are photos.
+    images: Preprocessing
 
 
 def add_calibration_samples(program: Program) -> None:
@@ -45,31 +47,55 @@ def add_calibration_samples(program: Program) -> None:
         graphs[component.name] = _Inputs(component.inputs, component.fixed_values, images)
     found, misfits = _fitting(graphs, recipe.calibration)
     read_as_photos: dict[str, Preprocessing] = {}
-    for component in program.components if recipe.calibration else ():
-        siblings = (other.name for other in program.components if other.source == component.source)
-        lender = next((name for name in (component.name, *siblings) if name in found), None)
-        if lender is None:
-            raise misfits[component.name]
-        component.samples = samples = _joined(found[lender])
-        if lender != component.name:
-            component.samples = replace(samples, read=functools.partial(_refitted, samples, component.inputs))
-            program.warnings.append(
-                f"No samples have the shapes of {component.name}; those of {lender} were cropped or repeated."
-            )
-        if samples.preprocessing:
-            read_as_photos[component.name] = how = graphs[lender].images
-            if not recipe.images and how.basis != "stated":
-                program.warnings.append(f"Images were read as {samples.preprocessing}. {SET_OTHER_IMAGES}")
-        if samples.count < _FEW_SAMPLES and not (component.tflite and is_quantized_throughout(component.tflite)):
-            count = "one sample" if samples.count == 1 else f"{samples.count} samples"
-            program.warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
-        component.survey = Survey.of(component.samples)  # A bad sample is thereby refused before any slow work.
-        program.warnings += [*samples.notes, *filter(None, [component.survey.odd_sample])]
+    if recipe.calibration:
+        for component in program.components:
+            lender = _lender(component, program.components, found)
+            if lender is None:
+                raise misfits[component.name]
+            samples = _joined(found[lender])
+            images = graphs[lender].images
+            if samples.preprocessing:
+                read_as_photos[component.name] = images
+            is_unstated = not recipe.images and images.basis != "stated"
+            program.warnings += _give_samples(component, samples, lender, has_unstated_images=is_unstated)
+
     # A recipe has one preprocessing. Where the models' differ, each is settled again when photos are given.
-    if not recipe.images and len(settled := set(read_as_photos.values())) == 1:
+    settled = set(read_as_photos.values())
+    if not recipe.images and len(settled) == 1:
         program.recipe = recipe.model_copy(update={"images": settled.pop()})
     program.findings += build_findings(program, read_as_photos)
     program.calibration = calibration_record(program.components)
+
+
+def _lender(component: Component, components: Sequence[Component], with_samples: Collection[str]) -> str | None:
+    """The name of the component whose samples this one gets: itself, or else the same model at another shape."""
+    if component.name in with_samples:
+        return component.name
+    for other in components:
+        if other.source == component.source and other.name in with_samples:
+            return other.name
+    return None
+
+
+def _give_samples(component: Component, samples: Samples, lender: str, *, has_unstated_images: bool) -> list[str]:
+    """Give the component the samples of `lender`, and return the warnings about them."""
+    warnings = []
+    if lender != component.name:
+        samples = replace(samples, read=functools.partial(_refitted, samples, component.inputs))
+        warnings.append(f"No samples have the shapes of {component.name}; those of {lender} were cropped or repeated.")
+    if samples.preprocessing and has_unstated_images:
+        warnings.append(f"Images were read as {samples.preprocessing}. {SET_OTHER_IMAGES}")
+    if samples.count < _FEW_SAMPLES and not (component.tflite and is_quantized_throughout(component.tflite)):
+        count = "one sample" if samples.count == 1 else f"{samples.count} samples"
+        warnings.append(f"Calibration saw only {count}; other inputs may fall outside its ranges.")
+
+    component.samples = samples
+    # The survey reads every sample, so a bad one is refused before any slow work.
+    component.survey = Survey.of(samples)
+    warnings += samples.notes
+    if component.survey.odd_sample:
+        warnings.append(component.survey.odd_sample)
+    return warnings
 
 
 def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[PathLike]) -> dict[str, Samples]:
@@ -89,7 +115,7 @@ def fitting_samples(bundle: Bundle, graphs: Iterable[str], sources: Sequence[Pat
 def _fitting(
     graphs: Mapping[str, _Inputs], sources: Sequence[PathLike]
 ) -> tuple[dict[str, list[Samples]], dict[str, MisfitError]]:
-    """The sources that fit each graph, and why the first that does not. A source that fits no graph is an error."""
+    """For each graph, the sources that fit it, and the error of the first that does not. Each source must fit one."""
     found: dict[str, list[Samples]] = {}
     misfits: dict[str, MisfitError] = {}
     for source in sources:
@@ -104,8 +130,9 @@ def _fitting(
         if not fitting:
             raise errors[0]
         # Arrays that bear the names of one model's inputs are not for another's of the same shapes.
+        fits_one_by_name = any(not samples.is_renamed for samples in fitting.values())
         for name, samples in fitting.items():
-            if samples.is_renamed and not all(each.is_renamed for each in fitting.values()):
+            if samples.is_renamed and fits_one_by_name:
                 misfits.setdefault(name, MisfitError(f"{source} is for another model.", f"add samples for {name}"))
             else:
                 found.setdefault(name, []).append(samples)
@@ -113,26 +140,40 @@ def _fitting(
 
 
 def _joined(sources: Sequence[Samples]) -> Samples:
-    return Samples(
-        ", ".join(each.name for each in sources),
-        sum(each.count for each in sources),
-        lambda: itertools.chain(*sources),
-        next((each.preprocessing for each in sources if each.preprocessing), None),
-        [note for each in sources for note in each.notes],
-    )
+    names = []
+    count = 0
+    preprocessing = None
+    notes: list[str] = []
+    for source in sources:
+        names.append(source.name)
+        count += source.count
+        if preprocessing is None and source.preprocessing:
+            preprocessing = source.preprocessing
+        notes += source.notes
+    return Samples(", ".join(names), count, lambda: itertools.chain(*sources), preprocessing, notes)
 
 
 def _refitted(samples: Samples, inputs: Sequence[TensorSpec]) -> Iterator[Sample]:
     for sample in samples:
-        places = {spec.name: zip(spec.shape or (), sample[spec.name].shape, strict=True) for spec in inputs}
-        yield {
-            name: np.asarray(sample[name][np.ix_(*(np.arange(wanted or 0) % size for wanted, size in sizes))])
-            for name, sizes in places.items()
-        }
+        yield {spec.name: _cropped_or_repeated(sample[spec.name], spec) for spec in inputs}
+
+
+def _cropped_or_repeated(array: Array, spec: TensorSpec) -> Array:
+    indices = []
+    for wanted, size in zip(spec.shape or (), array.shape, strict=True):
+        indices.append(np.arange(wanted or 0) % size)
+    return np.asarray(array[np.ix_(*indices)])
 
 
 def calibration_record(components: Sequence[Component]) -> Calibration:
-    sources = [each.samples for each in components if each.samples]
-    digest = hashlib.sha256("".join(each.survey.sha256 for each in components if each.survey).encode())
-    names = ", ".join(dict.fromkeys(each.name for each in sources))
-    return Calibration(file=names or None, samples=sum(each.count for each in sources), sha256=digest.hexdigest())
+    names = []
+    count = 0
+    digest = hashlib.sha256()
+    for component in components:
+        if component.samples:
+            names.append(component.samples.name)
+            count += component.samples.count
+        if component.survey:
+            digest.update(component.survey.sha256.encode())
+    file = ", ".join(dict.fromkeys(names))
+    return Calibration(file=file or None, samples=count, sha256=digest.hexdigest())

@@ -23,18 +23,24 @@ from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_quantizable_layer
 
 
 class _FromTheFile(Completer):
+    """Adds to a sample the results of the opaque nodes, as the file's own operators compute them."""
+
     def __init__(self, session: TfliteSession, fixed: Mapping[str, Array]) -> None:
         self._session = session
         self._fixed = fixed
 
     def __call__(self, sample: Mapping[str, Array]) -> dict[str, Array]:
         inputs = {**self._fixed, **sample}
-        if missing := [name for name in self._session.input_shapes if name not in inputs]:
-            raise InputError(
-                f'the cut has operators that run only in the whole file, from its input "{missing[0]}".',
-                "leave inputs out of [cut], or end it before those operators",
-            )
-        return inputs | {fed_name(name): array for name, array in self._session.run(inputs).items()}
+        for name in self._session.input_shapes:
+            if name not in inputs:
+                raise InputError(
+                    f'the cut has operators that run only in the whole file, from its input "{name}".',
+                    "leave inputs out of [cut], or end it before those operators",
+                )
+        completed = dict(inputs)
+        for name, array in self._session.run(inputs).items():
+            completed[fed_name(name)] = array
+        return completed
 
     def reset(self) -> None:
         self._session.reset()
@@ -42,12 +48,16 @@ class _FromTheFile(Completer):
 
 @dataclass
 class TfliteReference(Reference):
-    """A whole file runs as it is, so that the reference owes nothing to how Inlay reads it. A part that was cut out
-    runs as a graph, to which the file gives the results of the operators that were passed through."""
+    """A whole file runs as it is, so that the reference owes nothing to how Inlay reads it.
+
+    A part that was cut out runs as a graph, to which the file gives the results of the operators that were passed
+    through.
+    """
 
     path: Path
     is_whole: bool
-    needs_a_trial: bool  # It has scales or operators that Inlay has not checked.
+    # A file needs a trial run if it has scales or operators that Inlay has not checked.
+    needs_a_trial: bool
     _passed_a_trial: set[bytes] = field(default_factory=set, init=False, repr=False)
 
     def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
@@ -60,12 +70,20 @@ class TfliteReference(Reference):
     def runnable(
         self, model: ir.Model, fixed: Mapping[str, Array], *, with_outputs: bool = False
     ) -> tuple[ir.Model, Completer]:
-        if not (results := opaque_results(model.graph)):
+        results = opaque_results(model.graph)
+        if not results:
             return super().runnable(model, fixed)
-        wanted = {name_of(value) for value in results if _matters(value) or (with_outputs and value.is_graph_output())}
+        wanted = set()
+        for value in results:
+            if _is_needed_to_calibrate(value) or (with_outputs and value.is_graph_output()):
+                wanted.add(name_of(value))
         part = self._part_that_gives(wanted)
         fed = {tensor.name for tensor in part.outputs}
-        complete = _FromTheFile(open_tflite(self.path.name, self._tried(part)), fixed) if fed else Completer()
+
+        complete = Completer()
+        if fed:
+            session = open_tflite(self.path.name, self._tried(part))
+            complete = _FromTheFile(session, fixed)
         return with_results_as_inputs(model, fed), complete
 
     @functools.cached_property
@@ -81,18 +99,20 @@ class TfliteReference(Reference):
         return self._file.part(self._file.needed_for(outputs), outputs)
 
     def _tried(self, file: Flatbuffer) -> bytes:
+        """The file's bytes, once they are known to run. A trial starts a process, so none is repeated."""
         content = to_bytes(file)
-        if self.needs_a_trial and content not in self._passed_a_trial:  # A trial starts a process.
+        if self.needs_a_trial and content not in self._passed_a_trial:
             require_runnable(self.path.name, content)
             self._passed_a_trial.add(content)
         return content
 
 
-def _matters(result: ir.Value) -> bool:
-    """Whether an opaque node's result is needed to calibrate. That of a last custom operator, which may have no kernel
-    here, is not."""
-    nodes = [node for node in (result.producer(), *result.consumers()) if node]
-    return any(not is_passed_through(node) or _may_be_quantized(node) for node in nodes)
+def _is_needed_to_calibrate(result: ir.Value) -> bool:
+    """The result of a last custom operator, which may have no kernel here, is not needed."""
+    for node in (result.producer(), *result.consumers()):
+        if node is not None and (not is_passed_through(node) or _may_be_quantized(node)):
+            return True
+    return False
 
 
 def _may_be_quantized(node: ir.Node) -> bool:
