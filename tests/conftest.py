@@ -20,6 +20,18 @@ pytest_plugins = ["tests.support.compilers"]
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
 
 
+_IMPORTED_BY_COLLECTION = pytest.StashKey[set]()
+
+
+def pytest_collection_finish(session):
+    session.stash[_IMPORTED_BY_COLLECTION] = set(sys.modules)
+
+
+@pytest.fixture
+def imported_by_collection(request):
+    return request.session.stash[_IMPORTED_BY_COLLECTION]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def logs_and_cache_in_scratch_folders(tmp_path_factory):
     os.environ["INLAY_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))

@@ -15,9 +15,11 @@ from inlay.models.tokenizer.settled import class_choices, settle_tokenizer
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from tests.support import text_models
 from tests.support.folders import edit_json
+from tests.support.lazy import LazyModule
 from tests.support.text_models import tokenizer_of, write_files
 
-transformers = pytest.importorskip("transformers")
+transformers = LazyModule("transformers")
+tokenization_auto = LazyModule("transformers.models.auto.tokenization_auto")
 
 KINDS = ("WordPiece", "byte-level BPE", "BPE", "Unigram")
 FILES = {kind: json.loads(tokenizer_of(kind).to_str()) for kind in KINDS}
@@ -108,10 +110,8 @@ def own_settings(name):
 
 
 def test_every_stock_class_and_setting_gives_the_librarys_ids_or_is_refused(tmp_path, capsys):
-    from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
-
     names = {name for name in dir(transformers) if name.endswith(("Tokenizer", "TokenizerFast", "TokenizersBackend"))}
-    names |= set(filter(None, TOKENIZER_MAPPING_NAMES.values()))
+    names |= set(filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values()))
     names = {name.removesuffix("Fast") for name in names} - {"AutoTokenizer"}
     folders = (tmp_path / str(number) for number in range(10**6))
     matched = collections.Counter()
@@ -145,12 +145,10 @@ def test_every_stock_class_and_setting_gives_the_librarys_ids_or_is_refused(tmp_
 
 
 def test_the_table_of_classes_is_the_librarys():
-    from transformers.models.auto import tokenization_auto as library
-
     classes, overruled = class_choices()
-    assert set(overruled) == library.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
-    assert classes.keys() == library.TOKENIZER_MAPPING_NAMES.keys()
-    for model_type, name in library.TOKENIZER_MAPPING_NAMES.items():
+    assert set(overruled) == tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+    assert classes.keys() == tokenization_auto.TOKENIZER_MAPPING_NAMES.keys()
+    for model_type, name in tokenization_auto.TOKENIZER_MAPPING_NAMES.items():
         if name:  # The others need a package that is not installed.
             assert classes[model_type] == name.removesuffix("Fast").replace("MistralCommonBackend", "TokenizersBackend")
 

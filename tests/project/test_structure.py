@@ -1,35 +1,67 @@
-"""What the import linter cannot see of the source's shape."""
+"""What the import linter cannot see of the shape of the source and of the tests."""
 
 import ast
 import collections
 from pathlib import Path
 
+import pytest
+
 import inlay
 from inlay.backends.registry import backends
+from inlay.bundle.manifest import FORMAT
+from tests.support.places import ROOT
 
 SOURCE = Path(inlay.__file__).parent
-TREES = {path.relative_to(SOURCE): ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")}
 
 
-def test_nothing_outside_the_back_ends_compares_a_family():
+@pytest.fixture(scope="module")
+def texts():
+    return {path.relative_to(SOURCE): path.read_text(encoding="utf-8") for path in SOURCE.rglob("*.py")}
+
+
+def names_a_family(comparison, families):
+    for node in ast.walk(comparison):
+        if isinstance(node, ast.Attribute) and node.attr == "family":
+            return True
+        if isinstance(node, ast.Constant) and node.value in families:
+            return True
+    return False
+
+
+def test_nothing_outside_the_back_ends_compares_a_family(texts):
     families = {backend.family for backend in backends()}
-    comparisons = [
-        f"{path}:{node.lineno}"
-        for path, tree in TREES.items()
-        if path.parts[0] != "backends"
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Compare | ast.Match)
-        and any(
-            getattr(each, "attr", None) == "family" or getattr(each, "value", None) in families
-            for each in ast.walk(node)
-            if isinstance(each, ast.Attribute | ast.Constant)
-        )
-    ]
+    comparisons = []
+    for path, text in texts.items():
+        if path.parts[0] == "backends":
+            continue
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Compare | ast.Match) and names_a_family(node, families):
+                comparisons.append(f"{path}:{node.lineno}")
     assert comparisons == []
 
 
-def test_a_public_class_name_has_one_meaning():
-    names = collections.Counter(
-        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+def test_a_public_class_name_has_one_meaning(texts):
+    files_by_name = collections.defaultdict(list)
+    for path, text in texts.items():
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+                files_by_name[node.name].append(path)
+    assert {name: files for name, files in files_by_name.items() if len(files) > 1} == {}
+
+
+def test_no_test_file_is_imported():
+    for folder in ("tests", "benchmarks", "scripts"):
+        for path in (ROOT / folder).rglob("*.py"):
+            for line in path.read_text(encoding="utf-8").splitlines():
+                if line.lstrip().startswith(("from tests.", "import tests.")):
+                    assert line.split()[1].startswith(("tests.support", "tests.toys")), path
+
+
+def test_collecting_the_tests_imports_no_large_library(imported_by_collection):
+    """Every worker collects every file, whatever it is to run. `LazyModule` puts an import off."""
+    assert imported_by_collection & {"openai", "timm", "torch", "transformers"} == set()
+
+
+def test_the_version_moves_with_the_format():
+    major, minor, _ = inlay.__version__.split(".")
+    assert (major, minor) == ("0", str(FORMAT))

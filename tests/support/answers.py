@@ -1,8 +1,8 @@
 """A schema that answers are held to, and a way to read an answer to its end."""
 
-import pytest
+from tests.support.lazy import LazyModule
 
-jsonschema = pytest.importorskip("jsonschema")
+jsonschema = LazyModule("jsonschema")
 PLACE = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 6}, "unit": {"$ref": "#/$defs/unit"}},

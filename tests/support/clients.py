@@ -4,9 +4,9 @@ import contextlib
 import http.client
 import json
 
-import pytest
+from tests.support.lazy import LazyModule
 
-openai = pytest.importorskip("openai")
+openai = LazyModule("openai")
 HELLO = {"model": "bundle", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 10}
 
 

@@ -18,10 +18,10 @@ from tests.support.families import LLAMA3, longrope
 from tests.support.folders import edit_json, snapshot
 from tests.support.genai import genai_answers, inlay_answers
 from tests.support.language_models import CONTEXT, build, random_tokens
+from tests.support.lazy import LazyModule
 from tests.support.logits import bundle_logits, transformers_mixed_logits, worst_sqnr
 
-pytest.importorskip("torch")
-builder = pytest.importorskip("onnxruntime_genai.models.builder")
+builder = LazyModule("onnxruntime_genai.models.builder")
 
 TOKENS = random_tokens(CONTEXT)
 TIED = tiny.config("llama", tie_word_embeddings=True, rope_scaling=LLAMA3)

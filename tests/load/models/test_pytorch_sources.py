@@ -11,30 +11,11 @@ import inlay
 from inlay import InputError
 from inlay.graph.closeness import sqnr_db
 from tests.support.commands import cli_json
+from tests.support.lazy import LazyModule
 from tests.support.published_models import TARGET, build
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("onnxscript")
-
-
-class Net(torch.nn.Module):
-    """With what a .pt2 file stores in a way of its own: tied, transposed and unsaved tensors, and a subgraph."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.stem = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Dropout())
-        self.stem.to(memory_format=torch.channels_last)
-        self.first, self.second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
-        self.second.weight = self.first.weight
-        self.register_buffer("shift", torch.randn(8), persistent=False)
-
-    def forward(self, image, extra, gain=2.0):
-        pooled = self.stem(image).relu().reshape(image.shape[0], 8, -1).mean(-1)
-        with torch.no_grad():
-            shifted = (extra + self.shift).clamp(max=float("inf"))
-        left, right = self.second(self.first(pooled) * gain + shifted).chunk(2, dim=1)
-        return {"scores": torch.cat([right, left], 1), "pooled": pooled}
+torch = LazyModule("torch")
+nets = LazyModule("tests.support.pytorch_net")
 
 
 def inputs(batch=1):
@@ -44,7 +25,7 @@ def inputs(batch=1):
 
 def expected(batch=1):
     with torch.no_grad():
-        return Net().eval()(*map(torch.tensor, inputs(batch).values()))["scores"].numpy()
+        return nets.Net().eval()(*map(torch.tensor, inputs(batch).values()))["scores"].numpy()
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +33,7 @@ def pt2(tmp_path_factory):
     path = tmp_path_factory.mktemp("pt2") / "net.pt2"
     batch = {0: torch.export.Dim("batch")}
     example = tuple(map(torch.tensor, inputs(2).values()))
-    torch.export.save(torch.export.export(Net().eval(), example, dynamic_shapes=(batch, batch)), path)
+    torch.export.save(torch.export.export(nets.Net().eval(), example, dynamic_shapes=(batch, batch)), path)
     return path
 
 
@@ -64,7 +45,7 @@ def rewritten(pt2, path, ending, change):
 
 
 def test_a_live_module_is_built_verified_and_left_as_it_was(tmp_path):
-    module = Net()
+    module = nets.Net()
     example = (*map(torch.tensor, inputs().values()), 2.0)
     result = build(module, tmp_path / "bundle", example_inputs=example)
     assert (result.placement.cpu_nodes, module.training, module.stem[1].num_batches_tracked) == (0, True, 0)
@@ -85,9 +66,9 @@ def test_a_module_that_cannot_be_exported_is_explained(tmp_path):
             return x + torch.randn_like(x)
 
     for module, example, words in (
-        (Net(), None, "pass example_inputs"),
-        (Net(), torch.ones(3), "do not fit Net.forward"),
-        (Net(), (torch.ones(3), torch.ones(3)), "does not run in PyTorch"),
+        (nets.Net(), None, "pass example_inputs"),
+        (nets.Net(), torch.ones(3), "do not fit Net.forward"),
+        (nets.Net(), (torch.ones(3), torch.ones(3)), "does not run in PyTorch"),
         (Branching(), torch.ones(3), "cannot export Branching"),
         (Noisy(), torch.ones(30), 'another "output" than in PyTorch'),
     ):
@@ -133,6 +114,6 @@ def test_a_pt2_file_that_needs_more_than_tensors_is_refused(ending, old, new, wo
 
 def test_a_pickled_checkpoint_is_named_as_one(tmp_path):
     for is_zipped in (True, False):
-        torch.save(Net().state_dict(), tmp_path / "net.pth", _use_new_zipfile_serialization=is_zipped)
+        torch.save(nets.Net().state_dict(), tmp_path / "net.pth", _use_new_zipfile_serialization=is_zipped)
         with pytest.raises(InputError, match="pickled PyTorch file"):
             build(tmp_path / "net.pth", tmp_path / "bundle")

@@ -15,17 +15,19 @@ from inlay.tasks.reranking import TASK as RERANKER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
 from tests.support import published_models, text_models
 from tests.support.folders import edit_json
+from tests.support.lazy import LazyModule
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-library = pytest.importorskip("sentence_transformers")
-modules = library.sentence_transformer.modules
+torch = LazyModule("torch")
+transformers = LazyModule("transformers")
+library = LazyModule("sentence_transformers")
+modules = LazyModule("sentence_transformers.sentence_transformer.modules")
 
 WIDTH = text_models.WIDTH
 TEXTS = ["The Film is good [MASK]", "Café 東京", "the river is bad " * 12]
 MODEL = "config_sentence_transformers.json"
 TRANSFORMER = "sentence_bert_config.json"
 POOLING = "1_Pooling/config.json"
+POOLING_MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 PROMPTS = {"prompts": {"query": "query: ", "passage": "the film ", "none": None}}
 
 
@@ -128,6 +130,10 @@ def test_every_key_that_a_followed_module_saves_is_known():
         assert set(kind.config_keys) <= set(config.model_fields), kind
 
 
+def test_every_pooling_mode_of_the_library_is_tried():
+    assert list(modules.Pooling.POOLING_MODES) == POOLING_MODES
+
+
 def test_dense_layers_with_each_activation_and_with_residuals(encoder, tmp_path):
     nn = torch.nn
     later = [
@@ -148,8 +154,8 @@ def test_dense_layers_with_each_activation_and_with_residuals(encoder, tmp_path)
     "edits",
     [
         {MODEL: PROMPTS | {"default_prompt_name": "passage"}},
-        {MODEL: PROMPTS, POOLING: {"pooling_mode": list(modules.Pooling.POOLING_MODES)}},
-        {MODEL: PROMPTS, POOLING: {"pooling_mode": list(modules.Pooling.POOLING_MODES), "include_prompt": False}},
+        {MODEL: PROMPTS, POOLING: {"pooling_mode": POOLING_MODES}},
+        {MODEL: PROMPTS, POOLING: {"pooling_mode": POOLING_MODES, "include_prompt": False}},
         {POOLING: {"pooling_mode_lasttoken": True, "pooling_mode_cls_token": True}},
         {POOLING: {"pooling_mode_max_tokens": False}},
         {TRANSFORMER: {"max_seq_length": 12, "do_lower_case": True}},

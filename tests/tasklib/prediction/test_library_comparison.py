@@ -24,7 +24,8 @@ from tests.support import published_models as models
 from tests.support.folders import edit_json
 from tests.support.language_models import build as build_decoder
 
-pytest.importorskip("transformers")
+pytestmark = pytest.mark.skipif(not resources.installed_version("transformers"), reason='needs the "torch" extra')
+
 VIT = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
 
 
