@@ -99,7 +99,7 @@ def manifest(change):
         (manifest(lambda m: m["task"].update(name="telepathy")), '"telepathy", which .*\n.*upgrade Inlay'),
         (manifest(lambda m: m["target"].update(family="abacus")), "'abacus'.*\n.*upgrade Inlay"),
         (manifest(lambda m: m.pop("task")), '"task" is missing'),
-        (manifest(lambda m: m["task"].pop("layers")), '"layers" is missing'),
+        (manifest(lambda m: m["task"].pop("states")), '"states" is missing'),
         (manifest(lambda m: m["components"].pop("part0_decode")), '"part0_decode" is not among'),
         (
             manifest(lambda m: m["components"]["prepare"]["stages"][0].update(portable="../other.onnx")),

@@ -3,14 +3,14 @@
 import numpy as np
 
 import inlay
-from inlay.tasklib.generation.guesses import Tree
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.token_tree import TokenTree
 from tests.support.language_models import random_tokens
 from tests.support.logits import worst_sqnr
 
 DRAFT = 12
 PROMPTS = ["Hello", "abc abc abc", "Why?", "1 2 3 4", "x"]
-TREE = Tree(random_tokens(9, seed=3), [-1, 0, 0, 1, 2, 2, 5, 0, 6])
+TREE = TokenTree(random_tokens(9, seed=3), [-1, 0, 0, 1, 2, 2, 5, 0, 6])
 
 
 def answers(folder, *, drafts, on="cpu", **options):

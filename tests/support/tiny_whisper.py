@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.features import features
 from inlay.models.whisper.interface import LOGIT_STEP, LOGIT_ZERO_POINT
-from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.state_buffers import States
 from tests.support import tiny
 
 RATE = 16_000
@@ -91,13 +91,13 @@ def forced_logits(model, sound, tokens):
     """The logits after each of these tokens."""
     settings = model.settings
     heard = model.encoder({"features": features(sound, settings.mel_bins, settings.window)})
-    cache = Cache(settings.cache, settings.context_length)
+    cache = States(settings.caches, settings.context_length)
     rows = []
     for position, token in enumerate(tokens):
         made = model.decoder(
             {"token": np.int32([[token]]), "position": np.int32([[position]]), **cache.tensors, **heard}
         )
-        cache.write(made, position, slice(None))
+        cache.write(made, position, slice(1))
         logits = made["logits"].ravel()
         rows.append((logits.astype(np.float32) - LOGIT_ZERO_POINT) * LOGIT_STEP if logits.dtype.kind == "u" else logits)
     return np.array(rows, np.float32)

@@ -32,7 +32,64 @@ def from_format_2(document: Document) -> Document:
         "weights": "portable/weights.data",
         "shares_weights": shares_weights,
     }
+    task = document["task"]
+    if task["name"] == "text-generation":
+        task["states"] = _language_model_states(task)
+    elif task["name"] == "speech-to-text":
+        task["states"] = _speech_states(task)
     return document | {"format": 3, "models": {name: model}}
+
+
+def _language_model_states(task: Document) -> list[Document]:
+    """Take the sizes of the cache out of the task's settings. Every layer had the same keys and values."""
+    shape = [1, task.pop("kv_heads"), "context", task.pop("head_size")]
+    dtype = task.pop("cache_dtype")
+    key_layout = "rows"
+    if task.pop("keys_are_columns", False):
+        key_layout = "columns_declared_as_rows"
+    states = []
+    for layer in range(task.pop("layers")):
+        states.append(_state("full_cache", f"past_k{layer}", f"new_k{layer}", shape, dtype, key_layout))
+        states.append(_state("full_cache", f"past_v{layer}", f"new_v{layer}", shape, dtype, "rows"))
+    return states
+
+
+def _speech_states(task: Document) -> list[Document]:
+    """Likewise for Whisper. Its cached keys always lay as columns, but the first graphs declared them as rows."""
+    heads = task.pop("heads")
+    size = task.pop("head_size")
+    dtype = task.pop("cache_dtype")
+    positions = task["positions"]
+    value_shape = [1, heads, "context", size]
+    if task.pop("declares_key_columns", False):
+        key_shape = [1, heads, size, "context"]
+        key_layout = "columns"
+    else:
+        key_shape = value_shape
+        key_layout = "columns_declared_as_rows"
+    states = []
+    for layer in range(task.pop("layers")):
+        cross_keys = f"cross_k{layer}"
+        cross_values = f"cross_v{layer}"
+        states += [
+            _state("full_cache", f"past_k{layer}", f"new_k{layer}", key_shape, dtype, key_layout),
+            _state("full_cache", f"past_v{layer}", f"new_v{layer}", value_shape, dtype, "rows"),
+            _state("cross_attention", cross_keys, cross_keys, [1, heads, size, positions], dtype, "columns"),
+            _state("cross_attention", cross_values, cross_values, [1, heads, positions, size], dtype, "rows"),
+        ]
+    return states
+
+
+def _state(kind: str, input_name: str, output_name: str, shape: list[Any], dtype: str, layout: str) -> Document:
+    return {
+        "kind": kind,
+        "input": input_name,
+        "output": output_name,
+        "shape": shape,
+        "dtype": dtype,
+        "layout": layout,
+        "zero_point": 0,
+    }
 
 
 def from_format_1(document: Document) -> Document:

@@ -22,7 +22,7 @@ def preview(folder: str | os.PathLike[str], on: On, prompt: Prompt | None, optio
     bundle.check_files("host")
     encoder, _ = text_tools(bundle)
     if prompt is None:
-        Sampling(**{name: value for name, value in options.items() if name in Sampling.__dataclass_fields__})
+        Sampling(**{name: value for name, value in options.items() if name in Sampling.model_fields})
     else:
         encoder.question(prompt, options)
     loader = loader_for(bundle)

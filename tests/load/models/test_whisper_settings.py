@@ -15,7 +15,7 @@ from inlay.load.models.whisper_settings import GENERATION_KEYS, config_keys, fea
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.features import features
 from inlay.models.whisper.languages import CODES
-from inlay.tasks.speech.decoding import Listener
+from inlay.tasks.speech.decoding import decode_window
 from inlay.tasks.speech.float_model import float_model
 from tests.support.folders import edit_json
 from tests.support.tiny_whisper import END, ENGLISH, FIRST_TIME, GERMAN, NO_TIMES, RATE, TRANSCRIBE, babble
@@ -38,7 +38,8 @@ def our_tokens(folder):
         fed.append(inputs["token"].item())
         return model.decoder(inputs)
 
-    heard = Listener(dataclasses.replace(model, decoder=decoder)).hear(babble(3), whisper.tokens.checked_language(None))
+    watched = dataclasses.replace(model, decoder=decoder)
+    heard = decode_window(watched, watched.new_sequence(), babble(3), whisper.tokens.checked_language(None))
     return fed[: len(whisper.tokens.prompt(heard.language)) + NEW_TOKENS]
 
 

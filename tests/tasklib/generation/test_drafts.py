@@ -12,8 +12,9 @@ from inlay.backends.qnn.binary import read_binary_info
 from inlay.models.predictions import KEPT, Predictions, likeliest, read_predictions
 from inlay.pipeline.bench import bench
 from inlay.tasklib.decoders.corpus import read_prompts
-from inlay.tasklib.generation.guesses import Guesser, Tree, successors_in
+from inlay.tasklib.generation.ngrams import NgramProposer, build_ngram_table
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.token_tree import TokenTree
 from tests.support import tiny
 from tests.support.commands import cli, cli_json
 from tests.support.drafts import DRAFT, PROMPTS, answers, assert_a_tree_is_its_paths
@@ -176,8 +177,8 @@ def test_the_likeliest_tokens_are_those_that_sorting_finds(vocabulary):
 
 def test_a_tree_follows_the_text_and_the_table_within_its_limits():
     text = [1, 2, 3, 4, 5, 6, 9, 1, 2, 3]
-    assert Guesser({}, text).tree(4, 9) == Tree.chain([3, 4, 5, 6])
-    assert Guesser({}, text).tree(4, 2) == Tree.chain([3, 4])
-    known = successors_in([[7]], Predictions(np.array([[11, 12]]), np.array([[0.2, 0.7]])))
-    assert Guesser(known, [7]).tree(9, 2) == Tree([7, 12, 11], [-1, 0, 0])
-    assert Guesser(known, [8]).tree(2, 9) == Tree.chain([8, 12])
+    assert NgramProposer({}, text).tree(4, 9) == TokenTree.chain([3, 4, 5, 6])
+    assert NgramProposer({}, text).tree(4, 2) == TokenTree.chain([3, 4])
+    known = build_ngram_table([[7]], Predictions(np.array([[11, 12]]), np.array([[0.2, 0.7]])))
+    assert NgramProposer(known, [7]).tree(9, 2) == TokenTree([7, 12, 11], [-1, 0, 0])
+    assert NgramProposer(known, [8]).tree(2, 9) == TokenTree.chain([8, 12])

@@ -5,10 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.load.models.source import GENAI_CONFIG
+from inlay.models.sampling_options import (
+    MAX_STOP_STRINGS,
+    Probability,
+    RepetitionPenalty,
+    StopString,
+    Temperature,
+    TokenLimit,
+    TopK,
+)
 
 # Older releases of `transformers` wrote this default into every config, so it is no choice of the authors.
 _TRANSFORMERS_MAX_LENGTH = 20
@@ -64,7 +73,6 @@ _NOT_IN_GENAI = (
     *("bad_words_ids", "sequence_bias", "stop_strings"),
 )
 _Tokens = Annotated[list[NonNegativeInt], Field(min_length=1)]
-_StopString = Annotated[str, Field(max_length=256)]
 
 
 class _Settings(BaseModel):
@@ -73,21 +81,21 @@ class _Settings(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     do_sample: bool = False
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_k: NonNegativeInt = 50
-    top_p: float = Field(1.0, ge=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    temperature: Temperature = 1.0
+    top_k: TopK = 50
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
     suppress_tokens: list[NonNegativeInt] = []
     max_length: NonNegativeInt | None = None
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: TokenLimit | None = None
     min_length: NonNegativeInt = 0
     min_new_tokens: NonNegativeInt | None = None
     no_repeat_ngram_size: NonNegativeInt = 0
     begin_suppress_tokens: list[NonNegativeInt] = []
     bad_words_ids: list[_Tokens] = []
     sequence_bias: list[Annotated[tuple[_Tokens, float], Field(strict=False)]] = []
-    stop_strings: _StopString | Annotated[list[_StopString], Field(max_length=16)] = []
+    stop_strings: StopString | Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     random_seed: int = Field(-1, ge=-1)  # Only onnxruntime-genai has it.
 
 

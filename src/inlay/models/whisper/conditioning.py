@@ -9,7 +9,7 @@ _DEVIATIONS = 4.5
 _HEADROOM = 1.1
 
 
-class Channels:
+class ChannelStatistics:
     """What has been seen of each channel of one projection's result."""
 
     def __init__(self, width: int) -> None:
@@ -37,7 +37,7 @@ class Channels:
         return ((low + high) / 2).astype(np.float32), reach.astype(np.float32)
 
 
-def condition(weights: dict[str, Floats], module: str, keys: Channels, values: Channels) -> None:
+def condition(weights: dict[str, Floats], module: str, keys: ChannelStatistics, values: ChannelStatistics) -> None:
     """Bring every channel of the keys and the values to within -1 and 1.
 
     A softmax ignores a shift of all the keys, and its probabilities sum to 1, so a shift of the values comes out whole.

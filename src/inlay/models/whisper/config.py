@@ -40,6 +40,10 @@ class WhisperConfig(BaseModel):
         return self.max_target_positions // 2
 
     @property
+    def decoder_head_size(self) -> int:
+        return self.d_model // self.decoder_attention_heads
+
+    @property
     def weight_count(self) -> int:
         return sum(map(math.prod, self.weight_shapes().values()))
 

@@ -150,9 +150,9 @@ class DecoderFeed:
             if name == interface.EMBEDDING_TABLE:
                 self._restore_embeddings(GraphBuilder(model.graph), weight)
         self._quantizer.quantize_graph(model, on_host=on_host)
-        component.outputs = tuple(
-            _with_its_encoding(value) for value in model.graph.outputs if value.name == interface.DRAFT_LOGITS
-        )
+        # The host reads a draft's logits, and may put other rows in the place of the embedding lookup's.
+        recorded = (interface.DRAFT_LOGITS, interface.stream(0))
+        component.outputs = tuple(_with_its_encoding(value) for value in model.graph.outputs if value.name in recorded)
         return model
 
     def _restore_embeddings(self, graph: GraphBuilder, table: ir.Value) -> None:
@@ -206,4 +206,5 @@ def _with_its_encoding(output: ir.Value) -> TensorSpec:
     if rounding := made_by(output, "QuantizeLinear"):
         scale, zero_point = (weights(value) for value in rounding.inputs[1:])
         form = Integers(zero_point.dtype.name, float(scale), int(zero_point))
-    return TensorSpec(name_of(output), "float32", dims(output), form)
+    shape = tuple(size if isinstance(size, int) else None for size in output.shape or ())
+    return TensorSpec(name_of(output), "float32", shape, form)

@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
+from inlay.models.sampling_options import AdditivePenalty, Probability, TokenLimit, TopLogprobs
 from inlay.tasklib.generation.options import GenerationOptions, Truncation
-from inlay.tasklib.generation.sampling import MAX_TOP_LOGPROBS
 
 # These fields do not change the answer.
 _HARMLESS = {
@@ -91,16 +91,16 @@ class _Message(_Strict):
 class AnyRequest(_Strict):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_p: Probability | None = None
     top_k: int | None = Field(default=None, ge=-1)  # Other servers take 0 and -1 for no limit.
     seed: int | None = None
     stop: str | list[str] | None = None
-    min_p: float | None = Field(default=None, ge=0, le=1)
-    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
-    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    min_p: Probability | None = None
+    frequency_penalty: AdditivePenalty | None = None
+    presence_penalty: AdditivePenalty | None = None
     repetition_penalty: float | None = Field(default=None, gt=0)
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
     response_format: dict[str, Any] | None = None
@@ -129,7 +129,7 @@ class AnyRequest(_Strict):
 class ChatRequest(AnyRequest):
     messages: list[_Message] = Field(min_length=1)
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: TopLogprobs | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None

@@ -1,7 +1,7 @@
 """An answer, streamed as text."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,13 +16,14 @@ from inlay.tasklib.chat.grammars import Constraint, Grammars
 from inlay.tasklib.chat.prompts import Question
 from inlay.tasklib.chat.token_rules import under_the_models_rules
 from inlay.tasklib.generation.drafting import Drafter
-from inlay.tasklib.generation.guesses import Successors
+from inlay.tasklib.generation.ngrams import NgramTable
 from inlay.tasklib.generation.sampling import log_softmax, until_stop
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.stream import Stream
+from inlay.tasklib.generation.token_loop import generate_tokens
 
 StopReason = Literal["end_token", "stop_string", "max_tokens", "context_full", "cancelled"]
-# Lends a sequence that holds a start of the prompt, for as long as tokens are being made.
+# A lease lends a sequence that holds a start of the prompt, for as long as tokens are being made.
 Lease = AbstractContextManager[TokenSequence]
 
 
@@ -52,11 +53,11 @@ class Generation(Stream[str]):
         grammars: Grammars,
         question: Question,
         on_end: Callable[[Answer], None] | None = None,
-        guesses: Successors | None = None,
+        ngrams: NgramTable | None = None,
     ) -> None:
-        self._answer = answer = Answer(question)
-        tokens = _tokens(answer, lease, grammars, grammars.constraint(question), guesses)
-        super().__init__(_pieces(answer, tokens, grammars, on_end), answer)
+        self._answer = Answer(question)
+        tokens = _tokens(self._answer, lease, grammars, grammars.constraint(question), ngrams)
+        super().__init__(_pieces(self._answer, tokens, grammars, on_end), self._answer)
 
     @property
     def prompt_tokens(self) -> tuple[int, ...]:
@@ -101,8 +102,9 @@ class Generation(Stream[str]):
         return self._answer.stop_reason
 
     def __next__(self) -> str:
-        while not (piece := self._advance()):
-            pass
+        piece = self._advance()
+        while not piece:
+            piece = self._advance()
         return piece
 
     def steps(self) -> Iterator[str]:
@@ -116,7 +118,8 @@ class Generation(Stream[str]):
                 yield await self._off_the_loop(steps)
 
     def _end(self) -> None:
-        self._answer.stop_reason = self._answer.stop_reason or "cancelled"
+        if self._answer.stop_reason is None:
+            self._answer.stop_reason = "cancelled"
         super()._end()
 
 
@@ -133,10 +136,14 @@ def _pieces(
         for part in question.form.parts(until_stop(decoded, question.sampling.stop_strings, stop)):
             answer.text += part.text
             answer.reasoning += part.reasoning
-            answer.tool_calls += part.calls if question.options.parallel_tool_calls else part.calls[:1]
+            if question.options.parallel_tool_calls:
+                answer.tool_calls += part.calls
+            else:
+                answer.tool_calls += part.calls[:1]
             yield part.text
     except GeneratorExit:
-        answer.stop_reason = answer.stop_reason or "cancelled"
+        if answer.stop_reason is None:
+            answer.stop_reason = "cancelled"
         raise
     finally:
         tokens.close()
@@ -145,7 +152,7 @@ def _pieces(
 
 
 def _tokens(
-    answer: Answer, lease: Lease, grammars: Grammars, constraint: Constraint | None, guesses: Successors | None
+    answer: Answer, lease: Lease, grammars: Grammars, constraint: Constraint | None, ngrams: NgramTable | None
 ) -> Generator[int]:
     """The lease ends before the last token is handed over, as its reader may never come back."""
     prompt = answer.question.tokens
@@ -154,7 +161,7 @@ def _tokens(
 
     def choose(logits: Floats) -> int:
         if not np.isfinite(logits).all():
-            # Any row of the cache may hold NaN by now, and attention would spread it even from behind a mask.
+            # Any state may hold NaN by now, and attention would spread it even from behind a mask.
             sequence.rewind(0)
             raise NonFiniteLogitsError(
                 f"the model's logits are infinite or NaN at token {len(answer.tokens) + 1:,} of the answer, "
@@ -163,44 +170,65 @@ def _tokens(
             )
         ruled = under_the_models_rules(logits, prompt, answer.tokens, answer.question.defaults, grammars.end_tokens)
         adjusted = sampling.adjusted(ruled, prompt, answer.tokens)
-        return sample(constraint.restrict(adjusted) if constraint else adjusted)
+        if constraint:
+            adjusted = constraint.restrict(adjusted)
+        return sample(adjusted)
 
     with lease as sequence:
         answer.cached_tokens = sequence.length
-        with progress.step("read the prompt", len(prompt) - sequence.length) as advance:
-            read = sequence.length
-            for logits in sequence.prefill(prompt[read:]):  # noqa: B007  (the last window's are used below)
-                advance(sequence.length - read)
-                read = sequence.length
-                if answer.is_cancelled:
-                    break
-        decode = sequence.decode if guesses is None else Drafter(sequence, guesses, prompt).decode
-        while not answer.is_cancelled and (token := choose(logits[-1])) not in grammars.end_tokens:
-            answer.tokens.append(token)
+        logits = _read_prompt(sequence, answer)
+        drafter = None
+        if ngrams is not None and sequence.draft_length:
+            drafter = Drafter(sequence, ngrams, prompt)
+        for chosen in generate_tokens(
+            sequence,
+            logits,
+            choose,
+            grammars.end_tokens,
+            max_tokens=sampling.max_tokens,
+            drafter=drafter,
+            is_cancelled=lambda: answer.is_cancelled,
+        ):
+            if chosen.stop_reason == "end_token":
+                answer.stop_reason = "end_token"
+                return
+            answer.tokens.append(chosen.token)
             if constraint:
-                constraint.accept(token)
+                constraint.accept(chosen.token)
             if sampling.records_logprobs:
-                answer.logprobs.append(_logprobs(logits[-1], token, sampling.top_logprobs or 0, grammars))
-            if len(answer.tokens) == sampling.max_tokens or sequence.is_full:
-                answer.stop_reason = "max_tokens" if len(answer.tokens) == sampling.max_tokens else "context_full"
+                answer.logprobs.append(_logprobs(chosen.logits, chosen.token, sampling.top_logprobs or 0, grammars))
+            if chosen.stop_reason:
+                answer.stop_reason = chosen.stop_reason
                 break
-            yield token
-            logits = decode(token)
+            yield chosen.token
         else:
-            answer.stop_reason = "cancelled" if answer.is_cancelled else "end_token"
+            answer.stop_reason = "cancelled"
             return
-    yield token
+    yield chosen.token
+
+
+def _read_prompt(sequence: TokenSequence, answer: Answer) -> Floats:
+    """Prefill what the sequence lacks, until the answer is cancelled. Returns the last logits, [vocabulary]."""
+    unread = answer.question.prompt[sequence.length :]
+    with progress.step("read the prompt", len(unread)) as advance:
+        reported = sequence.length
+        for window_logits in sequence.prefill(unread):
+            logits: Floats = window_logits[-1]
+            advance(sequence.length - reported)
+            reported = sequence.length
+            if answer.is_cancelled:
+                break
+    return logits
 
 
 def _logprobs(logits: Floats, chosen: int, count: int, grammars: Grammars) -> dict[str, Any]:
+    """The chosen token and the `count` likeliest ones, in OpenAI's shape."""
     logprobs = log_softmax(logits)
 
     def entry(token: int) -> dict[str, Any]:
         spelled = grammars.bytes_of(token)
         return {"token": spelled.decode(errors="replace"), "logprob": float(logprobs[token]), "bytes": list(spelled)}
 
-    likeliest: Sequence[int] = np.argpartition(-logprobs, count)[:count].tolist()
-    return {
-        **entry(chosen),
-        "top_logprobs": [entry(each) for each in sorted(likeliest, key=lambda t: (-logprobs[t], t))],
-    }
+    likeliest: list[int] = np.argpartition(-logprobs, count)[:count].tolist()
+    likeliest.sort(key=lambda token: (-logprobs[token], token))
+    return {**entry(chosen), "top_logprobs": [entry(token) for token in likeliest]}

@@ -1,4 +1,4 @@
-"""A chat that keeps its messages and its own cache from turn to turn."""
+"""A chat that keeps its messages and its own states from turn to turn."""
 
 import contextlib
 import threading
@@ -11,6 +11,7 @@ from inlay.models.chat import Messages
 from inlay.tasklib.chat.answers import Answer, Generation
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.spans import Item
 
 
 class Conversation:
@@ -21,7 +22,9 @@ class Conversation:
         self._sequence = sequence
         self._turn: Callable[[], Generation | None] = lambda: None
         self._starting = threading.Lock()
-        self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+        self.messages: list[dict[str, Any]] = []
+        if system is not None:
+            self.messages.append({"role": "system", "content": system})
 
     def generate(self, text: str, **options: Unpack[GenerationOptions]) -> Generation:
         if not isinstance(text, str):
@@ -41,19 +44,23 @@ class Conversation:
 
         def record(answer: Answer) -> None:
             said: dict[str, Any] = {"role": "assistant", "content": answer.text}
-            if answer.tool_calls:  # A template shows the thinking again while the same question is being answered.
+            if answer.tool_calls:
+                # A template shows the thinking again while the same question is being answered.
                 said |= {"tool_calls": answer.tool_calls, "reasoning_content": answer.reasoning}
-            self.messages += [*map(dict, new), said]
+            for message in new:
+                self.messages.append(dict(message))
+            self.messages.append(said)
             del self.messages[answer.question.dropped.start : answer.question.dropped.stop]
 
         with self._starting:
-            if earlier := self._turn():
+            earlier = self._turn()
+            if earlier:
                 earlier.cancel(wait=True)
             generation = self._start([*self.messages, *new], options, self._lease, record)
             self._turn = weakref.ref(generation)
         return generation
 
     @contextlib.contextmanager
-    def _lease(self, prompt: Sequence[int]) -> Iterator[TokenSequence]:
-        self._sequence.rewind(self._sequence.shared_with(prompt))
+    def _lease(self, prompt: Sequence[Item]) -> Iterator[TokenSequence]:
+        self._sequence.rewind(self._sequence.reusable_length(prompt))
         yield self._sequence

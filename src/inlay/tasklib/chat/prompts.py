@@ -3,8 +3,8 @@
 import bisect
 import functools
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from inlay.errors import InputError
@@ -16,6 +16,10 @@ from inlay.tasklib.chat.tool_prompts import ToolPrompts
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasklib.generation.settings import SamplingDefaults
+from inlay.tasklib.generation.spans import Item, Span, flatten, token_ids
+
+# So many of a prompt's last tokens show whether its template has opened or closed the thinking.
+_ENDING_TOKENS = 16
 
 
 class PromptTooLongError(InputError):
@@ -24,22 +28,34 @@ class PromptTooLongError(InputError):
 
 @dataclass(frozen=True)
 class PlainText:
-    """To be continued as it stands, with no chat template."""
+    """A text that is continued as it stands, with no chat template."""
 
     text: str
 
 
-Prompt = str | Messages | PlainText
+@dataclass(frozen=True)
+class SpanPrompt:
+    """Tokens and rows of embeddings, which are continued as they stand, with no chat template and no opening token."""
+
+    spans: Sequence[Span]
+
+
+Prompt = str | Messages | PlainText | SpanPrompt
 
 
 @dataclass(frozen=True)
 class Question:
-    tokens: tuple[int, ...]
+    prompt: tuple[Item, ...]
     sampling: Sampling
     options: ChatOptions
     form: AnswerForm
-    dropped: range  # the messages that were left out to make room
+    # These messages were left out to make room.
+    dropped: range
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+
+    @functools.cached_property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(token_ids(self.prompt))
 
 
 class PromptEncoder:
@@ -56,35 +72,49 @@ class PromptEncoder:
         return ToolPrompts(self._tokenizer)
 
     def question(self, prompt: Prompt, given: Mapping[str, Any]) -> Question:
-        if unknown := given.keys() - GenerationOptions.__annotations__.keys():
+        unknown = given.keys() - GenerationOptions.__annotations__.keys()
+        if unknown:
             raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
         for_sampling = dict(given)
         options = ChatOptions.taken_from(for_sampling)
         asked = Sampling(**for_sampling)
         sampling = asked.with_defaults(self._defaults.options())
-        if beyond := [token for token in sampling.logit_bias or () if not 0 <= token < self._vocab_size]:
-            raise InputError(f"logit_bias names the token {beyond[0]}.", f"use ids from 0 to {self._vocab_size - 1}")
+        self._require_known_tokens(sampling.logit_bias or (), "logit_bias")
+
+        items: Sequence[Item]
+        form = AnswerForm()
         dropped = range(0)
         if isinstance(prompt, PlainText):
-            tokens = self._plain(prompt.text, options)
-            form = AnswerForm()
+            items = self._plain(prompt.text, options)
+        elif isinstance(prompt, SpanPrompt):
+            _refuse_chat_options(options)
+            items = flatten(prompt.spans)
+            self._require_known_tokens(token_ids(items), "the prompt")
         else:
-            messages = for_templates([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            if isinstance(prompt, str):
+                prompt = [{"role": "user", "content": prompt}]
+            messages = for_templates(prompt)
             if options.truncation == "auto":
                 dropped = self._oldest_to_drop(messages, options, asked.max_tokens)
-            tokens = self._chat([*messages[: dropped.start], *messages[dropped.stop :]], options)
-            form = self._form(tokens, messages, options)
-        if not tokens:
+            items = self._chat([*messages[: dropped.start], *messages[dropped.stop :]], options)
+            form = self._form(items, messages, options)
+
+        if not items:
             raise InputError("the prompt is empty.", "give the model some text to continue")
-        if len(tokens) > self._context_length:
+        if len(items) > self._context_length:
             raise PromptTooLongError(
-                f"the prompt is {len(tokens):,} tokens long, any chat template included, "
+                f"the prompt is {len(items):,} tokens long, any chat template included, "
                 f"and the bundle's context holds {self._context_length:,}.",
                 "shorten the prompt, or build again with a larger --context-length",
             )
         if sampling.max_tokens is None and self._defaults.max_length is not None:
-            sampling = self._within(self._defaults.max_length, len(tokens), sampling)
-        return Question(tuple(tokens), sampling, options, form, dropped, self._defaults)
+            sampling = self._within(self._defaults.max_length, len(items), sampling)
+        return Question(tuple(items), sampling, options, form, dropped, self._defaults)
+
+    def _require_known_tokens(self, tokens: Iterable[int], where: str) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocab_size:
+                raise InputError(f"{where} names the token {token}.", f"use ids from 0 to {self._vocab_size - 1}")
 
     def _within(self, max_length: int, prompt_length: int, sampling: Sampling) -> Sampling:
         """The model's own limit on the whole text, unless the context ends first."""
@@ -95,17 +125,12 @@ class PromptEncoder:
                 f'the prompt is {prompt_length:,} tokens long, and the model\'s own "max_length" is {max_length:,}.',
                 "give max_tokens, which replaces that limit",
             )
-        return replace(sampling, max_tokens=max_length - prompt_length)
+        return sampling.model_copy(update={"max_tokens": max_length - prompt_length})
 
     def _plain(self, text: object, options: ChatOptions) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"the text to continue is a {type(text).__name__}.", "give a str")
-        if options.tools or options.chat_template_kwargs or options.truncation == "auto":
-            raise InputError("tools, chat_template_kwargs and truncation are for chats.", "give messages, not a text")
-        if options.continue_final_message or options.add_generation_prompt:
-            raise InputError(
-                "continue_final_message and add_generation_prompt are for chats.", "give messages, not a text"
-            )
+        _refuse_chat_options(options)
         return self._tokenizer.opening + self._tokenizer.encode(text)
 
     def _chat(self, messages: Messages, options: ChatOptions) -> list[int]:
@@ -132,27 +157,31 @@ class PromptEncoder:
                 "the model's chat template leaves out the last message, so it cannot be continued.",
                 "leave out continue_final_message",
             )
-        return text if rest.startswith(" ") else text.rstrip()
+        if rest.startswith(" "):
+            return text
+        return text.rstrip()
 
     def _oldest_to_drop(self, messages: Messages, options: ChatOptions, max_tokens: int | None) -> range:
         """Whole turns, after the system messages and before the last turn, until the answer has room."""
         room = min(max_tokens or self._context_length // 4, self._context_length // 2)
-        first = next((index for index, message in enumerate(messages) if message["role"] != "system"), 0)
-        starts = [first, *(index for index in range(first + 1, len(messages)) if messages[index]["role"] == "user")]
+        first = 0
+        for index, message in enumerate(messages):
+            if message["role"] != "system":
+                first = index
+                break
+        turn_starts = [first]
+        for index in range(first + 1, len(messages)):
+            if messages[index]["role"] == "user":
+                turn_starts.append(index)
 
         def fits(start: int) -> bool:
             return len(self._chat([*messages[:first], *messages[start:]], options)) + room <= self._context_length
 
-        return range(first, starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+        first_kept_turn = bisect.bisect_left(turn_starts, True, hi=len(turn_starts) - 1, key=fits)
+        return range(first, turn_starts[first_kept_turn])
 
     def _form(self, tokens: list[int], messages: Messages, options: ChatOptions) -> AnswerForm:
-        tokenizer = self._tokenizer
-        ending = tokenizer.decode(tokens[-16:], with_special=True).rstrip()
-        thinks = tokenizer.template is not None and THINKING[1] in tokenizer.template.source
-        form = AnswerForm(thinks and not ending.endswith(THINKING[1]), thinks and ending.endswith(THINKING[0]))
-        if options.continue_final_message and (begun := messages[-1]["content"].strip()):
-            is_thinking = thinks and begun.rfind(THINKING[0]) > begun.rfind(THINKING[1])
-            form = AnswerForm(may_think=is_thinking, is_thinking=is_thinking, is_continued=True)
+        form = self._thinking_form(tokens, messages, options)
         if not options.callable:
             return form
         if not self._tool_prompts.can_read_calls:
@@ -160,3 +189,25 @@ class PromptEncoder:
                 "this model does not write its tool calls as JSON in a way that Inlay reads.", "leave out tools"
             )
         return form.with_calls(self._tool_prompts.format, [function.name for function in options.callable])
+
+    def _thinking_form(self, tokens: list[int], messages: Messages, options: ChatOptions) -> AnswerForm:
+        opening, closing = THINKING
+        template = self._tokenizer.template
+        thinks = template is not None and closing in template.source
+        begun = ""
+        if options.continue_final_message:
+            begun = messages[-1]["content"].strip()
+        if begun:
+            is_thinking = thinks and begun.rfind(opening) > begun.rfind(closing)
+            return AnswerForm(may_think=is_thinking, is_thinking=is_thinking, is_continued=True)
+        if not thinks:
+            return AnswerForm()
+        ending = self._tokenizer.decode(tokens[-_ENDING_TOKENS:], with_special=True).rstrip()
+        return AnswerForm(may_think=not ending.endswith(closing), is_thinking=ending.endswith(opening))
+
+
+def _refuse_chat_options(options: ChatOptions) -> None:
+    if options.tools or options.chat_template_kwargs or options.truncation == "auto":
+        raise InputError("tools, chat_template_kwargs and truncation are for chats.", "give messages, not a text")
+    if options.continue_final_message or options.add_generation_prompt:
+        raise InputError("continue_final_message and add_generation_prompt are for chats.", "give messages, not a text")

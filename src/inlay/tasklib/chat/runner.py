@@ -16,11 +16,12 @@ from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.chat.grammars import Grammars
 from inlay.tasklib.chat.prompts import Prompt, PromptEncoder
 from inlay.tasklib.generation.cache_pool import CachePool
-from inlay.tasklib.generation.guesses import Successors, successors_in
-from inlay.tasklib.generation.loading import static_model as static_model
+from inlay.tasklib.generation.loading import static_model
+from inlay.tasklib.generation.ngrams import NgramTable, build_ngram_table
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
+from inlay.tasklib.generation.spans import Item
 from inlay.tasklib.task import Runner, SessionScope, Task
 
 
@@ -31,9 +32,10 @@ def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
     return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
 
 
-def first_guesses(bundle: Bundle) -> Successors:
+def built_in_ngrams(bundle: Bundle) -> NgramTable:
     """What drafts know of the model before an answer starts."""
-    return successors_in(*read_predictions(bundle.folder / layout.PREDICTIONS))
+    sequences, predictions = read_predictions(bundle.folder / layout.PREDICTIONS)
+    return build_ngram_table(sequences, predictions)
 
 
 class TextRunner(Runner):
@@ -44,7 +46,9 @@ class TextRunner(Runner):
         self._model = replace(static_model(self._settings, loaded), guard=scope.step)
         self._encoder, self._grammars = text_tools(bundle)
         self._caches = CachePool(self._model)
-        self._guesses = first_guesses(bundle) if scope.drafts and self._model.draft_length else None
+        self._ngrams = None
+        if scope.drafts and self._model.draft_length:
+            self._ngrams = built_in_ngrams(bundle)
 
     @property
     def sampling_defaults(self) -> GenerationOptions:
@@ -64,14 +68,15 @@ class TextRunner(Runner):
         self,
         prompt: Prompt,
         options: Mapping[str, Any],
-        lease: Callable[[Sequence[int]], Lease],
+        lease: Callable[[Sequence[Item]], Lease],
         on_end: Callable[[Answer], None] | None = None,
     ) -> Generation:
         with self._scope.step:
             options = dict(options)
             power = self._scope.powered(options.pop("power", None), options.pop("rpc_latency", None))
             question = self._encoder.question(prompt, options)
-            return Generation(_under(power, lease(question.tokens)), self._grammars, question, on_end, self._guesses)
+            powered_lease = _under(power, lease(question.prompt))
+            return Generation(powered_lease, self._grammars, question, on_end, self._ngrams)
 
 
 @contextlib.contextmanager

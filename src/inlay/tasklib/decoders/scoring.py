@@ -4,16 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.results import Agreement
-from inlay.tasklib.generation.guesses import Tree
 from inlay.tasklib.generation.sampling import log_softmax
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
+from inlay.tasklib.generation.token_tree import TokenTree
 
 
 class FloatDecoder(Protocol):
@@ -35,16 +35,30 @@ class Scores:
     by_graph: dict[str, Agreement]
     perplexity: float
     reference_perplexity: float
-    by_passage: list[float]  # each one's KL
+    # These are the KLs of the passages.
+    by_passage: list[float]
+
+
+class PositionScore(NamedTuple):
+    """KL(float || ours) in nats, whether the top tokens agree, and each side's loss on the token that follows."""
+
+    kl: float
+    top1_agrees: bool
+    loss: float
+    reference_loss: float
 
 
 def cut_passages(tokens: Sequence[int], opening: Sequence[int], context_length: int, limit: int) -> list[Passage]:
     """Up to `limit` predictions, each context starting with `opening` as the model's inputs always do."""
     passages = []
     room = max(context_length - len(opening), 1)
-    # After an opening the first token of the text is predicted too, so the passages need not overlap by one.
-    for start in range(0, len(tokens), room + bool(opening)):
-        run = [*opening, *tokens[start : start + room + 1]][: min(context_length, limit) + 1]
+    stride = room
+    if opening:
+        # After an opening the first token of the text is predicted too, so the passages need not overlap by one.
+        stride += 1
+    for start in range(0, len(tokens), stride):
+        run = [*opening, *tokens[start : start + room + 1]]
+        run = run[: min(context_length, limit) + 1]
         if len(run) < 2:
             break
         passages.append(Passage(run[:-1], run[1:]))
@@ -59,23 +73,30 @@ def score(
     decoded_per_window: int,
     short_factors_end: int | None = None,
 ) -> Scores:
-    """Score each position. The graphs take turns, so that each reads rows of the cache that the others wrote."""
+    """Score each position. The graphs take turns, so that each reads states that the others wrote."""
     short = short_factors_end or model.context_length
     expected = _as_generated(reference, [passage.tokens for passage in passages], short)
-    graphs = []
-    rows = []
+    overall = []
+    by_graph: dict[str, list[PositionScore]] = {}
+    by_passage = []
     with progress.step("score the bundle", sum(len(passage.tokens) for passage in passages)) as advance:
         for passage in passages:
+            in_passage = []
             predictions = _predict(model, passage.tokens, decoded_per_window)
             for (graph, logits), following in zip(predictions, passage.following, strict=True):
-                graphs.append(graph)
-                rows.append(compare(logits, next(expected), following))
+                position = compare(logits, next(expected), following)
+                in_passage.append(position)
+                by_graph.setdefault(graph, []).append(position)
                 advance(1)
-    table = np.array(rows)
-    by_graph = {name: _agreement(table[np.array(graphs) == name]) for name in dict.fromkeys(graphs)}
-    ends = np.cumsum([len(passage.tokens) for passage in passages[:-1]], dtype=int)
-    by_passage = [float(kls.mean()) for kls in np.split(table[:, 0], ends)]
-    return Scores(_agreement(table), by_graph, _perplexity(table[:, 2]), _perplexity(table[:, 3]), by_passage)
+            overall += in_passage
+            by_passage.append(_agreement(in_passage).kl)
+    return Scores(
+        overall=_agreement(overall),
+        by_graph={graph: _agreement(positions) for graph, positions in by_graph.items()},
+        perplexity=_perplexity([position.loss for position in overall]),
+        reference_perplexity=_perplexity([position.reference_loss for position in overall]),
+        by_passage=by_passage,
+    )
 
 
 def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], short: int) -> Iterator[Floats]:
@@ -84,45 +105,65 @@ def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], s
     LongRoPE chooses its factors by the text's length, so the first `short` positions of a longer one get a pass of
     their own.
     """
-    passes = []  # each with the number of its rows that an earlier pass has given
+    passes = []
+    # For each pass, an earlier one has given so many of its rows.
+    rows_given = []
     for tokens in sequences:
-        passes.append((tokens[:short], 0))
+        passes.append(tokens[:short])
+        rows_given.append(0)
         if len(tokens) > short:
-            passes.append((tokens, short))
-    rows = reference.logits([tokens for tokens, _ in passes])
-    return (row for tokens, given in passes for row in itertools.islice(rows, given, len(tokens)))
+            passes.append(tokens)
+            rows_given.append(short)
+    return _without_repeats(reference.logits(passes), passes, rows_given)
 
 
-def compare(logits: Floats, expected: Floats, following: int) -> tuple[float, bool, float, float]:
-    """KL(float || ours) in nats, whether the top tokens agree, and each side's loss on the token that follows."""
+def _without_repeats(
+    rows: Iterator[Floats], passes: Sequence[Sequence[int]], rows_given: Sequence[int]
+) -> Iterator[Floats]:
+    for tokens, given in zip(passes, rows_given, strict=True):
+        yield from itertools.islice(rows, given, len(tokens))
+
+
+def compare(logits: Floats, expected: Floats, following: int) -> PositionScore:
+    theirs = log_softmax(expected)
+    reference_loss = -float(theirs[following])
     if not np.isfinite(logits).all():
-        return math.nan, False, math.nan, -float(log_softmax(expected)[following])
-    ours, theirs = log_softmax(logits), log_softmax(expected)
+        return PositionScore(math.nan, False, math.nan, reference_loss)
+    ours = log_softmax(logits)
     kl = float((np.exp(theirs) * (theirs - ours)).sum())
-    return kl, bool(ours.argmax() == theirs.argmax()), -float(ours[following]), -float(theirs[following])
+    top1_agrees = bool(ours.argmax() == theirs.argmax())
+    return PositionScore(kl, top1_agrees, -float(ours[following]), reference_loss)
 
 
 def _predict(model: StaticModel, tokens: Sequence[int], decoded_per_window: int) -> Iterator[tuple[str, Floats]]:
+    """The logits after each token, with the kind of graph that gave them."""
     sequence = TokenSequence(model)
     # The end of the text is always decoded, so that even a short one goes through both graphs.
     last_prefilled = max(len(tokens) - decoded_per_window, 1)
 
     def upcoming(most: int) -> Sequence[int]:
-        return tokens[sequence.length : model.step_end(sequence.length, last_prefilled)][:most]
+        end = model.step_end(sequence.length, last_prefilled)
+        return tokens[sequence.length : end][:most]
 
     while sequence.length < len(tokens):
         for logits in sequence.prefill(upcoming(model.prefill_length), every_position=True):
-            yield from (("prefill", row) for row in logits)
-        for token in tokens[sequence.length :][:decoded_per_window]:
+            for row in logits:
+                yield "prefill", row
+        for token in tokens[sequence.length : sequence.length + decoded_per_window]:
             yield "decode", sequence.decode(token)[0]
-        if drafted := upcoming(model.draft_length):
-            checked = sequence.check(Tree.chain(drafted))
-            yield from (("draft", sequence.accept(checked, node)[0]) for node in range(len(drafted)))
+        drafted = upcoming(sequence.draft_length)
+        if drafted:
+            checked = sequence.check(TokenTree.chain(drafted))
+            for node in range(len(drafted)):
+                yield "draft", sequence.accept(checked, node)[0]
 
 
-def _agreement(table: Floats) -> Agreement:
-    return Agreement(tokens=len(table), kl=float(table[:, 0].mean()), top1=float(table[:, 1].mean()))
+def _agreement(positions: Sequence[PositionScore]) -> Agreement:
+    kl = np.mean([position.kl for position in positions])
+    top1 = np.mean([position.top1_agrees for position in positions])
+    return Agreement(tokens=len(positions), kl=float(kl), top1=float(top1))
 
 
-def _perplexity(losses: Floats) -> float:
-    return math.exp(min(float(losses.mean()), 700))  # JSON has no infinity
+def _perplexity(losses: Sequence[float]) -> float:
+    # The result stays finite, as JSON has no infinity.
+    return math.exp(min(float(np.mean(losses)), 700))

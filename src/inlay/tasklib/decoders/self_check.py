@@ -12,11 +12,11 @@ from inlay.program import Program
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
 from inlay.results import LayerLoss
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.corpus import calibration_record, held_out_passages
 from inlay.tasklib.decoders.judging import deciding_kl, good_kl, judge, rank_layers
 from inlay.tasklib.decoders.scoring import Scores, score
 from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
 from inlay.verdicts import Judgement
 

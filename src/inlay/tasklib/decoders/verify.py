@@ -14,10 +14,10 @@ from inlay.load.models.llm import LlmSource, open_llm
 from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place, VerifyResult
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.corpus import held_out_passages, passages_of
 from inlay.tasklib.decoders.judging import judge, rank_layers
 from inlay.tasklib.decoders.scoring import Passage, score
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import WINDOW_HEAD, DecoderSettings, settings_of
 from inlay.tasklib.tools import VerifyOptions, recipe_of, record_of, refuse_changed_source
 

@@ -2,27 +2,65 @@
 
 from collections.abc import Sequence
 
-from inlay.backends.loader import Loaded
+from inlay.backends.loader import Loaded, LoadedComponent
+from inlay.graph.tensors import TensorSpec
+from inlay.models import interface
 from inlay.tasklib.generation.sequence import Executor, Graphs, StaticModel
 from inlay.tasklib.generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings
 
 
 def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
-    def opened(names: Sequence[str]) -> list[Executor]:
-        return [loaded.components[name].stages[0] for name in names if name in loaded.components]
+    """The decoder of these settings. Its draft graphs and the head for a whole window need not be loaded."""
+    contexts = {}
+    for length, names in sorted(settings.contexts.items()):
+        contexts[length] = Graphs(
+            prefill=_sessions(loaded, names.prefill),
+            decode=_sessions(loaded, names.decode),
+            draft=_sessions(loaded, names.draft),
+        )
 
-    drafts = [name for name in settings.contexts[settings.context_length].draft if name in loaded.components]
+    head = None
+    if WINDOW_HEAD in loaded.components:
+        head = loaded.components[WINDOW_HEAD].stages[0]
+
+    draft_length = 0
+    draft_logits = None
+    if contexts[settings.context_length].draft:
+        last_part = settings.contexts[settings.context_length].draft[-1]
+        draft_length = settings.draft_length
+        draft_logits = loaded.components[last_part].outputs[0].integers
+
+    prepare = loaded.components[PREPARE]
     return StaticModel(
-        prepare=opened([PREPARE])[0],
-        contexts={
-            length: Graphs(opened(names.prefill), opened(names.decode), opened(names.draft))
-            for length, names in sorted(settings.contexts.items())
-        },
+        prepare=prepare.stages[0],
+        contexts=contexts,
         prefill_length=settings.prefill_length,
-        cache=settings.cache,
-        head=next(iter(opened([WINDOW_HEAD])), None),
-        draft_length=settings.draft_length if drafts else 0,
-        draft_logits=loaded.components[drafts[-1]].outputs[0].integers if drafts else None,
+        states=settings.states,
+        head=head,
+        draft_length=draft_length,
+        draft_logits=draft_logits,
         zeros=loaded.zeros,
         short_factors_end=settings.short_factors_end,
+        embeddings=_replaceable_embeddings(prepare),
     )
+
+
+def _sessions(loaded: Loaded, names: Sequence[str]) -> list[Executor]:
+    """The graphs of those of the components that are loaded."""
+    sessions: list[Executor] = []
+    for name in names:
+        if name in loaded.components:
+            sessions.append(loaded.components[name].stages[0])
+    return sessions
+
+
+def _replaceable_embeddings(prepare: LoadedComponent) -> TensorSpec | None:
+    """The record of the lookup's result. Bundles of formats 1 and 2 have none."""
+    has_learned_positions = interface.SHIFTS in prepare.stages[0].input_shapes
+    if has_learned_positions:
+        # The graph gives only the sum of a token's row and its position's, so a row would lose its position.
+        return None
+    for output in prepare.outputs:
+        if output.name == interface.stream(0):
+            return output
+    return None

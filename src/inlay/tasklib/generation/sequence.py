@@ -1,4 +1,4 @@
-"""Drive the static graphs: one sequence of tokens, and the cache that belongs to it."""
+"""Drive a decoder's static graphs: one sequence of tokens, and the states that belong to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,11 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
+from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats, Zeros
-from inlay.graph.tensors import Integers
+from inlay.graph.tensors import Integers, TensorSpec
 from inlay.models import interface
-from inlay.tasklib.generation.guesses import Tree
-from inlay.tasklib.generation.kv_cache import Cache, CacheLayout
+from inlay.models.states import StateSpec, allow_drafts
+from inlay.tasklib.generation.spans import EmbeddingRow, Item, common_prefix_length, token_ids
+from inlay.tasklib.generation.state_buffers import States
+from inlay.tasklib.generation.token_tree import TokenTree, TreeAttention
 
 
 class Executor(Protocol):
@@ -30,16 +33,31 @@ class Graphs:
 
 @dataclass(frozen=True)
 class StaticModel:
+    """A loaded decoder. It holds no state, so any number of sequences can share it."""
+
+    # This turns a step's token ids and its start into all that the parts read beside the states.
     prepare: Executor
     contexts: Mapping[int, Graphs]
     prefill_length: int
-    cache: CacheLayout
-    head: Executor | None = None  # gives the logits of a whole window, where prefill gives its last token's
-    guard: AbstractContextManager[object] = field(default_factory=nullcontext)  # around each step
-    draft_length: int = 0  # 0 where no draft graphs are open
-    draft_logits: Integers | None = None  # the form in which those give their logits, if not as floats
-    zeros: Zeros = np.zeros  # makes the cache
-    short_factors_end: int | None = None  # the longest text for LongRoPE's short factors, if a longer one fits
+    states: Sequence[StateSpec]
+    # This gives the logits of a whole window, where prefill gives those of its last token.
+    head: Executor | None = None
+    # This is entered around each step.
+    guard: AbstractContextManager[object] = field(default_factory=nullcontext)
+    # This is 0 where no draft graphs are open.
+    draft_length: int = 0
+    # The draft graphs give their logits in this form, or else as floats.
+    draft_logits: Integers | None = None
+    # This allocates the states.
+    zeros: Zeros = np.zeros
+    # This is the longest text for LongRoPE's short factors, if a longer one fits.
+    short_factors_end: int | None = None
+    # This is the lookup's result, as the first part reads it. Without it no rows can take the lookup's place.
+    embeddings: TensorSpec | None = None
+
+    @property
+    def context_length(self) -> int:
+        return max(self.contexts)
 
     def uses_short_factors(self, length: int) -> bool:
         return self.short_factors_end is not None and length <= self.short_factors_end
@@ -50,184 +68,221 @@ class StaticModel:
             return min(end, self.short_factors_end)
         return end
 
-    @property
-    def context_length(self) -> int:
-        return max(self.contexts)
-
 
 @dataclass(frozen=True)
 class CheckedTree:
-    """What the draft graphs made of a tree. Nothing of it is in the cache yet."""
+    """What the draft graphs made of a tree. Nothing of it is in the states yet.
 
-    tree: Tree
+    The logits are [tokens, vocabulary], in steps of `scale` from `zero_point`.
+    """
+
+    tree: TokenTree
     tensors: Mapping[str, Array]
-    logits: Array  # [tokens, vocabulary], in steps of `scale` from `zero_point`
-    scale: float
-    zero_point: int
+    logits: Array
+    scale: float = 1.0
+    zero_point: int = 0
 
 
 class TokenSequence:
     def __init__(self, model: StaticModel) -> None:
         self._model = model
-        self._cache = Cache(model.cache, min(model.contexts), model.zeros)
-        self._tokens: list[int] = []
-        self._prefilled = 0  # the leading tokens that went through prefill in windows counted from the start
-        self._has_short_factors = model.uses_short_factors(0)  # in the cached keys
+        self._states = States(model.states, min(model.contexts), model.zeros)
+        self._items: list[Item] = []
+        # So many of the first items went through prefill in windows that are counted from the start.
+        self._prefilled = 0
+        self._has_short_factors = model.uses_short_factors(0)
+        # This is 0 where the sequence cannot check a tree of guesses.
+        self.draft_length = 0
+        if allow_drafts(model.states):
+            self.draft_length = model.draft_length
 
     @property
     def length(self) -> int:
-        return len(self._tokens)
+        return len(self._items)
 
     @property
     def is_full(self) -> bool:
-        return len(self._tokens) == self._model.context_length
-
-    @property
-    def draft_length(self) -> int:
-        return self._model.draft_length
+        return self.length == self._model.context_length
 
     @property
     def room_in_context(self) -> int:
         """How many more tokens fit the shortest context that has room for any, and share the next one's RoPE."""
         return self._model.step_end(self.length, self._context_for(1)) - self.length
 
-    def shared_with(self, prompt: Sequence[int]) -> int:
-        """How many of the prompt's tokens are here. Never all, as the last is read again for its logits."""
+    def reusable_length(self, prompt: Sequence[Item], *, whole_windows: bool = False) -> int:
+        """How many of the prompt's first items are here, and can be rewound to.
+
+        It is never all, as the last is read again for its logits. With `whole_windows`, only those windows count that
+        a fresh start would compute alike.
+        """
         if self._has_short_factors != self._model.uses_short_factors(len(prompt)):
             return 0
-        pairs = zip(self._tokens, prompt[:-1], strict=False)
-        return next((index for index, (a, b) in enumerate(pairs) if a != b), min(self.length, len(prompt) - 1))
-
-    def windows_shared_with(self, prompt: Sequence[int]) -> int:
-        """How many of the prompt's tokens are here, in whole windows that a fresh start would compute alike."""
-        size = self._model.prefill_length
-        return min(self.shared_with(prompt), self._prefilled) // size * size
+        length = common_prefix_length(self._items, prompt[:-1])
+        if whole_windows:
+            length = min(length, self._prefilled)
+            length -= length % self._model.prefill_length
+        if not self._states.can_rewind(length):
+            return 0
+        return length
 
     def rewind(self, length: int) -> None:
-        self._cache.clear(length, self.length)
+        """Keep the first `length` items. Every state can go back to 0, and to what `reusable_length` gives."""
+        self._states.rewind(length)
         self._prefilled = min(self._prefilled, length)
-        del self._tokens[length:]
+        del self._items[length:]
 
-    def prefill(self, tokens: Sequence[int], *, every_position: bool = False) -> Iterator[Floats]:
-        """Append any number of tokens, a window at a time. Yields each window's last logits, [1, vocabulary], or with
-        `every_position` all of them."""
-        self._choose_factors(self.length + len(tokens))
-        yield from self._read(tokens, every_position=every_position)
+    def attend_to(self, encoder_outputs: Mapping[str, Array]) -> None:
+        """Start again from no tokens, with an encoder's outputs as the cross-attention states."""
+        self.rewind(0)
+        self._states.fill_cross_attention(encoder_outputs)
 
-    def _choose_factors(self, length: int) -> None:
-        """LongRoPE's factors follow the whole text's length, and every cached row depends on them. So when they
-        change, the text is read again."""
-        if self._has_short_factors != self._model.uses_short_factors(length):
-            tokens = list(self._tokens)
-            self.rewind(0)
-            self._has_short_factors = not self._has_short_factors
-            for _ in self._read(tokens, every_position=False):
-                pass
+    def prefill(self, items: Sequence[Item], *, every_position: bool = False) -> Iterator[Floats]:
+        """Append any number of tokens or rows, a window at a time.
 
-    def _read(self, tokens: Sequence[int], *, every_position: bool) -> Iterator[Floats]:
-        size = self._model.prefill_length
-        for start in range(0, len(tokens), size):
-            is_aligned = self._prefilled == self.length and not self.length % size
-            logits = self._step(tokens[start : start + size], is_prompt=True, every_position=every_position)
-            self._prefilled = self.length if is_aligned else self._prefilled
-            yield logits
+        Yields each window's last logits, [1, vocabulary], or with `every_position` those of all its items.
+        """
+        self._choose_factors(self.length + len(items))
+        yield from self._read(items, every_position=every_position)
 
     def decode(self, token: int) -> Floats:
         """Append one token. Returns its logits, [1, vocabulary]."""
         self._choose_factors(self.length + 1)
-        return self._step([token], is_prompt=False)
+        context = self._context_for(1)
+        return self._step([token], self._model.contexts[context].decode, 1, context)
 
-    def check(self, tree: Tree) -> CheckedTree:
+    def check(self, tree: TokenTree) -> CheckedTree:
         """Compute each token of the tree as if its ancestors alone had been appended. The sequence stays as it is."""
         model = self._model
-        depths, sees = _ancestry(tree.parents, model.draft_length)
+        attention = TreeAttention(tree, self.draft_length)
         self._choose_factors(self.length + 1)
-        context = self._context_for(int(depths.max()) + 1)
+        context = self._context_for(int(attention.depths.max()) + 1)
         with model.guard:
-            tensors = self._inputs(tree.tokens, model.draft_length, context, depths)
-            _place_as_tree(tensors, depths, sees)
+            tensors = self._inputs(tree.tokens, self.draft_length, context, attention.depths)
+            attention.apply(tensors)
             for part in model.contexts[context].draft:
                 tensors |= part.run(tensors)
-        form = model.draft_logits
         logits = tensors[interface.DRAFT_LOGITS][0, : len(tree.tokens)]
-        return CheckedTree(tree, tensors, logits, form.scale if form else 1.0, form.zero_point if form else 0)
+        if model.draft_logits is None:
+            return CheckedTree(tree, tensors, logits)
+        return CheckedTree(tree, tensors, logits, model.draft_logits.scale, model.draft_logits.zero_point)
 
     def accept(self, checked: CheckedTree, node: int) -> Floats:
         """Append a token of the tree, after its ancestors. Returns its logits, [1, vocabulary]."""
         taken = slice(node, node + 1)
         with self._model.guard:
-            self._cache.write(checked.tensors, self.length, taken)
-        self._tokens.append(checked.tree.tokens[node])
+            self._states.write(checked.tensors, self.length, taken)
+        self._items.append(checked.tree.tokens[node])
         return (checked.logits[taken].astype(np.float32) - checked.zero_point) * np.float32(checked.scale)
 
-    def _step(self, tokens: Sequence[int], *, is_prompt: bool, every_position: bool = False) -> Floats:
-        model = self._model
-        count = len(tokens)
-        context = self._context_for(count)
-        parts = model.contexts[context].prefill if is_prompt else model.contexts[context].decode
-        with model.guard:
-            tensors = self._inputs(tokens, model.prefill_length if is_prompt else 1, context)
+    def _choose_factors(self, length: int) -> None:
+        """Read the text again if LongRoPE's factors change. They follow its length, and every state depends on them."""
+        if self._has_short_factors == self._model.uses_short_factors(length):
+            return
+        items = list(self._items)
+        self.rewind(0)
+        self._has_short_factors = not self._has_short_factors
+        for _ in self._read(items, every_position=False):
+            pass
+
+    def _read(self, items: Sequence[Item], *, every_position: bool) -> Iterator[Floats]:
+        window = self._model.prefill_length
+        for start in range(0, len(items), window):
+            is_aligned = self._prefilled == self.length and self.length % window == 0
+            in_window = items[start : start + window]
+            context = self._context_for(len(in_window))
+            parts = self._model.contexts[context].prefill
+            logits = self._step(in_window, parts, window, context, every_position=every_position)
+            if is_aligned:
+                self._prefilled = self.length
+            yield logits
+
+    def _step(
+        self,
+        items: Sequence[Item],
+        parts: Sequence[Executor],
+        window: int,
+        context: int,
+        *,
+        every_position: bool = False,
+    ) -> Floats:
+        count = len(items)
+        with self._model.guard:
+            tensors = self._inputs(items, window, context)
             for part in parts:
                 tensors |= part.run(tensors)
             logits: Floats = tensors[interface.LOGITS][0]
             if every_position and count > 1:
-                logits = np.concatenate([self._earlier_logits(parts[-1], tensors, count - 1), logits])
-        self._cache.write(tensors, self.length, slice(count))
-        self._tokens += tokens
+                earlier = self._earlier_logits(parts[-1], tensors, count - 1)
+                logits = np.concatenate([earlier, logits])
+        self._states.write(tensors, self.length, slice(count))
+        self._items += items
         return logits
 
     def _context_for(self, count: int) -> int:
         """The shortest context that holds so many more tokens."""
-        if (needed := self.length + count) > self._model.context_length:
+        needed = self.length + count
+        if needed > self._model.context_length:
             raise IndexError(f"{needed} tokens do not fit a context of {self._model.context_length}")
         return min(length for length in self._model.contexts if length >= needed)
 
     def _inputs(
-        self, tokens: Sequence[int], window: int, context: int, depths: Array | None = None
+        self, items: Sequence[Item], window: int, context: int, depths: Array | None = None
     ) -> dict[str, Array]:
-        """What the graphs of this window and context read, for tokens that follow one another."""
-        self._cache.resize(context)
+        """What the graphs of this window and context read, for items that follow one another."""
+        longest = self._model.context_length
+        self._states.resize(context)
         ids = np.full((1, window), interface.PAD_TOKEN, np.int64)
-        ids[0, : len(tokens)] = tokens
-        start = np.array([self.length], np.int64)
+        ids[0, : len(items)] = token_ids(items)
         if depths is None:
             shifts = np.zeros(1, np.int64)
         else:
-            slots = np.minimum(self.length + np.arange(window), self._model.context_length - 1)
+            slots = np.minimum(self.length + np.arange(window), longest - 1)
             shifts = self.length + depths - slots
-        first_rope_row = self._model.context_length if self._has_short_factors else 0
-        given = {interface.INPUT_IDS: ids, interface.START: start, interface.SHIFTS: shifts}
-        given[interface.FIRST_ROPE_ROW] = np.array([first_rope_row], np.int64)
-        tensors = self._model.prepare.run(given)
-        if context < (longest := self._model.context_length):
+        first_rope_row = 0
+        if self._has_short_factors:
+            first_rope_row = longest
+        tensors = self._model.prepare.run(
+            {
+                interface.INPUT_IDS: ids,
+                interface.START: np.array([self.length], np.int64),
+                interface.SHIFTS: shifts,
+                interface.FIRST_ROPE_ROW: np.array([first_rope_row], np.int64),
+            }
+        )
+        for place, item in enumerate(items):
+            if isinstance(item, EmbeddingRow):
+                _replace_embedding(tensors, place, item.values, self._model.embeddings)
+        if context < longest:
             for name in interface.all_numbered(interface.MASK, tensors):
                 tensors[name] = np.delete(tensors[name], slice(context, longest), axis=-1)
-        return tensors | self._cache.tensors
+        return tensors | self._states.tensors
 
     def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:
         """The logits of a window's earlier positions. A device has no graph for them, and is asked for each."""
         if self._model.head:
             return self._model.head.run(tensors)[interface.LOGITS][0, :count]
-        asked = (tensors | {interface.LAST: np.array([place], np.int32)} for place in range(count))
-        return np.concatenate([last_part.run(each)[interface.LOGITS][0] for each in asked])
+        rows = []
+        for place in range(count):
+            outputs = last_part.run(tensors | {interface.LAST: np.array([place], np.int32)})
+            rows.append(outputs[interface.LOGITS][0])
+        return np.concatenate(rows)
 
 
-def _ancestry(parents: Sequence[int], window: int) -> tuple[Array, Array]:
-    """Each token's depth, and which tokens it sees: itself and its ancestors. Padding sees only itself."""
-    sees = np.eye(window, dtype=bool)
-    for node, parent in enumerate(parents[1:], start=1):
-        sees[node] |= sees[parent]
-    return sees.sum(axis=1) - 1, sees
-
-
-def _place_as_tree(tensors: dict[str, Array], depths: Array, sees: Array) -> None:
-    """Give each token the position, and the view of the cache, of the token of a chain that lies as deep."""
-    window = len(depths)
-    for name in (*interface.all_numbered(interface.COS, tensors), *interface.all_numbered(interface.SIN, tensors)):
-        tensors[name] = tensors[name].take(depths, axis=2)
-    for name in interface.all_numbered(interface.MASK, tensors):
-        chain = tensors[name]
-        closed = chain[0, 0, 0, -1]  # The first token never sees the last.
-        mask = chain.reshape(-1, window, chain.shape[-1]).take(depths, axis=1)
-        mask[..., -window:] = np.where(sees, mask[..., -window:][..., depths], closed)
-        tensors[name] = mask.reshape(chain.shape)
+def _replace_embedding(tensors: dict[str, Array], place: int, row: Floats, spec: TensorSpec | None) -> None:
+    """Put a row where the lookup put a token's, rounded as that is."""
+    if spec is None:
+        raise InputError(
+            "this bundle's decoder takes only tokens, and no embeddings.",
+            "build it again with this release, from a model that has no learned positions",
+        )
+    embeddings = tensors[spec.name]
+    if len(row) != embeddings.shape[-1]:
+        raise InputError(
+            f"a row of embeddings has {len(row):,} values, and the decoder takes {embeddings.shape[-1]:,}.",
+            "give rows of the model's hidden size",
+        )
+    if spec.integers:
+        limits = np.iinfo(embeddings.dtype)
+        steps = np.rint(row / np.float32(spec.integers.scale))
+        row = np.clip(steps + spec.integers.zero_point, limits.min, limits.max)
+    embeddings[0, place] = row

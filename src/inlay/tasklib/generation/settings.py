@@ -1,18 +1,22 @@
 """What the manifest records of a decoder, and the names of its components."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Record
-from inlay.tasklib.generation.kv_cache import CacheLayout
+from inlay.models import interface
+from inlay.models.sampling_options import MAX_LOGIT_BIAS, Probability, RepetitionPenalty, Temperature, TokenLimit, TopK
+from inlay.models.states import StateSpec, total_bytes
 from inlay.tasklib.generation.options import GenerationOptions
-from inlay.tasklib.generation.sampling import MAX_LOGIT_BIAS
 
-PREPARE = "prepare"  # on the host: token ids become embeddings, RoPE rows and the mask
-WRITE = "write"  # on the host, for onnxruntime-genai: the new rows go into the cache
-WINDOW_HEAD = "window_head"  # the head for every position of a window, which only `verify` needs
+# On the host, this turns token ids into embeddings, RoPE rows and masks.
+PREPARE = "prepare"
+# On the host, this puts a step's new rows into the cache. Only onnxruntime-genai runs it.
+WRITE = "write"
+# This is the head for every position of a window, which only `verify` needs.
+WINDOW_HEAD = "window_head"
 
 
 class ContextGraphs(Record):
@@ -31,14 +35,15 @@ class SamplingDefaults(Record):
     """How the model's authors want its tokens to be chosen. Each field's default changes nothing."""
 
     do_sample: bool = False
-    temperature: float = Field(default=1.0, ge=0, le=100)
-    top_k: NonNegativeInt = 0
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    temperature: Temperature = 1.0
+    top_k: TopK = 0
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
     suppress_tokens: tuple[NonNegativeInt, ...] = ()
-    max_length: PositiveInt | None = None  # This and min_length count the prompt too.
-    max_new_tokens: PositiveInt | None = None
+    # This and min_length count the prompt too.
+    max_length: PositiveInt | None = None
+    max_new_tokens: TokenLimit | None = None
     min_length: NonNegativeInt = 0
     min_new_tokens: NonNegativeInt = 0
     no_repeat_ngram_size: NonNegativeInt = 0
@@ -73,18 +78,17 @@ class SamplingDefaults(Record):
 class DecoderSettings(Record):
     family: str
     vocab_size: PositiveInt
-    layers: PositiveInt
-    kv_heads: PositiveInt
-    head_size: PositiveInt
+    states: tuple[StateSpec, ...] = Field(min_length=1)
     prefill_length: PositiveInt
     draft_length: NonNegativeInt = 0
-    cache_dtype: Literal["uint8", "float16"]
-    keys_are_columns: bool = False
     end_tokens: tuple[int, ...]
-    short_factors_end: PositiveInt | None = None  # the longest text for LongRoPE's short factors, if a longer one fits
+    # This is the longest text for LongRoPE's short factors, if a longer one fits.
+    short_factors_end: PositiveInt | None = None
     sampling: SamplingDefaults = SamplingDefaults()
-    adapter_sha256: str | None = None  # of a merged adapter's files, which the source's own hash covers too
-    contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)  # from the longest
+    # This is the hash of a merged adapter's files, which the source's own hash covers too.
+    adapter_sha256: str | None = None
+    # The longest context comes first.
+    contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)
 
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> Self:
@@ -94,18 +98,34 @@ class DecoderSettings(Record):
     def context_length(self) -> int:
         return max(self.contexts)
 
+    def cache_bytes(self, context_length: int) -> int:
+        """The memory of one sequence's states."""
+        return total_bytes(self.states, context_length)
+
     @property
-    def cache(self) -> CacheLayout:
-        return CacheLayout(self.layers, self.kv_heads, self.head_size, self.cache_dtype, self.keys_are_columns)
+    def genai_can_drive(self) -> bool:
+        """Whether stock onnxruntime-genai can hold the states: it knows keys and values of one shape in every layer."""
+        layers = range(len(self.states) // 2)
+        expected_names = [cache.past for cache in interface.cache_tensors(layers)]
+        if [state.input for state in self.states] != expected_names:
+            return False
+        return all(state.kind == "full_cache" and state.shape == self.states[0].shape for state in self.states)
 
     def components_to_run(self, *, drafts: bool) -> list[str]:
-        contexts = self.contexts.values()
-        return [PREPARE, *(name for graphs in contexts for name in graphs.names if drafts or name not in graphs.draft)]
+        names = [PREPARE]
+        for graphs in self.contexts.values():
+            for name in graphs.names:
+                if drafts or name not in graphs.draft:
+                    names.append(name)
+        return names
 
 
 def settings_of(bundle: Bundle) -> DecoderSettings:
     settings = bundle.parse(DecoderSettings, bundle.manifest.task.model_dump())
-    for name in (*settings.components_to_run(drafts=True), WRITE):
+    needed = settings.components_to_run(drafts=True)
+    if settings.genai_can_drive:
+        needed.append(WRITE)
+    for name in needed:
         if name not in bundle.manifest.components:
             raise bundle.damaged(f'"{name}" is not among the "components"')
     return settings

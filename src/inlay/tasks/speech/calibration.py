@@ -16,23 +16,25 @@ from inlay.load.media.audio import Recording, every_track
 from inlay.load.models.whisper import Whisper
 from inlay.load.samples.dataset import Sample, Samples, spread
 from inlay.models.whisper import interface
-from inlay.models.whisper.conditioning import Channels, condition
+from inlay.models.whisper.conditioning import ChannelStatistics, condition
 from inlay.models.whisper.features import RATE
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
-from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.state_buffers import States
 from inlay.tasks.speech.decoding import Graph, SpeechModel
-from inlay.tasks.speech.float_model import float_settings
+from inlay.tasks.speech.float_model import speech_settings
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.windows import Windows, is_steady
 
 MOST_RECORDINGS = 64
-MOST_WINDOWS = 8  # as they were recorded, and as many again that are filled with several short recordings
+# So many windows are taken as they were recorded, and as many again are filled with several short recordings.
+MOST_WINDOWS = 8
 _MOST_STEPS = 512
+# The tokens that open a transcript have activations far larger than any other's, so their steps are always taken.
+_OPENING_STEPS = 4
 
 
 def speech_windows(files: Sequence[Path], size: int, where: str) -> list[Floats]:
-    """Windows from all over the recordings, and from each of a file's sound tracks. Short ones are also joined: a long
-    recording fills the window, and reaches positions of the decoder that they never do."""
+    """Windows from all over the recordings, and from each of a file's sound tracks."""
     recordings: list[Recording] = []
     for file in spread(files, MOST_RECORDINGS):
         recordings += every_track(file, RATE)
@@ -40,23 +42,38 @@ def speech_windows(files: Sequence[Path], size: int, where: str) -> list[Floats]
     windows_per_recording = math.ceil(MOST_WINDOWS / len(recordings))
     found: list[Floats] = []
     for recording in recordings:
-        stride = math.ceil(recording.length / size / windows_per_recording)
-        windows = Windows(recording.blocks(), size)
-        due = 0
-        while len(samples := windows.next()):
-            if windows.start >= due and not is_steady(samples):
-                found.append(samples.copy())
-                due = windows.start + (stride - 1) * size
-            windows.advance(len(samples))
+        found += _windows_of(recording, size, windows_per_recording)
     if not found:
         raise InputError(f"there is no speech in {where}, only silence or steady noise.", "give recordings of speech")
+    return spread(found, MOST_WINDOWS) + _joined(found, size)
+
+
+def _windows_of(recording: Recording, size: int, count: int) -> Iterator[Floats]:
+    """About so many windows that are not steady noise, evenly spaced."""
+    stride = math.ceil(recording.length / size / count)
+    windows = Windows(recording.blocks(), size)
+    next_due = 0
+    while len(samples := windows.next()):
+        if windows.start >= next_due and not is_steady(samples):
+            yield samples.copy()
+            next_due = windows.start + (stride - 1) * size
+        windows.advance(len(samples))
+
+
+def _joined(windows: Sequence[Floats], size: int) -> list[Floats]:
+    """Short windows, joined into full ones. A long recording reaches positions of the decoder that they never do."""
+    short = [samples for samples in windows if len(samples) < size // 2]
     joined = []
-    short = [each for each in found if len(each) < size // 2]
     for first in spread(range(len(short)), min(MOST_WINDOWS, len(short) // 2)):
-        pieces = short[first:] + short[:first]
-        fitting = int(np.searchsorted(np.cumsum(list(map(len, pieces))), size, "right"))
-        joined.append(np.concatenate(pieces[:fitting]))
-    return spread(found, MOST_WINDOWS) + joined
+        pieces = []
+        length = 0
+        for piece in short[first:] + short[:first]:
+            length += len(piece)
+            if length > size:
+                break
+            pieces.append(piece)
+        joined.append(np.concatenate(pieces))
+    return joined
 
 
 def transcribed(model: SpeechModel, windows: Sequence[Floats], step: str) -> list[str]:
@@ -72,64 +89,97 @@ def transcribed(model: SpeechModel, windows: Sequence[Floats], step: str) -> lis
 def condition_on(whisper: Whisper, weights: dict[str, Floats], windows: Sequence[Floats]) -> list[str]:
     """Condition every attention for what the windows give it. Returns the float model's transcripts."""
     config = whisper.config
-    seen = {f"{module}.{kind}_proj": Channels(config.d_model) for module in config.attention_modules() for kind in "kv"}
-    encoder, decoder = (_watching(graph(config, weights), seen) for graph in (encoder_graph, decoder_graph))
-    model = SpeechModel(float_settings(whisper), whisper.tokenizer, encoder, decoder)
+    seen = {}
+    for module in config.attention_modules():
+        seen[f"{module}.k_proj"] = ChannelStatistics(config.d_model)
+        seen[f"{module}.v_proj"] = ChannelStatistics(config.d_model)
+    encoder = _watching(encoder_graph(config, weights), seen)
+    decoder = _watching(decoder_graph(config, weights), seen)
+    model = SpeechModel(speech_settings(whisper), whisper.tokenizer, encoder, decoder)
     texts = transcribed(model, windows, "transcribe in float")
     for module in config.attention_modules():
         condition(weights, module, seen[f"{module}.k_proj"], seen[f"{module}.v_proj"])
     return texts
 
 
-def _watching(model: ir.Model, seen: Mapping[str, Channels]) -> Graph:
-    model.graph.outputs.extend([value for node in model.graph for value in node.outputs if value.name in seen])
-    graph = CpuModel(model).run
+def _watching(model: ir.Model, seen: Mapping[str, ChannelStatistics]) -> Graph:
+    """The model as a graph that adds each of these tensors to its statistics."""
+    for node in model.graph:
+        for value in node.outputs:
+            if value.name in seen:
+                model.graph.outputs.append(value)
+    session = CpuModel(model)
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        made = dict(graph(inputs))
-        for name in seen.keys() & made.keys():
-            seen[name].add(made.pop(name))
-        return made
+        outputs = dict(session.run(inputs))
+        for name in seen.keys() & outputs.keys():
+            seen[name].add(outputs.pop(name))
+        return outputs
 
     return run
+
+
+@dataclass(frozen=True)
+class _Step:
+    token: Array
+    position: Array
+    new_rows: Sample
 
 
 @dataclass
 class _Window:
     features: Array
-    sound: Mapping[str, Array]
-    steps: list[tuple[Sample, Sample]] = field(default_factory=list)  # the token and position, and the cache's new rows
+    encoder_outputs: Mapping[str, Array]
+    steps: list[_Step] = field(default_factory=list)
 
 
 def samples_of(model: SpeechModel, windows: Sequence[Floats], name: str) -> dict[str, Samples]:
     """Each graph's samples. A step's cache is made again from the rows before it, so memory holds one at a time."""
+    recorded = _record(model, windows)
+    every_step = []
+    for window_number, window in enumerate(recorded):
+        for step_number in range(len(window.steps)):
+            every_step.append((window_number, step_number))
+    chosen = set(spread(every_step, _MOST_STEPS))
+    for window_number, step_number in every_step:
+        if step_number < _OPENING_STEPS:
+            chosen.add((window_number, step_number))
+
+    def encoder_samples() -> Iterator[Sample]:
+        for window in recorded:
+            yield {interface.FEATURES: window.features}
+
+    def decoder_samples() -> Iterator[Sample]:
+        for window_number, window in enumerate(recorded):
+            caches = States(model.settings.caches, model.settings.context_length)
+            for step_number, step in enumerate(window.steps):
+                if (window_number, step_number) in chosen:
+                    sample = {interface.TOKEN: step.token, interface.POSITION: step.position}
+                    for input_name, cache in caches.tensors.items():
+                        sample[input_name] = cache.copy()
+                    yield {**sample, **window.encoder_outputs}
+                caches.write(step.new_rows, int(step.position.item()), slice(1))
+
+    return {
+        interface.ENCODER: Samples(name, len(recorded), encoder_samples),
+        interface.DECODER: Samples(name, len(chosen), decoder_samples),
+    }
+
+
+def _record(model: SpeechModel, windows: Sequence[Floats]) -> list[_Window]:
+    """Transcribe the windows, and keep what went into each run of a graph."""
     recorded: list[_Window] = []
 
     def encoder(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        recorded.append(_Window(inputs[interface.FEATURES], model.encoder(inputs)))
-        return recorded[-1].sound
+        outputs = model.encoder(inputs)
+        recorded.append(_Window(inputs[interface.FEATURES], outputs))
+        return outputs
 
     def decoder(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        made = model.decoder(inputs)
-        rows = {key: array for key, array in made.items() if key != interface.LOGITS}
-        recorded[-1].steps.append(({key: inputs[key] for key in (interface.TOKEN, interface.POSITION)}, rows))
-        return made
+        outputs = model.decoder(inputs)
+        new_rows = {cache.output: outputs[cache.output] for cache in model.settings.caches}
+        recorded[-1].steps.append(_Step(inputs[interface.TOKEN], inputs[interface.POSITION], new_rows))
+        return outputs
 
     transcribed(replace(model, encoder=encoder, decoder=decoder), windows, "record the decoder's steps")
-    every_step = [(window, step) for window, each in enumerate(recorded) for step in range(len(each.steps))]
-    chosen = set(spread(every_step, _MOST_STEPS))
-    # The tokens that open a transcript have activations far larger than any other's.
-    chosen |= {(window, step) for window, step in every_step if step < 4}
-
-    def steps() -> Iterator[Sample]:
-        for number, window in enumerate(recorded):
-            cache = Cache(model.settings.cache, model.settings.context_length)
-            for step, (place, rows) in enumerate(window.steps):
-                if (number, step) in chosen:
-                    yield {**place, **{key: array.copy() for key, array in cache.tensors.items()}, **window.sound}
-                cache.write(rows, int(place[interface.POSITION].item()), slice(None))
-
-    return {
-        interface.ENCODER: Samples(name, len(recorded), lambda: ({interface.FEATURES: w.features} for w in recorded)),
-        interface.DECODER: Samples(name, len(chosen), steps),
-    }
+    return recorded

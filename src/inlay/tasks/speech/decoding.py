@@ -1,4 +1,4 @@
-"""Write down one window: the encoder once, and then the decoder a token at a time."""
+"""Transcribe one window: run the encoder once, and then the decoder a token at a time."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -10,16 +10,18 @@ import numpy as np
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.load.media.audio import CancelledError
+from inlay.models import interface as decoder_interface
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import features
-from inlay.tasklib.generation.kv_cache import Cache
 from inlay.tasklib.generation.sampling import Sampling
+from inlay.tasklib.generation.sequence import Graphs, StaticModel, TokenSequence
+from inlay.tasklib.generation.token_loop import generate_tokens
 from inlay.tasks.speech.settings import SpeechSettings
 
 Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
-# Greedy first. A decoder that loops is tried again with more and more chance, seeded so that results repeat.
+# The first try is greedy. A decoder that loops is tried again at higher temperatures, seeded so that results repeat.
 _TEMPERATURES = (0.0, 0.4, 0.8)
 _LEAST_REPEATS = 4
 _LEAST_LOOP_TOKENS = 24
@@ -36,110 +38,149 @@ class SpeechModel:
     encoder: Graph
     decoder: Graph
     zeros: Zeros = np.zeros
-    guard: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)  # around each graph's run
+    # This is entered around each run of a graph.
+    guard: AbstractContextManager[object] = field(default_factory=contextlib.nullcontext)
 
-
-@dataclass
-class Heard:
-    language: str
-    no_speech: float  # its probability
-    tokens: list[int] = field(default_factory=list)
-    log_probability: float = 0.0  # of all the tokens
-    is_finished: bool = False  # The model ended it, and not the end of the cache or a loop.
-    loops: bool = False
-
-    @property
-    def is_speech(self) -> bool:
-        is_unsure = self.log_probability / (len(self.tokens) + 1) < _UNSURE_LOG_PROBABILITY
-        return self.no_speech < (_LIKELY_NO_SPEECH if is_unsure or self.loops else _SURELY_NO_SPEECH)
-
-
-class Listener:
-    """Has the caches for one recording at a time."""
-
-    def __init__(self, model: SpeechModel, is_cancelled: Callable[[], bool] = lambda: False) -> None:
-        self._model = model
-        self._tokens = model.settings.tokens
-        self._is_cancelled = is_cancelled
-        self._cache = Cache(model.settings.cache, model.settings.context_length, model.zeros)
-        self._sound: dict[str, Array] = {}
-        self._position = 0
-
-    def hear(self, samples: Floats, language: str | None) -> Heard:
-        """With no language, it is detected. Raises CancelledError between two steps."""
-        settings = self._model.settings
-        made = self._run(
-            self._model.encoder, {interface.FEATURES: features(samples, settings.mel_bins, settings.window)}
+    def new_sequence(self) -> TokenSequence:
+        """The decoder's states, for one recording at a time."""
+        parts = [_Decoder(self.decoder)]
+        decoder = StaticModel(
+            prepare=_TokenAndPosition(),
+            contexts={self.settings.context_length: Graphs(prefill=parts, decode=parts)},
+            prefill_length=1,
+            states=self.settings.states,
+            guard=self.guard,
+            zeros=self.zeros,
         )
-        for name, array in made.items():  # Every step reads them, so they go where the graphs read most cheaply.
-            if name not in self._sound:
-                self._sound[name] = self._model.zeros(array.shape, array.dtype.name)
-            np.asarray(self._sound[name])[...] = array
+        return TokenSequence(decoder)
 
-        self._rewind(0)
-        logits = self._step(self._tokens.start)
-        no_speech = float(np.exp(_log_probability(logits, self._tokens.no_speech)))
-        languages = self._tokens.languages
-        language = language or max(languages, key=lambda code: logits[languages[code]])
-        for token in self._tokens.prompt(language)[1:]:
-            logits = self._step(token)
-        opening = self._position
-        tries = []
-        for temperature in _TEMPERATURES if no_speech < _SURELY_NO_SPEECH else ():
-            self._rewind(opening)
-            tries.append(heard := Heard(language, no_speech))
-            self._write(heard, logits, Sampling(temperature=temperature, seed=0))
-            if not heard.loops:
-                return heard
-        return tries[0] if tries else Heard(language, no_speech)
 
-    def _write(self, heard: Heard, logits: Floats, sampling: Sampling) -> None:
-        choose = sampling.chooser()
-        while True:
-            logits = self._tokens.allowed(logits, heard.tokens)
-            token = choose(logits)
-            heard.log_probability += _log_probability(logits, token)
-            if token == self._tokens.end:
-                heard.is_finished = True
-                return
-            heard.tokens.append(token)
-            if repeats := _second_round(heard.tokens, self._tokens.end):
-                # A round may start inside a word, whose first letters are not part of the loop.
-                words = (at for at in repeats if self._model.tokenizer.decode([heard.tokens[at]]).startswith(" "))
-                del heard.tokens[next(words, repeats[0]) :]
-                heard.loops = True
-                return
-            if self._position == self._model.settings.context_length:
-                return
-            logits = self._step(token)
+class _TokenAndPosition:
+    """Prepares a step's inputs. Whisper's decoder makes its embeddings and its mask itself."""
 
-    def _rewind(self, position: int) -> None:
-        self._cache.clear(position, self._position)
-        self._position = position
-
-    def _step(self, token: int) -> Floats:
-        place = {
-            interface.TOKEN: np.array([[token]], np.int32),
-            interface.POSITION: np.array([[self._position]], np.int32),
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            interface.TOKEN: tensors[decoder_interface.INPUT_IDS].astype(np.int32),
+            interface.POSITION: tensors[decoder_interface.START].astype(np.int32).reshape(1, 1),
         }
-        made = self._run(self._model.decoder, place | self._cache.tensors | self._sound)
-        self._cache.write(made, self._position, slice(None))
-        self._position += 1
-        given = made[interface.LOGITS].ravel()
-        # Their zero point is left in, as only the differences between logits matter.
-        logits: Floats = given.astype(np.float32) * (interface.LOGIT_STEP if given.dtype.kind == "u" else 1)
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    """The decoder's graph, with its logits as finite floats."""
+
+    graph: Graph
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = self.graph(tensors)
+        stored = outputs[interface.LOGITS]
+        logits = stored.astype(np.float32).reshape(1, 1, -1)
+        if stored.dtype.kind == "u":
+            # Their zero point is left in, as only the differences between logits matter.
+            logits *= interface.LOGIT_STEP
         if not np.isfinite(logits).all():
             raise VendorError(
                 "the model's output is infinite or NaN for this recording.",
                 "build it with --calibration recordings, as fp16 may have overflowed",
             )
+        return {**outputs, decoder_interface.LOGITS: logits}
+
+
+@dataclass
+class Hypothesis:
+    """What the decoder wrote for one window."""
+
+    language: str
+    no_speech_probability: float
+    tokens: list[int] = field(default_factory=list)
+    # This is the sum over all the tokens, and over the end token too.
+    log_probability: float = 0.0
+    # It is finished if the model ended it, and not the end of the cache or a loop.
+    is_finished: bool = False
+    loops: bool = False
+
+    @property
+    def is_speech(self) -> bool:
+        is_unsure = self.log_probability / (len(self.tokens) + 1) < _UNSURE_LOG_PROBABILITY
+        if is_unsure or self.loops:
+            return self.no_speech_probability < _LIKELY_NO_SPEECH
+        return self.no_speech_probability < _SURELY_NO_SPEECH
+
+
+def decode_window(
+    model: SpeechModel,
+    sequence: TokenSequence,
+    samples: Floats,
+    language: str | None,
+    is_cancelled: Callable[[], bool] = lambda: False,
+) -> Hypothesis:
+    """With no language, it is detected. Once it is cancelled, it raises CancelledError before the next step."""
+    settings = model.settings
+    special = settings.tokens
+
+    def feed(token: int) -> Floats:
+        if is_cancelled():
+            raise CancelledError
+        logits: Floats = sequence.decode(token)[0]
         return logits
 
-    def _run(self, graph: Graph, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        if self._is_cancelled():
+    inputs = {interface.FEATURES: features(samples, settings.mel_bins, settings.window)}
+    if is_cancelled():
+        raise CancelledError
+    with model.guard:
+        sequence.attend_to(model.encoder(inputs))
+
+    logits = feed(special.start)
+    no_speech_probability = float(np.exp(_log_probability(logits, special.no_speech)))
+    if not language:
+        language = max(special.languages, key=lambda code: logits[special.languages[code]])
+    for token in special.prompt(language)[1:]:
+        logits = feed(token)
+    if no_speech_probability >= _SURELY_NO_SPEECH:
+        return Hypothesis(language, no_speech_probability)
+
+    prompt_length = sequence.length
+    looping = []
+    for temperature in _TEMPERATURES:
+        sequence.rewind(prompt_length)
+        hypothesis = Hypothesis(language, no_speech_probability)
+        _generate(hypothesis, model, sequence, logits, Sampling(temperature=temperature, seed=0), is_cancelled)
+        if not hypothesis.loops:
+            return hypothesis
+        looping.append(hypothesis)
+    return looping[0]
+
+
+def _generate(
+    hypothesis: Hypothesis,
+    model: SpeechModel,
+    sequence: TokenSequence,
+    first_logits: Floats,
+    sampling: Sampling,
+    is_cancelled: Callable[[], bool],
+) -> None:
+    """Add tokens to the hypothesis, until it ends, loops or fills the cache."""
+    special = model.settings.tokens
+    sample = sampling.chooser()
+
+    def choose(logits: Floats) -> int:
+        allowed = special.allowed(logits, hypothesis.tokens)
+        token = sample(allowed)
+        hypothesis.log_probability += _log_probability(allowed, token)
+        return token
+
+    for chosen in generate_tokens(sequence, first_logits, choose, [special.end]):
+        if chosen.stop_reason == "end_token":
+            hypothesis.is_finished = True
+            return
+        hypothesis.tokens.append(chosen.token)
+        repetition = _first_repetition(hypothesis.tokens, special.end)
+        if repetition:
+            del hypothesis.tokens[_first_word_start(hypothesis.tokens, repetition, model.tokenizer) :]
+            hypothesis.loops = True
+            return
+        if not chosen.stop_reason and is_cancelled():
             raise CancelledError
-        with self._model.guard:
-            return graph(inputs)
 
 
 def _log_probability(logits: Floats, token: int) -> float:
@@ -147,12 +188,23 @@ def _log_probability(logits: Floats, token: int) -> float:
     return float(logits[token] - top - np.log(np.exp(logits - top).sum()))
 
 
-def _second_round(tokens: Sequence[int], end_of_text: int) -> Sequence[int]:
+def _first_repetition(tokens: Sequence[int], end_of_text: int) -> range:
     """Where the text first repeats itself, if it ends with the same words many times over. Times do not count."""
     places = [place for place, token in enumerate(tokens) if token < end_of_text]
     text = [tokens[place] for place in places]
     for period in range(1, len(text) // _LEAST_REPEATS + 1):
-        span = max(_LEAST_REPEATS * period, _LEAST_LOOP_TOKENS)
-        if span <= len(text) and text[-span:-period] == text[period - span :]:
-            return range(places[period - span - 1] + 1, places[2 * period - span])
-    return ()
+        loop_length = max(_LEAST_REPEATS * period, _LEAST_LOOP_TOKENS)
+        start = len(text) - loop_length
+        if start >= 0 and text[start:-period] == text[start + period :]:
+            last_of_first_round = places[start + period - 1]
+            first_of_third_round = places[start + 2 * period]
+            return range(last_of_first_round + 1, first_of_third_round)
+    return range(0)
+
+
+def _first_word_start(tokens: Sequence[int], repetition: range, tokenizer: Tokenizer) -> int:
+    """A repetition may start inside a word, whose first letters are not part of the loop."""
+    for place in repetition:
+        if tokenizer.decode([tokens[place]]).startswith(" "):
+            return place
+    return repetition[0]

@@ -5,26 +5,25 @@ from collections.abc import Mapping
 from inlay.graph.arrays import Floats
 from inlay.graph.cpu import CpuModel
 from inlay.load.models.whisper import Whisper
+from inlay.models.states import StateType
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
+from inlay.models.whisper.states import decoder_states
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import SpeechSettings
 
 
-def float_settings(whisper: Whisper) -> SpeechSettings:
+def speech_settings(whisper: Whisper, state_type: StateType = "float32") -> SpeechSettings:
     config = whisper.config
     return SpeechSettings(
         mel_bins=config.num_mel_bins,
         positions=config.max_source_positions,
-        layers=config.decoder_layers,
-        heads=config.decoder_attention_heads,
-        head_size=config.d_model // config.decoder_attention_heads,
         context_length=config.context_length,
-        cache_dtype="float32",
+        states=decoder_states(config, state_type),
         tokens=whisper.tokens,
-        declares_key_columns=True,
     )
 
 
 def float_model(whisper: Whisper, weights: Mapping[str, Floats]) -> SpeechModel:
-    encoder, decoder = (CpuModel(graph(whisper.config, weights)).run for graph in (encoder_graph, decoder_graph))
-    return SpeechModel(float_settings(whisper), whisper.tokenizer, encoder, decoder)
+    encoder = CpuModel(encoder_graph(whisper.config, weights))
+    decoder = CpuModel(decoder_graph(whisper.config, weights))
+    return SpeechModel(speech_settings(whisper), whisper.tokenizer, encoder.run, decoder.run)

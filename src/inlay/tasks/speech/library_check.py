@@ -21,19 +21,21 @@ from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE, features
 from inlay.program import Program
-from inlay.tasklib.generation.kv_cache import Cache
-from inlay.tasks.speech.decoding import Listener, SpeechModel
-from inlay.tasks.speech.float_model import float_model, float_settings
+from inlay.tasks.speech.decoding import SpeechModel, decode_window
+from inlay.tasks.speech.float_model import float_model, speech_settings
 from inlay.tasks.speech.hum import hum_in_syllables
 from inlay.tasks.speech.settings import settings_of
 from inlay.verdicts import Judgement
 
 _RECORDING = "hum.wav"
 _TEXT = " The Café Müller opened in 1984, and it's still there. 京都"
-_MOST_LAYERS = 4  # of the encoder, and of the decoder. All are read alike, and a large model's would double the memory.
+# The encoder and the decoder are each cut to so many layers. All are read alike, and all would double the memory.
+_MOST_LAYERS = 4
 _NEW_TOKENS = 4
-_FEATURES_APART = 0.01  # They span about 2, and the library's float32 spectrum is off by 0.001 in its quiet bands.
-_LOGITS_APART = 0.01  # as a share of their standard deviation
+# The features span about 2, and the library's float32 spectrum is off by 0.001 in its quiet bands.
+_FEATURES_APART = 0.01
+# This is a share of the logits' standard deviation.
+_LOGITS_APART = 0.01
 _NEAR_TIE = 0.01
 
 
@@ -49,7 +51,7 @@ class SpeechComparison:
         self._is_whole = shallow == config
         self._whisper = replace(whisper, config=shallow)
         self._forced = [whisper.tokens.start, whisper.tokens.first_time, *whisper.tokenizer.encode(_TEXT)[:4]]
-        self._file = _as_wav(hum_in_syllables(float_settings(whisper).window))
+        self._file = _as_wav(hum_in_syllables(speech_settings(whisper).window))
 
     def inquiry(self, program: Program) -> Inquiry:
         folder = self._whisper.files.source.folder.absolute()
@@ -68,18 +70,24 @@ class SpeechComparison:
         return Inquiry(question, files, source.sha256 or (source.name, source.revision), {_RECORDING: self._file})
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
-        if difference := self._difference(reply, loader):
+        difference = self._difference(reply, loader)
+        if difference:
             return [Judgement("doubtful", f"{difference} That is a fault of Inlay's; please report it.")]
-        compared = "features and logits" if reply.values["tokens"] is None else "features, logits and first tokens"
-        depth = "" if self._is_whole else f", with up to {_MOST_LAYERS} layers of each graph,"
+        compared = "features, logits and first tokens"
+        if reply.values["tokens"] is None:
+            compared = "features and logits"
+        depth = ""
+        if not self._is_whole:
+            depth = f", with up to {_MOST_LAYERS} layers of each graph,"
         return [Judgement("good", f"In float{depth} a made-up recording has the {compared} of transformers.")]
 
     def _difference(self, reply: LibraryReply, loader: Loader) -> str | None:
-        """The first that there is, as a sentence."""
+        """The first difference from the library, as a sentence."""
         stored = settings_of(loader.bundle)
         samples = np.concatenate(list(Recording(self._file, RATE).blocks()))
         ours = features(samples, stored.mel_bins, stored.window)
-        if (apart := np.abs(ours - reply.arrays["features"]).max()) > _FEATURES_APART:
+        apart = np.abs(ours - reply.arrays["features"]).max()
+        if apart > _FEATURES_APART:
             return f"A recording's features differ from those of transformers, by up to {apart:.2g}."
 
         text = Tokenizer.from_bundle(loader.bundle.folder).decode(reply.values["text_tokens"])
@@ -90,7 +98,8 @@ class SpeechComparison:
         sound = model.encoder({interface.FEATURES: ours})
         model = replace(model, settings=model.settings.changed(tokens=stored.tokens), encoder=lambda _inputs: sound)
         expected = reply.arrays["logits"]
-        error = float(np.sqrt(np.square(_forced_logits(model, sound, self._forced) - expected).mean()))
+        forced_logits = _forced_logits(model, sound, self._forced)
+        error = float(np.sqrt(np.square(forced_logits - expected).mean()))
         if not error <= _LOGITS_APART * expected.std():
             return f"The float model's logits differ from those of transformers, by {error:.2g} on average."
 
@@ -110,14 +119,9 @@ class SpeechComparison:
 
 def _forced_logits(model: SpeechModel, sound: Mapping[str, Array], tokens: Sequence[int]) -> Floats:
     """The logits after each of these tokens."""
-    cache = Cache(model.settings.cache, model.settings.context_length)
-    rows = []
-    for position, token in enumerate(tokens):
-        place = {interface.TOKEN: np.array([[token]], np.int32), interface.POSITION: np.array([[position]], np.int32)}
-        made = model.decoder({**place, **cache.tensors, **sound})
-        cache.write(made, position, slice(None))
-        rows.append(made[interface.LOGITS].ravel())
-    return np.array(rows)
+    sequence = model.new_sequence()
+    sequence.attend_to(sound)
+    return np.concatenate([sequence.decode(token) for token in tokens])
 
 
 def _first_tokens(model: SpeechModel, samples: Floats, count: int) -> tuple[list[int], list[Array]]:
@@ -127,15 +131,19 @@ def _first_tokens(model: SpeechModel, samples: Floats, count: int) -> tuple[list
     logits: list[Array] = []
 
     def decoder(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        made = model.decoder(inputs)
+        outputs = model.decoder(inputs)
+        row = outputs[interface.LOGITS].ravel().copy()
+        # A hum is no speech, and the transcription would stop here.
+        row[special.no_speech] = row.min()
         tokens.append(int(inputs[interface.TOKEN].item()))
-        logits.append(made[interface.LOGITS].ravel().copy())
-        logits[-1][special.no_speech] = logits[-1].min()  # A hum is no speech, and the transcription would stop here.
-        return {**made, interface.LOGITS: logits[-1]}
+        logits.append(row)
+        return {**outputs, interface.LOGITS: row}
 
-    listener = Listener(replace(model, decoder=decoder), is_cancelled=lambda: len(tokens) == count)
+    watched = replace(model, decoder=decoder)
+    language = special.checked_language(None)
     with contextlib.suppress(CancelledError):
-        if listener.hear(samples, special.checked_language(None)).is_finished:
+        hypothesis = decode_window(watched, watched.new_sequence(), samples, language, lambda: len(tokens) == count)
+        if hypothesis.is_finished:
             tokens.append(special.end)
     return tokens, logits
 

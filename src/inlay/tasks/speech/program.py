@@ -28,7 +28,7 @@ from inlay.tasklib.networks.samples import calibration_record
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
-from inlay.tasks.speech.float_model import float_settings
+from inlay.tasks.speech.float_model import speech_settings
 from inlay.tasks.speech.hum import hum_in_syllables
 from inlay.tasks.speech.library_check import SpeechComparison
 from inlay.tasks.speech.runner import loaded_model
@@ -65,7 +65,7 @@ class WhisperNetwork(Network):
 def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> Program:
     recipe = _settled(recipe, toolchain)
     whisper = open_whisper(model)
-    settings = float_settings(whisper)
+    settings = speech_settings(whisper)
     found = [find_recordings(place) for place in recipe.calibration]
     data = ", ".join(each.name for each in found)
     with progress.step("read the recordings"):
@@ -77,7 +77,7 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
     transcripts = condition_on(whisper, weights, windows) if windows else []
 
     as_integers = recipe.precision != "fp16"
-    settings = settings.changed(cache_dtype="uint8" if as_integers else "float16")
+    settings = speech_settings(whisper, "uint8" if as_integers else "float16")
     components = _components(whisper, weights, source, recipe, as_integers=as_integers)
     network = WhisperNetwork(components, windows, transcripts)
     program = Program([network], [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
@@ -125,7 +125,7 @@ def _components(
                 f'no node matches "{choice.match}" of the recipe.', "see the names in `inlay bench --layers`"
             )
     encoder, decoder = (_component(model, source, recipe, as_integers=as_integers) for model in models)
-    window = float_settings(whisper).window
+    window = speech_settings(whisper).window
     encoder.typical_input = {interface.FEATURES: features(hum_in_syllables(window), config.num_mel_bins, window)}
     return [encoder, decoder]
 

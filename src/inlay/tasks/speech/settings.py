@@ -1,34 +1,29 @@
 """What the manifest records of a speech model."""
 
-from typing import Literal
-
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Record
+from inlay.models.states import StateSpec, StateType, total_bytes
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import HOP, RATE
 from inlay.models.whisper.tokens import SpecialTokens
-from inlay.tasklib.generation.kv_cache import CacheLayout
 
-SAMPLES_A_POSITION = 2 * HOP  # of the encoder's, which is also the step between two times of a transcript
+# One of the encoder's positions has so many samples. That is also the step between two times of a transcript.
+SAMPLES_A_POSITION = 2 * HOP
 
 
 class SpeechSettings(Record):
     mel_bins: PositiveInt
-    positions: PositiveInt  # of a window
-    layers: PositiveInt  # of the decoder, as are the heads
-    heads: PositiveInt
-    head_size: PositiveInt
+    # The encoder has so many positions for a window.
+    positions: PositiveInt
     context_length: PositiveInt
-    cache_dtype: Literal["uint8", "float16", "float32"]
+    states: tuple[StateSpec, ...] = Field(min_length=1)
     tokens: SpecialTokens
-    # The cached keys are columns. Bundles without this declare them with the shape of the values, which are rows.
-    declares_key_columns: bool = False
 
     @property
     def window(self) -> int:
-        """In samples."""
+        """The length of a window, in samples."""
         return self.positions * SAMPLES_A_POSITION
 
     @property
@@ -36,15 +31,17 @@ class SpeechSettings(Record):
         return self.window / RATE
 
     @property
-    def cache(self) -> CacheLayout:
-        return CacheLayout(
-            self.layers,
-            self.heads,
-            self.head_size,
-            self.cache_dtype,
-            keys_are_columns=True,
-            declares_columns=self.declares_key_columns,
-        )
+    def caches(self) -> list[StateSpec]:
+        """The states of the decoder's own tokens, without those that the encoder gives."""
+        return [state for state in self.states if state.kind != "cross_attention"]
+
+    @property
+    def cache_bytes(self) -> int:
+        return total_bytes(self.caches, self.context_length)
+
+    @property
+    def cache_dtype(self) -> StateType:
+        return self.states[0].dtype
 
 
 def settings_of(bundle: Bundle) -> SpeechSettings:

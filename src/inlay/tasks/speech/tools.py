@@ -19,7 +19,7 @@ from inlay.models.whisper.features import RATE, features
 from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
 from inlay.program import Program
 from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
-from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.task import Task
 from inlay.tasklib.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 from inlay.tasks.speech.calibration import speech_windows
@@ -83,13 +83,12 @@ class SpeechTools(TaskTools):
         first = {TOKEN: np.array([[settings.tokens.start]], np.int32), POSITION: np.zeros((1, 1), np.int32)}
         return [
             TrialInputs(
-                [ENCODER, DECODER], {**heard, **first, **Cache(settings.cache, settings.context_length).tensors}
+                [ENCODER, DECODER], {**heard, **first, **States(settings.caches, settings.context_length).tensors}
             )
         ]
 
     def cache_bytes(self, bundle: Bundle) -> int:
-        settings = settings_of(bundle)
-        return settings.cache.bytes_a_token * settings.context_length
+        return settings_of(bundle).cache_bytes
 
     def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
         return METRIC, result.task.value if result.task else None

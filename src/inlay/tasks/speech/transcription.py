@@ -1,27 +1,39 @@
 """A recording's transcript, streamed a segment at a time."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
+from inlay.graph.arrays import Floats
 from inlay.load.media.audio import CancelledError, Recording
 from inlay.models.whisper.features import RATE
 from inlay.tasklib.generation.stream import Stream
-from inlay.tasks.speech.decoding import Heard, Listener, SpeechModel
+from inlay.tasks.speech.decoding import Hypothesis, SpeechModel, decode_window
 from inlay.tasks.speech.settings import SAMPLES_A_POSITION
 from inlay.tasks.speech.windows import Windows, silent_opening, steady_opening
 
-_LEAST_ADVANCE = RATE  # so that a decoder cannot hold the recording up
+# A window moves on by at least this much, so that a decoder cannot hold the recording up.
+_LEAST_ADVANCE = RATE
 _LEAST_REST = RATE // 2
 _LEAST_TO_HALVE = 8 * RATE
 
 
 class Segment(TypedDict):
-    start: float  # in seconds
+    """The times are in seconds. In a language that has spaces, the text starts with the one before its first word."""
+
+    start: float
     end: float
-    text: str  # with the space that parts it from the segment before, in a language that has spaces
+    text: str
+
+
+class _TokenSegment(NamedTuple):
+    """The times are in samples, from the start of the window."""
+
+    start: int
+    end: int
+    tokens: list[int]
 
 
 @dataclass
@@ -43,8 +55,9 @@ class Transcription(Stream[Segment]):
         power: AbstractContextManager[object] | None = None,
     ) -> None:
         self._seconds = recording.seconds
-        self._transcript = transcript = _Transcript(language)
-        super().__init__(_segments(transcript, model, recording, power or contextlib.nullcontext()), transcript)
+        self._transcript = _Transcript(language)
+        segments = _segments(self._transcript, model, recording, power or contextlib.nullcontext())
+        super().__init__(segments, self._transcript)
 
     @property
     def result(self) -> dict[str, Any]:
@@ -68,37 +81,57 @@ def _segments(
     transcript: _Transcript, model: SpeechModel, recording: Recording, power: AbstractContextManager[object]
 ) -> Generator[Segment]:
     windows = Windows(recording.blocks(), model.settings.window)
-    listener = Listener(model, lambda: transcript.is_cancelled)
-    size = None
+    sequence = model.new_sequence()
+    shorter_size = None
     with power, contextlib.suppress(CancelledError):
-        while not transcript.is_cancelled and len(samples := windows.next(size)):
-            size = None
-            if opening := steady_opening(samples):
-                windows.advance(opening)
+        while not transcript.is_cancelled:
+            samples = windows.next(shorter_size)
+            shorter_size = None
+            if len(samples) == 0:
+                break
+            steady_samples = steady_opening(samples)
+            if steady_samples:
+                windows.advance(steady_samples)
                 continue
-            taken = len(samples)
-            if (heard := listener.hear(samples, transcript.language)).is_speech:
-                transcript.language = heard.language
-                spans, taken = _spans(heard, model.settings.tokens.first_time, len(samples))
-                has_lost_the_rest = not heard.is_finished and taken == len(samples)
-                if has_lost_the_rest and len(samples) >= _LEAST_TO_HALVE:
-                    # The decoder looped or filled its cache, and gave no time to go on from. Half as much may fit.
-                    size = len(samples) // 2
-                    continue
-                if heard.loops:
-                    transcript.loops.append(round((windows.start + taken) / RATE, 2))
-                for start, end, tokens in spans:
-                    if (text := model.tokenizer.decode(tokens)).strip():
-                        # The model starts a segment in the silence before it, and its subtitle would be early.
-                        first_sound = start + silent_opening(samples[start:end])
-                        times = (round((windows.start + sample) / RATE, 2) for sample in (first_sound, end))
-                        transcript.segments.append(Segment(start=next(times), end=next(times), text=text))
-                        yield transcript.segments[-1]
+            hypothesis = decode_window(model, sequence, samples, transcript.language, lambda: transcript.is_cancelled)
+            if not hypothesis.is_speech:
+                windows.advance(len(samples))
+                continue
+
+            transcript.language = hypothesis.language
+            token_segments, taken = _split_at_times(hypothesis, model.settings.tokens.first_time, len(samples))
+            has_lost_the_rest = not hypothesis.is_finished and taken == len(samples)
+            if has_lost_the_rest and len(samples) >= _LEAST_TO_HALVE:
+                # The decoder looped or filled its cache, and gave no time to go on from. Half as much may fit.
+                shorter_size = len(samples) // 2
+                continue
+            if hypothesis.loops:
+                transcript.loops.append(_in_seconds(windows.start + taken))
+            for segment in _with_text(token_segments, model, samples, windows.start):
+                transcript.segments.append(segment)
+                yield segment
             windows.advance(taken)
 
 
-def _spans(heard: Heard, first_time: int, length: int) -> tuple[list[tuple[int, int, list[int]]], int]:
-    """Each segment's first and last sample and its tokens, and how many of the window's samples they account for.
+def _with_text(
+    token_segments: Sequence[_TokenSegment], model: SpeechModel, samples: Floats, window_start: int
+) -> Iterator[Segment]:
+    """Those of a window's segments that have any text, with their times in the whole recording."""
+    for start, end, tokens in token_segments:
+        text = model.tokenizer.decode(tokens)
+        if not text.strip():
+            continue
+        # The model starts a segment in the silence before it, and its subtitle would be early.
+        first_sound = start + silent_opening(samples[start:end])
+        yield Segment(start=_in_seconds(window_start + first_sound), end=_in_seconds(window_start + end), text=text)
+
+
+def _in_seconds(samples: int) -> float:
+    return round(samples / RATE, 2)
+
+
+def _split_at_times(hypothesis: Hypothesis, first_time: int, length: int) -> tuple[list[_TokenSegment], int]:
+    """The segments of a window of `length` samples, and how many of its samples they account for.
 
     A model that stops inside a segment, or just after opening one, has left the rest to the next window.
     """
@@ -106,21 +139,21 @@ def _spans(heard: Heard, first_time: int, length: int) -> tuple[list[tuple[int, 
     def sample_of(token: int) -> int:
         return min((token - first_time) * SAMPLES_A_POSITION, length)
 
-    spans = []
+    segments = []
     start = None
     text: list[int] = []
-    for token in heard.tokens:
+    for token in hypothesis.tokens:
         if token < first_time:
             text.append(token)
         elif start is None:
             start = sample_of(token)
         else:
-            spans.append((start, sample_of(token), text))
+            segments.append(_TokenSegment(start, sample_of(token), text))
             start = None
             text = []
-    has_left_some = start is not None or not heard.is_finished
-    if spans and has_left_some and _LEAST_ADVANCE <= (rest := spans[-1][1]) <= length - _LEAST_REST:
-        return spans, rest
+    has_left_some = start is not None or not hypothesis.is_finished
+    if segments and has_left_some and _LEAST_ADVANCE <= segments[-1].end <= length - _LEAST_REST:
+        return segments, segments[-1].end
     if text and start is not None:
-        spans.append((start, length, text))
-    return spans, length
+        segments.append(_TokenSegment(start, length, text))
+    return segments, length

@@ -15,12 +15,14 @@ def usage_notes(settings: SpeechSettings) -> list[str]:
         f"token, its position from 0 to {settings.context_length - 1}, and caches that start as zeros. "
         'Copy each "new" output into its "past" input at that position. '
     )
-    if settings.declares_key_columns:
+    keys = settings.states[0]
+    if keys.layout == "columns":
         steps += "Positions are the third axis of the values, and the last axis of the keys."
     else:
+        _, heads, length, head_size = keys.input_shape(settings.context_length)
         steps += (
-            f"The cached keys are declared with the shape of the values, but their true shape is 1 x {settings.heads} "
-            f"x {settings.head_size} x {settings.context_length}, with the positions last."
+            f"The cached keys are declared with the shape of the values, but their true shape is 1 x {heads} "
+            f"x {head_size} x {length}, with the positions last."
         )
     return [features, steps, _logits(settings), _tokens(settings)]
 
@@ -35,10 +37,11 @@ def _tokens(settings: SpeechSettings) -> str:
     tokens = settings.tokens
     language = tokens.checked_language(None)
     if language is None:
-        start, _, task = tokens.prompt(next(iter(tokens.languages)))
+        any_language = next(iter(tokens.languages))
+        start, _, task = tokens.prompt(any_language)
         prompt = f"{start}, a language's, and {task}"
     else:
-        prompt = ", ".join(map(str, tokens.prompt(language)))
+        prompt = ", ".join(str(token) for token in tokens.prompt(language))
     return (
         f"A transcript's first tokens are {prompt}, and {tokens.end} ends it. Each segment is a time, its text and "
         f"another time, where token {tokens.first_time} is 0 s and each next one is {SAMPLES_A_POSITION / RATE:g} s "

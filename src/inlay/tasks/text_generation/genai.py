@@ -14,7 +14,7 @@ from inlay.load.models.source import GENAI_PIPELINE
 from inlay.models import interface
 from inlay.tasklib.generation.settings import PREPARE, WRITE, ContextGraphs, DecoderSettings
 
-# What describes the graph that the pipeline replaces, or a way to run it that static graphs rule out.
+# These keys describe the graph that the pipeline replaces, or a way to run it that static graphs rule out.
 _REPLACED_IN_DECODER = ("filename", "inputs", "outputs", "sliding_window", "pipeline", "session_options")
 _REPLACED_IN_STAGE = ("run_on_prompt", "run_on_token_gen", "session_options")
 _REPLACED_IN_SEARCH = ("chunk_size",)
@@ -23,70 +23,101 @@ _REPLACED_IN_SEARCH = ("chunk_size",)
 def genai_config(
     folder: Path, manifest: Manifest, provider: Provider, earlier: Mapping[str, Any], *, for_cpu: bool
 ) -> dict[str, Any]:
-    """The config of the bundle in `folder`. Whatever `earlier` holds beyond the pipeline, such as search settings or a
-    power mode, is kept."""
+    """The config of the bundle in `folder`, which must be one that genai can drive.
+
+    Whatever `earlier` holds beyond the pipeline, such as search settings or a power mode, is kept.
+    """
     settings = DecoderSettings.of_manifest(manifest)
-    graphs = settings.contexts[settings.context_length]  # genai knows one context length
-    model = _section(earlier, "model")
-    decoder = _section(model, "decoder")
-    shared = _section(decoder, "session_options")
-    listed = decoder.get("pipeline")
-    earlier_stages = listed[0] if isinstance(listed, list) and listed and isinstance(listed[0], dict) else {}
-    stages = {}
-    used = [name for name in graphs.names if name not in graphs.draft]
-    # A binary's graph that no session claims lingers in the provider, and could be taken for another bundle's.
-    idle = [name for each in settings.contexts.values() for name in each.names if name not in used]
-    for name in (PREPARE, *used, *(idle if manifest.backend == "npu" and not for_cpu else ()), WRITE):
-        (stage,) = manifest.components[name].stages
-        on_chip = not for_cpu and not stage.on_host
-        own = _section(earlier_stages, name)
-        stages[name] = _without(own, _REPLACED_IN_STAGE) | _stage(folder, manifest.device_file(stage), name, graphs)
-        if name in idle:
-            stages[name] |= {"run_on_prompt": False, "run_on_token_gen": False}
-        stages[name]["session_options"] = _session_options(
-            [shared, _section(own, "session_options")],
-            provider.session_settings if on_chip else REFERENCE_SETTINGS,
-            provider,
-            on_chip=on_chip,
-        )
-    # An earlier section stands as it is, since removing a key from it is an edit too.
-    search = _section(earlier, "search") if "search" in earlier else _default_search(settings)
+    earlier_model = _section(earlier, "model")
+    earlier_decoder = _section(earlier_model, "decoder")
+    layers = len(settings.states) // 2
+    _, kv_heads, _, head_size = settings.states[0].shape
     keys = interface.CacheTensor("k", "%d")
     values = interface.CacheTensor("v", "%d")
-    return {
-        **earlier,
-        "model": {
-            **({"eos_token_id": list(settings.end_tokens)} if settings.end_tokens else {}),
-            **model,
-            "type": GENAI_PIPELINE,
-            "vocab_size": settings.vocab_size,
-            "context_length": settings.context_length,
-            "pad_token_id": interface.PAD_TOKEN,
-            "decoder": {
-                **_without(decoder, _REPLACED_IN_DECODER),
-                "head_size": settings.head_size,
-                "num_key_value_heads": settings.kv_heads,
-                "num_hidden_layers": settings.layers,
-                # No stage runs with these, but it is here that genai looks to tell the GPU from the NPU.
-                "session_options": _session_options([shared], {}, provider, on_chip=not for_cpu),
-                "sliding_window": {
-                    "window_size": settings.prefill_length,
-                    "alignment": "left",
-                    "slide_key_value_cache": False,
-                    # Naming no real layer keeps version 0.16.0 from shrinking the cache to the window.
-                    "layers": [settings.layers],
-                },
-                "inputs": {"past_key_names": keys.past, "past_value_names": values.past},
-                "outputs": {"present_key_names": keys.present, "present_value_names": values.present},
-                "pipeline": [stages],
-            },
+    shared_options = _section(earlier_decoder, "session_options")
+    decoder = {
+        **_without(earlier_decoder, _REPLACED_IN_DECODER),
+        "head_size": head_size,
+        "num_key_value_heads": kv_heads,
+        "num_hidden_layers": layers,
+        # No stage runs with these, but it is here that genai looks to tell the GPU from the NPU.
+        "session_options": _session_options([shared_options], {}, provider, on_chip=not for_cpu),
+        "sliding_window": {
+            "window_size": settings.prefill_length,
+            "alignment": "left",
+            "slide_key_value_cache": False,
+            # Naming no real layer keeps version 0.16.0 from shrinking the cache to the window.
+            "layers": [layers],
         },
-        "search": {
-            **_without(search, _REPLACED_IN_SEARCH),
-            "max_length": settings.context_length,
-            "past_present_share_buffer": True,
-        },
+        "inputs": {"past_key_names": keys.past, "past_value_names": values.past},
+        "outputs": {"present_key_names": keys.present, "present_value_names": values.present},
+        "pipeline": [_pipeline(folder, manifest, settings, provider, earlier_decoder, for_cpu=for_cpu)],
     }
+
+    model: dict[str, Any] = {}
+    if settings.end_tokens:
+        model["eos_token_id"] = list(settings.end_tokens)
+    model |= earlier_model
+    model |= {
+        "type": GENAI_PIPELINE,
+        "vocab_size": settings.vocab_size,
+        "context_length": settings.context_length,
+        "pad_token_id": interface.PAD_TOKEN,
+        "decoder": decoder,
+    }
+
+    if "search" in earlier:
+        # An earlier section stands as it is, since removing a key from it is an edit too.
+        search = _without(_section(earlier, "search"), _REPLACED_IN_SEARCH)
+    else:
+        search = _default_search(settings)
+    search |= {"max_length": settings.context_length, "past_present_share_buffer": True}
+    return {**earlier, "model": model, "search": search}
+
+
+def _pipeline(
+    folder: Path,
+    manifest: Manifest,
+    settings: DecoderSettings,
+    provider: Provider,
+    earlier_decoder: Mapping[str, Any],
+    *,
+    for_cpu: bool,
+) -> dict[str, Any]:
+    """Each stage's entry, by its component's name and in the order in which they run."""
+    # genai knows one context length, and no drafts.
+    graphs = settings.contexts[settings.context_length]
+    used = [name for name in graphs.names if name not in graphs.draft]
+    idle = []
+    if manifest.backend == "npu" and not for_cpu:
+        # A binary's graph that no session claims lingers in the provider, and could be taken for another bundle's.
+        for context in settings.contexts.values():
+            idle += [name for name in context.names if name not in used]
+
+    shared_options = _section(earlier_decoder, "session_options")
+    earlier_stages = _earlier_stages(earlier_decoder)
+    entries = {}
+    for name in (PREPARE, *used, *idle, WRITE):
+        (stage,) = manifest.components[name].stages
+        earlier_entry = _section(earlier_stages, name)
+        entry = _without(earlier_entry, _REPLACED_IN_STAGE) | _stage(folder, manifest.device_file(stage), name, graphs)
+        if name in idle:
+            entry |= {"run_on_prompt": False, "run_on_token_gen": False}
+        earlier_options = [shared_options, _section(earlier_entry, "session_options")]
+        if for_cpu or stage.on_host:
+            options = _session_options(earlier_options, REFERENCE_SETTINGS, provider, on_chip=False)
+        else:
+            options = _session_options(earlier_options, provider.session_settings, provider, on_chip=True)
+        entry["session_options"] = options
+        entries[name] = entry
+    return entries
+
+
+def _earlier_stages(earlier_decoder: Mapping[str, Any]) -> dict[str, Any]:
+    pipelines = earlier_decoder.get("pipeline")
+    if isinstance(pipelines, list) and pipelines and isinstance(pipelines[0], dict):
+        return pipelines[0]
+    return {}
 
 
 def _default_search(settings: DecoderSettings) -> dict[str, Any]:
@@ -96,9 +127,11 @@ def _default_search(settings: DecoderSettings) -> dict[str, Any]:
     if defaults.do_sample:
         search["do_sample"] = True
         search["temperature"] = defaults.temperature
-        search["top_k"] = min(defaults.top_k, settings.vocab_size)  # genai refuses a larger one.
+        # genai refuses a top_k that is larger than the vocabulary.
+        search["top_k"] = min(defaults.top_k, settings.vocab_size)
         search["top_p"] = defaults.top_p
-        if defaults.top_p == 0:  # That leaves only the likeliest token, but genai would take it for no limit.
+        if defaults.top_p == 0:
+            # That leaves only the likeliest token, but genai would take it for no limit.
             search["top_k"] = 1
     if defaults.repetition_penalty != 1:
         search["repetition_penalty"] = defaults.repetition_penalty
@@ -107,10 +140,13 @@ def _default_search(settings: DecoderSettings) -> dict[str, Any]:
 
 def _stage(folder: Path, file: str, name: str, graphs: ContextGraphs) -> dict[str, Any]:
     graph = ir.load(folder / file).graph
-    outputs = list(map(name_of, graph.outputs))
-    entry: dict[str, Any] = {"filename": file, "inputs": list(map(name_of, graph.inputs)), "outputs": outputs}
-    if (name in graphs.prefill) != (name in graphs.decode):
-        entry["run_on_token_gen" if name in graphs.prefill else "run_on_prompt"] = False
+    inputs = [name_of(value) for value in graph.inputs]
+    outputs = [name_of(value) for value in graph.outputs]
+    entry: dict[str, Any] = {"filename": file, "inputs": inputs, "outputs": outputs}
+    if name in graphs.prefill and name not in graphs.decode:
+        entry["run_on_token_gen"] = False
+    if name in graphs.decode and name not in graphs.prefill:
+        entry["run_on_prompt"] = False
     if interface.NEXT_START in outputs:
         entry["output_names_forwarder"] = {interface.NEXT_START: interface.START}
     return entry
@@ -121,23 +157,28 @@ def _session_options(
 ) -> dict[str, Any]:
     """Inlay's settings, over those of the `earlier` ones that are the user's: any that Inlay never writes."""
     managed = (*REFERENCE_SETTINGS, *provider.session_settings, *provider.option_names)
-    kept: dict[str, Any] = {}
-    kept_options: dict[str, Any] = {}
+    users_settings: dict[str, Any] = {}
+    users_provider_options: dict[str, Any] = {}
     for options in earlier:
-        kept |= _without(options, (*managed, "provider_options"))
-        listed = options.get("provider_options")
-        for entry in listed if isinstance(listed, list) else []:
+        users_settings |= _without(options, (*managed, "provider_options"))
+        entries = options.get("provider_options")
+        if not isinstance(entries, list):
+            continue
+        for entry in entries:
             if isinstance(entry, dict):
-                kept_options |= _without(
-                    _section(entry, provider.name) or _section(entry, provider.name.upper()), managed
-                )
-    providers = [{provider.name: {**provider.default_options, **kept_options, **provider.options}}] if on_chip else []
-    return {**kept, **settings, "provider_options": providers}
+                for_provider = _section(entry, provider.name) or _section(entry, provider.name.upper())
+                users_provider_options |= _without(for_provider, managed)
+    providers = []
+    if on_chip:
+        providers.append({provider.name: {**provider.default_options, **users_provider_options, **provider.options}})
+    return {**users_settings, **settings, "provider_options": providers}
 
 
 def _section(document: Mapping[str, Any], key: str) -> dict[str, Any]:
     section = document.get(key)
-    return section if isinstance(section, dict) else {}
+    if isinstance(section, dict):
+        return section
+    return {}
 
 
 def _without(section: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from inlay.load.recipe import Recipe
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
+from inlay.models.states import StateLayout, StateSpec, key_value_cache
 from inlay.program import Program
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.policy import DecoderPolicy
@@ -81,13 +82,9 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     settings = DecoderSettings(
         family=config.family.model_type,
         vocab_size=config.vocab_size,
-        layers=config.layers,
-        kv_heads=config.kv_heads,
-        head_size=config.head_size,
+        states=_states(config, policy),
         prefill_length=window,
         draft_length=drafted,
-        cache_dtype=policy.cache_dtype,
-        keys_are_columns=policy.keys_are_columns,
         end_tokens=source.end_tokens,
         short_factors_end=config.factors_change_at(lengths[-1]),
         sampling=SamplingDefaults.of(source.generation.sampling),
@@ -123,6 +120,14 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     )
 
 
+def _states(config: DecoderConfig, policy: DecoderPolicy) -> tuple[StateSpec, ...]:
+    key_layout: StateLayout = "columns_declared_as_rows" if policy.keys_are_columns else "rows"
+    states: list[StateSpec] = []
+    for layer in range(config.layers):
+        states += key_value_cache(layer, config.kv_heads, config.head_size, policy.cache_dtype, key_layout)
+    return tuple(states)
+
+
 def _names(parts: int, window: int, drafted: int, length: int, longest: int) -> ContextGraphs:
     def named(kind: str) -> tuple[str, ...]:
         return tuple(f"part{index}_{kind}" + ("" if length == longest else f"_{length}") for index in range(parts))
@@ -153,8 +158,8 @@ def _graphs(
                 models[name] = builder.build(part, logits_name=interface.DRAFT_LOGITS)
             for name, model in models.items():
                 yield DecoderGraph(name, model, part=f"part{index}")
-    dtype = ir.DataType.from_numpy(np.dtype(settings.cache_dtype))
-    writer = build_write(config, settings.context_length, dtype, keys_are_columns=settings.keys_are_columns)
+    dtype = ir.DataType.from_numpy(np.dtype(policy.cache_dtype))
+    writer = build_write(config, settings.context_length, dtype, keys_are_columns=policy.keys_are_columns)
     yield DecoderGraph(WRITE, writer, on_host=True)
     if window > 1:
         head = Part(range(config.layers, config.layers), has_head=True)

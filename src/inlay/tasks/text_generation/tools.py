@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay import resources
-from inlay.backends.handover import TrialInputs
+from inlay.backends.handover import Handover, TrialInputs
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle import layout
@@ -27,11 +27,11 @@ from inlay.models import interface
 from inlay.models.tokenizer import Tokenizer
 from inlay.program import Program
 from inlay.results import BenchResult, BuildResult, Estimate, GraphEstimate, Place, Placement, Timing, VerifyResult
-from inlay.tasklib.chat.runner import static_model
 from inlay.tasklib.decoders.corpus import read_plain_text, read_prompts
 from inlay.tasklib.decoders.verify import verify_predictions
-from inlay.tasklib.generation.kv_cache import Cache
+from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, settings_of
+from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.task import Task
 from inlay.tasklib.tools import RunOptions, Sealed, TaskTools, VerifyOptions
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
@@ -65,7 +65,7 @@ class TextTools(TaskTools):
     def write_config(
         self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool
     ) -> None:
-        if provider:
+        if provider and DecoderSettings.of_manifest(manifest).genai_can_drive:
             users = read_json_object(earlier / GENAI_CONFIG) if earlier and (earlier / GENAI_CONFIG).is_file() else {}
             config = genai_config(draft.folder, manifest, provider, users, for_cpu=for_cpu)
             draft.add(GENAI_CONFIG, "config").write_bytes(json_bytes(config))
@@ -95,8 +95,21 @@ class TextTools(TaskTools):
             repairs=manifest.changes.repairs,
         )
 
+    def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
+        handover = super().handover(bundle, sample)
+        if settings_of(bundle).genai_can_drive:
+            return handover
+        return replace(handover, opened_by="inlay.Session")
+
     def usage_notes(self, bundle: Bundle) -> list[str]:
         settings = settings_of(bundle)
+        if not settings.genai_can_drive:
+            return [
+                "Stock onnxruntime-genai cannot drive this model, as it holds only keys and values of one shape, and "
+                "these layers have other states. Run it with `inlay.Session`.",
+                f"The context holds {settings.context_length:,} tokens. inlay.json lists the layers' states under "
+                '"task" and "states".',
+            ]
         return [
             "This is a pipeline for onnxruntime-genai, which takes text and gives text. For a chat, apply the "
             "tokenizer's chat template to the messages first.",
@@ -115,7 +128,7 @@ class TextTools(TaskTools):
             interface.START: start,
             interface.SHIFTS: start,
             interface.FIRST_ROPE_ROW: start,
-            **Cache(settings.cache, settings.context_length).tensors,
+            **States(settings.states, settings.context_length).tensors,
         }
         return [
             TrialInputs(
@@ -126,7 +139,7 @@ class TextTools(TaskTools):
 
     def cache_bytes(self, bundle: Bundle) -> int:
         settings = settings_of(bundle)
-        return settings.cache.bytes_a_token * settings.context_length
+        return settings.cache_bytes(settings.context_length)
 
     def accuracy(self, result: VerifyResult) -> tuple[str, float | None]:
         return "KL", round(result.kl, 6) if math.isfinite(result.kl) else None
@@ -183,7 +196,7 @@ def _estimate(bundle: Bundle, settings: DecoderSettings, length: int, estimates:
         draft_ms=draft.ms,
         draft_bytes_read=draft.bytes_read,
         bytes_crossing={kind: sum(_bytes_in_and_out(bundle, name) for name in names) for kind, names in kinds.items()},
-        cache_bytes=settings.cache.bytes_a_token * length,
+        cache_bytes=settings.cache_bytes(length),
     )
 
 

@@ -1,0 +1,180 @@
+"""One sequence's states, held in memory as the graphs read them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from inlay.graph.arrays import Array, Zeros
+from inlay.models.states import StateKind, StateSpec
+
+
+class State(ABC):
+    """The memory of one state. `StateSpec` describes each kind."""
+
+    def __init__(self, spec: StateSpec, context_length: int, zeros: Zeros) -> None:
+        self.spec = spec
+        self._zeros = zeros
+        # The number of tokens that the state has taken in.
+        self._length = 0
+        self._allocate(context_length)
+
+    @abstractmethod
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        """Take in the `taken` tokens of the step that gave these outputs. The first has the position `start`."""
+
+    @abstractmethod
+    def can_rewind(self, length: int) -> bool:
+        """Whether the state can become what it was after its first `length` tokens. For 0 it always can."""
+
+    @abstractmethod
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens, where `can_rewind` allows that."""
+
+    def _allocate(self, context_length: int) -> None:
+        # The graphs are fed `tensor` itself, as only that object says that a device can read its memory in place.
+        self.tensor = self._zeros(self.spec.input_shape(context_length), self.spec.dtype)
+        self._memory = np.asarray(self.tensor)
+        if self.spec.zero_point:
+            self._memory.fill(self.spec.zero_point)
+
+
+class _TokenRows(State):
+    """A state that has a row for each token. `_rows` shows its memory as [..., tokens, channels] in any layout."""
+
+    def _allocate(self, context_length: int) -> None:
+        super()._allocate(context_length)
+        if self.spec.layout == "rows":
+            self._rows = self._memory
+        elif self.spec.layout == "columns":
+            self._rows = self._memory.swapaxes(-1, -2)
+        else:
+            *outer, tokens, channels = self._memory.shape
+            self._rows = self._memory.reshape(*outer, channels, tokens).swapaxes(-1, -2)
+
+    @property
+    def _capacity(self) -> int:
+        return int(self._rows.shape[-2])
+
+    def _new_rows(self, outputs: Mapping[str, Array], taken: slice) -> Array:
+        rows = outputs[self.spec.output]
+        if self.spec.layout == "columns":
+            rows = rows.swapaxes(-1, -2)
+        return rows[..., taken, :]
+
+
+class FullCache(_TokenRows):
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        new = self._new_rows(outputs, taken)
+        self._length = start + new.shape[-2]
+        self._rows[..., start : self._length, :] = new
+
+    def can_rewind(self, length: int) -> bool:
+        return length <= self._length
+
+    def rewind(self, length: int) -> None:
+        self._rows[..., length : self._length, :] = self.spec.zero_point
+        self._length = length
+
+    def resize(self, context_length: int) -> None:
+        """Take the shape that the graphs of this context length read, and keep the rows that fit."""
+        if context_length == self._capacity:
+            return
+        kept = min(context_length, self._capacity)
+        earlier = self._rows
+        self._allocate(context_length)
+        self._rows[..., :kept, :] = earlier[..., :kept, :]
+
+
+class WindowState(_TokenRows):
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        new = self._new_rows(outputs, taken)
+        self._length = start + new.shape[-2]
+        joined = np.concatenate([self._rows, new], axis=-2)
+        self._rows[...] = joined[..., -self._capacity :, :]
+
+    def can_rewind(self, length: int) -> bool:
+        if length in (0, self._length):
+            return True
+        has_every_row = self._length <= self._capacity
+        return has_every_row and length < self._length
+
+    def rewind(self, length: int) -> None:
+        if length == self._length:
+            return
+        first = self._capacity - self._length
+        kept = self._rows[..., first : first + length, :].copy()
+        self._rows[...] = self.spec.zero_point
+        self._rows[..., self._capacity - length :, :] = kept
+        self._length = length
+
+
+class RecurrentState(State):
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        self._length = start + taken.stop
+        np.copyto(self._memory, outputs[self.spec.output])
+
+    def can_rewind(self, length: int) -> bool:
+        return length in (0, self._length)
+
+    def rewind(self, length: int) -> None:
+        if length == 0:
+            self._memory.fill(self.spec.zero_point)
+        self._length = length
+
+
+class CrossAttentionState(State):
+    def fill(self, encoder_outputs: Mapping[str, Array]) -> None:
+        np.copyto(self._memory, encoder_outputs[self.spec.output])
+
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        """No token changes it."""
+
+    def can_rewind(self, length: int) -> bool:
+        return True
+
+    def rewind(self, length: int) -> None:
+        """It holds nothing of any token."""
+
+
+_CLASSES: dict[StateKind, type[State]] = {
+    "full_cache": FullCache,
+    "window": WindowState,
+    "recurrent": RecurrentState,
+    "cross_attention": CrossAttentionState,
+}
+
+
+class States:
+    """The states of all of a decoder's layers."""
+
+    def __init__(self, specs: Sequence[StateSpec], context_length: int, zeros: Zeros = np.zeros) -> None:
+        self._states = [_CLASSES[spec.kind](spec, context_length, zeros) for spec in specs]
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        """The graphs' inputs, by name."""
+        return {state.spec.input: state.tensor for state in self._states}
+
+    def resize(self, context_length: int) -> None:
+        for state in self._states:
+            if isinstance(state, FullCache):
+                state.resize(context_length)
+
+    def fill_cross_attention(self, encoder_outputs: Mapping[str, Array]) -> None:
+        for state in self._states:
+            if isinstance(state, CrossAttentionState):
+                state.fill(encoder_outputs)
+
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        for state in self._states:
+            state.write(outputs, start, taken)
+
+    def can_rewind(self, length: int) -> bool:
+        return all(state.can_rewind(length) for state in self._states)
+
+    def rewind(self, length: int) -> None:
+        if not self.can_rewind(length):
+            raise ValueError(f"the states cannot go back to what they were after {length} tokens")
+        for state in self._states:
+            state.rewind(length)
