@@ -103,7 +103,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
                 each.stages,
                 each.input_specs,
                 [spec.integers for spec in each.input_specs],
-                each.outputs,
+                [output for output in each.outputs if output.name != "stream0"],  # Only format 3 records it.
                 each.vendor,
             )
             for key, each in manifest.components.items()
