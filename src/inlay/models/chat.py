@@ -31,14 +31,19 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML, which is not what models were trained on."""
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        # Jinja's own filter escapes for HTML, which is not what models were trained on.
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        environment.filters["tojson"] = _to_json
         try:
             self._template = environment.from_string(source, globals={**special_tokens, "raise_exception": _refuse})
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
@@ -63,11 +68,14 @@ class ChatTemplate:
 
 
 def checked_messages(messages: object, where: str) -> Messages:
-    def is_message(message: object) -> bool:
-        return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+    if isinstance(messages, list | tuple) and messages and all(_is_message(message) for message in messages):
+        return messages
+    raise InputError(
+        f"{where} is not a list of chat messages.", 'give each as {"role": "user", "content": "some text"}'
+    )
 
-    if not isinstance(messages, list | tuple) or not messages or not all(map(is_message, messages)):
-        raise InputError(
-            f"{where} is not a list of chat messages.", 'give each as {"role": "user", "content": "some text"}'
-        )
-    return messages
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping):
+        return False
+    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)

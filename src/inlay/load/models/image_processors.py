@@ -29,7 +29,7 @@ _GivenSize = Pixels | tuple[Pixels, Pixels] | dict[str, Pixels | None] | None
 
 
 class _Settings(BaseModel):
-    """Those that some class reads. One that is null is off, and so is one that this class does not read."""
+    """The settings that some class reads. One that is null is off, and so is one that this class does not read."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -75,14 +75,21 @@ def from_transformers(config: Mapping[str, Any], where: str, model_type: object 
         settings = _settings(config, kind)
         fitting, sizes = _geometry(settings, kind)
         _refuse_padding(settings, sizes)
+        values = _values(settings)
+        if settings.do_flip_channel_order:
+            values["channels"] = "bgr"
+        else:
+            values["channels"] = "rgb"
+        # A processor that does not convert takes no transparent photo, and `load_image` drops the alpha for it.
+        if settings.do_convert_rgb:
+            values["transparency"] = "on_white"
+        else:
+            values["transparency"] = "ignore"
         how = Preprocessing(
             **fitting,
-            **_values(settings),
+            **values,
             filter=_filter(settings, kind),
             antialias=kind.antialias,
-            channels="bgr" if settings.do_flip_channel_order else "rgb",
-            # A processor that does not convert takes no transparent photo, and `load_image` drops the alpha for it.
-            transparency="on_white" if settings.do_convert_rgb else "ignore",
             white=PILLOWS_WHITE,
         )
     except ValueError as error:
@@ -91,10 +98,11 @@ def from_transformers(config: Mapping[str, Any], where: str, model_type: object 
 
 
 def processor_class(config: Mapping[str, Any], model_type: object = None) -> ProcessorClass | None:
-    """None for a class that Inlay does not have, and for one that is the repository's own code."""
+    """The processor's class. It is None if Inlay does not have it, or if it is the repository's own code."""
     if _has_own_code(config):
         return None
-    if name := config.get("image_processor_type") or config.get("feature_extractor_type"):
+    name = config.get("image_processor_type") or config.get("feature_extractor_type")
+    if name:
         name = str(name).removesuffix("Fast").removesuffix("Pil")
         return CLASSES.get(name.removesuffix("ImageProcessor").removesuffix("FeatureExtractor"))
     for name, model_types in MODEL_TYPES.items():
@@ -114,9 +122,13 @@ def _why_unknown(config: Mapping[str, Any]) -> str:
     for key in ("image_processor_type", "feature_extractor_type"):
         if config.get(key):
             why = f'its "{key}" is {str(config[key])[:80]}, whose steps Inlay does not have'
-            steps = [name for name, value in config.items() if name.startswith("do_") and value is True]
-            unusual = [json.dumps(name) for name in steps if name not in CLASSES["ViT"].defaults]
-            return f"{why} ({', '.join(unusual)})" if unusual else why
+            unusual_steps = []
+            for name, value in config.items():
+                if name.startswith("do_") and value is True and name not in CLASSES["ViT"].defaults:
+                    unusual_steps.append(json.dumps(name))
+            if unusual_steps:
+                why += f" ({', '.join(unusual_steps)})"
+            return why
     return 'it has no "image_processor_type", which decides what its settings mean'
 
 
@@ -131,7 +143,8 @@ def _settings(config: Mapping[str, Any], kind: ProcessorClass) -> _Settings:
             raise ValueError(f"{json.dumps(key)} is not a setting that Inlay knows")
     if "max_size" in kind.defaults and "max_size" in config and "size" not in config:
         raise ValueError('it has "max_size" and no "size"')
-    return _Settings.model_validate({key: config.get(key, default) for key, default in kind.defaults.items()})
+    with_defaults = {key: config.get(key, default) for key, default in kind.defaults.items()}
+    return _Settings.model_validate(with_defaults)
 
 
 def _geometry(settings: _Settings, kind: ProcessorClass) -> tuple[dict[str, Any], LibrarySize]:
@@ -139,12 +152,15 @@ def _geometry(settings: _Settings, kind: ProcessorClass) -> tuple[dict[str, Any]
     if not settings.do_resize:
         raise ValueError('"do_resize" is off, and an NPU takes one size')
     sizes = _given_size(settings)
-    crop = _height_and_width("crop_size", settings.crop_size) if settings.do_center_crop else None
+    crop = None
+    if settings.do_center_crop:
+        crop = _height_and_width("crop_size", settings.crop_size)
 
     if kind.geometry == "perceiver" and crop:
         if sizes.keeps_aspect:
             raise ValueError('"size" has no height and width')
-        return {"resize": "stretch", "crop_first": (sizes.sides[0] / crop[0], sizes.sides[1] / crop[1])}, sizes
+        share = (sizes.sides[0] / crop[0], sizes.sides[1] / crop[1])
+        return {"resize": "stretch", "crop_first": share}, sizes
     if kind.geometry == "convnext":
         sizes, crop = _as_convnext(settings, sizes, crop)
     else:
@@ -202,7 +218,9 @@ def _as_class_resizes(settings: _Settings, kind: ProcessorClass, sizes: LibraryS
             return _shorter_side(first / settings.crop_pct)
         return LibrarySize(rule="fixed", sides=(int(first / settings.crop_pct), int(second / settings.crop_pct)))
     if kind.geometry == "dpt" and sizes.rule == "fixed":
-        rule = "least_change" if settings.keep_aspect_ratio else "fixed"
+        rule = "fixed"
+        if settings.keep_aspect_ratio:
+            rule = "least_change"
         return sizes.model_copy(update={"rule": rule, "multiple": settings.ensure_multiple_of or 1})
     if kind.geometry == "yolos" and sizes.rule == "shorter_side":
         return sizes.model_copy(update={"multiple": _YOLOS_PATCH, "rounding": "down"})
@@ -233,7 +251,9 @@ def _refuse_padding(settings: _Settings, sizes: LibrarySize) -> None:
         raise ValueError('it pads to a "pad_size"')
     if settings.do_pad and settings.size_divisor:
         divisor = settings.size_divisor
-        units = [sizes.multiple] if sizes.keeps_aspect else sizes.sides
+        units = list(sizes.sides)
+        if sizes.keeps_aspect:
+            units = [sizes.multiple]
         if any(unit % divisor for unit in units):
             raise ValueError('it pads to a multiple of "size_divisor"')
 

@@ -33,11 +33,13 @@ DATA_FILES = "data_files"
 
 @dataclass(frozen=True)
 class NetworkFile:
-    name: str  # an absolute path, or a hub name followed by the file's path there
+    # It is an absolute path, or a hub name followed by the file's path there.
+    name: str
     path: Path
     revision: str | None = None
     hub: Source | None = None
-    untouched: frozenset[str] = frozenset()  # the operators of a TFLite file that are to be passed through
+    # These operators of a TFLite file are to be passed through.
+    untouched: frozenset[str] = frozenset()
 
     @functools.cached_property
     def is_tflite(self) -> bool:
@@ -45,12 +47,15 @@ class NetworkFile:
 
     @functools.cached_property
     def is_pt2(self) -> bool:
-        """By its content, as `torch.export.save` takes any name."""
+        """This is told by the content, as `torch.export.save` takes any name. A pickled file is refused."""
         with explain_os_errors(self.path), self.path.open("rb") as file:
             head = file.read(256)
-        if head.startswith(b"PK\x03\x04") and b"data.pkl" not in head:
-            return self.path.suffix.lower() in (".pt2", *_PICKLES) or b"/data/" in head
-        if head.startswith(b"PK\x03\x04") or (head.startswith(b"\x80") and self.path.suffix.lower() in _PICKLES):
+        suffix = self.path.suffix.lower()
+        is_zip = head.startswith(b"PK\x03\x04")
+        if is_zip and b"data.pkl" not in head:
+            return suffix in (".pt2", *_PICKLES) or b"/data/" in head
+        is_bare_pickle = head.startswith(b"\x80") and suffix in _PICKLES
+        if is_zip or is_bare_pickle:
             raise InputError(
                 f"{self.path} is a pickled PyTorch file, which Inlay does not open, as it can run code.",
                 "save the model with `torch.export.save`, or pass the module to inlay.build with example_inputs",
@@ -58,15 +63,19 @@ class NetworkFile:
         return False
 
     def sha256(self, model: ir.Model) -> str | None:
-        """Of the opened `model`'s files, unless a hub's commit names their content already."""
+        """The hash of the opened `model`'s files, unless a hub's commit names their content already."""
+        if self.revision:
+            return None
         with explain_os_errors(self.path):
-            return None if self.revision else sha256_of_all([self.path, *model.meta.get(DATA_FILES, ())])
+            return sha256_of_all([self.path, *model.meta.get(DATA_FILES, ())])
 
 
 def names_a_file(name: str, revision: str | None) -> bool:
     path = Path(name).expanduser()
     with explain_os_errors(path):
-        return (revision is None and path.is_file()) or (path.suffix.lower() in _SUFFIXES and not path.is_dir())
+        if revision is None and path.is_file():
+            return True
+        return path.suffix.lower() in _SUFFIXES and not path.is_dir()
 
 
 def find_network(model: str | os.PathLike[str], revision: str | None = None) -> NetworkFile | None:
@@ -76,24 +85,35 @@ def find_network(model: str | os.PathLike[str], revision: str | None = None) -> 
     with explain_os_errors(path):
         if revision is None and path.is_file():
             refuse_by_content(path)
-            return None if path.suffix in _PARTS_OF_AN_LLM else NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
+            if path.suffix in _PARTS_OF_AN_LLM:
+                return None
+            return NetworkFile(os.path.abspath(path), path)  # noqa: PTH100
         if path.suffix.lower() in _SUFFIXES and not path.is_dir():
             return _on_the_hub(name, revision)
     source = open_source(model, (CONFIG, GENAI_CONFIG), revision)
-    config = source.folder / CONFIG
-    family = read_json_object(config).get("model_type") if config.is_file() else None
-    is_for_an_llm = any((source.folder / name).is_file() for name in (GENAI_CONFIG, ADAPTER_CONFIG))
-    if is_for_an_llm or (isinstance(family, str) and family in FAMILIES):
+    if _holds_a_language_model(source):
         return None
     source.fetch(_USUAL_FILES)
     for file in _USUAL_FILES:
-        if (source.folder / file).is_file():
+        if source.has(file):
             return _file_of(source, file)
-    local = [] if source.revision else sorted(source.folder.iterdir())
-    others = [path.name for path in local if path.suffix in (".onnx", ".tflite")]
-    if len(others) > 1:
-        raise InputError(f"{name} holds several model files: {', '.join(others[:5])}.", "name the file itself")
-    return _file_of(source, others[0]) if others else None
+    if source.revision:
+        return None
+
+    files = [path.name for path in sorted(source.folder.iterdir()) if path.suffix in (".onnx", ".tflite")]
+    if not files:
+        return None
+    if len(files) > 1:
+        raise InputError(f"{name} holds several model files: {', '.join(files[:5])}.", "name the file itself")
+    return _file_of(source, files[0])
+
+
+def _holds_a_language_model(source: Source) -> bool:
+    if source.has(CONFIG):
+        model_type = read_json_object(source.folder / CONFIG).get("model_type")
+        if isinstance(model_type, str) and model_type in FAMILIES:
+            return True
+    return source.has(GENAI_CONFIG) or source.has(ADAPTER_CONFIG)
 
 
 def _on_the_hub(name: str, revision: str | None) -> NetworkFile:
@@ -103,13 +123,16 @@ def _on_the_hub(name: str, revision: str | None) -> NetworkFile:
     repository = "/".join(parts[:2])
     file = "/".join(parts[2:])
     source = open_source(repository, [file], revision)
-    if not (source.folder / file).is_file():
+    if not source.has(file):
         raise InputError(f"{repository} has no file {file}.", "check the list of files on the model's page")
     return _file_of(source, file)
 
 
 def _file_of(source: Source, file: str) -> NetworkFile:
-    name = f"{source.name}/{file}" if source.revision else str(Path(source.name, file))
+    if source.revision:
+        name = f"{source.name}/{file}"
+    else:
+        name = str(Path(source.name, file))
     return NetworkFile(name, source.folder / file, source.revision, source)
 
 
@@ -121,11 +144,12 @@ def open_network(file: NetworkFile) -> ir.Model:
     with explain_os_errors(path):
         resources.require_memory(2 * path.stat().st_size, f"reading {path.name}", "its weights as external data")
     model = _read_onnx(path)
+    data_sizes = data_files(model, path)
     if file.hub:
-        file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_files(model, path)])
+        file.hub.fetch([data.relative_to(file.hub.folder).as_posix() for data in data_sizes])
     check_data_files(model, path)
-    model.meta[DATA_FILES] = list(data_files(model, path))
-    resources.require_memory(sum(data_files(model, path).values()), f"reading {path.name}", "a part of this one")
+    model.meta[DATA_FILES] = list(data_sizes)
+    resources.require_memory(sum(data_sizes.values()), f"reading {path.name}", "a part of this one")
     try:
         _read_weights(model, path)
         if model.functions:
@@ -159,13 +183,19 @@ def readable_name(path: PurePath) -> str:
 
 
 def _read_weights(model: ir.Model, path: Path) -> None:
-    external = set(map(id, external_tensors(model)))
+    """Read every tensor into memory, and refuse one that holds NaN."""
+    external = {id(tensor) for tensor in external_tensors(model)}
 
     def checked(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
-        array = read_tensor(tensor) if id(tensor) in external else tensor.numpy()
+        if id(tensor) in external:
+            array = read_tensor(tensor)
+        else:
+            array = tensor.numpy()
         if tensor.dtype.is_floating_point() and array.size and np.isnan(array.max()):
             raise InputError(f'weight "{name}" of {path} holds NaN.', "export the model again, from sound weights")
-        return tensor if tensor.dtype == ir.DataType.STRING else ir.Tensor(array, tensor.dtype, name=name)
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        return ir.Tensor(array, tensor.dtype, name=name)
 
     for graph in model.graphs():
         for name, value in graph.initializers.items():
@@ -174,9 +204,10 @@ def _read_weights(model: ir.Model, path: Path) -> None:
                 value.dtype = value.const_value.dtype
                 value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
-            for key, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.TENSOR and is_standard(node):
-                    node.attributes.add(ir.AttrTensor(key, checked(found.value, name_of(node.outputs[0]))))
+            for key, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and is_standard(node):
+                    tensor = checked(attribute.value, name_of(node.outputs[0]))
+                    node.attributes.add(ir.AttrTensor(key, tensor))
 
 
 def _check_structure(model: ir.Model, path: Path) -> None:
@@ -189,14 +220,34 @@ def _check_structure(model: ir.Model, path: Path) -> None:
     for node in nodes:
         if not node.outputs or node.domain not in model.opset_imports:
             raise ValueError(f'node "{node.name}" has no output, or its domain "{node.domain}" is not imported')
-    for value in (*(value for node in nodes for value in node.inputs if value), *graph.outputs):
+    _check_values_are_made(graph, nodes)
+    _check_names_are_text(model, nodes)
+    graph.sort()
+
+
+def _check_values_are_made(graph: ir.Graph, nodes: list[ir.Node]) -> None:
+    used: list[ir.Value | None] = []
+    for node in nodes:
+        used.extend(node.inputs)
+    used.extend(graph.outputs)
+    for value in used:
+        if value is None:
+            continue
         if value.producer() is None and value.const_value is None and not value.is_graph_input():
             raise ValueError(f'nothing makes the tensor "{value.name}"')
-    named = [*graph.inputs, *graph.initializers.values(), *(value for node in nodes for value in node.outputs)]
-    texts = [graph.name, *map(name_of, named), *map(name_of, nodes), *(node.op_type for node in nodes)]
-    if any(isinstance(text, bytes) for text in (*texts, *model.opset_imports)):
+
+
+def _check_names_are_text(model: ir.Model, nodes: list[ir.Node]) -> None:
+    """Protobuf gives a string that is not UTF-8 as bytes."""
+    graph = model.graph
+    names: list[object] = [graph.name, *model.opset_imports]
+    values = [*graph.inputs, *graph.initializers.values()]
+    for node in nodes:
+        names += [node.name, node.op_type]
+        values.extend(node.outputs)
+    names += [value.name for value in values]
+    if any(isinstance(name, bytes) for name in names):
         raise ValueError("a name in it is not UTF-8 text")
-    graph.sort()
 
 
 def _name_nodes(graph: ir.Graph) -> None:
@@ -204,7 +255,10 @@ def _name_nodes(graph: ir.Graph) -> None:
     taken: set[str] = set()
     for node in graph:
         if not node.name or node.name in taken:
-            node.name = f"{node.op_type}:{next(map(name_of, results(node)), '')}"
+            outputs = list(results(node))
+            node.name = f"{node.op_type}:"
+            if outputs:
+                node.name += name_of(outputs[0])
         while node.name in taken:
             node.name += "_"
         taken.add(node.name)

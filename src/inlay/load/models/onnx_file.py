@@ -17,22 +17,23 @@ _EXPORT_AGAIN = "copy the folder again, or export the model again"
 
 def inside(folder: Path, name: object, named_by: Path) -> Path:
     """The file that `named_by` calls `name`, which must not lead out of `folder`, by its spelling or by a link."""
-    spelled = PureWindowsPath(str(name))  # reads both kinds of slash, and drives
-    if (
-        isinstance(name, str)
-        and "\0" not in name
-        and spelled.parts
-        and not spelled.anchor
-        and ".." not in spelled.parts
-    ):
-        path = folder.joinpath(*spelled.parts)
+    if isinstance(name, str) and _is_relative_and_downwards(name):
+        path = folder.joinpath(*PureWindowsPath(name).parts)
+        real_path = path.resolve()
         # A hub cache links every file of a model into one folder of blobs.
-        if any(path.resolve().is_relative_to(home) for home in (folder.resolve(), named_by.resolve().parent)):
+        if real_path.is_relative_to(folder.resolve()) or real_path.is_relative_to(named_by.resolve().parent):
             return path
     raise InputError(
         f"{named_by} names the file {name!r}, which is outside the model's folder.",
         "keep a model's files in its own folder, and name them by relative paths",
     )
+
+
+def _is_relative_and_downwards(name: str) -> bool:
+    spelled = PureWindowsPath(name)  # This class reads both kinds of slash, and drives.
+    if "\0" in name or not spelled.parts:
+        return False
+    return not spelled.anchor and ".." not in spelled.parts
 
 
 def read_model(path: Path) -> ir.Model:
@@ -52,10 +53,15 @@ def read_model(path: Path) -> ir.Model:
 
 
 def external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    nodes = ir.traversal.RecursiveGraphIterator(model.graph)
-    attached = [a.value for node in nodes for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR]
-    initializers = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    return [tensor for tensor in (*initializers, *attached) if isinstance(tensor, ir.ExternalTensor)]
+    tensors = []
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensors.append(value.const_value)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.TENSOR:
+                tensors.append(attribute.value)
+    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
 
 
 def data_files(model: ir.Model, path: Path) -> dict[Path, int]:
@@ -74,7 +80,8 @@ def check_data_files(model: ir.Model, path: Path) -> None:
     for data, needed in data_files(model, path).items():
         if not data.is_file():
             raise InputError(f"{data} is missing; it holds the weights of {path.name}.", _EXPORT_AGAIN)
-        if (size := data.stat().st_size) < needed:
+        size = data.stat().st_size
+        if size < needed:
             raise InputError(
                 f"{data} is short: it has {size:,} bytes, and {path.name} needs {needed:,}.", _EXPORT_AGAIN
             )

@@ -12,7 +12,7 @@ from inlay.load.models.network import DATA_FILES, NetworkFile, open_network, rea
 from inlay.load.models.other_formats import refuse_by_files
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.pytorch.export import exported, require_packages
-from inlay.load.pytorch.messages import ExportReply, Request, Wanted
+from inlay.load.pytorch.messages import ExportKind, ExportReply, Request, Wanted
 
 Found = NetworkFile | Pretrained
 
@@ -21,19 +21,25 @@ Found = NetworkFile | Pretrained
 class Opened:
     file: NetworkFile
     model: ir.Model
-    about: ExportReply = field(default_factory=ExportReply)  # what a published model's other files say
+    # This has what a published model's other files say.
+    about: ExportReply = field(default_factory=ExportReply)
 
 
 def open_model(found: Found, wanted: Wanted) -> Opened:
     if isinstance(found, Pretrained):
-        return _open_onnx(found, found.onnx, wanted) if found.onnx else _export_checkpoint(found, wanted)
+        if found.onnx:
+            return _open_onnx(found, found.onnx, wanted)
+        return _export_checkpoint(found, wanted)
     if found.is_pt2:
-        return _export(found, Request(kind="pt2", name=found.path.name, path=str(found.path.absolute())), [found.path])
+        request = Request(kind="pt2", name=found.path.name, path=str(found.path.absolute()))
+        return _export(found, request, [found.path])
     return Opened(found, _read(found))
 
 
 def _open_onnx(model: Pretrained, file: NetworkFile, wanted: Wanted) -> Opened:
-    about = ExportReply(tokenizer=model.tokenizer() if wanted.takes == "text" else None)
+    about = ExportReply()
+    if wanted.takes == "text":
+        about.tokenizer = model.tokenizer()
     if wanted.takes == "photos" and wanted.reads_preprocessing:
         about.images = stated_images(model.config, model.image_processor, model.name)
     return Opened(file, _read(file), about)
@@ -41,14 +47,13 @@ def _open_onnx(model: Pretrained, file: NetworkFile, wanted: Wanted) -> Opened:
 
 def _export_checkpoint(model: Pretrained, wanted: Wanted) -> Opened:
     source = model.source
-    request = Request(
-        kind="timm" if model.is_timm else "transformers",
-        name=model.name,
-        path=str(source.folder.absolute()),
-        wanted=wanted,
-    )
-    require_packages(model.name, request.kind)  # before the download
-    if not (weights := model.weight_files()):
+    kind: ExportKind = "transformers"
+    if model.is_timm:
+        kind = "timm"
+    request = Request(kind=kind, name=model.name, path=str(source.folder.absolute()), wanted=wanted)
+    require_packages(model.name, kind)  # A missing package is reported before the long download.
+    weights = model.weight_files()
+    if not weights:
         refuse_by_files(source.name, source.folder, source.revision)
         raise InputError(
             f"{model.name} has no safetensors weights, and Inlay opens no pickled ones, as they can run code.",

@@ -13,14 +13,16 @@ from inlay.load.models.onnx_file import inside
 from inlay.load.models.sentence_modules import MODULES
 from inlay.load.models.source import ADAPTER_CONFIG, CONFIG, GENAI_CONFIG, Source, open_source
 from inlay.models.families import FAMILIES
-from inlay.models.tokenizer.files import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, TOKENIZER
+from inlay.models.tokenizer.files import ADDED_TOKENS, SETTINGS, SPECIAL_TOKENS, TOKENIZER, optional_json
 from inlay.models.tokenizer.settled import SettledTokenizer, settle_tokenizer
 
-IMAGE_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_PREPROCESSOR_CONFIG = "preprocessor_config.json"
+_PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSORS = (_PREPROCESSOR_CONFIG, _PROCESSOR_CONFIG)
 VOCABULARIES = (TOKENIZER, "vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model")
 _DESCRIPTIONS = (CONFIG, GENAI_CONFIG, INDEX, MODULES, *IMAGE_PROCESSORS)
 _TOKENIZER_FILES = (*VOCABULARIES, SETTINGS, "merges.txt", SPECIAL_TOKENS, ADDED_TOKENS)
-_GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_LANGUAGE_MODEL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class Pretrained:
     def architecture(self) -> str:
         """The class in `transformers`, or "" for a model of `timm`."""
         names = self.config.get("architectures")
-        return str(names[0]) if isinstance(names, list) and names and not self.is_timm else ""
+        if self.is_timm or not isinstance(names, list) or not names:
+            return ""
+        return str(names[0])
 
     @property
     def is_timm(self) -> bool:
@@ -49,9 +53,13 @@ class Pretrained:
 
     @functools.cached_property
     def image_processor(self) -> dict[str, Any]:
-        alone, joined = map(self.settings, IMAGE_PROCESSORS)
-        found = joined.get("image_processor") or alone
-        return found if isinstance(found, dict) and "sampling_rate" not in found else {}
+        """The image processor's settings, from a file of their own or from that of the whole processor."""
+        own_file = self.settings(_PREPROCESSOR_CONFIG)
+        settings = self.settings(_PROCESSOR_CONFIG).get("image_processor") or own_file
+        # A model of sound keeps the settings of its feature extractor under the same file name.
+        if not isinstance(settings, dict) or "sampling_rate" in settings:
+            return {}
+        return settings
 
     @property
     def takes_images(self) -> bool:
@@ -60,16 +68,17 @@ class Pretrained:
     @functools.cached_property
     def takes_text(self) -> bool:
         self.source.fetch(_TOKENIZER_FILES, are_small=True)
-        return any(map(self.has, VOCABULARIES))
+        return any(self.has(file) for file in VOCABULARIES)
 
     @property
     def labels(self) -> dict[int, str]:
         given = self.config.get("id2label")
-        pairs = given.items() if isinstance(given, dict) else ()
-        return {int(index): str(label) for index, label in pairs if index.isdecimal()}
+        if not isinstance(given, dict):
+            return {}
+        return {int(index): str(label) for index, label in given.items() if index.isdecimal()}
 
     def has(self, file: str) -> bool:
-        return (self.source.folder / file).is_file()
+        return self.source.has(file)
 
     def file(self, name: str) -> Path:
         """One of its files, fetched if it is on the hub. The name may come from another of its files."""
@@ -79,8 +88,9 @@ class Pretrained:
 
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file's content, which is nothing if the model has no such file."""
-        path = self.source.folder / name if name in _DESCRIPTIONS else self.file(name)
-        return read_json_object(path) if path.is_file() else {}
+        if name in _DESCRIPTIONS:  # These were fetched when the model was found.
+            return optional_json(self.source.folder / name)
+        return optional_json(self.file(name))
 
     def tokenizer(self) -> str:
         return self.settled_tokenizer.definition
@@ -97,45 +107,54 @@ class Pretrained:
         """Fetch the safetensors files. A model that has only pickled weights has none."""
         names = shard_names(self.source.folder)
         self.source.fetch(names)
-        return [self.source.folder / name for name in names] if all(map(self.has, names)) else []
+        if not all(self.has(name) for name in names):
+            return []
+        return [self.source.folder / name for name in names]
 
     def describing_files(self) -> list[Path]:
         return [self.source.folder / name for name in (*_DESCRIPTIONS, *_TOKENIZER_FILES) if self.has(name)]
 
 
 def find_pretrained(name: str, revision: str | None) -> Pretrained | None:
-    """None for a single file, a folder with no config, and a language model."""
+    """The published model of that name. There is none for a file, a folder with no config, or a language model."""
     if names_a_file(name, revision):
         return None
     source = open_source(name, _DESCRIPTIONS, revision)
-    if not (source.folder / CONFIG).is_file() or (source.folder / GENAI_CONFIG).is_file():
+    if not source.has(CONFIG) or source.has(GENAI_CONFIG):
         return None
     model = Pretrained(source, read_json_object(source.folder / CONFIG), None)
-    if not (model.architecture or model.is_timm) or _generates(model):
+    if not (model.architecture or model.is_timm) or _is_language_model(model):
         return None
     if model.has(ADAPTER_CONFIG):
         raise InputError(
             f"{source.name} holds an adapter, and only those of language models are merged.",
             "merge it with `peft`'s `merge_and_unload`, save the result, and build from that",
         )
-    onnx = None if model.is_whisper else find_network(name, source.revision)
+    if model.is_whisper:
+        return model
+    onnx = find_network(name, source.revision)
+    if onnx is None:
+        return model
     # Without PyTorch only a tokenizer.json can be read, so with older files the weights are the better start.
-    if onnx is None or (model.takes_text and not model.has(TOKENIZER) and model.weight_files()):
+    if model.takes_text and not model.has(TOKENIZER) and model.weight_files():
         return model
     return replace(model, onnx=onnx)
 
 
 def pretrained_beside(file: NetworkFile) -> Pretrained | None:
     """The model whose config lies beside this ONNX file, or one folder up."""
-    sources = [file.hub] if file.hub else [Source(str(folder), folder, None) for folder in file.path.parents[:2]]
+    if file.hub:
+        sources = [file.hub]
+    else:
+        sources = [Source(str(folder), folder, None) for folder in file.path.parents[:2]]
     for source in sources:
         source.fetch(_DESCRIPTIONS, are_small=True)
-        if (source.folder / CONFIG).is_file():
+        if source.has(CONFIG):
             return Pretrained(source, read_json_object(source.folder / CONFIG), file)
     return None
 
 
-def _generates(model: Pretrained) -> bool:
+def _is_language_model(model: Pretrained) -> bool:
     if model.has(MODULES) or model.architecture.endswith("Classification") or model.is_whisper:
         return False
-    return model.architecture.endswith(_GENERATES) or str(model.config.get("model_type")) in FAMILIES
+    return model.architecture.endswith(_LANGUAGE_MODEL_SUFFIXES) or str(model.config.get("model_type")) in FAMILIES

@@ -10,17 +10,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-BILINEAR, BICUBIC = 2, 3
+# These are Pillow's numbers for its filters.
+BILINEAR = 2
+BICUBIC = 3
 Geometry = Literal["plain", "convnext", "levit", "poolformer", "perceiver", "dpt", "yolos", "maskformer", "textnet"]
-# A softmax whose last class is "no object"; or a sigmoid, with at most 100 boxes, or at most as many as queries.
+# A detector scores its boxes by a softmax whose last class is "no object", or else by a sigmoid. It then keeps at most
+# 100 boxes, or at most as many as it has queries.
 BoxScoring = Literal["softmax", "best 100", "best of queries"]
 
 
 @dataclass(frozen=True)
 class ProcessorClass:
-    defaults: Mapping[str, Any]  # of every setting that can change its pixels. It pays no heed to other classes'.
+    # Every setting that can change its pixels is here. The class ignores those of other classes.
+    defaults: Mapping[str, Any]
     geometry: Geometry = "plain"
-    # Without it there is only torchvision's. That is within a level of Pillow's for the bilinear filter, and no other.
+    # Otherwise it resizes with torchvision, which is within a level of Pillow for the bilinear filter and no other.
     has_pillow_code: bool = True
     antialias: bool = True
     boxes: BoxScoring | None = None
@@ -82,7 +86,7 @@ _MASKFORMER = replace(_DETR, geometry="maskformer").but(size_divisor=32)
 _TORCHVISION = replace(_VIT, has_pillow_code=False)
 _TIPS = _TORCHVISION.but(size=_square(448), do_normalize=False, image_mean=None, image_std=None, do_convert_rgb=True)
 
-# By the class's name, less "ImageProcessor".
+# The keys are the classes' names, less "ImageProcessor".
 CLASSES: dict[str, ProcessorClass] = {
     "Beit": _BICUBIC.but(crop_size=_square(224)),
     "Bit": _CLIP,
@@ -130,7 +134,7 @@ CLASSES: dict[str, ProcessorClass] = {
     "Yolos": replace(_DETR, geometry="yolos", boxes="softmax"),
 }
 
-# The `model_type`s that get each class where the processor's config names none.
+# These `model_type`s get each class where the processor's config names none.
 MODEL_TYPES = {
     "Beit": ("beit", "data2vec-vision"),
     "Bit": ("bit", "dinov2", "focalnet", "hiera"),
@@ -160,14 +164,14 @@ MODEL_TYPES = {
     "Yolos": ("yolos",),
 }
 
-# Settings that change no pixel of a single photo, in any of these classes.
+# These settings change no pixel of a single photo, in any of these classes.
 HARMLESS = frozenset(
     {
-        # Names, and the form in which photos are passed.
+        # These give names, and the form in which photos are passed.
         *("image_processor_type", "feature_extractor_type", "processor_class", "_processor_class", "auto_map"),
         *("_valid_processor_keys", "transformers_version", "data_format", "input_data_format", "return_tensors"),
         *("device", "disable_grouping", "image_seq_length", "pad_and_return_pixel_mask"),
-        # What training does with labels, boxes and masks.
+        # These say what training does with labels, boxes and masks.
         *("do_reduce_labels", "reduce_labels", "ignore_index", "num_labels", "format", "do_convert_annotations"),
         *("return_segmentation_masks", "mask_size", "mask_pad_size", "prompt_scale_to_meter"),
         *("return_image_mask", "input_size_patches", "total_mask_patches", "return_codebook_pixels"),
@@ -175,7 +179,7 @@ HARMLESS = frozenset(
         *("do_flip_channels", "size_divisibility"),
     }
 )
-HARMLESS_PREFIXES = ("codebook_", "mask_group_")  # Flava's, for its pretraining
+HARMLESS_PREFIXES = ("codebook_", "mask_group_")  # Flava has these for its pretraining.
 
-# Settings of older releases that the library still reads, each with the value at which it changes nothing.
+# The library still reads these settings of older releases. Beside each is the value at which it changes nothing.
 NEUTRAL = {"use_square_size": False, "rescale": True}

@@ -1,17 +1,13 @@
 """What the files of a sentence-transformers model say. A module or a key that is not listed here is refused."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, Protocol, TypeVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json, read_text
-
-if TYPE_CHECKING:
-    from inlay.load.models.pretrained import Pretrained
 
 MODULES = "modules.json"
 ModelType = Literal["SentenceTransformer", "CrossEncoder"]
@@ -35,6 +31,19 @@ _SWITCHES: dict[str, PoolingMode] = {
 }
 
 
+class ModelFiles(Protocol):
+    """A model's files, as `Pretrained` gives them."""
+
+    @property
+    def name(self) -> str: ...
+
+    def has(self, file: str) -> bool: ...
+
+    def file(self, name: str) -> Path: ...
+
+    def settings(self, name: str) -> dict[str, Any]: ...
+
+
 class _Config(BaseModel):
     """A field of the type `Any` changes no result."""
 
@@ -46,7 +55,7 @@ class _Entry(_Config):
     path: str = ""
     idx: Any = None
     name: Any = None
-    kwargs: Any = None  # the names of arguments that a caller may pass on to the module
+    kwargs: Any = None  # These name the arguments that a caller may pass on to the module.
 
 
 class _Modules(_Config):
@@ -148,14 +157,14 @@ class PoolingModule(_Config):
     word_embedding_dimension: Any = None
 
 
-class _OfTheVector(_Config):
+class _PooledVectorConfig(_Config):
     """A module that could also be set to work on each token's vector."""
 
     module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
     module_output_name: Literal["sentence_embedding"] | None = None
 
 
-class DenseModule(_OfTheVector):
+class DenseModule(_PooledVectorConfig):
     in_features: PositiveInt
     out_features: PositiveInt
     bias: bool = True
@@ -168,7 +177,7 @@ class DenseModule(_OfTheVector):
         return torch_class(path)
 
 
-class NormalizeModule(_OfTheVector):
+class NormalizeModule(_PooledVectorConfig):
     pass
 
 
@@ -191,17 +200,19 @@ _AFTER_POOLING: dict[str, type[VectorModule | _DropoutModule]] = {
 
 @dataclass(frozen=True)
 class SentenceModel:
-    is_described: bool = False  # by a modules.json
+    """`is_described` says that it has a modules.json. `later` has the modules after the pooling, with their folders."""
+
+    is_described: bool = False
     transformer: TransformerModule = field(default_factory=TransformerModule)
     pooling: PoolingModule | None = None
-    later: list[tuple[str, VectorModule]] = field(default_factory=list)  # each with its folder
+    later: list[tuple[str, VectorModule]] = field(default_factory=list)
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     truncate_dim: int | None = None
     activation_fn: str | None = None
 
 
-def read_sentence_model(model: Pretrained, model_type: ModelType | None) -> SentenceModel:
+def read_sentence_model(model: ModelFiles, model_type: ModelType | None) -> SentenceModel:
     """The model as the library's class of that name loads it. Without a modules.json, it reads none of these files."""
     prompts: dict[str, str] = {}
     if model_type == "SentenceTransformer":
@@ -216,7 +227,8 @@ def read_sentence_model(model: Pretrained, model_type: ModelType | None) -> Sent
     if saved_type != model_type:
         raise InputError(f'"model_type" of {model.name} is {saved_type!r}, which gives no single vector.', _AS_TENSORS)
     config = _parsed(_ModelConfig, saved, _MODEL_CONFIG, model)
-    prompts |= {name: prompt or "" for name, prompt in config.prompts.items()}
+    for name, prompt in config.prompts.items():
+        prompts[name] = prompt or ""
     if config.default_prompt_name not in (None, *prompts):
         raise InputError(
             f'"default_prompt_name" of {model.name} is "{config.default_prompt_name}", and it has no such prompt.',
@@ -236,9 +248,15 @@ def read_sentence_model(model: Pretrained, model_type: ModelType | None) -> Sent
         module = _parsed(_AFTER_POOLING[_kind(entry)], model.settings(file), file, model)
         if not isinstance(module, _DropoutModule):
             later.append((entry.path, module))
-    default_prompt = prompts.get(config.default_prompt_name or "", "")
     return SentenceModel(
-        True, transformer, pooling, later, prompts, default_prompt, config.truncate_dim, config.activation_fn
+        is_described=True,
+        transformer=transformer,
+        pooling=pooling,
+        later=later,
+        prompts=prompts,
+        default_prompt=prompts.get(config.default_prompt_name or "", ""),
+        truncate_dim=config.truncate_dim,
+        activation_fn=config.activation_fn,
     )
 
 
@@ -249,7 +267,7 @@ def torch_class(path: object) -> object:
     return path
 
 
-def _entries(model: Pretrained) -> list[_Entry]:
+def _entries(model: ModelFiles) -> list[_Entry]:
     listed = parse_json(read_text(model.file(MODULES)), f"{MODULES} of {model.name}")
     return list(_parsed(_Modules, {"modules": listed}, MODULES, model).modules)
 
@@ -261,11 +279,11 @@ def _kind(entry: _Entry) -> str:
     return entry.type
 
 
-def _unknown_module(model: Pretrained, entry: _Entry) -> InputError:
+def _unknown_module(model: ModelFiles, entry: _Entry) -> InputError:
     return InputError(f"{model.name} has the module {_kind(entry)} where Inlay cannot follow it.", _AS_TENSORS)
 
 
-def _transformer(model: Pretrained, entry: _Entry) -> TransformerModule:
+def _transformer(model: ModelFiles, entry: _Entry) -> TransformerModule:
     if _kind(entry) != "Transformer":
         raise _unknown_module(model, entry)
     if entry.path not in ("", "."):
@@ -273,26 +291,32 @@ def _transformer(model: Pretrained, entry: _Entry) -> TransformerModule:
             f'{model.name} keeps its Transformer in "{entry.path}".', "save it again with sentence-transformers"
         )
     for file in _TRANSFORMER_CONFIGS:
-        if settings := model.settings(file):
+        settings = model.settings(file)
+        if settings:
             return _parsed(TransformerModule, settings, file, model)
     return TransformerModule()
 
 
-def _pooling(model: Pretrained, entry: _Entry) -> PoolingModule:
+def _pooling(model: ModelFiles, entry: _Entry) -> PoolingModule:
     file = f"{entry.path}/config.json"
     settings = model.settings(file)
     if not settings:
         raise InputError(f"{model.name} has no {file}, which says how its tokens are pooled.", "fetch the whole model")
-    switched_on = [mode for switch, mode in _SWITCHES.items() if settings.pop(switch, False)]
+    switched_on = []
+    for switch, mode in _SWITCHES.items():
+        if settings.pop(switch, False):
+            switched_on.append(mode)
     modes = settings.get("pooling_mode") or switched_on or "mean"
-    settings["pooling_mode"] = [modes] if isinstance(modes, str) else modes
+    if isinstance(modes, str):
+        modes = [modes]
+    settings["pooling_mode"] = modes
     return _parsed(PoolingModule, settings, file, model)
 
 
 _Kind = TypeVar("_Kind", bound=_Config)
 
 
-def _parsed(kind: type[_Kind], settings: dict[str, Any], file: str, model: Pretrained) -> _Kind:
+def _parsed(kind: type[_Kind], settings: dict[str, Any], file: str, model: ModelFiles) -> _Kind:
     try:
         return kind.model_validate(settings)
     except ValidationError as error:

@@ -13,7 +13,8 @@ PILLOWS_WHITE = 255
 
 
 class StatedImages(BaseModel):
-    how: Preprocessing  # for an input of the size that the library gives the photo
+    # This holds for an input of the size that the library gives the photo.
+    how: Preprocessing
     sizes: LibrarySize
     finds_boxes: bool = False
 
@@ -23,7 +24,7 @@ class StatedImages(BaseModel):
         return self.sizes.of(USUAL_PHOTO)
 
     def at(self, size: Size) -> Preprocessing:
-        """For an input of this size, whatever the photo's. A crop keeps the same share of the photo."""
+        """The preprocessing for an input of this size, whatever the photo's. A crop keeps its share of the photo."""
         if self.sizes.keeps_aspect and self.finds_boxes:
             # A detector loses fewer boxes between black borders than when the photo is stretched. Borders of
             # the mean colour lose more than either.
@@ -34,12 +35,17 @@ class StatedImages(BaseModel):
             return self.how
         resize_to = self.how.resize_to
         if isinstance(resize_to, tuple):
-            resize_to = max(resize_to[0] * size[0] // self.size[0], 1), max(resize_to[1] * size[1] // self.size[1], 1)
+            height = max(resize_to[0] * size[0] // self.size[0], 1)
+            width = max(resize_to[1] * size[1] // self.size[1], 1)
+            resize_to = (height, width)
         elif resize_to:
             resize_to = max(resize_to * max(size) // max(self.size), 1)
         return self.how.model_copy(update={"resize_to": resize_to, "library_size": self.sizes})
 
 
 def cannot_follow(where: str, error: ValueError) -> InputError:
-    why = describe_invalid(error) if isinstance(error, ValidationError) else str(error)
+    if isinstance(error, ValidationError):
+        why = describe_invalid(error)
+    else:
+        why = str(error)
     return InputError(f"Inlay cannot follow the image preprocessing of {where}: {why}.", SET_IMAGES)

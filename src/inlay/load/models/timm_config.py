@@ -14,11 +14,11 @@ from inlay.load.models.stated_images import PILLOWS_WHITE, StatedImages, cannot_
 # These change no pixel of timm's default transform.
 _HARMLESS = frozenset(
     {
-        # Where the weights come from.
+        # These say where the weights come from.
         *("url", "file", "state_dict", "hf_hub_id", "hf_hub_filename", "source", "architecture", "tag", "custom_load"),
-        # Sizes that are used only on request.
+        # These sizes are used only on request.
         *("test_input_size", "test_crop_pct", "test_pool_size", "min_input_size", "fixed_input_size"),
-        # The model's layers and classes.
+        # These describe the model's layers and classes.
         *("num_classes", "num_features", "pool_size", "first_conv", "classifier"),
         *("label_offset", "label_names", "label_descriptions", "labels"),
         *("license", "description", "origin_url", "paper_name", "paper_ids", "notes"),
@@ -43,9 +43,8 @@ def from_timm(config: object, where: str) -> StatedImages:
         if not isinstance(config, Mapping):
             raise ValueError(f'"pretrained_cfg" is {json.dumps(config)[:80]}')
         # timm gives its default for any setting that is null, empty or 0.
-        settings = _Settings.model_validate(
-            {key: config[key] for key in config if config[key] and key not in _HARMLESS}
-        )
+        given = {key: value for key, value in config.items() if value and key not in _HARMLESS}
+        settings = _Settings.model_validate(given)
         how = Preprocessing(
             **_geometry(settings),
             odd_margin="round",
@@ -65,12 +64,14 @@ def label_names(config: Mapping[str, Any]) -> dict[int, str]:
     if isinstance(names, dict):
         return {int(index): str(name) for index, name in names.items() if index.isdecimal()}
     if isinstance(names, list):
-        return dict(enumerate(map(str, names)))
+        return {index: str(name) for index, name in enumerate(names)}
     return {}
 
 
 def _geometry(settings: _Settings) -> dict[str, Any]:
-    height, width = (math.floor(side / settings.crop_pct) for side in settings.input_size[1:])
+    _, input_height, input_width = settings.input_size
+    height = math.floor(input_height / settings.crop_pct)
+    width = math.floor(input_width / settings.crop_pct)
     if settings.crop_mode == "squash":
         return {"resize_to": (height, width)}
     if settings.crop_mode == "border":
@@ -82,4 +83,6 @@ def _geometry(settings: _Settings) -> dict[str, Any]:
 
 
 def _per_channel(numbers: list[Any]) -> Any:
-    return numbers[0] if len(numbers) == 1 else tuple(numbers)
+    if len(numbers) == 1:
+        return numbers[0]
+    return tuple(numbers)

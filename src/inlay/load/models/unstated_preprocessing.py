@@ -6,9 +6,10 @@ from inlay.graph.tensors import Integers, TensorSpec
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.models.processor_classes import IMAGENET, OPENAI
 
-_SAME_RANGE = 0.03  # how far either end may be off, as a share of the range
+# Either end of a range may be off by this share of the range.
+_RANGE_TOLERANCE = 0.03
 _UNSTATED = Preprocessing(transparency="on_white", basis="range")
-# The ways in which models take their pixels. No two give nearly the same range.
+# These are the ways in which models take their pixels. No two give nearly the same range.
 _CONVENTIONS = (
     _UNSTATED.model_copy(update={"mean": 0.0, "std": 1.0}),
     _UNSTATED.model_copy(update={"mean": 0.5, "std": 0.5}),
@@ -27,11 +28,15 @@ def unstated_preprocessing(spec: TensorSpec, calibrated: tuple[float, float] | N
     # Wider integers have a range that is symmetric about 0, whatever the values were.
     if spec.integers and np.dtype(spec.integers.dtype).itemsize == 1 and spec.integers.scale > 0:
         as_integers = _pixels_as_integers(spec.integers)
-        if convention := _convention_for(_range_of(as_integers)):
-            return convention if isinstance(convention.mean, tuple) else as_integers
-        guess = as_integers.model_copy(update={"basis": "guess"})
-    if calibrated and (convention := _convention_for(calibrated)):
-        return convention
+        convention = _convention_for(_range_of(as_integers))
+        if convention is None:
+            guess = as_integers.model_copy(update={"basis": "guess"})
+        elif isinstance(convention.mean, tuple):  # The integers' one scale cannot give each channel its own mean.
+            return convention
+        else:
+            return as_integers
+    if calibrated:
+        return _convention_for(calibrated) or guess
     return guess
 
 
@@ -44,7 +49,7 @@ def _pixels_as_integers(integers: Integers) -> Preprocessing:
 def _convention_for(values: tuple[float, float]) -> Preprocessing | None:
     for convention in _CONVENTIONS:
         low, high = _range_of(convention)
-        if max(abs(values[0] - low), abs(values[1] - high)) <= _SAME_RANGE * (high - low):
+        if max(abs(values[0] - low), abs(values[1] - high)) <= _RANGE_TOLERANCE * (high - low):
             return convention
     return None
 

@@ -41,9 +41,12 @@ class Whisper:
         return {name: checkpoint.read(stored[name]) for name in shapes}
 
     def sha256(self) -> str | None:
-        """Of a local model's files. The hub's commit says as much of its own."""
-        folder = self.files.source.folder
-        return None if self.files.source.revision else sha256_of_all(folder / n for n in (CONFIG, *shard_names(folder)))
+        """The hash of a local model's files. For a model from the hub, its commit says as much."""
+        source = self.files.source
+        if source.revision:
+            return None
+        names = [CONFIG, *shard_names(source.folder)]
+        return sha256_of_all(source.folder / name for name in names)
 
 
 def open_whisper(model: Pretrained) -> Whisper:

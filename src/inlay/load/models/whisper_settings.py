@@ -14,7 +14,7 @@ from inlay.models.whisper.config import WhisperConfig
 
 GENERATION = "generation_config.json"
 FEATURES = "preprocessor_config.json"
-PROCESSOR = "processor_config.json"  # in which `transformers` 5 saves the same settings
+PROCESSOR = "processor_config.json"  # `transformers` 5 saves the same settings here.
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -170,8 +170,8 @@ def feature_keys(config: WhisperConfig) -> Keys:
 
 def read_config(model: Pretrained) -> WhisperConfig:
     config = _parsed(WhisperConfig, model.config, CONFIG, model.name)
-    own = {key: value for key, value in model.config.items() if key not in GENERATION_KEYS}
-    config_keys(config).check(own, CONFIG, model.name)
+    architecture = {key: value for key, value in model.config.items() if key not in GENERATION_KEYS}
+    config_keys(config).check(architecture, CONFIG, model.name)
     return config
 
 
@@ -185,9 +185,10 @@ def check_features(model: Pretrained, config: WhisperConfig) -> None:
 
 def read_generation(model: Pretrained) -> tuple[GenerationSettings, str]:
     """The settings, and the file that has them. As for the library, that is config.json only if it has no other."""
-    file = GENERATION
-    given = model.settings(GENERATION)
-    if not model.has(GENERATION):
+    given = model.settings(GENERATION)  # This fetches the file, if there is one.
+    if model.has(GENERATION):
+        file = GENERATION
+    else:
         file = CONFIG
         given = {key: value for key, value in model.config.items() if key in GENERATION_KEYS}
     GENERATION_KEYS.check(given, file, model.name)

@@ -13,29 +13,32 @@ from inlay.files import json_bytes, read_text
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.whisper_settings import GenerationSettings, read_generation, refusal
 from inlay.models.tokenizer import Tokenizer
-from inlay.models.tokenizer.files import FILES, TOKENIZER
+from inlay.models.tokenizer.files import ADDED_TOKENS, FILES, TOKENIZER
 from inlay.models.whisper.config import WhisperConfig
 from inlay.models.whisper.languages import CODES
 from inlay.models.whisper.tokens import ENGLISH, SpecialTokens
 
 _VOCABULARY = "vocab.json"
 _MERGES = "merges.txt"
-_ADDED_TOKENS = "added_tokens.json"
 _LEAST_MULTILINGUAL_VOCABULARY = 51865
 _NAMED_TOKEN = re.compile(r"<\|([a-z]+)\|>")
-_Refuse = Callable[[str, str], InputError]  # the error for a key, and why
+# It makes the error for a key, from the key and the reason.
+_Refuse = Callable[[str, str], InputError]
 
 
 def read_tokenizer(model: Pretrained) -> Tokenizer:
     folder = model.source.folder
     model.source.fetch(FILES, are_small=True)
     if not model.has(TOKENIZER):
-        model.source.fetch([_VOCABULARY, _MERGES, _ADDED_TOKENS], are_small=True)
+        model.source.fetch([_VOCABULARY, _MERGES, ADDED_TOKENS], are_small=True)
     if model.has(TOKENIZER) or not (model.has(_VOCABULARY) and model.has(_MERGES)):
         return Tokenizer.from_model(folder)
+
+    # The older files are made into a tokenizer.json in a scratch folder, which no error may name.
     with tempfile.TemporaryDirectory() as scratch:
-        for name in filter(model.has, FILES):
-            shutil.copyfile(folder / name, Path(scratch, name))
+        for name in FILES:
+            if model.has(name):
+                shutil.copyfile(folder / name, Path(scratch, name))
         Path(scratch, TOKENIZER).write_bytes(json_bytes(_definition_from_older_files(model)))
         try:
             return Tokenizer.from_model(Path(scratch))
@@ -48,9 +51,11 @@ def _definition_from_older_files(model: Pretrained) -> dict[str, Any]:
     """The tokenizer.json of the same byte-level BPE."""
     vocabulary = model.settings(_VOCABULARY)
     added = {token: number for token, number in vocabulary.items() if _NAMED_TOKEN.fullmatch(token)}
-    added |= model.settings(_ADDED_TOKENS)
-    lines = read_text(model.file(_MERGES)).split("\n")
-    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    added |= model.settings(ADDED_TOKENS)
+    merges = []
+    for line in read_text(model.file(_MERGES)).split("\n"):
+        if line and not line.startswith("#version"):
+            merges.append(line.split(" "))
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     return {
@@ -66,21 +71,28 @@ def _definition_from_older_files(model: Pretrained) -> dict[str, Any]:
 def read_special_tokens(model: Pretrained, config: WhisperConfig, added: Mapping[str, int]) -> SpecialTokens:
     generation, file = read_generation(model)
     refuse = functools.partial(refusal, model.name, file)
-    ids = {match[1]: number for token, number in added.items() if (match := _NAMED_TOKEN.fullmatch(token))}
+    ids = {}
+    for token, number in added.items():
+        match = _NAMED_TOKEN.fullmatch(token)
+        if match:
+            ids[match[1]] = number
     for needed in ("endoftext", "startoftranscript", "transcribe", "notimestamps"):
         if ids.get(needed, config.vocab_size) >= config.vocab_size - 1:
             raise InputError(
                 f"the tokenizer of {model.name} has no <|{needed}|> among the model's tokens.", "fetch both again"
             )
-    _hold_to_the_tokenizer(generation, ids, refuse)
+    _check_against_tokenizer(generation, ids, refuse)
     languages = _languages(generation, ids, config, refuse)
     if generation.language is None and generation.task is None:
         language, task = _forced_prompt(generation, ids, languages, refuse)
     else:
         language = _named_language(generation, languages, refuse)
         task = generation.task or "transcribe"
-    if task == "translate" and not (languages and task in ids):
-        raise refuse("task", "asks for a translation, and the model has no token for that")
+    translate = None
+    if task == "translate":
+        if not languages or "translate" not in ids:
+            raise refuse("task", "asks for a translation, and the model has no token for that")
+        translate = ids["translate"]
     return SpecialTokens(
         start=ids["startoftranscript"],
         end=ids["endoftext"],
@@ -91,11 +103,11 @@ def read_special_tokens(model: Pretrained, config: WhisperConfig, added: Mapping
         languages=languages,
         suppressed=_suppressed_text(generation, ids, config, refuse),
         language=language,
-        translate=ids["translate"] if task == "translate" else None,
+        translate=translate,
     )
 
 
-def _hold_to_the_tokenizer(generation: GenerationSettings, ids: Mapping[str, int], refuse: _Refuse) -> None:
+def _check_against_tokenizer(generation: GenerationSettings, ids: Mapping[str, int], refuse: _Refuse) -> None:
     """The library takes these tokens from the settings. If the tokenizer has others, one is another model's."""
     stated = [
         ("decoder_start_token_id", generation.decoder_start_token_id, "startoftranscript"),
@@ -127,7 +139,9 @@ def _languages(
 def _named_language(generation: GenerationSettings, languages: Mapping[str, int], refuse: _Refuse) -> str | None:
     if generation.language is None:
         return None
-    name = generation.language if isinstance(generation.language, str) else generation.language[0]
+    name = generation.language
+    if not isinstance(name, str):
+        name = name[0]
     code = CODES.get(name.lower(), _bare(name))
     if code not in (languages or [ENGLISH]):
         raise refuse("language", f"is {name!r:.40}, for which the model has no token")

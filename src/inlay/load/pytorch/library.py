@@ -38,7 +38,8 @@ from inlay.load.pytorch.questions import QUESTION_FILE, REPLY_FILE, LibraryQuest
 from inlay.tool import started_module
 
 _STEP = "reply"
-_ALSO_SHAPE_A_REPLY = ("tokenizers", "pillow", "torchvision", "timm")
+# The versions of these packages can change a reply too.
+_UNDERLYING_PACKAGES = ("tokenizers", "pillow", "torchvision", "timm")
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,12 @@ class Inquiry:
     """A question, and all that its reply depends on. The model's place is no part of that."""
 
     question: LibraryQuestion
-    files: Sequence[Path] = ()  # that the library reads
-    facts: object = None  # whatever else counts, by its `repr`, such as a known hash of large weights
-    attachments: Mapping[str, bytes] = field(default_factory=dict)  # files for the answerer's working folder
+    # The library reads these.
+    files: Sequence[Path] = ()
+    # Whatever else counts, such as a known hash of large weights, is taken by its `repr`.
+    facts: object = None
+    # These files are written to the answerer's working folder.
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
     @property
     def library(self) -> str:
@@ -56,17 +60,21 @@ class Inquiry:
 
     @property
     def can_be_answered(self) -> bool:
-        return all(map(resources.installed_version, self.question.packages))
+        return all(resources.installed_version(package) for package in self.question.packages)
 
 
 @contextlib.contextmanager
 def asked(inquiry: Inquiry) -> Iterator[Callable[[], LibraryReply]]:
-    """Start the child, unless the build cache has its reply. This yields the call that waits for the reply, and
-    that raises `VendorError` if the library failed. The child ends with the block."""
+    """Start the child, unless the build cache has its reply. The child ends with the block.
+
+    This yields the call that waits for the reply, which raises `VendorError` if the library failed.
+    """
     key = _cache_key(inquiry)
     # The entry is not held while the child runs, or builds that share a tokenizer would have to take turns.
+    stored = None
     with cache.entry(*key) as entry:
-        stored = entry.load(_STEP) if entry.has(_STEP) else None
+        if entry.has(_STEP):
+            stored = entry.load(_STEP)
     if stored is not None:
         yield lambda: LibraryReply.unpacked(stored)
         return
@@ -92,7 +100,7 @@ def asked(inquiry: Inquiry) -> Iterator[Callable[[], LibraryReply]]:
 
 def _cache_key(inquiry: Inquiry) -> tuple[object, ...]:
     question = inquiry.question
-    versions = [resources.installed_version(name) for name in (*question.packages, *_ALSO_SHAPE_A_REPLY)]
+    versions = [resources.installed_version(name) for name in (*question.packages, *_UNDERLYING_PACKAGES)]
     with explain_os_errors(question.path):
         files = [(path.name, sha256(path)) for path in inquiry.files]
     attachments = [(name, hashlib.sha256(content).hexdigest()) for name, content in inquiry.attachments.items()]

@@ -33,11 +33,14 @@ def as_file(model: Any, example_inputs: object) -> Iterator[Any]:
     require_packages(name, "pt2")
     from inlay.load.pytorch.child.modules import export_module
 
+    file_name = "module.onnx"
+    if name.isidentifier():
+        file_name = f"{name}.onnx"
     with scratch_folder() as scratch:
         with progress.step("export from PyTorch"):
             export_module(name, model, example_inputs, scratch)
         with cache.entry(name, sha256_of_all([scratch / ONNX_FILE, scratch / DATA_FILE])) as entry:
-            path = entry.folder / f"{name if name.isidentifier() else 'module'}.onnx"
+            path = entry.folder / file_name
             with explain_os_errors(entry.folder):
                 shutil.move(scratch / DATA_FILE, entry.folder / DATA_FILE)
                 shutil.move(scratch / ONNX_FILE, path)

@@ -9,10 +9,15 @@ from inlay.load.models.stated_images import StatedImages
 ONNX_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 ANSWER_FILE = "answer.json"
-FEATURES = "features"  # asks for one vector an item, whatever the model calls it
-SEQUENCE = "sequence"  # the dynamic dimension of a text model's inputs
+# As an output's name, this asks for one vector an item, whatever the model calls it.
+FEATURES = "features"
+# This is the dynamic dimension of a text model's inputs.
+SEQUENCE = "sequence"
 PIXELS = "pixel_values"
-OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}  # for every `from_pretrained`
+# Every call of `from_pretrained` gets these arguments.
+OWN_FILES_ONLY = {"local_files_only": True, "trust_remote_code": False}
+
+ExportKind = Literal["transformers", "timm", "pt2"]
 
 
 class Wanted(BaseModel):
@@ -21,13 +26,16 @@ class Wanted(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     takes: Literal["photos", "text"] | None = None
-    outputs: tuple[str, ...] = ()  # with none, all that the model has
-    image_size: tuple[int, int] | None = None  # in place of its own
-    reads_preprocessing: bool = True  # It does not where the user has described it.
+    # With none named, all that the model has are exported.
+    outputs: tuple[str, ...] = ()
+    # This takes the place of the model's own size.
+    image_size: tuple[int, int] | None = None
+    # The model's preprocessing is not read where the user has described it.
+    reads_preprocessing: bool = True
 
 
 class Request(BaseModel):
-    kind: Literal["transformers", "timm", "pt2"]
+    kind: ExportKind
     name: str
     path: str
     wanted: Wanted = Wanted()
@@ -37,9 +45,12 @@ class ExportReply(BaseModel):
     """What the model's library knows beyond the graph, or else the error."""
 
     images: StatedImages | None = None
-    tokenizer: str | None = None  # as a tokenizer.json has it
+    # This is the text of a tokenizer.json.
+    tokenizer: str | None = None
     padding_token: int | None = None
     cuts_from_the_left: bool = False
     labels: dict[int, str] = {}
-    error: tuple[str, str] | None = None  # its cause, and the next step
-    sha256: str | None = None  # of the exported files, by which damage in the cache is noticed
+    # An error is its cause and the next step.
+    error: tuple[str, str] | None = None
+    # The hash of the exported files shows any damage to them in the cache.
+    sha256: str | None = None

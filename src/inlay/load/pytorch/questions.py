@@ -16,29 +16,36 @@ _VALUES = "#values"
 
 @dataclass(frozen=True)
 class LibraryQuestion:
-    answerer: str  # a module of `child`, whose `answer` takes this and gives a `LibraryReply`
-    # The library first, and then whatever else the answerer needs. PyTorch is hidden from it unless it is listed.
+    # This names a module of `child`, whose `answer` takes the question and gives a `LibraryReply`.
+    answerer: str
+    # The library comes first, and then whatever else the answerer needs. PyTorch is hidden from it unless it is listed.
     packages: tuple[str, ...]
-    path: str  # the model's folder, as an absolute path
-    details: dict[str, Any] = field(default_factory=dict)  # the answerer's own, such as the texts
+    # This is the model's folder, as an absolute path.
+    path: str
+    # These are the answerer's own, such as the texts.
+    details: dict[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> str:
-        """In ASCII, whose escapes can hold even a file's name that is not UTF-8."""
+        """The JSON is in ASCII, whose escapes can hold even a file's name that is not UTF-8."""
         return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True)
 class LibraryReply:
-    values: dict[str, Any]  # in what JSON can hold
+    # These must be such as JSON can hold.
+    values: dict[str, Any]
     arrays: dict[str, Array] = field(default_factory=dict)
 
     def packed(self) -> dict[str, Array]:
-        return {_VALUES: np.frombuffer(json.dumps(self.values).encode(), np.uint8), **self.arrays}
+        """The whole reply as arrays, which a .npz file or the build cache can hold."""
+        encoded = json.dumps(self.values).encode()
+        return {_VALUES: np.frombuffer(encoded, np.uint8), **self.arrays}
 
     @classmethod
     def unpacked(cls, stored: dict[str, Array]) -> Self:
         arrays = dict(stored)
-        return cls(json.loads(arrays.pop(_VALUES).tobytes()), arrays)
+        values = json.loads(arrays.pop(_VALUES).tobytes())
+        return cls(values, arrays)
 
 
 def described(error: BaseException, *paths: str) -> str:

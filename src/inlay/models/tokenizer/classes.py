@@ -26,9 +26,9 @@ _CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}
 
 @dataclass(frozen=True)
 class Ingredients:
-    """What a class makes its parts from."""
+    """What a class makes its parts from. `file` is the content of tokenizer.json."""
 
-    file: Part  # tokenizer.json
+    file: Part
     settings: TokenizerSettings
     named_tokens: Mapping[str, str]
     ids: Mapping[str, int]
@@ -40,11 +40,16 @@ class Ingredients:
 
     def switch(self, name: str, *, default: bool) -> bool:
         value: bool | None = getattr(self.settings, name)
-        return default if value is None else value
+        if value is None:
+            return default
+        return value
 
-    def character_map(self) -> list[Part]:
+    def character_map(self) -> Part | None:
         """SentencePiece's own normalizer, if the file has one."""
-        return [step for step in normalizer_steps(self.file) if step.get("type") == "Precompiled"][:1]
+        for step in normalizer_steps(self.file):
+            if step.get("type") == "Precompiled":
+                return step
+        return None
 
 
 def _as_stated(settings: TokenizerSettings) -> list[Token]:
@@ -200,7 +205,7 @@ def _clip(given: Ingredients) -> Part:
     }
 
 
-def _from_pieces(*more: Part) -> Part:
+def _piece_decoder(*more: Part) -> Part:
     steps = [_replace(_SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *more]
     return {"type": "Sequence", "decoders": steps}
 
@@ -209,10 +214,10 @@ def _llama(given: Ingredients) -> Part:
     if given.switch("add_prefix_space", default=True):
         # The legacy form puts a space after every special token too.
         prepend_scheme = "always" if given.settings.legacy else "first"
-        decoder = _from_pieces({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        decoder = _piece_decoder({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     else:
         prepend_scheme = "never"
-        decoder = _from_pieces()
+        decoder = _piece_decoder()
     return {
         "normalizer": None,
         "pre_tokenizer": _metaspace(prepend_scheme, split=False),
@@ -226,14 +231,17 @@ def _gemma(given: Ingredients) -> Part:
         "normalizer": _replace(" ", _SPACE_MARK),
         "pre_tokenizer": _split(" ", "MergedWithPrevious", "String"),
         "model": _bpe(given, fuse_unk=True, byte_fallback=True, unk_token=given.token("unk_token")),
-        "decoder": _from_pieces(),
+        "decoder": _piece_decoder(),
     }
 
 
 def _sentencepiece(given: Ingredients, unknown_id: int, *, add_prefix_space: bool) -> Part:
-    spaces = _metaspace("always" if add_prefix_space else "never")
+    if add_prefix_space:
+        spaces = _metaspace("always")
+    else:
+        spaces = _metaspace("never")
     return {
-        "normalizer": next(iter(given.character_map()), None),
+        "normalizer": given.character_map(),
         "pre_tokenizer": _pre_tokenizers({"type": "WhitespaceSplit"}, spaces),
         "model": _unigram(given, unknown_id),
         "decoder": spaces,
@@ -241,14 +249,17 @@ def _sentencepiece(given: Ingredients, unknown_id: int, *, add_prefix_space: boo
 
 
 def _xlm_roberta(given: Ingredients) -> Part:
-    parts = _sentencepiece(given, 3, add_prefix_space=given.switch("add_prefix_space", default=True))
+    parts = _sentencepiece(given, unknown_id=3, add_prefix_space=given.switch("add_prefix_space", default=True))
     return parts | {"post_processor": _roberta_template(given, "bos", "eos")}
 
 
 def _camembert(given: Ingredients) -> Part:
     pieces = [piece for piece, _ in given.file["model"]["vocab"]]
     unknown = given.token("unk_token")
-    return _xlm_roberta(given) | {"model": _unigram(given, pieces.index(unknown) if unknown in pieces else 0)}
+    unknown_id = 0
+    if unknown in pieces:
+        unknown_id = pieces.index(unknown)
+    return _xlm_roberta(given) | {"model": _unigram(given, unknown_id)}
 
 
 def _camembert_tokens(settings: TokenizerSettings) -> list[Token]:
@@ -261,11 +272,12 @@ def _t5_tokens(settings: TokenizerSettings) -> list[Token]:
     stated = _as_stated(settings)
     if any("<extra_id_" in content_of(token) for token in stated):
         return stated
-    return [*stated, *(f"<extra_id_{number}>" for number in range(settings.extra_ids))]
+    sentinels = [f"<extra_id_{number}>" for number in range(settings.extra_ids)]
+    return [*stated, *sentinels]
 
 
 def _t5(given: Ingredients) -> Part:
-    parts = _sentencepiece(given, 2, add_prefix_space=True)
+    parts = _sentencepiece(given, unknown_id=2, add_prefix_space=True)
     return parts | {"post_processor": _template(given, "$A eos", "$A eos $B eos")}
 
 
@@ -275,8 +287,11 @@ def _albert(given: Ingredients) -> Part:
         steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
     if given.switch("do_lower_case", default=True):
         steps.append({"type": "Lowercase"})
-    parts = _sentencepiece(given, 1, add_prefix_space=given.switch("add_prefix_space", default=True))
-    parts["normalizer"] = _normalizers(*steps, *given.character_map())
+    character_map = given.character_map()
+    if character_map:
+        steps.append(character_map)
+    parts = _sentencepiece(given, unknown_id=1, add_prefix_space=given.switch("add_prefix_space", default=True))
+    parts["normalizer"] = _normalizers(*steps)
     parts["post_processor"] = given.file.get("post_processor") or _bert_template(given)
     return parts
 
@@ -286,22 +301,29 @@ def _deberta_v2(given: Ingredients) -> Part:
     steps: list[Part] = []
     if given.settings.do_lower_case:
         steps.append({"type": "Lowercase"})
-    if character_map := given.character_map():
-        steps += [*character_map, strip_end, _replace(" {2,}", " ", "Regex")]
+    character_map = given.character_map()
+    if character_map:
+        steps += [character_map, strip_end, _replace(" {2,}", " ", "Regex")]
     else:
         steps += [_replace(r"\s{2,}|[\n\r\t]", " ", "Regex"), {"type": "NFC"}, strip_end]
 
-    spaces = _metaspace("always" if given.switch("add_prefix_space", default=True) else "first")
+    if given.switch("add_prefix_space", default=True):
+        spaces = _metaspace("always")
+    else:
+        spaces = _metaspace("first")
     splits = [spaces]
     if given.settings.split_by_punct:
         splits.insert(0, {"type": "Punctuation", "behavior": "Isolated"})
 
     vocabulary = given.file["model"]["vocab"]
     unknown = [given.token("unk_token"), 0.0]
+    unknown_id = given.settings.unk_id
+    if unknown in vocabulary:
+        unknown_id = vocabulary.index(unknown)
     return {
         "normalizer": _normalizers(*steps),
         "pre_tokenizer": _pre_tokenizers(*splits),
-        "model": _unigram(given, vocabulary.index(unknown) if unknown in vocabulary else given.settings.unk_id),
+        "model": _unigram(given, unknown_id),
         "post_processor": _bert_template(given),
         "decoder": spaces,
     }

@@ -5,9 +5,10 @@ cut wherever a tagged character does start one, and the pieces are tokenized apa
 do, as a template may join texts, or remove words from them.
 """
 
+import itertools
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -15,25 +16,34 @@ class MarkerGuard:
     def __init__(self, markers: Collection[str], template: str) -> None:
         # Digits pass through any filter of a template unchanged.
         self._tag = str(10**23 + secrets.randbelow(9 * 10**23))
-        never = "(?!)"
-        self._marker = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or never)
-        starts = {
-            f"{each[0]}(?={re.escape(each[1:])})" if each[0].isalnum() else re.escape(each[0]) for each in markers
-        }
+        longest_first = sorted(markers, key=len, reverse=True)
+        self._marker = re.compile(_any_of(re.escape(marker) for marker in longest_first))
+
+        first_characters = set()
+        for marker in markers:
+            if marker[0].isalnum():  # A letter or a digit is too common to be tagged wherever it stands.
+                first_characters.add(f"{marker[0]}(?={re.escape(marker[1:])})")
+            else:
+                first_characters.add(re.escape(marker[0]))
         # Templates look for these in a message, as when they take the thinking out of an earlier answer.
-        sought = {re.escape(each) for each in re.findall(r"</?\w+>", template) if not self._marker.search(each)}
-        self._start = re.compile(f"(?!{'|'.join(sought) or never})(?:{'|'.join(starts) or never})")
+        sought = set()
+        for element in re.findall(r"</?\w+>", template):
+            if not self._marker.search(element):
+                sought.add(re.escape(element))
+        self._marker_start = re.compile(f"(?!{_any_of(sought)})(?:{_any_of(first_characters)})")
 
     def tagged(self, given: Any) -> Any:
-        """A text, or a JSON-like document of texts."""
+        """Tag a text, or every text in a JSON-like document."""
         if isinstance(given, str):
-            return self._start.sub(lambda found: found[0] + self._tag, given)
+            return self._marker_start.sub(lambda found: found[0] + self._tag, given)
         if isinstance(given, Mapping):
             return {self.tagged(key): self.tagged(value) for key, value in given.items()}
-        return [self.tagged(each) for each in given] if isinstance(given, list | tuple) else given
+        if isinstance(given, list | tuple):
+            return [self.tagged(item) for item in given]
+        return given
 
     def pieces(self, rendered: str) -> tuple[list[str], int]:
-        """The text without its tags, cut inside each marker that is a user's; and how many markers are not."""
+        """The text without its tags, cut inside each marker that is a user's, and the count of the other markers."""
         parts = rendered.split(self._tag)
         text = "".join(parts)
         cuts = [0]
@@ -42,5 +52,14 @@ class MarkerGuard:
             place += len(part)
             if self._marker.match(text, place - 1):
                 cuts.append(place)
-        own = len(self._marker.findall(re.sub(f"(?s).{self._tag}", " ", rendered)))
-        return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)], own
+        cuts.append(len(text))
+        pieces = [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+        without_tagged_characters = re.sub(f"(?s).{self._tag}", " ", rendered)
+        template_markers = len(self._marker.findall(without_tagged_characters))
+        return pieces, template_markers
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    """A pattern that matches what any of these does, which is nothing if there are none."""
+    return "|".join(patterns) or "(?!)"

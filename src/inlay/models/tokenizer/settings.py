@@ -12,13 +12,13 @@ from inlay.models.tokenizer.files import SETTINGS, SPECIAL_TOKENS, optional_json
 STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 _HARMLESS = {
-    # How and from where the tokenizer was loaded before it was saved.
+    # These say how and from where the tokenizer was loaded before it was saved.
     *("_commit_hash", "_from_auto", "backend", "cache_dir", "device_map", "fast", "force_download", "from_slow"),
     *("is_fast", "is_local", "local_files_only", "name_or_path", "processor_class", "revision", "subfolder"),
     *("torch_dtype", "dtype", "trust_remote_code", "unsloth_fixed", "use_fast", "verbose", "vocab_size"),
     *("full_tokenizer_file", "merges_file", "normalizer_file", "special_tokens_map_file", "tokenizer_file"),
     *("vocab_file", "files_loaded", "model_type"),
-    # Arguments of an earlier call, which the library saves and never reads again.
+    # These are arguments of an earlier call, which the library saves and never reads again.
     *("max_length", "pad_to_multiple_of", "pad_token_type_id", "padding", "return_attention_mask", "return_tensors"),
     *("return_token_type_ids", "stride", "truncation", "truncation_strategy"),
     # One text needs no padding, and Inlay's own lies under the mask.
@@ -50,7 +50,7 @@ class AddedToken(BaseModel):
     saved_type: Literal["AddedToken"] = Field(default="AddedToken", alias="__type", exclude=True)
 
     def entry(self) -> dict[str, Any]:
-        """As tokenizer.json lists it, but for its id."""
+        """The token as tokenizer.json lists it, but for its id."""
         entry = self.model_dump()
         if self.normalized is None:
             entry["normalized"] = not self.special
@@ -66,9 +66,10 @@ class TokenizerSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     tokenizer_class: str | None = None
-    named_tokens: dict[str, Token | None] = {}  # every key such as "bos_token"
+    # Every key such as "bos_token" is gathered here.
+    named_tokens: dict[str, Token | None] = {}
     extra_special_tokens: list[Token] | None = None
-    additional_special_tokens: list[Token] | None = None  # They count only where there are none of those.
+    additional_special_tokens: list[Token] | None = None  # They count only without `extra_special_tokens`.
     added_tokens_decoder: dict[int, AddedToken] | None = None
 
     model_max_length: float | None = None
@@ -88,9 +89,9 @@ class TokenizerSettings(BaseModel):
     unk_id: int = 1
 
 
-def older_special_tokens(folder: Path, own: dict[str, Any]) -> dict[str, Any]:
-    """The keys of special_tokens_map.json, where the library lays them over tokenizer_config.json's `own`."""
-    if "added_tokens_decoder" in own:
+def older_special_tokens(folder: Path, stated: dict[str, Any]) -> dict[str, Any]:
+    """The keys of special_tokens_map.json, if the library lays them over those `stated` in tokenizer_config.json."""
+    if "added_tokens_decoder" in stated:
         return {}
     return optional_json(folder / SPECIAL_TOKENS)
 
@@ -104,7 +105,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
     fields: dict[str, Any] = {}
     named: dict[str, Any] = {}
     for key, value in gathered.items():
-        if key in _HARMLESS or _asks_nothing(key, value):
+        if key in _HARMLESS or _is_turned_off(key, value):
             continue
         if key.endswith("_token"):
             named[key] = value
@@ -124,7 +125,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
         ) from None
 
 
-def _asks_nothing(key: str, value: Any) -> bool:
+def _is_turned_off(key: str, value: Any) -> bool:
     """Whether this is a setting that Inlay does not follow, with a value that turns it off."""
     if key == "auto_map" and isinstance(value, dict):
         return not value.get("AutoTokenizer")
@@ -138,4 +139,6 @@ def _asks_nothing(key: str, value: Any) -> bool:
 
 
 def content_of(token: Token) -> str:
-    return token if isinstance(token, str) else token.content
+    if isinstance(token, str):
+        return token
+    return token.content

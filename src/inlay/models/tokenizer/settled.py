@@ -29,18 +29,27 @@ _USE_THE_FILE = f'if its {TOKENIZER} is right as it stands, set "tokenizer_class
 
 @dataclass(frozen=True)
 class SettledTokenizer:
-    definition: str  # as a tokenizer.json
-    named_tokens: dict[str, str]  # such as "bos_token"
+    """`definition` is the text of a tokenizer.json, and the rest is what such a file cannot say."""
+
+    definition: str
+    # The keys are names such as "bos_token".
+    named_tokens: dict[str, str]
     cuts_from_the_left: bool
-    gives_type_ids: bool  # Without them, both texts of a pair have the first type.
-    cleans_up_spaces: bool  # in decoded text
+    # Without type ids, both texts of a pair have the first type.
+    gives_type_ids: bool
+    # The library then takes the spaces before punctuation out of decoded text.
+    cleans_up_spaces: bool
 
 
 @functools.cache
 def class_choices() -> tuple[dict[str, str], list[str]]:
     """The class of each model type that has one, and the types for which it overrules the model's files."""
-    table = tomllib.loads(resources.files(__package__).joinpath("classes.toml").read_text(encoding="utf-8"))
-    classes = {model_type: name for name, model_types in table["model_types"].items() for model_type in model_types}
+    text = resources.files(__package__).joinpath("classes.toml").read_text(encoding="utf-8")
+    table = tomllib.loads(text)
+    classes = {}
+    for name, model_types in table["model_types"].items():
+        for model_type in model_types:
+            classes[model_type] = name
     return classes, table["overruled"]
 
 
@@ -60,7 +69,8 @@ def settle_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> SettledTo
     if kind.parts:
         settled |= kind.parts(Ingredients(file, settings, names, ids))
 
-    side = settings.truncation_side or (file.get("truncation") or {}).get("direction", "right")
+    truncation = file.get("truncation") or {}
+    side = settings.truncation_side or truncation.get("direction", "right")
     gives_type_ids = kind.gives_type_ids
     if settings.model_input_names is not None:
         gives_type_ids = "token_type_ids" in settings.model_input_names
@@ -103,11 +113,12 @@ def _class_of(folder: Path, file: Part, settings: TokenizerSettings, model_confi
 
 
 def _model_of(file: Part) -> str:
-    """Older files do not name their model's type."""
+    """The tokenizer's algorithm. It is told by the model's form, as older files do not name its type."""
     model = file["model"]
     if "merges" in model:
-        is_byte_level = '"ByteLevel"' in json.dumps(file.get("pre_tokenizer"))
-        return "byte-level BPE" if is_byte_level else "BPE"
+        if '"ByteLevel"' in json.dumps(file.get("pre_tokenizer")):
+            return "byte-level BPE"
+        return "BPE"
     if isinstance(model["vocab"], list):
         return "Unigram"
     return str(model.get("type", "WordPiece"))
@@ -131,16 +142,22 @@ def _named_tokens(kind: TokenizerClass, settings: TokenizerSettings, file: Part)
             given[name] = default.model_copy(update={"content": token})
         else:
             given[name] = token
-    return {name: token for name, token in given.items() if token is not None and content_of(token)}
+    named = {}
+    for name, token in given.items():
+        if token is not None and content_of(token):
+            named[name] = token
+    return named
 
 
 def _added_tokens(
     folder: Path, file: Part, kind: TokenizerClass, settings: TokenizerSettings, named: Mapping[str, Token]
 ) -> list[AddedToken]:
-    """In the order in which the library adds them, which settles the ids of those that the vocabulary lacks."""
+    """The tokens in the order in which the library adds them, which settles the ids that the vocabulary lacks."""
     extra = settings.extra_special_tokens
-    special = [*named.values(), *(kind.additional_tokens(settings) if extra is None else extra)]
-    named_texts = set(map(content_of, named.values()))
+    if extra is None:
+        extra = kind.additional_tokens(settings)
+    special = [*named.values(), *extra]
+    named_texts = {content_of(token) for token in named.values()}
 
     in_file = {}
     for entry in file.get("added_tokens") or ():
@@ -148,7 +165,8 @@ def _added_tokens(
         in_file[entry["id"]] = AddedToken(**fields)
     listed = settings.added_tokens_decoder
     if listed is None:
-        listed = _older_added_tokens(folder, set(map(content_of, special))) | in_file
+        special_texts = {content_of(token) for token in special}
+        listed = _older_added_tokens(folder, special_texts) | in_file
 
     added: dict[str, AddedToken] = {}
     if kind.parts is None:
@@ -156,7 +174,9 @@ def _added_tokens(
     for _, token in sorted(listed.items()):
         if token.content in added and added[token.content].entry() == token.entry():
             continue
-        added[token.content] = _as_special(token) if token.content in named_texts else token
+        if token.content in named_texts:
+            token = _as_special(token)
+        added[token.content] = token
     for given in special:
         text = content_of(given)
         if kind.resets_special_tokens:

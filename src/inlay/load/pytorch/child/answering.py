@@ -24,7 +24,8 @@ def main() -> None:
         else:
             # transformers imports PyTorch wherever it finds it, which takes longer than all the rest.
             sys.modules.update(dict.fromkeys(["torch", "torchvision"]))  # type: ignore[arg-type]
-        reply = importlib.import_module(f"{__package__}.{question.answerer}").answer(question)
+        answerer = importlib.import_module(f"{__package__}.{question.answerer}")
+        reply = answerer.answer(question)
     except Exception as error:  # The libraries' errors have no common base.
         traceback.print_exc()
         sys.exit(described(error, question.path))

@@ -15,12 +15,10 @@ from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, explained, wri
 
 def export_module(name: str, module: torch.nn.Module, example_inputs: Any, folder: Path) -> None:
     """The examples are a tensor, a tuple of arguments, or arguments by name. What is no tensor becomes a constant."""
-    given = dict(example_inputs) if isinstance(example_inputs, Mapping) else example_inputs
-    given = pytree.tree_map_only(np.ndarray, torch.tensor, given)
-    arguments = () if isinstance(given, dict) else tuple(given) if isinstance(given, tuple | list) else (given,)
+    positional, by_name = _arguments(example_inputs)
     with explained(f"example_inputs do not fit {name}.forward", "pass a tuple of its arguments, or a dict of them"):
         signature = inspect.signature(module.forward)
-        bound = signature.bind(*arguments, **(given if isinstance(given, dict) else {}))
+        bound = signature.bind(*positional, **by_name)
     paths_and_leaves, structure = pytree.tree_flatten_with_path(dict(bound.arguments))
     leaves = {_name(path): leaf for path, leaf in paths_and_leaves}
     example = {key: leaf.detach() for key, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
@@ -28,23 +26,47 @@ def export_module(name: str, module: torch.nn.Module, example_inputs: Any, folde
         raise InputError("example_inputs hold no tensor.", "pass a tensor for each input")
 
     def call(inputs: Tensors) -> Tensors:
-        again = inspect.BoundArguments(signature, pytree.tree_unflatten(list((leaves | inputs).values()), structure))
-        return named_tensors(module(*again.args, **again.kwargs), taken=inputs)
+        new_leaves = leaves | inputs
+        arguments = pytree.tree_unflatten(list(new_leaves.values()), structure)
+        rebound = inspect.BoundArguments(signature, arguments)
+        return _named_tensors(module(*rebound.args, **rebound.kwargs), inputs)
 
-    was_training = {each: each.training for each in module.modules()}
+    was_training = {submodule: submodule.training for submodule in module.modules()}
     try:
         write_onnx(Exportable(name, module.eval(), call, [example]), folder)
     finally:
-        for each, training in was_training.items():
-            each.training = training
+        for submodule, training in was_training.items():
+            submodule.training = training
 
 
-def named_tensors(result: Any, taken: Tensors) -> Tensors:
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments by position and those by name, with NumPy's arrays as tensors."""
+    if isinstance(example_inputs, Mapping):
+        example_inputs = dict(example_inputs)
+    given = pytree.tree_map_only(np.ndarray, torch.tensor, example_inputs)
+    if isinstance(given, dict):
+        return (), given
+    if isinstance(given, tuple | list):
+        return tuple(given), {}
+    return (given,), {}
+
+
+def _named_tensors(result: Any, inputs: Tensors) -> Tensors:
     """The tensors of a model's result, named by their keys or their places, and never as an input is."""
-    is_keyed = isinstance(result, Mapping)
-    paths_and_leaves, _ = pytree.tree_flatten_with_path(dict(result) if is_keyed else {"output": result})
-    tensors = {_name(path): leaf for path, leaf in paths_and_leaves if isinstance(leaf, torch.Tensor)}
-    return {f"{name}_out" if name in taken else name: tensor for name, tensor in tensors.items()}
+    if isinstance(result, Mapping):
+        tree = dict(result)
+    else:
+        tree = {"output": result}
+    paths_and_leaves, _ = pytree.tree_flatten_with_path(tree)
+    tensors = {}
+    for path, leaf in paths_and_leaves:
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        name = _name(path)
+        if name in inputs:
+            name += "_out"
+        tensors[name] = leaf
+    return tensors
 
 
 def _name(path: tuple[Any, ...]) -> str:

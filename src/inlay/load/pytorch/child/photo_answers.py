@@ -14,7 +14,7 @@ from inlay.load.pytorch.messages import OWN_FILES_ONLY
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply, described
 
 Inputs = dict[str, torch.Tensor]
-_FAINTEST_BOX = 0.15
+_LOWEST_BOX_SCORE = 0.15
 
 
 def answer(question: LibraryQuestion) -> LibraryReply:
@@ -23,9 +23,13 @@ def answer(question: LibraryQuestion) -> LibraryReply:
     The last item is the answer to the pixels that the question gives, which leaves the preprocessing out.
     """
     details = question.details
-    if importlib.util.find_spec("pillow_heif"):  # as whoever gives the libraries HEIC photos has to
+    if importlib.util.find_spec("pillow_heif"):  # Whoever gives the libraries HEIC photos has to do this too.
         importlib.import_module("pillow_heif").register_heif_opener()
-    library = _Timm(question) if question.packages[0] == "timm" else _Transformers(question)
+    library: _Timm | _Transformers
+    if question.packages[0] == "timm":
+        library = _Timm(question)
+    else:
+        library = _Transformers(question)
     items: list[dict[str, Any]] = []
     arrays = {}
 
@@ -43,13 +47,15 @@ def answer(question: LibraryQuestion) -> LibraryReply:
         photo = library.open_photo(file)
         inputs = library.preprocess(photo)
         pixels = inputs["pixel_values"].numpy()
-        arrays[str(len(items))] = pixels[..., :: details["stride"], :: details["stride"]].copy()
+        stride = details["stride"]
+        arrays[str(len(items))] = pixels[..., ::stride, ::stride].copy()
         return {"shape": pixels.shape, **attempt(predict, inputs, photo.size)}
 
     for file in details["photos"]:
         items.append(attempt(from_file, file))
     given = torch.from_numpy(np.load(details["pixels"]))
-    items.append(attempt(predict, {"pixel_values": given}, (given.shape[-1], given.shape[-2])))
+    height, width = given.shape[-2:]
+    items.append(attempt(predict, {"pixel_values": given}, (width, height)))
     return LibraryReply({"items": items}, arrays)
 
 
@@ -61,7 +67,9 @@ class _Transformers:
 
         self._question = question
         self._task = question.details["task"]
-        needed = "last_hidden_state" if self._task == "image-features" else "logits"
+        needed = "logits"
+        if self._task == "image-features":
+            needed = "last_hidden_state"
         self._model, missing_weights = load_published(question, needed)
         self._has_pooler = not any("pooler." in name for name in missing_weights)
         self._labels = number_the_labels(self._model)
@@ -100,12 +108,13 @@ class _Transformers:
         from inlay.load.pytorch.child.published import label_scores
 
         pipeline: Any = ImageClassificationPipeline(model=self._model, device="cpu")
-        return label_scores(pipeline.postprocess(self._model(**inputs), top_k=len(self._labels)), self._labels)
+        ranked = pipeline.postprocess(self._model(**inputs), top_k=len(self._labels))
+        return label_scores(ranked, self._labels)
 
     def _detect(self, inputs: Inputs, size: tuple[int, int]) -> dict[str, Any]:
         width, height = size
         outputs = self._model(**inputs)
-        (found,) = self.processor.post_process_object_detection(outputs, _FAINTEST_BOX, [(height, width)])
+        (found,) = self.processor.post_process_object_detection(outputs, _LOWEST_BOX_SCORE, [(height, width)])
         boxes = []
         for label, score, box in zip(found["labels"], found["scores"], found["boxes"], strict=True):
             boxes.append({"label": self._labels[label], "score": score.item(), "box": box.tolist()})
@@ -126,7 +135,8 @@ class _Timm:
 
         self._is_classifier = question.details["task"] == "image-classification"
         self._onnx: Any = None
-        if onnx_file := question.details["onnx"]:
+        onnx_file = question.details["onnx"]
+        if onnx_file:
             from inlay.load.pytorch.child.published import OnnxRun
 
             self._onnx = OnnxRun(f"{question.path}/{onnx_file}")
@@ -135,7 +145,9 @@ class _Timm:
             self._model: Any = timm.create_model(f"local-dir:{question.path}", pretrained=True).eval()
             settings = self._model.pretrained_cfg
         data_config = timm.data.resolve_data_config(pretrained_cfg=settings)
-        self._mode = "L" if data_config["input_size"][0] == 1 else "RGB"
+        self._mode = "RGB"
+        if data_config["input_size"][0] == 1:
+            self._mode = "L"
         self._transform = timm.data.create_transform(**data_config)
 
     def open_photo(self, file: str) -> Image.Image:
@@ -152,18 +164,29 @@ class _Timm:
         elif self._is_classifier:
             outputs = {"logits": self._model(pixels)}
         else:
-            outputs = {"pooler_output": self._model.forward_head(self._model.forward_features(pixels), pre_logits=True)}
+            features = self._model.forward_features(pixels)
+            outputs = {"pooler_output": self._model.forward_head(features, pre_logits=True)}
         if not self._is_classifier:
             return _photo_vector(outputs)
-        logits = outputs.get("logits", next(iter(outputs.values())))[0]
-        scores = logits.sigmoid() if len(logits) == 1 else logits.softmax(-1)
+        logits = _preferred_output(outputs, "logits")[0]
+        if len(logits) == 1:
+            scores = logits.sigmoid()
+        else:
+            scores = logits.softmax(-1)
         return {"scores": scores.tolist(), "labels": None}  # A model of timm's gives no names with its scores.
+
+
+def _preferred_output(outputs: dict[str, torch.Tensor], *names: str) -> torch.Tensor:
+    """The first of these outputs that the model has, or else its first of all."""
+    for name in names:
+        if name in outputs:
+            return outputs[name]
+    return next(iter(outputs.values()))
 
 
 def _photo_vector(outputs: dict[str, torch.Tensor]) -> dict[str, Any]:
     """The vector that the model pools itself, or else its class token, or the mean of its feature map."""
-    names = [name for name in ("image_embeds", "pooler_output", "last_hidden_state") if name in outputs]
-    features = outputs[names[0] if names else next(iter(outputs))][0]
+    features = _preferred_output(outputs, "image_embeds", "pooler_output", "last_hidden_state")[0]
     if features.ndim == 3:
         features = features.mean((1, 2))
     elif features.ndim == 2:

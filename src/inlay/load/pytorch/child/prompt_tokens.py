@@ -29,7 +29,7 @@ def answer(question: LibraryQuestion) -> LibraryReply:
 def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, Any] | None:
     """Its tokens, and when they were made, as some templates give the date.
 
-    None where the model has no template, or one that refuses this chat.
+    It is None where the model has no template, or one that refuses this chat.
     """
     if not tokenizer.chat_template:
         return None
@@ -41,8 +41,10 @@ def _chat(tokenizer: Any, messages: list[dict[str, str]]) -> dict[str, Any] | No
 
 
 def _restore_own_split(tokenizer: Any, path: str) -> bool:
-    """GPT-2's class drops any further split that tokenizer.json has, such as that of numbers into digits. The model
-    was trained with it, so Inlay keeps it. Returns whether there was one."""
+    """Give the tokenizer back any split that GPT-2's class has dropped, and return whether there was one.
+
+    tokenizer.json may also split numbers into digits, say. The model was trained with that, so Inlay keeps it.
+    """
     if not isinstance(tokenizer, transformers.GPT2Tokenizer):
         return False
     as_saved = transformers.TokenizersBackend.from_pretrained(path, **OWN_FILES_ONLY).backend_tokenizer

@@ -30,7 +30,9 @@ class OnnxRun:
         feeds = {}
         for spec in self._session.get_inputs():
             row = inputs.get(spec.name, torch.zeros(1, tokens)).numpy()
-            length = spec.shape[1] if isinstance(spec.shape[1], int) else tokens
+            length = tokens
+            if isinstance(spec.shape[1], int):
+                length = spec.shape[1]
             dtype = spec.type.removeprefix("tensor(").removesuffix(")").replace("float", "float32")
             feeds[spec.name] = np.pad(row, ((0, 0), (0, length - tokens))).astype(dtype)
         outputs = self._run(feeds)
@@ -64,7 +66,8 @@ class OnnxModel(transformers.PreTrainedModel):  # type: ignore[misc]
 def load_published(question: LibraryQuestion, needed: str) -> tuple[Any, list[str]]:
     """The model of `transformers`, and the weights that its class has and its checkpoint lacks."""
     config = transformers.AutoConfig.from_pretrained(question.path, **OWN_FILES_ONLY)
-    if onnx_file := question.details["onnx"]:
+    onnx_file = question.details["onnx"]
+    if onnx_file:
         run = OnnxRun(f"{question.path}/{onnx_file}")
         if question.details["task"].endswith("classification"):
             _name_every_label(config, run)
@@ -77,13 +80,14 @@ def load_published(question: LibraryQuestion, needed: str) -> tuple[Any, list[st
 def _name_every_label(config: Any, run: OnnxRun) -> None:
     """Weights always fit their config. An ONNX file may have more labels than the config beside it names."""
     shapes = run.output_shapes
-    count = shapes.get("logits", next(iter(shapes.values())))[-1]
+    first_shape = next(iter(shapes.values()))
+    count = shapes.get("logits", first_shape)[-1]
     if isinstance(count, int):
         config.id2label = {index: config.id2label.get(index, f"LABEL_{index}") for index in range(count)}
 
 
 def number_the_labels(model: Any) -> list[str]:
-    """The labels' names. From now on a pipeline gives their numbers, as two labels may share a name."""
+    """Have a pipeline give the labels' numbers, as two labels may share a name. Return the names."""
     names = [model.config.id2label[index] for index in range(model.config.num_labels)]
     model.config.id2label = {index: str(index) for index in range(len(names))}
     return names

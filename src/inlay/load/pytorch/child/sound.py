@@ -7,7 +7,8 @@ import transformers
 from inlay.load.pytorch.child.to_onnx import Tensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, Request
 
-_TIME = "time"  # the dynamic dimension of the input
+# This is the dynamic dimension of the input.
+_TIME = "time"
 _SECONDS = (1.0, 1.5)
 
 

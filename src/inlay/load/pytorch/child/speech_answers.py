@@ -39,7 +39,8 @@ def answer(question: LibraryQuestion) -> LibraryReply:
 def _features(question: LibraryQuestion, config: Any) -> Any:
     with wave.open(question.details["recording"]) as file:
         rate = file.getframerate()
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(np.float32) / 32768
+        frames = file.readframes(file.getnframes())
+    samples = np.frombuffer(frames, "<i2").astype(np.float32) / 32768
     if any(Path(question.path, name).is_file() for name in _PROCESSOR_FILES):
         extractor = transformers.WhisperFeatureExtractor.from_pretrained(question.path, **OWN_FILES_ONLY)
     else:
@@ -49,9 +50,10 @@ def _features(question: LibraryQuestion, config: Any) -> Any:
 
 
 def _first_tokens(model: Any, features: Any, count: int) -> list[int] | None:
-    """The prompt, and what follows it. None where the model's settings are too old for the library to give times."""
+    """The prompt and what follows it, or None if the model's settings are too old for the library to give times."""
     settings = model.generation_config
-    languages = {number: token for token, number in (getattr(settings, "lang_to_id", None) or {}).items()}
+    language_ids = getattr(settings, "lang_to_id", None) or {}
+    languages = {number: token for token, number in language_ids.items()}
     lacks_its_languages = getattr(settings, "is_multilingual", True) and not languages
     if lacks_its_languages or not hasattr(settings, "no_timestamps_token_id"):
         return None

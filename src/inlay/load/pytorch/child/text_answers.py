@@ -24,8 +24,10 @@ _MOST_PROMPTS = 8
 
 @dataclass(frozen=True)
 class _Predictor:
-    predict: Callable[..., dict[str, Any]]  # takes one text or two, and any `prompt_name`
-    fed: Any  # the module that is given the tokens
+    # It takes one text or two, and any `prompt_name`.
+    predict: Callable[..., dict[str, Any]]
+    # This module is given the tokens.
+    text_model: Any
     prompt_names: list[str] = field(default_factory=list)
 
 
@@ -44,13 +46,16 @@ def answer(question: LibraryQuestion) -> LibraryReply:
     else:
         predictor = _with_transformers(question)
     items = [{"texts": texts, "prompt_name": None} for texts in details["texts"]]
-    items += [{"texts": details["texts"][0], "prompt_name": name} for name in predictor.prompt_names[:_MOST_PROMPTS]]
+    for name in predictor.prompt_names[:_MOST_PROMPTS]:
+        items.append({"texts": details["texts"][0], "prompt_name": name})
 
+    # The wrapper notes the model's tokens in whichever item the loop below has reached.
     item: dict[str, Any] = {}
-    forward = predictor.fed.forward
+    forward = predictor.text_model.forward
 
     def watched_forward(*arguments: Any, **inputs: Any) -> Any:
-        is_real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))[0] != 0
+        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+        is_real = mask[0] != 0
         for name in ("input_ids", "token_type_ids"):
             if inputs.get(name) is not None:
                 item[name] = inputs[name][0][is_real].tolist()
@@ -58,9 +63,11 @@ def answer(question: LibraryQuestion) -> LibraryReply:
             raise _TooLongError
         return forward(*arguments, **inputs)
 
-    predictor.fed.forward = watched_forward
+    predictor.text_model.forward = watched_forward
     for item in items:
-        options = {"prompt_name": item["prompt_name"]} if item["prompt_name"] else {}
+        options = {}
+        if item["prompt_name"]:
+            options["prompt_name"] = item["prompt_name"]
         try:
             with torch.no_grad():
                 item["answer"] = predictor.predict(*item["texts"], **options)
@@ -76,18 +83,25 @@ def _with_sentence_transformers(question: LibraryQuestion) -> _Predictor:
     from sentence_transformers.base.modules.transformer import Transformer
 
     is_reranker = question.details["task"] == "reranking"
+    kind: Any = sentence_transformers.SentenceTransformer
+    needed = "last_hidden_state"
+    if is_reranker:
+        kind = sentence_transformers.CrossEncoder
+        needed = "logits"
+
     is_pooled_already = False
-    if onnx_file := question.details["onnx"]:
+    onnx_file = question.details["onnx"]
+    if onnx_file:
         run = OnnxRun(f"{question.path}/{onnx_file}")
-        is_pooled_already = not is_reranker and 3 not in map(len, run.output_shapes.values())
+        gives_token_vectors = any(len(shape) == 3 for shape in run.output_shapes.values())
+        is_pooled_already = not is_reranker and not gives_token_vectors
 
         def load_onnx(_module: Any, _path: str, _task: str, config: Any, *_arguments: Any, **_options: Any) -> Any:
-            return OnnxModel(config, run, "logits" if is_reranker else "last_hidden_state")
+            return OnnxModel(config, run, needed)
 
         # The library's own way to run ONNX needs a further package, and would export the model if it saw fit.
         Transformer._load_model = load_onnx
 
-    kind: Any = sentence_transformers.CrossEncoder if is_reranker else sentence_transformers.SentenceTransformer
     model = kind(question.path, device="cpu", model_kwargs=dict(AS_FLOAT32), **OWN_FILES_ONLY)
     if is_pooled_already:  # The file holds all of the modules.
         model[0].module_output_name = "sentence_embedding"
@@ -100,12 +114,18 @@ def _with_sentence_transformers(question: LibraryQuestion) -> _Predictor:
         return {"embedding": model.encode(text, **options).tolist()}
 
     prompt_names = [name for name, prompt in model.prompts.items() if prompt]
-    return _Predictor(score if is_reranker else embed, _text_tower(model.transformers_model), prompt_names)
+    text_model = _text_tower(model.transformers_model)
+    if is_reranker:
+        return _Predictor(score, text_model, prompt_names)
+    return _Predictor(embed, text_model, prompt_names)
 
 
 def _with_transformers(question: LibraryQuestion) -> _Predictor:
     task = question.details["task"]
-    model, _ = load_published(question, "last_hidden_state" if task == "text-embedding" else "logits")
+    needed = "logits"
+    if task == "text-embedding":
+        needed = "last_hidden_state"
+    model, _ = load_published(question, needed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(question.path, **OWN_FILES_ONLY)
     if task == "text-classification":
         return _classifier(model, tokenizer)
@@ -119,14 +139,18 @@ def _classifier(model: Any, tokenizer: Any) -> _Predictor:
     pipeline: Any = transformers.TextClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
 
     def classify(text: str, text_pair: str | None = None) -> dict[str, Any]:
-        return label_scores(pipeline({"text": text, "text_pair": text_pair}, top_k=None, truncation=True), names)
+        ranked = pipeline({"text": text, "text_pair": text_pair}, top_k=None, truncation=True)
+        return label_scores(ranked, names)
 
     return _Predictor(classify, model)
 
 
 def _tagger(model: Any, tokenizer: Any) -> _Predictor:
-    """The library only guesses where most tokenizers' words end, so this gives those that start beyond any doubt:
-    after a single space. Each has the tag of its first token."""
+    """Give each word the tag of its first token.
+
+    The library only guesses where most tokenizers' words end, so this gives only the words that start beyond any
+    doubt, after a single space.
+    """
     pipeline: Any = transformers.TokenClassificationPipeline(model=model, tokenizer=tokenizer, device="cpu")
 
     def tag(text: str) -> dict[str, Any]:
@@ -134,7 +158,7 @@ def _tagger(model: Any, tokenizer: Any) -> _Predictor:
         words = []
         for word in re.finditer(r"(?:^|(?<=\S) )(\S)", text):
             # A token's offsets may or may not take in the space before it.
-            first = next((token for token in tokens if token["end"] > word.start()), None)
+            first = _first_token_past(tokens, word.start())
             if first and word.start() <= first["start"] <= word.start(1):
                 words.append({"start": word.start(1), "tag": first["entity"]})
         return {"words": words}
@@ -142,16 +166,29 @@ def _tagger(model: Any, tokenizer: Any) -> _Predictor:
     return _Predictor(tag, model)
 
 
+def _first_token_past(tokens: list[dict[str, Any]], position: int) -> dict[str, Any] | None:
+    for token in tokens:
+        if token["end"] > position:
+            return token
+    return None
+
+
 def _bare_embedder(model: Any, tokenizer: Any) -> _Predictor:
     """With no modules, a text's vector is the one that the model gives, or else the mean of its tokens'."""
-    has_towers = hasattr(model, "get_text_features")
-    run = model.get_text_features if has_towers else model.base_model
+    if hasattr(model, "get_text_features"):
+        run = model.get_text_features
+        output_names = ["pooler_output"]
+    else:
+        run = model.base_model
+        output_names = ["sentence_embedding", "text_embeds", "last_hidden_state"]
 
     def embed(text: str) -> dict[str, Any]:
         outputs = run(**tokenizer(text, truncation=True, return_tensors="pt"))
-        names = ["pooler_output"] if has_towers else ["sentence_embedding", "text_embeds", "last_hidden_state"]
-        states = next(outputs[name][0] for name in names if name in outputs)
-        return {"embedding": (states.mean(0) if states.ndim == 2 else states).tolist()}
+        name = next(name for name in output_names if name in outputs)
+        vector = outputs[name][0]
+        if vector.ndim == 2:
+            vector = vector.mean(0)
+        return {"embedding": vector.tolist()}
 
     return _Predictor(embed, _text_tower(model.base_model))
 

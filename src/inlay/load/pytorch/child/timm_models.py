@@ -24,30 +24,37 @@ def export_timm(request: Request) -> ExportReply:
     architecture = config["architecture"]
     if architecture not in timm.list_models():  # `create_model` would also take the address of another model.
         raise InputError(f'timm {timm.__version__} has no architecture "{architecture}".', "upgrade timm")
-    colours, *own_size = settings["input_size"]
+    channels, *own_size = settings["input_size"]
     arguments: dict[str, Any] = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
-    arguments |= {"in_chans": colours, **config.get("model_args", {})}
-    model: Any = timm.models.model_entrypoint(architecture)(pretrained=False, pretrained_cfg=settings, **arguments)
+    arguments |= {"in_chans": channels, **config.get("model_args", {})}
+    make_model = timm.models.model_entrypoint(architecture)
+    model: Any = make_model(pretrained=False, pretrained_cfg=settings, **arguments)
     model.load_state_dict(safetensors.torch.load_file(folder / SINGLE_FILE))
 
-    stated = from_timm(settings, request.name) if request.wanted.reads_preprocessing else None
-    if stated and colours == 3:
-        transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
-        check_preprocessing(request.name, stated, colours, transform)
+    stated = None
+    if request.wanted.reads_preprocessing:
+        stated = from_timm(settings, request.name)
+    if stated and channels == 3:
+        data_config = timm.data.resolve_data_config(pretrained_cfg=settings)
+        transform = timm.data.create_transform(**data_config)
+        check_preprocessing(request.name, stated, channels, transform)
 
     def call(inputs: Tensors) -> Tensors:
         if FEATURES in request.wanted.outputs:
-            return {FEATURES: model.forward_head(model.forward_features(inputs[PIXELS]), pre_logits=True)}
+            features = model.forward_features(inputs[PIXELS])
+            return {FEATURES: model.forward_head(features, pre_logits=True)}
         return {"logits": model(inputs[PIXELS])}
 
-    examples = example_photos(request.name, colours, request.wanted.image_size or (own_size[0], own_size[1]))
+    size = request.wanted.image_size or (own_size[0], own_size[1])
+    examples = example_photos(request.name, channels, size)
     write_onnx(Exportable(request.name, model.eval(), call, examples), Path.cwd())
     return ExportReply(images=stated, labels=_labels(config))
 
 
 def _labels(config: dict[str, Any]) -> dict[int, str]:
     """The config's own, or those of the part of ImageNet that has so many classes."""
-    if names := label_names(config):
+    names = label_names(config)
+    if names:
         return names
     subset = timm.data.infer_imagenet_subset({"num_classes": config.get("num_classes")})
     if subset is None:

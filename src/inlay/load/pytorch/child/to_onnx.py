@@ -21,7 +21,8 @@ from inlay.load.pytorch.messages import DATA_FILE, ONNX_FILE
 
 Tensors = dict[str, torch.Tensor]
 _LEAST_DB = 40.0  # An export in float32 has about 100, and one in half precision 50.
-_SCOPES = "pkg.torch.onnx.name_scopes"  # the modules that a node lies in, from the outermost, and then its own name
+# The exporter lists here the modules that a node lies in, from the outermost, and then the node's own name.
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _MODEL = "model"
 
 
@@ -29,14 +30,21 @@ _MODEL = "model"
 class Exportable:
     name: str
     model: torch.nn.Module
-    call: Callable[[Tensors], Tensors]  # runs the model, from inputs by name to outputs by name
-    examples: Sequence[Tensors]  # The first is traced, and the export is checked on all.
-    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by input, a name for each such axis
-    layer_names: Mapping[str, str] = field(default_factory=dict)  # where they are not those of the model's modules
-    missing_weights: Collection[str] = ()  # that the checkpoint lacks, and its library has filled with random numbers
+    # It runs the model, from inputs by name to outputs by name.
+    call: Callable[[Tensors], Tensors]
+    # The first is traced, and the export is checked on all.
+    examples: Sequence[Tensors]
+    # For each input, this has a name for each of its dynamic axes.
+    dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    # A module that is listed here gives its nodes this name, in place of its own.
+    layer_names: Mapping[str, str] = field(default_factory=dict)
+    # The checkpoint lacks these weights, and its library has filled them with random numbers.
+    missing_weights: Collection[str] = ()
 
 
 class _Positional(torch.nn.Module):
+    """The model as the exporter wants it, with tensors by position in and out."""
+
     def __init__(self, source: Exportable) -> None:
         super().__init__()
         self.add_module(_MODEL, source.model)
@@ -45,7 +53,8 @@ class _Positional(torch.nn.Module):
         self._names = list(source.examples[0])
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self._call(dict(zip(self._names, tensors, strict=True))).values())
+        inputs = dict(zip(self._names, tensors, strict=True))
+        return tuple(self._call(inputs).values())
 
 
 @contextlib.contextmanager
@@ -65,7 +74,7 @@ def explained(what: str, next_step: str) -> Iterator[None]:
 def write_onnx(source: Exportable, folder: Path) -> None:
     with torch.no_grad():
         with explained(f"{source.name} does not run in PyTorch", "check the sizes and types of its inputs"):
-            expected = [source.call({name: x.clone() for name, x in each.items()}) for each in source.examples]
+            expected = [source.call(_cloned(example)) for example in source.examples]
         if not expected[0]:
             raise InputError(f"{source.name} returns no tensor.", "have its forward return its results")
         with explained(f"PyTorch cannot export {source.name}", "rewrite that part so that `torch.export` takes it"):
@@ -76,22 +85,34 @@ def write_onnx(source: Exportable, folder: Path) -> None:
     _check(source, expected, folder / ONNX_FILE)
 
 
+def _cloned(tensors: Tensors) -> Tensors:
+    """A model may change its inputs in place, so each run gets copies."""
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
 def _export(source: Exportable, outputs: Sequence[str]) -> ir.Model:
     example = source.examples[0]
-    axes = tuple(dict.fromkeys(source.dynamic.get(name, ()), torch.export.Dim.DYNAMIC) for name in example)
-    program = torch.export.export(
-        _Positional(source), tuple(each.clone() for each in example.values()), dynamic_shapes=(axes,), strict=False
-    )
+    dynamic_axes = []
+    for name in example:
+        axes = source.dynamic.get(name, {})
+        dynamic_axes.append(dict.fromkeys(axes, torch.export.Dim.DYNAMIC))
+    arguments = tuple(_cloned(example).values())
+    program = torch.export.export(_Positional(source), arguments, dynamic_shapes=(tuple(dynamic_axes),), strict=False)
     _refuse_missing_weights_in_use(source, program)
-    done = torch.onnx.export(program, input_names=list(example), output_names=outputs, optimize=False, verbose=False)
-    assert done is not None
-    model: ir.Model = done.model
+    exported = torch.onnx.export(
+        program, input_names=list(example), output_names=outputs, optimize=False, verbose=False
+    )
+    assert exported is not None
+    model: ir.Model = exported.model
     # The optimizer folds a batch norm into the layer before it, and would name the result after the norm.
     for node in model.graph:
-        if node.op_type == "BatchNormalization" and (layer := made_by(node.inputs[0], *MULTIPLIES)):
+        if node.op_type != "BatchNormalization":
+            continue
+        layer = made_by(node.inputs[0], *MULTIPLIES)
+        if layer:
             node.metadata_props.update(layer.metadata_props)
-    done.optimize()
-    model = done.model
+    exported.optimize()
+    model = exported.model
     for value, (name, tensor) in zip(model.graph.inputs, example.items(), strict=True):
         named = source.dynamic.get(name, {})
         value.shape = ir.Shape([named.get(axis, size) for axis, size in enumerate(tensor.shape)])
@@ -118,30 +139,51 @@ def _name_nodes(graph: ir.Graph, layer_names: Mapping[str, str]) -> None:
     """Name each LAYER/Operator. The exporter's notes go, as they hold the paths of this machine's source files."""
     layers: dict[ir.Node, str] = {}
     for node in graph:
-        if scopes := node.metadata_props.get(_SCOPES):
-            layer = str(["", *ast.literal_eval(scopes)][-2]).removeprefix(_MODEL).removeprefix(".")
+        scopes = node.metadata_props.get(_SCOPES)
+        if scopes:
+            layer = _innermost_module(ast.literal_eval(scopes))
             layers[node] = layer_names.get(layer, layer)
-    for node in reversed(graph):  # One that the optimizer made is of the layer that reads it.
-        readers = (reader for value in node.outputs for reader in value.consumers())
-        layers.setdefault(node, next((layers[reader] for reader in readers if reader in layers), ""))
+    for node in reversed(graph):  # A node that the optimizer made belongs to the layer that reads it.
+        if node not in layers:
+            layers[node] = _layer_of_reader(node, layers)
+
     seen: Counter[str] = Counter()
     for node in graph:
         name = f"{layers[node]}/{node.op_type}".lstrip("/")
         seen[name] += 1
-        node.name = name if seen[name] == 1 else f"{name}_{seen[name]}"
+        node.name = name
+        if seen[name] > 1:
+            node.name = f"{name}_{seen[name]}"
+
     graph.metadata_props.clear()
     for node in ir.traversal.RecursiveGraphIterator(graph):
         node.metadata_props.clear()
 
 
+def _innermost_module(scopes: Sequence[object]) -> str:
+    """The module's path within the user's model."""
+    if len(scopes) < 2:
+        return ""
+    return str(scopes[-2]).removeprefix(_MODEL).removeprefix(".")
+
+
+def _layer_of_reader(node: ir.Node, layers: Mapping[ir.Node, str]) -> str:
+    for value in node.outputs:
+        for reader in value.consumers():
+            if reader in layers:
+                return layers[reader]
+    return ""
+
+
 def _check(source: Exportable, expected: Sequence[Tensors], path: Path) -> None:
     model = CpuModel(ir.load(path))
     for example, results in zip(source.examples, expected, strict=True):
-        ours = model.run({name: _array(tensor) for name, tensor in example.items()})
+        actual = model.run({name: _array(tensor) for name, tensor in example.items()})
         for name, tensor in results.items():
-            if (level := sqnr_db(ours[name], _array(tensor))) < _LEAST_DB:
+            sqnr = sqnr_db(actual[name], _array(tensor))
+            if sqnr < _LEAST_DB:
                 raise InputError(
-                    f'exported to ONNX, {source.name} gives another "{name}" than in PyTorch ({level:.1f} dB).',
+                    f'exported to ONNX, {source.name} gives another "{name}" than in PyTorch ({sqnr:.1f} dB).',
                     "make its forward depend only on its inputs, with no random numbers and no state",
                 )
 

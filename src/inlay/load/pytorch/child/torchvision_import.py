@@ -7,8 +7,11 @@ import types
 
 
 def import_torchvision() -> None:
-    """pip gives torchvision's CUDA build to a CPU build of PyTorch. Its compiled operators, which no NPU has, then do
-    not load, and only the module that gives their shapes fails for that."""
+    """Import torchvision, if it is installed, even where its compiled operators do not load.
+
+    pip gives torchvision's CUDA build to a CPU build of PyTorch. Those operators, which no NPU has, then do not load,
+    and only the module that gives their shapes fails for that.
+    """
     if importlib.util.find_spec("torchvision") is None:
         return
     try:

@@ -1,6 +1,5 @@
 """Export a checkpoint of `transformers`, which is also what sentence-transformers keeps."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +15,8 @@ from inlay.load.pytorch.child.photos import example_photos, stated_images
 from inlay.load.pytorch.child.sound import example_sounds
 from inlay.load.pytorch.child.text import example_text, load_tokenizer, text_reply
 from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
-from inlay.load.pytorch.messages import FEATURES, OWN_FILES_ONLY, SEQUENCE, ExportReply, Request
+from inlay.load.pytorch.messages import FEATURES, OWN_FILES_ONLY, SEQUENCE, ExportReply, Request, Wanted
 
-_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _SOUND_INPUTS = ("input_values", "input_features")
 _EXPORT_IT = "export it yourself: as ONNX or .pt2, or with inlay.build(module, example_inputs=...)"
 
@@ -26,43 +24,82 @@ _EXPORT_IT = "export it yourself: as ONNX or .pt2, or with inlay.build(module, e
 def export_transformers(request: Request) -> ExportReply:
     wanted = request.wanted
     model, missing_weights = _load(request)
-    has_pooler = not any("pooler." in name for name in missing_weights)
-    tower = getattr(model, "get_image_features" if wanted.takes == "photos" else "get_text_features", None)
-    run: Callable[..., Any] = (tower or model.base_model) if FEATURES in wanted.outputs else model
+    if FEATURES in wanted.outputs:
+        call = _call_for_features(model, wanted, missing_weights)
+    else:
+        call = _call_for_outputs(model, request)
 
-    def call(inputs: Tensors) -> Tensors:
-        result = run(**inputs, return_dict=True)
-        if FEATURES in wanted.outputs:
-            is_pooled = tower is not None or (wanted.takes == "photos" and has_pooler)
-            return {FEATURES: _features(result, is_pooled=is_pooled)}
-        tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
-        if missing := set(wanted.outputs) - set(tensors):
-            raise InputError(f'{request.name} gives no "{min(missing)}", which the task needs.', "name another --task")
-        return {name: tensors[name] for name in wanted.outputs or tensors}
+    def export(examples: list[Tensors], dynamic: dict[str, dict[int, str]]) -> None:
+        exportable = Exportable(request.name, model, call, examples, dynamic, missing_weights=missing_weights)
+        write_onnx(exportable, Path.cwd())
 
-    export = functools.partial(Exportable, request.name, model, call, missing_weights=missing_weights)
     if wanted.takes == "photos":
-        stated = stated_images(request) if wanted.reads_preprocessing else None
-        size = wanted.image_size or (stated.size if stated else None)
-        write_onnx(export(example_photos(request.name, getattr(model.config, "num_channels", 3), size)), Path.cwd())
+        stated = None
+        size = wanted.image_size
+        if wanted.reads_preprocessing:
+            stated = stated_images(request)
+            size = size or stated.size
+        channels = getattr(model.config, "num_channels", 3)
+        export(example_photos(request.name, channels, size), {})
         return ExportReply(images=stated)
 
     if model.main_input_name in _SOUND_INPUTS:
         if wanted.takes == "text":
             raise InputError(f"{request.name} takes sound, and not text.", "add --task tensors")
-        write_onnx(export(*example_sounds(request, model.main_input_name)), Path.cwd())
+        examples, dynamic = example_sounds(request, model.main_input_name)
+        export(examples, dynamic)
         return ExportReply()
 
     tokenizer = load_tokenizer(request)
-    taken = inspect.signature(model.forward).parameters
-    names = [
-        name for name in _TEXT_INPUTS if name in taken and name in (*_TEXT_INPUTS[:2], *tokenizer.model_input_names)
-    ]
+    names = _text_inputs(model, tokenizer)
     if "input_ids" not in names:
         raise InputError(f"{request.name} takes no photos, no text and no sound.", _EXPORT_IT)
-    examples = [example_text(tokenizer, names, words, padding) for words, padding in ((5, 3), (9, 0))]
-    write_onnx(export(examples, {name: {1: SEQUENCE} for name in names}), Path.cwd())
+    examples = [example_text(tokenizer, names, words=5, padding=3), example_text(tokenizer, names, words=9, padding=0)]
+    export(examples, {name: {1: SEQUENCE} for name in names})
     return text_reply(tokenizer)
+
+
+def _call_for_features(model: Any, wanted: Wanted, missing_weights: list[str]) -> Callable[[Tensors], Tensors]:
+    """Run the model without its head. One that has a tower for photos and one for text runs only the wanted one."""
+    if wanted.takes == "photos":
+        tower = getattr(model, "get_image_features", None)
+        has_pooler = not any("pooler." in name for name in missing_weights)
+        is_pooled = tower is not None or has_pooler
+    else:
+        tower = getattr(model, "get_text_features", None)
+        is_pooled = tower is not None
+    run = tower or model.base_model
+
+    def call(inputs: Tensors) -> Tensors:
+        result = run(**inputs, return_dict=True)
+        return {FEATURES: _features(result, is_pooled=is_pooled)}
+
+    return call
+
+
+def _call_for_outputs(model: Any, request: Request) -> Callable[[Tensors], Tensors]:
+    """Run the whole model, for the outputs that are wanted, or else for all."""
+    wanted_names = request.wanted.outputs
+
+    def call(inputs: Tensors) -> Tensors:
+        result = model(**inputs, return_dict=True)
+        tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+        if not wanted_names:
+            return tensors
+        missing = set(wanted_names) - set(tensors)
+        if missing:
+            raise InputError(f'{request.name} gives no "{min(missing)}", which the task needs.', "name another --task")
+        return {name: tensors[name] for name in wanted_names}
+
+    return call
+
+
+def _text_inputs(model: Any, tokenizer: Any) -> list[str]:
+    names = ["input_ids", "attention_mask"]
+    if "token_type_ids" in tokenizer.model_input_names:
+        names.append("token_type_ids")
+    parameters = inspect.signature(model.forward).parameters
+    return [name for name in names if name in parameters]
 
 
 def _load(request: Request) -> tuple[Any, list[str]]:
@@ -91,8 +128,12 @@ def _load(request: Request) -> tuple[Any, list[str]]:
 
 def _features(result: Any, *, is_pooled: bool) -> torch.Tensor:
     """The model's own pooled vector, or else a vector for each token or position, for the task to pool."""
-    for name in ("image_embeds", "text_embeds", *["pooler_output"] * is_pooled):
-        if isinstance(found := result.get(name), torch.Tensor):
+    names = ["image_embeds", "text_embeds"]
+    if is_pooled:
+        names.append("pooler_output")
+    for name in names:
+        found = result.get(name)
+        if isinstance(found, torch.Tensor):
             return found.flatten(1)
     states: torch.Tensor = result["last_hidden_state"]
     return states
