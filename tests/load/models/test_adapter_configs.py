@@ -87,7 +87,7 @@ def is_matched(base, adapter, key, monkeypatch):
         return False
     loaded = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
     with monkeypatch.context() as patch:
-        patch.setattr("test_families.open_llm", lambda _: source)
+        patch.setattr("tests.support.logits.open_llm", lambda _: source)
         np.testing.assert_allclose(float_logits(base), logits_of(loaded), atol=5e-4, err_msg=key)
     return True
 
