@@ -2,6 +2,7 @@
 
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from tests.support import published_models as models
+from tests.support.text_models import tokenizer_of
 
 
 def test_texts_and_pairs_are_cut_as_transformers_cuts_them():
@@ -26,3 +27,17 @@ def test_words_are_found_where_transformers_has_them():
     ours = EncoderTokenizer(library.backend_tokenizer.to_str(), "it")
     assert ours.words(text, 100) == expected
     assert ours.words(text, 4) == {token: span for token, span in expected.items() if token < 4}
+
+
+def test_a_word_after_an_empty_line_has_its_own_first_token():
+    library = tokenizer_of("byte-level BPE")
+    text = "the\n\nthe"
+    assert library.encode(text, add_special_tokens=False).tokens == ["Ġ", "the", "Ċ", "Ċ", "the"]
+    assert EncoderTokenizer(library.to_str(), "it").words(text, 100) == {0: (0, 3), 4: (5, 8)}
+
+
+def test_a_word_covers_all_the_characters_of_its_unknown_token():
+    library = tokenizer_of("WordPiece")
+    text = "😀paris film"
+    assert library.encode(text, add_special_tokens=False).tokens == ["[UNK]", "film"]
+    assert EncoderTokenizer(library.to_str(), "it").words(text, 100) == {0: (0, 6), 1: (7, 11)}
