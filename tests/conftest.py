@@ -14,7 +14,7 @@ from tests.support import networks, tiny
 from tests.support.language_models import build
 from tests.support.vendors import MOST_STEPS
 
-pytest_plugins = ["tests.support.compilers"]
+pytest_plugins = ["tests.support.markers"]
 
 # What `import_torchvision` does where it must, but without importing PyTorch into every test's process.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
@@ -70,12 +70,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def built(model, tmp_path_factory):
+def built(compiler, model, tmp_path_factory):
     return build(model, tmp_path_factory.mktemp("built") / "bundle")
 
 
 @pytest.fixture(scope="session")
-def network(tmp_path_factory):
+def network(compiler, tmp_path_factory):
     """A tiny ONNX model's bundle that no test changes, and its samples."""
     model = networks.saved(networks.perceptron, tmp_path_factory.mktemp("network"))
     return networks.build(model).output, networks.all_samples(model)

@@ -65,6 +65,7 @@ def only_message(process):
     return lines[0]
 
 
+@pytest.mark.slow_after(1)
 @posix_only
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupt(compiling, stop, status):
@@ -75,6 +76,7 @@ def test_an_interrupt(compiling, stop, status):
     assert not worker.is_running()
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("cause", "message"), [("SIGSEGV", "crashed (Segmentation"), ("SIGKILL", "lack of memory")])
 def test_a_crash_in_the_compiler(compiling, cause, message):
@@ -84,6 +86,7 @@ def test_a_crash_in_the_compiler(compiling, cause, message):
     assert parent.wait() == 3
 
 
+@pytest.mark.slow
 def test_a_compiler_that_ends_quietly_with_nothing(model, earlier, monkeypatch):
     monkeypatch.setattr(child, "WORKER_COMMAND", (sys.executable, "-c", "print('chatter')"))
     with pytest.raises(inlay.VendorError, match="without writing a binary"):
@@ -97,6 +100,7 @@ def test_a_disk_that_is_full_from_the_start(model, earlier, monkeypatch):
         build(model, earlier)
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_full_temporary_folder_is_not_the_outputs_disk(tmp_path, monkeypatch):
     def full(*arguments, **options):
@@ -112,6 +116,7 @@ def test_a_full_temporary_folder_is_not_the_outputs_disk(tmp_path, monkeypatch):
         networks.build(model)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "damage", [lambda text: b"", lambda text: text[:500], lambda text: text.replace(b"task", b"x")]
 )
@@ -135,6 +140,7 @@ def test_every_file_of_a_stored_bundle_is_known_by_its_name():
     } == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "name"), [(WeightStore, "add"), (os, "fsync")])
 def test_a_disk_that_fills(model, earlier, owner, name, monkeypatch):
     def full(*arguments):
@@ -158,6 +164,7 @@ def test_an_interrupt_in_the_middle_of_the_swap(earlier, monkeypatch):
         (folder / "new").touch()
 
 
+@pytest.mark.slow
 def test_the_next_build_recovers_from_one_that_was_killed_in_the_swap(model, earlier):
     earlier.rename(earlier.with_name(".bundle.inlay-old"))
     earlier.with_name(".bundle.inlay-new").mkdir()
@@ -185,6 +192,7 @@ def test_a_bundle_with_a_file_of_the_users_is_not_replaced(model, bundle, strang
     assert snapshot(bundle) == before
 
 
+@pytest.mark.compiler
 def test_an_output_that_is_something_else_is_refused(model):
     before = snapshot(model)
     with pytest.raises(inlay.InputError, match="not part of a bundle"):
@@ -194,6 +202,7 @@ def test_an_output_that_is_something_else_is_refused(model):
     assert snapshot(model) == before
 
 
+@pytest.mark.slow
 def test_a_build_replaces_an_earlier_bundle_and_a_file_managers_litter(model, bundle):
     (bundle / ".DS_Store").touch()
     build(model, bundle, target="SM8650")

@@ -67,6 +67,8 @@ def verify(bundle, name):
     return inlay.verify(bundle, reference=sources / NETWORKS[name], on="cpu")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("version", [1, FORMAT])
 @pytest.mark.parametrize("name", KINDS)
 def test_fields_of_a_later_release_survive_at_any_depth(name, version, tmp_path):
@@ -88,6 +90,8 @@ def test_fields_of_a_later_release_survive_at_any_depth(name, version, tmp_path)
     assert later_fields(bundle) >= without(added, "verified", "judgement", "compiled", "placement", "estimate")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path):
     stored = Bundle.open(STORED / "format-1" / name)
@@ -125,6 +129,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
     assert shape(Bundle.open(again).manifest) == shape(Bundle.open(tmp_path / "bundle").manifest)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["llm-npu-8-bits", "onnx-staged"])
 def test_any_damage_to_a_format_1_manifest_is_an_input_error(name, tmp_path):
     whole = json.loads((STORED / "format-1" / name / "inlay.json").read_text())

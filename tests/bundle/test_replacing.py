@@ -37,6 +37,7 @@ def test_an_export_replaces_no_bundle(network, another, is_damaged, tmp_path):
         assert snapshot(there) == before
 
 
+@pytest.mark.slow
 def test_an_export_replaces_only_that_of_the_same_model(another, tmp_path):
     model = networks.saved(networks.perceptron, tmp_path)
     bundle, app = networks.build(model).output, tmp_path / "app"
@@ -53,6 +54,7 @@ def test_an_export_replaces_only_that_of_the_same_model(another, tmp_path):
     assert snapshot(app)["portable/weights.data"] != before["portable/weights.data"]
 
 
+@pytest.mark.slow
 def test_a_build_names_the_other_model_whose_bundle_it_replaces(another, tmp_path):
     there = shutil.copytree(another, tmp_path / "there")
     model = networks.saved(networks.perceptron, tmp_path)
@@ -76,6 +78,7 @@ def test_edits_to_an_export_are_named_and_kept(bundle, tmp_path):
     assert snapshot(app) == before
 
 
+@pytest.mark.slow
 def test_edits_that_came_from_the_bundle_are_no_obstacle(bundle, tmp_path):
     set_top_k(bundle)
     compile_bundle(bundle)
@@ -84,6 +87,7 @@ def test_edits_that_came_from_the_bundle_are_no_obstacle(bundle, tmp_path):
     assert json.loads((tmp_path / "app/genai_config.json").read_text())["search"]["top_k"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiles", [0, 2])
 def test_a_build_loses_no_edit_even_after_a_compile_has_carried_it_over(model, bundle, compiles):
     set_top_k(bundle)
@@ -97,6 +101,7 @@ def test_a_build_loses_no_edit_even_after_a_compile_has_carried_it_over(model, b
     assert build(model, bundle).verdict == "good"
 
 
+@pytest.mark.slow
 def test_an_edited_recipe_is_kept_or_followed(network, tmp_path):
     bundle = shutil.copytree(network[0], tmp_path / "bundle")
     recipe = bundle / "recipe.toml"
@@ -108,6 +113,7 @@ def test_an_edited_recipe_is_kept_or_followed(network, tmp_path):
     assert compile_bundle(bundle, "SM8650").warnings == ()
 
 
+@pytest.mark.slow
 @needs_micro
 def test_an_edited_firmware_test_is_not_replaced(tmp_path):
     model = networks.saved(networks.small_cnn, tmp_path)

@@ -41,6 +41,7 @@ def assert_computes_as_it_did(stored, name):
             np.testing.assert_allclose(array, expected[key], atol=tolerance, err_msg=key)
 
 
+@pytest.mark.compiler
 @named(*LANGUAGE_MODELS, *(name for name in NETWORKS if name != "ethos-u-for-device"))
 def test_it_computes_what_it_did_and_running_changes_nothing(stored, name):
     before = snapshot(stored)
@@ -48,6 +49,8 @@ def test_it_computes_what_it_did_and_running_changes_nothing(stored, name):
     assert snapshot(stored) == before
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @named("llm-npu-8-bits", "llm-gpu", "onnx-staged", "onnx-two-shapes", "ethos-u", "neutron")
 def test_it_is_verified_and_saved_whole_in_todays_format(stored, name):
     before = Bundle.open(stored / name).manifest.model_dump(mode="json")
@@ -65,6 +68,8 @@ def test_it_is_verified_and_saved_whole_in_todays_format(stored, name):
     assert after | recorded == before | recorded
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("name", "target"),
     [
@@ -120,11 +125,14 @@ def test_a_task_answers_as_it_did(record):
     assert {key: answer[key] for key in expected} == nearly(expected)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 def test_its_estimates_are_still_given(stored):
     assert list(cli_json("bench", stored / "llm-npu-8-bits")["shorter_contexts"]) == ["32"]
     assert cli_json("bench", stored / "ethos-u-for-device")["estimate"]["cycles"] > 100
 
 
+@pytest.mark.slow
 def test_its_recipe_builds_it_again(stored):
     source = stored / "sources/staged.onnx"
     recipe = stored / "onnx-staged/recipe.toml"

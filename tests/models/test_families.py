@@ -22,12 +22,14 @@ from tests.support.logits import (
 from tests.support.vendors import needs_emulator
 
 
+@pytest.mark.slow_after(13)
 @pytest.mark.parametrize("name", [*COMPILED, *FLOAT_ONLY])
 def test_the_float_model_equals_transformers(name, tmp_path):
     folder = tiny.write_model(tmp_path, (COMPILED | FLOAT_ONLY)[name])
     np.testing.assert_allclose(float_logits(folder), transformers_logits(folder, TOKENS), atol=2e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("dtype", tiny.DTYPES)
 @pytest.mark.parametrize("shards", [1, 3])
 def test_every_storage_type_sharded_or_not(dtype, shards, tmp_path):
@@ -35,6 +37,7 @@ def test_every_storage_type_sharded_or_not(dtype, shards, tmp_path):
     np.testing.assert_allclose(float_logits(folder), transformers_logits(folder, TOKENS), atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_folder_as_transformers_saves_it(name, tmp_path):
     transformers = pytest.importorskip("transformers")
@@ -57,6 +60,8 @@ def family(request, tmp_path_factory):
     return folder / "bundle", transformers_mixed_logits(model, TOKENS), least_db
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
 def test_the_bundle_follows_transformers_to_the_end_of_its_context(family, on):
     bundle, expected, least_db = family
@@ -66,6 +71,7 @@ def test_the_bundle_follows_transformers_to_the_end_of_its_context(family, on):
 LONG = COMPILED["phi3 partial long"]  # Its short factors end at 32 tokens.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [20, 32, 33])
 def test_the_float_model_chooses_longropes_factors_by_the_length_as_transformers_does(length, tmp_path):
     folder = tiny.write_model(tmp_path, LONG)
@@ -80,6 +86,7 @@ def long_bundle(tmp_path_factory):
     return model, build(model, folder / "bundle", backend="gpu", draft_length=6)
 
 
+@pytest.mark.slow
 def test_a_long_longrope_bundle_matches_its_model_at_every_length(long_bundle):
     model, result = long_bundle
     assert (result.verdict, result.kl < 1e-4) == ("good", True)
@@ -93,6 +100,7 @@ def test_a_long_longrope_bundle_matches_its_model_at_every_length(long_bundle):
     assert worst_sqnr(sequence.decode(7).astype(np.float32), transformers_logits(model, [*TOKENS[:10], 7])[-1:]) > 45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafts", [False, True])
 def test_an_answer_that_outgrows_longropes_short_factors_is_the_models(long_bundle, drafts):
     model, result = long_bundle
@@ -108,6 +116,7 @@ def test_an_answer_that_outgrows_longropes_short_factors_is_the_models(long_bund
             assert answer.tokens == expected[len(prompt) :]
 
 
+@pytest.mark.slow
 def test_verify_sees_a_fault_in_the_graphs_rope_tables(model, tmp_path, monkeypatch, empty_cache):
     monkeypatch.setitem(SCALINGS, "default", lambda rope, frequencies, length: (frequencies / 2, 1.0))
     build(model, tmp_path / "bundle", backend="gpu")

@@ -30,6 +30,7 @@ def refusal(config):
     return caught.value
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
     ("model_type", "settings", "expected"),
     [
@@ -70,6 +71,7 @@ def test_each_missing_part_is_named_with_its_setting(model_type, settings, expec
 
 
 # By default LFM2 lists only attention layers, and Doge's experts are switched off.
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["olmo2", "gemma", "starcoder2", "bloom", "lfm2", "doge"])
 def test_a_config_that_shows_no_missing_part_is_not_said_to(model_type):
     error = refusal(saved_config(model_type))
@@ -90,6 +92,7 @@ def test_an_encoders_settings_and_malformed_ones_show_nothing():
     assert missing_parts({**malformed, "vision_config": {"num_experts": 8}}) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_supported_family_is_accused(model_type):
     dense = {}
@@ -117,6 +120,7 @@ def test_granite_4_is_told_only_what_this_model_has(settings, listed):
     assert refusal(tiny.config("granitemoehybrid", **settings)).cause.endswith(f"lacks: {listed}.")
 
 
+@pytest.mark.slow
 def test_a_build_names_the_parts_before_it_needs_any_weights(tmp_path):
     config = saved_config("mixtral", architectures=["MixtralForCausalLM"])
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -89,6 +89,7 @@ def test_the_npu_holds_two_channels_with_nearly_all_of_the_energy(target, on, mo
     assert mean_kl(bundle_logits(result.output, TOKENS, on), transformers_logits(model, TOKENS)) < most_kl
 
 
+@pytest.mark.slow
 def test_those_outliers_do_overflow_unless_the_stream_is_scaled(tmp_path, monkeypatch, empty_cache):
     monkeypatch.setattr(GpuWeights, "stream_scale", 1.0)
     model = with_outliers(tmp_path / "model", 30)
@@ -96,6 +97,7 @@ def test_those_outliers_do_overflow_unless_the_stream_is_scaled(tmp_path, monkey
         build(model, tmp_path / "bundle", backend="gpu")
 
 
+@pytest.mark.slow
 def test_the_decoder_of_a_multimodal_checkpoint(tmp_path):
     transformers = pytest.importorskip("transformers")
     alone = tiny.write_model(tmp_path / "alone", NEWER["gemma3"])

@@ -109,6 +109,7 @@ def own_settings(name):
     return found
 
 
+@pytest.mark.slow
 def test_every_stock_class_and_setting_gives_the_librarys_ids_or_is_refused(tmp_path, capsys):
     names = {name for name in dir(transformers) if name.endswith(("Tokenizer", "TokenizerFast", "TokenizersBackend"))}
     names |= set(filter(None, tokenization_auto.TOKENIZER_MAPPING_NAMES.values()))
@@ -153,6 +154,7 @@ def test_the_table_of_classes_is_the_librarys():
             assert classes[model_type] == name.removesuffix("Fast").replace("MistralCommonBackend", "TokenizersBackend")
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("model_type", [*FAMILIES, "bert", "distilbert", "modernbert", "roberta", "xlm-roberta"])
 def test_the_class_is_chosen_as_the_library_chooses_it(model_type, tmp_path):
     matched = 0
@@ -168,6 +170,7 @@ def test_the_class_is_chosen_as_the_library_chooses_it(model_type, tmp_path):
     assert matched >= 5
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("model_type", "kind", "settings"),
     [
@@ -262,6 +265,7 @@ def test_an_onnx_model_is_fed_what_the_library_feeds_it(settings, tmp_path):
         assert {name: array[0].tolist() for name, array in encoder.encode(item).arrays.items()} == expected
 
 
+@pytest.mark.slow
 def test_the_exporter_reports_what_no_tokenizer_json_holds(tmp_path):
     pytest.importorskip("onnxscript")
     from inlay.load.pytorch.child.text import load_tokenizer, text_reply

@@ -26,6 +26,7 @@ def opened(folder):
     return open_whisper(find_pretrained(str(folder), None))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("bins", [80, 128])
 def test_features(bins):
     library = pytest.importorskip("transformers").WhisperFeatureExtractor(bins)
@@ -34,6 +35,7 @@ def test_features(bins):
     np.testing.assert_allclose(features(sound, bins, 30 * RATE), expected, atol=2e-4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -65,6 +67,7 @@ def test_conditioning_changes_no_logit_and_brings_keys_and_values_within_one(tmp
         assert 0.3 < np.abs(array).max() < 1
 
 
+@pytest.mark.slow
 def test_the_grammar_of_times_is_the_librarys(tmp_path):
     torch = pytest.importorskip("torch")
     processors = pytest.importorskip("transformers.generation.logits_process")

@@ -115,6 +115,7 @@ def test_the_graph_page_at_5000_nodes(tab, tmp_path):
     assert tab.inner_text("#name") == "Tanh0 (Tanh)"
 
 
+@pytest.mark.compiler
 def test_the_verify_page_plots_every_layer(tab, tmp_path):
     result = inlay.verify(build(saved(small_cnn, tmp_path)).output)
     (tmp_path / "verify.html").write_text(page(result), encoding="utf-8")
@@ -124,6 +125,7 @@ def test_the_verify_page_plots_every_layer(tab, tmp_path):
     assert tab.locator("#layers td").first.inner_text() == result.layers[0].name
 
 
+@pytest.mark.slow
 def test_names_cannot_steer_the_terminal(tmp_path):
     model = ir.load(saved(with_cpu_middle, tmp_path))
     model.graph[4].name = HOSTILE

@@ -32,6 +32,7 @@ def htp_for_the_hardware(monkeypatch):
     monkeypatch.setattr(provider, "provider_options", lambda backend, target: real_options("npu", target))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
 def test_another_chip_gets_the_bundle_that_a_build_for_it_would(model, bundle, tmp_path):
     report = cli_json("compile", bundle, "--target", "SM8750")
@@ -43,11 +44,13 @@ def test_another_chip_gets_the_bundle_that_a_build_for_it_would(model, bundle, t
     assert snapshot(bundle) == snapshot(tmp_path / "direct")
 
 
+@pytest.mark.compiler
 def test_compile_says_what_the_build_cache_held(model, tmp_path, empty_cache):
     build(model, tmp_path / "bundle")
     assert [compile_bundle(tmp_path / "bundle", chip).reused_steps for chip in ("SM8650", "SC8380XP")] == [0, 1]
 
 
+@pytest.mark.slow
 def test_verification_goes_stale_and_the_users_settings_stay(bundle):
     def tune(config):
         config["search"]["top_k"] = 7
@@ -82,6 +85,7 @@ def test_a_device_export_cannot_be_compiled_again(bundle, tmp_path):
         compile_bundle(tmp_path / "app")
 
 
+@pytest.mark.slow
 @needs_emulator
 @pytest.mark.usefixtures("htp_for_the_hardware")
 @pytest.mark.parametrize("precision", ["fp16", "w4a16"])
@@ -104,6 +108,7 @@ def test_a_gpu_bundle_is_finished_with_one_shared_binary(model, precision, tmp_p
     ]
 
 
+@pytest.mark.slow
 @needs_emulator
 @pytest.mark.usefixtures("htp_for_the_hardware")
 def test_a_session_on_a_device_runs_the_shipped_binary(model, tmp_path):

@@ -44,6 +44,7 @@ def stored_verdict(folder):
     return Bundle.open(folder).manifest.judgement.verdict
 
 
+@pytest.mark.compiler
 def test_wrong_stands_until_the_bundle_is_built_again(narrow, copy, tmp_path):
     model, _, loud = narrow
     assert inlay.verify(copy, input=loud).verdict == "wrong"
@@ -59,6 +60,7 @@ def test_wrong_stands_until_the_bundle_is_built_again(narrow, copy, tmp_path):
     assert inlay.verify(copy).verdict == "good"
 
 
+@pytest.mark.slow
 def test_whoever_runs_a_wrong_bundle_is_told(narrow, copy, tmp_path):
     model, _, loud = narrow
     inlay.verify(copy, input=loud)
@@ -68,6 +70,7 @@ def test_whoever_runs_a_wrong_bundle_is_told(narrow, copy, tmp_path):
     assert f"warning: The verdict on {copy} is wrong." in done.stderr
 
 
+@pytest.mark.compiler
 def test_samples_are_known_by_their_content_and_not_by_their_name(narrow, copy, tmp_path):
     model, _, loud = narrow
     plain = model.with_suffix(".npz")
@@ -83,6 +86,7 @@ def test_samples_are_known_by_their_content_and_not_by_their_name(narrow, copy, 
     assert Bundle.open(other).manifest.faults == ()
 
 
+@pytest.mark.slow
 def test_a_build_records_the_samples_of_its_own_fault(tmp_path):
     model = saved(lambda s: s.op("Sin", s.op("Mul", s.input([64], low=0, high=1), 3000.0)), tmp_path)
     built = build(model, precision="w8a8")
@@ -98,6 +102,7 @@ def test_fewer_tokens_clear_no_fault_of_a_language_model(bundle, tmp_path):
     assert inlay.verify(bundle, tokens=128, on="cpu").verdict == "good"
 
 
+@pytest.mark.compiler
 def test_a_fault_is_cleared_only_by_a_check_that_could_show_it(copy):
     first, second = (StoredSamples(name=name, identity=name, count=8) for name in ("first", "second"))
 
@@ -116,11 +121,13 @@ def test_a_fault_is_cleared_only_by_a_check_that_could_show_it(copy):
     assert after(("wrong", "emulator", None), ("good", "emulator", second)) == "good"
 
 
+@pytest.mark.compiler
 def test_a_fault_with_no_record_of_its_samples_still_stands_on_a_further_place(copy):
     edit_json(copy / "inlay.json", lambda document: document["judgement"].update(verdict="wrong", ran_on="device"))
     assert [inlay.verify(copy).verdict for _ in range(2)] == ["wrong", "wrong"]
 
 
+@pytest.mark.slow
 def test_a_finding_bounds_every_verdict(copy):
     finding = StoredJudgement(verdict="unchecked", reason="The preprocessing is a guess.").model_dump()
     edit_json(copy / "inlay.json", lambda document: document.update(findings=[finding], judgement=finding))
@@ -128,6 +135,7 @@ def test_a_finding_bounds_every_verdict(copy):
     assert compiling.compile_bundle(copy, "SM8650").verdict_reason == finding["reason"]
 
 
+@pytest.mark.compiler
 def test_an_export_keeps_no_path_that_a_reason_quotes(narrow, copy, tmp_path):
     finding = StoredJudgement(verdict="good", reason=f"The library could not open {narrow[0]}.").model_dump()
     edit_json(copy / "inlay.json", lambda document: document.update(findings=[finding], judgement=finding))
@@ -146,6 +154,7 @@ def with_signal_on_waiting(waiting, work, *arguments, **options):
         return work(*arguments, **options)
 
 
+@pytest.mark.slow
 def test_a_verify_that_starts_during_a_compile_is_recorded(narrow, copy, monkeypatch):
     waiting = threading.Event()
     seal = compiling.seal
@@ -163,6 +172,7 @@ def test_a_verify_that_starts_during_a_compile_is_recorded(narrow, copy, monkeyp
     assert [path.name for path in copy.parent.iterdir()] == ["bundle"]
 
 
+@pytest.mark.compiler
 def test_an_export_waits_for_the_verdict_that_is_being_made(copy, tmp_path):
     waiting = threading.Event()
     with ThreadPoolExecutor(1) as pool, turn_to_write(copy):
@@ -186,6 +196,7 @@ def test_only_one_has_the_turn_however_many_wait(tmp_path):
     assert counter.read_text() == "200"
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_each_figure_side_by_side_says_where_it_was_measured(narrow, copy):
     inlay.verify(copy, on="emulator")

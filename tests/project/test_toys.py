@@ -92,6 +92,7 @@ def test_what_the_toys_share_with_every_task_and_vendor(speller, tmp_path):
     assert "upgrade Inlay" in cli("run", bundle, "--input", words).stderr
 
 
+@pytest.mark.slow
 def test_an_onnx_model_on_the_toy_vendor(tmp_path):
     model = networks.saved(networks.with_cpu_middle, tmp_path)
     samples = model.with_suffix(".npz")

@@ -62,6 +62,7 @@ def test_an_empty_folder_gives_every_row_as_not_run(tmp_path):
     assert {cells[column] for cells in rows.values() for column in MEASURED_COLUMNS} == {"not run"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "named"), [(["nothing"], "smol135"), (["gpt2"], "--text"), (["--text", "absent.txt"], "absent.txt")]
 )

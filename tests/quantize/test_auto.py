@@ -50,12 +50,15 @@ def test_auto_raises_only_the_sensitive_nodes(tmp_path):
     assert cycles(mixed) < cycles(build(model))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("estimates", "expected"), [([3, 2, 4], "w8a16"), ([3, 2, 1], "fp16"), (None, "w8a8")])
 def test_the_estimate_decides_among_those_that_are_accurate_enough(estimates, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(HtpEvaluator, "cycles", lambda *_: estimates)
     assert build(saved(perceptron, tmp_path), precision="auto", min_sqnr=20).precision == expected
 
 
+@pytest.mark.slow
 def test_a_small_gain_at_one_shape_does_not_outweigh_a_loss_at_another(tmp_path, monkeypatch):
     by_rows = {"w8a8": {4: 9, 8: 50}, "w8a16": {4: 10, 8: 20}, "fp16": {4: 30, 8: 19}}
 
@@ -70,6 +73,7 @@ def test_a_small_gain_at_one_shape_does_not_outweigh_a_loss_at_another(tmp_path,
     assert build(model, precision="auto", min_sqnr=20, shape=["rows=4", "rows=8"]).precision == "w8a16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "best"), [("x-elite", "fp16"), ("8cx-gen-3", "w8a16")])
 def test_auto_says_when_the_goal_is_out_of_reach(target, best, tmp_path):
     built = build(saved(perceptron, tmp_path), precision="auto", min_sqnr=120, target=target)
@@ -94,6 +98,8 @@ LAYERS = {
 }
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", LAYERS)
 def test_rounding_by_the_samples_gains_on_other_samples(name, tmp_path, monkeypatch):
     model = saved(LAYERS[name], tmp_path, samples=32)

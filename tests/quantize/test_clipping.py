@@ -48,6 +48,8 @@ def logits_for_the_application(s):
     return logits(s, s.input([1, 64], low=-1, high=1))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.filterwarnings("ignore:The verdict")  # At 8 bits, the tiny scores of the samples all round to 0.
 @pytest.mark.parametrize(("target", "precision"), CHIPS)
 @pytest.mark.parametrize(
@@ -67,6 +69,7 @@ def test_a_detector_that_was_calibrated_on_nothing_still_gives_high_scores(make,
     assert np.abs(ours - expected).max() < 0.05
 
 
+@pytest.mark.slow
 def test_a_gate_keeps_its_own_range(tmp_path):
     def make(s):
         gate = s.op("Sigmoid", s.op("MatMul", s.input([4, 64]), s.weight(64, 64, spread=0.02)))
@@ -78,6 +81,7 @@ def test_a_gate_keeps_its_own_range(tmp_path):
     assert 255 * restoring.inputs[1].const_value.numpy() < 4
 
 
+@pytest.mark.compiler
 def test_verify_tells_clipping_from_too_few_bits(tmp_path):
     def summed(s):
         return s.op("MatMul", s.input([1, 64], low=-1, high=1), np.ones((64, 8), np.float32))
@@ -95,6 +99,7 @@ def test_verify_tells_clipping_from_too_few_bits(tmp_path):
     assert "Try a higher --precision" in coarse.verdict_reason
 
 
+@pytest.mark.slow
 @needs_micro
 def test_verify_names_clipping_on_a_microcontroller(tmp_path):
     model = saved(lambda s: s.op("MatMul", s.input([1, 64], low=-1, high=1), np.ones((64, 8), np.float32)), tmp_path)
@@ -111,6 +116,7 @@ def caught_in_runs(bundle, samples):
         return [str(each.message) for each in caught], session.clipping
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "precision"), CHIPS)
 def test_an_input_that_is_clipped_is_named_and_one_that_has_room_is_not(target, precision, tmp_path):
     model = saved(lambda s: s.op("MatMul", s.input([1, 64], low=0, high=1), s.weight(64, 8)), tmp_path)
@@ -125,12 +131,14 @@ def test_an_input_that_is_clipped_is_named_and_one_that_has_room_is_not(target, 
         assert "16 samples were beyond" in summary[0]
 
 
+@pytest.mark.slow
 def test_an_input_that_the_model_itself_clamps_is_not_clipped(tmp_path):
     model = saved(lambda s: s.op("Clip", s.input([64], low=-1, high=1), -0.5, 0.5), tmp_path)
     samples = np.load(model.with_suffix(".npz"))["x0"]
     assert caught_in_runs(build(model, precision="w8a8").output, 1.45 * samples) == ([], [])
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize("target", ["imx93", "x-elite"])
 def test_a_quantized_file_with_no_samples_names_an_input_beyond_its_own_range(target, tmp_path):
@@ -151,6 +159,7 @@ def log_of_a_power(s):
     return s.op("Conv", s.op("Log", s.op("Add", power, 1e-10)), s.weight(4, 8, 1, spread=0.1))
 
 
+@pytest.mark.slow
 def test_a_floor_that_fp16_cannot_hold_is_seen_without_samples(tmp_path):
     model = saved(log_of_a_power, tmp_path)
     built = build(model, calibration=None, precision="auto")
@@ -171,6 +180,7 @@ def tiny_between_two_layers(s):
     return s.op("MatMul", s.op("Abs", s.op("MatMul", tiny, s.weight(8, 8, spread=1e8))), s.weight(8, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [scaled_like_int16, tiny_between_two_layers])
 def test_a_range_that_fp16_cannot_hold_is_seen_without_samples(make, tmp_path):
     model = saved(make, tmp_path)

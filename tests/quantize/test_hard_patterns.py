@@ -30,6 +30,8 @@ def boxes_and_scores(s):
     return s.op("Transpose", s.op("Concat", boxes, scores, axis=1), perm=[0, 2, 1])
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("target", "on_cpu"), [("x-elite", []), ("8cx-gen-3", ["Concat", "Transpose"])])
 def test_joined_parts_keep_their_own_scales(target, on_cpu, tmp_path):
     built = build(saved(boxes_and_scores, tmp_path), target=target)
@@ -37,6 +39,7 @@ def test_joined_parts_keep_their_own_scales(target, on_cpu, tmp_path):
     assert worst_sqnr(built) > 50
 
 
+@pytest.mark.slow
 def test_a_quiet_part_that_is_lost_is_named(tmp_path):
     (tmp_path / "recipe.toml").write_text('[[nodes]]\nop = "Concat"\nprecision = "w8a8"')
     built = build(saved(boxes_and_scores, tmp_path), recipe=tmp_path / "recipe.toml")
@@ -44,11 +47,14 @@ def test_a_quiet_part_that_is_lost_is_named(tmp_path):
     assert 'the part from "Sigmoid1_0"' in built.verdict_reason
 
 
+@pytest.mark.slow
 def test_parts_that_are_taken_apart_again_keep_their_scales(tmp_path):
     model = saved(lambda s: s.op("Neg", s.op("Slice", boxes_and_scores(s), [4], [7], [2])), tmp_path)
     assert worst_sqnr(build(model)) > 50
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16", "fp16"])
 def test_whole_numbers_come_out_exactly(precision, tmp_path):
     def make(s):
@@ -63,6 +69,7 @@ def test_whole_numbers_come_out_exactly(precision, tmp_path):
     assert (found[..., :5] % 1).any()
 
 
+@pytest.mark.slow
 def test_the_cpu_reads_whole_numbers_exactly(tmp_path):
     def make(s):
         ends = s.op("CumSum", s.op("Floor", s.op("Cast", s.input([12], np.int64, 1, 4), to=onnx.TensorProto.FLOAT)), 0)
@@ -72,6 +79,7 @@ def test_the_cpu_reads_whole_numbers_exactly(tmp_path):
     assert worst_sqnr(build(saved(make, tmp_path), precision="fp16", recipe=tmp_path / "recipe.toml")) == 200
 
 
+@pytest.mark.slow
 def test_what_is_rounded_into_a_size_stays_in_float(tmp_path):
     def make(s):
         features = s.op("MatMul", s.input([6, 16]), s.weight(16, 16))
@@ -84,6 +92,7 @@ def test_what_is_rounded_into_a_size_stays_in_float(tmp_path):
     assert (kept, built.graphs[0].stages) == (["MatMul", "Exp", "Ceil", "ReduceSum", "Squeeze"], ("npu", "cpu"))
 
 
+@pytest.mark.slow
 def test_a_norm_over_the_channels_does_not_overflow(tmp_path):
     def make(s):
         x = s.input([1, 12, 20], low=-900, high=900)
@@ -92,6 +101,7 @@ def test_a_norm_over_the_channels_does_not_overflow(tmp_path):
     assert worst_sqnr(build(saved(make, tmp_path), precision="fp16")) > 50
 
 
+@pytest.mark.slow
 def test_quiet_magnitudes_survive_beside_loud_ones(tmp_path):
     def make(s):
         gains = np.geomspace(0.01, 20, 24, dtype=np.float32)
@@ -120,6 +130,7 @@ def switched(folder, rates):
     return folder / "model.onnx"
 
 
+@pytest.mark.compiler
 def test_an_input_that_only_chooses_a_branch_is_fixed(tmp_path):
     model = switched(tmp_path, [16000])
     built = build(model, shape="x=1,8")
@@ -165,6 +176,7 @@ def of_varying_length(s):
     return s.op("MatMul", s.op("Tanh", kept), s.weight(8, 4))
 
 
+@pytest.mark.slow
 def test_a_share_that_leaves_out_nodes_says_so(tmp_path):
     model = saved(of_varying_length, tmp_path)
     result = inlay.check(model, target="x-elite")
@@ -173,6 +185,7 @@ def test_a_share_that_leaves_out_nodes_says_so(tmp_path):
     assert "at most: the work of 1 node on the CPU is unknown" in cli("check", model, "--target", "x-elite").stdout
 
 
+@pytest.mark.slow
 def test_a_cut_gives_a_shape_to_a_tensor_that_has_none(tmp_path):
     def built(shapes):
         (tmp_path / "recipe.toml").write_text(f'[cut]\ninputs = "Compress1_0"\n{shapes}')
@@ -188,6 +201,7 @@ def test_a_cut_gives_a_shape_to_a_tensor_that_has_none(tmp_path):
     assert worst_sqnr(tail) > 50
 
 
+@pytest.mark.slow
 def test_a_build_that_cannot_fit_in_memory_says_so_at_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "free_memory", lambda **_: 2**30)
     model = with_dynamic_axes(saved(small_cnn, tmp_path), "batch", 3, 16, 16)

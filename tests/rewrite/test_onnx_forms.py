@@ -45,6 +45,8 @@ FORMS = {
 }
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", FORMS)
 def test_a_form_is_right_on_the_npu_with_no_help_from_the_emulator(name, tmp_path):
     built = build(saved(FORMS[name], tmp_path, opset=25), precision="fp16")
@@ -52,16 +54,19 @@ def test_a_form_is_right_on_the_npu_with_no_help_from_the_emulator(name, tmp_pat
     assert worst_sqnr(built) > 45
 
 
+@pytest.mark.slow
 def test_a_loss_with_one_output(tmp_path):
     model = saved(lambda s: s.op("SoftmaxCrossEntropyLoss", s.input([6, 5]), np.arange(6) % 5), tmp_path)
     assert worst_sqnr(build(model, precision="fp16")) > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [28, onnx.defs.onnx_opset_version()])
 def test_a_model_of_the_newest_opsets_is_quantized(opset, tmp_path):
     assert worst_sqnr(build(saved(perceptron, tmp_path, opset=opset))) > 35
 
 
+@pytest.mark.slow
 def test_what_only_a_newer_opset_has_is_left_to_the_cpu_or_refused(tmp_path):
     model = saved(lambda s: s.op("SpaceToDepth", s.input([1, 2, 4, 4]), blocksize=2, mode="CRD"), tmp_path, opset=28)
     assert [node.rule for node in build(model, precision="fp16").placement.fallbacks] == ["newer_form"]
@@ -69,12 +74,14 @@ def test_what_only_a_newer_opset_has_is_left_to_the_cpu_or_refused(tmp_path):
         build(model)
 
 
+@pytest.mark.compiler
 def test_a_model_that_folds_away_entirely(tmp_path):
     model = saved(lambda s: s.op("Shape", s.input([3, 4])), tmp_path)
     with inlay.Session(build(model).output, on=BEST_PLACE) as session:
         assert session.run(first_sample(model))["Shape0_0"].tolist() == [3, 4]
 
 
+@pytest.mark.slow
 def test_scraps_of_work_between_stages_of_the_cpu_stay_there(tmp_path):
     def make(s):
         y = s.op("MatMul", s.input([4, 16]), s.weight(16, 16))

@@ -16,7 +16,7 @@ from tests.support.commands import INLAY
 from tests.support.language_models import build
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def bundle_of(tmp_path_factory):
     made = {}
 

@@ -20,6 +20,7 @@ WEATHER = {"type": "function", "function": {"name": "weather"}}
 ASKED = {"model": "bundle", "messages": [{"role": "user", "content": "Cold?"}]}
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("style", ["tagged", "bare", "listed", "drops calls", "knows no tools"])
 def test_a_forced_call_fits_its_schema_in_every_format(style, bundle_of):
     with inlay.Session(bundle_of(style)) as session:
@@ -36,6 +37,7 @@ def test_a_forced_call_fits_its_schema_in_every_format(style, bundle_of):
             assert call["function"]["name"] == name
 
 
+@pytest.mark.slow
 def test_sampled_answers_fit_their_schema_and_drafts_change_none(session, bundle_of):
     options = {"response_format": AS_A_PLACE, "temperature": 1.5, "chat_template_kwargs": {"enable_thinking": False}}
     options |= {"frequency_penalty": 0.5, "min_p": 0.01, "top_logprobs": 2}
@@ -114,6 +116,7 @@ def test_a_bad_option_is_refused_at_once(session, options, message):
         session.generate("hi", **options)
 
 
+@pytest.mark.slow
 def test_a_long_chat_drops_its_oldest_turns(session, bundle_of):
     chat = session.conversation("Be brief.")
     answers = [finished(chat.generate(str(n) * 300, truncation="auto", max_tokens=3)) for n in range(5)]
@@ -123,6 +126,7 @@ def test_a_long_chat_drops_its_oldest_turns(session, bundle_of):
     assert done.stderr.count("the oldest 2 messages are dropped") == 1
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("streams", [False, True])
 def test_the_client_completes_a_call_and_its_follow_up(port, streams):
     completions = client_of(port).chat.completions

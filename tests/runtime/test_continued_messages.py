@@ -23,6 +23,7 @@ def begun(text, **more):
     return [QUESTION, {"role": "assistant", "content": text, **more}]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("template", [STYLES["tagged"], TRIMMING, WITH_THINKING], ids=["plain", "trims", "thinks"])
 def test_the_prompts_are_those_of_transformers(template, tmp_path):
     folder = chat_templates.write(tmp_path, template)
@@ -56,6 +57,7 @@ def test_what_cannot_be_continued_is_refused(session):
         session.conversation().generate("It is", continue_final_message=True)
 
 
+@pytest.mark.slow
 def test_the_chat_route_continues_the_last_message(port, tmp_path):
     folder = chat_templates.write(tmp_path, STYLES["tagged"])
     for options in ({"continue_final_message": True}, {"add_generation_prompt": False}, {}):
@@ -91,6 +93,7 @@ def test_fields_that_ask_for_nothing_are_taken_and_a_messages_own_reach_the_temp
     assert parsed(messages=begun("a", reasoning="Hm.")).messages[1].plain()["reasoning"] == "Hm."
 
 
+@pytest.mark.slow
 def test_a_strict_tool_holds_a_call_that_has_no_opening_mark(bundle_of, wishing):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": PLACE, "strict": True}}]
     with inlay.Session(bundle_of("bare")) as bare:

@@ -163,6 +163,7 @@ mark("closed")
 """
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_generation_holds_its_mode_on_every_graph(built):
     assert provider_log(GENERATION, built.output) == (
@@ -170,6 +171,7 @@ def test_a_generation_holds_its_mode_on_every_graph(built):
     )
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_many_sessions_against_many_threads(network):
     rounds = list(stress(*network, on="emulator", sessions=6, threads=16, runs=640))

@@ -243,6 +243,7 @@ def test_bench_measures_each_mode(built, network):
     assert "say nothing about a device" in cli("bench", network[0], "--on", "cpu").stdout
 
 
+@pytest.mark.compiler
 def test_doctor_tries_what_it_reports():
     report = cli_json("doctor")
     can = {ability["name"]: ability["available"] for ability in report["abilities"]}

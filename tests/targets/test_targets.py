@@ -69,6 +69,8 @@ def test_the_real_compiler_takes_the_whole_decoder_and_confirms_the_spec(chip, o
     assert result.bytes.saved_by_sharing > 0
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("change", "message"),
     [({"htp_arch": 75}, "htp_arch 73, where 75 was asked"), ({"soc_model": 9999}, "Qualcomm's compiler.*failed")],

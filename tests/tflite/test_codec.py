@@ -37,6 +37,8 @@ def samples_of(model):
     return dict(np.load(model.with_suffix(".npz")))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", DRAFTS)
 def test_each_operator_is_read_quantized_and_kept_bit_for_bit(name, monkeypatch, tmp_path):
     model = saved(DRAFTS[name], tmp_path)
@@ -54,6 +56,7 @@ def test_each_operator_is_read_quantized_and_kept_bit_for_bit(name, monkeypatch,
     assert not any("bit for bit" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_drawn_onnx_operators_keep_their_values(tmp_path):
     coarse, count = [], 0
     for kind, seed in draws(0, 2):
@@ -67,6 +70,7 @@ def test_drawn_onnx_operators_keep_their_values(tmp_path):
     assert not coarse
 
 
+@pytest.mark.compiler
 def test_a_plain_network_is_channels_last_with_no_transpose_and_aligned_weights(tmp_path):
     def flattened(s):
         y = s.op("Relu", s.op("Conv", s.input([1, 3, 8, 10]), s.weight(4, 3, 3, 3), pads=[1] * 4, strides=[2, 2]))
@@ -83,6 +87,7 @@ def test_a_plain_network_is_channels_last_with_no_transpose_and_aligned_weights(
         assert {content.index(array.tobytes()) % ALIGNMENT for array in weights} == {0}
 
 
+@pytest.mark.slow
 def test_a_hybrid_file_keeps_its_int8_weights(tmp_path):
     model = saved(classifier, tmp_path)
     file = load(model)
@@ -96,6 +101,7 @@ def test_a_hybrid_file_keeps_its_int8_weights(tmp_path):
     assert not result.warnings[:-1]
 
 
+@pytest.mark.slow
 def test_an_unreadable_operator_is_explained_and_can_be_cut_off(tmp_path):
     int8, _ = build(saved(classifier, tmp_path), calibration=tmp_path / "model.npz")
     file, model = load(int8), tmp_path / "custom.tflite"
@@ -112,6 +118,8 @@ def test_an_unreadable_operator_is_explained_and_can_be_cut_off(tmp_path):
     np.testing.assert_equal(on_litert(cut, samples), on_litert(int8, samples))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -133,6 +141,7 @@ def test_a_bad_file_is_named(damage, message, tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_scales_on_which_litert_aborts_are_refused(tmp_path):
     int8, _ = build(model := saved(classifier, tmp_path), calibration=tmp_path / "model.npz")
     file = load(int8)
@@ -142,12 +151,14 @@ def test_scales_on_which_litert_aborts_are_refused(tmp_path):
         build(model)
 
 
+@pytest.mark.compiler
 def test_a_compiled_file_is_refused(tmp_path):
     build(saved(classifier, tmp_path), target="imx93", calibration=tmp_path / "model.npz")
     with pytest.raises(inlay.InputError, match="already compiled for an NPU, by Vela"):
         inlay.check(tmp_path / "bundle/npu_model.tflite", target="imx93")
 
 
+@pytest.mark.slow
 def test_fuzzed_files_are_read_or_refused(tmp_path):
     model, dice, refused = saved(classifier, tmp_path), random.Random(0), 0
     originals = [model.read_bytes(), build(model, calibration=tmp_path / "model.npz")[0].read_bytes()]

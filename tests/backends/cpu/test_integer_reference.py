@@ -12,6 +12,8 @@ from tests.support.language_models import CONTEXT, build, load_model, random_tok
 from tests.support.logits import mixed_logits, worst_sqnr
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("precision", ["w8a16", "w4a16"])
 def test_it_reads_each_matrix_once_and_equals_float_arithmetic(model, precision, tmp_path, monkeypatch):
     folder = Path(build(model, tmp_path / "bundle", precision=precision, context_length=[32, CONTEXT]).output)

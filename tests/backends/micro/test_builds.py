@@ -65,6 +65,7 @@ def test_every_command_works_on_an_ethos_u(model, tmp_path):
         compile_bundle(bundle, "x-elite")
 
 
+@pytest.mark.compiler
 def test_a_session_takes_the_models_own_layout_from_any_thread(tmp_path):
     def image_to_image(s):
         return s.op("Relu", s.op("Conv", s.input([1, 3, 6, 9]), s.weight(5, 3, 3, 3)))
@@ -78,6 +79,7 @@ def test_a_session_takes_the_models_own_layout_from_any_thread(tmp_path):
         np.testing.assert_equal(list(pool.map(session.run, samples * 20)), serial * 20)
 
 
+@pytest.mark.slow
 def test_an_int8_model_takes_its_integers_or_real_numbers_on_any_chip(model, tmp_path):
     int8 = shutil.copy(Path(build(model, "imxrt700").output, "portable/model.tflite"), tmp_path / "int8.tflite")
     (edge,), integers = load(int8).inputs, np.random.default_rng(0).integers(-128, 128, (1, 12, 12, 3), np.int8)
@@ -87,6 +89,7 @@ def test_an_int8_model_takes_its_integers_or_real_numbers_on_any_chip(model, tmp
             np.testing.assert_equal(session.run({"in0": integers}), session.run({"in0": real}))
 
 
+@pytest.mark.slow
 def test_an_operator_on_the_cpu_is_named_and_its_missing_cycles_are_said(tmp_path):
     built = build(saved(DRAFTS["to space"], tmp_path), "ethos-u55-128")
     (fallback,) = built.placement.fallbacks
@@ -99,6 +102,8 @@ def test_an_operator_on_the_cpu_is_named_and_its_missing_cycles_are_said(tmp_pat
         assert any("as 0 cycles" in warning for warning in warnings)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("rules_take_it", [True, False])
 def test_vela_has_the_last_word(rules_take_it, monkeypatch, tmp_path):
     wrong = [] if rules_take_it else [Objection(Rule("wrong", "No.", "nothing"), "")]
@@ -132,6 +137,7 @@ def test_chips_side_by_side(tmp_path):
     assert row.split()[1:] == ["model/gelu_1:0", "CPU", "[neutron_operator]", "npu", "npu"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_the_exported_array_compiles_and_is_the_file(tmp_path):
     model, out = saved(DRAFTS["to space"], tmp_path, "8 bit"), tmp_path / "out"
@@ -152,6 +158,8 @@ def test_the_exported_array_compiles_and_is_the_file(tmp_path):
     assert subprocess.check_output([out / "a.out"]) == (out / "npu_8_bit.tflite").read_bytes()
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("chip", "old", "new", "message"),
     [
@@ -178,6 +186,7 @@ def test_a_spec_that_cannot_work_is_refused_with_the_cause(chip, old, new, messa
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_options_that_a_microcontroller_lacks_are_refused(model, tmp_path):
     with pytest.raises(inlay.InputError, match="w8a8 or w8a16 only"):
         inlay.build(model, target="imx93", precision="fp16", output=tmp_path / "bundle")
@@ -207,6 +216,7 @@ def test_without_the_converter_a_neutron_bundle_is_finished_later(model, monkeyp
     ]
 
 
+@pytest.mark.compiler
 def test_a_bundle_that_moves_to_another_vendor_is_held_to_its_rules(monkeypatch, tmp_path):
     def grouped(s):
         return s.op("Conv", s.input([1, 8, 8, 8]), s.weight(8, 4, 1, 1), group=2)
@@ -226,6 +236,7 @@ def test_a_bundle_that_moves_to_another_vendor_is_held_to_its_rules(monkeypatch,
     )
 
 
+@pytest.mark.slow
 def test_where_the_converter_is_installed_the_spec_is_read_from_it(monkeypatch, tmp_path):
     neutron_stand_in.install(tmp_path, monkeypatch, "3.0.1")
     for name, macs in (("imxrt700", 16), ("imxrt900", 32)):

@@ -29,6 +29,7 @@ def kit_of(make, target, folder, precision=None):
     return built, folder / "kit"
 
 
+@pytest.mark.slow
 @needs_arm_gcc
 @pytest.mark.parametrize(("make", "precision"), [(untouched_files.streaming, "w8a16"), (untouched_files.loop, None)])
 def test_the_kit_compiles_for_a_cortex_m55(make, precision, tmp_path):
@@ -62,6 +63,8 @@ def test_its_test_passes_on_a_cortex_m55_and_fails_for_another_input(make, tmp_p
     assert (status, printed[:4]) == (1, "FAIL")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs a C compiler")
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 def test_the_header_preprocesses_a_photo_as_the_build_did(dtype, tmp_path):

@@ -107,6 +107,8 @@ def built_for(make, target, folder):
     return places, built, load(folder / "bundle/portable/model.tflite").operators
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @needs_micro
 @pytest.mark.parametrize(("macs", "place", "channels"), [(4, "npu", 12), (8, "cpu", 16), (32, "cpu", 32)])
 def test_num_macs_alone_changes_placement_and_padding_in_the_old_flow(macs, place, channels, tmp_path):
@@ -125,6 +127,7 @@ def test_num_macs_alone_changes_placement_and_padding_in_the_old_flow(macs, plac
     assert costs == ({"pad_channels": (added * (64 * 8 + 36 * 4), added * (8 + 4))} if added else {})
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize(("macs", "place", "layers"), [(8, "npu", 1), (16, "cpu", 2)])
 def test_num_macs_alone_changes_placement_in_the_new_flow_which_pads_by_itself(macs, place, layers, tmp_path):
@@ -137,6 +140,7 @@ def test_num_macs_alone_changes_placement_in_the_new_flow_which_pads_by_itself(m
     assert (places, [each.code for each in operators].count("CONV_2D")) == ([place], layers)
 
 
+@pytest.mark.slow
 @needs_micro
 @pytest.mark.parametrize("version", [OLD, NEW])
 def test_the_repairs_leave_only_what_the_chip_runs(version, tmp_path):
@@ -152,6 +156,7 @@ def test_the_repairs_leave_only_what_the_chip_runs(version, tmp_path):
     assert codes == ["CONV_2D", "CONV_2D", "CONCATENATION", "CONV_2D", "LOGISTIC", "MUL"]
 
 
+@pytest.mark.slow
 @needs_micro
 def test_a_product_of_activations_gets_zero_points_of_0_on_neutron(tmp_path):
     def make(s):

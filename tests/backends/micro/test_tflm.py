@@ -30,6 +30,7 @@ pytestmark = [needs_micro, needs_tflm]
 U55 = "ethos-u55-128"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "precision", "count"),
     [
@@ -88,6 +89,8 @@ def test_each_resolver_method_is_in_the_librarys_header_and_registers_that_opera
     assert "AddEthosU" in bodies
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["EXP", "LOG", "gelu", "RELU_0_TO_1", "RELU_N1_TO_1", "tiled", "many", "many tiles"])
 def test_what_it_lacks_is_rewritten_and_keeps_its_values(name, tmp_path):
     makers = DRAFTS | {
@@ -106,6 +109,7 @@ def test_what_it_lacks_is_rewritten_and_keeps_its_values(name, tmp_path):
     np.testing.assert_allclose(np.int32(result.outputs), np.int32(list(map(session.run_stored, feeds))), atol=1)
 
 
+@pytest.mark.slow
 def test_what_vela_leaves_against_the_rules_is_rewritten_too(monkeypatch, tmp_path):
     monkeypatch.setattr(
         "inlay.backends.ethos_u.toolchain.VelaToolchain._ask_compiler", lambda _, file: {"model/exp_1:0"}
@@ -115,6 +119,7 @@ def test_what_vela_leaves_against_the_rules_is_rewritten_too(monkeypatch, tmp_pa
     assert (built.verdict, [each.op for each in built.placement.fallbacks]) == ("good", ["EXP"])
 
 
+@pytest.mark.slow
 def test_a_kernel_that_computes_otherwise_is_in_the_verdict(monkeypatch, tmp_path):
     model = saved(DRAFTS["to space"], tmp_path)
     assert networks.build(model, target=U55, precision=None).verdict_reason.endswith("whole file, as LiteRT does.")
@@ -146,6 +151,8 @@ def test_flash_is_the_size_of_the_linked_file_in_check_too(tmp_path):
     assert "too large" in inlay.check(model, target=small).warnings[0]
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("make", [classifier, untouched_files.detector])
 def test_the_arena_is_the_least_that_will_do(make, tmp_path):
     """A small model needs more while its tensors are placed than they take in the end."""

@@ -67,6 +67,8 @@ STATEFUL = {
 }
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_float_model_with_state_is_quantized_and_keeps_it_until_a_reset(name, tmp_path):
     make, on_cpu, state_type = STATEFUL[name]
@@ -108,6 +110,7 @@ def test_state_is_no_option_for_a_model_that_has_none(network):
         np.testing.assert_equal(session.run(network[1][0]), before)
 
 
+@pytest.mark.slow
 def test_variables_get_their_first_values_before_they_are_read(tmp_path):
     build(saved(files.streaming, tmp_path))
     compiled = load(tmp_path / "bundle/npu_model.tflite")
@@ -119,6 +122,8 @@ def test_variables_get_their_first_values_before_they_are_read(tmp_path):
         build(tmp_path / "model.tflite", recipe=recipe)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("make", "op", "rule"),
     [
@@ -145,6 +150,7 @@ def test_an_operator_that_is_not_read_is_passed_through_with_its_options(make, o
     assert min(score.median_sample_db for score in inlay.verify(built.output).outputs) > 25
 
 
+@pytest.mark.slow
 def test_a_cut_may_end_behind_an_operator_that_is_passed_through(tmp_path):
     model = saved(files.lstm, tmp_path)
     (tmp_path / "recipe.toml").write_text('[cut]\noutputs = "lstm"')
@@ -152,6 +158,7 @@ def test_a_cut_may_end_behind_an_operator_that_is_passed_through(tmp_path):
     assert (score.name, 25 < score.sqnr_db < 60) == ("lstm", True)
 
 
+@pytest.mark.slow
 def test_an_operator_of_the_users_own_builds_and_is_called_unproved(tmp_path):
     def make(d):  # It has the name of one of ONNX's.
         files.custom(d, "Sin", [classifier(d)], [files.floats("y", 1, 5)], b"\x01\x02")
@@ -168,6 +175,7 @@ def test_an_operator_of_the_users_own_builds_and_is_called_unproved(tmp_path):
     assert [each.split(" ", 3)[-1][:18] for each in warnings] == ["no test of model: ", "has no kernel for "]
 
 
+@pytest.mark.slow
 def test_what_firmware_lacks_stops_the_build_by_name(tmp_path):
     model = saved(lambda d: d.op("SIGN", d.image()), tmp_path)
     message = 'node "model/sign_1:0" of model.tflite stays on the CPU, and TensorFlow Lite Micro has no SIGN.'
@@ -176,6 +184,7 @@ def test_what_firmware_lacks_stops_the_build_by_name(tmp_path):
     assert (done.returncode, message in done.stderr, (tmp_path / "bundle").exists()) == (2, True, False)
 
 
+@pytest.mark.slow
 @needs_tflm
 def test_what_only_a_run_on_tflm_shows_stops_the_build_too(tmp_path):
     with pytest.raises(inlay.InputError, match=r'"lstm" \(UNIDIRECTIONAL_SEQUENCE_LSTM\).*Micro cannot run it'):
@@ -199,6 +208,8 @@ def test_a_quantized_file_does_no_worse_than_with_vela_alone(make, precision, tm
         np.testing.assert_equal(outputs(session, model), source_outputs(model))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("last", "target"), [("DEPTH_TO_SPACE", U55), (None, "imxrt700")])
 def test_a_uint8_file_that_the_npu_does_not_take_whole_becomes_int8(last, target, tmp_path):
     model = saved(lambda d: files.uint8_network(d, last), tmp_path)
@@ -208,6 +219,7 @@ def test_a_uint8_file_that_the_npu_does_not_take_whole_becomes_int8(last, target
     assert inlay.verify(built.output, input=tmp_path / "model.npz").outputs[0].sqnr_db > 25
 
 
+@pytest.mark.slow
 def test_a_channel_that_fits_in_int8_keeps_its_very_weights(tmp_path):
     model = saved(files.uint8_network, tmp_path)
     build(model, "imxrt700", calibration=None)
@@ -218,6 +230,7 @@ def test_a_channel_that_fits_in_int8_keeps_its_very_weights(tmp_path):
     np.testing.assert_equal(after.data[fits], centred[fits])
 
 
+@pytest.mark.slow
 def test_what_rounding_a_file_again_costs_is_judged_without_samples(tmp_path, monkeypatch):
     model = saved(files.uint8_network, tmp_path)
     assert build(model, "imxrt700", calibration=None).verdict == "unchecked"
@@ -229,6 +242,7 @@ def test_what_rounding_a_file_again_costs_is_judged_without_samples(tmp_path, mo
     assert "--precision" not in verified.verdict_reason
 
 
+@pytest.mark.slow
 def test_a_converters_leftovers_are_taken_out_of_a_quantized_file(tmp_path):
     """Float edges, arithmetic on shapes, a scalar and a long padded stride, each of which Vela leaves to the CPU."""
 

@@ -27,6 +27,7 @@ def quiet_beside_loud(s):
     return s.op("MatMul", s.op("Slice", s.op("Abs", x), [1], [8], [1]), s.weight(7, 4))
 
 
+@pytest.mark.slow
 def test_auto_takes_16_bits_only_where_8_give_a_poor_verdict_or_miss_the_goal(tmp_path):
     model = networks.saved(quiet_beside_loud, tmp_path)
     assert build(model, "w8a8").verdict in ("doubtful", "wrong")
@@ -38,6 +39,7 @@ def test_auto_takes_16_bits_only_where_8_give_a_poor_verdict_or_miss_the_goal(tm
     assert [build(plain, min_sqnr=goal).precision for goal in (None, 50)] == ["w8a8", "w8a16"]
 
 
+@pytest.mark.slow
 def test_an_operator_with_no_16_bit_form_keeps_8_and_stays_on_the_npu(tmp_path):
     built = build(saved(lambda d: d.conv(DRAFTS["gelu"](d)), tmp_path), "w8a16")
     assert (built.precision, built.placement.fallbacks, built.verdict) == ("w8a8+w8a16", (), "good")
@@ -49,11 +51,13 @@ def test_an_operator_with_no_16_bit_form_keeps_8_and_stays_on_the_npu(tmp_path):
     ]
 
 
+@pytest.mark.compiler
 def test_hard_swish_keeps_16_bits(tmp_path):
     built = build(networks.saved(lambda s: s.op("HardSwish", s.op("Mul", s.input([4, 64]), 3.0)), tmp_path), "w8a16")
     assert (built.precision, built.placement.fallbacks, built.sample.outputs[0].sqnr_db > 70) == ("w8a16", (), True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["w8a8", "w8a16"])
 def test_a_long_padded_stride_runs_on_the_npu(precision, tmp_path):
     built = build(saved(DRAFTS["long stride"], tmp_path), precision)
@@ -76,6 +80,8 @@ def test_a_16_bit_file_is_rounded_to_8_only_where_it_must_be(monkeypatch, tmp_pa
         compile_bundle(built.output, "imxrt700")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", [U55, "imxrt700"])
 def test_the_parts_of_a_joined_output_keep_their_scales(target, tmp_path):
     def head(s):
@@ -91,6 +97,7 @@ def test_the_parts_of_a_joined_output_keep_their_scales(target, tmp_path):
     assert built.placement.fallbacks[0].op == "Concat"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [U55, "imxrt700"])
 def test_the_last_step_of_a_sequence_is_taken_on_the_npu(target, tmp_path):
     model = networks.saved(lambda s: s.op("Gather", s.op("Relu", s.input([1, 5, 8])), np.int64(-1), axis=1), tmp_path)
@@ -98,6 +105,7 @@ def test_the_last_step_of_a_sequence_is_taken_on_the_npu(target, tmp_path):
     assert (built.placement.fallbacks, built.verdict) == ((), "good")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "has_more_bits"),
     [(U55, True), ("imxrt700", False), pytest.param("snapdragon-x-elite", True, marks=needs_emulator)],

@@ -51,12 +51,14 @@ def staged(tmp_path_factory):
     return model, bundle, exported(bundle)
 
 
+@pytest.mark.compiler
 def test_stock_onnx_runtime_opens_all_stages_in_one_call(staged, tmp_path):
     model, bundle, app = staged
     assert [node.op_type for node in onnx.load(app / "model.onnx").graph.node] == ["EPContext", "Asinh", "EPContext"]
     assert_same_in_stock_python(shutil.copytree(app, tmp_path / "moved"), bundle, first_sample(model), tmp_path)
 
 
+@pytest.mark.compiler
 def test_an_export_for_the_cpu_is_one_model_too(staged, tmp_path):
     model, bundle, _ = staged
     export(bundle, tmp_path / "cpu", "cpu")
@@ -65,6 +67,8 @@ def test_an_export_for_the_cpu_is_one_model_too(staged, tmp_path):
     np.testing.assert_allclose(ours, original, atol=0.05 * np.abs(original).max())
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("purpose", ["device", "cpu"])
 def test_an_export_holds_no_path_and_is_still_verified_where_it_was_made(staged, purpose, tmp_path, monkeypatch):
     model, bundle, _ = staged
@@ -77,6 +81,7 @@ def test_an_export_holds_no_path_and_is_still_verified_where_it_was_made(staged,
         inlay.verify(app, on="emulator" if purpose == "device" else "cpu")
 
 
+@pytest.mark.compiler
 def test_the_readme_has_the_edges_and_keeps_a_name_as_text(staged):
     readme = (staged[2] / "README.md").read_text()
     assert readme.startswith(r"# \<img src=x>\[a](b).onnx, for the NPU of snapdragon-x-elite")
@@ -85,6 +90,7 @@ def test_the_readme_has_the_edges_and_keeps_a_name_as_text(staged):
     assert all('"soc_model"' in readme_lines(staged[2], each) for each in ("python", "cpp", "csharp", "kotlin"))
 
 
+@pytest.mark.slow
 def test_the_self_test_holds_the_users_data_only_if_they_ask(staged, tmp_path):
     model, bundle, app = staged
     (private,) = first_sample(model).values()

@@ -22,6 +22,8 @@ def silu_on_a_small_map(s):
     return s.op("Conv", s.op("Mul", y, s.op("Sigmoid", y)), s.weight(8, 32, 1, 1))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("make", "op"), [(overhanging_pool, "AveragePool"), (silu_on_a_small_map, "Sigmoid")])
 def test_an_equivalent_form_is_tried_first(make, op, tmp_path, without_rules):
     built = build(saved(make, tmp_path))
@@ -31,6 +33,7 @@ def test_an_equivalent_form_is_tried_first(make, op, tmp_path, without_rules):
     assert worst_sqnr(built) > 35
 
 
+@pytest.mark.slow
 def test_then_another_precision(tmp_path, without_rules, monkeypatch):
     monkeypatch.setattr(repair, "equivalent_form", lambda _: None)
     built = build(saved(silu_on_a_small_map, tmp_path))
@@ -38,6 +41,7 @@ def test_then_another_precision(tmp_path, without_rules, monkeypatch):
     assert (built.verdict, built.placement.fallbacks) == ("good", ())
 
 
+@pytest.mark.compiler
 def test_then_the_cpu(tmp_path, without_rules, monkeypatch):
     monkeypatch.setattr(repair, "equivalent_form", lambda _: None)
     built = build(saved(overhanging_pool, tmp_path), target="8cx-gen-3")
@@ -46,6 +50,7 @@ def test_then_the_cpu(tmp_path, without_rules, monkeypatch):
 
 
 # A Relu becomes part of the Conv before it, so the tensor between the two is not there to be read.
+@pytest.mark.slow
 @pytest.mark.parametrize(("activation", "verdict"), [("Tanh", "wrong"), ("Relu", "doubtful")])
 def test_a_fault_that_stays_is_the_verdict_and_is_traced(activation, verdict, tmp_path, without_rules, monkeypatch):
     monkeypatch.setattr(QnnToolchain, "miscomputed", lambda *_: None)
@@ -56,6 +61,7 @@ def test_a_fault_that_stays_is_the_verdict_and_is_traced(activation, verdict, tm
     assert (verified.layers_ran_on, verified.layers[0].op) == ("emulator", "AveragePool")
 
 
+@pytest.mark.slow
 def test_a_made_up_sample_shows_a_fault_of_the_chip(tmp_path, without_rules):
     model = saved(lambda s: s.op("Pad", s.input([5, 7, 13]), [1, 0, 1, 1, 0, 1], mode="edge"), tmp_path)
     built = build(model, calibration=None, precision="fp16")

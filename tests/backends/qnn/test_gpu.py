@@ -65,6 +65,7 @@ def assert_the_gpu_takes(graph):
             assert shapes[0][:2] == shapes[1][:2]  # the provider's GPU tests of a broadcast batch are disabled
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", COMPILED)
 def test_fp16_follows_transformers_closely_with_operators_that_the_gpu_takes(name, tmp_path):
     model = tiny.write_model(tmp_path / "model", COMPILED[name])
@@ -74,6 +75,7 @@ def test_fp16_follows_transformers_closely_with_operators_that_the_gpu_takes(nam
         assert_the_gpu_takes(graph)
 
 
+@pytest.mark.slow
 def test_four_bits_compute_what_the_stored_codes_say(tmp_path):
     build(tiny.write_model(tmp_path / "model"), tmp_path / "bundle", backend="gpu", precision="w4a16")
     held = graphs(tmp_path / "bundle")[0].initializers
@@ -102,6 +104,7 @@ def test_rounding_in_blocks():
     assert worst_sqnr(blocks.dequantize()[1:], matrix[1:]) > 19
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("precision", "bytes_a_weight"), [("fp16", 2), ("w4a16", 0.5 + 2 / 32)])
 def test_prefill_and_decode_refer_to_one_copy_in_one_file(model, precision, bytes_a_weight, tmp_path):
     build(model, tmp_path / "bundle", backend="gpu", precision=precision)
@@ -115,6 +118,7 @@ def test_prefill_and_decode_refer_to_one_copy_in_one_file(model, precision, byte
     assert (tmp_path / "bundle/portable/weights.data").stat().st_size <= 1.05 * bytes_a_weight * weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "options"),
     [
@@ -129,12 +133,14 @@ def test_provider_options_follow_the_chip(model, target, options, tmp_path):
         assert section["session_options"]["provider_options"] == [{"qnn": options}]
 
 
+@pytest.mark.slow
 def test_a_prefill_length_of_one_gives_a_single_model(model, tmp_path):
     build(model, tmp_path / "bundle", backend="gpu", prefill_length=1)
     assert [path.name for path in (tmp_path / "bundle/portable").glob("*.onnx")] == ["part0_decode.onnx"]
     assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_logits(model, TOKENS)) > 45
 
 
+@pytest.mark.slow
 def test_what_the_gpu_cannot_hold_is_refused(tmp_path):
     def loud(made):
         made["model.layers.1.mlp.up_proj.weight"] *= 40_000

@@ -71,6 +71,7 @@ def test_the_rules_agree_on_chains_of_real_size(precision, seeds, tmp_path):
     assert ("wrong" in verdicts) == (precision == "w8a16")
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_each_wrong_form_is_wrong_and_its_repair_is_right(tmp_path):
     target, cases = inlay.Target.load("x-elite"), []
@@ -85,6 +86,7 @@ def test_each_wrong_form_is_wrong_and_its_repair_is_right(tmp_path):
     )
 
 
+@pytest.mark.compiler
 @needs_emulator
 def test_the_quantizer_avoids_encodings_that_the_htp_gets_wrong(tmp_path):
     faint = np.where(np.arange(16) == 3, np.float32(1e-6), np.float32(1))

@@ -32,6 +32,7 @@ def binaries(bundle):
     return {name: [stage["binary"] for stage in each["stages"] if stage["binary"]] for name, each in components.items()}
 
 
+@pytest.mark.slow
 def test_two_bundles_give_their_own_results_however_they_are_opened_and_closed(two_bundles):
     assert graph_names(two_bundles[0]) == graph_names(two_bundles[1])
     command = [sys.executable, "-m", shared_binaries.__name__, *two_bundles]
@@ -52,6 +53,7 @@ with inlay.Session(sys.argv[1], on="emulator", rpc_latency=200) as session:
 """
 
 
+@pytest.mark.slow
 def test_power_reaches_each_graph_through_the_one_that_loaded_the_binary(two_bundles):
     assert provider_log(POWER, two_bundles[0]) == (
         "Create 200 balanced graph0 burst balanced graph1 burst balanced graph2 burst balanced "
@@ -59,12 +61,14 @@ def test_power_reaches_each_graph_through_the_one_that_loaded_the_binary(two_bun
     )
 
 
+@pytest.mark.slow
 def test_bench_reads_the_memory_from_a_binary_that_the_manifest_is_silent_on(two_bundles):
     memory = cli_json("bench", two_bundles[0])["memory"]
     assert memory["inputs_and_outputs"] >= 3 * 2 * 4 * 16 * 2
     assert memory["total"] == memory["weights"] + memory["inputs_and_outputs"] + memory["spill"]
 
 
+@pytest.mark.compiler
 def test_new_bundles_have_graph_names_of_their_own(tmp_path):
     names = []
     for number, seed in enumerate((0, 1, 0)):

@@ -25,6 +25,7 @@ def test_build_and_bench_give_a_decoders_memory(built):
     assert memory.total == memory.weights + memory.cache + memory.inputs_and_outputs + memory.spill < memory.limit
 
 
+@pytest.mark.slow
 def test_a_bundle_that_the_chip_cannot_map_is_warned_of(tmp_path):
     (tmp_path / "small.toml").write_text(inlay.Target.load("x-elite").model_copy(update={"mappable_mb": 1}).to_toml())
     model = networks.saved(lambda s: networks.perceptron(s, width=1024), tmp_path)
@@ -42,6 +43,7 @@ def test_a_bundle_that_the_chip_cannot_map_is_warned_of(tmp_path):
     assert "error 1002" in next(load_warnings(manifest, binaries * 2, chip))
 
 
+@pytest.mark.slow
 def test_only_a_decoder_past_the_limit_tells_qnn_that_its_cache_is_reused(model, tmp_path):
     manifest = Bundle.open(build(model, tmp_path / "bundle", draft_length=4).output).manifest
     chip = inlay.Target.load("x-elite")
@@ -49,11 +51,13 @@ def test_only_a_decoder_past_the_limit_tells_qnn_that_its_cache_is_reused(model,
     assert reused_io_options(manifest, chip.model_copy(update={"mappable_mb": 0})) == {"htp_reused_io_limit_mb": "1"}
 
 
+@pytest.mark.slow
 def test_shared_weights_on_an_old_hexagon_are_warned_of(bundle, built):
     assert any("needs Hexagon v73" in each for each in compile_bundle(bundle, "snapdragon-8-gen-1").warnings)
     assert not any("v73" in each for each in built.warnings)
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_move_to_an_older_hexagon_is_checked_on_its_emulator(tmp_path):
     def normalised(s):
@@ -71,6 +75,7 @@ def on_arm(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("on_arm")
 def test_an_arm_machine_with_no_npu_says_so(model, tmp_path, monkeypatch):
     monkeypatch.setattr(provider, "_devices", lambda _kind: [])
@@ -78,6 +83,7 @@ def test_an_arm_machine_with_no_npu_says_so(model, tmp_path, monkeypatch):
         build(model, tmp_path / "bundle")
 
 
+@pytest.mark.compiler
 @pytest.mark.usefixtures("on_arm")
 def test_a_snapdragon_compiles_only_for_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "processor_name", lambda: "Snapdragon(R) X 12-core X1E80100 @ 3.40 GHz")

@@ -116,6 +116,7 @@ def test_windows_end_in_pauses_and_hold_every_sample_once():
     assert all(2.5 * RATE < len(each) <= 4 * RATE and not each[-RATE // 20 :].any() for each in seen[:-1])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_recordings_length(tmp_path):
     path = write_wav(tmp_path / "long.wav", np.tile(babble(10), 60))
     tracemalloc.start()

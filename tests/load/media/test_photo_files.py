@@ -97,6 +97,7 @@ def test_a_format_that_cannot_be_read_is_never_left_out_or_taken_for_its_preview
             read(folder)
 
 
+@pytest.mark.slow
 def test_a_jpeg_of_108_megapixels_is_read_with_no_warning(tmp_path):
     Image.new("L", (12_000, 9_000), 77).save(tmp_path / "large.jpg")
     with warnings.catch_warnings(action="error"):
@@ -120,6 +121,7 @@ def test_a_cut_jpeg_is_named(kept, tmp_path):
         open_photo(tmp_path / "cut.jpg")
 
 
+@pytest.mark.slow
 def test_predict_on_four_threads_touches_no_state_of_the_process(tmp_path, monkeypatch):
     model = onnx_vision.model_folder(tmp_path / "model", {"image_processor_type": "ViTImageProcessor", "size": 16})
     bundle = models.build(model, tmp_path / "bundle").output

@@ -92,6 +92,7 @@ def is_matched(base, adapter, key, monkeypatch):
     return True
 
 
+@pytest.mark.slow
 def test_every_field_of_a_lora_gives_pefts_model_or_is_refused(model, adapter, tmp_path, monkeypatch):
     fields = {field.name for field in dataclasses.fields(pytest.importorskip("peft").LoraConfig)}
     assert fields == TRAINED_WITH.keys() | WRITTEN_IN.keys()
@@ -119,6 +120,7 @@ def test_only_an_initialization_that_changes_the_base_is_refused(initialization,
     assert is_matched(model, tmp_path, "init_lora_weights", monkeypatch) != changes_the_base
 
 
+@pytest.mark.slow
 def test_every_other_type_of_adapter_is_refused(model, adapter, tmp_path, monkeypatch):
     types = [kind.value for kind in pytest.importorskip("peft").PeftType]
     matched = [
@@ -193,6 +195,7 @@ def test_a_base_that_is_gone_cannot_be_compared(model, adapter, tmp_path):
     assert "could not be compared" in warning
 
 
+@pytest.mark.slow
 def test_verify_says_whether_the_adapter_or_the_base_has_changed(model, adapter, tmp_path):
     base = shutil.copytree(model, tmp_path / "base")
     own = shutil.copytree(adapter, tmp_path / "adapter")

@@ -26,6 +26,7 @@ def wav2vec2_without(weight, folder):
     return lambda sound: model(torch.tensor(sound)).logits.detach().numpy()
 
 
+@pytest.mark.slow
 def test_a_relative_checkpoint_without_a_weight_for_training_builds(tmp_path, monkeypatch):
     library = wav2vec2_without("wav2vec2.masked_spec_embed", tmp_path / "models/speech")
     monkeypatch.chdir(tmp_path)

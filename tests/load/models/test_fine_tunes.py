@@ -35,6 +35,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_the_float_model_is_pefts(name, tmp_path):
     settings, options = ADAPTERS[name]
@@ -57,6 +58,7 @@ def tuned(model, tmp_path_factory):
     return folder, logits_of(trained(model, folder, target_modules="all-linear").merge_and_unload())
 
 
+@pytest.mark.slow
 def test_a_bundle_is_the_merged_model_and_not_the_base(model, built, tuned, tmp_path):
     adapter, expected = tuned
     bundle = build(model, tmp_path / "bundle", adapter=adapter).output
@@ -66,6 +68,7 @@ def test_a_bundle_is_the_merged_model_and_not_the_base(model, built, tuned, tmp_
     assert inlay.verify(bundle, tokens=CONTEXT, reference=model).kl > 0.5
 
 
+@pytest.mark.slow
 def test_every_way_to_name_an_adapter_gives_the_same_weights(model, tuned, tmp_path):
     adapter, _ = tuned
     together = shutil.copytree(adapter, shutil.copytree(model, tmp_path / "together"), dirs_exist_ok=True)
@@ -106,6 +109,7 @@ def test_an_adapter_that_cannot_be_merged_is_refused(settings, message, tuned, t
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_an_adapter_of_another_model_or_in_a_pickle_is_refused(model, tuned, tmp_path):
     for change, message in (({"hidden_size": 48}, "has shape"), ({"num_hidden_layers": 1}, "belongs to nothing")):
         with pytest.raises(InputError, match=message):
@@ -152,6 +156,7 @@ def write_packed(folder, method, bits, *, shuffles=False, **settings):
     return plain
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("method", "bits", "options"),
     [
@@ -166,6 +171,7 @@ def test_a_packed_checkpoint_is_the_model_that_it_stands_for(method, bits, optio
     np.testing.assert_array_equal(float_logits(tmp_path / "packed"), float_logits(plain))
 
 
+@pytest.mark.slow
 def test_a_packed_checkpoint_builds_with_a_warning_or_is_refused(tmp_path):
     write_packed(tmp_path, "awq", 4)
     (warning,) = build(tmp_path / "packed", tmp_path / "bundle").warnings

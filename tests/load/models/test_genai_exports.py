@@ -71,6 +71,7 @@ def int4(pristine, tmp_path):
     return shutil.copytree(pristine, tmp_path / "export")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "least_sqnr"), [("gpu", 45), ("npu", 20)])
 def test_an_int4_export_keeps_its_logits_and_runs_in_genai(int4, backend, least_sqnr, tmp_path):
     before, bundle = snapshot(int4), tmp_path / "bundle"
@@ -95,6 +96,7 @@ def test_the_gpu_keeps_four_bit_weights_bit_for_bit(int4, tmp_path):
     np.testing.assert_array_equal(our_scales, scales.astype(np.float16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "how"),
     [
@@ -119,6 +121,7 @@ def test_a_float_export_of_each_family_gives_the_original_model(settings, how, t
         assert inlay.verify(tmp_path / "bundle", tokens=CONTEXT + 20).kl < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
@@ -139,6 +142,7 @@ def test_other_forms_of_weights_are_read_and_the_gpu_says_which_it_cannot_take(o
     assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), own_logits(folder)) > 45
 
 
+@pytest.mark.slow
 def test_a_sliding_window_means_what_it_does_to_onnx_runtime(int4, tmp_path):
     def narrow(graph):
         for attribute in (a for node in graph.node for a in node.attribute if a.name == "local_window_size"):
@@ -149,6 +153,7 @@ def test_a_sliding_window_means_what_it_does_to_onnx_runtime(int4, tmp_path):
     assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), own_logits(int4)) > 45
 
 
+@pytest.mark.slow
 def test_the_users_other_settings_are_kept(int4, tmp_path):
     def tune(config):
         config["search"] |= {"temperature": 0.6, "repetition_penalty": 1.2}
@@ -162,6 +167,7 @@ def test_the_users_other_settings_are_kept(int4, tmp_path):
     assert ours["model"]["decoder"]["pipeline"][0]["prepare"]["session_options"]["intra_op_num_threads"] == 1
 
 
+@pytest.mark.slow
 def test_its_search_gives_the_sampling_defaults(int4, tmp_path):
     edit_json(int4 / "genai_config.json", lambda config: config["search"].update(do_sample=True, temperature=0.6))
     result = build(int4, tmp_path / "bundle", backend="gpu")
@@ -234,6 +240,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", DAMAGE)
 def test_a_bad_export_gets_a_clear_message_and_is_not_changed(int4, name, tmp_path):
     damage, message = DAMAGE[name]
@@ -245,11 +252,13 @@ def test_a_bad_export_gets_a_clear_message_and_is_not_changed(int4, name, tmp_pa
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_a_bundle_is_not_a_source(bundle, tmp_path):
     with pytest.raises(inlay.InputError, match="already a pipeline"):
         build(bundle, tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_an_export_in_a_hub_cache_whose_files_are_links(int4, tmp_path):
     (tmp_path / "blobs").mkdir()
     for number, path in enumerate(sorted(int4.iterdir())):
@@ -258,6 +267,7 @@ def test_an_export_in_a_hub_cache_whose_files_are_links(int4, tmp_path):
     assert inlay.verify(tmp_path / "bundle", tokens=20).kl < 1e-4
 
 
+@pytest.mark.slow
 def test_a_scrambled_graph_is_read_or_refused_and_never_a_crash(int4):
     original, chance, refused = onnx.load(int4 / "model.onnx", load_external_data=False), random.Random(0), 0
     for _ in range(300):

@@ -102,6 +102,7 @@ def transformers_answer(folder):
     return tokens[:-1] if tokens[-1] == model.generation_config.eos_token_id else tokens
 
 
+@pytest.mark.slow
 def test_every_field_gives_the_answer_of_transformers_or_is_refused(plain, tmp_path):
     fields = pytest.importorskip("transformers").GenerationConfig().to_dict().keys()
     limit = {"max_length": LONGEST, "eos_token_id": tiny.EOS}
@@ -135,10 +136,12 @@ def test_a_way_to_sample_that_inlay_lacks_is_refused(key, tmp_path):
         open_llm(model_with(tmp_path, {"do_sample": True, key: 0.5}))
 
 
+@pytest.mark.slow
 def test_a_way_to_search_does_nothing_to_a_model_that_samples(tmp_path):
     assert_drawn_as_by_transformers(model_with(tmp_path, {"do_sample": True, "penalty_alpha": 0.5}), {})
 
 
+@pytest.mark.slow
 def test_the_defaults_of_transformers_spelled_out_change_nothing(model, tmp_path):
     config = pytest.importorskip("transformers").GenerationConfig
     spelled_out = config().to_dict() | config._get_default_generation_params()

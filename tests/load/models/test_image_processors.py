@@ -112,6 +112,7 @@ def small(kind):
     return config
 
 
+@pytest.mark.slow
 def test_each_stock_processor_gives_the_librarys_pixels_or_is_refused(stock, capsys):
     outcomes = {}
     for name, kind in stock.items():
@@ -129,6 +130,7 @@ def test_each_stock_processor_gives_the_librarys_pixels_or_is_refused(stock, cap
     assert matched == set(CLASSES) >= COMMON
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 def test_each_changed_setting_is_followed_or_refused(name, stock):
     kind = stock[f"{name}ImageProcessor"]
@@ -141,6 +143,7 @@ def test_each_changed_setting_is_followed_or_refused(name, stock):
     assert Counter(outcomes.values())["matched"] > len(outcomes) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_setting_that_a_class_takes_is_known(name, stock):
     settings = stock[f"{name}ImageProcessor"].valid_kwargs.__annotations__
@@ -204,6 +207,7 @@ def test_a_refusal_names_the_setting_and_the_next_step(config, words):
         from_transformers(config, "it")
 
 
+@pytest.mark.slow
 def test_each_form_of_timms_config_gives_its_pixels(capsys):
     models.libraries()
     timm = pytest.importorskip("timm")

@@ -44,6 +44,7 @@ def rewritten(pt2, path, ending, change):
     return path
 
 
+@pytest.mark.compiler
 def test_a_live_module_is_built_verified_and_left_as_it_was(tmp_path):
     module = nets.Net()
     example = (*map(torch.tensor, inputs().values()), 2.0)
@@ -56,6 +57,7 @@ def test_a_live_module_is_built_verified_and_left_as_it_was(tmp_path):
     assert "stem.0/Conv" in {node.name for node in inlay.check(module, target=TARGET, example_inputs=inputs()).nodes}
 
 
+@pytest.mark.slow
 def test_a_module_that_cannot_be_exported_is_explained(tmp_path):
     class Branching(torch.nn.Module):
         def forward(self, x):

@@ -93,6 +93,7 @@ def stock_modules():
     return found
 
 
+@pytest.mark.slow
 def test_every_stock_module_gives_the_librarys_vector_or_is_refused(encoder, tmp_path, capsys):
     arguments = {"Dense": (WIDTH, 8), "LayerNorm": (WIDTH,), "Normalize": (), "Dropout": ()}
     plain = saved(tmp_path / "plain", encoder)
@@ -134,6 +135,7 @@ def test_every_pooling_mode_of_the_library_is_tried():
     assert list(modules.Pooling.POOLING_MODES) == POOLING_MODES
 
 
+@pytest.mark.slow
 def test_dense_layers_with_each_activation_and_with_residuals(encoder, tmp_path):
     nn = torch.nn
     later = [
@@ -150,6 +152,7 @@ def test_dense_layers_with_each_activation_and_with_residuals(encoder, tmp_path)
     assert_same_vectors(folder, encoder[1])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "edits",
     [
@@ -168,6 +171,7 @@ def test_a_setting_gives_the_librarys_vector(edits, encoder, tmp_path):
     assert_same_vectors(saved(tmp_path, encoder, edits=edits), encoder[1])
 
 
+@pytest.mark.slow
 def test_without_modules_the_other_files_are_not_read_as_the_library_reads_none(encoder, tmp_path):
     folder = saved(tmp_path, encoder, edits={MODEL: PROMPTS | {"default_prompt_name": "query", "truncate_dim": 4}})
     (folder / "modules.json").unlink()
@@ -202,6 +206,7 @@ def test_a_setting_that_is_not_followed_is_refused_by_name(file, changes, named,
         text_models.read(EMBEDDER, folder)
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_has_its_activation_and_its_prompts(tmp_path):
     model = bert(tmp_path / "bert", "BertForSequenceClassification", num_labels=1)
     folder = tmp_path / "model"

@@ -109,12 +109,14 @@ SAME = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("case", SAME)
 def test_a_setting_gives_the_librarys_tokens(case, transformers, tmp_path):
     folder = model_with(tmp_path, **SAME[case])
     assert our_tokens(folder) == librarys_tokens(transformers, folder)
 
 
+@pytest.mark.slow
 def test_an_english_model_with_its_settings_in_the_config(transformers, tmp_path):
     folder = model_with(tmp_path, {"is_multilingual": False, "forced_decoder_ids": [[1, NO_TIMES]]})
     edit_json(folder / GENERATION, lambda document: [document.pop(key) for key in ("lang_to_id", "task_to_id")])
@@ -124,6 +126,7 @@ def test_an_english_model_with_its_settings_in_the_config(transformers, tmp_path
     assert opened(folder).tokens.suppressed == (7, 9)
 
 
+@pytest.mark.slow
 def test_a_head_in_the_checkpoint_is_used_though_the_config_ties_it(transformers, tmp_path):
     folder = model_with(tmp_path)
     tied = our_tokens(folder)
@@ -133,6 +136,7 @@ def test_a_head_in_the_checkpoint_is_used_though_the_config_ties_it(transformers
     assert tied != our_tokens(folder) == librarys_tokens(transformers, folder)
 
 
+@pytest.mark.slow
 def test_what_the_library_saves_is_read(transformers, tmp_path):
     folder = model_with(tmp_path / "model", {"language": "german"})
     transformers.WhisperForConditionalGeneration.from_pretrained(folder).save_pretrained(tmp_path / "saved")
@@ -188,6 +192,7 @@ def test_a_callers_language_overrides_the_models(tmp_path):
     assert [tokens.checked_language(given) for given in (None, "en")] == ["de", "en"]
 
 
+@pytest.mark.slow
 def test_older_tokenizer_files_give_the_librarys_tokenizer(transformers, tmp_path):
     folder = model_with(tmp_path)
     expected = opened(folder).tokens

@@ -63,6 +63,8 @@ def scores_far_below_zero(made):
     made[f"{at}.q_proj.bias"].reshape(6, 16)[:, [7, 15]] = -17
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
 @pytest.mark.parametrize("change", [loud_key_and_value_channels, scores_far_below_zero])
 def test_hard_values(change, on, tmp_path):

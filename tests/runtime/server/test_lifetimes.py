@@ -48,6 +48,7 @@ def test_sigterm_ends_answers_with_an_error_of_the_api(built):
         assert (server.wait(30), "Traceback" in server.stderr.read()) == (0, False)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("sent", [b"", b"GET / HT", b"GET / HTTP/1.1\r\nhost: a\r\n\r\nGET / HT"])
 def test_a_connection_that_sends_no_whole_request_is_closed(sent, monkeypatch):
     async def app(_scope, _receive, send):
@@ -71,6 +72,7 @@ def test_a_connection_that_sends_no_whole_request_is_closed(sent, monkeypatch):
             thread.join()
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_told_to_open_its_own_session_and_can(built):
     program = """
         import json, os, sys, inlay
@@ -104,6 +106,7 @@ def test_a_forked_child_is_told_to_open_its_own_session_and_can(built):
     assert (parent.returncode, json.loads(printed)) == (0, [True] * 3)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_the_commands_are_imported():
     program = """
         import sys

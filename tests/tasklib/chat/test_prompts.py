@@ -38,6 +38,7 @@ def transformers_tokens(folder, messages, **options):
     return library.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("style", ["tagged", "bare", "listed"])
 def test_prompts_equal_those_of_transformers(style, tmp_path):
     folder = chat_templates.write(tmp_path, STYLES[style])
@@ -121,6 +122,7 @@ def test_tokens_that_only_the_settings_list(tmp_path):
     assert "<|turn|>" in tokenizer.files()["tokenizer.json"].decode()
 
 
+@pytest.mark.slow
 def test_a_token_with_no_embedding_is_a_warning_until_a_prompt_has_it(tmp_path):
     model = chat_templates.write(tiny.write_model(tmp_path / "model", tiny.config(vocab_size=263)), tiny.TEMPLATE)
     result = build(model, tmp_path / "bundle", backend="gpu")
@@ -131,6 +133,7 @@ def test_a_token_with_no_embedding_is_a_warning_until_a_prompt_has_it(tmp_path):
             session.complete("<|who|>")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CASES.is_dir(), reason="the cases are not beside the checkout")
 @pytest.mark.parametrize("case", ["tokens_in_settings", "spare_pad_token"])
 def test_the_cases_of_tokenizers(case, tmp_path):

@@ -72,6 +72,7 @@ def test_the_bundle_records_the_latest_result_for_each_place(bundle, text):
     assert [(entry["ran_on"], entry["kl"]) for entry in recorded] == [("emulator", emulated.kl), ("cpu", on_cpu.kl)]
 
 
+@pytest.mark.slow
 def test_a_source_that_has_moved_is_asked_for(model, tmp_path):
     build(shutil.copytree(model, tmp_path / "model"), tmp_path / "bundle")
     shutil.rmtree(tmp_path / "model")

@@ -42,6 +42,7 @@ def test_they_compute_what_the_longest_alone_does(several, built, on):
     assert worst_sqnr(bundle_logits(several.output, TOKENS, on), bundle_logits(built.output, TOKENS)) > 28
 
 
+@pytest.mark.compiler
 def test_each_step_takes_the_smallest_that_fits_also_after_a_rewind(several, monkeypatch):
     model, used = load_model(several.output), []
     for length, graphs in model.contexts.items():
@@ -55,6 +56,7 @@ def test_each_step_takes_the_smallest_that_fits_also_after_a_rewind(several, mon
     assert used == [21, CONTEXT, CONTEXT] * 2
 
 
+@pytest.mark.slow
 def test_the_estimate_is_given_for_each(several):
     result = bench(several.output)
     assert result.shorter_contexts[21].decode_cycles < result.estimate.decode_cycles
@@ -65,6 +67,7 @@ def test_asking_prefill_for_each_position_as_on_a_device_equals_the_windows_head
     assert worst_sqnr(mixed_logits(dataclasses.replace(model, head=None), TOKENS), mixed_logits(model, TOKENS)) > 70
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("lengths", "message"), [([8, 16, 24, 32, 40], "5 context lengths"), ([4, 64], "context of 4"), ([8, "x"], "'x'")]
 )

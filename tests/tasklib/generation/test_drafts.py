@@ -28,6 +28,7 @@ def drafting(model, tmp_path_factory):
     return Path(build(model, folder, draft_length=DRAFT, context_length=[40, CONTEXT]).output)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("on", "least_db"), [("cpu", None), pytest.param("emulator", 28, marks=needs_emulator)])
 def test_each_path_of_a_tree_gets_the_logits_and_the_cache_of_decoding_it(drafting, on, least_db):
     assert_a_tree_is_its_paths(load_model(drafting, on), least_db)
@@ -49,6 +50,8 @@ def test_other_masks_and_precisions_in_several_parts(settings, options, tmp_path
     assert_a_tree_is_its_paths(load_model(tmp_path / "bundle"), 40 if "backend" in options else None)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     "options", [{}, {"max_tokens": 7}, {"stop": "a"}, {"temperature": 0.3, "seed": 5}, {"top_k": 3, "seed": 1}], ids=str
 )
@@ -79,6 +82,7 @@ def test_on_the_emulator_an_answer_can_differ_only_at_a_near_tie(drafting):
         assert abs(logits[-1, first[place]] - logits[-1, second[place]]) < 0.05 * logits.std()
 
 
+@pytest.mark.compiler
 def test_a_chat_goes_on_after_an_answer_that_was_cut_short(drafting):
     chats = []
     for drafts in (False, True):
@@ -88,6 +92,7 @@ def test_a_chat_goes_on_after_an_answer_that_was_cut_short(drafting):
     assert chats[0] == chats[1]
 
 
+@pytest.mark.compiler
 def test_the_draft_graphs_share_the_binarys_weights_and_genai_claims_them_without_running_them(drafting):
     graphs = read_binary_info(drafting / "part0_qnn.bin").graphs
     assert [bool(graph.shared_weight_bytes) for graph in graphs] == [True] * 6
@@ -97,12 +102,14 @@ def test_the_draft_graphs_share_the_binarys_weights_and_genai_claims_them_withou
     assert len(stages) == 8
 
 
+@pytest.mark.compiler
 def test_verify_scores_the_draft_graph(drafting):
     graphs = inlay.verify(drafting, tokens=200, on="cpu").graphs
     assert graphs["draft"].tokens > 50
     assert graphs["draft"].kl < 3 * graphs["prefill"].kl
 
 
+@pytest.mark.slow
 def test_the_default_has_drafts_and_ships_nothing_of_the_users_text(model, drafting, tmp_path):
     (tmp_path / "private.txt").write_text("The combination of the safe is on page nine. " * 9)
     result = build(model, tmp_path / "bundle", draft_length=None, calibration=tmp_path / "private.txt")
@@ -147,6 +154,7 @@ def test_a_records_own_answer_is_no_part_of_its_prompt(tmp_path):
     assert read_prompts(tmp_path / "p.json") == {"": [[{"role": "user", "content": "One?"}]]}
 
 
+@pytest.mark.slow
 def test_refusals(model, built, drafting, network, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n")

@@ -66,6 +66,7 @@ def served(bundle, *options):
             server.terminate()
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("generation", "options"),
     [
@@ -88,6 +89,7 @@ def test_tokens_are_drawn_as_transformers_draws_them(generation, options, tmp_pa
     assert_drawn_as_by_transformers(model_with(tmp_path, generation), options)
 
 
+@pytest.mark.slow
 def test_config_json_is_read_only_where_there_is_no_generation_config(tmp_path):
     tiny.write_model(tmp_path, tiny.config(**SAMPLED))
     source = open_llm(tmp_path)
@@ -169,12 +171,14 @@ def test_a_bundle_whose_manifest_has_no_defaults_is_greedy(sampled, greedy, tmp_
         assert "".join(session.generate("hello", max_tokens=16)) == answer_of(greedy)
 
 
+@pytest.mark.slow
 def test_the_command_line_has_the_defaults(sampled, greedy):
     command = ("run", sampled.output, "--prompt", "hello", "--max-tokens", 16, "--seed", 1)
     assert cli_json(*command)["text"] == answer_of(greedy, **AS_OPTIONS)
     assert cli_json(*command, "--top-k", 0)["text"] == answer_of(greedy, **AS_OPTIONS | {"top_k": 0})
 
 
+@pytest.mark.slow
 def test_the_server_has_the_defaults_and_can_switch_them_off(sampled, greedy):
     def ask(client, **options):
         messages = [{"role": "user", "content": "hello"}]
@@ -192,6 +196,7 @@ def test_the_server_has_the_defaults_and_can_switch_them_off(sampled, greedy):
         assert ask(client, **no_limits) == answer_of(greedy)
 
 
+@pytest.mark.slow
 def test_drafts_are_counted_on_greedy_answers(sampled, greedy):
     counts = []
     for built in (sampled, greedy):
@@ -216,6 +221,7 @@ print(json.dumps([firsts, chat.continue_from(list(b"hello"), 30)]))
 """
 
 
+@pytest.mark.slow
 def test_stock_genai_draws_from_the_same_tokens_at_the_same_rates(sampled, tmp_path):
     pytest.importorskip("onnxruntime_genai")
     export(Path(sampled.output), tmp_path / "cpu", "cpu")
@@ -237,6 +243,7 @@ def test_stock_genai_draws_from_the_same_tokens_at_the_same_rates(sampled, tmp_p
     np.testing.assert_allclose(our_rates, their_rates, atol=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("generation", "top_k"), [({"top_k": 1000, "min_p": 0.1}, VOCABULARY), ({"top_k": 5, "top_p": 0}, 1)], ids=str
 )
@@ -271,6 +278,7 @@ def spoiled(greedy, tmp_path_factory):
     return with_a_bad_token(greedy, tmp_path_factory.mktemp("spoiled") / "bundle", ord("!"))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"response_format": {"type": "json_object"}}], ids=str)
 def test_finite_weights_whose_products_overflow_are_an_error(greedy, options, tmp_path):
     def enlarge_the_head(weights):
@@ -285,6 +293,7 @@ def test_finite_weights_whose_products_overflow_are_an_error(greedy, options, tm
     assert answer.tokens == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("drafts", [False, True])
 def test_an_overflow_in_mid_answer_leaves_no_cache_to_reuse(greedy, spoiled, drafts):
@@ -307,6 +316,7 @@ def test_a_conversation_goes_on_without_the_turn_that_overflowed(greedy, spoiled
         assert "".join(chat.generate("hello", max_tokens=16)) == answer_of(greedy)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_wrong_guess_that_overflows_does_not_end_the_answer(greedy, tmp_path, monkeypatch):
     guessed = []
@@ -327,6 +337,7 @@ def test_a_wrong_guess_that_overflows_does_not_end_the_answer(greedy, tmp_path, 
     assert wrong in guessed
 
 
+@pytest.mark.slow
 def test_the_command_line_fails_on_an_overflow(spoiled):
     for done in (cli("run", spoiled, "--prompt", "hello!"), cli("run", spoiled, input=b"hello!\n")):
         assert (done.returncode, done.stdout.strip()) == (3, "")
@@ -334,6 +345,7 @@ def test_the_command_line_fails_on_an_overflow(spoiled):
         assert "--backend npu" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no pseudo-terminal")
 def test_a_chat_at_a_terminal_goes_on_after_an_overflow(greedy, spoiled):
     keyboard, terminal = os.openpty()
@@ -347,6 +359,7 @@ def test_a_chat_at_a_terminal_goes_on_after_an_overflow(greedy, spoiled):
     assert "infinite or NaN" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_server_reports_an_overflow_and_serves_the_next_request(greedy, spoiled):
     openai = pytest.importorskip("openai")
     asked = {"model": "any", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 16}

@@ -63,6 +63,7 @@ def readme(bundle, folder):
     return " ".join((folder / "README.md").read_text().split())
 
 
+@pytest.mark.slow
 def test_an_onnx_folder_has_its_classs_defaults_also_as_plain_tensors(photos, tmp_path):
     processor = {"feature_extractor_type": "EfficientNetFeatureExtractor", "size": 16}
     model = onnx_vision.model_folder(tmp_path / "model", processor, "EfficientNetForImageClassification")
@@ -73,6 +74,7 @@ def test_an_onnx_folder_has_its_classs_defaults_also_as_plain_tensors(photos, tm
         assert result.verdict == "good"
 
 
+@pytest.mark.slow
 def test_the_nested_config_comes_first_and_an_unknown_class_can_be_described(tmp_path):
     model = onnx_vision.model_folder(tmp_path / "model", {"image_processor_type": "ViTImageProcessor"})
     nested = {"image_processor": {"image_processor_type": "DonutImageProcessor"}, "processor_class": "DonutProcessor"}
@@ -87,6 +89,7 @@ def test_the_nested_config_comes_first_and_an_unknown_class_can_be_described(tmp
     )
 
 
+@pytest.mark.slow
 def test_the_size_is_the_librarys_for_a_typical_photo_and_other_shapes_are_never_good(tmp_path):
     model = onnx_vision.model_folder(tmp_path / "model", DETR, **ANY_SIZE)
     alike = photos_of(tmp_path / "alike", [(60, 90)] * 5 + [(120, 180)] * 4)
@@ -101,6 +104,7 @@ def test_the_size_is_the_librarys_for_a_typical_photo_and_other_shapes_are_never
     assert inlay.build(recipe=tmp_path / "b/recipe.toml", output=tmp_path / "again").verdict == "unchecked"
 
 
+@pytest.mark.slow
 def test_with_no_photos_or_another_shape_the_size_is_not_known_to_be_harmless(tmp_path):
     model = onnx_vision.model_folder(tmp_path / "model", DETR, **ANY_SIZE)
     alike = photos_of(tmp_path / "alike", [(80, 60)] * 8)
@@ -132,6 +136,7 @@ def test_a_quantized_inputs_own_range_settles_its_values(integers, basis, black,
     assert how.array(photo, spec)[0, :, 0] == pytest.approx([black, white], abs=1e-4)
 
 
+@pytest.mark.compiler
 def test_a_quantized_model_needs_no_recipe(photos, tmp_path):
     model = onnx_vision.model_file(tmp_path / "model.onnx", input_encoding=(np.float32(1 / 128), np.uint8(128)))
     result = build(model, tmp_path / "bundle", calibration=photos, precision="w8a16")
@@ -141,6 +146,7 @@ def test_a_quantized_model_needs_no_recipe(photos, tmp_path):
     assert "does not state the order of the colours" in text
 
 
+@pytest.mark.slow
 def test_a_guess_is_never_good_and_never_stated_as_a_fact(photos, tmp_path):
     model = onnx_vision.model_file(tmp_path / "model.onnx")
     result = build(model, tmp_path / "bundle", calibration=photos, precision="w8a16")
@@ -154,6 +160,7 @@ def test_a_guess_is_never_good_and_never_stated_as_a_fact(photos, tmp_path):
         assert inlay.build(recipe=tmp_path / "recipe.toml", output=tmp_path / verdict).verdict == verdict
 
 
+@pytest.mark.slow
 def test_verify_and_run_say_so_where_they_are_the_first_to_guess(photos, tmp_path):
     bundle = build(onnx_vision.model_file(tmp_path / "model.onnx"), tmp_path / "bundle").output
     ran = cli_json("run", bundle, "--input", photos, "-o", tmp_path / "out.npz")
@@ -163,6 +170,7 @@ def test_verify_and_run_say_so_where_they_are_the_first_to_guess(photos, tmp_pat
     assert "Prepare the inputs as for the original model" in readme(bundle, tmp_path / "app")
 
 
+@pytest.mark.slow
 def test_photos_follow_the_range_of_the_calibration_arrays_or_are_refused(photos, tmp_path):
     model = onnx_vision.model_file(tmp_path / "model.onnx")
     for peak in (1, 7):
@@ -175,6 +183,7 @@ def test_photos_follow_the_range_of_the_calibration_arrays_or_are_refused(photos
         inlay.verify(tmp_path / "7", input=photos, on="cpu")
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("labels", [None, 1, 3, 40])
 @pytest.mark.parametrize("name", ["Detr", "Yolos", "ConditionalDetr", "DeformableDetr", "RTDetr", "RfDetr"])
 def test_a_detector_gives_its_librarys_boxes(name, labels):
@@ -218,6 +227,7 @@ def test_the_heads_width_tells_for_a_processor_of_an_unknown_class(config, class
     assert head.has_no_object == (classes != 2)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("count", [1, 2, 7])
 @pytest.mark.parametrize("problem", [None, "regression", "multi_label_classification", "single_label_classification"])
 def test_a_classifier_gives_its_librarys_scores(problem, count):
@@ -233,6 +243,7 @@ def test_a_classifier_gives_its_librarys_scores(problem, count):
     assert ours == [{"label": entry["label"], "score": pytest.approx(entry["score"])} for entry in theirs]
 
 
+@pytest.mark.slow
 def test_one_cut_photo_takes_no_others_result_with_it(photos, tmp_path):
     model = onnx_vision.model_folder(tmp_path / "model", {"image_processor_type": "ViTImageProcessor", "size": 16})
     bundle = build(model, tmp_path / "bundle", calibration=photos, precision="fp16").output

@@ -55,12 +55,14 @@ def plain(tmp_path_factory):
     return model, build(model)
 
 
+@pytest.mark.compiler
 def test_plain_samples_earn_good(plain):
     model, built = plain
     assert (built.verdict, built.warnings, stored_verdict(model.with_name("bundle"))) == ("good", (), "good")
     assert inlay.verify(built.output).verdict == "good"
 
 
+@pytest.mark.slow
 def test_one_loud_sample_hides_no_other(tmp_path):
     model = saved(two_convs, tmp_path)
     loud = changed_samples(model, "loud", lambda x: x * np.where(np.arange(8) == 3, 255, 1).reshape(-1, 1, 1, 1, 1))
@@ -72,6 +74,7 @@ def test_one_loud_sample_hides_no_other(tmp_path):
     assert inlay.verify(chosen.output, input=loud, on=BEST_PLACE).outputs[0].worst_sample_db > 25
 
 
+@pytest.mark.compiler
 def test_samples_that_do_not_vary_prove_nothing(tmp_path):
     model = saved(two_convs, tmp_path)
     built = build(model, calibration=changed_samples(model, "zeros", np.zeros_like))
@@ -80,6 +83,7 @@ def test_samples_that_do_not_vary_prove_nothing(tmp_path):
     assert inlay.verify(built.output, input=model.with_suffix(".npz")).verdict == "wrong"
 
 
+@pytest.mark.compiler
 def test_an_input_beyond_its_calibration_is_named_once(plain, tmp_path):
     model, built = plain
     large = changed_samples(model, "bytes", lambda x: np.rint(x * 255))
@@ -94,6 +98,7 @@ def test_an_input_beyond_its_calibration_is_named_once(plain, tmp_path):
     assert (verified.verdict, named in verified.verdict_reason) == ("wrong", True)
 
 
+@pytest.mark.slow
 def test_what_the_chip_cannot_hold_is_an_error(tmp_path):
     model = saved(lambda s: [s.op("Relu", s.input([4])), s.op("Abs", s.input([4], np.int64))], tmp_path)
     with inlay.Session(build(model).output) as session:
@@ -103,11 +108,13 @@ def test_what_the_chip_cannot_hold_is_an_error(tmp_path):
             session.run(first_sample(model) | {"x1": [0, -(2**32), 0, 0]})
 
 
+@pytest.mark.slow
 def test_the_reference_narrows_int64(tmp_path):
     model = saved(lambda s: s.op("Mul", s.input([8], np.int64, 70_000, 90_000), 70_000), tmp_path)
     assert inlay.verify(build(model).output, on="cpu").verdict == "wrong"
 
 
+@pytest.mark.slow
 def test_the_reference_overflows_fp16(tmp_path):
     model = saved(loudness, tmp_path)
     built = build(model, calibration=None, precision="auto")
@@ -137,6 +144,7 @@ def test_wrong_is_a_failure_and_is_remembered(tmp_path):
     assert inlay.verify(bundle, input=quiet).verdict == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("external_data", [None, "weights.bin"])
 def test_a_changed_source_is_noticed(external_data, tmp_path):
     def save(seed):
@@ -150,6 +158,7 @@ def test_a_changed_source_is_noticed(external_data, tmp_path):
         inlay.verify(built.output)
 
 
+@pytest.mark.slow
 def test_a_threshold_is_not_met_by_a_skipped_graph(tmp_path):
     model = with_dynamic_axes(saved(perceptron, tmp_path), "rows", 64)
     verified = inlay.verify(build(model, shape=["rows=4", "rows=5"]).output, min_sqnr=10)
@@ -160,6 +169,7 @@ def test_shapes_that_differ_are_not_equal():
     assert sqnr_db(np.ones((4, 1)), np.ones(4)) == sqnr_db(np.ones(0), np.ones(4)) == 0
 
 
+@pytest.mark.slow
 def test_the_models_own_outputs_are_judged_after_its_cpu_stages(tmp_path):
     def make(s):
         return s.op("Sin", s.op("Mul", s.input([64]), 3000.0))
@@ -170,6 +180,7 @@ def test_the_models_own_outputs_are_judged_after_its_cpu_stages(tmp_path):
     assert [score.name for score in build(saved(with_cpu_middle, tmp_path)).sample.outputs] == ["MatMul5_0"]
 
 
+@pytest.mark.compiler
 def test_a_near_tie_is_no_alarm(tmp_path):
     model = saved(lambda s: s.op("MatMul", s.input([1, 32]), s.weight(32, 2)), tmp_path, samples=16)
     samples = changed_samples(model, "tie", lambda x: x * np.where(np.arange(16) == 0, 1e-3, 1).reshape(-1, 1, 1))
@@ -179,6 +190,7 @@ def test_a_near_tie_is_no_alarm(tmp_path):
     assert built.verdict == "good"
 
 
+@pytest.mark.slow
 def test_masked_positions_are_left_out(tmp_path):
     def make(s):
         y = s.op("Sin", s.op("Mul", s.input([1, 8, 16]), s.op("Where", np.arange(8)[:, None] < 5, 0.2, 12.0)))
@@ -222,6 +234,7 @@ def test_a_mask_that_is_no_padding_hides_nothing():
     assert unmasked_values({"mask": np.tri(8)}, (8, 8)).sum() == 36
 
 
+@pytest.mark.compiler
 def test_the_layer_to_blame_is_found_by_the_outputs_worst_part(tmp_path):
     def make(s):
         x, y = s.input([1, 64], low=0, high=600), s.input([1, 64])
@@ -237,6 +250,7 @@ def test_the_layer_to_blame_is_found_by_the_outputs_worst_part(tmp_path):
     assert verified.outputs[0].worst_sample_db < 10
 
 
+@pytest.mark.slow
 def test_a_made_up_sample_raises_no_alarm(tmp_path):
     def make(s):
         """Between 0 and 1, where made-up values lie, fp16 loses the input beside the offset."""
@@ -249,6 +263,7 @@ def test_a_made_up_sample_raises_no_alarm(tmp_path):
     assert inlay.verify(built.output, input=model.with_suffix(".npz"), on=BEST_PLACE).verdict == "good"
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_probability_near_zero_for_a_made_up_sample_is_no_fault_of_the_chip(tmp_path):
     model = saved(lambda s: s.op("Sigmoid", s.op("Sub", s.input([1, 4], low=0, high=16), 8.0)), tmp_path)
@@ -256,6 +271,7 @@ def test_a_probability_near_zero_for_a_made_up_sample_is_no_fault_of_the_chip(tm
     assert (built.verdict, built.warnings, built.sample.agrees) == ("unchecked", (), True)
 
 
+@pytest.mark.slow
 def test_noise_is_named_and_can_be_turned_off(tmp_path):
     def make(s):
         y = s.op("Relu", s.input([64]))
@@ -269,6 +285,7 @@ def test_noise_is_named_and_can_be_turned_off(tmp_path):
     assert (quiet.verdict, quiet.placement.fallbacks) == ("good", ())
 
 
+@pytest.mark.slow
 def test_a_language_model_gets_a_verdict_from_its_build_and_from_verify(built, bundle, tmp_path):
     assert built.verdict == "good"
     (tmp_path / "same.txt").write_text("a" * 200)
@@ -280,6 +297,7 @@ def test_a_language_model_gets_a_verdict_from_its_build_and_from_verify(built, b
     assert report["verdict_reason"].endswith("Try --calibration text like your own.")  # It has 8 bits already.
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_model_too_large_for_the_emulator_is_judged_on_the_cpu_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(closing, "_MOST_FOR_AN_EMULATOR", 1)

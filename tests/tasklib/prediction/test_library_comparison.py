@@ -80,6 +80,7 @@ def wrong_mean(monkeypatch):
     monkeypatch.setattr(Preprocessing, "array", lambda how, *rest: array(how.model_copy(update={"mean": 0.49}), *rest))
 
 
+@pytest.mark.slow
 def test_a_right_classifier_stays_good_and_a_second_build_asks_nothing(classifier, photos, children, tmp_path):
     first = build(classifier, tmp_path, calibration=photos)
     assert first.verdict == "good"
@@ -89,6 +90,7 @@ def test_a_right_classifier_stays_good_and_a_second_build_asks_nothing(classifie
     assert (again.verdict_reason, len(children)) == (first.verdict_reason, asked)
 
 
+@pytest.mark.slow
 def test_a_wrong_mean_is_found_though_no_label_changes_and_verify_keeps_it(classifier, photos, wrong_mean, tmp_path):
     result = build(classifier, tmp_path, calibration=photos)
     assert result.verdict == "doubtful"
@@ -100,6 +102,7 @@ def test_a_wrong_mean_is_found_though_no_label_changes_and_verify_keeps_it(class
     assert inlay.build(recipe=f"{result.output}/recipe.toml", output=tmp_path / "again").verdict == "doubtful"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mean", "verdict"), [(0.49, "good"), ([1.5, -1, 0.5], "doubtful")])
 def test_a_users_own_preprocessing_is_no_fault_but_its_cost_is_measured(mean, verdict, classifier, photos, tmp_path):
     (tmp_path / "recipe.toml").write_text(f'[images]\nresize = "stretch"\nmean = {mean}\nstd = 0.5\n')
@@ -108,6 +111,7 @@ def test_a_users_own_preprocessing_is_no_fault_but_its_cost_is_measured(mean, ve
     assert "With the recipe's [images], which gives other pixels than transformers" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_a_named_onnx_file_and_a_photo_whose_name_is_not_utf8_are_compared(classifier, photos, monkeypatch, tmp_path):
     renamed = shutil.copytree(photos, tmp_path / "photos")
     (renamed / "0.png").rename(renamed / os.fsdecode("café.png".encode("latin-1")))
@@ -116,12 +120,14 @@ def test_a_named_onnx_file_and_a_photo_whose_name_is_not_utf8_are_compared(class
     assert "the pixels and answers are those of transformers, for 11 photos" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_with_no_library_nothing_is_claimed(classifier, photos, wrong_mean, children, monkeypatch, tmp_path):
     monkeypatch.setattr(resources, "installed_version", lambda _package: None)
     result = build(classifier, tmp_path, calibration=photos)
     assert (result.verdict, findings(result), children) == ("good", [], [])
 
 
+@pytest.mark.slow
 def test_a_library_that_cannot_load_the_model_is_named_and_runs_none_of_its_code(classifier, photos, tmp_path):
     model = shutil.copytree(classifier, tmp_path / "model")
     remote = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
@@ -134,6 +140,7 @@ def test_a_library_that_cannot_load_the_model_is_named_and_runs_none_of_its_code
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_check_asks_nothing_and_a_failed_build_ends_its_child(classifier, children, empty_cache, monkeypatch, tmp_path):
     inlay.check(classifier, target=models.TARGET)
     assert children == []
@@ -179,6 +186,7 @@ def photos_of(folder, sizes):
     return folder
 
 
+@pytest.mark.slow
 def test_a_fixed_size_that_loses_a_quarter_of_the_boxes_is_not_good(detector, tmp_path):
     mixed = photos_of(tmp_path / "photos", [(64, 32)] * 6 + [(32, 32)] * 2)
     result = build(detector, tmp_path, calibration=mixed)
@@ -193,12 +201,14 @@ def nearly_alike(tmp_path_factory):
     return photos_of(tmp_path_factory.mktemp("photos") / "calibration", [(64, 32)] * 6 + [(66, 32)] * 2)
 
 
+@pytest.mark.slow
 def test_a_fixed_size_that_loses_no_box_is_good(detector, nearly_alike, tmp_path):
     result = build(detector, tmp_path, calibration=nearly_alike)
     assert result.verdict == "good"
     assert "box agreement with it is 100%, over 8 photos" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_no_object_taken_for_a_label_is_found(detector, nearly_alike, monkeypatch, tmp_path):
     alter_head(monkeypatch, Boxes, lambda head: {"has_no_object": False, "labels": (*head.labels, "LABEL_2")})
     result = build(detector, tmp_path, calibration=nearly_alike)
@@ -237,12 +247,14 @@ def embedder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_right_embedder_stays_good_and_says_that_it_was_compared(embedder, tmp_path):
     result = build(embedder, tmp_path)
     assert result.verdict == "good"
     assert "the tokens and answers are those of sentence-transformers, for 13 items" in result.verdict_reason
 
 
+@pytest.mark.compiler
 def test_a_lost_lower_casing_is_found_in_the_tokens(embedder, monkeypatch, tmp_path):
     load = EncoderTokenizer.__init__
 
@@ -257,6 +269,7 @@ def test_a_lost_lower_casing_is_found_in_the_tokens(embedder, monkeypatch, tmp_p
     assert "The tokens differ from those of sentence-transformers" in result.verdict_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "how"), [(0, "has 64 numbers, and the library's 24"), (1, "whose length is 1")])
 def test_a_lost_module_is_found_in_the_answer(kept, how, embedder, monkeypatch, tmp_path):
     """Without its normalization, the vector's cosine with the library's is still 1."""
@@ -267,11 +280,13 @@ def test_a_lost_module_is_found_in_the_answer(kept, how, embedder, monkeypatch, 
     assert how in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_a_lost_prompt_is_found(embedder, monkeypatch, tmp_path):
     monkeypatch.setattr(TextEncoder, "with_prompt", lambda encoder, _name: encoder)
     assert 'with the prompt "query", the ids from token 1' in build(embedder, tmp_path).verdict_reason
 
 
+@pytest.mark.slow
 def test_a_text_that_the_library_reads_more_of_may_be_refused_but_not_cut(embedder, monkeypatch, tmp_path):
     assert build(embedder, tmp_path, context_length=32).verdict == "good"
     monkeypatch.setattr(TextEncoder, "windows", lambda encoder, item, _options: [encoder.encode(item)])
@@ -280,12 +295,14 @@ def test_a_text_that_the_library_reads_more_of_may_be_refused_but_not_cut(embedd
     assert "at 32 tokens, and the library reads" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_a_bundle_may_be_asked_to_read_more_than_the_library(embedder, tmp_path):
     result = build(embedder, tmp_path, context_length=64)
     assert result.verdict == "good"
     assert "the tokens and answers are those of sentence-transformers" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_an_onnx_tagger_of_a_fixed_length_is_compared(monkeypatch, tmp_path):
     labels = models.labels("O", "B-PER", "I-PER", "B-LOC")
     model = onnx_text_model(
@@ -304,6 +321,7 @@ def test_an_onnx_tagger_of_a_fixed_length_is_compared(monkeypatch, tmp_path):
     assert "and the library tags it" in result.verdict_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "reduction", "words"),
     [
@@ -344,6 +362,7 @@ def test_weights_of_pytorchs_are_compared(name, photos, tmp_path):
     assert finding["reason"].endswith("for 11 photos.")
 
 
+@pytest.mark.slow
 def test_language_models_with_one_tokenizer_share_the_librarys_reply(built, children, tmp_path):
     assert "The tokens of 4 prompts are those of transformers." in built.verdict_reason
     other = tiny.write_model(tmp_path / "model", tiny.config(num_hidden_layers=1), seed=1)
@@ -351,6 +370,7 @@ def test_language_models_with_one_tokenizer_share_the_librarys_reply(built, chil
     assert children == []
 
 
+@pytest.mark.slow
 def test_a_template_that_gives_the_date_is_compared(tmp_path):
     model = tiny.write_model(tmp_path / "model", tiny.config(num_hidden_layers=1))
     template = "{{ strftime_now('%d %B %Y') }}{% for message in messages %} {{ message.content }}{% endfor %}"
@@ -358,6 +378,7 @@ def test_a_template_that_gives_the_date_is_compared(tmp_path):
     assert "The tokens of 4 prompts are those of" in build_decoder(model, tmp_path / "bundle").verdict_reason
 
 
+@pytest.mark.slow
 def test_a_language_models_wrong_prompt_is_found_and_verify_keeps_it(model, monkeypatch, tmp_path):
     with monkeypatch.context() as planted:
         planted.setattr(Tokenizer, "opening", [5])

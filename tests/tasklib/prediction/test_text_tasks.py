@@ -33,6 +33,7 @@ def embedder(tmp_path_factory):
     return cli_json("build", model, "--target", TARGET, "-o", folder / "embedder"), expected
 
 
+@pytest.mark.slow
 def test_an_embedder_needs_no_data_and_has_several_lengths_on_one_binary(embedder):
     report, _ = embedder
     assert (report["verdict"], report["placement"]["cpu_nodes"], report["warnings"]) == ("good", 0, [])
@@ -42,6 +43,7 @@ def test_an_embedder_needs_no_data_and_has_several_lengths_on_one_binary(embedde
     assert 0.99 < report["task"]["value"] < 1
 
 
+@pytest.mark.slow
 def test_its_vectors_are_the_librarys_and_a_long_text_is_said_to_be_cut(embedder, tmp_path):
     report, expected = embedder
     (tmp_path / "lines.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
@@ -55,6 +57,7 @@ def test_its_vectors_are_the_librarys_and_a_long_text_is_said_to_be_cut(embedder
     assert answer["warnings"] == ["1 of the texts had to be cut, to 48 tokens."]
 
 
+@pytest.mark.slow
 def test_the_shortest_graph_that_fits_is_taken(embedder, monkeypatch):
     from inlay.backends.loader import LoadedComponent
 
@@ -69,6 +72,7 @@ def test_the_shortest_graph_that_fits_is_taken(embedder, monkeypatch):
     assert taken == ["tokens_32", "tokens_32", "tokens_48"]
 
 
+@pytest.mark.slow
 def test_verify_runs_every_length_and_keeps_the_users_text_as_text(embedder, tmp_path):
     (tmp_path / "lines.txt").write_text("<b>good</b>\nthe river\nnot bad\n")
     page = tmp_path / "page.html"
@@ -80,6 +84,7 @@ def test_verify_runs_every_length_and_keeps_the_users_text_as_text(embedder, tmp
     assert inlay.verify(embedder[0]["output"]).data == "the built-in text"
 
 
+@pytest.mark.slow
 def test_openais_client_gets_embeddings(embedder):
     openai = pytest.importorskip("openai")
     report, expected = embedder
@@ -110,6 +115,7 @@ def test_openais_client_gets_embeddings(embedder):
             server.terminate()
 
 
+@pytest.mark.slow
 def test_a_folder_of_onnx_is_a_task_without_pytorch(embedder, tmp_path, monkeypatch):
     report, expected = embedder
     folder = shutil.copytree(report["model"], tmp_path / "model")
@@ -132,6 +138,7 @@ def test_a_folder_of_onnx_is_a_task_without_pytorch(embedder, tmp_path, monkeypa
         build(report["model"], tmp_path / "bundle")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [

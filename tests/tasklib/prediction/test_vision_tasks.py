@@ -40,6 +40,7 @@ def in_pytorch(model, processor, picture):
         return model(pixel_values=processor(picture, return_tensors="pt")["pixel_values"])
 
 
+@pytest.mark.compiler
 def test_a_classifier_is_built_by_its_folder_and_judged_by_its_labels(classifier):
     report, *_ = classifier
     assert (report["verdict"], report["placement"]["cpu_nodes"]) == ("good", 0)
@@ -47,6 +48,7 @@ def test_a_classifier_is_built_by_its_folder_and_judged_by_its_labels(classifier
     assert report["warnings"] == []
 
 
+@pytest.mark.slow
 def test_run_gives_the_librarys_labels_in_the_order_of_the_files(classifier, unseen):
     report, model, processor = classifier
     results = cli_json("run", report["output"], "--input", unseen)["results"]
@@ -59,6 +61,7 @@ def test_run_gives_the_librarys_labels_in_the_order_of_the_files(classifier, uns
     assert results[0]["label"] in cli("run", report["output"], "--input", unseen / "0.png").stdout
 
 
+@pytest.mark.compiler
 def test_predict_takes_a_photo_in_any_form(classifier, unseen):
     file = unseen / "3.png"
     turned = io.BytesIO()
@@ -94,6 +97,7 @@ def test_a_tasks_bundle_still_runs_and_verifies_on_arrays(classifier, tmp_path):
     assert inlay.verify(bundle, input=tmp_path / "in.npz").samples == 3
 
 
+@pytest.mark.compiler
 def test_verify_gives_the_measure_and_its_page_shows_the_photos(classifier, unseen, tmp_path):
     report = cli_json("verify", classifier[0]["output"], "--input", unseen, "--html", tmp_path / "page.html")
     assert (report["verdict"], report["task"]["value"], report["samples"]) == ("good", 1, 11)
@@ -101,6 +105,7 @@ def test_verify_gives_the_measure_and_its_page_shows_the_photos(classifier, unse
     assert (tmp_path / "page.html").read_text().count('<img src="data:image/jpeg;base64,') == 8
 
 
+@pytest.mark.compiler
 def test_another_models_labels_are_wrong(classifier, unseen, tmp_path):
     report, model, processor = classifier
     other = type(model).from_pretrained(report["model"])
@@ -111,6 +116,7 @@ def test_another_models_labels_are_wrong(classifier, unseen, tmp_path):
     assert (result.verdict, result.task.value) == ("wrong", 0)
 
 
+@pytest.mark.slow
 def test_its_recipe_builds_it_again_from_the_cached_export(classifier, tmp_path):
     report = classifier[0]
     again = inlay.build(recipe=f"{report['output']}/recipe.toml", output=tmp_path / "again")
@@ -119,11 +125,13 @@ def test_its_recipe_builds_it_again_from_the_cached_export(classifier, tmp_path)
     assert (again.task.name, again.bytes.binaries) == ("image-classification", report["bytes"]["binaries"])
 
 
+@pytest.mark.slow
 def test_with_no_photos_it_is_fp16_and_unchecked(classifier, tmp_path):
     result = build(classifier[0]["model"], tmp_path / "bundle")
     assert (result.precision, result.verdict, result.task.value) == ("fp16", "unchecked", None)
 
 
+@pytest.mark.slow
 def test_check_and_bench_use_the_models_own_layer_names(classifier, tmp_path):
     report = classifier[0]
     checked = inlay.check(report["model"], target=TARGET, require_npu=True)

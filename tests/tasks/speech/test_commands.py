@@ -62,6 +62,8 @@ def heard(folder, ears):
     return result
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
 @pytest.mark.parametrize(("precision", "least_db"), [("fp16", 40), ("w8a16", 25)])
 def test_every_node_is_on_the_npu_and_the_logits_are_floats(folder, bundles, precision, least_db, on):
@@ -79,6 +81,7 @@ def test_every_node_is_on_the_npu_and_the_logits_are_floats(folder, bundles, pre
     assert worst_sqnr(*(forced_logits(model, babble(3, 8), tokens) for model in models)) > least_db
 
 
+@pytest.mark.slow
 def test_the_verdict_is_by_words(folder, bundles, tmp_path):
     assert (bundles["fp16"].verdict, bundles["fp16"].task.value) == ("unchecked", None)
     assert "of float's" in bundles["w8a16"].verdict_reason
@@ -101,6 +104,7 @@ def test_the_verdict_is_by_words(folder, bundles, tmp_path):
         inlay.verify(ears)
 
 
+@pytest.mark.compiler
 def test_run_prints_the_text_and_writes_subtitles(folder, ears, heard, tmp_path):
     report = cli_json("run", ears, "--input", folder / "meeting.wav", "-o", tmp_path / "out.json")
     assert (
@@ -115,6 +119,7 @@ def test_run_prints_the_text_and_writes_subtitles(folder, ears, heard, tmp_path)
     assert names == [f"{index}.wav" for index in range(6)]
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_message_and_writes_nothing(folder, ears, network, tmp_path):
     good = folder / "meeting.wav"
     (tmp_path / "cut.wav").write_bytes(good.read_bytes()[:5000])
@@ -132,6 +137,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(folder, ears, network, tm
     assert [each.name for each in tmp_path.iterdir()] == ["cut.wav"]
 
 
+@pytest.mark.slow
 def test_a_damaged_recording_takes_no_others_result_with_it(folder, ears, heard, tmp_path):
     whole = shutil.copy(folder / "meeting.wav", tmp_path / "whole.wav")
     (tmp_path / "cut.wav").write_bytes(whole.read_bytes()[:5000])
@@ -141,6 +147,7 @@ def test_a_damaged_recording_takes_no_others_result_with_it(folder, ears, heard,
     assert (failure["input"], "truncated" in failure["error"]) == ("cut.wav", True)
 
 
+@pytest.mark.slow
 def test_each_sound_track_is_chosen_for_a_run_and_all_are_calibrated_and_verified(folder, ears, tmp_path):
     voices = [babble(2, seed, sound_files.RATE) for seed in (3, 4)]
     both = sound_files.write_tracks(tmp_path / "both.mp4", *([(0, voice)] for voice in voices))
@@ -160,6 +167,7 @@ def test_each_sound_track_is_chosen_for_a_run_and_all_are_calibrated_and_verifie
     assert words[0] == words[1] + words[2] > max(words[1:])
 
 
+@pytest.mark.slow
 def test_a_window_of_two_seconds_builds_and_hears(tmp_path):
     model = tiny_whisper.write_model(tmp_path / "model", suppressed=NO_LETTERS, max_source_positions=100, d_model=32)
     with inlay.Session(inlay.build(model, target=TARGET, output=tmp_path / "ears").output) as session:
@@ -167,6 +175,7 @@ def test_a_window_of_two_seconds_builds_and_hears(tmp_path):
     assert (result["duration"], bool(result["text"])) == (5, True)
 
 
+@pytest.mark.slow
 def test_options_that_do_not_fit_are_refused(folder, tmp_path):
     silence = write_wav(tmp_path / "silence.wav", np.zeros(RATE))
     cases = {
@@ -181,6 +190,7 @@ def test_options_that_do_not_fit_are_refused(folder, tmp_path):
             inlay.build(folder / "model", output=tmp_path / "ears", **{"target": TARGET, **options})
 
 
+@pytest.mark.compiler
 def test_threads_share_a_session_and_a_transcription_holds_its_power_mode(folder, ears, heard):
     with inlay.Session(ears) as session, concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(session.predict, [(folder / "meeting.wav").read_bytes()] * 4)) == [heard] * 4
@@ -190,6 +200,7 @@ def test_threads_share_a_session_and_a_transcription_holds_its_power_mode(folder
         assert (list(transcription), session.power.mode) == ([], "balanced")
 
 
+@pytest.mark.slow
 def test_bench_gives_the_real_time_factor(bundles):
     report = cli_json("bench", bundles["w8a16"].output)
     window, token = report["graphs"].values()
@@ -199,6 +210,7 @@ def test_bench_gives_the_real_time_factor(bundles):
     assert speech["real_time_factor"] == pytest.approx(seconds / speech["seconds_a_window"], rel=0.02)
 
 
+@pytest.mark.compiler
 def test_a_device_export_has_both_graphs_and_the_tokenizer(ears, tmp_path):
     cli_json("export", ears, "-o", tmp_path / "app", "--for", "device")
     exported = Bundle.open(tmp_path / "app")
@@ -207,6 +219,7 @@ def test_a_device_export_has_both_graphs_and_the_tokenizer(ears, tmp_path):
     assert {*exported.manifest.binaries, "tokenizer.json"} <= {each.name for each in exported.folder.iterdir()}
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("precision", "least_db"), [("fp16", 40), ("w8a16", 25)])
 def test_plain_onnx_runtime_drives_an_export_by_what_it_declares(folder, bundles, precision, least_db, tmp_path):
     export(bundles[precision].output, tmp_path / "app", "cpu")
@@ -238,6 +251,7 @@ def test_plain_onnx_runtime_drives_an_export_by_what_it_declares(folder, bundles
     assert worst_sqnr(np.array(rows), expected) > least_db
 
 
+@pytest.mark.compiler
 def test_an_exports_readme_has_the_true_shapes_and_the_logits_encoding(bundles, tmp_path):
     export(bundles["w8a16"].output, tmp_path / "app", "device")
     readme = (tmp_path / "app/README.md").read_text()
@@ -246,6 +260,7 @@ def test_an_exports_readme_has_the_true_shapes_and_the_logits_encoding(bundles, 
     assert readme.count("uint8 [1, 2, 32, 1]") == readme.count("uint8 [1, 2, 1, 32]") == 2
 
 
+@pytest.mark.compiler
 def test_openais_client_transcribes_through_the_server(folder, ears, heard):
     openai = pytest.importorskip("openai")
     file = folder / "meeting.wav"

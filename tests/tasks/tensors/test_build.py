@@ -29,6 +29,7 @@ from tests.support.networks import (
 from tests.support.vendors import needs_emulator
 
 
+@pytest.mark.compiler
 def test_the_commands_from_build_to_export(tmp_path):
     model, bundle, out = saved(with_cpu_middle, tmp_path), tmp_path / "bundle", tmp_path / "out.npz"
     samples = model.with_suffix(".npz")
@@ -63,6 +64,7 @@ def test_the_commands_from_build_to_export(tmp_path):
     assert np.allclose(inlay.Session(tmp_path / "app").run(first_sample(model))[output["name"]], ours[0], atol=0.01)
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_one_graph_runs_from_the_binary_that_ships(tmp_path):
     model = saved(small_cnn, tmp_path)
@@ -72,6 +74,7 @@ def test_one_graph_runs_from_the_binary_that_ships(tmp_path):
     assert verified.outputs[0].sqnr_db > 35
 
 
+@pytest.mark.slow
 def test_outputs_of_varying_length_are_filled_up(tmp_path):
     model = saved(lambda s: s.op("NonZero", s.op("Greater", s.input([9]), 0.0)), tmp_path)
     done = cli("run", build(model).output, "--input", model.with_suffix(".npz"), "--output", tmp_path / "out.npz")
@@ -80,6 +83,7 @@ def test_outputs_of_varying_length_are_filled_up(tmp_path):
     assert np.load(tmp_path / "out.npz")["NonZero1_0.shape"][:, 1].tolist() == lengths.tolist()
 
 
+@pytest.mark.slow
 def test_with_no_data_it_is_fp16_or_it_asks(tmp_path):
     model = saved(small_cnn, tmp_path)
     built = build(model, calibration=None, precision="auto")
@@ -93,6 +97,8 @@ def test_with_no_data_it_is_fp16_or_it_asks(tmp_path):
         compile_bundle(built.output, "8cx-gen-3")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("activations", "per_channel"), [("QUInt8", True), ("QInt8", False), ("QUInt16", False)])
 def test_a_qdq_model_keeps_its_parameters_and_needs_no_data(activations, per_channel, tmp_path):
     model, qdq = saved(small_cnn, tmp_path, opset=17), tmp_path / "qdq.onnx"
@@ -135,6 +141,7 @@ def test_a_node_that_fails_the_whole_graph_is_found_by_bisection(tmp_path, witho
     assert worst_sqnr(built) > 40
 
 
+@pytest.mark.compiler
 def test_shapes_and_models_share_their_weights(tmp_path):
     model = saved(lambda s: perceptron(s, width=512), tmp_path)
     alone = build(model).bytes
@@ -164,6 +171,7 @@ def test_shapes_and_models_share_their_weights(tmp_path):
         session.run({"x0": np.zeros((5, 512))})
 
 
+@pytest.mark.slow
 def test_graphs_with_the_same_inputs_are_chosen_by_name(tmp_path):
     (tmp_path / "again").mkdir()
     models = [saved(perceptron, tmp_path), saved(lambda s: s.op("Abs", s.input([4, 64])), tmp_path / "again")]
@@ -197,6 +205,7 @@ at = ["Relu1_0"]
 """
 
 
+@pytest.mark.compiler
 def test_a_recipe_steers_the_build_and_the_bundles_own_rebuilds_it(tmp_path):
     saved(small_cnn, tmp_path)
     (tmp_path / "recipe.toml").write_text(RECIPE)
@@ -212,6 +221,7 @@ def test_a_recipe_steers_the_build_and_the_bundles_own_rebuilds_it(tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_cut_can_start_inside_the_model(tmp_path):
     (tmp_path / "recipe.toml").write_text('[cut]\ninputs = "Relu1_0"\n')
     built = build(saved(small_cnn, tmp_path), recipe=tmp_path / "recipe.toml", calibration=None, precision="fp16")
@@ -237,6 +247,7 @@ def test_a_bad_recipe(text, message, tmp_path):
     assert not (tmp_path / "bundle").exists()
 
 
+@pytest.mark.slow
 def test_a_language_model_is_rebuilt_from_its_recipe(built, tmp_path):
     again = inlay.build(recipe=f"{built.output}/recipe.toml", output=tmp_path / "again")
     assert (again.context_length, again.bytes) == (built.context_length, built.bytes)

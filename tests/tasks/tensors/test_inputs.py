@@ -48,6 +48,7 @@ def test_a_file_that_is_no_model(damage, message, tmp_path):
         check(model)
 
 
+@pytest.mark.slow
 def test_external_data_is_read_or_missed(tmp_path):
     model = saved(small_cnn, tmp_path)
     ir.save(ir.load(model), model, external_data="weights.bin")
@@ -57,6 +58,7 @@ def test_external_data_is_read_or_missed(tmp_path):
         check(model)
 
 
+@pytest.mark.compiler
 def test_an_unknown_operator_is_explained_by_check_and_refused_by_build(tmp_path):
     model = onnx.load(path := saved(with_cpu_middle, tmp_path))
     model.graph.node[4].domain = "acme"
@@ -87,6 +89,7 @@ def test_a_shape_that_is_missing_or_wrong(shape, message, tmp_path):
         check(with_dynamic_axes(saved(small_cnn, tmp_path), "batch", 3, 16, 16), shape=shape)
 
 
+@pytest.mark.slow
 def test_the_command_gives_a_message_and_no_traceback(tmp_path):
     done = cli("build", tmp_path / "absent.onnx", "--target", "x-elite", "-o", tmp_path / "bundle")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (2, "next:  check the path")
@@ -138,6 +141,7 @@ def test_bad_samples(arrays, message, tmp_path):
         read(tmp_path / "samples.npz")
 
 
+@pytest.mark.compiler
 def test_images_of_any_kind_get_the_stated_preprocessing(tmp_path):
     photos = tmp_path / "photos"
     photos.mkdir()
@@ -161,6 +165,7 @@ def test_images_of_any_kind_get_the_stated_preprocessing(tmp_path):
     assert Recipe.read(tmp_path / "bundle/recipe.toml").images == Preprocessing(transparency="on_white", basis="guess")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     peaks = []
     for count in (40, 400):  # The closing check holds up to 32 of them.

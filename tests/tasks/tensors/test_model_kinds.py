@@ -26,6 +26,8 @@ def masked_attention(s, masked):
     return s.op("MatMul", s.op("Softmax", masked(s, scores, mask)), x)
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("style", MASKS)
 def test_a_mask_holds_though_calibration_masked_nothing(style, tmp_path):
     model = saved(lambda s: masked_attention(s, MASKS[style]), tmp_path)
@@ -67,6 +69,8 @@ def bytes_in(s):
     return s.op("Conv", s.op("Div", pixels, 255.0), s.weight(4, 3, 3, 3))
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("make", "target"),
     [
@@ -113,6 +117,7 @@ SHAPE_ARITHMETIC = """<ir_version: 10, opset_import: ["" : 13, "mine" : 1]> comp
 }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "shape"), [(OLD_OPSET, (1, 2, 5, 7)), (SHAPE_ARITHMETIC, (3, 6))], ids=["old", "computed"]
 )
@@ -122,6 +127,7 @@ def test_what_exporters_leave_is_settled_first(text, shape, tmp_path):
     assert worst_sqnr(built) > 40
 
 
+@pytest.mark.slow
 def test_a_named_dimension_settles_every_input(tmp_path):
     model = with_dynamic_axes(saved(lambda s: s.op("Relu", s.input([2, 9])), tmp_path), "batch", 9)
     assert build(model, shape="batch=2").graphs[0].inputs == {"x0": (2, 9)}

@@ -15,6 +15,7 @@ def two_products(s):
     return s.op("MatMul", s.op("MatMul", s.input([4, 16]), s.weight(16, 16)), s.weight(16, 16))
 
 
+@pytest.mark.compiler
 @needs_micro
 def test_an_ethos_u_bundle_has_its_layers_whatever_its_tensors_are_called(tmp_path):
     path = saved(two_products, tmp_path)
@@ -29,6 +30,7 @@ def test_an_ethos_u_bundle_has_its_layers_whatever_its_tensors_are_called(tmp_pa
     assert all(layer["cycles"] > 0 for layer in layers)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has file names that are not Unicode")
 def test_a_model_whose_file_name_is_latin_1_builds_and_verifies(tmp_path):
     path = saved(perceptron, tmp_path, name=os.fsdecode("modèle".encode("latin-1")), opset=17)

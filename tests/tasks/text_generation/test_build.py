@@ -64,6 +64,7 @@ def test_the_same_inputs_give_the_same_bundle_in_any_folder(model, built, tmp_pa
     assert snapshot(tmp_path / "deep" / "é [other] name") == snapshot(Path(built.output))
 
 
+@pytest.mark.slow
 def test_calibration_text_changes_the_ranges(model, built, tmp_path):
     (tmp_path / "mine.txt").write_text(("The quick brown fox, 1 of 27, jumps over a lazy dog! " * 3)[:159])
     result = build(model, tmp_path / "bundle", calibration=tmp_path / "mine.txt")
@@ -73,6 +74,7 @@ def test_calibration_text_changes_the_ranges(model, built, tmp_path):
     assert snapshot(tmp_path / "bundle")[name] != snapshot(Path(built.output))[name]
 
 
+@pytest.mark.slow
 def test_a_moved_bundle_runs_without_its_source(tmp_path):
     build(tiny.write_model(tmp_path / "model"), tmp_path / "first")
     before = bundle_logits(tmp_path / "first", TOKENS)
@@ -103,6 +105,7 @@ def test_a_model_cut_into_parts_computes_the_same(model, built, tmp_path, monkey
     assert worst_sqnr(bundle_logits(tmp_path / "cut", TOKENS, "emulator"), whole) > 28
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -119,6 +122,7 @@ def test_bad_options_leave_nothing(options, message, model, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_default_context_is_no_longer_than_the_model_allows(model, tmp_path):
     result = inlay.build(model, target="SM8650", output=tmp_path / "bundle")
     assert (result.context_length, result.prefill_length) == (256, 64)

@@ -19,6 +19,8 @@ from tests.support.vendors import needs_emulator
 pytest.importorskip("onnxruntime_genai")
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -36,6 +38,7 @@ def test_genai_on_the_cpu_export_gives_our_tokens(model, options, tmp_path):
     assert genai_answers(tmp_path / "cpu") == inlay_answers(tmp_path / "bundle", "cpu")
 
 
+@pytest.mark.slow
 def test_genai_drives_a_model_cut_into_parts(model, tmp_path, monkeypatch):
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
     assert build(model, tmp_path / "bundle").parts == 3
@@ -62,6 +65,7 @@ def test_genai_on_the_emulator_gives_our_tokens(model, tmp_path):
     assert genai_answers(tmp_path / "device") == inlay_answers(bundle, "emulator")
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_genai_on_the_emulator_runs_an_unchanged_device_export_of_one_graph(model, tmp_path):
     build(model, tmp_path / "bundle", prefill_length=1)
@@ -117,6 +121,7 @@ def test_a_device_export_holds_what_ships_and_nothing_else(built, bundle, tmp_pa
         inlay.Session(tmp_path / "app", on="cpu")
 
 
+@pytest.mark.slow
 def test_a_cpu_export_has_no_binary_and_keeps_the_users_settings(bundle, tmp_path):
     def tune(config):
         config["search"]["temperature"] = 0.3
