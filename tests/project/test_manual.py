@@ -13,7 +13,7 @@ from inlay.load.models.llm import open_llm
 from tests.support.places import ROOT
 from tests.support.vendors import needs_emulator
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIALS = [ROOT / "docs/tutorials" / f"{name}.md" for name in ("chat", "text", "microcontroller")]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 THE_TESTS = "scripts/test\n"  # which cannot be run from inside themselves
@@ -31,12 +31,15 @@ def links(page):
 
 def test_every_link_within_the_project_resolves_and_every_page_has_one():
     linked = set()
-    for page, link in [(each, link) for each in PAGES for link in links(each) if not link.startswith("https://")]:
-        file, _, anchor = link.partition("#")
-        target = (page.parent / file).resolve() if file else page
-        assert target.exists(), (page.name, link)
-        assert not anchor or anchor in anchors(target), (page.name, link)
-        linked.add(target)
+    for page in PAGES:
+        for link in links(page):
+            if link.startswith("https://"):
+                continue
+            file, _, anchor = link.partition("#")
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), (page.name, link)
+            assert not anchor or anchor in anchors(target), (page.name, link)
+            linked.add(target)
     assert linked >= {*PAGES[1:], *ROOT.glob("docs/pictures/*")}
 
 
