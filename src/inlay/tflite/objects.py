@@ -13,22 +13,29 @@ from inlay.graph.arrays import Array, Floats
 from inlay.graph.encodings import Encoding
 from inlay.graph.quantized import Parameters, QuantizedWeight
 
-RESOURCE = "resource"  # the type of a variable's handle
-PACKED = "int4"  # whose `data` is the file's own bytes
+# The type of a variable's handle.
+RESOURCE = "resource"
+# The type of a weight with two values in each byte. Its `data` is the file's own bytes.
+PACKED = "int4"
+# The custom operators that NPUs' compilers leave in a file, each with the name of its compiler.
 NPU_OPERATORS = {"ethos-u": "Vela", "NeutronGraph": "NXP's converter", "edgetpu-custom-op": "the Edge TPU compiler"}
 
 
 @dataclass(eq=False)
 class Tensor:
     name: str
-    dtype: str  # NumPy's name, or RESOURCE or PACKED
+    # The type has NumPy's name, or is RESOURCE or PACKED.
+    dtype: str
     shape: tuple[int, ...]
     data: Array | None = None
     scale: Array | None = None
     zero_point: Array | None = None
-    axis: int = 0  # along which the scale varies
-    open_axes: tuple[int, ...] = ()  # whose size in `shape` is only a placeholder
-    is_variable: bool = False  # It keeps its values from run to run, as an LSTM's state does.
+    # The scale varies along this axis.
+    axis: int = 0
+    # The sizes of these axes in `shape` are only placeholders.
+    open_axes: tuple[int, ...] = ()
+    # A variable keeps its values from run to run, as an LSTM's state does.
+    is_variable: bool = False
 
     @classmethod
     def constant(cls, name: str, array: Array) -> Tensor:
@@ -38,7 +45,9 @@ class Tensor:
     def encoded(cls, name: str, shape: Sequence[int], encoding: Parameters, values: Floats | None = None) -> Tensor:
         """A quantized tensor, of its zero point's type. With `values`, it is a constant that holds them, rounded."""
         scale, zero_point = encoding
-        data = None if values is None else Encoding(*encoding).quantize(values).reshape(shape)
+        data = None
+        if values is not None:
+            data = Encoding(scale, zero_point).quantize(values).reshape(shape)
         return cls(name, zero_point.dtype.name, tuple(shape), data, np.array([scale]), np.array([zero_point]))
 
     @property
@@ -46,7 +55,9 @@ class Tensor:
         count = math.prod(self.shape)
         if self.dtype == PACKED:
             return (count + 1) // 2
-        return count * np.dtype("int32" if self.dtype == RESOURCE else self.dtype).itemsize
+        if self.dtype == RESOURCE:
+            return count * np.dtype("int32").itemsize
+        return count * np.dtype(self.dtype).itemsize
 
     @property
     def is_computed(self) -> bool:
@@ -77,13 +88,17 @@ class Tensor:
         """The tensor as it would be in a float file."""
         if self.scale is None:
             return self
-        weight = self.weight()
-        return Tensor(name or self.name, "float32", self.shape, weight.real() if weight else None)
+        data = None
+        if weight := self.weight():
+            data = weight.real()
+        return Tensor(name or self.name, "float32", self.shape, data)
 
 
 @dataclass(eq=False)
 class Operator:
-    code: str  # as the schema spells it, or a custom operator's own name
+    # The code is as the schema spells it, or is a custom operator's own name.
+    code: str
+    # An optional input that is left out is None.
     inputs: list[Tensor | None]
     outputs: list[Tensor]
     options_name: str | None = None
@@ -91,19 +106,31 @@ class Operator:
     version: int = 1
     is_custom: bool = False
     custom_options: bytes | None = None
-    intermediates: list[Tensor] = field(default_factory=list)  # which hold the scales of an LSTM's inner results
-    origin: str = ""  # the name of the user's node that it came from, which no file holds
+    # These hold the scales of an LSTM's inner results.
+    intermediates: list[Tensor] = field(default_factory=list)
+    # This names the user's node that the operator came from. No file holds it.
+    origin: str = ""
 
     @property
     def label(self) -> str:
-        """Its name in reports. TFLite gives it none, and compilers keep those of tensors."""
+        """Its name in reports. TFLite gives an operator no name, and compilers keep those of tensors."""
         if self.outputs:
             return self.outputs[0].name
-        return "/".join([*(tensor.name for tensor in self.inputs[:1] if tensor), self.code.lower()])
+        if self.inputs and self.inputs[0] is not None:
+            return f"{self.inputs[0].name}/{self.code.lower()}"
+        return self.code.lower()
+
+    def has_input(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    @property
+    def given_inputs(self) -> list[Tensor]:
+        """Its inputs, without those that are left out."""
+        return [tensor for tensor in self.inputs if tensor is not None]
 
     @property
     def computed_inputs(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor and tensor.is_computed]
+        return [tensor for tensor in self.given_inputs if tensor.is_computed]
 
     @property
     def activations(self) -> list[Tensor]:
@@ -122,22 +149,36 @@ class Operator:
     def is_for_an_npu(self) -> bool:
         return self.is_custom and self.code in NPU_OPERATORS
 
-    def substituted(self, tensors: Mapping[Tensor, Tensor]) -> Operator:
-        inputs = [tensor and tensors.get(tensor, tensor) for tensor in self.inputs]
-        return replace(self, inputs=inputs, outputs=[tensors.get(tensor, tensor) for tensor in self.outputs])
+    def substituted(self, replacements: Mapping[Tensor, Tensor]) -> Operator:
+        """A copy in which some of the inputs and outputs are replaced."""
+        inputs = list(self.inputs)
+        for index, tensor in enumerate(self.inputs):
+            if tensor in replacements:
+                inputs[index] = replacements[tensor]
+        outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
+        return replace(self, inputs=inputs, outputs=outputs)
 
 
 @dataclass
 class Flatbuffer:
+    """A file's first subgraph, which holds the others, or one of those others."""
+
     inputs: list[Tensor]
     outputs: list[Tensor]
     operators: list[Operator]
-    subgraphs: list[Flatbuffer] = field(default_factory=list)  # that operators call, by indices from 1
+    # Operators call these by their indices, which start from 1.
+    subgraphs: list[Flatbuffer] = field(default_factory=list)
 
     @property
     def tensors(self) -> list[Tensor]:
-        inner = (t for each in self.operators for t in (*each.inputs, *each.outputs, *each.intermediates) if t)
-        return list(dict.fromkeys((*self.inputs, *inner, *self.outputs)))
+        """The tensors of this subgraph, each once, in the order in which they are first used."""
+        used = list(self.inputs)
+        for operator in self.operators:
+            used += operator.given_inputs
+            used += operator.outputs
+            used += operator.intermediates
+        used += self.outputs
+        return list(dict.fromkeys(used))
 
     @property
     def graphs(self) -> tuple[Flatbuffer, ...]:
@@ -145,22 +186,36 @@ class Flatbuffer:
         return self, *self.subgraphs
 
     def all_operators(self) -> Iterator[Operator]:
-        """Those of every subgraph."""
-        return (operator for graph in self.graphs for operator in graph.operators)
+        """The operators of every subgraph."""
+        for graph in self.graphs:
+            yield from graph.operators
+
+    def all_tensors(self) -> Iterator[Tensor]:
+        """The tensors of every subgraph."""
+        for graph in self.graphs:
+            yield from graph.tensors
 
     def part(self, operators: Sequence[Operator], outputs: Sequence[Tensor]) -> Flatbuffer:
         """A file of some of the operators, which takes as inputs whatever they read of the others' results."""
-        made = {tensor for operator in operators for tensor in operator.outputs}
-        read = dict.fromkeys(tensor for each in operators for tensor in each.computed_inputs if tensor not in made)
-        calls = any(operator.called_subgraphs for operator in operators)
-        return Flatbuffer(list(read), list(outputs), list(operators), self.subgraphs if calls else [])
+        made_inside = set()
+        read = []
+        for operator in operators:
+            made_inside.update(operator.outputs)
+            read += operator.computed_inputs
+        inputs = [tensor for tensor in dict.fromkeys(read) if tensor not in made_inside]
+
+        part = Flatbuffer(inputs, list(outputs), list(operators))
+        if any(operator.called_subgraphs for operator in operators):
+            part.subgraphs = self.subgraphs
+        return part
 
     def needed_for(self, outputs: Collection[Tensor]) -> list[Operator]:
         """The operators that lead to these tensors, in this run or through a variable in a later one."""
-        wanted: set[Tensor | None] = set(outputs)
-        kept = []
+        wanted = set(outputs)
+        needed = []
         for operator in reversed(self.operators):
             if operator.has_side_effects or wanted.intersection(operator.outputs):
-                kept.append(operator)
-                wanted.update(operator.inputs)
-        return kept[::-1]
+                needed.append(operator)
+                wanted.update(operator.given_inputs)
+        needed.reverse()
+        return needed

@@ -21,8 +21,12 @@ from inlay.tflite.reader import DOMAIN, Reader, real_type
 from inlay.tflite.state import has_state, time_steps
 from inlay.tflite.vocabulary import DETECTION
 
-INTEGERS = "integers"  # in an input's meta: how the file itself takes it
-SOURCE_FILE = "source_file"  # in the model's meta: the file, less its arithmetic on shapes
+# The key in an input's meta for the integers in which the file itself takes that input.
+INTEGERS = "integers"
+# The key in the model's meta for the file, less its arithmetic on shapes.
+SOURCE_FILE = "source_file"
+
+_MOST_DETECTIONS = 2**20
 
 
 def read_tflite(path: Path, untouched: Collection[str] = ()) -> ir.Model:
@@ -30,28 +34,45 @@ def read_tflite(path: Path, untouched: Collection[str] = ()) -> ir.Model:
     file = load_source(path)
     reader = Reader(path.name, file.tensors)
     try:
-        for tensor in file.inputs:
-            reader.add_input(tensor)
-        for operator in file.operators:
-            reader.operator = operator
-            if operator.origin in untouched or not _translate(operator, reader):
-                _pass_through(operator, reader)
-            _keep_constant_results(operator, reader, file.outputs)
-        for tensor in dict.fromkeys(file.outputs):
-            reader.add_output(tensor)
+        _read_graph(file, reader, untouched)
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
-        made = "".join(f' "{tensor.name}"' for tensor in reader.operator.outputs[:1])
-        why = error.cause if isinstance(error, InputError) else str(error)
-        raise InputError(
-            f"{path} is damaged, at the {reader.operator.code}{made}: {why[:240].rstrip('.')}.", CONVERT_AGAIN
-        ) from None
+        raise _damaged_at(path, reader.operator, error) from None
+
     for tensor, value in zip(file.inputs, reader.builder.graph.inputs, strict=True):
         if tensor.scale is not None and tensor.zero_point is not None:
             value.meta[INTEGERS] = Integers(tensor.dtype, tensor.scale.item(), tensor.zero_point.item())
     model = reader.builder.model()
-    left = [each for each in file.operators if not each.outputs or any(t.data is None for t in each.outputs)]
-    model.meta[SOURCE_FILE] = replace(file, operators=left)
+    remaining = [operator for operator in file.operators if not _is_folded(operator)]
+    model.meta[SOURCE_FILE] = replace(file, operators=remaining)
     return model
+
+
+def _read_graph(file: Flatbuffer, reader: Reader, untouched: Collection[str]) -> None:
+    for tensor in file.inputs:
+        reader.add_input(tensor)
+    for operator in file.operators:
+        reader.operator = operator
+        if operator.origin in untouched or not _try_to_translate(operator, reader):
+            _pass_through(operator, reader)
+        _keep_constant_results(operator, reader, file.outputs)
+    for tensor in dict.fromkeys(file.outputs):
+        reader.add_output(tensor)
+
+
+def _damaged_at(path: Path, operator: Operator, error: Exception) -> InputError:
+    where = operator.code
+    if operator.outputs:
+        where += f' "{operator.outputs[0].name}"'
+    if isinstance(error, InputError):
+        why = error.cause
+    else:
+        why = str(error)
+    return InputError(f"{path} is damaged, at the {where}: {why[:240].rstrip('.')}.", CONVERT_AGAIN)
+
+
+def _is_folded(operator: Operator) -> bool:
+    """Whether all of its results have become constants."""
+    return bool(operator.outputs) and all(tensor.data is not None for tensor in operator.outputs)
 
 
 def load_source(path: Path) -> Flatbuffer:
@@ -72,13 +93,14 @@ def _refuse_unusable(file: Flatbuffer, path: Path) -> None:
                 "name the float or int8 file that went into that compiler",
             )
     for tensor in file.inputs:
-        if any(tensor.open_axes):
+        if any(axis > 0 for axis in tensor.open_axes):
             raise InputError(
                 f'input "{tensor.name}" of {path} has a dynamic size on axis {max(tensor.open_axes)}.',
                 "convert the model with a fixed input shape; only the batch may be left open",
             )
-    are_edges_sound = all(each.is_computed and each.dtype != RESOURCE for each in file.inputs)
-    if len(set(file.inputs)) < len(file.inputs) or not are_edges_sound:
+    has_repeats = len(set(file.inputs)) < len(file.inputs)
+    can_be_fed = all(tensor.is_computed and tensor.dtype != RESOURCE for tensor in file.inputs)
+    if has_repeats or not can_be_fed:
         raise InputError(f"{path} is damaged: an input is repeated, or is no input.", CONVERT_AGAIN)
 
 
@@ -91,75 +113,100 @@ def _size_detections(operator: Operator, path: Path) -> None:
         count = int(options["max_detections"]) * int(options["max_classes_per_detection"])
     except Exception:  # The decoder raises whatever a stray byte leads it to.
         count = 0
-    if not 0 < count <= 2**20:
+    if not 0 < count <= _MOST_DETECTIONS:
         raise InputError(f"{path} is damaged: its {DETECTION} has no number of detections.", CONVERT_AGAIN)
-    for tensor, shape in zip(operator.outputs, ((1, count, 4), (1, count), (1, count), (1,)), strict=True):
-        tensor.shape = shape
+    boxes, classes, scores, number_found = operator.outputs
+    boxes.shape = (1, count, 4)
+    classes.shape = (1, count)
+    scores.shape = (1, count)
+    number_found.shape = (1,)
 
 
 def is_translated(operator: Operator) -> bool:
     """Whether the operator and its types have a form in ONNX. Its options may yet have none."""
     if operator.is_custom or operator.code not in TRANSLATIONS or not operator.outputs:
         return False
-    types = {tensor.dtype for tensor in (*operator.inputs, *operator.outputs) if tensor}
-    is_too_wide = any(tensor.scale is not None and tensor.dtype[-2:] in ("32", "64") for tensor in operator.activations)
-    return types.isdisjoint((PACKED, RESOURCE)) and not is_too_wide
+    for tensor in (*operator.given_inputs, *operator.outputs):
+        if tensor.dtype in (PACKED, RESOURCE):
+            return False
+    for tensor in operator.activations:
+        if tensor.scale is not None and tensor.dtype.endswith(("32", "64")):
+            return False
+    return True
 
 
-def _translate(operator: Operator, reader: Reader) -> bool:
+def _try_to_translate(operator: Operator, reader: Reader) -> bool:
+    """Add the operator's nodes, and say whether it has any."""
     if not is_translated(operator):
         return False
     try:
-        made, first = TRANSLATIONS[operator.code](reader)
+        translated = TRANSLATIONS[operator.code](reader)
     except NotImplementedError:
         return False
-    for tensor, value in zip(operator.outputs, [made] if isinstance(made, ir.Value) else made, strict=True):
-        reader.define(tensor, value, first=first)
+    for tensor, value in zip(operator.outputs, translated.results, strict=True):
+        reader.define(tensor, value, channels_first=translated.channels_first)
     return True
 
 
 def _pass_through(operator: Operator, reader: Reader) -> None:
-    """A custom operator's own name could be that of one of ONNX's, so its node does not bear it."""
-    op_type = "CUSTOM" if operator.is_custom else operator.code
-    inputs = map(reader.value, operator.computed_inputs)
+    op_type = operator.code
+    if operator.is_custom:  # Its own name could be that of one of ONNX's operators.
+        op_type = "CUSTOM"
+    inputs = [reader.value(tensor) for tensor in operator.computed_inputs]
     values = reader.multi_op(op_type, max(len(operator.outputs), 1), *inputs, domain=DOMAIN)
     node = values[0].producer()
     assert node is not None
-    node.meta.update({PASSED_THROUGH: operator, MULTIPLY_ADDS: _multiply_adds(operator)})
+    node.meta[PASSED_THROUGH] = operator
+    node.meta[MULTIPLY_ADDS] = _multiply_adds(operator)
     values[0].meta[HAS_EFFECT] = operator.has_side_effects
-    values[0].dtype, values[0].shape = ir.DataType.INT32, ir.Shape(())  # for one that has no result
+
+    # A node needs an output, so an operator that has no result gets a scalar that nothing reads.
+    values[0].dtype = ir.DataType.INT32
+    values[0].shape = ir.Shape(())
     for tensor, value in zip(operator.outputs, values, strict=False):
         value.dtype = real_type(tensor)
         value.shape = ir.Shape(tensor.shape)
-        reader.define(tensor, value, first=False)
+        reader.define(tensor, value, channels_first=False)
 
 
 def _multiply_adds(operator: Operator) -> int:
     """A recurrent layer uses each of its weights once a step. Of other operators nothing is known."""
-    matrices = [each for each in operator.inputs if each and each.data is not None and len(each.shape) == 2]
-    return has_state(operator) * time_steps(operator) * sum(math.prod(matrix.shape) for matrix in matrices)
+    if not has_state(operator):
+        return 0
+    weights = 0
+    for tensor in operator.given_inputs:
+        if tensor.data is not None and len(tensor.shape) == 2:
+            weights += math.prod(tensor.shape)
+    return time_steps(operator) * weights
 
 
 def _keep_constant_results(operator: Operator, reader: Reader, outputs: Collection[Tensor]) -> None:
     """What the reader has worked out of shapes becomes constant in the file too."""
     for tensor in operator.outputs:
         is_index = tensor.scale is None and tensor.dtype in ("int32", "int64") and len(tensor.shape) < 4
-        if is_index and tensor not in outputs and (array := constant(reader.value(tensor))) is not None:
-            tensor.data, tensor.shape = array, array.shape
+        if not is_index or tensor in outputs:
+            continue
+        array = constant(reader.value(tensor))
+        if array is not None:
+            tensor.data = array
+            tensor.shape = array.shape
 
 
 def as_reference(file: Flatbuffer) -> Flatbuffer:
     """The file with float weights wherever the input is float, as LiteRT would otherwise round the input too."""
-    return replace(
-        file,
-        operators=list(map(with_float_weights, file.operators)),
-        subgraphs=list(map(as_reference, file.subgraphs)),
-    )
+    operators = [with_float_weights(operator) for operator in file.operators]
+    subgraphs = [as_reference(subgraph) for subgraph in file.subgraphs]
+    return replace(file, operators=operators, subgraphs=subgraphs)
 
 
 def with_float_weights(operator: Operator) -> Operator:
-    """A hybrid operator with its weights multiplied out. Any other is returned as it is."""
-    is_float = all(tensor.scale is None for tensor in operator.activations)
-    if not is_float or operator.code == "DEQUANTIZE" or [t.dtype for t in operator.outputs[:1]] != ["float32"]:
+    """A hybrid operator with its weights dequantized. Any other is returned as it is."""
+    if operator.code == "DEQUANTIZE" or not operator.outputs or operator.outputs[0].dtype != "float32":
         return operator
-    return operator.substituted({tensor: tensor.in_float() for tensor in operator.inputs if tensor and tensor.weight()})
+    if any(tensor.scale is not None for tensor in operator.activations):
+        return operator
+    float_weights = {}
+    for tensor in operator.given_inputs:
+        if tensor.weight():
+            float_weights[tensor] = tensor.in_float()
+    return operator.substituted(float_weights)

@@ -9,8 +9,10 @@ from inlay.errors import needs_micro_extra
 from inlay.graph.arrays import Array
 
 IDENTIFIER = b"TFL3"
-ALIGNMENT = 16  # of each constant, as the NPUs' drivers need it
-LAST_OLD_CODE = 127  # of an operator, in the byte that old runtimes read
+# The NPUs' drivers need each constant to start at a multiple of this many bytes.
+ALIGNMENT = 16
+# Old runtimes read an operator's code from one signed byte.
+LAST_OLD_CODE = 127
 
 
 @functools.cache
@@ -31,29 +33,49 @@ def require_litert() -> None:
 
 @functools.cache
 def names_in(enumeration: str) -> dict[int, str]:
-    return {number: name for name, number in vars(getattr(schema(), enumeration)).items() if name[0] != "_"}
+    """The members of one of the schema's enumerations, by their numbers."""
+    names = {}
+    for name, number in vars(getattr(schema(), enumeration)).items():
+        if not name.startswith("_"):
+            names[number] = name
+    return names
 
 
 def code_entry(code: str, version: int = 1, *, is_custom: bool = False) -> Any:
-    number = getattr(schema().BuiltinOperator, "CUSTOM" if is_custom else code)
-    return schema().OperatorCodeT(min(number, LAST_OLD_CODE), code if is_custom else None, version, number)
+    """The schema's object for one entry in a file's table of operator codes."""
+    if is_custom:
+        number = schema().BuiltinOperator.CUSTOM
+        custom_code = code
+    else:
+        number = getattr(schema().BuiltinOperator, code)
+        custom_code = None
+    return schema().OperatorCodeT(
+        deprecatedBuiltinCode=min(number, LAST_OLD_CODE), customCode=custom_code, version=version, builtinCode=number
+    )
 
 
 def code_of(entry: Any) -> tuple[str, bool]:
     """An operator's name, and whether it is a custom one."""
     number = max(entry.builtinCode, entry.deprecatedBuiltinCode)  # Old files have only the second.
     code = names_in("BuiltinOperator").get(number, f"BUILTIN_{number}")
-    return ((entry.customCode or b"CUSTOM").decode(errors="replace"), True) if code == "CUSTOM" else (code, False)
+    if code != "CUSTOM":
+        return code, False
+    custom_code = entry.customCode or b"CUSTOM"
+    return custom_code.decode(errors="replace"), True
 
 
 def codes_in(content: bytes) -> list[tuple[str, bool]]:
+    """A file's table of operator codes, which is read without parsing the rest."""
     model = schema().Model.GetRootAs(content, 0)
-    entries = (model.OperatorCodes(index) for index in range(model.OperatorCodesLength()))
-    return [code_of(schema().OperatorCodeT.InitFromObj(entry)) for entry in entries]
+    codes = []
+    for index in range(model.OperatorCodesLength()):
+        entry = schema().OperatorCodeT.InitFromObj(model.OperatorCodes(index))
+        codes.append(code_of(entry))
+    return codes
 
 
 class AlignedBuffer:
-    """The schema's own class would align its bytes to 4."""
+    """Stands in for the schema's own buffer, which would align its bytes to 4."""
 
     def __init__(self, data: Array | None) -> None:
         self._data = data

@@ -7,7 +7,8 @@ from inlay.tflite.objects import Operator
 from inlay.tflite.state import LSTM, VARIABLE_OPERATORS
 from inlay.tflite.vocabulary import DETECTION, LAYERS
 
-MOST_JOINED = 10  # tensors, in one CONCATENATION
+# One CONCATENATION takes this many tensors at most.
+MOST_JOINED = 10
 _NO_INT8 = "CEIL COS EXP FLOOR FLOOR_DIV FLOOR_MOD L2_POOL_2D LOG ROUND SIN SQRT SQUARE"
 _UP_TO_INT8 = (
     "ADD_N ARG_MAX ARG_MIN BATCH_TO_SPACE_ND CUMSUM DEPTH_TO_SPACE DIV ELU EMBEDDING_LOOKUP GATHER GATHER_ND "
@@ -53,9 +54,13 @@ _IRREGULAR_METHODS = {
 
 def resolver_method(code: str, *, is_custom: bool) -> str | None:
     """The method of `MicroMutableOpResolver` that registers the operator, if there is one."""
-    if is_custom or code not in QUANTIZED_TYPES:
-        return CUSTOM_METHODS.get(code) if is_custom else None
-    return _IRREGULAR_METHODS.get(code) or f"Add{code.title().replace('_', '')}"
+    if is_custom:
+        return CUSTOM_METHODS.get(code)
+    if code not in QUANTIZED_TYPES:
+        return None
+    if code in _IRREGULAR_METHODS:
+        return _IRREGULAR_METHODS[code]
+    return "Add" + code.title().replace("_", "")
 
 
 def is_users_own(operator: Operator) -> bool:
@@ -64,15 +69,18 @@ def is_users_own(operator: Operator) -> bool:
 
 
 def what_is_lacking(operator: Operator) -> str | None:
-    """The kernel that the operator needs and TFLM does not have, such as "int8 EXP". A custom operator's own kernel
-    is taken to be there."""
+    """The kernel that the operator needs and TFLM does not have, such as "int8 EXP".
+
+    A custom operator's own kernel is taken to be there.
+    """
     if operator.is_custom and operator.code != DETECTION:
         return None
     if not operator.is_custom and operator.code not in QUANTIZED_TYPES:
         return operator.code
     if operator.code == "CONCATENATION" and len(operator.inputs) > MOST_JOINED:
         return f"CONCATENATION of more than {MOST_JOINED} tensors"
-    types = (tensor.dtype for tensor in operator.activations if tensor.scale is not None)
-    return next(
-        (f"{each} {operator.code}" for each in types if each not in QUANTIZED_TYPES.get(operator.code, ())), None
-    )
+    supported_types = QUANTIZED_TYPES.get(operator.code, ())
+    for tensor in operator.activations:
+        if tensor.scale is not None and tensor.dtype not in supported_types:
+            return f"{tensor.dtype} {operator.code}"
+    return None

@@ -4,7 +4,8 @@ import math
 
 SAME = 0
 VALID = 1
-LONGEST_PADDED_STRIDE = 3  # Beyond it, Vela wants the padding as an operator of its own.
+# Beyond this stride, Vela wants the padding as an operator of its own.
+LONGEST_PADDED_STRIDE = 3
 DETECTION = "TFLite_Detection_PostProcess"
 LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 UNARY = {
@@ -30,6 +31,8 @@ CLAMPS: dict[tuple[float, float], str] = {
     (0, 6): "RELU6",
     (0, 1): "RELU_0_TO_1",
 }
+CLAMP_LIMITS = {code: limits for limits, code in CLAMPS.items()}
+# These are the numbers that the option `fusedActivationFunction` has for each pair of limits.
 FUSED_CLAMPS: dict[tuple[float, float], int] = {(0, math.inf): 1, (-1, 1): 2, (0, 6): 3}
 # The first version of each operator that takes int8, where that is not 2.
 INT8_VERSIONS = {

@@ -18,77 +18,127 @@ from inlay.tflite.writer import IN_FLOAT, Writer
 @dataclass(frozen=True)
 class WrittenTflite:
     file: Flatbuffer
-    nodes: dict[Operator, ir.Node]  # that each operator came from
-    channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the graph is their last here
+    # Each operator has the node that it came from.
+    nodes: dict[Operator, ir.Node]
+    # These tensors, inputs and outputs included, have as their last axis what is their second in the graph.
+    channels_last: tuple[str, ...]
 
 
 def write_tflite(graph: ir.Graph, quantization: Int8Parameters, source: Flatbuffer | None) -> WrittenTflite:
-    """`source` is the TFLite file that the graph was read from, whose edges keep their layout. With none, an image
-    comes in and goes out with its channels last."""
-    if not len(graph):
+    """`source` is the TFLite file that the graph was read from, whose inputs and outputs keep their layout.
+
+    With none, an image comes in and goes out with its channels last.
+    """
+    if len(graph) == 0:
         raise InputError(f"{graph.name} computes nothing: each output is an input.", "export the model again")
-    writer = Writer(graph, quantization)
-    untouched = UntouchedWriter(writer, source)
-    names = dict[Tensor, tuple[str, bool]]()
+    return _GraphWriter(graph, quantization, source).write()
 
-    def name(tensor: Tensor, value: ir.Value, order: Order) -> None:
-        tensor.name = name_of(value)
-        names[tensor] = (name_of(value), order != plain(rank(value)))
 
-    inputs, outputs = [], []
-    for value in graph.inputs:
-        order = plain(rank(value)) if source else order_of(value)
-        inputs.append(_input(value, order, writer, source))
-        writer.held[value] = inputs[-1], order
-        name(inputs[-1], value, order)
-    for writer.node in graph:
-        with working_on(writer.node):
-            if is_passed_through(writer.node):
-                untouched.write(writer.node)
-            elif not is_fused_clamp(writer.node):
-                TRANSLATIONS[writer.node.op_type](writer.node, writer)
-    for value in dict.fromkeys(graph.outputs):
-        order = plain(rank(value)) if source else order_of(value)
-        writer.node = value.producer() or graph[-1]
+class _GraphWriter:
+    def __init__(self, graph: ir.Graph, quantization: Int8Parameters, source: Flatbuffer | None) -> None:
+        self._graph = graph
+        self._source = source
+        self._writer = Writer(graph, quantization)
+        self._untouched = UntouchedWriter(self._writer, source)
+        # Each tensor that has been given the name of a value is here, with whether its channels are last.
+        self._named: dict[Tensor, bool] = {}
+
+    def write(self) -> WrittenTflite:
+        inputs = [self._write_input(value) for value in self._graph.inputs]
+        for node in self._graph:
+            self._write_node(node)
+        outputs = [self._write_output(value, inputs) for value in dict.fromkeys(self._graph.outputs)]
+        self._name_inner_tensors()
+
+        file = Flatbuffer(inputs, outputs, list(self._writer.operators))
+        file.operators = file.needed_for(outputs)
+        if any(operator.called_subgraphs for operator in file.operators):
+            file.subgraphs = self._untouched.subgraphs()
+        nodes = {operator: self._writer.operators[operator] for operator in file.operators}
+        channels_last = tuple(tensor.name for tensor, is_last in self._named.items() if is_last)
+        return WrittenTflite(file, nodes, channels_last)
+
+    def _write_input(self, value: ir.Value) -> Tensor:
+        order = self._edge_order(value)
+        tensor = self._input_tensor(value, held_shape(value, order))
+        self._writer.held[value] = tensor, order
+        self._name_after(value, tensor, order)
+        return tensor
+
+    def _input_tensor(self, value: ir.Value, shape: list[int]) -> Tensor:
+        """An input is as wide as its widest reader, and float only if no reader computes in integers."""
+        readers = value.consumers()
+        if readers and all(is_passed_through(reader) for reader in readers):
+            original = self._source_input(value)
+            if original is not None and original.dtype != "float32":
+                return replace(original)
+
+        quantization = self._writer.quantization
+        widths = {quantization.bits[name_of(reader)] for reader in readers}
+        if is_float(value) and widths == {IN_FLOAT}:
+            return Tensor("", "float32", tuple(shape))
+        real = _after_dequantizing(value)
+        if not is_float(real):
+            return Tensor("", "int32", tuple(shape or (1,)))
+        width = max(widths - {IN_FLOAT}, default=8)
+        return self._writer.tensor(shape, quantization.encodings[width][name_of(real)])
+
+    def _source_input(self, value: ir.Value) -> Tensor | None:
+        if self._source is None:
+            return None
+        for tensor in self._source.inputs:
+            if tensor.name == value.name:
+                return tensor
+        return None
+
+    def _write_node(self, node: ir.Node) -> None:
+        self._writer.node = node
+        with working_on(node):
+            if is_passed_through(node):
+                self._untouched.write(node)
+            elif not is_fused_clamp(node):
+                TRANSLATIONS[node.op_type](node, self._writer)
+
+    def _write_output(self, value: ir.Value, inputs: list[Tensor]) -> Tensor:
+        writer = self._writer
+        order = self._edge_order(value)
+        writer.node = value.producer() or self._graph[-1]
         if value.is_graph_input():
-            tensor = inputs[graph.inputs.index(value)]
+            tensor = inputs[self._graph.inputs.index(value)]
         else:
-            tensor = writer.arranged(value, *writer.held[value], order)
-        outputs.append(writer.copied(tensor, tensor.shape) if tensor in names and value.producer() else tensor)
-        name(outputs[-1], value, order)
-    # A tensor that holds one of the graph's keeps its name, by which `verify` pairs them.
-    edges = {each for each, _ in names.values()}
-    for value, (tensor, order) in writer.held.items():
-        is_whole = is_float(value) and value not in writer.shuffles and list(tensor.shape) == held_shape(value, order)
-        if (
-            is_whole
-            and tensor not in names
-            and value.name not in edges
-            and order in (order_of(value), plain(rank(value)))
-        ):
-            name(tensor, value, order)
-    file = Flatbuffer(inputs, outputs, list(writer.operators))
-    operators = file.needed_for(outputs)
-    subgraphs = untouched.subgraphs() if any(each.called_subgraphs for each in operators) else []
-    return WrittenTflite(
-        replace(file, operators=operators, subgraphs=subgraphs),
-        {each: writer.operators[each] for each in operators},
-        tuple(each for each, is_last in names.values() if is_last),
-    )
+            tensor, held_order = writer.held[value]
+            tensor = writer.arranged(value, tensor, held_order, order)
+        if tensor in self._named and value.producer() is not None:  # One tensor cannot have two names.
+            tensor = writer.copied(tensor, tensor.shape)
+        self._name_after(value, tensor, order)
+        return tensor
+
+    def _name_inner_tensors(self) -> None:
+        """A tensor that holds one of the graph's values gets its name, by which `verify` pairs the two."""
+        edge_names = {tensor.name for tensor in self._named}
+        for value, (tensor, order) in self._writer.held.items():
+            if tensor in self._named or value.name in edge_names:
+                continue
+            if not is_float(value) or value in self._writer.shuffles:
+                continue
+            has_its_shape = list(tensor.shape) == held_shape(value, order)
+            if has_its_shape and order in (order_of(value), plain(rank(value))):
+                self._name_after(value, tensor, order)
+
+    def _name_after(self, value: ir.Value, tensor: Tensor, order: Order) -> None:
+        tensor.name = name_of(value)
+        self._named[tensor] = order != plain(rank(value))
+
+    def _edge_order(self, value: ir.Value) -> Order:
+        """The order of the axes of an input or an output."""
+        if self._source is not None:
+            return plain(rank(value))
+        return order_of(value)
 
 
-def _input(value: ir.Value, order: Order, writer: Writer, source: Flatbuffer | None) -> Tensor:
-    """An input is as wide as its widest reader, and float only if no reader computes in integers."""
-    readers = value.consumers()
-    own = next((tensor for tensor in source.inputs if tensor.name == value.name), None) if source else None
-    if own and readers and all(map(is_passed_through, readers)) and own.dtype != "float32":
-        return replace(own)
-    bits = writer.quantization.bits
-    in_integers = [reader for reader in readers if bits[name_of(reader)] != IN_FLOAT]
-    if is_float(value) and readers and not in_integers:
-        return Tensor("", "float32", tuple(held_shape(value, order)))
-    held = next((reader.outputs[0] for reader in readers if reader.op_type == "DequantizeLinear"), value)
-    if not is_float(held):
-        return Tensor("", "int32", tuple(held_shape(value, order) or (1,)))
-    width = max((bits[name_of(reader)] for reader in in_integers), default=8)
-    return writer.tensor(held_shape(value, order), writer.quantization.encodings[width][name_of(held)])
+def _after_dequantizing(value: ir.Value) -> ir.Value:
+    """The real numbers of an input that the model takes as integers, or else the input itself."""
+    for reader in value.consumers():
+        if reader.op_type == "DequantizeLinear":
+            return reader.outputs[0]
+    return value
