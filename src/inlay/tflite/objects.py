@@ -153,7 +153,7 @@ class Operator:
         """A copy in which some of the inputs and outputs are replaced."""
         inputs = list(self.inputs)
         for index, tensor in enumerate(self.inputs):
-            if tensor in replacements:
+            if tensor is not None and tensor in replacements:
                 inputs[index] = replacements[tensor]
         outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
         return replace(self, inputs=inputs, outputs=outputs)

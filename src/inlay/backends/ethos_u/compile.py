@@ -5,7 +5,7 @@ import csv
 import importlib.util
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -25,18 +25,27 @@ _REASON = re.compile(
 
 
 def require(target: EthosU) -> None:
-    spec = importlib.util.find_spec("ethosu") if resources.installed_version(PACKAGE) else None
-    if spec is None:
-        raise needs_micro_extra("compiling for an Ethos-U needs Vela")
-    systems = configparser.ConfigParser()
-    systems.read(Path(each, "config_files", "Arm", "vela.ini") for each in spec.submodule_search_locations or ())
+    """Raise unless Vela is installed, and has the chip's system and its memory mode."""
+    sections = _sections_of_vela_ini()
     for field, prefix in (("system_config", "System_Config."), ("memory_mode", "Memory_Mode.")):
-        known = [name.removeprefix(prefix) for name in systems.sections() if name.startswith(prefix)]
-        if getattr(target, field) not in known:
+        known = [name.removeprefix(prefix) for name in sections if name.startswith(prefix)]
+        wanted = getattr(target, field)
+        if wanted not in known:
             raise InputError(
-                f'"{field}" of {target.name} is "{getattr(target, field)}", which Vela does not have.',
-                f"use one of {', '.join(known)}",
+                f'"{field}" of {target.name} is "{wanted}", which Vela does not have.', f"use one of {', '.join(known)}"
             )
+
+
+def _sections_of_vela_ini() -> list[str]:
+    package = None
+    if resources.installed_version(PACKAGE):
+        package = importlib.util.find_spec("ethosu")
+    if package is None:
+        raise needs_micro_extra("compiling for an Ethos-U needs Vela")
+    config = configparser.ConfigParser()
+    for folder in package.submodule_search_locations or ():
+        config.read(Path(folder, "config_files", "Arm", "vela.ini"))
+    return config.sections()
 
 
 def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[GraphEstimate, dict[str, str]]:
@@ -48,21 +57,30 @@ def compile_file(source: Path, destination: Path, target: EthosU) -> tuple[Graph
             summary = next(csv.DictReader(file))
     destination.write_bytes(mended(compiled))
 
-    def used(*memories: str) -> int:
-        return round(1024 * sum(float(summary[f"{memory}_memory_used"]) for memory in memories))
+    reasons = {}
+    for tensor, reason in _REASON.findall(printed.replace("\r", "")):
+        reasons[tensor] = " ".join(reason.split())
+    return _estimate(summary), reasons
 
+
+def _estimate(summary: Mapping[str, str]) -> GraphEstimate:
+    """`summary` is the one row of Vela's table, which gives the memory that is used in KiB."""
     cycles = round(float(summary["cycles_total"]))
-    estimate = GraphEstimate(
+    bytes_read = 0
+    for column, figure in summary.items():
+        if column.endswith("_read_bytes") and "sram" not in column:
+            bytes_read += round(float(figure))
+    dram_bytes = 0
+    if summary["feature_map_storage_area"] == "DRAM":
+        dram_bytes = round(1024 * float(summary["dram_memory_used"]))
+    return GraphEstimate(
         stand_in=None,
         cycles=cycles,
         ms=round(1000 * cycles / float(summary["core_clock"]), 4),
-        bytes_read=sum(
-            round(float(n)) for key, n in summary.items() if key.endswith("_read_bytes") and "sram" not in key
-        ),
-        sram_bytes=used("sram"),
-        dram_bytes=used("dram") if summary["feature_map_storage_area"] == "DRAM" else 0,
+        bytes_read=bytes_read,
+        sram_bytes=round(1024 * float(summary["sram_memory_used"])),
+        dram_bytes=dram_bytes,
     )
-    return estimate, {name: " ".join(words.split()) for name, words in _REASON.findall(printed.replace("\r", ""))}
 
 
 def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> Counter[str]:
@@ -85,7 +103,10 @@ def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> 
 
 
 def _run(content: bytes, folder: Path, target: EthosU, *flags: str) -> str:
-    (folder / "model.tflite").write_bytes(content if target.core == "u85" else for_a_u55_or_u65(content))
+    """Run Vela in the folder, and return what it printed."""
+    if target.core != "u85":
+        content = for_a_u55_or_u65(content)
+    (folder / "model.tflite").write_bytes(content)
     options = {
         "accelerator-config": f"ethos-{target.core}-{target.num_macs}",
         "config": Path("Arm", "vela.ini"),
@@ -94,5 +115,7 @@ def _run(content: bytes, folder: Path, target: EthosU, *flags: str) -> str:
         "arena-cache-size": target.sram_kb * 1024,
         "output-dir": ".",
     }
-    arguments = ["model.tflite", *(f"--{name}={value}" for name, value in options.items()), *flags]
-    return run_module("Vela", "ethosu.vela", arguments, folder)
+    arguments = ["model.tflite"]
+    for name, value in options.items():
+        arguments.append(f"--{name}={value}")
+    return run_module("Vela", "ethosu.vela", [*arguments, *flags], folder)

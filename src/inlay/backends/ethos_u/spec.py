@@ -22,8 +22,8 @@ class EthosU(Target):
     flash_kb: Kibibytes
 
     @model_validator(mode="after")
-    def _is_made(self) -> Self:
+    def _has_a_size_that_arm_offers(self) -> Self:
         if self.num_macs not in _ETHOS_MACS[self.core]:
-            sizes = ", ".join(map(str, _ETHOS_MACS[self.core]))
+            sizes = ", ".join(str(size) for size in _ETHOS_MACS[self.core])
             raise ValueError(f'"num_macs" is {self.num_macs}, and an Ethos-{self.core.upper()} has one of {sizes}')
         return self

@@ -29,7 +29,10 @@ class VelaToolchain(MicroToolchain):
         self.npu_registration = {"ethos-u": "AddEthosU()"}
 
     def compiler_version(self) -> dict[str, str]:
-        return {vela.PACKAGE: version} if (version := resources.installed_version(vela.PACKAGE)) else {}
+        version = resources.installed_version(vela.PACKAGE)
+        if not version:
+            return {}
+        return {vela.PACKAGE: version}
 
     def require_installed(self) -> None:
         vela.require(self.chip)
@@ -47,11 +50,13 @@ class VelaToolchain(MicroToolchain):
         costs = []
         for graph, component in bundle.manifest.components.items():
             origins = Int8Layout.model_validate(component.vendor).origins
-            layers: Counter[tuple[str, str]] = Counter()
             source = bundle.folder / component.stages[0].portable
+            cycles_by_node: Counter[tuple[str, str]] = Counter()
             for tensor, cycles in vela.cycles_by_tensor(source, self.chip, origins).items():
-                layers[origins.get(tensor, (tensor, "-"))] += cycles
-            costs += [LayerCost(*layer, cycles, graph) for layer, cycles in layers.items()]
+                node, operator = origins.get(tensor, (tensor, "-"))
+                cycles_by_node[node, operator] += cycles
+            for (node, operator), cycles in cycles_by_node.items():
+                costs.append(LayerCost(node, operator, cycles, graph))
         return self.estimate(bundle), costs
 
     def estimate_note(self) -> str:

@@ -10,13 +10,17 @@ from inlay.tflite.objects import Flatbuffer, Operator
 from inlay.tflite.schema import codes_in, packed, schema, unpacked
 from inlay.tflite.vocabulary import LONGEST_PADDED_STRIDE
 
+# This ends the name of each boolean tensor that Vela is given as int8.
 _WAS_BOOL = "/was bool"
 
 
 def for_a_u55_or_u65(content: bytes) -> bytes:
     file = from_bytes(content, "the int8 file")
-    changes = [_keep_padding_apart(file), _disguise_booleans(file)]
-    return to_bytes(file) if any(changes) else content
+    has_added_copies = _keep_padding_apart(file)
+    has_disguised_booleans = _disguise_booleans(file)
+    if has_added_copies or has_disguised_booleans:
+        return to_bytes(file)
+    return content
 
 
 def mended(compiled: bytes) -> bytes:
@@ -26,13 +30,17 @@ def mended(compiled: bytes) -> bytes:
     it back leaves the planned memory as it is.
     """
     codes = [code for code, _ in codes_in(compiled)]
-    if "CALL_ONCE" not in codes and _WAS_BOOL.encode() not in compiled:
+    marker = _WAS_BOOL.encode()
+    if "CALL_ONCE" not in codes and marker not in compiled:
         return compiled
     model = unpacked(compiled)
+    # The sort is stable, so the other operators keep their order.
     model.subgraphs[0].operators.sort(key=lambda operator: codes[operator.opcodeIndex] != "CALL_ONCE")
-    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
-        if (tensor.name or b"").endswith(_WAS_BOOL.encode()):
-            tensor.name, tensor.type = tensor.name.removesuffix(_WAS_BOOL.encode()), schema().TensorType.BOOL
+    for graph in model.subgraphs:
+        for tensor in graph.tensors:
+            if tensor.name and tensor.name.endswith(marker):
+                tensor.name = tensor.name.removesuffix(marker)
+                tensor.type = schema().TensorType.BOOL
     return packed(model, len(compiled))
 
 
@@ -49,26 +57,34 @@ def with_escaped_names(content: bytes) -> bytes:
 
 
 def _disguise_booleans(file: Flatbuffer) -> bool:
-    """It fails on a subgraph that gives a boolean, as every loop's condition does. These cores compute with none."""
-    tensors = [tensor for graph in file.graphs for tensor in graph.tensors if tensor.dtype == "bool"]
-    for tensor in tensors:
+    """Turn booleans into int8, and say whether there were any.
+
+    Vela fails on a subgraph that gives a boolean, as every loop's condition does. These cores compute with none.
+    """
+    booleans = [tensor for tensor in file.all_tensors() if tensor.dtype == "bool"]
+    for tensor in booleans:
         tensor.name += _WAS_BOOL
         tensor.dtype = "int8"
-        tensor.data = None if tensor.data is None else tensor.data.astype(np.int8)
-    return bool(tensors)
+        if tensor.data is not None:
+            tensor.data = tensor.data.astype(np.int8)
+    return bool(booleans)
 
 
 def _keep_padding_apart(file: Flatbuffer) -> bool:
-    """It folds a PAD into the window after it, and then fails if the stride is too long for a padded one. A copy
-    between the two prevents that."""
-    padded = {each.outputs[0] for each in file.operators if each.code in ("PAD", "PADV2")}
+    """Put a copy between each PAD and a window with a long stride, and say whether there were any.
+
+    Vela would otherwise fold the PAD into the window, and then fail as the stride is too long for a padded one.
+    """
+    padded = {operator.outputs[0] for operator in file.operators if operator.code in ("PAD", "PADV2")}
     operators = []
     for operator in file.operators:
         stride = max(operator.options.get("strideH", 1), operator.options.get("strideW", 1))
-        if stride > LONGEST_PADDED_STRIDE and (x := operator.inputs[0]) in padded and x and x.encoding:
-            copy = replace(x, name=f"{operator.label}/copy")
-            operators.append(Operator("MAXIMUM", [x, x], [copy], "MaximumMinimumOptions", version=2))
-            operator = operator.substituted({x: copy})
+        if stride > LONGEST_PADDED_STRIDE:
+            x = operator.inputs[0]
+            if x is not None and x in padded and x.encoding:
+                copy = replace(x, name=f"{operator.label}/copy")
+                operators.append(Operator("MAXIMUM", [x, x], [copy], "MaximumMinimumOptions", version=2))
+                operator = operator.substituted({x: copy})
         operators.append(operator)
     is_changed = len(operators) > len(file.operators)
     file.operators = operators

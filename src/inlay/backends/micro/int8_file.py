@@ -23,9 +23,10 @@ from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 from inlay.tflite.read import is_translated
 from inlay.tflite.tflm_kernels import is_users_own, what_is_lacking
 
-_ON_NO_NPU = ("CEIL", "COS", "FLOOR", "ROUND", "SIN", "SQRT")  # One that gathers can run them once they are tables.
+# No NPU has these operators. One that gathers can run them once they are look-up tables.
+_ON_NO_NPU = ("CEIL", "COS", "FLOOR", "ROUND", "SIN", "SQRT")
 WRITE_IT_OTHERWISE = "write it with other operators; [cut] in a --recipe ends the model before it"
-# Compiles a file, and returns the labels of the operators that stay on the CPU.
+# This compiles a file, and returns the labels of the operators that stay on the CPU.
 AskCompiler = Callable[[Flatbuffer], Collection[str]]
 
 
@@ -36,8 +37,10 @@ class NoKernelError(InputError):
 @dataclass(frozen=True)
 class Int8File:
     layout: Int8Layout
-    placement: Placement  # the rules', until a compiler has spoken
-    operators: Mapping[str, int]  # by precision
+    # This is the placement that the rules give, which a compiler may yet change.
+    placement: Placement
+    # The operators are counted by their precision.
+    operators: Mapping[str, int]
     warnings: list[str]
     input_encodings: Mapping[str, Encoding]
 
@@ -53,29 +56,49 @@ class _Placed:
 
 def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: AskCompiler | None = None) -> Int8File:
     placed = _placed(plan, policy, ask_compiler)
-    on_cpu = placed.on_cpu
-    if ask_compiler and any(map(what_is_lacking, placed.file.operators)):  # Only then does a wrong guess do harm.
-        labels = ask_compiler(placed.file)
-        on_cpu = {operator for operator in placed.file.operators if operator.label in labels}
+    on_cpu = _operators_on_the_cpu(placed, ask_compiler)
     on_npu = set(placed.file.operators) - on_cpu
-    file = for_tflm(placed.file, on_cpu | {each for each in on_npu if each.code in _ON_NO_NPU})
-    refuse_without_kernel((each for each in file.operators if each not in on_npu), plan.component.file_name)
+    as_tables = {operator for operator in on_npu if operator.code in _ON_NO_NPU}
+    file = for_tflm(placed.file, on_cpu | as_tables)
+    needing_kernels = [operator for operator in file.operators if operator not in on_npu]
+    refuse_without_kernel(needing_kernels, plan.component.file_name)
     path.write_bytes(to_bytes(file))
-    users = plan.component.operators
-    origins = {each.label: (each.origin, users.get(each.origin, each.code)) for each in file.operators}
-    widths = Counter("w8a16" if _is_wide(each) else "w8a8" for each in file.operators)
-    return Int8File(
-        Int8Layout(channels_last=placed.channels_last, origins=origins, is_kept=placed.is_kept),
-        Placement(len(on_npu), len(placed.fallbacks), count_partitions(plan.stages()), tuple(placed.fallbacks)),
-        widths,
-        [*_changed_edges(plan, file), *_own_operators(file), *([] if placed.is_kept else _rounded_again(plan, file))],
-        {tensor.name: encoding for tensor, encoding in activation_encodings(file.inputs).items()},
-    )
+
+    origins = {}
+    precisions: Counter[str] = Counter()
+    for operator in file.operators:
+        users_operator = plan.component.operators.get(operator.origin, operator.code)
+        origins[operator.label] = (operator.origin, users_operator)
+        if _has_16_bits(operator):
+            precisions["w8a16"] += 1
+        else:
+            precisions["w8a8"] += 1
+    layout = Int8Layout(channels_last=placed.channels_last, origins=origins, is_kept=placed.is_kept)
+    partitions = count_partitions(plan.stages())
+    placement = Placement(len(on_npu), len(placed.fallbacks), partitions, tuple(placed.fallbacks))
+
+    warnings = [*_changed_edges(plan, file), *_own_operators(file)]
+    if not placed.is_kept:
+        warnings += _rounded_again(plan, file)
+    return Int8File(layout, placement, precisions, warnings, activation_encodings(file.inputs))
 
 
-def activation_encodings(tensors: Iterable[Tensor]) -> dict[Tensor, Encoding]:
-    activations = (tensor for tensor in tensors if tensor.is_computed)
-    return {tensor: Encoding(*parameters) for tensor in activations if (parameters := tensor.encoding)}
+def _operators_on_the_cpu(placed: _Placed, ask_compiler: AskCompiler | None) -> set[Operator]:
+    """The compiler is asked only if some operator has no kernel, as only then does a wrong guess of the rules harm."""
+    operators = placed.file.operators
+    if ask_compiler is None or not any(what_is_lacking(operator) for operator in operators):
+        return placed.on_cpu
+    labels = ask_compiler(placed.file)
+    return {operator for operator in operators if operator.label in labels}
+
+
+def activation_encodings(tensors: Iterable[Tensor]) -> dict[str, Encoding]:
+    """The encodings of those of the tensors that are quantized activations, by name."""
+    encodings = {}
+    for tensor in tensors:
+        if tensor.is_computed and tensor.encoding:
+            encodings[tensor.name] = Encoding(*tensor.encoding)
+    return encodings
 
 
 def refuse_without_kernel(on_cpu: Iterable[Operator], model: str, next_step: str = WRITE_IT_OTHERWISE) -> None:
@@ -88,64 +111,96 @@ def refuse_without_kernel(on_cpu: Iterable[Operator], model: str, next_step: str
 
 
 def _placed(plan: Plan, policy: Int8Policy, ask_compiler: AskCompiler | None) -> _Placed:
+    """The user's own file if it can be kept, and else the plan's graph, quantized."""
     types = policy.types_for(plan)
-    if keeps := policy.keeps(plan.component, types):
+    is_quantized_already = policy.keeps(plan.component, types)
+    if is_quantized_already:
         kept = _kept(plan, policy)
-        if "uint8" not in layer_types(kept.file) or (ask_compiler and _is_taken_whole(kept.file, ask_compiler)):
+        if "uint8" not in layer_types(kept.file):
             return kept
+        if ask_compiler is not None and _needs_no_uint8_kernel(kept.file, ask_compiler):
+            return kept
+
     try:
         written = policy.quantized(plan)
-    except NoRangeError:  # What the converter left in float can stay so, as the compiler alone would leave it.
-        if policy.can_keep(plan.component, types) and not keeps:
+    except NoRangeError:
+        # What the converter left in float can stay so, as the compiler alone would leave it.
+        if policy.can_keep(plan.component, types) and not is_quantized_already:
             return _kept(plan, policy)
         raise
-    on_cpu = {operator for operator, node in written.nodes.items() if not plan.decisions[node].precisions}
+    on_cpu = set()
+    for operator, node in written.nodes.items():
+        if not plan.decisions[node].precisions:
+            on_cpu.add(operator)
     return _Placed(written.file, on_cpu, plan.fallbacks(), written.channels_last)
 
 
 def _kept(plan: Plan, policy: Int8Policy) -> _Placed:
     assert plan.component.tflite is not None
     file = for_the_compiler(plan.component.tflite)
-    fallbacks = {each.name: each for each in plan.fallbacks()}
+    fallbacks = {verdict.name: verdict for verdict in plan.fallbacks()}
     for operator in file.operators:
-        real = (each.dtype for each in operator.activations if each.scale is not None or each.dtype == "float32")
-        if odd := next((dtype for dtype in real if dtype not in policy.layer_types), None):
-            reason = f"The NPU does not compute in {odd}."
+        if dtype := _type_that_the_npu_lacks(operator, policy):
+            reason = f"The NPU does not compute in {dtype}."
             verdict = NodeVerdict(operator.origin, operator.code, "cpu", reason, "quantize it to int8", "tensor_type")
             fallbacks.setdefault(operator.origin, verdict)
     on_cpu = {operator for operator in file.operators if operator.origin in fallbacks}
     return _Placed(file, on_cpu, list(fallbacks.values()), is_kept=True)
 
 
-def _is_taken_whole(file: Flatbuffer, ask_compiler: AskCompiler) -> bool:
+def _type_that_the_npu_lacks(operator: Operator, policy: Int8Policy) -> str | None:
+    for tensor in operator.activations:
+        if not tensor.holds_indices and tensor.dtype not in policy.layer_types:
+            return tensor.dtype
+    return None
+
+
+def _needs_no_uint8_kernel(file: Flatbuffer, ask_compiler: AskCompiler) -> bool:
     """Firmware has next to no uint8 kernels, so the NPU must take every operator that would need one."""
-    left = ask_compiler(file)
-    return not any(each.label in left and is_translated(each) and what_is_lacking(each) for each in file.operators)
+    on_cpu = ask_compiler(file)
+    for operator in file.operators:
+        if operator.label in on_cpu and is_translated(operator) and what_is_lacking(operator):
+            return False
+    return True
 
 
-def _is_wide(operator: Operator) -> bool:
-    return any(each.dtype == "int16" and each.encoding for each in operator.outputs or operator.computed_inputs)
+def _has_16_bits(operator: Operator) -> bool:
+    """An operator that has no result is judged by its inputs."""
+    tensors = operator.outputs or operator.computed_inputs
+    return any(tensor.dtype == "int16" and tensor.encoding for tensor in tensors)
 
 
 def _changed_edges(plan: Plan, file: Flatbuffer) -> Iterator[str]:
-    """A warning for firmware that was written for the source's own integers."""
-    source = plan.component.tflite or file
-    before = {each.name: each.dtype for each in (*source.inputs, *source.outputs) if each.scale is not None}
+    """Warnings for firmware that was written for the source's own integers."""
+    source = plan.component.tflite
+    if source is None:
+        return
+    source_types = {}
+    for tensor in (*source.inputs, *source.outputs):
+        if tensor.scale is not None:
+            source_types[tensor.name] = tensor.dtype
     for tensor in (*file.inputs, *file.outputs):
-        if before.get(tensor.name, tensor.dtype) != tensor.dtype:
-            yield f'"{tensor.name}" was {before[tensor.name]}, and firmware must now take it as {tensor.dtype}.'
+        source_type = source_types.get(tensor.name, tensor.dtype)
+        if source_type != tensor.dtype:
+            yield f'"{tensor.name}" was {source_type}, and firmware must now take it as {tensor.dtype}.'
 
 
 def _own_operators(file: Flatbuffer) -> Iterator[str]:
-    for code in dict.fromkeys(operator.code for operator in file.all_operators() if is_users_own(operator)):
+    codes = [operator.code for operator in file.all_operators() if is_users_own(operator)]
+    for code in dict.fromkeys(codes):
         yield f'{TFLM} has no kernel for the custom operator "{code}"; the firmware must bring one.'
 
 
 def _rounded_again(plan: Plan, file: Flatbuffer) -> Iterator[str]:
     """Warnings for a model that came quantized in a way that the chip cannot take."""
     wide = [name for name, encoding in plan.component.encodings.items() if encoding.bits > 8]
-    if wide and not any(map(_is_wide, file.operators)):
+    if wide and not any(_has_16_bits(operator) for operator in file.operators):
         yield f'{len(wide):,} tensors, such as "{wide[0]}", had 16 bits, and were rounded again to 8.'
-    given = [node for node in filter(is_layer, plan.graph) if operand(node, 1).meta.get(GIVEN_WEIGHT)]
-    if changed := [origin(node) for node in given if kept_weight(node) is None]:
+
+    changed = []
+    for node in plan.graph:
+        came_quantized = is_layer(node) and operand(node, 1).meta.get(GIVEN_WEIGHT)
+        if came_quantized and kept_weight(node) is None:
+            changed.append(origin(node))
+    if changed:
         yield f'{len(changed):,} layers, such as "{changed[0]}", had no symmetric int8 weights, and were rounded again.'

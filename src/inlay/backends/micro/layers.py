@@ -11,8 +11,10 @@ from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, operand, optio
 from inlay.quantize.compensation import compensated_weight, corrected_bias
 from inlay.quantize.rounding import least_scale_for_bias, round_bias, round_weight
 
-_LEAST_PRODUCT = 2**-30  # of a step of the output; TFLite's multipliers end there
-_WIDE_BIAS_ROOM = 2**8  # An Ethos-U holds 40 bits of an int64 bias.
+# TFLite's multipliers end where one product of an input and a weight is this part of a step of the output.
+_LEAST_PRODUCT = 2**-30
+# An Ethos-U holds 40 bits of an int64 bias, which is this many times what an int32 holds.
+_WIDE_BIAS_ROOM = 2**8
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -20,55 +22,93 @@ def is_layer(node: ir.Node) -> bool:
 
 
 def output_axis(node: ir.Node) -> int:
-    return 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1
+    """The axis of the layer's weights that has its output channels."""
+    if node.op_type == "Conv" or attribute(node, "transB", 0):
+        return 0
+    return 1
 
 
 def kept_weight(node: ir.Node) -> QuantizedWeight | None:
     """The model's own integers, if TFLite can hold them."""
     given: QuantizedWeight | None = operand(node, 1).meta.get(GIVEN_WEIGHT)
-    if given is None or given.axis not in (None, output_axis(node)) or given.integers.dtype not in (np.int8, np.uint8):
+    if given is None or given.axis not in (None, output_axis(node)):
         return None
-    centre = 128 if given.integers.dtype == np.uint8 else 0
-    if (given.zero_point != centre).any() or not given.scale.all():
+    if given.integers.dtype == np.int8:
+        centre = 0
+    elif given.integers.dtype == np.uint8:
+        centre = 128
+    else:
         return None
-    return QuantizedWeight.symmetric(
-        (given.integers.astype(np.int16) - centre).astype(np.int8), given.scale, given.axis
-    )
+    if (given.zero_point != centre).any() or (given.scale == 0).any():
+        return None
+    integers = (given.integers.astype(np.int16) - centre).astype(np.int8)
+    return QuantizedWeight.symmetric(integers, given.scale, given.axis)
 
 
 def round_layer(
     node: ir.Node, input_scale: float, output_scale: float, bits: int
 ) -> tuple[QuantizedWeight, QuantizedWeight]:
-    """The layer's weights and bias. There is a scale for each channel, but a fully connected layer of 8 bits has one in
-    all, as Neutron and older firmware need."""
+    """The layer's weights and bias, for activations of that many bits."""
     array = weights(node.inputs[1])
-    axis = output_axis(node)
-    bias = constant(optional(node, 2))
-    bias = np.broadcast_to(np.float32(0) if bias is None else bias.ravel(), array.shape[axis])
-    if not (np.isfinite(array).all() and np.isfinite(bias).all()):
+    bias = _float_bias(node, array.shape[output_axis(node)])
+    if not np.isfinite(array).all() or not np.isfinite(bias).all():
         raise InputError(f'a weight of node "{origin(node)}" is infinite.', "export the model from sound weights")
+
     weight = kept_weight(node)
     if weight is None:
-        for_bias = least_scale_for_bias(bias, input_scale) / (_WIDE_BIAS_ROOM if bits == 16 else 1)
-        least = np.maximum(for_bias, _LEAST_PRODUCT * output_scale / input_scale)
-        if given := operand(node, 1).meta.get(GIVEN_WEIGHT):
-            # In its own steps, each channel that fits in symmetric int8 keeps its very values.
-            is_by_output = given.axis in (None, axis) and given.scale.ndim < 2
-            least = np.maximum(least, given.scale) if is_by_output else least
-        weight = round_weight(array, None if is_fully_connected(node) and bits == 8 else axis, least)
+        least_scale = _least_weight_scale(node, bias, input_scale, output_scale, bits)
+        weight = round_weight(array, _scale_axis(node, bits), least_scale)
         if bits == 16:  # The weights' rounding is then nearly all of the error.
-            weight, bias = compensated_weight(operand(node, 1), weight), corrected_bias(node, bias)
-    return weight, _bias(node, bias, np.float32(input_scale) * weight.scale, "int64" if bits == 16 else "int32")
+            weight = compensated_weight(operand(node, 1), weight)
+            bias = corrected_bias(node, bias)
+    return weight, _rounded_bias(node, bias, np.float32(input_scale) * weight.scale, bits)
 
 
-def _bias(node: ir.Node, bias: Floats, scale: Floats, dtype: str) -> QuantizedWeight:
+def _float_bias(node: ir.Node, channels: int) -> Floats:
+    bias = constant(optional(node, 2))
+    if bias is None:
+        return np.zeros(channels, np.float32)
+    return np.broadcast_to(bias.ravel(), channels)
+
+
+def _scale_axis(node: ir.Node, bits: int) -> int | None:
+    """Each channel has a scale, but a fully connected layer of 8 bits has one, as Neutron and older firmware need."""
+    if is_fully_connected(node) and bits == 8:
+        return None
+    return output_axis(node)
+
+
+def _least_weight_scale(node: ir.Node, bias: Floats, input_scale: float, output_scale: float, bits: int) -> Floats:
+    """For each channel, the finest scale with which its bias and its multiplier can still be held."""
+    for_bias = least_scale_for_bias(bias, input_scale)
+    if bits == 16:
+        for_bias = for_bias / _WIDE_BIAS_ROOM
+    least: Floats = np.maximum(for_bias, _LEAST_PRODUCT * output_scale / input_scale)
+
+    given: QuantizedWeight | None = operand(node, 1).meta.get(GIVEN_WEIGHT)
+    if given is not None and given.axis in (None, output_axis(node)) and given.scale.ndim < 2:
+        # In its own steps, each channel that fits in symmetric int8 keeps its very values.
+        least = np.maximum(least, given.scale)
+    return least
+
+
+def _rounded_bias(node: ir.Node, bias: Floats, scale: Floats, bits: int) -> QuantizedWeight:
     """The model's own integers, if they are in steps of `scale`, and else the bias rounded to that."""
-    value = optional(node, 2)
-    given: QuantizedWeight | None = None if value is None else value.meta.get(GIVEN_WEIGHT)
+    given = _given_bias(node)
     if given and given.integers.size == bias.size and np.allclose(given.scale, scale, rtol=1e-4, atol=0):
         integers = given.integers.ravel() - given.zero_point.astype(np.int32)
-    elif dtype == "int32":
-        return round_bias(bias, scale)
-    else:
+    elif bits == 16:
         integers = np.rint(bias / scale.astype(np.float64))
-    return QuantizedWeight.symmetric(integers.astype(dtype), scale, 0 if scale.ndim else None)
+    else:
+        return round_bias(bias, scale)
+    dtype = np.int64 if bits == 16 else np.int32
+    axis = 0 if scale.ndim else None
+    return QuantizedWeight.symmetric(integers.astype(dtype), scale, axis)
+
+
+def _given_bias(node: ir.Node) -> QuantizedWeight | None:
+    value = optional(node, 2)
+    if value is None:
+        return None
+    given: QuantizedWeight | None = value.meta.get(GIVEN_WEIGHT)
+    return given

@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 class Int8Layout(Record):
     """What a TFLite file does not say of itself. It is the `vendor` field of its component."""
 
-    channels_last: tuple[str, ...]  # the tensors, edges included, whose second axis in the model is their last there
-    origins: dict[str, tuple[str, str]]  # the user's node and operator behind each operator, by its label
-    is_kept: bool = False  # It has the operators and the integers of the user's own file.
+    # These tensors, inputs and outputs included, have as their last axis what is their second in the model.
+    channels_last: tuple[str, ...]
+    # Each operator's label has the name and the type of the user's node that it came from.
+    origins: dict[str, tuple[str, str]]
+    # A file that is kept has the operators and the integers of the user's own file.
+    is_kept: bool = False
 
     def name_origins(self, file: "Flatbuffer") -> None:
         """Give the operators of the int8 file, or of what a compiler has made of it, the names of the user's nodes."""
         for operator in file.operators:
-            operator.origin = self.origins.get(operator.label, [operator.label])[0]
+            operator.origin, _ = self.origins.get(operator.label, (operator.label, operator.code))
 
 
 def open_int8_file(folder: Path, component: StoredComponent) -> TfliteSession:
@@ -57,9 +60,11 @@ class MicroLoader(Loader):
         return "cpu"
 
     def describe(self, place: Place) -> str:
-        files = (stage.portable for stage in self.manifest.stages)
-        runtimes = dict.fromkeys(runtime_for(file, (self.bundle.folder / file).read_bytes()) for file in files)
-        kernels = " and ".join(f"{runtime}'s" for runtime in runtimes)
+        runtimes = []
+        for stage in self.manifest.stages:
+            content = (self.bundle.folder / stage.portable).read_bytes()
+            runtimes.append(runtime_for(stage.portable, content))
+        kernels = " and ".join(f"{runtime}'s" for runtime in dict.fromkeys(runtimes))
         return f"the int8 TFLite file, on {kernels} reference kernels on the CPU (nothing ran on the NPU)"
 
     def open_stages(
@@ -67,4 +72,7 @@ class MicroLoader(Loader):
     ) -> Sequence[tuple[str, GraphSession]]:
         self.bundle.check_files("portable")
         owners = {component.stages[0].portable: component for component in self.manifest.components.values()}
-        return [(stage.portable, open_int8_file(self.bundle.folder, owners[stage.portable])) for stage in stages]
+        sessions = []
+        for stage in stages:
+            sessions.append((stage.portable, open_int8_file(self.bundle.folder, owners[stage.portable])))
+        return sessions

@@ -1,6 +1,7 @@
 """What an int8 TFLite file can hold. Both microcontroller families' compilers read one, so these come first."""
 
 import math
+import sys
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -25,7 +26,7 @@ from inlay.graph.values import (
 )
 from inlay.results import Precision
 from inlay.targets.gates import IN_OTHERS, gates
-from inlay.targets.rule import Rule, rule
+from inlay.targets.rule import rule, rules_in
 from inlay.targets.seen import is_dilated, pad_numbers, resize_numbers, shapes, window_numbers
 from inlay.targets.spec import Chip
 
@@ -43,33 +44,58 @@ _WINDOWS = "AveragePool Conv ConvTranspose MaxPool"
 
 @rule((), "The chip computes in integers only.", "use w8a8")
 def only_int8(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return f"the precision is {precision}" if precision == "fp16" else None
+    if precision == "fp16":
+        return f"the precision is {precision}"
+    return None
 
 
 @rule((), "Tensors must be float, or int8, but for indices.", "compute it outside the model")
 def quantized_tensors(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-        is_edge = operand(node).is_graph_input() or node.outputs[0].is_graph_output()
-        is_written = is_edge and (parameters := tensor_parameters(node)) and parameters[1].itemsize == 1
-        return None if is_written else "its integers are inside the model, or have several scales or 16 bits"
+        if _converts_an_8_bit_edge(node):
+            return None
+        return "its integers are inside the model, or have several scales or 16 bits"
     if node.op_type == "Cast" or (node.op_type in RESHAPES and not is_float(operand(node))):
-        kinds = {value.dtype for value in data_tensors(node)}
-        is_index = kinds <= {ir.DataType.INT32, ir.DataType.INT64} and operand(node).const_value is None
-        return (
-            None
-            if is_index
-            else f"it makes {str(node.outputs[0].dtype).lower()} from {str(operand(node).dtype).lower()}"
-        )
-    checked = [operand(node)] if node.op_type in ("ArgMax", "Gather") else data_tensors(node)
+        if _moves_computed_indices(node):
+            return None
+        return f"it makes {_type_name(node.outputs[0])} from {_type_name(operand(node))}"
     if all(value.const_value is not None for _, value in data_inputs(node)):
         return "its result is a constant"
-    wrong = (value for value in checked if not is_float(value) or 0 in dims(value))
-    return next((f'"{value.name}" is {str(value.dtype).lower()}{spelled(dims(value))}' for value in wrong), None)
+
+    if node.op_type in ("ArgMax", "Gather"):
+        must_be_float = [operand(node)]
+    else:
+        must_be_float = data_tensors(node)
+    for value in must_be_float:
+        if not is_float(value) or 0 in dims(value):
+            return f'"{value.name}" is {_type_name(value)}{spelled(dims(value))}'
+    return None
+
+
+def _converts_an_8_bit_edge(node: ir.Node) -> bool:
+    if not operand(node).is_graph_input() and not node.outputs[0].is_graph_output():
+        return False
+    parameters = tensor_parameters(node)
+    if parameters is None:
+        return False
+    _, zero_point = parameters
+    return zero_point.itemsize == 1
+
+
+def _moves_computed_indices(node: ir.Node) -> bool:
+    are_indices = all(value.dtype in (ir.DataType.INT32, ir.DataType.INT64) for value in data_tensors(node))
+    return are_indices and operand(node).const_value is None
+
+
+def _type_name(value: ir.Value) -> str:
+    return str(value.dtype).lower()
 
 
 @rule(_WINDOWS, "Convolutions and pools are 2-D.", "add an axis of size 1", repair="as_2d")
 def two_dimensions(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if len(windows(node)) == 2 else window_numbers(node)
+    if len(windows(node)) == 2:
+        return None
+    return window_numbers(node)
 
 
 @rule(
@@ -77,12 +103,17 @@ def two_dimensions(node: ir.Node, target: Chip, precision: Precision) -> str | N
 )
 def most_axes(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     widest = max(data_tensors(node), key=rank)
-    return f'"{widest.name}" is {spelled(dims(widest))}' if rank(widest) > MOST_AXES else None
+    if rank(widest) > MOST_AXES:
+        return f'"{widest.name}" is {spelled(dims(widest))}'
+    return None
 
 
 @rule("Conv ConvTranspose PRelu", "Weights and bias must be constants.", "export them as initializers")
 def constant_weights(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return next((f'"{value.name}" is computed' for value in operands(node)[1:] if value.const_value is None), None)
+    for value in operands(node)[1:]:
+        if value.const_value is None:
+            return f'"{value.name}" is computed'
+    return None
 
 
 @rule(
@@ -92,13 +123,21 @@ def constant_weights(node: ir.Node, target: Chip, precision: Precision) -> str |
     repair="conv_transpose",
 )
 def plain_transpose(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    overruns = any(axis.before + axis.output > (axis.size - 1) * axis.stride + axis.kernel for axis in windows(node))
-    return window_numbers(node) if overruns or is_dilated(node) or attribute(node, "group", 1) > 1 else None
+    for axis in windows(node):
+        end_of_last_window = (axis.size - 1) * axis.stride + axis.kernel
+        if axis.before + axis.output > end_of_last_window:
+            return window_numbers(node)
+    if is_dilated(node) or attribute(node, "group", 1) > 1:
+        return window_numbers(node)
+    return None
 
 
 @rule("MaxPool", "There are no dilations, and no indices.", "pool each axis in turn", repair="max_pool")
 def plain_max_pool(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return window_numbers(node) if is_dilated(node) or any(map(is_used, node.outputs[1:])) else None
+    gives_indices = any(is_used(value) for value in node.outputs[1:])
+    if is_dilated(node) or gives_indices:
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -112,8 +151,11 @@ def plain_average_pool(node: ir.Node, target: Chip, precision: Precision) -> str
     if attribute(node, "count_include_pad", 0):
         is_written = all(axis.needed_after <= axis.after for axis in axes)
     else:
-        is_written = all(axis.is_same for axis in axes) or not any(axis.is_padded for axis in axes)
-    return None if is_written and not is_dilated(node) else window_numbers(node)
+        is_padded = any(axis.is_padded for axis in axes)
+        is_written = not is_padded or all(axis.is_same for axis in axes)
+    if is_written and not is_dilated(node):
+        return None
+    return window_numbers(node)
 
 
 @rule(
@@ -126,37 +168,47 @@ def plain_gemm(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     bias = optional(node, 2)
     scales = (attribute(node, "alpha", 1), attribute(node, "beta", 1))
     is_row = bias is None or (constant(bias) is not None and math.prod(dims(bias)[:-1]) == 1)
-    return (
-        None
-        if is_fully_connected(node) and is_row and scales == (1, 1)
-        else f"{shapes(node)}, with alpha and beta {scales}"
-    )
+    if is_fully_connected(node) and is_row and scales == (1, 1):
+        return None
+    return f"{shapes(node)}, with alpha and beta {scales}"
 
 
 @rule("MatMul", "Both sides must have 2 axes or more.", "give a vector an axis of size 1", repair="rank")
 def matrix_sides(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return shapes(node) if min(map(rank, operands(node))) < 2 and not is_fully_connected(node) else None
+    has_a_vector = any(rank(value) < 2 for value in operands(node))
+    if has_a_vector and not is_fully_connected(node):
+        return shapes(node)
+    return None
 
 
 @rule("Div", "Division by a constant is written as a product.", "multiply by its inverse", repair="activations")
 def constant_divisor(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     divisor = constant(node.inputs[1])
-    return shapes(node) if divisor is not None and divisor.all() else None
+    if divisor is not None and divisor.all():
+        return shapes(node)
+    return None
 
 
 @rule("Pow", "The only power is the inverse square root.", "use Mul", repair="activations")
 def inverse_root(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if scalar(node.inputs[1]) == -0.5 else f"the exponent is {scalar(node.inputs[1])}"
+    exponent = scalar(node.inputs[1])
+    if exponent != -0.5:
+        return f"the exponent is {exponent}"
+    return None
 
 
 @rule("Clip", "The limits must be constants.", "use Max and Min", repair="activations")
 def constant_limits(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if clamp_limits(node) else "one is computed"
+    if clamp_limits(node):
+        return None
+    return "one is computed"
 
 
 @rule("Max Min", "There must be two operands.", "take them in pairs", repair="variadic")
 def two_operands(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if len(node.inputs) == 2 else f"there are {len(node.inputs)}"
+    if len(node.inputs) == 2:
+        return None
+    return f"there are {len(node.inputs)}"
 
 
 @rule(
@@ -167,13 +219,19 @@ def two_operands(node: ir.Node, target: Chip, precision: Precision) -> str | Non
 )
 def softmax_axis(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     axis = axis_of(node, -1)
-    return None if axis in (1, rank(operand(node)) - 1) else f"it is over axis {axis} of {spelled(dims(operand(node)))}"
+    if axis in (1, rank(operand(node)) - 1):
+        return None
+    return f"it is over axis {axis} of {spelled(dims(operand(node)))}"
 
 
 @rule("Pad", 'Padding is "constant" or "reflect", and never negative.', "use Slice and Concat", repair="pad")
 def pad_mode(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    is_written = attribute(node, "mode", "constant") in ("constant", "reflect")
-    return None if is_written and min(map(min, pad_amounts(node) or [(0, 0)])) >= 0 else pad_numbers(node)
+    if attribute(node, "mode", "constant") not in ("constant", "reflect"):
+        return pad_numbers(node)
+    for before, after in pad_amounts(node) or ():
+        if before < 0 or after < 0:
+            return pad_numbers(node)
+    return None
 
 
 @rule(
@@ -183,15 +241,20 @@ def pad_mode(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     repair="resize",
 )
 def resize_recipe(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    return None if tensorflow_recipe(node) else resize_numbers(node)
+    if tensorflow_recipe(node):
+        return None
+    return resize_numbers(node)
 
 
 @rule("ArgMax DepthToSpace", 'The first index wins a tie, and blocks are in "DCR" order.', IN_OTHERS)
 def fixed_attributes(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     if attribute(node, "select_last_index", 0):
         return "select_last_index is 1"
-    return 'the mode is "CRD"' if attribute(node, "mode") == "CRD" else None
+    if attribute(node, "mode") == "CRD":
+        return 'the mode is "CRD"'
+    return None
 
 
-_FORMS = [each for each in list(globals().values()) if isinstance(each, Rule)]
-GATES = [replace(each, effect="unwritable") for each in (*gates(WRITTEN, "Int8 TFLite has no such operator."), *_FORMS)]
+_ALL_RULES = [*gates(WRITTEN, "Int8 TFLite has no such operator."), *rules_in(sys.modules[__name__])]
+# A node that breaks any of them cannot be in the file at all, even for the CPU.
+GATES = [replace(gate, effect="unwritable") for gate in _ALL_RULES]

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from inlay.backends.micro.tflm_worker import load_runs, save_runs
 from inlay.backends.tflite_runtimes.session import TFLM
 from inlay.errors import VendorError
 from inlay.files import scratch_folder
@@ -15,15 +17,18 @@ from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.objects import Flatbuffer, Tensor
 from inlay.tool import run_module
 
-Runs = Sequence[Sequence[Array]]  # for each run in turn, the file's inputs or its outputs, as it holds them
-_RECORD = "[RecordingMicroAllocator]"
+# For each run in turn, these are a file's inputs or its outputs, as it holds them.
+Runs = Sequence[Sequence[Array]]
+# The allocator starts each line of its report with this.
+_ALLOCATOR_PREFIX = "[RecordingMicroAllocator]"
 
 
 @dataclass(frozen=True)
 class TflmJob:
     content: bytes
     arena_bytes: int
-    feeds: Runs = ()  # With none, its tensors are only allocated, to measure the arena.
+    # With no feeds, the file's tensors are only allocated, to measure the arena.
+    feeds: Runs = ()
 
     @classmethod
     def of(cls, file: Flatbuffer, feeds: Runs) -> "TflmJob":
@@ -32,57 +37,92 @@ class TflmJob:
 
 @dataclass(frozen=True)
 class TflmResult:
-    outputs: Runs | None  # None if it failed
-    arena_bytes: int | None  # the least that will do, of a job with no feeds
+    # A job that failed has None as its outputs.
+    outputs: Runs | None
+    # A job with no feeds has the size of the least arena that will do.
+    arena_bytes: int | None
     complaint: str
 
     @property
     def failed_operator(self) -> int | None:
         found = re.search(r"Node \S+ \(number (\d+)\) failed", self.complaint)
-        return int(found[1]) if found else None
+        if found is None:
+            return None
+        return int(found[1])
 
 
 def run_on_tflm(jobs: Sequence[TflmJob]) -> list[TflmResult]:
     """A job that brings the child down fails, and those after it get a new child."""
-    if not jobs:
-        return []
-    results = []
+    results: list[TflmResult] = []
+    while len(results) < len(jobs):
+        results += _run_in_one_child(jobs[len(results) :])
+    return results
+
+
+def _run_in_one_child(jobs: Sequence[TflmJob]) -> list[TflmResult]:
+    """The results of the jobs that the child began. Each of those has a log."""
     with scratch_folder() as folder:
+        arguments = []
         for number, job in enumerate(jobs):
             (folder / f"{number}.tflite").write_bytes(job.content)
-            np.savez(folder / f"{number}.npz", *map(np.stack, zip(*job.feeds, strict=True)))
-        arguments = [each for number, job in enumerate(jobs) for each in (number, job.arena_bytes)]
-        ending = ""
+            save_runs(folder / f"{number}.npz", job.feeds)
+            arguments += [number, job.arena_bytes]
+
+        crash = ""
         try:
             run_module(TFLM, "inlay.backends.micro.tflm_worker", arguments, folder)
         except VendorError as error:
             if not (folder / "0.log").exists():
                 raise
-            ending = error.cause
+            crash = error.cause
+
+        results = []
         for number in range(len(jobs)):
-            if (log := folder / f"{number}.log").exists():
-                printed = log.read_text(encoding="utf-8", errors="replace")
-                arena = int(size.read_bytes()) if (size := folder / f"{number}.arena").exists() else None
-                complaint = " ".join(line for line in printed.splitlines() if not line.startswith(_RECORD))
-                outputs = None
-                if (saved := folder / f"{number}.out.npz").exists():
-                    with np.load(saved) as arrays:
-                        outputs = list(zip(*arrays.values(), strict=True))
-                results.append(TflmResult(outputs, arena, complaint[:400] or ending))
-    return [*results, *run_on_tflm(jobs[len(results) :])]
+            if (folder / f"{number}.log").exists():
+                results.append(_read_result(folder, number, crash))
+        return results
+
+
+def _read_result(folder: Path, number: int, crash: str) -> TflmResult:
+    """`crash` says how the child ended, and is the complaint of a job that printed none."""
+    printed = (folder / f"{number}.log").read_text(encoding="utf-8", errors="replace")
+    complaint = " ".join(line for line in printed.splitlines() if not line.startswith(_ALLOCATOR_PREFIX))
+
+    arena_bytes = None
+    arena_file = folder / f"{number}.arena"
+    if arena_file.exists():
+        arena_bytes = int(arena_file.read_bytes())
+    outputs = None
+    outputs_file = folder / f"{number}.out.npz"
+    if outputs_file.exists():
+        outputs = load_runs(outputs_file)
+    return TflmResult(outputs, arena_bytes, complaint[:400] or crash)
 
 
 def steps_apart(ours: Runs, theirs: Runs, file: Flatbuffer) -> float:
-    """The largest difference between two sets of the file's outputs, in steps of 8 bits. Such a step is 256 of an
-    int16's, and a 256th of the span of a float's or a wider integer's values. An index that differs counts as one."""
+    """The largest difference between two sets of the file's outputs, in steps of 8 bits.
+
+    Such a step is 256 of an int16's, and a 256th of the span of a float's or a wider integer's values. An index that
+    differs counts as one.
+    """
+    if len(ours) == 0:
+        return 0.0
     most = 0.0
-    for index, tensor in enumerate(file.outputs if len(ours) else ()):
-        mine, other = (np.stack([np.ravel(run[index]) for run in runs]).astype(np.float64) for runs in (ours, theirs))
-        difference = float(np.nan_to_num(np.abs(mine - other), posinf=0).max(initial=0))
+    for index, tensor in enumerate(file.outputs):
+        our_values = _one_output(ours, index)
+        their_values = _one_output(theirs, index)
+        differences = np.nan_to_num(np.abs(our_values - their_values), posinf=0)
+        difference = float(differences.max(initial=0))
         if tensor.holds_indices:
             difference = min(difference, 1)
-        most = max(most, difference / step_of(tensor, other))
+        most = max(most, difference / step_of(tensor, their_values))
     return most
+
+
+def _one_output(runs: Runs, index: int) -> Array:
+    """The values of one output, with a row for each run."""
+    rows = [np.ravel(run[index]) for run in runs]
+    return np.stack(rows).astype(np.float64)
 
 
 def step_of(tensor: Tensor, values: Array) -> float:
@@ -92,4 +132,6 @@ def step_of(tensor: Tensor, values: Array) -> float:
     if tensor.dtype in ("float32", "int32"):
         finite = values[np.isfinite(values)]
         return max(float(finite.max(initial=0) - finite.min(initial=0)) / 256, 1e-9)
-    return 256 if tensor.dtype == "int16" else 1
+    if tensor.dtype == "int16":
+        return 256
+    return 1

@@ -1,7 +1,6 @@
 """Build one int8 TFLite file for each component. The vendor's compiler has the last word on each operator's place."""
 
 import contextlib
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -45,7 +44,7 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
 from inlay.program import Component
-from inlay.results import Ability, GraphEstimate, NetworkBuildResult, Place, Placement
+from inlay.results import Ability, GraphEstimate, NetworkBuildResult, NodeVerdict, Place, Placement
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
 from inlay.tflite.flatbuffer import to_bytes
@@ -60,15 +59,18 @@ class MicroToolchain(Toolchain):
     portable_form = "int8 TFLite"
     policy: Int8Policy
     npu_name: str
-    npu_registration: Mapping[str, str]  # the compiler's custom operator, and the resolver's call that registers it
-    is_quick = False  # The compiler takes about a second, so `check` asks it wherever it is installed.
+    # The compiler's custom operator has here the resolver's call that registers it.
+    npu_registration: Mapping[str, str]
+    # A quick compiler takes about a second, so `check` asks it wherever it is installed.
+    is_quick = False
 
     def __init__(
         self, chip: Chip, rules: Sequence[Rule], untouched: Sequence[Rule], compiler: str, channel_multiple: int = 1
     ) -> None:
         super().__init__(chip)
         self.rules = RuleSet(chip, GATES, rules, MOST_AXES, compiler, self.portable_form, channel_multiple, untouched)
-        self._left_on_the_cpu: dict[bytes, Collection[str]] = {}  # the compiler's answers, by file
+        # The compiler's answers are kept by the file's bytes, as a build asks about the same file several times.
+        self._left_on_the_cpu: dict[bytes, Collection[str]] = {}
 
     @abstractmethod
     def compiler_version(self) -> dict[str, str]:
@@ -96,25 +98,34 @@ class MicroToolchain(Toolchain):
         self.require_installed()
 
     def to_pass_through(self, component: Component) -> set[str]:
-        """Those that could not be written again. A file that is kept gets no repairs, so there a repair is no help."""
+        """The operators of a TFLite file that could not be written again.
+
+        A file that is kept gets no repairs, so there a repair is no help.
+        """
+        if component.tflite is None:
+            return set()
         is_kept = self.policy.keeps(component, self.policy.layer_types)
-        return {
-            origin(node)
-            for node in (component.model.graph if component.tflite else ())
-            for each in self.rules.objections(node, "w8a8")
-            if each.rule.effect == "unwritable" and (is_kept or not each.rule.repair)
-        }
+        origins = set()
+        for node in component.model.graph:
+            for objection in self.rules.objections(node, "w8a8"):
+                can_be_repaired = objection.rule.repair is not None and not is_kept
+                if objection.rule.effect == "unwritable" and not can_be_repaired:
+                    origins.add(origin(node))
+        return origins
 
     def write(self, plans: Sequence[Plan], draft: Draft, data_files: layout.DataFiles) -> dict[str, Written]:
+        ask_compiler = None
+        if self.compiler_version():
+            ask_compiler = self._ask_compiler
         written = {}
         for plan in plans:
             name = plan.component.name
             compiled = f"npu_{name}.tflite"
             stage = StoredStage(portable=f"{layout.PORTABLE}{name}.tflite", compiled=compiled, binary=compiled)
             path = draft.add(stage.portable, "portable")
-            file = write_int8_file(plan, self.policy, path, self._ask_compiler if self.compiler_version() else None)
+            file = write_int8_file(plan, self.policy, path, ask_compiler)
             # A file that is kept is tried as the reference, before anything else runs it.
-            if not file.layout.is_kept and (plan.component.encodings or opaque_results(plan.graph)):
+            if not file.layout.is_kept and _has_scales_or_operators_of_the_user(plan):
                 with contextlib.suppress(MissingKernelError):  # The verdict says so.
                     require_runnable(plan.component.file_name, path.read_bytes())
             stored = plan.component.stored([stage], file.input_encodings).changed(
@@ -137,24 +148,34 @@ class MicroToolchain(Toolchain):
         tools = self.compiler_version()
         files: dict[str, LinkedFile] = {}
         checks = []
-        with progress.step("compile" if tools else "check the sizes"):
+        step = "compile" if tools else "check the sizes"
+        with progress.step(step):
             for name, component in manifest.components.items():
                 (stage,) = component.stages
                 assert component.placement is not None
-                held = Int8Layout.model_validate(component.vendor)
+                int8_layout = Int8Layout.model_validate(component.vendor)
                 source = draft.folder / stage.portable
-                destination = draft.add(str(stage.compiled), "compiled") if tools else None
-                files[name] = self.compile_file(source, destination, held, component.placement.to(Placement))
+                destination = None
+                if tools:
+                    destination = draft.add(str(stage.compiled), "compiled")
+                files[name] = self.compile_file(source, destination, int8_layout, component.placement.to(Placement))
                 if has_tflm():
                     samples = feeds.get(str(stage.compiled)) or [plausible_sample(component)]
-                    checks.append(
-                        TflmCheck.prepare(name, *files[name].with_cpu_part(source, held), samples, held.channels_last)
-                    )
+                    int8_file, on_cpu = files[name].with_cpu_part(source, int8_layout)
+                    checks.append(TflmCheck.prepare(name, int8_file, on_cpu, samples, int8_layout.channels_last))
+
         with progress.step(f"run {TFLM}"):
-            judgements, arenas = run_checks(checks, [each.arena_job() for each in files.values() if checks])
-        estimates = {name: file.estimate(arena) for (name, file), arena in itertools.zip_longest(files.items(), arenas)}
+            arena_jobs = {}
+            if has_tflm():
+                arena_jobs = {name: file.arena_job() for name, file in files.items()}
+            judgements, results = run_checks(checks, list(arena_jobs.values()))
+        arenas = dict(zip(arena_jobs, results, strict=True))
+        estimates = {name: file.estimate(arenas.get(name)) for name, file in files.items()}
+
         compiled = self._recorded(manifest, files, estimates, tools)
-        return replace(compiled, runtime_check=worst(judgements) if judgements else None)
+        if judgements:
+            return replace(compiled, runtime_check=worst(judgements))
+        return compiled
 
     def _recorded(
         self,
@@ -166,103 +187,129 @@ class MicroToolchain(Toolchain):
         """The manifest with each file's placement and sizes. A file that does not fit the chip is refused."""
         warnings = []
         components = {}
+        npu_nodes = 0
+        cpu_verdicts: list[NodeVerdict] = []
         for name, file in files.items():
             estimate = estimates[name]
-            if excess := next(excesses(estimate, self.chip), None):
-                raise InputError(
-                    f"{name} is too large for the chip: it {excess}.",
-                    "use a smaller model or input; if your board has more, "
-                    f"edit `inlay targets {self.chip.name} --toml`",
-                )
+            self._refuse_too_large(name, estimate)
             components[name] = manifest.components[name].changed(
                 placement=StoredPlacement.of(file.placement), estimate=StoredEstimate.of(estimate)
             )
             warnings += self._cpu_warnings(len(file.placement.fallbacks), estimate)
-        placements = [file.placement for file in files.values()]
-        fallbacks = tuple(map(StoredFallback.of, dict.fromkeys(node for each in placements for node in each.fallbacks)))
+            npu_nodes += file.placement.npu_nodes
+            cpu_verdicts += file.placement.fallbacks
+        fallbacks = tuple(StoredFallback.of(verdict) for verdict in dict.fromkeys(cpu_verdicts))
         if fallbacks and not has_tflm():
             warnings.append(f"The operators on the CPU were not tried on {TFLM}: {WHERE_TFLM_INSTALLS}.")
-        whole = StoredPlacement(npu_nodes=sum(each.npu_nodes for each in placements), cpu_nodes=len(fallbacks))
-        manifest = manifest.changed(
-            components=components,
-            changes=manifest.changes.changed(fallbacks=fallbacks),
-            compiled=Compilation(tools=tools, placement=whole, bytes_saved_by_sharing=None) if tools else None,
-        )
-        warnings += [] if tools else self.uncompiled_warnings(in_check=False)
-        return Compiled(manifest, warnings)
 
-    def compile_file(self, source: Path, destination: Path | None, held: Int8Layout, by_rules: Placement) -> LinkedFile:
+        compilation = None
+        if tools:
+            placement = StoredPlacement(npu_nodes=npu_nodes, cpu_nodes=len(fallbacks))
+            compilation = Compilation(tools=tools, placement=placement, bytes_saved_by_sharing=None)
+        else:
+            warnings += self.uncompiled_warnings(in_check=False)
+        changes = manifest.changes.changed(fallbacks=fallbacks)
+        return Compiled(manifest.changed(components=components, changes=changes, compiled=compilation), warnings)
+
+    def _refuse_too_large(self, name: str, estimate: GraphEstimate) -> None:
+        if found := excesses(estimate, self.chip):
+            raise InputError(
+                f"{name} is too large for the chip: it {found[0]}.",
+                f"use a smaller model or input; if your board has more, edit `inlay targets {self.chip.name} --toml`",
+            )
+
+    def compile_file(
+        self, source: Path, destination: Path | None, int8_layout: Int8Layout, by_rules: Placement
+    ) -> LinkedFile:
         """Compile to `destination`. With none, the rules' placement stands."""
         if destination is None:
             return LinkedFile.uncompiled(source, by_rules)
         estimate, reasons = self.run_compiler(source, destination)
         file = load_compiled(destination)
-        held.name_origins(file)
+        int8_layout.name_origins(file)
         build_again = f"build it from its source for {self.chip.name}, and if that fails too, end it before that node"
         refuse_without_kernel(file.all_operators(), source.stem, build_again)
-        placement = compilers_placement(file, held, by_rules.fallbacks, self.rules.compiler, reasons)
+        placement = compilers_placement(file, int8_layout, by_rules.fallbacks, self.rules.compiler, reasons)
         return LinkedFile(file, destination.read_bytes(), placement, estimate)
 
     def forecast(self, plan: Plan, *, ask_compiler: bool) -> Forecast:
         if ask_compiler:
             require_litert()
-        if blocked := len(plan.fallbacks("unwritable")):
-            return Forecast(
-                False, warnings=[f"Int8 TFLite cannot hold {blocked:,} of the nodes, so `build` will refuse the model."]
-            )
+        if unwritable := len(plan.fallbacks("unwritable")):
+            warning = f"Int8 TFLite cannot hold {unwritable:,} of the nodes, so `build` will refuse the model."
+            return Forecast(False, warnings=[warning])
         if not has_litert():
-            return Forecast(
-                False, warnings=['Without the "micro" extra there is only the rules\' word, and no estimate.']
-            )
+            warning = 'Without the "micro" extra there is only the rules\' word, and no estimate.'
+            return Forecast(False, warnings=[warning])
+
         compiles = ask_compiler or (self.is_quick and bool(self.compiler_version()))
         if compiles:
             self.require_installed()
         plan.assume_ranges()
-        with progress.step("ask the compiler" if compiles else "check the sizes"), scratch_folder() as scratch:
-            source = scratch / "model.tflite"
+        step = "ask the compiler" if compiles else "check the sizes"
+        with progress.step(step):
             try:
-                written = write_int8_file(plan, self.policy, source, self._ask_compiler if compiles else None)
-                destination = source.with_stem("compiled") if compiles else None
-                file = self.compile_file(source, destination, written.layout, written.placement)
+                file = self._build_in_scratch(plan, compiles=compiles)
             except NoKernelError as error:
                 return Forecast(False, warnings=[f"`build` will refuse the model: {error.cause}"])
-            # Without a compiler the arena is that of another file than the one that will be linked.
-            estimate = file.estimate(*run_on_tflm([file.arena_job()] if compiles and has_tflm() else []))
-        placement = file.placement
-        warnings = [
-            f"The model is too large, so `build` will refuse it: it {each}." for each in excesses(estimate, self.chip)
-        ]
-        warnings += (
-            self._cpu_warnings(len(placement.fallbacks), estimate)
-            if compiles
-            else self.uncompiled_warnings(in_check=True)
-        )
-        return Forecast(compiles, placement, estimate, warnings)
+            allocated = None
+            # Without a compiler the arena would be that of another file than the one that will be linked.
+            if compiles and has_tflm():
+                (allocated,) = run_on_tflm([file.arena_job()])
+            estimate = file.estimate(allocated)
+
+        warnings = []
+        for excess in excesses(estimate, self.chip):
+            warnings.append(f"The model is too large, so `build` will refuse it: it {excess}.")
+        if compiles:
+            warnings += self._cpu_warnings(len(file.placement.fallbacks), estimate)
+        else:
+            warnings += self.uncompiled_warnings(in_check=True)
+        return Forecast(compiles, file.placement, estimate, warnings)
+
+    def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> LinkedFile:
+        with scratch_folder() as scratch:
+            source = scratch / "model.tflite"
+            ask_compiler = None
+            destination = None
+            if compiles:
+                ask_compiler = self._ask_compiler
+                destination = scratch / "compiled.tflite"
+            written = write_int8_file(plan, self.policy, source, ask_compiler)
+            return self.compile_file(source, destination, written.layout, written.placement)
 
     def estimate(self, bundle: Bundle) -> Estimates:
         """The estimates that were recorded when the files were compiled."""
         manifest = bundle.manifest
-        estimates = {
-            name: component.estimate.to(GraphEstimate) if component.estimate else NO_ESTIMATE
-            for name, component in manifest.components.items()
-        }
-        warnings = self._cpu_warnings(len(manifest.changes.fallbacks), next(iter(estimates.values())))
-        files = tuple(map(manifest.device_file, manifest.stages))
+        estimates = {}
+        for name, component in manifest.components.items():
+            if component.estimate:
+                estimates[name] = component.estimate.to(GraphEstimate)
+            else:
+                estimates[name] = NO_ESTIMATE
+        first_estimate = next(iter(estimates.values()))
+        warnings = self._cpu_warnings(len(manifest.changes.fallbacks), first_estimate)
+        files = tuple(manifest.device_file(stage) for stage in manifest.stages)
         return Estimates(estimates, files, f"{self.estimate_note()} Nothing was run.", tuple(warnings))
 
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
         stored = bundle.manifest.components[component.name]
-        held = Int8Layout.model_validate(stored.vendor)
+        int8_layout = Int8Layout.model_validate(stored.vendor)
         file = stored.stages[0].portable
         content = (bundle.folder / file).read_bytes()
-        if held.is_kept or runtime_for(file, content) == TFLM:  # No layer was rounded, or LiteRT cannot show them.
+        if (
+            int8_layout.is_kept or runtime_for(file, content) == TFLM
+        ):  # No layer was rounded, or LiteRT cannot show them.
             return Probed({}, {}, {})
-        session = LiteRtSession(file, content, held.channels_last, stored.output_specs, probed=True)
-        limits = {name_of(value): unsaturated_range(value) for node in component.model.graph for value in node.outputs}
-        tensors = load_compiled(bundle.folder / file).tensors
-        spans = {tensor.name: encoding.span for tensor, encoding in activation_encodings(tensors).items()}
+        session = LiteRtSession(file, content, int8_layout.channels_last, stored.output_specs, probed=True)
+        limits = {}
+        for node in component.model.graph:
+            for value in node.outputs:
+                limits[name_of(value)] = unsaturated_range(value)
+        encodings = activation_encodings(load_compiled(bundle.folder / file).tensors)
+        spans = {name: encoding.span for name, encoding in encodings.items()}
         return Probed(session.run(fed_as(session.input_shapes, sample)), limits, spans)
 
     def ship(
@@ -282,8 +329,10 @@ class MicroToolchain(Toolchain):
     def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
         try:
             compiled = build_tiny(self.chip).compiled
-            missing = f"{self.rules.compiler} is not installed; the int8 file can still be written and run"
-            detail = "tried with a tiny model" if compiled else missing
+            if compiled:
+                detail = "tried with a tiny model"
+            else:
+                detail = f"{self.rules.compiler} is not installed; the int8 file can still be written and run"
         except InlayError as error:
             compiled = False
             detail = f"{error.cause} Next: {error.next_step}"
@@ -294,3 +343,7 @@ class MicroToolchain(Toolchain):
             return []
         compiler = self.rules.compiler
         return [f"{compiler} counts the nodes on the CPU ({fallbacks:,}) as 0 cycles, so its estimate is too low."]
+
+
+def _has_scales_or_operators_of_the_user(plan: Plan) -> bool:
+    return bool(plan.component.encodings or opaque_results(plan.graph))

@@ -37,16 +37,27 @@ class NeutronBackend(MicroBackend[Neutron]):
         return NeutronToolchain(chip)
 
     def unsupported(self) -> dict[str, InputError]:
-        reasons = {
-            each["name"]: why_unsupported(each["variant"], each.get("hw_version")) for each in self.table["other"]
-        }
-        return {name: InputError(f"{name}: {reason}.", "choose imxrt700") for name, reason in reasons.items()}
+        errors = {}
+        for chip in self.table["other"]:
+            name = chip["name"]
+            reason = why_unsupported(chip["variant"], chip.get("hw_version"))
+            errors[name] = InputError(f"{name}: {reason}.", "choose imxrt700")
+        return errors
 
     def installed_spec(self, name: str, built_in: Chip | None) -> dict[str, Any] | None:
-        is_asked = isinstance(built_in, Neutron) if built_in else name.isascii() and name.isalnum()
-        spec = converter.read_spec([built_in.name if built_in else name]) if is_asked and converter.version() else None
+        if built_in is None:
+            could_be_a_neutron = name.isascii() and name.isalnum()
+        else:
+            could_be_a_neutron = isinstance(built_in, Neutron)
+            name = built_in.name
+        if not could_be_a_neutron or not converter.version():
+            return None
+        spec = converter.read_spec([name])
+        if spec is None:
+            return None
         # The converter does not know the sizes of memory.
-        return spec and (built_in or self.chips[0]).model_dump() | spec
+        defaults = built_in or self.chips[0]
+        return defaults.model_dump() | spec
 
 
 BACKEND = NeutronBackend()

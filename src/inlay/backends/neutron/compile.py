@@ -14,26 +14,35 @@ from inlay.tool import run_module
 
 PACKAGE = "eiq_neutron_sdk"
 INSTALL = f"install {PACKAGE} from NXP's own package index"
-_EARLIER = "neutron_converter_"  # and then its version, such as SDK_25_09
+# The name of each earlier package is this, and then its version, such as SDK_25_09.
+_EARLIER = "neutron_converter_"
 _TOOL = "NXP's converter"
 
 
 def _package() -> str | None:
+    """The name of the newest converter that is installed."""
     names = {module.name for module in pkgutil.iter_modules()}
-    return PACKAGE if PACKAGE in names else max((name for name in names if name.startswith(_EARLIER)), default=None)
+    if PACKAGE in names:
+        return PACKAGE
+    earlier = [name for name in names if name.startswith(_EARLIER)]
+    return max(earlier, default=None)
 
 
 def version() -> str | None:
     package = _package()
+    if package is None:
+        return None
     if package != PACKAGE:
-        return package and package.removeprefix(_EARLIER)
-    if (installed := resources.installed_version(PACKAGE)) is None:
+        return package.removeprefix(_EARLIER)
+    installed = resources.installed_version(PACKAGE)
+    if installed is None:
         raise VendorError(f"{PACKAGE} is there, and does not say its version.", INSTALL)
     return installed
 
 
 def _run(action: str, *arguments: object) -> bytes:
-    if (package := _package()) is None:
+    package = _package()
+    if package is None:
         raise VendorError(f"{_TOOL} is not installed.", INSTALL)
     with scratch_folder() as scratch:
         output = scratch / "output"
@@ -46,11 +55,15 @@ def _run(action: str, *arguments: object) -> bytes:
 def read_spec(names: Sequence[str]) -> dict[str, Any] | None:
     """The fields that the converter has for the first of these names that it knows."""
     spec: dict[str, Any] | None = json.loads(_run("spec", *names))
-    return spec and spec | {"converter_version": version()}
+    if spec is None:
+        return None
+    return spec | {"converter_version": version()}
 
 
 def compile_file(source: Path, destination: Path, target: Neutron, *, fetches_weights: bool) -> None:
     """Compile one int8 file. `fetches_weights` is for a model whose weights do not fit in SRAM."""
-    if (spec := read_spec([target.name, *target.aliases])) is None:
+    spec = read_spec([target.name, *target.aliases])
+    if spec is None:
         raise InputError(f'{_TOOL} has no chip "{target.name}".', 'add its name there to "aliases" in the target file')
-    destination.write_bytes(_run("fetch" if fetches_weights else "compile", spec["name"], source.absolute()))
+    action = "fetch" if fetches_weights else "compile"
+    destination.write_bytes(_run(action, spec["name"], source.absolute()))

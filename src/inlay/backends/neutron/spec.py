@@ -33,10 +33,12 @@ class Neutron(Target):
     @property
     def has_new_flow(self) -> bool:
         """The converter's MLIR flow is its only one from 3.1.2. Before 3.0, versions were a year and a month."""
-        version = tuple(map(int, re.findall(r"\d+", self.converter_version)))
+        version = tuple(int(number) for number in re.findall(r"\d+", self.converter_version))
         return (3, 1, 2) <= version < (20,)
 
 
 def why_unsupported(variant: str, hw_version: str | None) -> str:
-    what = f'its "variant" is {variant}' + (f' and its "hw_version" {hw_version}' if hw_version else "")
+    what = f'its "variant" is {variant}'
+    if hw_version:
+        what += f' and its "hw_version" {hw_version}'
     return f"{what}, and operator rules are published only for Neutron-C with N3"

@@ -20,22 +20,31 @@ class NeutronToolchain(MicroToolchain):
     npu_name = "Neutron"
 
     def __init__(self, chip: Neutron) -> None:
-        rules = new_flow.RULES if chip.has_new_flow else old_flow.RULES
-        channel_multiple = 1 if chip.has_new_flow else chip.num_macs
+        if chip.has_new_flow:
+            rules = new_flow.RULES
+            channel_multiple = 1
+        else:
+            rules = old_flow.RULES
+            channel_multiple = chip.num_macs
         super().__init__(chip, rules, untouched_rules(), "NXP's converter", channel_multiple)
-        self.policy = Int8Policy(chip, frozenset({"GlobalAveragePool", "ReduceMean"}), centres_products=True)
+        means = frozenset({"GlobalAveragePool", "ReduceMean"})
+        self.policy = Int8Policy(chip, tied_operators=means, centres_products=True)
         call = "AddCustom(tflite::GetString_NEUTRON_GRAPH(), tflite::Register_NEUTRON_GRAPH())"
         self.npu_registration = {"NeutronGraph": call}
 
     def compiler_version(self) -> dict[str, str]:
-        return {converter.PACKAGE: version} if (version := converter.version()) else {}
+        version = converter.version()
+        if not version:
+            return {}
+        return {converter.PACKAGE: version}
 
     def require_installed(self) -> None:
         if not converter.version():
             raise VendorError("NXP's converter is not installed.", f"{converter.INSTALL}, beside Inlay")
 
     def run_compiler(self, source: Path, destination: Path) -> tuple[GraphEstimate, dict[str, str]]:
-        fits_sram = peak_of_activations(load(source)) + source.stat().st_size <= self.chip.sram_kb * 1024
+        needed_bytes = peak_of_activations(load(source)) + source.stat().st_size
+        fits_sram = needed_bytes <= self.chip.sram_kb * 1024
         converter.compile_file(source, destination, self.chip, fetches_weights=not fits_sram)
         return NO_ESTIMATE, {}
 

@@ -7,6 +7,7 @@ python -m inlay.backends.neutron.worker PACKAGE compile|fetch OUT.tflite NAME IN
 import importlib
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,11 @@ _EXCLUDED_PASSES = "HoistSliceAboveTranspose,MergeTranspose"
 
 
 def _module(package: str, name: str) -> Any:
-    return getattr(importlib.import_module(package), name, None) or importlib.import_module(f"{package}.{name}")
+    """A part of the converter, which is an attribute of its package or else a module in it."""
+    attribute = getattr(importlib.import_module(package), name, None)
+    if attribute is not None:
+        return attribute
+    return importlib.import_module(f"{package}.{name}")
 
 
 def _converter(package: str) -> tuple[Any, Any]:
@@ -40,21 +45,31 @@ def _spec(name: str, target: Any) -> dict[str, object]:
     }
 
 
-def main(package: str, action: str, output: str, *others: str) -> None:
-    (module, convert) = _converter(package)
+def _first_known_spec(converter: Any, library: Any, names: Sequence[str]) -> dict[str, object] | None:
+    for name in names:
+        if library.isNeutronTarget(name):
+            return _spec(name, converter.getNeutronTarget(name))
+    return None
+
+
+def main(package: str, action: str, output: str, *arguments: str) -> None:
+    module, convert = _converter(package)
     library = _module(package, "neutron_library_utils")
     if action == "spec":
-        name = next(filter(library.isNeutronTarget, others), None)
-        Path(output).write_text(json.dumps(name and _spec(name, module.getNeutronTarget(name))), encoding="utf-8")
+        spec = _first_known_spec(module, library, arguments)
+        Path(output).write_text(json.dumps(spec), encoding="utf-8")
         return
-    name, source = others
+
+    name, source = arguments
     context = module.CompilationContext()
     context.targetOpts = module.getNeutronTarget(name)
     context.compilationOpts.minNumOpsPerGraph = 1
     context.compilationOpts.excludeGraphPasses = _EXCLUDED_PASSES
     if action == "fetch":
         context.compilationOpts.fetchConstantsToSRAM = True
-    Path(output).write_bytes(bytes(convert(list(Path(source).read_bytes()), context)))
+    # The converter takes and gives a file as a list of its bytes.
+    compiled = convert(list(Path(source).read_bytes()), context)
+    Path(output).write_bytes(bytes(compiled))
 
 
 if __name__ == "__main__":

@@ -28,19 +28,23 @@ _CUSTOM_IN_LITERT = (DETECTION, "AudioSpectrogram", "Mfcc")
 
 def runtime_for(name: str, content: bytes) -> str:
     """The name of the runtime. Raises MissingKernelError if none on this machine can run the file."""
-    if not any(is_custom or code == "SVDF" for code, is_custom in codes_in(content)):
+    may_lack_kernels = any(is_custom or code == "SVDF" for code, is_custom in codes_in(content))
+    if not may_lack_kernels:
         return LiteRtSession.runtime
     from inlay.tflite.flatbuffer import from_bytes
     from inlay.tflite.tflm_kernels import is_users_own
 
     operators = list(from_bytes(content, name).all_operators())
-    if not (lacking := list(filter(_is_not_in_litert, operators))):
+    lacking = [operator for operator in operators if _is_not_in_litert(operator)]
+    if not lacking:
         return LiteRtSession.runtime
-    if own := list(filter(is_users_own, operators)):
-        raise MissingKernelError(
-            f'{name} cannot run here, as only your firmware has a kernel for its custom operator "{own[0].code}".',
-            "end the model before that operator, with outputs under [cut] in a --recipe, to try the rest",
-        )
+    for operator in operators:
+        if is_users_own(operator):
+            raise MissingKernelError(
+                f"{name} cannot run here, as only your firmware has a kernel for its custom operator "
+                f'"{operator.code}".',
+                "end the model before that operator, with outputs under [cut] in a --recipe, to try the rest",
+            )
     if not has_tflm():
         raise MissingKernelError(
             f"only {TFLM} can run the {lacking[0].code} of {name}, and it is not installed.", WHERE_TFLM_INSTALLS
@@ -63,4 +67,6 @@ def _is_not_in_litert(operator: Operator) -> bool:
     """LiteRT takes the state of a quantized SVDF for int16, whatever it is, and crashes on one of int8."""
     if operator.is_custom:
         return operator.code not in _CUSTOM_IN_LITERT
-    return operator.code == "SVDF" and any(t and t.is_variable and t.dtype == "int8" for t in operator.inputs)
+    if operator.code != "SVDF":
+        return False
+    return any(tensor.is_variable and tensor.dtype == "int8" for tensor in operator.given_inputs)

@@ -44,23 +44,32 @@ class LiteRtSession(TfliteSession):
         inputs = self._interpreter.get_input_details()
         outputs = self._interpreter.get_output_details()
         if self._is_probed:
-            tensors = self._interpreter.get_tensor_details()
-            quantized = (each for each in tensors if each["quantization"][0] and each["shape"].all())
-            outputs = [each for each in quantized if each["dtype"] in (np.int8, np.int16)]
-        self._indices = [each["index"] for each in inputs], [each["index"] for each in outputs]
-        return list(map(_edge, inputs)), list(map(_edge, outputs))
+            outputs = [details for details in self._interpreter.get_tensor_details() if _can_be_probed(details)]
+        self._input_indices = [details["index"] for details in inputs]
+        self._output_indices = [details["index"] for details in outputs]
+        return _edges(inputs), _edges(outputs)
 
     def _invoke(self, feeds: Sequence[Array]) -> list[Array]:
-        inputs, outputs = self._indices
-        for index, array in zip(inputs, feeds, strict=True):
+        for index, array in zip(self._input_indices, feeds, strict=True):
             self._interpreter.set_tensor(index, array)
         self._interpreter.invoke()
-        return list(map(self._interpreter.get_tensor, outputs))
+        return [self._interpreter.get_tensor(index) for index in self._output_indices]
 
     def close(self) -> None:
         self._interpreter = None
 
 
-def _edge(details: Mapping[str, Any]) -> Edge:
-    shape = tuple(details["shape"].tolist())
-    return Edge(details["name"], np.dtype(details["dtype"]).name, shape, *details["quantization"])
+def _can_be_probed(details: Mapping[str, Any]) -> bool:
+    """Whether a tensor is quantized to int8 or int16, and has any elements."""
+    scale, _ = details["quantization"]
+    return bool(scale and details["shape"].all()) and details["dtype"] in (np.int8, np.int16)
+
+
+def _edges(tensors: Sequence[Mapping[str, Any]]) -> list[Edge]:
+    edges = []
+    for details in tensors:
+        dtype = np.dtype(details["dtype"]).name
+        shape = tuple(details["shape"].tolist())
+        scale, zero_point = details["quantization"]
+        edges.append(Edge(details["name"], dtype, shape, scale, zero_point))
+    return edges

@@ -14,6 +14,7 @@ from inlay.graph.tensors import TensorSpec
 
 TFLM = "TensorFlow Lite Micro"
 WHERE_TFLM_INSTALLS = 'the "micro" extra brings it on x86-64 Linux, where it has wheels'
+_CHECK_THE_INPUTS = "check the inputs' values; if they are sound, please report it"
 
 
 def has_tflm() -> bool:
@@ -34,7 +35,8 @@ class Edge(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    scale: float  # 0 if it is not quantized
+    # The scale is 0 if the tensor is not quantized.
+    scale: float
     zero_point: int
 
 
@@ -44,7 +46,8 @@ class TfliteSession(ABC):
     The file's state is kept from run to run, until `reset`.
     """
 
-    runtime: str  # its name in a sentence
+    # This is the runtime's name, as a sentence would give it.
+    runtime: str
 
     def __init__(self, name: str, channels_last: Collection[str], outputs: Collection[TensorSpec]) -> None:
         self._name = name
@@ -54,9 +57,9 @@ class TfliteSession(ABC):
         try:
             self._inputs, self._outputs = self._start()
         except (RuntimeError, ValueError) as error:
-            raise self._failure("load", error) from None
-        self.output_names = [each.name for each in self._outputs]
-        self.input_shapes = {each.name: list(each.shape) for each in self._inputs}
+            raise VendorError(self._failure("load", error), _CHECK_THE_INPUTS) from None
+        self.output_names = [edge.name for edge in self._outputs]
+        self.input_shapes = {edge.name: list(edge.shape) for edge in self._inputs}
 
     @abstractmethod
     def _start(self) -> tuple[Sequence[Edge], Sequence[Edge]]:
@@ -70,46 +73,60 @@ class TfliteSession(ABC):
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         results = self.run_stored(self.stored_inputs(tensors))
-        return {each.name: self._real(array, each) for each, array in zip(self._outputs, results, strict=True)}
+        outputs = {}
+        for edge, array in zip(self._outputs, results, strict=True):
+            outputs[edge.name] = self._as_declared(array, edge)
+        return outputs
 
     def stored_inputs(self, tensors: Mapping[str, Array]) -> list[Array]:
         """The inputs in the file's own order, types and layout."""
-        return [self._stored(tensors[each.name], each) for each in self._inputs]
+        return [self._as_stored(tensors[edge.name], edge) for edge in self._inputs]
 
     def run_stored(self, feeds: Sequence[Array]) -> list[Array]:
+        """Run on inputs as the file holds them, and return its outputs likewise."""
         with self._lock:
             try:
                 return self._invoke(feeds)
             except (RuntimeError, ValueError) as error:
-                raise self._failure("run", error) from None
+                raise RunError(self._failure("run", error), _CHECK_THE_INPUTS) from None
 
     def reset(self) -> None:
         """Neither runtime's own reset gives variables their first values again, and a new interpreter does."""
         with self._lock:
             self._start()
 
-    def _stored(self, array: Array, edge: Edge) -> Array:
+    def _as_stored(self, array: Array, edge: Edge) -> Array:
+        """An input of the graph, in the file's type and layout."""
         if edge.scale and array.dtype.kind == "f":
             limits = np.iinfo(edge.dtype)
             steps = np.rint(np.nan_to_num(array) / np.float32(edge.scale))
             array = np.clip(steps + edge.zero_point, limits.min, limits.max)
-        elif edge.scale and array.dtype.name == "uint8" != edge.dtype:
+        elif edge.scale and array.dtype.name == "uint8" and edge.dtype != "uint8":
             array = array.astype(np.int16) - 128
-        array = np.moveaxis(array, 1, -1) if edge.name in self._channels_last else array
+        if edge.name in self._channels_last:
+            array = np.moveaxis(array, 1, -1)
         return np.array(array, edge.dtype, order="C").reshape(edge.shape)
 
-    def _real(self, array: Array, edge: Edge) -> Array:
+    def _as_declared(self, array: Array, edge: Edge) -> Array:
+        """An output of the file, in the graph's type and layout. With no spec, a quantized one becomes float."""
         spec = self._specs.get(edge.name)
-        dtype = spec.dtype if spec else "float32" if edge.scale else array.dtype
-        array = array.reshape(()) if spec and spec.shape == () else array
+        if spec is not None:
+            dtype = spec.dtype
+            if spec.shape == ():
+                array = array.reshape(())
+        elif edge.scale:
+            dtype = "float32"
+        else:
+            dtype = array.dtype.name
+
         if edge.scale and dtype == "float32":
             array = (array.astype(np.float32) - edge.zero_point) * np.float32(edge.scale)
-        elif edge.scale and dtype == "uint8" != array.dtype:
+        elif edge.scale and dtype == "uint8" and array.dtype.name != "uint8":
             array = array.astype(np.int16) + 128
-        return np.array(np.moveaxis(array, -1, 1) if edge.name in self._channels_last else array, dtype, order="C")
+        if edge.name in self._channels_last:
+            array = np.moveaxis(array, -1, 1)
+        return np.array(array, dtype, order="C")
 
-    def _failure(self, action: str, error: Exception) -> VendorError:
-        return (RunError if action == "run" else VendorError)(
-            f"{self.runtime} could not {action} {self._name}: {' '.join(str(error).split())[:400]}",
-            "check the inputs' values; if they are sound, please report it",
-        )
+    def _failure(self, action: str, error: Exception) -> str:
+        in_one_line = " ".join(str(error).split())
+        return f"{self.runtime} could not {action} {self._name}: {in_one_line[:400]}"

@@ -26,7 +26,9 @@ class TflmSession(TfliteSession):
     def _start(self) -> tuple[list[Edge], list[Edge]]:
         runtime = importlib.import_module("tflite_micro").runtime
         self._interpreter: Any = runtime.Interpreter.from_bytes(self._content, arena_size=ample_arena(self._file))
-        return list(map(_edge, self._file.inputs)), list(map(_edge, self._file.outputs))
+        inputs = [_edge(tensor) for tensor in self._file.inputs]
+        outputs = [_edge(tensor) for tensor in self._file.outputs]
+        return inputs, outputs
 
     def _invoke(self, feeds: Sequence[Array]) -> list[Array]:
         for index, array in enumerate(feeds):

@@ -1,5 +1,7 @@
-"""A runtime aborts on scales or operands that make no sense together. So a file that holds any of the user's own is
-first tried in a child process."""
+"""Try a file in a child process, before this one runs it.
+
+A runtime aborts on scales or operands that make no sense together, as those from a user's own file may.
+"""
 
 import contextlib
 import sys
@@ -27,10 +29,15 @@ def require_runnable(name: str, content: bytes) -> None:
             ) from None
 
 
-if __name__ == "__main__":
+def main(path: str) -> None:
     try:
-        session = open_tflite("it", Path(sys.argv[1]).read_bytes())
-    except VendorError as failure:
-        sys.exit(failure.cause)
-    with contextlib.suppress(RunError):
-        session.run({name: np.zeros(shape, np.float32) for name, shape in session.input_shapes.items()})
+        session = open_tflite("it", Path(path).read_bytes())
+    except VendorError as error:
+        sys.exit(error.cause)
+    zeros = {name: np.zeros(shape, np.float32) for name, shape in session.input_shapes.items()}
+    with contextlib.suppress(RunError):  # A sound file may refuse zeros, as a division does.
+        session.run(zeros)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -3,23 +3,27 @@
 No name from the model goes into it but as letters and digits.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from importlib import resources
+from typing import Any
 
 import jinja2
 
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
-from inlay.backends.micro.firmware.header import edges_of, plain, registrations
-from inlay.backends.micro.firmware.vector import vector_for
+from inlay.backends.micro.firmware.header import edges_of, registrations, safe_in_a_comment
+from inlay.backends.micro.firmware.vector import BoardVector, vector_for
 from inlay.backends.micro.linked_file import load_for_the_cpu
 from inlay.backends.tflite_runtimes.session import TFLM, MissingKernelError, RunError
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
-from inlay.bundle.manifest import Manifest
+from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.load.samples.dataset import Sample
 from inlay.tflite.arena import estimated_arena
 from inlay.tflite.flatbuffer import load
+from inlay.tflite.objects import Flatbuffer
 from inlay.tflite.schema import ALIGNMENT
 from inlay.tflite.state import count_variables
 from inlay.tflite.tflm_kernels import what_is_lacking
@@ -32,56 +36,100 @@ def write_kit(
     draft: Draft, manifest: Manifest, npu_registration: Mapping[str, str], handover: Handover, source: Loader
 ) -> tuple[list[str], list[str]]:
     """Add each component's files. Returns the operators that the firmware must register, and warnings."""
-    templates = jinja2.Environment(
-        trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
-    )
-    templates.filters["c_bytes"] = _c_bytes
-    samples = {name: trial.inputs for trial in handover.trials() for name in trial.components}
-    taken: list[str] = []
+    samples = {}
+    for trial in handover.trials():
+        for name in trial.components:
+            samples[name] = trial.inputs
+
+    taken_names: list[str] = []
     operators: set[str] = set()
     warnings = []
     for name, component in manifest.components.items():
         path = draft.folder / manifest.device_file(component.stages[0])
-        file, content = (load(path), path.read_bytes()) if manifest.compiled else load_for_the_cpu(path)
-        taken.append(layout.graph_name(_identifier(name), taken))
-        symbol = taken[-1].replace("-", "_")
-        stored = component.estimate
-        arena = (stored and stored.arena_bytes) or estimated_arena(file)
-        calls, own = registrations(file, npu_registration)
+        if manifest.compiled:
+            file = load(path)
+            content = path.read_bytes()
+        else:
+            file, content = load_for_the_cpu(path)
+        unique_name = layout.graph_name(_identifier(name), taken_names)
+        taken_names.append(unique_name)
+        symbol = unique_name.replace("-", "_")
+
+        calls, own_operators = registrations(file, npu_registration)
         values = {
             "symbol": symbol,
             "macro": symbol.upper(),
             "content": content,
             "alignment": ALIGNMENT,
-            "arena": -(-(arena + ALIGNMENT) // _KIBIBYTE) * _KIBIBYTE,
-            "is_measured": bool(stored and stored.arena_measured),
+            "arena": _arena_bytes(component, file),
+            "is_measured": bool(component.estimate and component.estimate.arena_measured),
             "variables": count_variables(file),
             "has_state": bool(component.state),
             "edges": edges_of(file, component, handover.photos),
             "calls": calls,
-            "own_operators": own,
+            "own_operators": own_operators,
         }
-        files = {".c": "model.c", ".h": "model.h"}
+        templates = {f"{symbol}.c": "model.c.jinja", f"{symbol}.h": "model.h.jinja"}
         try:
-            if not source.manifest.size("portable"):
-                raise MissingKernelError("the bundle has no int8 file to take its outputs from.", "")
-            values["vector"] = vector_for(source.bundle, name, samples[name])
-            files["_test.cc"] = "test.cc"
+            values["vector"] = _test_vector(source, name, samples)
+            templates[f"{symbol}_test.cc"] = "test.cc.jinja"
         except (MissingKernelError, RunError) as error:
             warnings.append(f"The kit has no test of {name}: {error.cause}")
-        for suffix, template in files.items():
-            text = resources.files(__name__).joinpath(f"{template}.jinja").read_text(encoding="utf-8")
-            draft.add(symbol + suffix, "firmware").write_bytes(templates.from_string(text).render(values).encode())
-        lacking = dict.fromkeys((*own, *map(plain, filter(None, map(what_is_lacking, file.all_operators())))))
-        warnings += [f"{TFLM} has no kernel for {each}; the firmware must bring one." for each in lacking]
-        operators.update(operator.code for operator in file.all_operators())
+        for file_name, template in templates.items():
+            draft.add(file_name, "firmware").write_bytes(_render(template, values).encode())
+
+        for kernel in _missing_kernels(file, own_operators):
+            warnings.append(f"{TFLM} has no kernel for {kernel}; the firmware must bring one.")
+        for operator in file.all_operators():
+            operators.add(operator.code)
     return sorted(operators), warnings
 
 
 def _identifier(name: str) -> str:
-    return re.sub(r"^(?=[^A-Za-z])", "m", re.sub(r"[^A-Za-z0-9]", "_", name)) + "_model"
+    """A name for C, which starts with a letter."""
+    identifier = re.sub(r"[^A-Za-z0-9]", "_", name)
+    if re.match(r"[^A-Za-z]", identifier):
+        identifier = f"m{identifier}"
+    return f"{identifier}_model"
+
+
+def _arena_bytes(component: StoredComponent, file: Flatbuffer) -> int:
+    """The arena's size in whole kibibytes, with room to align its start."""
+    if component.estimate and component.estimate.arena_bytes:
+        needed = component.estimate.arena_bytes
+    else:
+        needed = estimated_arena(file)
+    return math.ceil((needed + ALIGNMENT) / _KIBIBYTE) * _KIBIBYTE
+
+
+def _test_vector(source: Loader, name: str, samples: Mapping[str, Sample]) -> BoardVector:
+    if not source.manifest.size("portable"):
+        raise MissingKernelError("the bundle has no int8 file to take its outputs from.", "")
+    return vector_for(source.bundle, name, samples[name])
+
+
+def _missing_kernels(file: Flatbuffer, own_operators: list[str]) -> list[str]:
+    missing = list(own_operators)
+    for operator in file.all_operators():
+        if lacking := what_is_lacking(operator):
+            missing.append(safe_in_a_comment(lacking))
+    return list(dict.fromkeys(missing))
+
+
+def _render(template: str, values: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["c_bytes"] = _c_bytes
+    text = resources.files(__name__).joinpath(template).read_text(encoding="utf-8")
+    return environment.from_string(text).render(values)
 
 
 def _c_bytes(content: bytes) -> str:
-    lines = (content[start : start + _BYTES_A_LINE] for start in range(0, len(content), _BYTES_A_LINE))
-    return "\n".join(f"    0x{line.hex(',').replace(',', ', 0x')}," for line in lines)
+    """The lines of a C array that holds the bytes."""
+    lines = []
+    for start in range(0, len(content), _BYTES_A_LINE):
+        # A file has millions of bytes, so `hex` spells a whole line at once.
+        digits = content[start : start + _BYTES_A_LINE].hex(",")
+        lines.append(f"    0x{digits.replace(',', ', 0x')},")
+    return "\n".join(lines)

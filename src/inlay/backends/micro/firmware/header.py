@@ -3,18 +3,22 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from inlay.bundle.manifest import StoredComponent
+from inlay.graph.tensors import TensorSpec
 from inlay.load.media.preprocessing import Preprocessing, image_sizes
 from inlay.tflite.objects import Flatbuffer, Tensor
 from inlay.tflite.tflm_kernels import resolver_method
 
+_IRREGULAR_C_TYPES = {"float32": "float", "float16": "uint16_t", "bool": "uint8_t"}
+
 
 @dataclass(frozen=True)
 class PhotoInput:
-    """real = pixel * gain + offset, for each channel."""
+    """An input that is a photo. In each channel, its real number is pixel * gain + offset."""
 
     description: str
     width: int
@@ -25,7 +29,7 @@ class PhotoInput:
 
 @dataclass(frozen=True)
 class HeaderEdge:
-    side: str  # "input" or "output"
+    side: Literal["input", "output"]
     index: int
     tensor: Tensor
     calibrated: tuple[float, float] | None = None
@@ -41,10 +45,10 @@ class HeaderEdge:
 
 
 def c_type(dtype: str) -> str:
-    return {"float32": "float", "float16": "uint16_t", "bool": "uint8_t"}.get(dtype, f"{dtype}_t")
+    return _IRREGULAR_C_TYPES.get(dtype, f"{dtype}_t")
 
 
-def plain(text: str) -> str:
+def safe_in_a_comment(text: str) -> str:
     """As much of a text of the model's as is safe in a comment."""
     return re.sub(r"[^A-Za-z0-9_ -]", "", text)
 
@@ -52,29 +56,36 @@ def plain(text: str) -> str:
 def edges_of(file: Flatbuffer, component: StoredComponent, photos: Preprocessing | None) -> list[HeaderEdge]:
     """The compilers keep the order of the inputs, which is the component's."""
     edges = []
-    for index, (tensor, stored, spec) in enumerate(
-        zip(file.inputs, component.inputs, component.input_specs, strict=True)
-    ):
-        photo = None
-        if photos and photos.fits(spec) and tensor.encoding:
-            _, _, height, width = image_sizes(spec)
-            gains, offsets = photos.per_channel(spec)
-            if spec.dtype == "uint8":  # The model takes the pixels as its own integers, which int8 holds less 128.
-                scale, zero_point = tensor.encoding
-                gains, offsets = gains * scale, offsets - (int(zero_point) + 128) * scale
-            photo = PhotoInput(photos.describe(spec), width, height, gains.tolist(), offsets.tolist())
-        edges.append(HeaderEdge("input", index, tensor, stored.calibrated, photo))
-    return edges + [HeaderEdge("output", index, tensor) for index, tensor in enumerate(file.outputs)]
+    inputs = zip(file.inputs, component.inputs, component.input_specs, strict=True)
+    for index, (tensor, stored, spec) in enumerate(inputs):
+        edges.append(HeaderEdge("input", index, tensor, stored.calibrated, _photo_input(tensor, spec, photos)))
+    for index, tensor in enumerate(file.outputs):
+        edges.append(HeaderEdge("output", index, tensor))
+    return edges
+
+
+def _photo_input(tensor: Tensor, spec: TensorSpec, photos: Preprocessing | None) -> PhotoInput | None:
+    if photos is None or not photos.fits(spec) or tensor.encoding is None:
+        return None
+    _, _, height, width = image_sizes(spec)
+    gains, offsets = photos.per_channel(spec)
+    if spec.dtype == "uint8":  # The model takes the pixels as its own integers, which int8 holds less 128.
+        scale, zero_point = tensor.encoding
+        gains = gains * scale
+        offsets = offsets - (int(zero_point) + 128) * scale
+    return PhotoInput(photos.describe(spec), width, height, gains.tolist(), offsets.tolist())
 
 
 def registrations(file: Flatbuffer, npu_registration: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
     """The resolver's call for each operator that has one, and the operators that have none."""
+    codes = {(operator.code, operator.is_custom) for operator in file.all_operators()}
     calls = {}
-    others = []
-    for code, is_custom in sorted({(each.code, each.is_custom) for each in file.all_operators()}):
-        method = resolver_method(code, is_custom=is_custom)
-        if call := npu_registration.get(code) or (method and f"{method}()"):
-            calls[code] = call
+    without_calls = []
+    for code, is_custom in sorted(codes):
+        if code in npu_registration:
+            calls[code] = npu_registration[code]
+        elif method := resolver_method(code, is_custom=is_custom):
+            calls[code] = f"{method}()"
         else:
-            others.append(plain(code))
-    return calls, others
+            without_calls.append(safe_in_a_comment(code))
+    return calls, without_calls

@@ -14,15 +14,19 @@ from inlay.bundle.folder import Bundle
 from inlay.graph.tensors import fed_as
 from inlay.load.samples.dataset import Sample
 
-_RUNS_WITH_STATE = 3  # on the same input, so that the later outputs show whether state is kept
-_LEEWAY_STEPS = 2  # for the NPU's rounding, which nothing here can try
+# A model with state is run this often on the same input, so that the later outputs show whether the state is kept.
+_RUNS_WITH_STATE = 3
+# This many steps are allowed for the NPU's rounding, which nothing here can try.
+_LEEWAY_STEPS = 2
 
 
 @dataclass(frozen=True)
 class ExpectedOutput:
     c_type: str
-    content: bytes  # of all the runs
-    tolerance: float  # in the tensor's own numbers
+    # This holds the values of all the runs.
+    content: bytes
+    # The tolerance is in the tensor's own numbers.
+    tolerance: float
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,22 @@ def vector_for(bundle: Bundle, name: str, sample: Sample) -> BoardVector:
     component = bundle.manifest.components[name]
     bundle.check_files("portable")
     session = open_int8_file(bundle.folder, component)
-    feeds = [session.stored_inputs(fed_as(session.input_shapes, sample))] * (_RUNS_WITH_STATE if component.state else 1)
-    expected = list(map(session.run_stored, feeds))
+    inputs = session.stored_inputs(fed_as(session.input_shapes, sample))
+    runs = _RUNS_WITH_STATE if component.state else 1
+    expected = [session.run_stored(inputs) for _ in range(runs)]
+
     file, _ = load_for_the_cpu(bundle.folder / component.stages[0].portable)
     steps = _LEEWAY_STEPS
-    if has_tflm() and (outputs := run_on_tflm([TflmJob.of(file, feeds)])[0].outputs):
-        steps += math.ceil(steps_apart(outputs, expected, file))
-    found = []
-    for tensor, arrays in zip(file.outputs, map(np.stack, zip(*expected, strict=True)), strict=True):
-        step = 0 if tensor.holds_indices else step_of(tensor, arrays)
-        found.append(ExpectedOutput(c_type(tensor.dtype), arrays.tobytes(), steps * step))
-    return BoardVector(len(feeds), [array.tobytes() for array in feeds[0]], found)
+    if has_tflm():
+        (on_tflm,) = run_on_tflm([TflmJob.of(file, [inputs] * runs)])
+        if on_tflm.outputs:
+            steps += math.ceil(steps_apart(on_tflm.outputs, expected, file))
+
+    outputs = []
+    for index, tensor in enumerate(file.outputs):
+        values = np.stack([run[index] for run in expected])
+        tolerance = 0.0
+        if not tensor.holds_indices:
+            tolerance = steps * step_of(tensor, values)
+        outputs.append(ExpectedOutput(c_type(tensor.dtype), values.tobytes(), tolerance))
+    return BoardVector(runs, [array.tobytes() for array in inputs], outputs)

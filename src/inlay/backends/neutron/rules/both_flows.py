@@ -1,5 +1,7 @@
 """What both of the Neutron converter's flows have in common."""
 
+import sys
+
 import onnx_ir as ir
 
 from inlay.backends.neutron.spec import Neutron
@@ -10,7 +12,7 @@ from inlay.graph.tensors import spelled
 from inlay.graph.values import attribute, dims, operands, rank
 from inlay.results import Precision
 from inlay.targets.gates import IN_OTHERS
-from inlay.targets.rule import Rule, rule
+from inlay.targets.rule import rule, rules_in
 from inlay.targets.seen import shapes, window_numbers
 
 IN_BOTH = RESHAPES | {
@@ -34,17 +36,22 @@ ONLY_IN_THE_NEW = {
 
 def channels(value: ir.Value) -> int:
     """The last axis, as the tensor lies in memory."""
-    return [1, *held_shape(value)][-1]
+    shape = held_shape(value)
+    if not shape:
+        return 1
+    return shape[-1]
 
 
 def scales(node: ir.Node) -> list[float]:
+    """How many times a Resize grows the height and the width."""
     return [output / size for size, output, _ in resize_axes(node)[2:]]
 
 
 @rule((), "Neutron has no such operator in this flow of the converter.", IN_OTHERS)
 def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    is_there = node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW)
-    if is_there or node.op_type in no_gather.operators:
+    if node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW):
+        return None
+    if node.op_type in no_gather.operators:  # It has a rule of its own, which names a repair.
         return None
     return f"it is {node.op_type}, and the converter is {target.converter_version}"
 
@@ -59,12 +66,16 @@ def no_gather(node: ir.Node, target: Neutron, precision: Precision) -> str | Non
 )
 def groups(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     count = attribute(node, "group", 1)
-    return None if count == 1 or is_depthwise(node) else f"{dims(node.outputs[0])[1]} outputs are in {count} groups"
+    if count == 1 or is_depthwise(node):
+        return None
+    return f"{dims(node.outputs[0])[1]} outputs are in {count} groups"
 
 
 @rule("MaxPool", "There is no ceil mode.", "pad its input", repair="explicit_pads")
 def no_ceil_mode(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    return window_numbers(node) if any(axis.needed_after > axis.after for axis in windows(node)) else None
+    if any(axis.needed_after > axis.after for axis in windows(node)):
+        return window_numbers(node)
+    return None
 
 
 @rule("AveragePool", no_ceil_mode.sentence, "use a depthwise Conv", repair="average_pool")
@@ -74,20 +85,29 @@ def no_ceil_mean(node: ir.Node, target: Neutron, precision: Precision) -> str | 
 
 @rule("MatMul", "A product of two activations must have 3 axes.", "merge its batch axes", repair="three_axes")
 def batched_product(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    left, right = map(dims, operands(node))
-    return None if is_fully_connected(node) or (len(left) == len(right) == 3 and left[0] == right[0]) else shapes(node)
+    if is_fully_connected(node):
+        return None
+    left, right = operands(node)
+    if rank(left) == 3 and rank(right) == 3 and dims(left)[0] == dims(right)[0]:
+        return None
+    return shapes(node)
 
 
 @rule("Slice", "Steps must be 1.", "use a strided depthwise Conv")
 def unit_steps(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    steps = [span.step for span in (slice_spans(node) or {}).values()]
-    return None if set(steps) <= {1} else f"they are {spelled(steps)}"
+    spans = slice_spans(node) or {}
+    steps = [span.step for span in spans.values()]
+    if set(steps) <= {1}:
+        return None
+    return f"they are {spelled(steps)}"
 
 
 @rule(RESHAPES, "A reshape may have 7 axes at most.", "merge some of them", repair="rank")
 def reshape_axes(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     widest = max(data_tensors(node), key=rank)
-    return f"it has {spelled(dims(widest))}" if rank(widest) > 7 else None
+    if rank(widest) > 7:
+        return f"it has {spelled(dims(widest))}"
+    return None
 
 
-SHARED = [each for each in list(globals().values()) if isinstance(each, Rule)]
+SHARED = rules_in(sys.modules[__name__])

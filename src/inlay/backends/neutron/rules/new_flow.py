@@ -1,6 +1,7 @@
 """The Neutron converter from 3.1.2. These are ExecuTorch's published checks; the converter may accept more."""
 
 import math
+import sys
 
 import onnx_ir as ir
 
@@ -10,7 +11,7 @@ from inlay.graph.layout import is_fully_connected
 from inlay.graph.operators import MOVES_DATA, windows
 from inlay.graph.values import GIVEN_ZERO_POINT, axis_of, dims, made_by, operand, operands
 from inlay.results import Precision
-from inlay.targets.rule import Rule, rule
+from inlay.targets.rule import rule, rules_in
 from inlay.targets.seen import resize_numbers, shapes, window_numbers
 
 _LONGEST = 4096
@@ -19,12 +20,17 @@ _MOST_TAPS = 65535
 
 @rule("Conv AveragePool", f"Kernels, strides and dilations may be {_LONGEST} at most.", "use two smaller ones")
 def window_size(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    return window_numbers(node) if any(max(a.kernel, a.stride, a.dilation) > _LONGEST for a in windows(node)) else None
+    for axis in windows(node):
+        if max(axis.kernel, axis.stride, axis.dilation) > _LONGEST:
+            return window_numbers(node)
+    return None
 
 
 @rule("MaxPool", f"Strides may be {_LONGEST} at most.", "use two pools")
 def pool_stride(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    return window_numbers(node) if any(axis.stride > _LONGEST for axis in windows(node)) else None
+    if any(axis.stride > _LONGEST for axis in windows(node)):
+        return window_numbers(node)
+    return None
 
 
 @rule(
@@ -34,14 +40,13 @@ def pool_stride(node: ir.Node, target: Neutron, precision: Precision) -> str | N
     repair="split_inputs",
 )
 def taps(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    count = dims(operand(node))[1]
+    channels = dims(operand(node))[1]
+    padded_channels = math.ceil(channels / target.num_macs) * target.num_macs
     area = math.prod(axis.kernel for axis in windows(node))
-    total = area * -(-count // target.num_macs) * target.num_macs
-    return (
-        f"{area} taps on {count} channels make {total:,}, with num_macs {target.num_macs}"
-        if total > _MOST_TAPS
-        else None
-    )
+    total = area * padded_channels
+    if total > _MOST_TAPS:
+        return f"{area} taps on {channels} channels make {total:,}, with num_macs {target.num_macs}"
+    return None
 
 
 @rule(
@@ -51,10 +56,12 @@ def taps(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     repair="conv_transpose",
 )
 def transposed_window(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    is_taken = all(
-        a.stride <= min(2, a.kernel) and max(a.before, a.after) < a.kernel <= _LONGEST for a in windows(node)
-    )
-    return None if is_taken else window_numbers(node)
+    for axis in windows(node):
+        stride_fits = axis.stride <= min(2, axis.kernel)
+        pads_fit = max(axis.before, axis.after) < axis.kernel
+        if not stride_fits or not pads_fit or axis.kernel > _LONGEST:
+            return window_numbers(node)
+    return None
 
 
 @rule(
@@ -64,8 +71,11 @@ def transposed_window(node: ir.Node, target: Neutron, precision: Precision) -> s
     repair="expand_constant",
 )
 def one_whole_operand(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    is_taken = math.prod(dims(node.outputs[0])) in (math.prod(dims(value)) for value in operands(node))
-    return None if is_taken else shapes(node)
+    result_size = math.prod(dims(node.outputs[0]))
+    for value in operands(node):
+        if math.prod(dims(value)) == result_size:
+            return None
+    return shapes(node)
 
 
 @rule(
@@ -76,24 +86,39 @@ def one_whole_operand(node: ir.Node, target: Neutron, precision: Precision) -> s
 def softmax_size(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     size = math.prod(dims(operand(node)))
     classes = dims(operand(node))[axis_of(node, -1)]
-    is_taken = classes <= 2040 and size // classes <= 4096 and size <= 524_288
-    return None if is_taken else f"it has {size // classes:,} rows of {classes:,}"
+    rows = size // classes
+    if classes > 2040 or rows > 4096 or size > 524_288:
+        return f"it has {rows:,} rows of {classes:,}"
+    return None
 
 
 @rule("Resize", "Each axis must grow 1, 2, 4 or 8 times.", "resize in steps", repair="resize")
 def resize_factors(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    return None if set(scales(node)) <= {1, 2, 4, 8} else resize_numbers(node)
+    if set(scales(node)) <= {1, 2, 4, 8}:
+        return None
+    return resize_numbers(node)
 
 
 @rule("MatMul", "In a product of two activations, both zero points must be 0.", "build it from the float model")
 def centred_sides(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     """The quantizer sees to that, so only a model that came quantized can break it."""
-    for value in () if is_fully_connected(node) else operands(node):
-        while GIVEN_ZERO_POINT not in value.meta and (maker := made_by(value, *MOVES_DATA)):
-            value = operand(maker)
-        if zero_point := value.meta.get(GIVEN_ZERO_POINT):
-            return f'"{value.name}" has {zero_point}'
+    if is_fully_connected(node):
+        return None
+    for value in operands(node):
+        source = _source_of_the_encoding(value)
+        if zero_point := source.meta.get(GIVEN_ZERO_POINT):
+            return f'"{source.name}" has {zero_point}'
     return None
 
 
-RULES = [*SHARED, *(each for each in list(globals().values()) if isinstance(each, Rule))]
+def _source_of_the_encoding(value: ir.Value) -> ir.Value:
+    """Go back through the nodes that only move data, until a value has a zero point from the model."""
+    while GIVEN_ZERO_POINT not in value.meta:
+        producer = made_by(value, *MOVES_DATA)
+        if producer is None:
+            break
+        value = operand(producer)
+    return value
+
+
+RULES = [*SHARED, *rules_in(sys.modules[__name__])]
