@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 import inlay
-from inlay.cli.commands import app
+from inlay.cli.commands import make_app
 from inlay.report.terminal import duration, size, time_taken
 from tests.support import tiny
 from tests.support.commands import cli, cli_json
@@ -120,7 +120,7 @@ def test_an_error_under_json_is_a_document_too():
 
 
 def test_help_loads_nothing_heavy():
-    program = "import sys, inlay.cli.commands; print(*sys.modules)"
+    program = "import sys, inlay.cli.commands as cli; cli.make_app(with_task_options=False); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "onnxruntime", "pydantic"} & set(loaded.split())
     assert cli("--version").stdout == f"inlay {inlay.__version__}\n"
@@ -128,7 +128,7 @@ def test_help_loads_nothing_heavy():
 
 def test_each_command_has_a_whole_summary_and_an_example_with_its_own_options():
     listed = cli("--help").stdout
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(make_app(with_task_options=True)).commands.items():
         assert command.help.partition("\n")[0] in listed
         examples = [line.split() for line in command.epilog.splitlines()[2:]]
         assert {tuple(words[:2]) for words in examples} == {("inlay", name)}

@@ -134,6 +134,6 @@ def read(task, folder, **options):
     """The model's program, encoder and head, as a build has them before it places anything."""
     recipe = Recipe(model=(str(folder),), target=TARGET, task=task.name, **options)
     tools = task.tools()
-    program = tools.read(tools.find(recipe), recipe)
+    program = tools.read(tools.match(recipe), recipe)
     encoder = task.model_reader().encoder(program)
     return program, encoder, program.components[0].measure

@@ -24,7 +24,7 @@ from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component
 from inlay.quantize.policy import DecoderPolicy, QuantPolicy
-from inlay.results import Ability, DeviceMemory, GraphEstimate, LayerCost, NetworkBuildResult, Place
+from inlay.results import Ability, BuildResult, DeviceMemory, GraphEstimate, LayerCost, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 from inlay.verdicts import Judgement
@@ -173,7 +173,7 @@ class Toolchain(ABC):
             f"load the folder with {handover.opened_by} on the device", () if manifest.compiled else [warning]
         )
 
-    def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
+    def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         """Try what this machine can do for the vendor's chips, for `inlay doctor`."""
         yield Ability(f"compile for {self.chip.name}", build_tiny(self.chip).compiled, "tried with a tiny model")
 

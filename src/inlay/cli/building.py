@@ -8,7 +8,6 @@ import typer
 from inlay.cli.common import (
     AsJson,
     BundleFolder,
-    ChipName,
     FixedTexts,
     Html,
     InputPath,
@@ -22,7 +21,7 @@ from inlay.cli.common import (
 from inlay.cli.process import working
 from inlay.errors import InputError
 from inlay.report.documents import to_json
-from inlay.report.terminal import targets_table
+from inlay.report.housekeeping import targets_table
 from inlay.results import StateUse
 
 
@@ -38,11 +37,12 @@ def targets(
         if toml and (name is None or as_json):
             raise InputError("--toml prints one chip's spec, as TOML.", "run `inlay targets NAME --toml`")
         found = find_targets(name)
-        specs = [target.model_dump() for target in found]
         if toml:
             print(found[0].to_toml(), end="")
+        elif as_json:
+            print(to_json({"targets": [target.model_dump() for target in found]}))
         else:
-            print(to_json({"targets": specs}) if as_json else targets_table(target_rows(found)))
+            print(targets_table(target_rows(found)))
 
 
 def check(
@@ -76,7 +76,9 @@ def check(
         from inlay.pipeline.check import check
         from inlay.report import pages
 
-        chips = target[0] if target and len(target) == 1 else target or None
+        chips: list[str] | str | None = target or None
+        if target and len(target) == 1:  # A list, even of one, asks for a comparison.
+            chips = target[0]
         with pages.written(html) as page:
             result = check(
                 model,
@@ -92,99 +94,6 @@ def check(
             page(result)
         show(result, as_json)
     if result.passed is False:
-        raise typer.Exit(1)
-
-
-def build(
-    model: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="MODEL...", help="A hub name or a folder, or .onnx, .tflite or .pt2 files."),
-    ] = None,
-    target: ChipName = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="DIR", help="The bundle's folder.")] = None,
-    backend: Annotated[
-        Literal["npu", "gpu"] | None, typer.Option(help="Which of the chip's processors runs it.  [default: npu]")
-    ] = None,
-    precision: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Bits of the weights and the activations: w8a8, w8a16 or fp16. "
-            "A language model takes w4a16, or w8a16 (fp16 on the GPU)."
-            "  [default: auto]",
-        ),
-    ] = None,
-    calibration: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Real inputs, from which the ranges are measured: an .npz, a folder of photos, recordings or arrays, "
-            "a text file, or an input_list.txt. For a language model, text or JSONL.",
-        ),
-    ] = None,
-    task: TaskName = None,
-    shape: ShapeTexts = None,
-    fixed: FixedTexts = None,
-    min_sqnr: Annotated[
-        float | None,
-        typer.Option(
-            metavar="DB", help="The SQNR that --precision auto must reach.  [default: the task's measure, or 30]"
-        ),
-    ] = None,
-    recipe: RecipeFile = None,
-    bits_per_weight: Annotated[
-        float | None, typer.Option(metavar="X", help="The average for w4a16 on the NPU, from 4 to 8.  [default: 4.6]")
-    ] = None,
-    context_length: Annotated[
-        list[int] | None,
-        typer.Option(
-            metavar="N",
-            help="Tokens of prompt and answer together, or of an encoder's text. "
-            "Repeat it to add shorter, faster lengths."
-            "  [default: 1024; for an encoder 32, 128 and up to 512]",
-        ),
-    ] = None,
-    prefill_length: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Tokens of the prompt read at a time.  [default: 64 to 256, by size]"),
-    ] = None,
-    draft_length: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Guessed tokens checked in one step; 0 for none.  [default: 32 on the NPU]"),
-    ] = None,
-    adapter: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A LoRA adapter to merge: its folder, or its hub name.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Quantize and compile a model for a chip.
-
-    The result is a bundle: a folder that the other commands take. Language and text models are calibrated on built-in
-    text. Other models need --calibration to be quantized.
-    """
-    with working(as_json=as_json):
-        from inlay.pipeline.build import build
-
-        result = build(
-            model,
-            target=target,
-            output=output,
-            backend=backend,
-            precision=precision,
-            calibration=calibration,
-            task=task,
-            shape=shape,
-            set=fixed,
-            min_sqnr=min_sqnr,
-            recipe=recipe,
-            bits_per_weight=bits_per_weight,
-            context_length=context_length,
-            prefill_length=prefill_length,
-            draft_length=draft_length,
-            adapter=adapter,
-        )
-        show(result, as_json)
-    if result.verdict == "wrong":
         raise typer.Exit(1)
 
 

@@ -12,7 +12,9 @@ from inlay.report.documents import to_json
 from inlay.results import On, RunResult
 from inlay.runtime.preview import preview
 from inlay.runtime.session import Session
+from inlay.task_results import GeneratedText
 from inlay.tasklib.chat.answers import Generation, NonFiniteLogitsError
+from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.generation.options import GenerationOptions
 
 _HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
@@ -39,41 +41,36 @@ def talk(
             return
         started = time.perf_counter()
         answer = session.conversation(system).generate(prompt, **options)
-        _read(answer, silently=as_json)
+        if as_json:
+            "".join(answer)
+        else:
+            _print_as_it_comes(answer)
+
+    warnings = []
+    if answer.stop_reason == "context_full":
+        warnings.append("The answer stops here because the context is full; build with a larger --context-length.")
     if as_json:
         seconds = round(time.perf_counter() - started, 2)
-        count = len(answer.prompt_tokens)
-        print(
-            to_json(
-                RunResult(
-                    session.on,
-                    ran,
-                    answer.text,
-                    count,
-                    tuple(answer.tokens),
-                    answer.stop_reason,
-                    seconds,
-                    answer.reasoning,
-                )
-            )
+        details = GeneratedText(
+            answer.text, answer.reasoning, len(answer.prompt_tokens), tuple(answer.tokens), answer.stop_reason
         )
-    if answer.stop_reason == "context_full":
-        warn(["The answer stops here because the context is full; build with a larger --context-length."])
+        print(to_json(RunResult(session.on, ran, seconds, tuple(warnings), details=details)))
+    warn(warnings)
 
 
-def _read(answer: Generation, *, silently: bool = False) -> None:
+def _print_as_it_comes(answer: Generation) -> None:
     """The model's thinking goes to stderr."""
-    thought = 0
+    reasoning_shown = 0
     try:
         for piece in answer.steps():
-            if not silently:
-                is_over = thought and piece and piece == answer.text
-                print(answer.reasoning[thought:], end="\n\n" if is_over else "", file=sys.stderr, flush=True)
-                thought = len(answer.reasoning)
-                print(piece, end="", flush=True)
+            print(answer.reasoning[reasoning_shown:], end="", file=sys.stderr, flush=True)
+            is_first_piece = bool(piece) and piece == answer.text
+            if reasoning_shown and is_first_piece:
+                print("\n", file=sys.stderr, flush=True)
+            reasoning_shown = len(answer.reasoning)
+            print(piece, end="", flush=True)
     finally:
-        if not silently:
-            print(flush=True)
+        print(flush=True)
 
 
 def _chat(session: Session, system: str | None, options: GenerationOptions) -> None:
@@ -83,18 +80,15 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
     if is_typed:
         print(_HELP, file=sys.stderr)
     unanswered = 0
-    while (line := _next_line(is_typed=is_typed)) not in (None, "/exit", "/quit"):
+    while True:
+        line = _next_line(is_typed=is_typed)
+        if line in (None, "/exit", "/quit"):
+            break
         if line == "/reset":
             conversation = session.conversation(system)
         elif line:
             try:
-                with progress.silenced():
-                    answer = conversation.generate(line, **(options | {"truncation": "auto"}))
-                    if count := answer.dropped_messages:
-                        warn([f"The context is full, so the oldest {count} messages are dropped."])
-                    _read(answer)
-                if answer.stop_reason == "context_full":
-                    warn(["The answer stops here because the context is full."])
+                _answer(conversation, line, options)
             except InputError as error:
                 warn([error.cause])
                 if not is_typed:
@@ -110,6 +104,16 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
         raise InputError(f"{unanswered:,} of the lines got no answer.", "see the warnings above, and give those again")
 
 
+def _answer(conversation: Conversation, question: str, options: GenerationOptions) -> None:
+    with progress.silenced():
+        answer = conversation.generate(question, **(options | {"truncation": "auto"}))
+        if answer.dropped_messages:
+            warn([f"The context is full, so the oldest {answer.dropped_messages} messages are dropped."])
+        _print_as_it_comes(answer)
+    if answer.stop_reason == "context_full":
+        warn(["The answer stops here because the context is full."])
+
+
 def _next_line(*, is_typed: bool) -> str | None:
     if is_typed:
         print("> ", end="", file=sys.stderr, flush=True)
@@ -117,4 +121,6 @@ def _next_line(*, is_typed: bool) -> str | None:
         line = sys.stdin.buffer.readline().decode(sys.stdin.encoding)
     except UnicodeDecodeError:
         raise InputError(f"a line of the input is not {sys.stdin.encoding} text.", "save it in that encoding") from None
-    return line.strip().lstrip("\ufeff") if line else None
+    if not line:
+        return None
+    return line.strip().lstrip("\ufeff")

@@ -9,7 +9,7 @@ import typer
 
 from inlay.report import terminal
 from inlay.report.documents import to_json
-from inlay.results import Failure
+from inlay.task_results import Failure, Transcripts
 
 BundleFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `inlay build` wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
@@ -47,19 +47,20 @@ TaskName = Annotated[
 def show(result: object, as_json: bool) -> None:
     """Warnings come last, where they are seen."""
     from inlay.report.summaries import summary
-    from inlay.results import TranscriptResult
 
-    is_aside = isinstance(result, TranscriptResult) and not as_json  # so that stdout holds the transcript alone
-    print(to_json(result) if as_json else summary(result), file=sys.stderr if is_aside else sys.stdout, flush=True)
+    if as_json:
+        print(to_json(result), flush=True)
+    elif isinstance(getattr(result, "details", None), Transcripts):  # The transcript alone is on stdout.
+        print(summary(result), file=sys.stderr, flush=True)
+    else:
+        print(summary(result), flush=True)
     warn(getattr(result, "warnings", ()))
 
 
 def exit_on_failures(failures: Sequence[Failure]) -> None:
     """Name each item that gave no result, after the results of the others."""
-    from inlay.report.network import shortened
-
     for failure in failures:
-        name = terminal.printable(shortened(failure.input))
+        name = terminal.printable(terminal.shortened(failure.input))
         print(f"error: no result for {name}: {terminal.printable(failure.error)}", file=sys.stderr)
     for next_step in dict.fromkeys(failure.next for failure in failures):
         print(f"next:  {terminal.printable(next_step)}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -31,17 +32,19 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
     """Run a command's body, with progress shown, and with any failure as one message and an exit status."""
     try:
         with explain_os_errors("the output"):
-            from inlay.report.bars import show_step
+            from inlay.report.bars import StepDisplay
 
             if uses_vendor:
                 _divert_native_output()
-            with progress.shown_on(show_step):
+            with progress.shown_on(StepDisplay()):
                 yield
             sys.stdout.flush()
     except InlayError as error:
         _fail(error.cause, error.next_step, error.exit_status, as_json)
     except KeyboardInterrupt as stop:
-        status = stop.exit_status if isinstance(stop, Terminated) else 128 + signal.SIGINT
+        status = 128 + signal.SIGINT
+        if isinstance(stop, Terminated):
+            status = stop.exit_status
         _fail("interrupted; nothing was left half written.", "run the command again", status, as_json)
     except MemoryError:
         _fail("the machine ran out of memory.", "close other programs, or choose a smaller model", 2, as_json)
@@ -69,6 +72,7 @@ def _fail(cause: str, next_step: str, status: int, as_json: bool) -> NoReturn:
     raise SystemExit(status)
 
 
+@functools.cache
 def _divert_native_output() -> None:
     """Vendor libraries write to descriptors 1 and 2, even at exit. Those become the log, and Python keeps copies."""
 

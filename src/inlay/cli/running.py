@@ -105,6 +105,9 @@ def run(
         from inlay.tasklib.generation.options import GenerationOptions
         from inlay.tasklib.modalities.options import ItemOptions
 
+        template_variables = None
+        if thinking is not None:
+            template_variables = {"enable_thinking": thinking, "thinking": thinking}
         options = GenerationOptions(
             max_tokens=max_tokens,
             temperature=temperature,
@@ -114,14 +117,16 @@ def run(
             stop=stop or None,
             min_p=min_p,
             repetition_penalty=repetition_penalty,
-            chat_template_kwargs=None if thinking is None else {"enable_thinking": thinking, "thinking": thinking},
+            chat_template_kwargs=template_variables,
         )
         item = ItemOptions(prompt_name, "auto" if truncate else None, track)
-        if item == ItemOptions() and all(value is None for value in (samples, output, graph, language, state)):
+        asks_for_files = item != ItemOptions() or _any_is_given(samples, output, graph, language, state)
+        asks_for_text = _any_is_given(prompt, system, drafts, *options.values())
+        if not asks_for_files:
             from inlay.cli.chat import talk
 
             talk(bundle, prompt, system, options, on, power, drafts, as_json)
-        elif samples and all(value is None for value in (prompt, system, drafts, *options.values())):
+        elif samples and not asks_for_text:
             from inlay.pipeline.run import run_input
             from inlay.tasklib.networks.inputs import RangeWarning
 
@@ -139,6 +144,10 @@ def run(
                 "run takes either a prompt, or samples.",
                 "give --prompt TEXT, or --input PATH, with --output FILE.npz for arrays",
             )
+
+
+def _any_is_given(*options: object) -> bool:
+    return any(option is not None for option in options)
 
 
 def bench(
@@ -176,8 +185,10 @@ def bench(
         with pages.written(html) as page:
             if len(bundles) > 1:
                 result: object = bench_side_by_side(bundles)
+            elif layers:
+                result = bench_layers(bundles[0])
             else:
-                result = bench_layers(bundles[0]) if layers else bench(bundles[0], on, power or (), runs, prompts)
+                result = bench(bundles[0], on, power or (), runs, prompts)
             page(result)
         show(result, as_json)
 
@@ -208,7 +219,10 @@ def serve(
 
     def announce(facts: dict[str, str]) -> None:
         print(f"running {facts['ran']}", file=sys.stderr)
-        print(to_json(facts) if as_json else f"serving {facts['model']} at {facts['url']}", flush=True)
+        if as_json:
+            print(to_json(facts), flush=True)
+        else:
+            print(f"serving {facts['model']} at {facts['url']}", flush=True)
 
     with working(as_json=as_json):
         from inlay.runtime.server.serve import serve

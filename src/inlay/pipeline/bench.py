@@ -1,19 +1,27 @@
 """`inlay bench`: time a bundle in each power mode where it can run, and elsewhere give the compiler's estimate."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from inlay import progress
+from inlay.backends.loader import Loader
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
+from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.results import BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide
+from inlay.pipeline.finish import device_memory
+from inlay.results import BenchResult, BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide, Timing
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
+from inlay.tasklib.networks.reporting import network_bench, time_each_graph
 from inlay.tasklib.registry import task_of
+from inlay.tasklib.tools import BenchesPrompts, DescribesCosts, TimesItself
+
+_TIMED_RUNS = 100
+_ON_ACCURACY = "Accuracy is that of each bundle's last build or `inlay verify`; verify all on one data set to compare."
 
 
 def bench(
@@ -22,46 +30,82 @@ def bench(
     modes: Sequence[str] = (),
     runs: int | None = None,
     prompts: PathLike | None = None,
-) -> object:
+) -> BenchResult | MeasuredResult:
     bundle = Bundle.open(folder)
-    task = task_of(bundle)
-    tools = task.tools()
+    tools = task_of(bundle).tools()
     loader = loader_for(bundle)
     place = loader.choose_place(on)
-    modes = list(map(checked_mode, modes))
+    modes = [checked_mode(mode) for mode in modes]
+
     if prompts is not None:
         if modes or runs or on not in ("auto", "cpu"):
             raise InputError("--prompts counts steps on the reference CPU.", "leave out --on, --power and --runs")
-        toolchain = toolchain_for(chip_of(bundle))
-        return _with_memory(tools.bench_prompts(loader, Path(prompts), lambda: toolchain.estimate(bundle)), bundle)
-    if on == "auto" and place != "device":
-        if modes or runs:
-            raise InputError(
-                "with no device here, there is only an estimate.", "leave out --power and --runs, or add --on cpu"
-            )
-        return _with_memory(tools.bench_result(bundle, toolchain_for(chip_of(bundle)).estimate(bundle)), bundle)
+        if not isinstance(tools, BenchesPrompts):
+            raise InputError(f"{bundle.folder} answers no prompts.", "leave out --prompts")
+        # The task first runs the prompts, which shows a bad file long before the compiler would have finished.
+        estimate = functools.cache(functools.partial(_estimate, bundle))
+        details = tools.bench_prompts(loader, Path(prompts), estimate)
+        return _bench_result(bundle, estimate(), details)
 
-    loaded = loader.load(place, task.components_to_run(bundle, drafts=place == "device"))
+    if on != "auto" or place == "device":
+        return _measure(loader, place, modes, runs)
+    if modes or runs:
+        raise InputError(
+            "with no device here, there is only an estimate.", "leave out --power and --runs, or add --on cpu"
+        )
+    estimates = _estimate(bundle)
+    if isinstance(tools, DescribesCosts):
+        return _bench_result(bundle, estimates, tools.bench_details(bundle, estimates))
+    return _bench_result(bundle, estimates, network_bench(estimates))
+
+
+def _estimate(bundle: Bundle) -> Estimates:
+    return toolchain_for(chip_of(bundle)).estimate(bundle)
+
+
+def _bench_result(bundle: Bundle, estimates: Estimates, details: object) -> BenchResult:
+    memory, may_not_load = device_memory(bundle)
+    return BenchResult(
+        ran_on="not run",
+        target=bundle.manifest.target.name,
+        files=estimates.files,
+        note=estimates.note,
+        memory=memory,
+        warnings=(*estimates.warnings, *may_not_load),
+        details=details,
+    )
+
+
+def _measure(loader: Loader, place: Place, modes: Sequence[str], runs: int | None) -> MeasuredResult:
+    bundle = loader.bundle
+    task = task_of(bundle)
+    tools = task.tools()
+    loaded = loader.load(place, task.runner.components(bundle, drafts=place == "device"))
     governor = governor_of(loaded.sessions, Setting("balanced"), "balanced")
-    has_modes = place == "device" and governor.state.applied
-    modes = modes or ([mode for mode in reversed(MODES) if mode != "default"] if has_modes else ["balanced"])
-    runs = runs or tools.timed_runs
-    timings = []
+    if not modes and place == "device" and governor.state.applied:
+        modes = [mode for mode in reversed(MODES) if mode != "default"]
+    modes = modes or ["balanced"]
+
+    if isinstance(tools, TimesItself):
+        runs = runs or tools.timed_runs
+        time_one_mode = functools.partial(tools.time, bundle, loaded)
+    else:
+        runs = runs or _TIMED_RUNS
+        time_one_mode = functools.partial(time_each_graph, loaded)
+    timings: list[Timing] = []
     with progress.step("measure", len(modes)) as advance:
         for mode in modes:
             with governor.holding(mode, None):
-                timed, note = tools.time(bundle, loaded, mode, runs)
+                timed, note = time_one_mode(mode, runs)
             timings += timed
             advance(1)
-    caveat = "" if place == "device" else " These times say nothing about a device."
-    result = MeasuredResult(place, loader.describe(place), runs, tuple(timings), note + caveat)
-    return result if place == "cpu" else _with_memory(result, bundle)
 
-
-def _with_memory(result: Any, bundle: Bundle) -> object:
-    cache_bytes = task_of(bundle).tools().cache_bytes(bundle)
-    memory, warnings = toolchain_for(chip_of(bundle)).device_memory(bundle, cache_bytes)
-    return replace(result, memory=memory, warnings=(*result.warnings, *warnings))
+    if place != "device":
+        note += " These times say nothing about a device."
+    if place == "cpu":
+        return MeasuredResult(place, loader.describe(place), runs, tuple(timings), note)
+    memory, may_not_load = device_memory(bundle)
+    return MeasuredResult(place, loader.describe(place), runs, tuple(timings), note, memory, tuple(may_not_load))
 
 
 def bench_layers(folder: PathLike) -> LayersResult:
@@ -79,6 +123,51 @@ def bench_layers(folder: PathLike) -> LayersResult:
     )
 
 
+def bench_side_by_side(folders: Sequence[PathLike]) -> SideBySide:
+    """Each bundle's size, the accuracy that its verdict rests on, and its estimate."""
+    # A folder that is no bundle is refused before any slow estimate.
+    bundles = [Bundle.open(folder) for folder in folders]
+    rows = []
+    notes = []
+    warnings = []
+    for folder, bundle in zip(folders, bundles, strict=True):
+        estimates = None
+        if bundle.manifest.backend == "npu":
+            estimates = _estimate(bundle)
+            notes.append(estimates.note)
+            for warning in estimates.warnings:
+                warnings.append(f"{folder}: {warning}")
+        rows.append(_summary(str(folder), bundle, estimates))
+    notes.append(_ON_ACCURACY)
+    return SideBySide("not run", tuple(rows), " ".join(dict.fromkeys(notes)), tuple(warnings))
+
+
+def _summary(name: str, bundle: Bundle, estimates: Estimates | None) -> BundleSummary:
+    cycles = None
+    stand_in = None
+    if estimates:
+        first_graph = next(iter(estimates.components.values()))
+        cycles = first_graph.cycles
+        stand_in = first_graph.stand_in
+        tools = task_of(bundle).tools()
+        if isinstance(tools, DescribesCosts):
+            cycles = tools.headline_cycles(bundle, estimates)
+    manifest = bundle.manifest
+    return BundleSummary(
+        bundle=name,
+        task=manifest.task.name,
+        target=manifest.target.name,
+        precision=manifest.precision,
+        device_bytes=manifest.size(*manifest.device_roles),
+        verdict=manifest.judgement.verdict,
+        metric=manifest.judgement.metric,
+        value=manifest.judgement.value,
+        judged_on=_where_measured(manifest),
+        cycles=cycles,
+        stand_in=stand_in,
+    )
+
+
 def _where_measured(manifest: Manifest) -> Place | Literal["not run"]:
     """A build's figure is the reference CPU's, even where the emulator has confirmed it on a few samples."""
     judgement = manifest.judgement
@@ -86,38 +175,3 @@ def _where_measured(manifest: Manifest) -> Place | Literal["not run"]:
     if judgement.ran_on == "emulator" and judgement.verdict == "good" and not was_verified_there:
         return "cpu"
     return judgement.measured_on or judgement.ran_on
-
-
-def bench_side_by_side(folders: Sequence[PathLike]) -> SideBySide:
-    """Each bundle's size, the accuracy that its verdict rests on, and its estimate."""
-    rows = []
-    notes = []
-    warnings: list[str] = []
-    for folder, bundle in [(folder, Bundle.open(folder)) for folder in folders]:
-        manifest = bundle.manifest
-        cycles = stand_in = None
-        if manifest.backend == "npu":
-            estimates = toolchain_for(chip_of(bundle)).estimate(bundle)
-            cycles = task_of(bundle).tools().headline_cycles(bundle, estimates)
-            stand_in = next(iter(estimates.components.values())).stand_in
-            notes.append(estimates.note)
-            warnings += [f"{folder}: {warning}" for warning in estimates.warnings]
-        rows.append(
-            BundleSummary(
-                bundle=str(folder),
-                task=manifest.task.name,
-                target=manifest.target.name,
-                precision=manifest.precision,
-                device_bytes=manifest.size(*manifest.device_roles),
-                verdict=manifest.judgement.verdict,
-                metric=manifest.judgement.metric,
-                value=manifest.judgement.value,
-                judged_on=_where_measured(manifest),
-                cycles=cycles,
-                stand_in=stand_in,
-            )
-        )
-    notes.append(
-        "Accuracy is that of each bundle's last build or `inlay verify`; verify all on one data set to compare."
-    )
-    return SideBySide("not run", tuple(rows), " ".join(dict.fromkeys(notes)), tuple(warnings))

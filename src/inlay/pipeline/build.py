@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from inlay import progress
 from inlay.backends.registry import toolchain_for
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
+from inlay.bundle.folder import Bundle
 from inlay.bundle.replacing import bundle_in, refuse_to_lose
 from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.errors import InputError
@@ -18,11 +18,12 @@ from inlay.load.pytorch.live import as_file
 from inlay.load.recipe import Recipe
 from inlay.pipeline import steps
 from inlay.pipeline.evidence import with_build_verdict
-from inlay.pipeline.finish import report, seal
+from inlay.pipeline.finish import build_result, seal
 from inlay.pipeline.library import compared_with_library
-from inlay.pipeline.recipes import FixedInputs, ShapeOption, TargetOption, TorchModule, gather, target_of
-from inlay.results import BuildResult, NetworkBuildResult, Processor
+from inlay.pipeline.recipes import TargetOption, TorchModule, gather, target_of
+from inlay.results import BuildResult
 from inlay.tasklib.model import Build
+from inlay.tasklib.tools import ReadsSamples
 
 
 def build(
@@ -30,55 +31,46 @@ def build(
     *,
     target: TargetOption | None = None,
     output: PathLike | None = None,
-    backend: Processor | None = None,
-    precision: str | None = None,
-    calibration: PathLike | Sequence[PathLike] | None = None,
-    shape: ShapeOption | None = None,
-    min_sqnr: float | None = None,
-    bits_per_weight: float | None = None,
-    context_length: int | Sequence[int] | None = None,
-    prefill_length: int | None = None,
-    recipe: PathLike | None = None,
-    set: FixedInputs | None = None,
-    draft_length: int | None = None,
     task: str | None = None,
+    recipe: PathLike | None = None,
     example_inputs: Any = None,
-    adapter: PathLike | None = None,
-) -> BuildResult | NetworkBuildResult:
-    """Quantize and compile a hub model, a folder, files, or an `nn.Module`. `output` is replaced only at the end.
+    **options: Any,
+) -> BuildResult:
+    """Quantize and compile a model for a chip.
 
-    An option that is not given comes from the `recipe` file, if there is one.
-    The GPU's compiler needs the GPU, so a GPU bundle is finished on the device by `inlay compile`.
+    Args:
+        model: A hub name, a folder, an `nn.Module`, or one or several .onnx, .tflite or .pt2 files.
+        target: A chip's name, a .toml file that describes one, or a `Target`.
+        output: The bundle's folder. What is there is replaced only once the build has succeeded.
+        task: What the model is for. By default its own files decide.
+        recipe: A TOML file, which gives any of the arguments that the call leaves out.
+        example_inputs: The inputs with which an `nn.Module` is exported.
+        **options: The task's options, as `inlay build --help` lists them, with underscores for dashes. Every task takes
+            `precision` and `calibration`. A network takes `shape`, `set` and `min_sqnr`, and one that reads text
+            `context_length`. A language model takes `context_length`, `prefill_length`, `draft_length`,
+            `bits_per_weight`, `adapter` and `backend`.
+
+    Returns:
+        The result, whose fields are the keys of `inlay build --json`. A verdict of "wrong" is not an exception. The
+        GPU's compiler needs the GPU, so a GPU bundle is finished on the device by `inlay compile`.
+
+    Raises:
+        InputError: The model, the data or an option cannot be used.
+        VendorError: A vendor's tool is missing, or has failed.
     """
     with as_file(model, example_inputs) as source:
-        settings = gather(
-            recipe,
-            model=source,
-            target=target,
-            output=output,
-            task=task,
-            adapter=adapter,
-            backend=backend,
-            precision=precision,
-            calibration=calibration,
-            shape=shape,
-            set=set,
-            min_sqnr=min_sqnr,
-            bits_per_weight=bits_per_weight,
-            context_length=context_length,
-            prefill_length=prefill_length,
-            draft_length=draft_length,
-        )
+        settings = gather(recipe, model=source, target=target, output=output, task=task, **options)
         return _build(settings, recipe)
 
 
-def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | NetworkBuildResult:
+def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult:
     chip = target_of(settings)
     if settings.output is None:
         raise InputError("no output folder is named.", "add -o DIR")
     toolchain = toolchain_for(chip)
     output = Path(settings.output)
     check_replaceable = functools.partial(_check_replaceable, recipe_file)
+
     with progress.timed() as seconds, staged(output, check_replaceable) as folder:
         draft = Draft(folder, output)
         toolchain.require_tools(settings.backend)
@@ -87,20 +79,26 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult | Netw
         build = Build(program, toolchain, draft)
         for model in program.models:
             model.require_room(build)
-        tools.add_samples(program)
+        if isinstance(tools, ReadsSamples):
+            tools.add_samples(program)
+
         with compared_with_library(program) as compare:
             built = steps.build_models(task, build)
             compare(draft.as_bundle(built.compiled.manifest))
-        outcome = built.outcome
-        manifest = with_build_verdict(built.compiled.manifest, program, outcome.samples)
+        manifest = with_build_verdict(built.compiled.manifest, program, built.outcome.samples)
+
         earlier = bundle_in(output)
         if earlier and earlier.manifest.source.name != manifest.source.name:
             program.warnings.append(f"{output} held a bundle of {earlier.manifest.source.name}, and this replaces it.")
         manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
-    compiled = replace(built.compiled, manifest=manifest)
-    warnings = [*program.warnings, *outcome.warnings]
-    return report(
-        tools, toolchain, compiled, settings.output, seconds, warnings, outcome.reused_steps, outcome.sample_run
+
+    return build_result(
+        Bundle(output.expanduser(), manifest),
+        settings.output,
+        seconds,
+        warnings=[*program.warnings, *built.outcome.warnings, *built.compiled.warnings],
+        reused_steps=built.outcome.reused_steps + built.compiled.reused_steps,
+        sample_run=built.outcome.sample_run,
     )
 
 

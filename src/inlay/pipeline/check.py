@@ -31,18 +31,44 @@ def check(
     task: str | None = None,
     example_inputs: Any = None,
 ) -> CheckResult | Comparison:
-    """Explain a model as it stands, and as `build` will leave it when it has data. A list of chips compares them."""
-    targets: Sequence[object] = (target or [None]) if isinstance(target, list | tuple) else [target]
+    """Say where each node of a model runs and why, as it stands and as `build` will leave it when it has data.
+
+    Args:
+        model: A hub name, a folder, an `nn.Module`, or an .onnx, .tflite or .pt2 file.
+        target: A chip's name, a .toml file that describes one, or a `Target`. A list of them compares the chips.
+        shape: The shapes of dynamic inputs, or the sizes of named dimensions.
+        precision: "auto", "w8a8", "w8a16" or "fp16".
+        recipe: A TOML file, which gives any of the arguments that the call leaves out.
+        require_npu: The result has not `passed` if `build` would leave a node on the CPU.
+        ask_compiler: Also compile the repaired graph, and name any node that fails it.
+        set: Values for the inputs that are to become constants.
+        task: What the model is for. By default its own files decide.
+        example_inputs: The inputs with which an `nn.Module` is exported.
+
+    Returns:
+        The result, whose fields are the keys of `inlay check --json`.
+    """
     with as_file(model, example_inputs) as source:
         options = {"model": source, "shape": shape, "set": set, "precision": precision, "task": task}
-        recipes = [gather(recipe, target=each, **options) for each in targets]
-        chips = list(map(target_of, recipes))
-        results = [_check(*each, require_npu, ask_compiler) for each in zip(recipes, chips, strict=True)]
-    if not isinstance(target, list | tuple):
-        return results[0]
-    warnings = tuple(f"{result.target}: {warning}" for result in results for warning in result.warnings)
-    passed = all(result.passed for result in results) if require_npu else None
-    return Comparison(results[0].model, tuple(results), passed, warnings)
+        if not isinstance(target, list | tuple):
+            settings = gather(recipe, target=target, **options)
+            return _check(settings, target_of(settings), require_npu, ask_compiler)
+
+        # With an empty list, the recipe names the chip. A chip that is unknown is refused before any other is checked.
+        recipes = [gather(recipe, target=name, **options) for name in target or [None]]
+        chips = [target_of(settings) for settings in recipes]
+        results = []
+        for settings, chip in zip(recipes, chips, strict=True):
+            results.append(_check(settings, chip, require_npu, ask_compiler))
+
+    warnings = []
+    for result in results:
+        for warning in result.warnings:
+            warnings.append(f"{result.target}: {warning}")
+    passed = None
+    if require_npu:
+        passed = all(result.passed for result in results)
+    return Comparison(results[0].model, tuple(results), passed, tuple(warnings))
 
 
 @resources.without_garbage_collection()

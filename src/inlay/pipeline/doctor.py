@@ -16,9 +16,12 @@ _PACKAGES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-genai", "to
 
 
 def examine() -> DoctorResult:
+    system = f"{platform.system()} {platform.machine()}"
     libc = " ".join(platform.libc_ver()).strip()
+    if libc:
+        system += f", {libc}"
     machine = {
-        "system": ", ".join(filter(None, (f"{platform.system()} {platform.machine()}", libc))),
+        "system": system,
         "python": f"{platform.python_version()} at {sys.executable}",
         "cores": str(resources.cores()),
         "free disk": f"{shutil.disk_usage(Path.cwd()).free / 1e9:,.1f} GB here",
@@ -28,13 +31,16 @@ def examine() -> DoctorResult:
     try:
         from inlay.backends.registry import backends
 
-        names += [name for backend in backends() for name in backend.packages]
+        for backend in backends():
+            names += backend.packages
         abilities.append(_try_the_cpu())
         for backend in backends():
             abilities.extend(backend.toolchain(backend.chips[0]).abilities(_build_tiny))
     except ImportError as error:  # A broken installation is what this command is for, so it imports its work late.
         abilities.append(Ability("run anything", False, f"{error}; reinstall Inlay"))
-    packages = {"inlay": __version__, **{name: resources.installed_version(name) for name in names}}
+    packages: dict[str, str | None] = {"inlay": __version__}
+    for name in names:
+        packages[name] = resources.installed_version(name)
     return DoctorResult(machine, packages, tuple(abilities), str(vendor_log()))
 
 

@@ -7,30 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Manifest, StoredFault, StoredJudgement, StoredSamples, Verification
+from inlay.bundle.manifest import Manifest, StoredFault, StoredJudgement, StoredSamples
 from inlay.errors import explain_os_errors
 from inlay.files import PathLike, sha256
 from inlay.load.samples.sample_files import files_under
 from inlay.program import Program
+from inlay.tasklib.recipes import calibration_still_there
 from inlay.tasklib.registry import task_of
-from inlay.tasklib.tools import VerifyOptions, recipe_of
+from inlay.tasklib.scores import BUILT_IN_TEXT, VerifyOptions
 from inlay.verdicts import Judgement, is_as_near_the_chip, worst
-
-_BUILT_IN = "the built-in text"
 
 
 def with_build_verdict(manifest: Manifest, program: Program, samples: StoredSamples | None) -> Manifest:
-    """The manifest of a new bundle, with what its own check and its task have found."""
+    """The manifest of a new bundle, with what its own check and its task have found.
+
+    The check was on these `samples`, or with none on the calibration's.
+    """
     judgement = manifest.judgement.to(Judgement)
     faults = []
     if judgement.is_a_fault:
-        faults.append(
-            StoredFault(judgement=manifest.judgement, samples=samples or _calibration_samples(manifest, program))
-        )
+        samples = samples or _calibration_samples(manifest, program)
+        faults.append(StoredFault(judgement=manifest.judgement, samples=samples))
     return manifest.changed(
         judgement=StoredJudgement.of(judgement.bounded_by(program.findings)),
         faults=tuple(faults),
-        findings=tuple(map(StoredJudgement.of, program.findings)),
+        findings=tuple(StoredJudgement.of(finding) for finding in program.findings),
     )
 
 
@@ -39,19 +40,21 @@ def within_findings(manifest: Manifest) -> Manifest:
     findings = [finding.to(Judgement) for finding in manifest.findings if finding.verdict != "good"]
     if not findings:
         return manifest
-    return manifest.changed(judgement=StoredJudgement.of(manifest.judgement.to(Judgement).bounded_by(findings)))
+    bounded = manifest.judgement.to(Judgement).bounded_by(findings)
+    return manifest.changed(judgement=StoredJudgement.of(bounded))
 
 
-def samples_of_verify(bundle: Bundle, options: VerifyOptions, record: Verification) -> StoredSamples | None:
+def samples_of_verify(bundle: Bundle, options: VerifyOptions, count: int) -> StoredSamples | None:
     """What `verify` has run, or None for a made-up sample."""
-    measures = record.model_dump()
-    count = measures.get("tokens") or measures.get("samples") or 0
-    if given := options.input or options.text:
+    given = options.input or options.text
+    if given:
         return _samples_in([given], count)
     if task_of(bundle).takes.has_built_in_items:
-        return StoredSamples(name=_BUILT_IN, identity=_BUILT_IN, count=count)
-    calibration = [place for place in recipe_of(bundle).calibration if Path(place).exists()]
-    return _samples_in(calibration, count) if calibration else None
+        return StoredSamples(name=BUILT_IN_TEXT, identity=BUILT_IN_TEXT, count=count)
+    calibration = calibration_still_there(bundle)
+    if calibration:
+        return _samples_in(calibration, count)
+    return None
 
 
 def after_check(manifest: Manifest, check: Judgement, samples: StoredSamples | None) -> tuple[Manifest, Judgement]:
@@ -60,8 +63,11 @@ def after_check(manifest: Manifest, check: Judgement, samples: StoredSamples | N
     open_faults = [fault for fault in _faults(manifest) if not _settles(check, samples, fault)]
     own = check.bounded_by(findings)
 
-    standing = worst([own, *(fault.judgement.to(Judgement) for fault in open_faults)])
-    told = worst([own, *map(_as_earlier, open_faults)])
+    standing = own
+    told = own
+    for fault in open_faults:
+        standing = worst([standing, fault.judgement.to(Judgement)])
+        told = worst([told, _as_earlier(fault)])
     # A check that proved nothing takes nothing away from one that did.
     if standing.verdict == "unchecked" and manifest.judgement.verdict == "good":
         standing = manifest.judgement.to(Judgement)
@@ -74,7 +80,8 @@ def after_check(manifest: Manifest, check: Judgement, samples: StoredSamples | N
 def _faults(manifest: Manifest) -> list[StoredFault]:
     """Those on record, and the verdict if it is another: one of `compile`'s, or of a release that kept no samples."""
     faults = list(manifest.faults)
-    recorded = [*(fault.judgement for fault in faults), *manifest.findings]
+    recorded = [fault.judgement for fault in faults]
+    recorded += manifest.findings
     is_recorded = any(judgement.reason == manifest.judgement.reason for judgement in recorded)
     if manifest.judgement.to(Judgement).is_a_fault and not is_recorded:
         faults.append(StoredFault(judgement=manifest.judgement))
@@ -113,8 +120,12 @@ def _samples_in(places: Sequence[PathLike], count: int) -> StoredSamples:
     digests = []
     for path in paths:
         with explain_os_errors(path):
-            files = files_under(path) if path.is_dir() else [path]
-            digests += [sha256(file) for file in files if file.is_file()]
+            files = [path]
+            if path.is_dir():
+                files = files_under(path)
+            for file in files:
+                if file.is_file():
+                    digests.append(sha256(file))
     if not digests:  # What came through a pipe is gone, and nothing can be known to be the same.
         digests.append(uuid.uuid4().hex)
     content = hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Literal
 
+from inlay.backends.handover import Handover
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.bundle import layout
 from inlay.bundle.draft import Draft
@@ -17,7 +18,9 @@ from inlay.files import PathLike
 from inlay.pipeline.anonymous import without_local_paths
 from inlay.pipeline.finish import seal
 from inlay.results import ExportResult
+from inlay.tasklib.networks.reporting import trial_of_each_graph
 from inlay.tasklib.registry import task_of
+from inlay.tasklib.tools import HandsOver, TaskTools
 from inlay.verdicts import Judgement
 
 
@@ -35,7 +38,7 @@ def export(
     bundle = Bundle.open(folder)
     if output.expanduser().resolve().is_relative_to(bundle.folder.resolve()):
         raise InputError(f"{output} is the bundle's own folder, or lies inside it.", "choose another folder with -o")
-    _check_replaceable(bundle, output.expanduser().resolve())  # before any wait
+    _check_replaceable(bundle, output.expanduser().resolve())  # A refusal should not wait for the bundle's turn.
     with turn_to_read(bundle.folder):
         return _export(Bundle.open(folder), output, purpose, force, sample)
 
@@ -48,11 +51,16 @@ def _export(
         raise InputError(
             f"the verdict on {bundle.folder} is wrong. {judgement.reason}", "mend the bundle, or add --force"
         )
-    faults = [f"The verdict is {judgement.verdict}. {judgement.reason}"] if judgement.to(Judgement).is_a_fault else []
+    warnings = []
+    if judgement.to(Judgement).is_a_fault:
+        warnings.append(f"The verdict is {judgement.verdict}. {judgement.reason}")
     tools = task_of(bundle).tools()
     toolchain = toolchain_for(chip_of(bundle))
-    handover = tools.handover(bundle, sample)
-    manifest = without_local_paths(bundle.manifest.changed(compiled=None) if purpose == "cpu" else bundle.manifest)
+    handover = _handover(bundle, tools, sample)
+
+    manifest = without_local_paths(bundle.manifest)
+    if purpose == "cpu":
+        manifest = manifest.changed(compiled=None)
     manifest = manifest.changed(exported_from=bundle.folder.name)
     with staged(output, functools.partial(_check_replaceable, bundle)) as new:
         draft = Draft(new, output)
@@ -65,10 +73,18 @@ def _export(
         purpose=purpose,
         files=tuple(manifest.files),
         bytes=sum(file.bytes for file in manifest.files.values()),
-        warnings=(*faults, *shipped.warnings),
+        warnings=(*warnings, *shipped.warnings),
         operators=tuple(shipped.operators),
         next=shipped.next_step,
     )
+
+
+def _handover(bundle: Bundle, tools: TaskTools, sample: Path | None) -> Handover:
+    if isinstance(tools, HandsOver):
+        return tools.handover(bundle, sample.expanduser() if sample else None)
+    if sample:
+        raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
+    return Handover("inlay.Session", [], functools.partial(trial_of_each_graph, bundle, {}))
 
 
 def _check_replaceable(bundle: Bundle, destination: Path) -> None:

@@ -16,7 +16,9 @@ from inlay.verdicts import Judgement
 def compared_with_library(program: Program) -> Iterator[Callable[[Bundle], None]]:
     """The library works while the block runs. Given the finished bundle, what this yields adds to the findings."""
     comparison = program.comparison
-    inquiry = comparison.inquiry(program) if comparison else None
+    inquiry = None
+    if comparison:
+        inquiry = comparison.inquiry(program)
     if comparison is None or inquiry is None or not inquiry.can_be_answered:
         yield lambda _bundle: None
         return

@@ -1,7 +1,8 @@
 """Compile a bundle for another chip than it was quantized for, and find what that chip would have had otherwise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from inlay import progress
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
@@ -19,55 +20,71 @@ from inlay.tasklib.networks.model import precision_requests
 
 
 def compile_moved(draft: Draft, manifest: Manifest, toolchain: Toolchain, build_again: str) -> Compiled:
-    """The draft holds the portable files. A compiler that places operators itself leaves the rules to say what a build
-    would have repaired. One that takes a graph whole or not at all has an emulator, which is held to the CPU."""
+    """Compile the portable files that the draft holds.
+
+    A compiler that places operators itself leaves the rules to say what a build would have repaired. One that takes a
+    graph whole or not at all has an emulator, which is held to the reference CPU.
+    """
     earlier = toolchain_for(chip_of(draft.as_bundle(manifest)))
     manifest = _for_chip(manifest, toolchain)
-    if manifest.judgement.verdict == "good" and (unfit := toolchain.unfit_for(manifest, earlier.chip)):
+    unfit = toolchain.unfit_for(manifest, earlier.chip)
+    if unfit and manifest.judgement.verdict == "good":
         reason = f"{unfit} `inlay verify --on emulator` shows what that costs; or {build_again}."
         manifest = manifest.changed(judgement=StoredJudgement(verdict="unchecked", reason=reason))
     bundle = draft.as_bundle(manifest)
+
     if toolchain.policy.keeps_given_integers:
-        warnings = list(_rules_warnings(bundle, toolchain, earlier, build_again))
+        warnings = []
+        for stage in manifest.stages:
+            warnings += _rules_warnings(bundle.folder / stage.portable, toolchain, earlier, build_again)
         compiled = toolchain.compile(draft, manifest, {})
         return replace(compiled, warnings=[*warnings, *compiled.warnings])
+
     runs = _reference_runs(bundle)
+    feeds = {str(run.stage.compiled): [run.inputs] for run in runs}
     try:
-        compiled = toolchain.compile(draft, manifest, {str(run.stage.compiled): [run.inputs] for run in runs})
+        compiled = toolchain.compile(draft, manifest, feeds)
     except VendorError as error:
         raise VendorError(f"{error.cause} The bundle was quantized for {earlier.chip.name}.", build_again) from None
-    return _judged(compiled, runs, build_again) if compiled.emulated else compiled
+    if not compiled.emulated:
+        return compiled
+    return _judged(compiled, runs, build_again)
 
 
 def _for_chip(manifest: Manifest, toolchain: Toolchain) -> Manifest:
     """The manifest for another chip, whose fallbacks the earlier chip's reasons would not explain."""
-    components = {
-        name: each.changed(placement=each.placement and each.placement.changed(fallbacks=()))
-        for name, each in manifest.components.items()
-    }
+    components = {}
+    for name, component in manifest.components.items():
+        if component.placement:
+            component = component.changed(placement=component.placement.changed(fallbacks=()))
+        components[name] = component
     return manifest.changed(target=StoredChip(**toolchain.chip.model_dump(mode="json")), components=components)
 
 
-def _rules_warnings(bundle: Bundle, toolchain: Toolchain, earlier: Toolchain, build_again: str) -> Iterator[str]:
+def _rules_warnings(portable_file: Path, toolchain: Toolchain, earlier: Toolchain, build_again: str) -> list[str]:
     chip = toolchain.chip.name
-    for stage in bundle.manifest.stages:
-        recipe = gather(None, model=bundle.folder / stage.portable, target=toolchain.chip, task="tensors")
-        (component,) = steps.open_program(recipe, toolchain)[1].components
-        now, before = (
-            set(each.policy.unmet_by(component.model.graph, component.encodings)) for each in (toolchain, earlier)
-        )
-        if unmet := now - before:
-            raise InputError(
-                f"the bundle was quantized for {earlier.chip.name}, and on {chip} {min(unmet)}.", build_again
-            )
-        requests = precision_requests(component, toolchain, recipe, has_data=True)
-        objections = (toolchain.rules.objections(node, requests(node)[-1]) for node in component.model.graph)
-        repairable = [found for found in objections if found and all(each.rule.repair for each in found)]
-        if repairable:
-            yield (
-                f"{len(repairable):,} of the operators break the rules of {chip}, such as this one: "
-                f"{repairable[0][0].rule.sentence} A build from the float model repairs them: {build_again}."
-            )
+    recipe = gather(None, model=portable_file, target=toolchain.chip, task="tensors")
+    _, program = steps.open_program(recipe, toolchain)
+    (component,) = program.components
+    graph = component.model.graph
+
+    unmet = set(toolchain.policy.unmet_by(graph, component.encodings))
+    unmet -= set(earlier.policy.unmet_by(graph, component.encodings))
+    if unmet:
+        raise InputError(f"the bundle was quantized for {earlier.chip.name}, and on {chip} {min(unmet)}.", build_again)
+
+    requests = precision_requests(component, toolchain, recipe, has_data=True)
+    sentences = []
+    for node in graph:
+        objections = toolchain.rules.objections(node, requests(node)[-1])
+        if objections and all(objection.rule.repair for objection in objections):
+            sentences.append(objections[0].rule.sentence)
+    if not sentences:
+        return []
+    return [
+        f"{len(sentences):,} of the operators break the rules of {chip}, such as this one: "
+        f"{sentences[0]} A build from the float model repairs them: {build_again}."
+    ]
 
 
 def _reference_runs(bundle: Bundle) -> list[StageRun]:
@@ -80,22 +97,22 @@ def _reference_runs(bundle: Bundle) -> list[StageRun]:
         return []
     with progress.step("run the reference"), progress.silenced():
         components = loader_for(bundle).load("cpu", names).components.values()
+        runs: list[StageRun] = []
         try:
-            runs = [run for each in components for run in stage_runs(each, plausible_sample(each.stored))]
+            for component in components:
+                runs += stage_runs(component, plausible_sample(component.stored))
         except VendorError:  # A made-up sample does not suit the model, and the verdict says that nothing ran.
             return []
     return [run for run in runs if run.stage.compiled]
 
 
 def _judged(compiled: Compiled, runs: Sequence[StageRun], build_again: str) -> Compiled:
-    scores = [
-        (sqnr_db(ours, expected), name)
-        for run in runs
-        for ours, (name, expected) in zip(
-            compiled.emulated[str(run.stage.compiled)][0], run.outputs.items(), strict=True
-        )
-        if expected.dtype.kind == "f"
-    ]
+    scores = []
+    for run in runs:
+        (emulated,) = compiled.emulated[str(run.stage.compiled)]
+        for ours, (name, expected) in zip(emulated, run.outputs.items(), strict=True):
+            if expected.dtype.kind == "f":
+                scores.append((sqnr_db(ours, expected), name))
     earlier = compiled.manifest.judgement
     if not scores or earlier.verdict == "wrong":
         return compiled

@@ -11,6 +11,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.recipe import Recipe
 from inlay.targets.spec import Chip
+from inlay.tasklib.recipes import recipe_class
 
 TargetOption = PathLike | Target
 ShapeOption = str | Sequence[str] | Mapping[str, Sequence[int] | int]
@@ -26,9 +27,11 @@ class TorchModule(Protocol):
 
 def gather(file: PathLike | None, **options: object) -> Recipe:
     """The recipe of the file, if there is one, with the options that were given over it."""
-    recipe = (Recipe() if file is None else Recipe.read(Path(file).expanduser())).overridden(
-        **{name: _plain(value) for name, value in options.items()}
-    )
+    if file is None:
+        recipe = recipe_class()()
+    else:
+        recipe = recipe_class().read(Path(file).expanduser())
+    recipe = recipe.overridden(**{name: _plain(value) for name, value in options.items()})
     if not recipe.model:
         raise InputError("no model is named.", "name an .onnx file, a folder or a hub model, here or in the recipe")
     return recipe
@@ -38,8 +41,10 @@ def _plain(value: object) -> object:
     if isinstance(value, Target):
         return value.model_dump()
     if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return tuple(_plain(item) for item in value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
 
 
 def target_of(recipe: Recipe) -> Chip:
@@ -53,17 +58,18 @@ def target_of(recipe: Recipe) -> Chip:
 def recorded(recipe: Recipe, sources: Sequence[Origin]) -> dict[str, Any]:
     """The recipe as a bundle keeps it: it works from any folder, and pins each hub model's commit."""
     revisions = tuple(source.revision or "" for source in sources)
+    if not any(revisions):
+        revisions = ()
     settled = {
         "model": tuple(source.name for source in sources),
-        "revision": revisions if any(revisions) else (),
+        "revision": revisions,
         "calibration": tuple(str(Path(name).expanduser().resolve()) for name in recipe.calibration),
     }
-    document = recipe.model_copy(update=settled).model_dump(
-        mode="json", exclude_defaults=True, exclude={"output", "target"}
-    )
+    recipe = recipe.model_copy(update=settled)
+    document = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"output", "target"})
+
     # Defaults may change, so those that shaped this bundle are spelled out.
-    return (
-        document
-        | {"precision": recipe.precision}
-        | ({"images": recipe.images.model_dump(mode="json", exclude_none=True)} if recipe.images else {})
-    )
+    document["precision"] = recipe.precision
+    if recipe.images:
+        document["images"] = recipe.images.model_dump(mode="json", exclude_none=True)
+    return document

@@ -14,8 +14,9 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.pipeline.new_manifest import new_manifest
 from inlay.program import Program
-from inlay.tasklib.choice import find_task
-from inlay.tasklib.model import Build, Model, Outcome, WrittenModel
+from inlay.tasklib.choice import match_task
+from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
+from inlay.tasklib.recipes import refuse_options_of_others
 from inlay.tasklib.task import Task
 from inlay.verdicts import worst
 
@@ -24,16 +25,19 @@ from inlay.verdicts import worst
 class Built:
     compiled: Compiled
     # That of the model with the worst verdict, with the warnings, repairs and reused steps of all of them.
-    outcome: Outcome
+    outcome: ModelOutcome
 
 
 def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = False) -> tuple[Task, Program]:
     """Find the task that the recipe's models are for, and have it read them."""
-    task, found, recipe = find_task(recipe)
-    tools = task.tools()
-    if for_check and tools.no_check:
-        raise InputError(f"{recipe.model[0]} is not an ONNX or TFLite model.", f"name such a file; {tools.no_check}")
-    return task, tools.program(found, recipe, toolchain)
+    match = match_task(recipe)
+    tools = match.task.tools()
+    if for_check and tools.why_no_check:
+        raise InputError(
+            f"{recipe.model[0]} is not an ONNX or TFLite model.", f"name such a file; {tools.why_no_check}"
+        )
+    refuse_options_of_others(match.task, match.recipe)
+    return match.task, tools.program(match.found, match.recipe, toolchain)
 
 
 def build_models(task: Task, build: Build) -> Built:
@@ -148,5 +152,5 @@ def _judged(compiled: Compiled, models: Sequence[Model]) -> Built:
         judgement=StoredJudgement.of(judgement.seconded_by(compiled.runtime_check)),
         changes=compiled.manifest.changes.changed(repairs=tuple(repairs)),
     )
-    overall = Outcome(judgement, deciding.samples, sample_run, warnings, repairs, reused_steps)
+    overall = ModelOutcome(judgement, deciding.samples, sample_run, warnings, repairs, reused_steps)
     return Built(replace(compiled, manifest=manifest), overall)

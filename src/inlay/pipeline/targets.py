@@ -6,7 +6,9 @@ from inlay.backends.registry import Target, built_in_targets, columns_of, find_t
 
 
 def find_targets(name: str | None) -> tuple[Target, ...]:
-    return built_in_targets() if name is None else (find_target(name),)
+    if name is None:
+        return built_in_targets()
+    return (find_target(name),)
 
 
 def target_rows(chips: Iterable[Target]) -> list[dict[str, str]]:

@@ -11,11 +11,19 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from inlay.progress import Advance
 
 _SECONDS_BETWEEN_LINES = 10
-_last_step: list[str] = []
 
 
-def show_step(name: str, total: int | None) -> AbstractContextManager[Advance]:
-    return _bar(name, total) if sys.stderr.isatty() else _lines(name, total)
+class StepDisplay:
+    def __init__(self) -> None:
+        self._last_announced: str | None = None
+
+    def __call__(self, name: str, total: int | None) -> AbstractContextManager[Advance]:
+        if sys.stderr.isatty():
+            return _bar(name, total)
+        if name != self._last_announced:  # A step that comes in pieces, as a download does, is announced once.
+            self._last_announced = name
+            print(f"{name} ...", file=sys.stderr)
+        return _lines(name, total)
 
 
 @contextmanager
@@ -38,7 +46,4 @@ def _lines(name: str, total: int | None) -> Iterator[Advance]:
             last_line = time.monotonic()
             print(f"{name}: {done} of {total}", file=sys.stderr)
 
-    if _last_step != [name]:  # A step that comes in pieces, as a download does, is announced once.
-        _last_step[:] = [name]
-        print(f"{name} ...", file=sys.stderr)
     yield advance

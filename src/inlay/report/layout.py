@@ -11,20 +11,29 @@ def lay_out(nodes: Sequence[int], edges: Sequence[tuple[int, int]]) -> dict[int,
     for maker, reader in edges:
         makers[reader].append(maker)
         readers[maker].append(reader)
+
     rows: dict[int, int] = {}
     for node in nodes:
         rows[node] = max((rows.get(maker, 0) + 1 for maker in makers[node]), default=0)
-    for node in reversed(nodes):  # A side branch sinks to where it is used, so that the first rows stay narrow.
+    # A side branch sinks to where it is used, so that the first rows stay narrow.
+    for node in reversed(nodes):
         if readers[node] and len(makers[node]) <= len(readers[node]):
-            rows[node] = max(min(rows[reader] for reader in readers[node]) - 1, rows[node])
+            first_use = min(rows[reader] for reader in readers[node])
+            rows[node] = max(first_use - 1, rows[node])
+
     by_row: dict[int, list[int]] = {}
     for node in nodes:
         by_row.setdefault(rows[node], []).append(node)
+
+    # Within its row, a node lies as near as it can to those that it reads. One that reads none goes to the right.
     columns: dict[int, int] = {}
     for row in sorted(by_row):
-        pulls = {
-            node: statistics.fmean([columns.get(m, 0) for m in makers[node]] or [len(by_row[row])])
-            for node in by_row[row]
-        }
-        columns |= {node: column for column, node in enumerate(sorted(pulls, key=pulls.__getitem__))}
+        wanted_columns: dict[int, float] = {}
+        for node in by_row[row]:
+            if makers[node]:
+                wanted_columns[node] = statistics.fmean([columns.get(maker, 0) for maker in makers[node]])
+            else:
+                wanted_columns[node] = len(by_row[row])
+        for column, node in enumerate(sorted(wanted_columns, key=wanted_columns.__getitem__)):
+            columns[node] = column
     return {node: (columns[node], rows[node]) for node in nodes}

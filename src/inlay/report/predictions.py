@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from inlay.report.network import counted, shortened
-from inlay.report.terminal import printable, table, within
-from inlay.results import PredictionResult, TranscriptResult
+from inlay.report.terminal import counted, paragraphs, printable, shortened, table, within
+from inlay.results import RunResult
+from inlay.task_results import ItemResults, Transcripts
 
 _NUMBERS_SHOWN = 4
 
@@ -15,23 +15,36 @@ def caption(answer: Mapping[str, Any]) -> str:
         first = ", ".join(f"{number:.4f}" for number in answer["embedding"][:_NUMBERS_SHOWN])
         return f"[{first}, ...] of {len(answer['embedding']):,}"
     if "boxes" in answer:
-        boxes = (f"{each['label']} {each['score']:.2f} at {list(map(round, each['box']))}" for each in answer["boxes"])
+        boxes = []
+        for box in answer["boxes"]:
+            corners = [round(edge) for edge in box["box"]]
+            boxes.append(f"{box['label']} {box['score']:.2f} at {corners}")
         return "; ".join(boxes) or "no boxes"
     if "entities" in answer:
-        return "; ".join(f"{each['text']} ({each['label']})" for each in answer["entities"]) or "no entities"
+        return "; ".join(f"{entity['text']} ({entity['label']})" for entity in answer["entities"]) or "no entities"
     return f"{answer.get('label', 'score')}  {answer['score']:.3f}"
 
 
-def prediction_summary(result: PredictionResult) -> str:
-    rows = [(shortened(each["input"], 60), caption(each)) for each in result.results]
-    whole = " `--json` has the whole vectors." * any("embedding" in each for each in result.results)
-    return f"{table(rows)}\n\nRan {result.ran}: {counted(len(rows), 'item')}{within(result.seconds)}.{whole}"
+def prediction_summary(details: ItemResults, result: RunResult) -> str:
+    rows = [(shortened(answer["input"], 60), caption(answer)) for answer in details.results]
+    closing = f"Ran {result.ran}: {counted(len(rows), 'item')}{within(result.seconds)}."
+    if any("embedding" in answer for answer in details.results):
+        closing += " `--json` has the whole vectors."
+    return paragraphs([table(rows), closing])
 
 
-def transcript_summary(result: TranscriptResult) -> str:
+def transcript_summary(details: Transcripts, result: RunResult) -> str:
     """What follows the text, which was shown as it came."""
-    heard = sum(each["duration"] for each in result.results)
-    languages = ", ".join(dict.fromkeys(each["language"] for each in result.results if each["language"]))
-    sound = f"{heard:,.1f} s of sound" + f" ({languages})" * bool(languages)
-    wrote = f" Wrote {printable(result.output)}." if result.output else ""
-    return f"Ran {result.ran}: {sound}{within(result.seconds)}.{wrote}"
+    seconds = 0.0
+    languages = []
+    for transcript in details.results:
+        seconds += transcript["duration"]
+        if transcript["language"] and transcript["language"] not in languages:
+            languages.append(transcript["language"])
+    sound = f"{seconds:,.1f} s of sound"
+    if languages:
+        sound += f" ({', '.join(languages)})"
+    text = f"Ran {result.ran}: {sound}{within(result.seconds)}."
+    if details.output:
+        text += f" Wrote {printable(details.output)}."
+    return text

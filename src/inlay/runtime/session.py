@@ -20,20 +20,23 @@ from inlay.runtime.power import PowerState, Setting, checked_latency, checked_mo
 from inlay.tasklib.chat.answers import Generation
 from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.chat.prompts import PlainText, Prompt
-from inlay.tasklib.chat.runner import TextRunner
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.modalities.options import ItemOptions, Truncation
 from inlay.tasklib.registry import task_of
-from inlay.tasklib.task import SessionScope
-from inlay.tasks.speech.transcription import Transcription
+from inlay.tasklib.task import SessionScope, Task
+from inlay.tasklib.verbs import Generates, Predicts, RunsArrays, Transcribes, Transcript
 
 
 class Session:
     """An open bundle, for any number of threads. It owns its power configuration; a run only makes a request.
 
-    `on="auto"` takes the bundle's hardware where the machine has it, and else the reference CPU. `power` and
-    `rpc_latency` serve a run that names none. Between runs the session falls back to `idle_power`, or else to `power`.
-    `drafts` has a language model check several guessed tokens a step, which by default it does only on a device.
+    Args:
+        bundle: A folder that `build` or `export` wrote.
+        on: Where to run. "auto" takes the bundle's hardware if the machine has it, and else the reference CPU.
+        power: The power mode of a run that names none.
+        idle_power: The power mode between runs. By default it is `power`.
+        rpc_latency: The RPC latency of a run that names none, in microseconds.
+        drafts: Whether a language model checks several guessed tokens a step. By default it does so only on a device.
     """
 
     def __init__(
@@ -47,29 +50,30 @@ class Session:
         drafts: bool | None = None,
     ) -> None:
         default = Setting(checked_mode(power), checked_latency(rpc_latency))
-        idle = power if idle_power is None else checked_mode(idle_power)
+        idle = checked_mode(power if idle_power is None else idle_power)
         opened = Bundle.open(bundle)
-        self._task = task = task_of(opened)
+        task = task_of(opened)
         loader = loader_for(opened)
+        self._task = task
         self._place = loader.choose_place(on)
-        if drafts and not task.can_draft(opened):
-            raise InputError(
-                f"{opened.folder} has no graph for drafts.",
-                "run it without, or build a language model with --draft-length",
-            )
-        if (judgement := opened.manifest.judgement).verdict == "wrong":
+        if drafts is None:
+            drafts = self._place == "device"
+        elif drafts:
+            _require_drafts(task, opened)
+        judgement = opened.manifest.judgement
+        if judgement.verdict == "wrong":
             warnings.warn(f"The verdict on {opened.folder} is wrong. {judgement.reason}", stacklevel=2)
-        drafts = self._place == "device" if drafts is None else drafts
+
         self._gate = Gate()
         self._closing = threading.Lock()
-        loaded = loader.load(self._place, task.components_to_run(opened, drafts=drafts), rpc_latency)
+        loaded = loader.load(self._place, task.runner.components(opened, drafts=drafts), rpc_latency)
         self._components = list(loaded.components.values())
         self._graphs = loaded.sessions
         with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the NPU.
             for graph in self._graphs:
                 on_failure.callback(graph.close)
             self._governor = governor_of(self._graphs, default, idle)
-            self._runner = task.runner(opened, loaded, SessionScope(self._gate, self._governor.holding, drafts))
+            self._runner = task.runner(task, opened, loaded, SessionScope(self._gate, self._governor.holding, drafts))
             on_failure.pop_all()
 
     @property
@@ -85,19 +89,23 @@ class Session:
     @property
     def sampling_defaults(self) -> GenerationOptions:
         """The options that a language model's answers take from its own config. With none, they are greedy."""
-        if isinstance(self._runner, TextRunner):
+        if isinstance(self._runner, Generates):
             return self._runner.sampling_defaults
         return GenerationOptions()
 
     @property
     def clipping(self) -> list[str]:
         """A sentence on each input that has lain outside the bundle's range so far, with a count of such runs."""
-        return self._runner.clipping()
+        if isinstance(self._runner, RunsArrays):
+            return self._runner.clipping()
+        return []
 
     @property
     def prompts(self) -> dict[str, str]:
         """The texts that `predict` can put before a text, by the names that its `prompt_name` takes."""
-        return self._runner.prompts()
+        if isinstance(self._runner, Predicts):
+            return self._runner.prompts()
+        return {}
 
     def run(
         self,
@@ -108,6 +116,8 @@ class Session:
         rpc_latency: int | None = None,
     ) -> dict[str, Array]:
         """Run the graph that fits the inputs' names and shapes. If several do, `graph` names one."""
+        if not isinstance(self._runner, RunsArrays):
+            raise self._task.misused()
         request = self._governor.request(power, rpc_latency)
         with self._gate:
             run = self._runner.prepare_run(inputs, graph)
@@ -155,6 +165,8 @@ class Session:
         less than the model's library does is refused, unless `truncation="auto"` asks for it to be cut. `track`
         chooses among a recording's sound tracks, counting from 1.
         """
+        if not isinstance(self._runner, Predicts):
+            raise self._task.misused()
         options = ItemOptions(prompt_name, truncation, track)
         self._task.takes.check_options(options, self._task.subject)
         request = self._governor.request(power, rpc_latency)
@@ -174,22 +186,23 @@ class Session:
         track: int | None = None,
         power: str | None = None,
         rpc_latency: int | None = None,
-    ) -> Transcription:
+    ) -> Transcript:
         """Stream a recording's segments. It is a path, a file's bytes, or a flat array of floats at 16 kHz.
 
         `language` is a code such as "de", and is otherwise detected. `track` is as for `predict`.
         """
-        options = ItemOptions(track=track)
-        transcription: Transcription = self._runner.transcribe(recording, options, language, power, rpc_latency)
-        return transcription
+        if not isinstance(self._runner, Transcribes):
+            raise self._task.misused()
+        return self._runner.transcribe(recording, ItemOptions(track=track), language, power, rpc_latency)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Stream the answer to a text, or to a list of chat messages.
 
         An option that is left out, or is None, comes from `sampling_defaults`. `temperature=0` is greedy.
         """
-        generation: Generation = self._runner.generate(prompt, options)
-        return generation
+        if not isinstance(self._runner, Generates):
+            raise self._task.misused()
+        return self._runner.generate(prompt, options)
 
     def complete(self, text: str, **options: Unpack[GenerationOptions]) -> Generation:
         """Continue a text as it stands, with no chat template."""
@@ -197,8 +210,9 @@ class Session:
 
     def conversation(self, system: str | None = None) -> Conversation:
         """Start a chat, with a cache of its own."""
-        conversation: Conversation = self._runner.conversation(system)
-        return conversation
+        if not isinstance(self._runner, Generates):
+            raise self._task.misused()
+        return self._runner.conversation(system)
 
     def close(self) -> None:
         """Wait for the runs in flight, then free the graphs. An unfinished answer raises at its next token."""
@@ -224,3 +238,10 @@ class Session:
 
     async def __aexit__(self, *_exception: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def _require_drafts(task: Task, bundle: Bundle) -> None:
+    if not (issubclass(task.runner, Generates) and task.runner.can_draft(bundle)):
+        raise InputError(
+            f"{bundle.folder} has no graph for drafts.", "run it without, or build a language model with --draft-length"
+        )

@@ -33,7 +33,7 @@ class WrittenModel:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ModelOutcome:
     """What a model's checks came to."""
 
     judgement: Judgement
@@ -95,5 +95,5 @@ class Model(ABC):
         return False
 
     @abstractmethod
-    def outcome(self, emulated: Emulated) -> Outcome:
+    def outcome(self, emulated: Emulated) -> ModelOutcome:
         """The verdict on the model as it is shipped."""

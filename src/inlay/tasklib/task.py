@@ -1,63 +1,44 @@
-"""What a task's folder offers, as the `TASK` of its `__init__.py`, and how a session runs it."""
+"""What a task's folder offers, as the `TASK` of its `__init__.py`."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
-
-from numpy.typing import ArrayLike
+from typing import TYPE_CHECKING
 
 from inlay.backends.loader import Loaded
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
-from inlay.graph.arrays import Array
+from inlay.load.options import TaskOptions
 from inlay.tasklib.modalities.modality import Modality
-from inlay.tasklib.modalities.options import ItemOptions
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
     from inlay.tasklib.tools import TaskTools
 
 
-@dataclass(frozen=True)
-class SessionScope:
-    """What a session lends its runner, for work that goes on after the call that started it."""
-
-    step: AbstractContextManager[object]  # around each run of a graph; it raises once the session is closed
-    # Checks a power mode and an RPC latency at once, and requests them for as long as what it returns is entered.
-    powered: Callable[[str | None, int | None], AbstractContextManager[object]]
-    drafts: bool = False  # whether to guess tokens ahead, where the bundle has the graphs for that
-
-
 class Task(ABC):
-    """Running a bundle must not load the build steps, so a task imports its `TaskTools` inside `tools`."""
-
-    name: str  # as the manifest has it
-    subject: str  # what its bundles hold, such as "a language model"
+    # The manifest records this, and `--task` takes it.
+    name: str
+    # What its bundles hold, such as "a language model".
+    subject: str
     takes: Modality
-    usage: str  # how to run one
-    rank = 0  # Tasks are asked in this order whether a model is theirs.
-    merges_adapters = False
-    served_as: Literal["chat", "embeddings", "transcriptions"] | None = None  # which of OpenAI's routes it answers
+    # How to run one of its bundles, as the next step of an error.
+    usage: str
+    # Tasks are asked in this order whether a model is theirs.
+    rank = 0
+
+    options: type[TaskOptions] = TaskOptions
+    runner: type[Runner]
 
     @abstractmethod
-    def tools(self) -> TaskTools: ...
-
-    @abstractmethod
-    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner: ...
+    def tools(self) -> TaskTools:
+        """The half that builds and scores. Running a bundle must not load it, so it is imported inside this method."""
 
     def suits(self, model: Pretrained) -> bool:
         """Whether a published model's own files say that it is for this task."""
-        return False
-
-    def components_to_run(self, bundle: Bundle, *, drafts: bool) -> Sequence[str]:
-        """Without `drafts`, those that only check guessed tokens are left out."""
-        return list(bundle.manifest.components)
-
-    def can_draft(self, bundle: Bundle) -> bool:
         return False
 
     def misused(self) -> InputError:
@@ -65,36 +46,28 @@ class Task(ABC):
         return InputError(f"the bundle is of {self.subject}, which takes {self.takes.name}.", self.usage)
 
 
-class Runner:
-    """Answers a session's calls. A task overrides those that it has; `Session` documents them."""
+@dataclass(frozen=True)
+class SessionScope:
+    """What a session lends its runner, for work that goes on after the call that started it."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    # It is entered around each run of a graph, and raises once the session is closed.
+    step: AbstractContextManager[object]
+    # It checks a power mode and an RPC latency at once, and requests them for as long as what it returns is entered.
+    powered: Callable[[str | None, int | None], AbstractContextManager[object]]
+    # Whether to guess tokens ahead, where the bundle has the graphs for that.
+    drafts: bool = False
 
-    def prepare_run(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
-        """Check the inputs, and return what runs them. Only that is done under the run's power mode."""
-        raise self._task.misused()
 
-    def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
-        """Preprocess the item, and return what runs it."""
-        raise self._task.misused()
+class Runner(ABC):
+    """Answers a session's calls, for any number of threads. It has those of `verbs.py` that it derives from."""
 
-    def transcribe(
-        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
-    ) -> Any:
-        raise self._task.misused()
+    @abstractmethod
+    def __init__(self, task: Task, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> None: ...
 
-    def generate(self, prompt: Any, options: Mapping[str, Any]) -> Any:
-        raise self._task.misused()
+    @classmethod
+    def components(cls, bundle: Bundle, *, drafts: bool) -> list[str]:
+        """Those that must be loaded. Without `drafts`, any that only check guessed tokens are left out."""
+        return list(bundle.manifest.components)
 
-    def conversation(self, system: str | None) -> Any:
-        raise self._task.misused()
-
-    def prompts(self) -> dict[str, str]:
-        return {}
-
-    def clipping(self) -> list[str]:
-        return []
-
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Free what the runner holds beside the graphs."""

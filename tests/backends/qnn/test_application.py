@@ -70,15 +70,15 @@ def test_an_export_for_the_cpu_is_one_model_too(staged, tmp_path):
 @pytest.mark.compiler
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("purpose", ["device", "cpu"])
-def test_an_export_holds_no_path_and_is_still_verified_where_it_was_made(staged, purpose, tmp_path, monkeypatch):
+def test_an_export_holds_no_path_even_once_it_is_verified(staged, purpose, tmp_path):
     model, bundle, _ = staged
     app = Path(export(bundle, tmp_path / "app", purpose).output)
-    assert inlay.verify(app, on="emulator" if purpose == "device" else "cpu").verdict == "good"
+    place = "emulator" if purpose == "device" else "cpu"
+    with pytest.raises(inlay.InputError, match="--reference"):
+        inlay.verify(app, on=place)
+    assert inlay.verify(app, reference=model, input=model.with_suffix(".npz"), on=place).verdict == "good"
     for folder in (model.parent, tmp_path):
         assert [name for name in snapshot(app) if folder.name.encode() in (app / name).read_bytes()] == []
-    monkeypatch.setenv("INLAY_CACHE_DIR", str(tmp_path / "another machine"))
-    with pytest.raises(inlay.InputError, match="--reference"):
-        inlay.verify(app, on="emulator" if purpose == "device" else "cpu")
 
 
 @pytest.mark.compiler

@@ -14,6 +14,7 @@ import uvicorn
 import inlay
 from inlay.runtime.server.app import make_app
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.verbs import Generates
 from tests.support.clients import HELLO, client_of, openai, post
 from tests.support.commands import INLAY, cli
 
@@ -127,7 +128,7 @@ def held(built, monkeypatch):
         inlay.Session(built.output, power="burst", idle_power="power_saver") as session,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        app = make_app(session, "bundle", api_key="secret", parallel=1, waiting=1)
+        app = make_app(session, Generates, "bundle", api_key="secret", parallel=1, waiting=1)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         yield listener.getsockname()[1], session, steps, decoded, server

@@ -164,7 +164,7 @@ def test_refusals(model, built, drafting, network, tmp_path):
     with pytest.raises(inlay.InputError, match="has 0 prompts"):
         bench(drafting, prompts=prompts)
     prompts.write_text("a\n")
-    for folder, message in ((built.output, "no graph for drafts"), (network[0], "not of a language model")):
+    for folder, message in ((built.output, "no graph for drafts"), (network[0], "answers no prompts")):
         with pytest.raises(inlay.InputError, match=message):
             bench(folder, prompts=prompts)
     done = cli("run", built.output, "--prompt", "a", "--drafts")

@@ -15,6 +15,7 @@ from inlay.models.tokenizer import encoder as encoder_tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.runtime.server.app import make_app
 from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.verbs import Embeds
 from inlay.tasks import reranking
 from inlay.tasks.text_classification import TASK as CLASSIFIER
 from inlay.tasks.text_embedding import TASK as EMBEDDER
@@ -71,7 +72,7 @@ def test_run_takes_both_options(embedder, session, tmp_path):
 
 
 def test_the_server_takes_them_as_other_services_do(session):
-    app = make_app(session, "embedder", api_key=None, parallel=1, waiting=1, served_as="embeddings")
+    app = make_app(session, Embeds, "embedder", api_key=None, parallel=1, waiting=1)
     with TestClient(app, base_url="http://127.0.0.1") as client:
 
         def answer(**request):

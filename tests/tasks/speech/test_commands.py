@@ -182,7 +182,7 @@ def test_options_that_do_not_fit_are_refused(folder, tmp_path):
         "folder of recordings": {"precision": "w8a16"},
         "no speech in": {"calibration": silence},
         "0 recordings": {"calibration": folder / "model"},
-        "does not take context_length": {"context_length": 64},
+        "does not take --context-length": {"context_length": 64},
         "too small": {"target": "imxrt700"},
     }
     for words, options in cases.items():

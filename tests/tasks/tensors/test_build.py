@@ -69,7 +69,7 @@ def test_the_commands_from_build_to_export(tmp_path):
 def test_one_graph_runs_from_the_binary_that_ships(tmp_path):
     model = saved(small_cnn, tmp_path)
     export(build(model).output, tmp_path / "app", "device")
-    verified = inlay.verify(tmp_path / "app", on="emulator")
+    verified = inlay.verify(tmp_path / "app", reference=model, input=model.with_suffix(".npz"), on="emulator")
     assert (verified.files, verified.layers) == (("npu_model.onnx",), ())
     assert verified.outputs[0].sqnr_db > 35
 
@@ -236,7 +236,7 @@ def test_a_cut_can_start_inside_the_model(tmp_path):
         ('[[nodes]]\nmatch = "Cnov*"\nplace = "cpu"', 'no node matches "Cnov'),
         ('[[nodes]]\nmatch = "*"', "needs either a precision"),
         ('[cut]\noutputs = ["Relu1"]', 'its output is "Relu1_0"'),
-        ("context_length = 8", "for language models"),
+        ("context_length = 8", "does not take --context-length"),
         ("[cut", "not valid TOML"),
     ],
 )

@@ -44,7 +44,7 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
 from inlay.program import Component
-from inlay.results import Ability, GraphEstimate, NetworkBuildResult, NodeVerdict, Place, Placement
+from inlay.results import Ability, BuildResult, GraphEstimate, NodeVerdict, Place, Placement
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
 from inlay.tflite.flatbuffer import to_bytes
@@ -326,7 +326,7 @@ class MicroToolchain(Toolchain):
             "link the .c file; its _test.cc shows how to run it, and checks it on the board", warnings, operators
         )
 
-    def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
+    def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         try:
             compiled = build_tiny(self.chip).compiled
             if compiled:

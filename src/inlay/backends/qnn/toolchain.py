@@ -38,7 +38,7 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.policy import DecoderPolicy
 from inlay.quantize.qdq import Scheme
-from inlay.results import Ability, DeviceMemory, LayerCost, NetworkBuildResult, Place
+from inlay.results import Ability, BuildResult, DeviceMemory, LayerCost, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 
@@ -161,5 +161,5 @@ class QnnToolchain(OnnxToolchain):
             [*shipped.warnings, *self_test.warnings],
         )
 
-    def abilities(self, build_tiny: Callable[[Chip], NetworkBuildResult]) -> Iterator[Ability]:
+    def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         return doctor.abilities(self.chip)

@@ -27,17 +27,19 @@ from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
 from inlay.tasklib.chat.answers import Generation, NonFiniteLogitsError
 from inlay.tasklib.chat.prompts import PromptTooLongError
-from inlay.tasks.speech.transcription import Transcription
+from inlay.tasklib.verbs import Embeds, Generates, Transcribes, Transcript
 
+SERVED_VERBS = (Generates, Embeds, Transcribes)
 SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_Work = TypeVar("_Work", Generation, Transcription)
+_Work = TypeVar("_Work", Generation, Transcript)
 _log = logging.getLogger("uvicorn.error")
 
 
 def make_app(
-    session: Session, model: str, *, api_key: str | None, parallel: int, waiting: int, served_as: str = "chat"
+    session: Session, runner: type, model: str, *, api_key: str | None, parallel: int, waiting: int
 ) -> Starlette:
+    """The routes that answer are those of the verbs that the session's `runner` has."""
     queue = Queue(parallel, waiting)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "inlay"}
 
@@ -52,20 +54,20 @@ def make_app(
         check_caller(request, api_key)
         raise ApiError(400, f'"{model}" does not answer {request.url.path}; use {" or ".join(served)}.', param="model")
 
-    endpoints: dict[str, dict[str, Any]] = {
-        "chat": {
-            "/v1/chat/completions": _Answering(session, model, api_key, queue, ChatRequest),
-            "/v1/completions": _Answering(session, model, api_key, queue, CompletionRequest),
-        },
-        "embeddings": {"/v1/embeddings": _Embedding(session, model, api_key, queue)},
-        "transcriptions": {"/v1/audio/transcriptions": _Transcribing(session, model, api_key, queue)},
-    }
-    served = endpoints[served_as]
-    routes = [
-        Route("/v1/models", models),
-        Route("/v1/models/{model:path}", models),
-        *(Route(path, served.get(path, not_served), methods=["POST"]) for each in endpoints.values() for path in each),
+    endpoints = [
+        (Generates, "/v1/chat/completions", _Answering(session, model, api_key, queue, ChatRequest)),
+        (Generates, "/v1/completions", _Answering(session, model, api_key, queue, CompletionRequest)),
+        (Embeds, "/v1/embeddings", _Embedding(session, model, api_key, queue)),
+        (Transcribes, "/v1/audio/transcriptions", _Transcribing(session, model, api_key, queue)),
     ]
+    routes = [Route("/v1/models", models), Route("/v1/models/{model:path}", models)]
+    served: list[str] = []
+    for verb, path, endpoint in endpoints:
+        if issubclass(runner, verb):
+            served.append(path)
+            routes.append(Route(path, endpoint, methods=["POST"]))
+        else:
+            routes.append(Route(path, not_served, methods=["POST"]))
     return Starlette(
         routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, InlayError, Exception), _refusal)
     )

@@ -12,7 +12,7 @@ from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.results import On
 from inlay.runtime.server.access import is_loopback
-from inlay.runtime.server.app import make_app
+from inlay.runtime.server.app import SERVED_VERBS, make_app
 from inlay.runtime.server.lifetime import Server
 from inlay.runtime.session import Session
 from inlay.tasklib.registry import task_of
@@ -38,7 +38,8 @@ def serve(
             "set INLAY_API_KEY, or add --api-key",
         )
     bundle = Bundle.open(folder)
-    if (task := task_of(bundle)).served_as is None:
+    task = task_of(bundle)
+    if not issubclass(task.runner, SERVED_VERBS):
         raise InputError(
             f"{folder} is of {task.subject}, and only language models, text embeddings and speech models are served.",
             "use `inlay run`",
@@ -48,7 +49,7 @@ def serve(
         _bound(host, port) as listener,
         Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
     ):
-        app = make_app(session, name, api_key=api_key, parallel=parallel, waiting=waiting, served_as=task.served_as)
+        app = make_app(session, task.runner, name, api_key=api_key, parallel=parallel, waiting=waiting)
         listener.listen()
         address = f"[{host}]" if ":" in host else host
         # Once it has finished the answers in hand, uvicorn raises the signal that stopped it.

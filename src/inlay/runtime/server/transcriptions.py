@@ -16,8 +16,8 @@ from inlay.models.whisper.features import RATE
 from inlay.runtime.server.requests import ApiError, invalid_request
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
+from inlay.tasklib.verbs import Transcript
 from inlay.tasks.speech.subtitles import FORMATS
-from inlay.tasks.speech.transcription import Transcription
 
 MAX_UPLOAD_BYTES = 25 * 2**20  # OpenAI has the same limit.
 SECONDS_FOR_AN_UPLOAD = 300
@@ -79,18 +79,18 @@ async def parse_upload(headers: Headers, body: bytes) -> TranscriptionRequest:
     return asked
 
 
-async def start(session: Session, asked: TranscriptionRequest) -> Transcription:
+async def start(session: Session, asked: TranscriptionRequest) -> Transcript:
     """The recording is read through first. For an hour of sound that takes seconds, so it ends when cancelled."""
     has_left = threading.Event()
 
-    def read() -> Transcription:
+    def read() -> Transcript:
         recording = Recording(asked.file, RATE, asked.track, has_left.is_set)
         return session.transcribe(recording, language=asked.language)
 
     return await in_thread(read, has_left.set)
 
 
-async def whole_reply(transcription: Transcription, kind: str) -> Response:
+async def whole_reply(transcription: Transcript, kind: str) -> Response:
     async for _ in transcription:
         pass
     result = transcription.result
@@ -104,7 +104,7 @@ async def whole_reply(transcription: Transcription, kind: str) -> Response:
     return Response(json.dumps(document), media_type="application/json")
 
 
-async def events(transcription: Transcription) -> AsyncIterator[dict[str, Any]]:
+async def events(transcription: Transcript) -> AsyncIterator[dict[str, Any]]:
     is_first = True
     async for segment in transcription:
         text = segment["text"]

@@ -19,10 +19,12 @@ from inlay.tasklib.generation.cache_pool import CachePool
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.ngrams import NgramTable, build_ngram_table
 from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
 from inlay.tasklib.generation.spans import Item
 from inlay.tasklib.task import Runner, SessionScope, Task
+from inlay.tasklib.verbs import Generates
 
 
 def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
@@ -38,9 +40,8 @@ def built_in_ngrams(bundle: Bundle) -> NgramTable:
     return build_ngram_table(sequences, predictions)
 
 
-class TextRunner(Runner):
+class TextRunner(Runner, Generates):
     def __init__(self, task: Task, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> None:
-        super().__init__(task)
         self._settings = settings_of(bundle)
         self._scope = scope
         self._model = replace(static_model(self._settings, loaded), guard=scope.step)
@@ -49,6 +50,23 @@ class TextRunner(Runner):
         self._ngrams = None
         if scope.drafts and self._model.draft_length:
             self._ngrams = built_in_ngrams(bundle)
+
+    @classmethod
+    def components(cls, bundle: Bundle, *, drafts: bool) -> list[str]:
+        return settings_of(bundle).components_to_run(drafts=drafts)
+
+    @classmethod
+    def can_draft(cls, bundle: Bundle) -> bool:
+        return settings_of(bundle).draft_length > 0
+
+    @classmethod
+    def check_request(cls, bundle: Bundle, prompt: Prompt | None, options: Mapping[str, Any]) -> None:
+        bundle.check_files("host")
+        encoder, _ = text_tools(bundle)
+        if prompt is None:
+            Sampling(**{name: value for name, value in options.items() if name in Sampling.model_fields})
+        else:
+            encoder.question(prompt, options)
 
     @property
     def sampling_defaults(self) -> GenerationOptions:

@@ -13,10 +13,9 @@ from inlay.bundle.manifest import Origin, StoredModel, StoredSamples
 from inlay.program import Component
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.tasklib.decoders.self_check import DecoderCheck
-from inlay.tasklib.model import Build, Model, Outcome, WrittenModel
+from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
+from inlay.tasklib.scores import BUILT_IN_TEXT
 from inlay.verdicts import Judgement
-
-BUILT_IN_TEXT = "the built-in text"
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ class Decoder(Model):
     def is_checked_beside_compiler(self) -> bool:
         return self._check.seldom_fails
 
-    def outcome(self, emulated: Emulated) -> Outcome:
+    def outcome(self, emulated: Emulated) -> ModelOutcome:
         samples = None
         if self._check.tokens:
             samples = StoredSamples(name=BUILT_IN_TEXT, identity=BUILT_IN_TEXT, count=self._check.tokens)
-        return Outcome(self._judgement, samples, repairs=self._check.repairs, reused_steps=self._feed.reused_steps)
+        return ModelOutcome(self._judgement, samples, repairs=self._check.repairs, reused_steps=self._feed.reused_steps)

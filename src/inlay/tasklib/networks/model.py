@@ -19,7 +19,7 @@ from inlay.program import Component
 from inlay.quantize.calibrate import calibrate
 from inlay.results import RepairCost
 from inlay.rewrite.driver import rewrite_graph
-from inlay.tasklib.model import Build, Model, Outcome, WrittenModel
+from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
 from inlay.tasklib.networks.closing import ClosingCheck
 from inlay.verdicts import Judgement
 
@@ -137,9 +137,9 @@ class Network(Model):
         self._count_retry()
         return True
 
-    def outcome(self, emulated: Emulated) -> Outcome:
+    def outcome(self, emulated: Emulated) -> ModelOutcome:
         sample_run, judgement = self._last_check.result(emulated)
-        return Outcome(judgement, sample_run=sample_run, warnings=self._last_check.warnings)
+        return ModelOutcome(judgement, sample_run=sample_run, warnings=self._last_check.warnings)
 
     @property
     def _last_check(self) -> ClosingCheck:

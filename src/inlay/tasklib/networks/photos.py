@@ -20,7 +20,7 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Samples
 from inlay.load.samples.sample_files import files_under
 from inlay.program import Component, Program
-from inlay.tasklib.tools import recipe_of
+from inlay.tasklib.recipes import recipe_of
 from inlay.verdicts import Judgement
 
 FIXED_SIZE = "fixed size"  # the metric of the finding that nobody has measured what one size for all photos costs

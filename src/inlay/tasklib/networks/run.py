@@ -2,7 +2,8 @@
 
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.files import written_whole
 from inlay.graph.arrays import Array
-from inlay.load.samples.dataset import Sample
-from inlay.results import NetworkRunResult, Place
+from inlay.load.samples.dataset import Sample, Samples
+from inlay.results import Place, RunResult
+from inlay.task_results import SavedArrays
 from inlay.tasklib.networks.runner import graphs_named, refuse_several
 from inlay.tasklib.networks.samples import fitting_samples
 from inlay.tasklib.tools import RunOptions
@@ -23,18 +25,14 @@ _CLEARED = (
 )
 
 
-def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunResult:
+def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> RunResult:
     if options.output is None:
         raise InputError("run takes samples and a file for the outputs.", "give --input PATH --output FILE.npz")
-    found = fitting_samples(loader.bundle, graphs_named(loader.manifest.components, options.graph), [options.input])
-    # Where batch sizes differ, the graph that takes the samples as they are stacked is the one that was meant.
-    found = {graph: samples for graph, samples in found.items() if samples.is_stacked} or found
-    refuse_several(found)
-    ((graph, samples),) = found.items()
+    graph, samples = _graph_and_samples(loader, options)
+    is_cleared_unasked = options.state is None and loader.manifest.components[graph].state == "sequence"
+    clears_state = options.state == "clear" or is_cleared_unasked
 
-    is_sequence = loader.manifest.components[graph].state == "sequence"
-    clears_state = options.state == "clear" or (options.state is None and is_sequence)
-    with written_whole(options.output, unless_it_is=options.input) as draft, options.open_session() as session:
+    with written_whole(options.output, unless_it_is=options.input) as file, options.open_session() as session:
         started = time.perf_counter()
         runs: list[Sample] = []
         with progress.step("run", samples.count) as advance:
@@ -44,30 +42,51 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> NetworkRunR
                 runs.append(session.run(sample, graph=graph))
                 advance(1)
         seconds = round(time.perf_counter() - started, 2)
-        arrays, notes = _stacked(runs)
-        notes = (*samples.notes, *session.clipping, *notes)
-        notes += (_CLEARED,) * (clears_state and options.state is None and len(runs) > 1)
-        with zipfile.ZipFile(draft, "w") as archive:  # numpy.savez would take an output named "file" for its argument.
-            for key, array in arrays.items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-    shapes = {key: array.shape for key, array in arrays.items()}
-    return NetworkRunResult(
-        place, loader.describe(place), graph, len(runs), str(options.output), shapes, seconds, notes
-    )
+        arrays, on_padding = _stacked(runs)
+        warnings = [*samples.notes, *session.clipping, *on_padding]
+        _save(file, arrays)
+
+    if is_cleared_unasked and len(runs) > 1:
+        warnings.append(_CLEARED)
+    shapes = {name: array.shape for name, array in arrays.items()}
+    details = SavedArrays(graph, len(runs), str(options.output), shapes)
+    return RunResult(place, loader.describe(place), seconds, tuple(warnings), details=details)
 
 
-def _stacked(runs: Sequence[Sample]) -> tuple[dict[str, Array], tuple[str, ...]]:
+def _graph_and_samples(loader: Loader, options: RunOptions) -> tuple[str, Samples]:
+    graphs = graphs_named(loader.manifest.components, options.graph)
+    fitting = fitting_samples(loader.bundle, graphs, [options.input])
+    # Where batch sizes differ, the graph that takes the samples as they are stacked is the one that was meant.
+    stacked = {graph: samples for graph, samples in fitting.items() if samples.is_stacked}
+    if stacked:
+        fitting = stacked
+    refuse_several(fitting)
+    return fitting.popitem()
+
+
+def _stacked(runs: Sequence[Sample]) -> tuple[dict[str, Array], list[str]]:
     """One array for each output, with the samples along a new first axis, and warnings."""
     arrays = {}
-    notes = []
+    warnings = []
     for name in runs[0]:
-        shapes = np.array([run[name].shape for run in runs])
+        outputs = [run[name] for run in runs]
+        shapes = np.array([output.shape for output in outputs])
         if (shapes == shapes[0]).all():
-            arrays[name] = np.stack([run[name] for run in runs])
+            arrays[name] = np.stack(outputs)
             continue
-        room = shapes.max(axis=0) - shapes
-        arrays[name] = np.stack([np.pad(run[name], [(0, n) for n in ns]) for run, ns in zip(runs, room, strict=True)])
+        largest = shapes.max(axis=0)
+        padded = []
+        for output in outputs:
+            padded.append(np.pad(output, [(0, missing) for missing in largest - output.shape]))
+        arrays[name] = np.stack(padded)
         arrays[f"{name}.shape"] = shapes
-        notes.append(f'"{name}" differs in size, so zeros fill it up; "{name}.shape" has the sizes.')
-    return arrays, tuple(notes)
+        warnings.append(f'"{name}" differs in size, so zeros fill it up; "{name}.shape" has the sizes.')
+    return arrays, warnings
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """`numpy.savez` would take an output named "file" for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)

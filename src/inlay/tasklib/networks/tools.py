@@ -1,5 +1,6 @@
 """The commands, for plain tensors."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import get_args
 import onnx_ir as ir
 
 from inlay import progress
+from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Verification
 from inlay.errors import InputError
 from inlay.graph.builder import OPSET
 from inlay.graph.infer import is_known
@@ -26,61 +27,83 @@ from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.program import Component, Program
-from inlay.quantize.judge import SQNR
-from inlay.results import NetworkVerifyResult, Place, Precision
+from inlay.results import Place, Precision, RunResult
 from inlay.tasklib.networks.components import open_components
 from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.published import wanted_of, with_duration, with_lengths, with_own_images
+from inlay.tasklib.networks.reporting import trial_of_each_graph
 from inlay.tasklib.networks.run import run_to_npz
 from inlay.tasklib.networks.samples import add_calibration_samples, fitting_samples
 from inlay.tasklib.networks.switches import fix_switches
-from inlay.tasklib.networks.verify import refuse_other_options, stored_samples, verify_outputs
-from inlay.tasklib.tools import RunOptions, TaskTools, VerifyOptions, recipe_of
+from inlay.tasklib.networks.verify import score_outputs, stored_samples
+from inlay.tasklib.recipes import recipe_of
+from inlay.tasklib.scores import Score, VerifyOptions
+from inlay.tasklib.tools import HandsOver, ReadsSamples, RunOptions, RunsFiles, TaskTools
 
 
-class TensorTools(TaskTools):
-    def find(self, recipe: Recipe) -> Sequence[Found] | None:
-        files = [find_network(name, recipe.revision_of(index)) for index, name in enumerate(recipe.model)]
-        if None in files and len(files) > 1:
-            raise InputError(f"{recipe.model[files.index(None)]} is not an ONNX or TFLite model.", "build it by itself")
-        if files == [None] and (published := find_pretrained(recipe.model[0], recipe.revision_of(0))):
-            return [published]
-        return [file for file in files if file] or None
+class TensorTools(TaskTools, ReadsSamples, RunsFiles, HandsOver):
+    verify_options: tuple[str, ...] = ("input", "min_sqnr", "state")
+
+    def match(self, recipe: Recipe) -> Sequence[Found] | None:
+        files = []
+        for index, name in enumerate(recipe.model):
+            file = find_network(name, recipe.revision_of(index))
+            if file is not None:
+                files.append(file)
+            elif len(recipe.model) > 1:
+                raise InputError(f"{name} is not an ONNX or TFLite model.", "build it by itself")
+        if files:
+            return files
+        published = find_pretrained(recipe.model[0], recipe.revision_of(0))
+        if published is None:
+            return None
+        return [published]
 
     def program(self, found: Sequence[Found], recipe: Recipe, toolchain: Toolchain) -> Program:
         self.check_options(recipe)
         toolchain.policy.precisions(recipe, has_ranges=True)  # What the chip lacks is refused before the slow work.
         program = self.read(found, recipe)
+
+        # Only a model that has been read can show which of its operators the compiler should get as they came.
         untouched: dict[str, frozenset[str]] = {}
         for component in program.components:
-            if names := toolchain.to_pass_through(component):
-                untouched[component.source.name] = untouched.get(component.source.name, frozenset()) | names
+            names = toolchain.to_pass_through(component)
+            if names:
+                source = component.source.name
+                untouched[source] = untouched.get(source, frozenset()) | names
         if untouched:
-            again = [
-                replace(each, untouched=untouched.get(each.name, frozenset()))
-                if isinstance(each, NetworkFile)
-                else each
-                for each in found
-            ]
-            program = self.read(again, recipe)
+            marked = []
+            for model in found:
+                if isinstance(model, NetworkFile):
+                    model = replace(model, untouched=untouched.get(model.name, frozenset()))
+                marked.append(model)
+            program = self.read(marked, recipe)
+
         program.passes_operators_through = toolchain.rules.passed_through is not None
         return program
 
     def check_options(self, recipe: Recipe) -> None:
-        check_graph_options(recipe)
-        if recipe.context_length:
+        precisions = get_args(Precision)
+        if recipe.precision not in ("auto", *precisions):
             raise InputError(
-                "context lengths are for language models and text tasks.", "fix an ONNX model's with --shape"
+                f'Inlay cannot build an ONNX model at precision "{recipe.precision}".',
+                f"use auto, {', '.join(precisions)}",
             )
 
     def read(self, found: Sequence[Found], recipe: Recipe) -> Program:
         """The program, for a build or as the float model that `verify` holds a bundle to."""
-        wanted = wanted_of(found[0], recipe) if isinstance(found[0], Pretrained) else Wanted()
-        opened = [open_model(each, wanted) for each in found]
+        first = found[0]
+        wanted = Wanted()
+        if isinstance(first, Pretrained):
+            wanted = wanted_of(first, recipe)
+        opened = [open_model(model, wanted) for model in found]
+
         recipe = with_own_images(opened[0], recipe)
-        if isinstance(found[0], Pretrained):
-            recipe = with_duration(found[0], opened[0], recipe)
-        return program_of(opened, with_lengths(opened[0], recipe) if wanted.takes == "text" else recipe)
+        if isinstance(first, Pretrained):
+            recipe = with_duration(first, opened[0], recipe)
+        if wanted.takes == "text":
+            recipe = with_lengths(opened[0], recipe)
+        return program_of(opened, recipe)
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:
@@ -93,77 +116,81 @@ class TensorTools(TaskTools):
     def add_calibration(self, program: Program) -> None:
         add_calibration_samples(program)
 
-    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
-        refuse_other_options(loader.bundle, options)
+    def score(self, loader: Loader, place: Place, options: VerifyOptions) -> Score:
         samples, warnings = stored_samples(loader.bundle, options.input)
-        result, record, _ = verify_outputs(loader, place, options, self, samples, warnings)
-        return result, record
+        score, _ = score_outputs(loader, place, options, self, samples, warnings)
+        return score
 
-    def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
-        return SQNR, min(score.sqnr_db for score in result.outputs)
-
-    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> RunResult:
         return run_to_npz(loader, place, options)
 
-    def photo_preprocessing(self, bundle: Bundle) -> Preprocessing | None:
-        return recipe_of(bundle).images
+    def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
+        given = {}
+        if sample:
+            given = first_arrays(bundle, sample)
+        photos = recipe_of(bundle).images
+        trials = functools.partial(trial_of_each_graph, bundle, given)
+        return Handover("inlay.Session or ONNX Runtime", _usage_notes(bundle, photos), trials, bool(given), photos)
 
-    def usage_notes(self, bundle: Bundle) -> list[str]:
-        how = self.photo_preprocessing(bundle)
-        specs = [spec for each in bundle.manifest.components.values() for spec in each.input_specs]
-        photos = [how.instructions(spec) for spec in specs if how and how.fits(spec)]
-        return list(dict.fromkeys(photos)) or ["Prepare the inputs as for the original model."]
 
-    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
-        fitting = fitting_samples(bundle, bundle.manifest.components, [path])
-        return {name: next(iter(samples)) for name, samples in fitting.items()}
+def first_arrays(bundle: Bundle, path: Path) -> dict[str, Sample]:
+    """The first sample of the user's data, for each component that can take it."""
+    fitting = fitting_samples(bundle, bundle.manifest.components, [path])
+    return {name: next(iter(samples)) for name, samples in fitting.items()}
 
 
 def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str] = ()) -> Program:
-    files = [each.file for each in opened]
-    originals = [each.model for each in opened]
+    files = [model.file for model in opened]
+    originals = [model.model for model in opened]
     with progress.step("fix the shapes"):
         recipe, on_switches = fix_switches(originals, recipe)
         components = open_components(files, originals, recipe)
-    sources = {component.source.name: component.source for component in components}
-    return Program(
-        [Network(components)], [sources[file.name] for file in files], recipe, warnings=[*warnings, *on_switches]
-    )
+    by_name = {component.source.name: component.source for component in components}
+    sources = [by_name[file.name] for file in files]
+    return Program([Network(components)], sources, recipe, warnings=[*warnings, *on_switches])
 
 
-def check_graph_options(recipe: Recipe) -> None:
-    precisions = get_args(Precision)
-    if recipe.backend != "npu":
-        raise InputError(f'an ONNX model is built for the NPU, not for "{recipe.backend}".', "leave out --backend")
-    if recipe.precision not in ("auto", *precisions):
-        raise InputError(
-            f'Inlay cannot build an ONNX model at precision "{recipe.precision}".', f"use auto, {', '.join(precisions)}"
-        )
-    if recipe.bits_per_weight is not None:
-        raise InputError("a budget of bits is for language models.", "leave out --bits-per-weight")
-    if recipe.prefill_length is not None or recipe.draft_length is not None:
-        raise InputError("prefill and draft lengths are for language models.", "fix an ONNX model's with --shape")
+def _usage_notes(bundle: Bundle, photos: Preprocessing | None) -> list[str]:
+    notes = []
+    for component in bundle.manifest.components.values():
+        for spec in component.input_specs:
+            if photos and photos.fits(spec) and photos.instructions(spec) not in notes:
+                notes.append(photos.instructions(spec))
+    return notes or ["Prepare the inputs as for the original model."]
 
 
 def _refuse_newer_opset(component: Component, recipe: Recipe) -> None:
+    if recipe.precision != "fp16" and recipe.calibration:
+        limit = NEWEST_QUANTIZED
+        verb = "quantizes"
+    else:
+        limit = NEWEST_OPENED
+        verb = "runs"
     opset = component.model.opset_imports.get("", 0)
-    is_quantized = recipe.precision != "fp16" and recipe.calibration
-    limit = NEWEST_QUANTIZED if is_quantized else NEWEST_OPENED
-    for node in filter(is_standard, component.model.graph) if opset > limit else ():
-        if newer := newer_than(node, limit, opset):
+    if opset <= limit:
+        return
+    for node in component.model.graph:
+        if not is_standard(node):
+            continue
+        reason = newer_than(node, limit, opset)
+        if reason:
             raise InputError(
-                f'node "{origin(node)}" ({node.op_type}) needs a later opset than {limit}, as {newer}, '
-                f"and ONNX Runtime {'quantizes' if is_quantized else 'runs'} none.",
+                f'node "{origin(node)}" ({node.op_type}) needs a later opset than {limit}, as {reason}, '
+                f"and ONNX Runtime {verb} none.",
                 f"export the model with opset {OPSET}",
             )
 
 
 def _refuse_unknown_operators(component: Component) -> None:
     for node in ir.traversal.RecursiveGraphIterator(component.model.graph):
-        if not is_known(node):
-            what = f'of the domain "{node.domain or "ai.onnx"}", which neither the NPU nor ONNX Runtime has'
-            raise InputError(
-                f'node "{origin(node)}" of {component.file_name} is a {node.meta.get(ORIGINAL_OPERATOR, node.op_type)} '
-                f"{'that Inlay can build only for a microcontroller' if component.tflite else what}.",
-                "export it with standard operators, or leave it out with [cut] in a --recipe",
-            )
+        if is_known(node):
+            continue
+        operator = node.meta.get(ORIGINAL_OPERATOR, node.op_type)
+        if component.tflite:
+            problem = "that Inlay can build only for a microcontroller"
+        else:
+            problem = f'of the domain "{node.domain or "ai.onnx"}", which neither the NPU nor ONNX Runtime has'
+        raise InputError(
+            f'node "{origin(node)}" of {component.file_name} is a {operator} {problem}.',
+            "export it with standard operators, or leave it out with [cut] in a --recipe",
+        )

@@ -20,8 +20,8 @@ class ModelReader(ABC):
     def accepts(self, model: Pretrained) -> bool:
         """Whether the model has that file."""
 
-    @abstractmethod
-    def check_options(self, recipe: Recipe) -> None: ...
+    def check_options(self, recipe: Recipe) -> None:  # noqa: B027
+        """Refuse options that contradict each other."""
 
     @abstractmethod
     def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:

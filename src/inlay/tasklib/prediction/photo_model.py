@@ -12,7 +12,7 @@ from inlay.tasklib.modalities.photos import Photos, PhotoSection
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 from inlay.tasklib.networks.published import wanted_photos, with_own_images
 from inlay.tasklib.networks.samples import add_calibration_samples
-from inlay.tasklib.networks.tools import TensorTools, program_of
+from inlay.tasklib.networks.tools import program_of
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_photos import PhotoComparison
 from inlay.tasklib.prediction.model_reader import AS_TENSORS, ModelReader, graphs_of
@@ -27,9 +27,6 @@ class PhotoModelReader(ModelReader):
 
     def accepts(self, model: Pretrained) -> bool:
         return model.takes_images
-
-    def check_options(self, recipe: Recipe) -> None:
-        TensorTools().check_options(recipe)
 
     def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
         opened = open_model(model, wanted_photos(model, recipe, self.outputs))

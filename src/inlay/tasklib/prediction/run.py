@@ -2,20 +2,22 @@
 
 import dataclasses
 import time
+from typing import Any
 
 from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.errors import InlayError, InputError
-from inlay.results import Failure, Place, PredictionResult
-from inlay.tasklib.prediction.task import PredictionTask
+from inlay.results import Place, RunResult
+from inlay.task_results import Failure, ItemResults
+from inlay.tasklib.modalities.reader import ItemReader
 from inlay.tasklib.tools import RunOptions
 
 
-def run_items(task: PredictionTask, loader: Loader, place: Place, options: RunOptions) -> PredictionResult:
+def run_items(reader: ItemReader[Any, Any], loader: Loader, place: Place, options: RunOptions) -> RunResult:
     """An item that fails is named, and takes no other's result with it."""
     if options.output or options.graph:
         raise InputError("--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results")
-    items = task.takes.reader().read(options.input)
+    items = reader.read(options.input)
     results = []
     errors: list[tuple[str, InlayError]] = []
     with options.open_session() as session, progress.step("run", len(items.sources)) as advance:
@@ -31,9 +33,9 @@ def run_items(task: PredictionTask, loader: Loader, place: Place, options: RunOp
         notes = [*items.notes, *session.clipping]
     if not results:
         raise errors[0][1]
-    if cut := [result for result in results if result.get("truncated")]:
+    cut = [result for result in results if result.get("truncated")]
+    if cut:
         notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
     failures = tuple(Failure.of(name, error) for name, error in errors)
-    return PredictionResult(
-        place, loader.describe(place), task.name, tuple(results), seconds, tuple(notes), failures=failures
-    )
+    details = ItemResults(loader.manifest.task.name, tuple(results), failures)
+    return RunResult(place, loader.describe(place), seconds, tuple(notes), details=details)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inlay.backends.loader import Loaded
-from inlay.bundle.folder import Bundle
+from inlay.load.options import NodeOptions
 from inlay.tasklib.modalities.sound import Sound
-from inlay.tasklib.task import Runner, SessionScope, Task
+from inlay.tasklib.task import Task
 from inlay.tasks.speech.runner import SpeechRunner
 
 if TYPE_CHECKING:
@@ -20,15 +19,13 @@ class SpeechToText(Task):
     subject = "a speech model"
     takes = Sound()
     usage = "use --input, `predict` or `transcribe`"
-    served_as = "transcriptions"
+    options = NodeOptions
+    runner = SpeechRunner
 
     def tools(self) -> TaskTools:
         from inlay.tasks.speech.tools import SpeechTools
 
-        return SpeechTools(self)
-
-    def runner(self, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> Runner:
-        return SpeechRunner(self, bundle, loaded, scope)
+        return SpeechTools(self.name)
 
     def suits(self, model: Pretrained) -> bool:
         return model.is_whisper

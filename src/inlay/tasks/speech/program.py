@@ -35,7 +35,6 @@ from inlay.tasks.speech.runner import loaded_model
 from inlay.tasks.speech.word_errors import Errors, judge_words
 from inlay.verdicts import Judgement
 
-_OPTIONS = {"model", "revision", "target", "output", "task", "precision", "calibration", "nodes"}
 _PRECISIONS = ("fp16", "w8a16")
 # The NPU's fp16 GELU keeps the keys and values about 30 dB from float. At 8 bits they are no closer.
 _ENCODER_CLOSE_DB = 18.0
@@ -94,11 +93,9 @@ def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> P
 
 
 def _settled(recipe: Recipe, toolchain: Toolchain) -> Recipe:
-    """Refuse what a speech model does not take, and choose the precision."""
+    """Refuse a chip or a precision that cannot serve, and choose one for `auto`."""
     if not toolchain.supports("encoder-decoders"):
         raise InputError(f"{toolchain.chip.name} is too small for Whisper.", "choose a Snapdragon from `inlay targets`")
-    if others := recipe.model_dump(exclude=_OPTIONS, exclude_defaults=True):
-        raise InputError(f"a speech model does not take {', '.join(others)}.", "leave it out")
     if recipe.precision == "auto":
         recipe = recipe.overridden(precision="w8a16" if recipe.calibration else "fp16")
     if recipe.precision not in _PRECISIONS:

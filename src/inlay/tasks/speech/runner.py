@@ -12,19 +12,20 @@ from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.task import Runner, SessionScope, Task
+from inlay.tasklib.verbs import Predicts, Transcribes
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription
 
 
 def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:
-    encoder, decoder = (loaded.components[name].run for name in (interface.ENCODER, interface.DECODER))
+    encoder = loaded.components[interface.ENCODER].run
+    decoder = loaded.components[interface.DECODER].run
     return SpeechModel(settings_of(bundle), Tokenizer.from_bundle(bundle.folder), encoder, decoder, loaded.zeros)
 
 
-class SpeechRunner(Runner):
+class SpeechRunner(Runner, Predicts, Transcribes):
     def __init__(self, task: Task, bundle: Bundle, loaded: Loaded, scope: SessionScope) -> None:
-        super().__init__(task)
         self._scope = scope
         self._model = loaded_model(bundle, loaded)
 
@@ -34,7 +35,7 @@ class SpeechRunner(Runner):
 
     def transcribe(
         self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
-    ) -> Any:
+    ) -> Transcription:
         with self._scope.step:
             powered = self._scope.powered(power, rpc_latency)
         language = self._model.settings.tokens.checked_language(language)

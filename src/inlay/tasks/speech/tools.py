@@ -1,33 +1,42 @@
 """The commands, for a speech model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from inlay.backends.handover import TrialInputs
-from inlay.backends.loader import Loader
+from inlay.backends.handover import Handover, TrialInputs
+from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
-from inlay.bundle.manifest import Verification
+from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError
+from inlay.graph.arrays import Floats
 from inlay.load.models.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
-from inlay.load.samples.dataset import Sample
 from inlay.models.whisper.features import RATE, features
 from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
 from inlay.program import Program
-from inlay.results import NetworkBenchResult, NetworkBuildResult, NetworkVerifyResult, Place, SpeechEstimate, TaskScore
+from inlay.results import Place, RunResult, SampleRun, Timing
+from inlay.task_results import NetworkBuild, SpeechBench, SpeechEstimate, TaskScore
 from inlay.tasklib.generation.state_buffers import States
-from inlay.tasklib.task import Task
-from inlay.tasklib.tools import RunOptions, Sealed, TaskTools, VerifyOptions
+from inlay.tasklib.networks.reporting import network_build, time_each_graph
+from inlay.tasklib.scores import Score, VerifyOptions
+from inlay.tasklib.tools import (
+    DescribesBuilds,
+    DescribesCosts,
+    HandsOver,
+    RunOptions,
+    RunsFiles,
+    TaskTools,
+    TimesItself,
+)
 from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.usage import usage_notes
-from inlay.tasks.speech.verify import verify_speech
+from inlay.tasks.speech.verify import score_transcripts
 from inlay.tasks.speech.word_errors import METRIC
 
 # Of steady speech: about 150 words a minute, with their punctuation and times. A window that ends in a pause of its
@@ -36,19 +45,19 @@ _TOKENS_A_SECOND = 4
 _FILLED = 5 / 6
 
 
-class SpeechTools(TaskTools):
-    no_check = "the graphs of a speech model are Inlay's own, and `inlay build` says where their nodes run"
-    opened_by = "inlay.Session"
+class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesItself, HandsOver):
+    verify_options = ("input", "text")
+    why_no_check = "the graphs of a speech model are Inlay's own, and `inlay build` says where their nodes run"
     timed_runs = 10
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task_name: str) -> None:
+        self._task_name = task_name
 
-    def find(self, recipe: Recipe) -> Sequence[Pretrained] | None:
-        if recipe.task != self._task.name:
+    def match(self, recipe: Recipe) -> Sequence[Pretrained] | None:
+        if recipe.task != self._task_name:
             return None
         if len(recipe.model) > 1:
-            raise InputError(f"a bundle for {self._task.name} holds one model.", "build each by itself")
+            raise InputError(f"a bundle for {self._task_name} holds one model.", "build each by itself")
         model = find_pretrained(recipe.model[0], recipe.revision_of(0))
         if model is None or not model.is_whisper:
             raise InputError(
@@ -60,47 +69,55 @@ class SpeechTools(TaskTools):
     def program(self, found: Sequence[Pretrained], recipe: Recipe, toolchain: Toolchain) -> Program:
         return speech_program(found[0], recipe, toolchain)
 
-    def build_result(self, sealed: Sealed) -> NetworkBuildResult:
-        result: NetworkBuildResult = super().build_result(sealed)
-        return replace(result, task=TaskScore(self._task.name, METRIC, sealed.manifest.judgement.value))
+    def score(self, loader: Loader, place: Place, options: VerifyOptions) -> Score:
+        return score_transcripts(loader, place, options)
 
-    def verify(self, loader: Loader, place: Place, options: VerifyOptions) -> tuple[NetworkVerifyResult, Verification]:
-        return verify_speech(loader, place, options)
-
-    def usage_notes(self, bundle: Bundle) -> list[str]:
-        return usage_notes(settings_of(bundle))
-
-    def read_sample(self, bundle: Bundle, path: Path) -> dict[str, Sample]:
-        settings = settings_of(bundle)
-        sound = speech_windows([path], settings.window, str(path))[0]
-        return {ENCODER: {FEATURES: features(sound, settings.mel_bins, settings.window)}}
-
-    def trials(self, bundle: Bundle, given: Mapping[str, Sample]) -> list[TrialInputs]:
-        settings = settings_of(bundle)
-        seconds = np.arange(settings.window) / RATE
-        hum = np.sin(2 * np.pi * seconds) * np.sign(np.sin(2 * np.pi * 140 * seconds)) / 10  # with a voice's overtones
-        heard = given.get(ENCODER) or {FEATURES: features(hum.astype(np.float32), settings.mel_bins, settings.window)}
-        first = {TOKEN: np.array([[settings.tokens.start]], np.int32), POSITION: np.zeros((1, 1), np.int32)}
-        return [
-            TrialInputs(
-                [ENCODER, DECODER], {**heard, **first, **States(settings.caches, settings.context_length).tensors}
-            )
-        ]
-
-    def cache_bytes(self, bundle: Bundle) -> int:
-        return settings_of(bundle).cache_bytes
-
-    def accuracy(self, result: NetworkVerifyResult) -> tuple[str, float | None]:
-        return METRIC, result.task.value if result.task else None
-
-    def run(self, loader: Loader, place: Place, options: RunOptions) -> object:
+    def run(self, loader: Loader, place: Place, options: RunOptions) -> RunResult:
         return run_recordings(loader, place, options)
 
-    def bench_result(self, bundle: Bundle, estimates: Estimates) -> NetworkBenchResult:
-        result: NetworkBenchResult = super().bench_result(bundle, estimates)
-        window, token = (estimates.components[name] for name in (ENCODER, DECODER))
+    def build_details(self, manifest: Manifest, sample_run: SampleRun | None) -> NetworkBuild:
+        return network_build(manifest, sample_run, TaskScore(self._task_name, METRIC, manifest.judgement.value))
+
+    def bench_details(self, bundle: Bundle, estimates: Estimates) -> SpeechBench:
+        window = estimates.components[ENCODER]
+        token = estimates.components[DECODER]
         seconds = _FILLED * settings_of(bundle).window_seconds
-        factor = None
+        real_time_factor = None
         if window.ms is not None and token.ms is not None:
-            factor = round((window.ms / seconds + _TOKENS_A_SECOND * token.ms) / 1000, 6)
-        return replace(result, speech=SpeechEstimate(window.cycles, token.cycles, seconds, _TOKENS_A_SECOND, factor))
+            real_time_factor = round((window.ms / seconds + _TOKENS_A_SECOND * token.ms) / 1000, 6)
+        speech = SpeechEstimate(window.cycles, token.cycles, seconds, _TOKENS_A_SECOND, real_time_factor)
+        return SpeechBench(window, estimates.components, speech)
+
+    def headline_cycles(self, bundle: Bundle, estimates: Estimates) -> int | None:
+        return estimates.components[ENCODER].cycles
+
+    def state_bytes(self, bundle: Bundle) -> int:
+        return settings_of(bundle).cache_bytes
+
+    def time(self, bundle: Bundle, loaded: Loaded, mode: str, runs: int) -> tuple[list[Timing], str]:
+        return time_each_graph(loaded, mode, runs)
+
+    def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
+        settings = settings_of(bundle)
+        if sample:
+            sound = speech_windows([sample], settings.window, str(sample))[0]
+        else:
+            sound = _hum(settings.window)
+
+        def trials() -> list[TrialInputs]:
+            inputs = {
+                FEATURES: features(sound, settings.mel_bins, settings.window),
+                TOKEN: np.array([[settings.tokens.start]], np.int32),
+                POSITION: np.zeros((1, 1), np.int32),
+                **States(settings.caches, settings.context_length).tensors,
+            }
+            return [TrialInputs([ENCODER, DECODER], inputs)]
+
+        return Handover("inlay.Session", usage_notes(settings), trials, is_users_sample=sample is not None)
+
+
+def _hum(length: int) -> Floats:
+    """A square wave has a voice's overtones."""
+    seconds = np.arange(length) / RATE
+    hum: Floats = (np.sin(2 * np.pi * seconds) * np.sign(np.sin(2 * np.pi * 140 * seconds)) / 10).astype(np.float32)
+    return hum

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rapidfuzz.distance import Levenshtein
 
-from inlay.report.network import PLACES, counted
+from inlay.report.terminal import PLACES, counted
 from inlay.results import Place
 from inlay.verdicts import Judgement, Verdict
 

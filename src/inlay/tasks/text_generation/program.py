@@ -40,7 +40,6 @@ from inlay.tasks.text_generation.library_prompts import PromptComparison
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000
 _ADAPTER_BESIDE = "The adapter in the model's folder is merged. If the weights have it already, move it elsewhere."
-_ONLY_FOR_ONNX = {"cut", "images", "min_sqnr", "nodes", "shape"}
 
 
 def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
@@ -58,8 +57,6 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         recipe = recipe.overridden(adapter=adapter.source.name, adapter_revision=adapter.source.revision)
     config = source.config
     policy = toolchain.decoder_policy(recipe, source.is_quantized)
-    if others := recipe.model_dump(include=_ONLY_FOR_ONNX, exclude_defaults=True):
-        raise InputError(f"a language model does not take {', '.join(others)}.", "leave it out; it is for ONNX models")
     if len(recipe.calibration) > 1:
         raise InputError("a language model is calibrated on one file.", "join the texts")
     lengths = context_lengths(config, recipe.context_length)

@@ -6,7 +6,7 @@ import numpy as np
 
 from inlay.results import Timing
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
-from inlay.tasklib.tools import percentiles
+from inlay.tasklib.latency import percentiles
 
 _PROMPT_WINDOWS = 2
 _DECODED_TOKENS = 32

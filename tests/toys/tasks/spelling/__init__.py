@@ -6,17 +6,17 @@ import numpy as np
 
 from inlay.tasklib.modalities.modality import Modality
 from inlay.tasklib.task import Runner, Task
+from inlay.tasklib.verbs import RunsArrays
 
 
 def letter_counts(word):
     return {"letters": np.array([[word.lower().count(letter) for letter in string.ascii_lowercase]], np.float32)}
 
 
-class SpellingRunner(Runner):
-    def __init__(self, task, component, languages):
-        super().__init__(task)
-        self._component = component
-        self._languages = languages
+class SpellingRunner(Runner, RunsArrays):
+    def __init__(self, task, bundle, loaded, scope):
+        self._component = loaded.components["speller"]
+        self._languages = bundle.manifest.task.languages
 
     def prepare_run(self, inputs, graph):
         counts = letter_counts(inputs["word"])
@@ -28,14 +28,12 @@ class Spelling(Task):
     subject = "a speller"
     takes = Modality("words")
     usage = "use --input with a word a line"
+    runner = SpellingRunner
 
     def tools(self):
         from .tools import SpellingTools
 
         return SpellingTools()
-
-    def runner(self, bundle, loaded, scope):
-        return SpellingRunner(self, loaded.components["speller"], bundle.manifest.task.languages)
 
 
 TASK = Spelling()

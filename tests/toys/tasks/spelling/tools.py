@@ -1,6 +1,7 @@
 """How the toy task reads its model and its samples, and how it is scored."""
 
 import json
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,28 +12,23 @@ from inlay.graph.builder import GraphBuilder
 from inlay.graph.tensors import TensorSpec
 from inlay.load.samples.dataset import Samples
 from inlay.program import Component, Program, Reference
+from inlay.results import RunResult
 from inlay.rewrite.normalize import normalize
 from inlay.tasklib.networks.model import Network
-from inlay.tasklib.tools import TaskTools, record_of
+from inlay.tasklib.scores import Score
+from inlay.tasklib.tools import ReadsSamples, RunsFiles, TaskTools
+from inlay.verdicts import Judgement
 
 from . import letter_counts
 
 
 @dataclass(frozen=True)
 class SpellingScore:
-    ran_on: str
-    ran: str
-    files: tuple
     agreement: float
-    verdict: str
-    verdict_reason: str = "By the languages that it names."
-    passed: None = None
-    warnings: tuple = ()
 
 
 @dataclass(frozen=True)
 class Languages:
-    ran_on: str
     languages: list
 
 
@@ -58,8 +54,8 @@ def words_in(path):
     return Path(path).read_text().split()
 
 
-class SpellingTools(TaskTools):
-    def find(self, recipe):
+class SpellingTools(TaskTools, ReadsSamples, RunsFiles):
+    def match(self, recipe):
         return recipe.model if recipe.model[0].endswith(".spelling") else None
 
     def program(self, found, recipe, toolchain):
@@ -74,17 +70,18 @@ class SpellingTools(TaskTools):
             counts = list(map(letter_counts, words_in(path)))
             program.components[0].samples = Samples(Path(path).name, len(counts), counts.__iter__)
 
-    def verify(self, loader, place, options):
+    def score(self, loader, place, options):
         source, _ = read_speller(loader.manifest.source.name)
         loaded = loader.load(place)
         runs = source.open_reference(), loaded.components["speller"].run
         choices = [{run(letter_counts(word))["scores"].argmax() for run in runs} for word in words_in(options.input)]
         agreement = sum(len(each) == 1 for each in choices) / len(choices)
-        result = SpellingScore(
-            place, loader.describe(place), loaded.files, agreement, "good" if agreement == 1 else "wrong"
-        )
-        return result, record_of(result, source.source, "agreement")
+        judgement = Judgement("good" if agreement == 1 else "wrong", "By the languages that it names.")
+        recorded = {"agreement": agreement}
+        return Score(judgement, SpellingScore(agreement), [source.source], loaded.files, len(choices), recorded)
 
     def run(self, loader, place, options):
+        started = time.perf_counter()
         with options.open_session() as session:
-            return Languages(place, [str(session.run({"word": word})["language"]) for word in words_in(options.input)])
+            languages = [str(session.run({"word": word})["language"]) for word in words_in(options.input)]
+        return RunResult(place, loader.describe(place), time.perf_counter() - started, details=Languages(languages))

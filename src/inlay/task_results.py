@@ -1,0 +1,212 @@
+"""The sections that tasks add to the results of `build`, `verify`, `run` and `bench`.
+
+Any dataclass can be a section. `report/summaries.py` shows one that it does not know as a row for each field.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from inlay.errors import InlayError
+from inlay.results import (
+    Agreement,
+    Difference,
+    Drafting,
+    Estimate,
+    GraphEstimate,
+    LayerLoss,
+    LayerScore,
+    OutputScore,
+    Place,
+    Placement,
+    RepairCost,
+    SampleRun,
+)
+
+# The sections of networks
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    """The task's own measure, against the float model. It has no value until real items have been run."""
+
+    name: str
+    metric: str
+    value: float | None
+
+
+@dataclass(frozen=True)
+class GraphSummary:
+    name: str
+    inputs: dict[str, tuple[int | None, ...] | None]
+    stages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class NetworkBuild:
+    # How many have each precision.
+    operators: dict[str, int]
+    graphs: tuple[GraphSummary, ...]
+    calibration_samples: int
+    placement: Placement
+    rewrites: dict[str, int]
+    repair_costs: dict[str, RepairCost]
+    sample: SampleRun | None
+    # A microcontroller's compiler gives this, of the first graph.
+    estimate: GraphEstimate | None
+    # Plain tensors have none.
+    task: TaskScore | None
+
+
+@dataclass(frozen=True)
+class NetworkScores:
+    data: str
+    samples: int
+    outputs: tuple[OutputScore, ...]
+    # The worst comes first.
+    layers: tuple[LayerScore, ...]
+    layers_ran_on: Place
+    min_sqnr: float | None
+    # Plain tensors have none.
+    task: TaskScore | None = None
+    # The largest comes first.
+    differences: tuple[Difference, ...] = ()
+
+
+@dataclass(frozen=True)
+class NetworkBench:
+    # That of the first graph.
+    estimate: GraphEstimate
+    graphs: dict[str, GraphEstimate]
+
+
+@dataclass(frozen=True)
+class SavedArrays:
+    graph: str
+    samples: int
+    output: str
+    outputs: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An item that gave no result."""
+
+    input: str
+    error: str
+    next: str
+    exit_status: int
+
+    @classmethod
+    def of(cls, name: str, error: InlayError) -> Self:
+        return cls(name, error.cause, error.next_step, error.exit_status)
+
+
+@dataclass(frozen=True)
+class ItemResults:
+    task: str
+    # Each is what `Session.predict` gives for an item, with its `input`.
+    results: tuple[dict[str, Any], ...]
+    failures: tuple[Failure, ...]
+
+
+# The sections of decoders
+
+
+@dataclass(frozen=True)
+class DecoderBuild:
+    context_length: int
+    # They run from the shortest to `context_length`.
+    context_lengths: tuple[int, ...]
+    prefill_length: int
+    draft_length: int
+    parts: int
+    calibration_tokens: int
+    placement: Placement | None
+    cpu_stages: tuple[str, ...]
+    # The average, where a budget of bits was spent.
+    bits_per_weight: float | None
+    # The verdict rests on this.
+    kl: float | None
+    # What the build changed to keep its accuracy, and what that cost.
+    repairs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DecoderScores:
+    text: str
+    tokens: int
+    kl: float
+    top1: float
+    perplexity: float
+    reference_perplexity: float
+    graphs: dict[str, Agreement]
+    max_kl: float | None
+    # The worst comes first.
+    layers: tuple[LayerLoss, ...]
+
+
+@dataclass(frozen=True)
+class DecoderBench:
+    context_length: int
+    prefill_length: int
+    draft_length: int
+    estimate: Estimate
+    shorter_contexts: dict[int, Estimate]
+    drafting: Drafting | None = None
+
+
+@dataclass(frozen=True)
+class GeneratedText:
+    text: str
+    reasoning: str
+    prompt_tokens: int
+    tokens: tuple[int, ...]
+    stop_reason: str | None
+
+
+# The sections of speech models
+
+
+@dataclass(frozen=True)
+class WordErrorRates:
+    """A rate is None where no words were expected."""
+
+    float_words: int
+    against_float: float | None
+    # The words of those recordings that have a true transcript.
+    true_words: int
+    against_truth: float | None
+    float_against_truth: float | None
+
+
+@dataclass(frozen=True)
+class SpeechScores:
+    data: str
+    samples: int
+    task: TaskScore
+    # The largest comes first.
+    differences: tuple[Difference, ...]
+    word_errors: WordErrorRates
+
+
+@dataclass(frozen=True)
+class SpeechEstimate:
+    window_cycles: int | None
+    token_cycles: int | None
+    # These two are assumed.
+    seconds_a_window: float
+    tokens_a_second: int
+    # The NPU's seconds for a second of speech.
+    real_time_factor: float | None
+
+
+@dataclass(frozen=True)
+class SpeechBench(NetworkBench):
+    speech: SpeechEstimate
+
+
+@dataclass(frozen=True)
+class Transcripts(ItemResults):
+    output: str | None

@@ -1,0 +1,90 @@
+"""What a runner may do. `Session`'s methods and the server's routes each attach to one of these, and to no task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, Self
+
+from numpy.typing import ArrayLike
+
+from inlay.bundle.folder import Bundle
+from inlay.graph.arrays import Array
+from inlay.tasklib.chat.answers import Generation
+from inlay.tasklib.chat.conversation import Conversation
+from inlay.tasklib.chat.prompts import Prompt
+from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.modalities.options import ItemOptions
+
+
+class RunsArrays(ABC):
+    @abstractmethod
+    def prepare_run(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
+        """Check the inputs, and return what runs them. Only that is done under the run's power mode."""
+
+    def clipping(self) -> list[str]:
+        """A sentence on each input that has lain outside the bundle's range so far."""
+        return []
+
+
+class Predicts(ABC):
+    @abstractmethod
+    def prepare_prediction(self, item: object, options: ItemOptions) -> Callable[[], dict[str, Any]]:
+        """Preprocess the item, and return what runs it. Only that is done under the run's power mode."""
+
+    def prompts(self) -> dict[str, str]:
+        """What may go before an item, by name."""
+        return {}
+
+
+class Embeds(Predicts):
+    """Its items are texts, and each prediction has an "embedding", with "tokens" and "truncated"."""
+
+
+class Generates(ABC):
+    @classmethod
+    @abstractmethod
+    def check_request(cls, bundle: Bundle, prompt: Prompt | None, options: Mapping[str, Any]) -> None:
+        """Refuse a prompt or options that cannot work, before the graphs are opened, which can take minutes."""
+
+    @classmethod
+    @abstractmethod
+    def can_draft(cls, bundle: Bundle) -> bool: ...
+
+    @property
+    @abstractmethod
+    def sampling_defaults(self) -> GenerationOptions: ...
+
+    @abstractmethod
+    def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation: ...
+
+    @abstractmethod
+    def conversation(self, system: str | None) -> Conversation: ...
+
+
+class Transcript(Protocol):
+    """Yields a recording's segments as they are done, to `for` or to `async for`."""
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """All that has been yielded so far, as `Session.predict` gives it."""
+
+    def finish(self) -> dict[str, Any]:
+        """Transcribe the rest, and return the `result`."""
+
+    def cancel(self, *, wait: bool = False) -> None: ...
+
+    def close(self) -> None: ...
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]: ...
+
+    def __next__(self) -> Mapping[str, Any]: ...
+
+    def __aiter__(self) -> Self: ...
+
+    async def __anext__(self) -> Mapping[str, Any]: ...
+
+
+class Transcribes(ABC):
+    @abstractmethod
+    def transcribe(
+        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
+    ) -> Transcript: ...
