@@ -27,14 +27,18 @@ class ChannelStatistics:
         self._least = np.minimum(self._least, rows.min(axis=0))
         self._most = np.maximum(self._most, rows.max(axis=0))
 
-    def centre_and_reach(self) -> tuple[Floats, Floats]:
+    def centre_and_half_range(self) -> tuple[Floats, Floats]:
         mean = self._sum / self._count
         deviation = np.sqrt(np.maximum(self._squares / self._count - mean**2, 0))
         low = np.minimum(self._least, mean - _DEVIATIONS * deviation)
         high = np.maximum(self._most, mean + _DEVIATIONS * deviation)
-        reach = _HEADROOM * (high - low) / 2
-        reach = np.maximum(reach, np.median(reach) / 4 or 1)  # A channel that was quiet here may not be elsewhere.
-        return ((low + high) / 2).astype(np.float32), reach.astype(np.float32)
+        half_range = _HEADROOM * (high - low) / 2
+        # A channel that was quiet here may not be elsewhere.
+        least = np.median(half_range) / 4
+        if least == 0:
+            least = 1
+        half_range = np.maximum(half_range, least)
+        return ((low + high) / 2).astype(np.float32), half_range.astype(np.float32)
 
 
 def condition(weights: dict[str, Floats], module: str, keys: ChannelStatistics, values: ChannelStatistics) -> None:
@@ -42,14 +46,14 @@ def condition(weights: dict[str, Floats], module: str, keys: ChannelStatistics, 
 
     A softmax ignores a shift of all the keys, and its probabilities sum to 1, so a shift of the values comes out whole.
     """
-    q, k, v, out = (f"{module}.{name}_proj" for name in ("q", "k", "v", "out"))
-    centre, reach = keys.centre_and_reach()
-    _rescale(weights, k, centre, 1 / reach)
-    _rescale(weights, q, np.zeros_like(centre), reach)
-    centre, reach = values.centre_and_reach()
-    _rescale(weights, v, centre, 1 / reach)
+    centre, half_range = keys.centre_and_half_range()
+    _rescale(weights, f"{module}.k_proj", centre, 1 / half_range)
+    _rescale(weights, f"{module}.q_proj", np.zeros_like(centre), half_range)
+    centre, half_range = values.centre_and_half_range()
+    _rescale(weights, f"{module}.v_proj", centre, 1 / half_range)
+    out = f"{module}.out_proj"
     weights[f"{out}.bias"] = weights[f"{out}.bias"] + weights[f"{out}.weight"] @ centre
-    weights[f"{out}.weight"] = weights[f"{out}.weight"] * reach
+    weights[f"{out}.weight"] = weights[f"{out}.weight"] * half_range
 
 
 def _rescale(weights: dict[str, Floats], projection: str, centre: Floats, factors: Floats) -> None:

@@ -45,15 +45,19 @@ class WhisperConfig(BaseModel):
 
     @property
     def weight_count(self) -> int:
-        return sum(map(math.prod, self.weight_shapes().values()))
+        return sum(math.prod(shape) for shape in self.weight_shapes().values())
 
     def attention_modules(self) -> list[str]:
-        encoder = (f"encoder.layers.{layer}.self_attn" for layer in range(self.encoder_layers))
-        kinds = ("self_attn", "encoder_attn")
-        return [*encoder, *(f"decoder.layers.{layer}.{kind}" for layer in range(self.decoder_layers) for kind in kinds)]
+        modules = []
+        for layer in range(self.encoder_layers):
+            modules.append(f"encoder.layers.{layer}.self_attn")
+        for layer in range(self.decoder_layers):
+            modules.append(f"decoder.layers.{layer}.self_attn")
+            modules.append(f"decoder.layers.{layer}.encoder_attn")
+        return modules
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By their names in a checkpoint, without the leading "model."."""
+        """The weights' shapes, by their names in a checkpoint, without the leading "model."."""
         width = self.d_model
         biased: dict[str, tuple[int, ...]] = {
             "encoder.conv1": (width, self.num_mel_bins, 3),
@@ -69,10 +73,16 @@ class WhisperConfig(BaseModel):
         for module in self.attention_modules():
             layer = module.rpartition(".")[0]
             inner = self.encoder_ffn_dim if module.startswith("encoder") else self.decoder_ffn_dim
-            biased |= {f"{module}.{name}_proj": (width, width) for name in ("q", "v", "out")}
-            biased |= {f"{module}_layer_norm": (width,), f"{layer}.final_layer_norm": (width,)}
-            biased |= {f"{layer}.fc1": (inner, width), f"{layer}.fc2": (width, inner)}
+            for name in ("q", "v", "out"):
+                biased[f"{module}.{name}_proj"] = (width, width)
+            biased[f"{module}_layer_norm"] = (width,)
+            biased[f"{layer}.final_layer_norm"] = (width,)
+            biased[f"{layer}.fc1"] = (inner, width)
+            biased[f"{layer}.fc2"] = (width, inner)
             shapes[f"{module}.k_proj.weight"] = (width, width)
         for module, shape in biased.items():
-            shapes |= {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
-        return shapes if self.tie_word_embeddings else shapes | {"proj_out.weight": (self.vocab_size, width)}
+            shapes[f"{module}.weight"] = shape
+            shapes[f"{module}.bias"] = shape[:1]
+        if not self.tie_word_embeddings:
+            shapes["proj_out.weight"] = (self.vocab_size, width)
+        return shapes

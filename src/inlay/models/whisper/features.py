@@ -10,14 +10,17 @@ from inlay.graph.arrays import Floats
 RATE = 16_000
 HOP = 160
 FFT = 400
-_DECADES_KEPT = 8  # below the window's loudest value
+# What lies more than so many decades below the window's loudest value is raised to that level.
+_DECADES_KEPT = 8
 
 
 def log_mel(samples: Floats, bins: int) -> Floats:
     """The power in each band, as its logarithm to base 10: [bins, frames]."""
-    frames = sliding_window_view(np.pad(samples, FFT // 2, "reflect"), FFT)[::HOP][:-1]
-    power = np.abs(np.fft.rfft(frames * np.hanning(FFT + 1)[:-1])) ** 2
-    levels: Floats = np.log10(np.maximum(_filters(bins) @ power.T, 1e-10)).astype(np.float32)
+    padded = np.pad(samples, FFT // 2, "reflect")
+    frames = sliding_window_view(padded, FFT)[::HOP][:-1]
+    periodic_hann = np.hanning(FFT + 1)[:-1]
+    power = np.abs(np.fft.rfft(frames * periodic_hann)) ** 2
+    levels: Floats = np.log10(np.maximum(_mel_filters(bins) @ power.T, 1e-10)).astype(np.float32)
     return levels
 
 
@@ -29,11 +32,13 @@ def features(samples: Floats, bins: int, window: int) -> Floats:
 
 
 @functools.cache
-def _filters(bins: int) -> Floats:
+def _mel_filters(bins: int) -> Floats:
     """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mels, and logarithmic above."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, bins + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(step * (mels - 15)))
     hertz = np.fft.rfftfreq(FFT, 1 / RATE)
-    corners = sliding_window_view(edges, 3)
-    return np.array([np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in corners])
+    filters = []
+    for low, centre, high in sliding_window_view(edges, 3):
+        filters.append(np.interp(hertz, [low, centre, high], [0, 2 / (high - low), 0]))
+    return np.array(filters)

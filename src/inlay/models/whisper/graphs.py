@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
 from inlay.graph.builder import GraphBuilder
-from inlay.models.interface import CacheTensor
+from inlay.models.states import StateSpec
 from inlay.models.whisper import interface
 from inlay.models.whisper.config import WhisperConfig
+from inlay.models.whisper.states import cross_attention_states, self_attention_states
 
 _CLOSED = -1e4
 # GELU(x) is relu(x) - a * exp(this polynomial of a), with a = |x|, to within 1e-4. It starts at the highest power.
@@ -30,7 +31,7 @@ class _Layers:
         return self.graph.constant(name, self.weights[name])
 
     def product(self, name: str, x: ir.Value, matrix: Floats, bias: Floats | None = None) -> ir.Value:
-        """With a matrix of [outputs, inputs]."""
+        """Multiply by a matrix of [outputs, inputs], and add any bias."""
         graph = self.graph
         columns = graph.constant(f"{name}.weight", np.ascontiguousarray(matrix.T))
         if bias is None:
@@ -42,72 +43,85 @@ class _Layers:
         return self.product(module, x, self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias"))
 
     def queries(self, module: str, normed: ir.Value, heads: int) -> ir.Value:
-        """With the scale of the scores folded in."""
+        """Project the queries, with the scale of the scores folded in."""
         scale = (self.config.d_model // heads) ** -0.5
-        matrix, bias = (self.weights[f"{module}.q_proj.{name}"] * scale for name in ("weight", "bias"))
+        matrix = self.weights[f"{module}.q_proj.weight"] * scale
+        bias = self.weights[f"{module}.q_proj.bias"] * scale
         return self.product(f"{module}.q_proj", normed, matrix, bias)
 
     def norm(self, module: str, x: ir.Value) -> ir.Value:
-        scale, bias = (self.weight(f"{module}.{name}") for name in ("weight", "bias"))
+        scale = self.weight(f"{module}.weight")
+        bias = self.weight(f"{module}.bias")
         return self.graph.op("LayerNormalization", module, x, scale, bias, axis=-1, epsilon=1e-5)
 
     def gelu(self, name: str, x: ir.Value) -> ir.Value:
-        """Most of Whisper's neurons rest in GELU's negative tail, where an NPU's own fp16 GELU is off by up to a
-        third. Those errors add up, so for fp16 the decoder computes the tail by itself. In the encoder that would
-        cost five times the cycles."""
+        """For fp16, GELU's tail is computed from a polynomial.
+
+        Most of Whisper's neurons rest in that negative tail, where an NPU's own fp16 GELU is off by up to a third, and
+        those errors add up. Only the decoder does this: in the encoder it would cost five times the cycles.
+        """
         graph = self.graph
         if not self._for_fp16:
             return graph.op("Gelu", name, x)
-        end, first, *others = (graph.constant(f"gelu{n}", np.float32(n)) for n in (_END_OF_THE_TAIL, *_GELU_TAIL))
-        size = graph.op("Min", f"{name}.bounded", graph.op("Abs", f"{name}.size", x), end)
-        series = first
-        for power, term in enumerate(others):
-            series = graph.op("Add", f"{name}.sum{power}", graph.op("Mul", f"{name}.term{power}", size, series), term)
-        tail = graph.op("Mul", f"{name}.tail", size, graph.op("Exp", f"{name}.share", series))
+        end = graph.constant(f"gelu{_END_OF_THE_TAIL}", np.float32(_END_OF_THE_TAIL))
+        coefficients = [graph.constant(f"gelu{value}", np.float32(value)) for value in _GELU_TAIL]
+        magnitude = graph.op("Min", f"{name}.bounded", graph.op("Abs", f"{name}.size", x), end)
+        polynomial = coefficients[0]
+        for index, coefficient in enumerate(coefficients[1:]):
+            term = graph.op("Mul", f"{name}.term{index}", magnitude, polynomial)
+            polynomial = graph.op("Add", f"{name}.sum{index}", term, coefficient)
+        tail = graph.op("Mul", f"{name}.tail", magnitude, graph.op("Exp", f"{name}.share", polynomial))
         return graph.op("Sub", name, graph.op("Relu", f"{name}.positive", x), tail)
 
     def reshape(self, x: ir.Value, *shape: int, name: str | None = None) -> ir.Value:
         return self.graph.op("Reshape", name or f"{x.name}.shaped", x, self.graph.ints(*shape))
 
     def attend(self, at: str, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-        """The keys are columns."""
+        """Attention with no scale of its own, over keys that are columns."""
         graph = self.graph
         scores = graph.op("MatMul", f"{at}.scores", q, k)
-        scores = graph.op("Add", f"{at}.masked", scores, mask) if mask else scores
-        return graph.op("MatMul", f"{at}.mixed", graph.op("Softmax", f"{at}.probabilities", scores, axis=-1), v)
+        if mask:
+            scores = graph.op("Add", f"{at}.masked", scores, mask)
+        probabilities = graph.op("Softmax", f"{at}.probabilities", scores, axis=-1)
+        return graph.op("MatMul", f"{at}.mixed", probabilities, v)
 
     def add_attention(self, module: str, stream: ir.Value, mixed: ir.Value) -> ir.Value:
         merged = self.reshape(mixed, 1, -1, self.config.d_model)
         return self.graph.op("Add", f"{module}.stream", stream, self.linear(f"{module}.out_proj", merged))
 
     def add_mlp(self, layer: str, stream: ir.Value) -> ir.Value:
-        wide = self.linear(f"{layer}.fc1", self.norm(f"{layer}.final_layer_norm", stream))
+        normed = self.norm(f"{layer}.final_layer_norm", stream)
+        wide = self.linear(f"{layer}.fc1", normed)
         branch = self.linear(f"{layer}.fc2", self.gelu(f"{layer}.gelu", wide))
         return self.graph.op("Add", f"{layer}.stream", stream, branch)
-
-    def cross_shape(self, kind: str) -> tuple[int, ...]:
-        heads = self.config.decoder_attention_heads
-        rows = (self.config.max_source_positions, self.config.d_model // heads)
-        return (1, heads, *(rows[::-1] if kind == "k" else rows))
 
 
 def encoder_graph(config: WhisperConfig, weights: Mapping[str, Floats]) -> ir.Model:
     """From a window's features to the keys and values that each of the decoder's layers attends to."""
     layers = _Layers(interface.ENCODER, config, weights)
     graph = layers.graph
-    stream = _stem(layers, graph.input(interface.FEATURES, (1, config.num_mel_bins, 2 * config.max_source_positions)))
+    features = graph.input(interface.FEATURES, (1, config.num_mel_bins, 2 * config.max_source_positions))
+    stream = _stem(layers, features)
     for index in range(config.encoder_layers):
         layer = f"encoder.layers.{index}"
-        stream = layers.add_mlp(layer, _add_encoder_attention(layers, f"{layer}.self_attn", stream))
+        stream = _add_encoder_attention(layers, f"{layer}.self_attn", stream)
+        stream = layers.add_mlp(layer, stream)
     sound = layers.norm("encoder.layer_norm", stream)
     for index in range(config.decoder_layers):
-        for kind, order in (("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])):
-            rows = layers.linear(f"decoder.layers.{index}.encoder_attn.{kind}_proj", sound)
-            heads = layers.reshape(rows, 1, config.max_source_positions, config.decoder_attention_heads, -1)
-            graph.output(
-                graph.op("Transpose", interface.cross(kind, index), heads, perm=order), layers.cross_shape(kind)
-            )
+        keys, values = cross_attention_states(config, index, "float32")
+        _give_cross_attention(layers, f"decoder.layers.{index}.encoder_attn.k_proj", sound, keys)
+        _give_cross_attention(layers, f"decoder.layers.{index}.encoder_attn.v_proj", sound, values)
     return graph.model()
+
+
+def _give_cross_attention(layers: _Layers, projection: str, sound: ir.Value, state: StateSpec) -> None:
+    """Make one of the decoder's cross-attention states an output of the encoder."""
+    config = layers.config
+    rows = layers.linear(projection, sound)
+    heads = layers.reshape(rows, 1, config.max_source_positions, config.decoder_attention_heads, -1)
+    order = [0, 2, 3, 1] if state.layout == "columns" else [0, 2, 1, 3]
+    laid_out = layers.graph.op("Transpose", state.output, heads, perm=order)
+    layers.graph.output(laid_out, state.input_shape(config.context_length))
 
 
 def _stem(layers: _Layers, features: ir.Value) -> ir.Value:
@@ -124,21 +138,17 @@ def _stem(layers: _Layers, features: ir.Value) -> ir.Value:
 
     frames = graph.op("Transpose", "encoder.frames", features, perm=[0, 2, 1])
     padded = graph.op("Pad", "encoder.padded", frames, graph.ints(0, 1, 0, 0, 1, 0))
-    neighbours = graph.op(
-        "Concat", "encoder.neighbours", *(cut(padded, 1, i, i + 2 * positions) for i in range(3)), axis=2
-    )
+    shifted = [cut(padded, 1, shift, shift + 2 * positions) for shift in range(3)]
+    neighbours = graph.op("Concat", "encoder.neighbours", *shifted, axis=2)
     first = layers.product("encoder.conv1", neighbours, taps("encoder.conv1"), layers.weights["encoder.conv1.bias"])
     # With a stride of 2, a position reads its own pair of frames, and the second of the pair before.
     pairs = layers.reshape(graph.op("Gelu", "encoder.conv1.gelu", first), 1, positions, 2 * width)
     seconds = cut(cut(pairs, 2, width, 2 * width), 1, 0, positions - 1)
     before = graph.op("Pad", "encoder.conv2.before", seconds, graph.ints(0, 1, 0, 0, 0, 0))
     matrix = taps("encoder.conv2")
-    second = graph.op(
-        "Add",
-        "encoder.conv2",
-        layers.product("encoder.conv2.own", pairs, matrix[:, width:], layers.weights["encoder.conv2.bias"]),
-        layers.product("encoder.conv2.earlier", before, matrix[:, :width]),
-    )
+    from_own = layers.product("encoder.conv2.own", pairs, matrix[:, width:], layers.weights["encoder.conv2.bias"])
+    from_earlier = layers.product("encoder.conv2.earlier", before, matrix[:, :width])
+    second = graph.op("Add", "encoder.conv2", from_own, from_earlier)
     sound = graph.op("Gelu", "encoder.conv2.gelu", second)
     return graph.op("Add", "encoder.embed_positions", sound, layers.weight("encoder.embed_positions.weight"))
 
@@ -153,10 +163,15 @@ def _add_encoder_attention(layers: _Layers, module: str, stream: ir.Value) -> ir
 
     normed = layers.norm(f"{module}_layer_norm", stream)
     q = layers.queries(module, normed, count)
-    k, v = (layers.linear(f"{module}.{kind}_proj", normed) for kind in "kv")
+    k = layers.linear(f"{module}.k_proj", normed)
+    v = layers.linear(f"{module}.v_proj", normed)
     columns = graph.op("Transpose", f"{k.name}.columns", k, perm=[0, 2, 1])
-    branches = zip(heads(q, 2), heads(columns, 1), heads(v, 2), strict=True)
-    mixed = [layers.attend(f"{module}.head{index}", *each) for index, each in enumerate(branches)]
+    q_heads = heads(q, 2)
+    k_heads = heads(columns, 1)
+    v_heads = heads(v, 2)
+    mixed = []
+    for head in range(count):
+        mixed.append(layers.attend(f"{module}.head{head}", q_heads[head], k_heads[head], v_heads[head]))
     return layers.add_attention(module, stream, graph.op("Concat", f"{module}.merged", *mixed, axis=2))
 
 
@@ -164,34 +179,27 @@ def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats], *, for_f
     """From one token, the cache of those before it, and the encoder's result, to the next token's logits."""
     layers = _Layers(interface.DECODER, config, weights, for_fp16)
     graph = layers.graph
-    heads = config.decoder_attention_heads
     length = config.context_length
-    token, position = (graph.input(name, (1, 1), ir.DataType.INT32) for name in (interface.TOKEN, interface.POSITION))
-    places = graph.constant("decoder.embed_positions.weight", weights["decoder.embed_positions.weight"][:length])
-    stream = graph.op(
-        "Add",
-        "decoder.stream",
-        graph.op("Gather", "decoder.embed_tokens", layers.weight("decoder.embed_tokens.weight"), token),
-        graph.op("Gather", "decoder.embed_positions", places, position),
+    token = graph.input(interface.TOKEN, (1, 1), ir.DataType.INT32)
+    position = graph.input(interface.POSITION, (1, 1), ir.DataType.INT32)
+    position_table = graph.constant(
+        "decoder.embed_positions.weight", weights["decoder.embed_positions.weight"][:length]
     )
+    token_row = graph.op("Gather", "decoder.embed_tokens", layers.weight("decoder.embed_tokens.weight"), token)
+    position_row = graph.op("Gather", "decoder.embed_positions", position_table, position)
+    stream = graph.op("Add", "decoder.stream", token_row, position_row)
+
     # The token's own key comes after the cache's, and is always open.
     columns = graph.constant("columns", np.array([*range(length), -1], np.int32))
-    depths = (graph.constant(name, np.float32(depth)) for name, depth in (("open", 0), ("closed", _CLOSED)))
-    mask = graph.op("Where", "mask", graph.op("Less", "is_open", columns, position), *depths)
+    is_open = graph.op("Less", "is_open", columns, position)
+    opened = graph.constant("open", np.float32(0))
+    closed = graph.constant("closed", np.float32(_CLOSED))
+    mask = graph.op("Where", "mask", is_open, opened, closed)
 
     for index in range(config.decoder_layers):
-        layer = f"decoder.layers.{index}"
-        module = f"{layer}.self_attn"
-        normed = layers.norm(f"{module}_layer_norm", stream)
-        q = layers.reshape(layers.queries(module, normed, heads), 1, heads, 1, -1)
-        k, v = (_with_cache(layers, module, normed, CacheTensor(kind, index)) for kind in "kv")
-        stream = layers.add_attention(module, stream, layers.attend(module, q, k, v, mask))
-
-        module = f"{layer}.encoder_attn"
-        normed = layers.norm(f"{module}_layer_norm", stream)
-        q = layers.reshape(layers.queries(module, normed, heads), 1, heads, 1, -1)
-        k, v = (graph.input(interface.cross(kind, index), layers.cross_shape(kind)) for kind in "kv")
-        stream = layers.add_mlp(layer, layers.add_attention(module, stream, layers.attend(module, q, k, v)))
+        stream = _add_self_attention(layers, index, stream, mask)
+        stream = _add_cross_attention(layers, index, stream)
+        stream = layers.add_mlp(f"decoder.layers.{index}", stream)
 
     head = weights.get("proj_out.weight", weights["decoder.embed_tokens.weight"])
     logits = layers.product(interface.LOGITS, layers.norm("decoder.layer_norm", stream), head)
@@ -199,19 +207,37 @@ def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats], *, for_f
     return graph.model()
 
 
-def _with_cache(layers: _Layers, module: str, normed: ir.Value, cache: CacheTensor) -> ir.Value:
-    """The cached keys or values, and then the token's own. A token's values are a row, and its keys a column."""
-    graph = layers.graph
+def _add_self_attention(layers: _Layers, index: int, stream: ir.Value, mask: ir.Value) -> ir.Value:
+    module = f"decoder.layers.{index}.self_attn"
+    keys, values = self_attention_states(layers.config, index, "float32")
+    normed = layers.norm(f"{module}_layer_norm", stream)
+    q = _token_queries(layers, module, normed)
+    k = _with_cache(layers, f"{module}.keys", layers.linear(f"{module}.k_proj", normed), keys)
+    v = _with_cache(layers, f"{module}.values", layers.linear(f"{module}.v_proj", normed), values)
+    return layers.add_attention(module, stream, layers.attend(module, q, k, v, mask))
+
+
+def _add_cross_attention(layers: _Layers, index: int, stream: ir.Value) -> ir.Value:
+    module = f"decoder.layers.{index}.encoder_attn"
+    keys, values = cross_attention_states(layers.config, index, "float32")
+    normed = layers.norm(f"{module}_layer_norm", stream)
+    q = _token_queries(layers, module, normed)
+    k = layers.graph.input(keys.input, keys.input_shape(layers.config.context_length))
+    v = layers.graph.input(values.input, values.input_shape(layers.config.context_length))
+    return layers.add_attention(module, stream, layers.attend(module, q, k, v))
+
+
+def _token_queries(layers: _Layers, module: str, normed: ir.Value) -> ir.Value:
+    """One token's queries, as [1, heads, 1, head size]."""
     heads = layers.config.decoder_attention_heads
-    size = layers.config.d_model // heads
-    row = layers.linear(f"{module}.{cache.kind}_proj", normed)
-    length = layers.config.context_length
-    if cache.kind == "v":
-        name, axis = f"{module}.values", 2
-        new_shape, past_shape = (1, heads, 1, size), (1, heads, length, size)
-    else:
-        name, axis = f"{module}.keys", 3
-        new_shape, past_shape = (1, heads, size, 1), (1, heads, size, length)
-    new = layers.reshape(row, *new_shape, name=cache.new)
-    graph.output(new, new_shape)
-    return graph.op("Concat", name, graph.input(cache.past, past_shape), new, axis=axis)
+    return layers.reshape(layers.queries(module, normed, heads), 1, heads, 1, -1)
+
+
+def _with_cache(layers: _Layers, name: str, projected: ir.Value, cache: StateSpec) -> ir.Value:
+    """The cached keys or values, and then the token's own, which are also an output."""
+    graph = layers.graph
+    one_token = cache.input_shape(1)
+    new = layers.reshape(projected, *one_token, name=cache.output)
+    graph.output(new, one_token)
+    past = graph.input(cache.input, cache.input_shape(layers.config.context_length))
+    return graph.op("Concat", name, past, new, axis=cache.shape.index("context"))

@@ -21,17 +21,25 @@ class SpecialTokens(BaseModel):
     transcribe: NonNegativeInt
     no_speech: NonNegativeInt
     first_time: NonNegativeInt
-    latest_start: NonNegativeInt | None  # of a window's first segment, in steps of time
-    languages: dict[str, NonNegativeInt]  # by code. A model of English alone has none.
-    suppressed: tuple[NonNegativeInt, ...]  # such as the brackets around "[music]"
-    language: str | None = None  # the model's own choice, which a caller's overrides
-    translate: NonNegativeInt | None = None  # in place of `transcribe`, for a model that is set to translate
+    # A window's first segment starts within so many steps of time.
+    latest_start: NonNegativeInt | None
+    # The languages' tokens are given by their codes. A model of English alone has none.
+    languages: dict[str, NonNegativeInt]
+    # These are never chosen, such as the brackets around "[music]".
+    suppressed: tuple[NonNegativeInt, ...]
+    # This is the model's own choice, which a caller's overrides.
+    language: str | None = None
+    # This takes the place of `transcribe` in a model that is set to translate.
+    translate: NonNegativeInt | None = None
 
     def prompt(self, language: str) -> list[int]:
         """The tokens that open a window's transcript."""
         if not self.languages:
             return [self.start]
-        return [self.start, self.languages[language], self.transcribe if self.translate is None else self.translate]
+        task = self.transcribe
+        if self.translate is not None:
+            task = self.translate
+        return [self.start, self.languages[language], task]
 
     def has_the_vocabulary_of(self, other: "SpecialTokens") -> bool:
         return (self.start, self.end, self.first_time) == (other.start, other.end, other.first_time)
@@ -42,11 +50,14 @@ class SpecialTokens(BaseModel):
         With none given it is the model's own choice, and None is for it to detect.
         """
         if language is None:
-            return self.language if self.languages else ENGLISH
+            if self.languages:
+                return self.language
+            return ENGLISH
         code = str(language).strip().lower().replace("_", "-")
         if code not in self.languages:
             code = code.partition("-")[0]
-        if code not in (known := sorted(self.languages) or [ENGLISH]):
+        known = sorted(self.languages) or [ENGLISH]
+        if code not in known:
             raise InputError(
                 f"the model knows no language {str(language)[:40]!r}.",
                 f"leave it out, or give one of these codes: {', '.join(known)}",
@@ -65,11 +76,14 @@ class SpecialTokens(BaseModel):
                 logits[first + self.latest_start + 1 :] = -np.inf
             return logits
         latest = max(written)
-        if written[-1] < first:  # A segment is open, and must end after it began.
+        if written[-1] < first:
+            # A segment is open, and must end after it began.
             logits[first : latest + 1] = -np.inf
-        elif len(written) == 1 or written[-2] >= first:  # One has just been opened.
+        elif len(written) == 1 or written[-2] >= first:
+            # One has just been opened.
             logits[first:] = -np.inf
-        else:  # One has just been closed.
+        else:
+            # One has just been closed.
             logits[: self.end] = -np.inf
             logits[first:latest] = -np.inf
         # The probability of "a time comes now" is spread over many neighbouring times.

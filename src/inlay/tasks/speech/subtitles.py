@@ -8,34 +8,46 @@ from typing import Any
 Transcript = Mapping[str, Any]
 
 
-def _clock(seconds: float, decimal_mark: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
+def _timestamp(seconds: float, decimal_mark: str) -> str:
+    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
+    minutes, whole_seconds = divmod(whole_seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02}:{minutes:02}:{whole_seconds:02}{decimal_mark}{milliseconds:03}"
 
 
 def _cues(transcript: Transcript, decimal_mark: str) -> list[tuple[str, str]]:
-    """Each cue's times and its text, on one line, as a blank one would end the cue."""
-    return [
-        (" --> ".join(_clock(each[edge], decimal_mark) for edge in ("start", "end")), " ".join(each["text"].split()))
-        for each in transcript["segments"]
-    ]
+    """Each cue's times and its text. The text is on one line, as a blank one would end the cue."""
+    cues = []
+    for segment in transcript["segments"]:
+        start = _timestamp(segment["start"], decimal_mark)
+        end = _timestamp(segment["end"], decimal_mark)
+        text = " ".join(segment["text"].split())
+        cues.append((f"{start} --> {end}", text))
+    return cues
+
+
+def _txt(transcript: Transcript) -> str:
+    return f"{transcript['text']}\n"
+
+
+def _json(transcript: Transcript) -> str:
+    return json.dumps(transcript, indent=2, ensure_ascii=False) + "\n"
 
 
 def _srt(transcript: Transcript) -> str:
     # SubRip has no escapes, so what a player would take for times or markup becomes its look-alike.
-    plain = str.maketrans("<>{}", "\u2039\u203a()")
-    cues = enumerate(_cues(transcript, ","), start=1)
-    return "".join(f"{number}\n{times}\n{text.translate(plain)}\n\n" for number, (times, text) in cues)
+    look_alikes = str.maketrans("<>{}", "\u2039\u203a()")
+    blocks = []
+    for number, (times, text) in enumerate(_cues(transcript, ","), start=1):
+        blocks.append(f"{number}\n{times}\n{text.translate(look_alikes)}\n\n")
+    return "".join(blocks)
 
 
 def _vtt(transcript: Transcript) -> str:
-    cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in _cues(transcript, "."))
-    return "WEBVTT\n\n" + "".join(cues)
+    blocks = ["WEBVTT\n\n"]
+    for times, text in _cues(transcript, "."):
+        blocks.append(f"{times}\n{html.escape(text, quote=False)}\n\n")
+    return "".join(blocks)
 
 
-FORMATS: dict[str, Callable[[Transcript], str]] = {
-    "txt": lambda transcript: f"{transcript['text']}\n",
-    "json": lambda transcript: json.dumps(transcript, indent=2, ensure_ascii=False) + "\n",
-    "srt": _srt,
-    "vtt": _vtt,
-}
+FORMATS: dict[str, Callable[[Transcript], str]] = {"txt": _txt, "json": _json, "srt": _srt, "vtt": _vtt}

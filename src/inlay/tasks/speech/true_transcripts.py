@@ -13,10 +13,14 @@ _LINE = "write a file's name, a tab and its transcript on each line"
 
 
 def true_transcripts(recordings: Recordings, listing: Path | None) -> dict[Path, str]:
-    """From the `listing`, or else from those among the recordings and from a .txt file of a recording's name."""
+    """Read the `listing`, or else the listings among the recordings and any .txt file of a recording's name."""
     if listing:
-        return _listed(listing.expanduser(), _Names(recordings.folder, recordings.sources))
-    truths = {file: read_text(text) for file in recordings.sources if (text := file.with_suffix(".txt")).is_file()}
+        return _listed(listing.expanduser(), _RecordingIndex(recordings.folder, recordings.sources))
+    truths = {}
+    for file in recordings.sources:
+        text_file = file.with_suffix(".txt")
+        if text_file.is_file():
+            truths[file] = read_text(text_file)
     files_under: dict[Path, list[Path]] = {own.parent: [] for own in recordings.listings}
     for file in recordings.sources:
         for folder in file.parents:
@@ -25,15 +29,17 @@ def true_transcripts(recordings: Recordings, listing: Path | None) -> dict[Path,
     # A folder's own listing comes after that of a folder above it, and so has the last word.
     for own in sorted(recordings.listings, key=lambda path: len(path.parts)):
         files = files_under[own.parent]
-        if len(recordings.sources) == 1:  # The listing beside a single recording may be for its neighbours alone.
+        if len(recordings.sources) == 1:
+            # The listing beside a single recording may be for its neighbours alone.
             with explain_os_errors(own.parent):
-                files = list({*files, *filter(is_recording, own.parent.iterdir())})
+                neighbours = [path for path in own.parent.iterdir() if is_recording(path)]
+            files = list({*files, *neighbours})
         if files:
-            truths |= _listed(own, _Names(own.parent, files))
+            truths |= _listed(own, _RecordingIndex(own.parent, files))
     return {file: truths[file] for file in recordings.sources if file in truths}
 
 
-class _Names:
+class _RecordingIndex:
     """Finds recordings by their path from a folder, or else by any end of their whole path, in any case.
 
     The suffix is optional.
@@ -50,10 +56,14 @@ class _Names:
                 self._by_path.setdefault(_key(path.as_posix()), []).append(file)
                 parts = (root / path).parts
                 for start in range(len(parts)):
-                    self._by_end.setdefault(_key(Path(*parts[start:]).as_posix()).casefold(), []).append(file)
+                    ending = _key(Path(*parts[start:]).as_posix()).casefold()
+                    self._by_end.setdefault(ending, []).append(file)
 
     def find(self, name: str) -> list[Path]:
-        return self._by_path.get(_key(name)) or self._by_end.get(_key(name).casefold(), [])
+        key = _key(name)
+        if key in self._by_path:
+            return self._by_path[key]
+        return self._by_end.get(key.casefold(), [])
 
 
 def _key(name: str) -> str:
@@ -61,17 +71,19 @@ def _key(name: str) -> str:
     return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/")).as_posix()
 
 
-def _listed(listing: Path, names: _Names) -> dict[Path, str]:
+def _listed(listing: Path, names: _RecordingIndex) -> dict[Path, str]:
     found: dict[Path, str] = {}
     line_of: dict[Path, int] = {}
     for number, name, text in _lines(listing):
         files = names.find(name)
         where = f"line {number} of {listing}"
-        if files and "\t" in text:  # A speaker's name or a duration would be scored as words.
+        if files and "\t" in text:
+            # A speaker's name or a duration would be scored as words.
             raise InputError(f"{where} has more than two columns.", _LINE)
         for file in files:
             if file.parent != files[0].parent:
-                one, other = (path.relative_to(names.folder).as_posix() for path in (files[0], file))
+                one = files[0].relative_to(names.folder).as_posix()
+                other = file.relative_to(names.folder).as_posix()
                 raise InputError(f'"{name}" in {where} may be {one} or {other}.', "write its folder before the name")
             if found.get(file, text) != text:
                 raise InputError(
@@ -92,5 +104,6 @@ def _lines(listing: Path) -> Iterator[tuple[int, str, str]]:
     for number, line in enumerate(read_text(listing).split("\n"), start=1):
         line = line.lstrip("\ufeff \t")
         if line:
-            name, _, text = line.partition("\t" if "\t" in line else " ")
+            separator = "\t" if "\t" in line else " "
+            name, _, text = line.partition(separator)
             yield number, name.strip().strip('"'), text.strip()

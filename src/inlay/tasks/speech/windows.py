@@ -12,7 +12,8 @@ _LEAST_GAP = 2 * RATE
 _BANDS = 8
 _SPAN = RATE // 10
 _LEAST_LOUD_SPANS = 2
-_LEAST_RISE = 0.5  # in decades of power
+# A change of sound is a rise by at least so many decades of power.
+_LEAST_RISE = 0.5
 
 
 class Windows:
@@ -22,23 +23,32 @@ class Windows:
         self._blocks = iter(blocks)
         self._size = size
         self._held = np.zeros(0, np.float32)
-        self.start = 0  # of the next window, in samples
+        # The next window starts at this sample.
+        self.start = 0
 
     def next(self, size: int | None = None) -> Floats:
-        """The samples from `start` on, of which there are none at the end. Where more follow than a window holds, or
-        than a smaller `size`, it ends in the quietest moment of its last third, so that no word is cut in two."""
+        """The samples from `start` on, of which there are none at the end.
+
+        Where more follow than a window holds, or than a smaller `size`, the window ends in the quietest moment of its
+        last third, so that no word is cut in two.
+        """
         size = size or self._size
         pieces = [self._held]
         length = len(self._held)
-        while length <= size and (block := next(self._blocks, None)) is not None:
+        while length <= size:
+            block = next(self._blocks, None)
+            if block is None:
+                break
             pieces.append(block)
             length += len(block)
         self._held = np.concatenate(pieces)
-        if before_gap := _end_before_a_gap(self._held[:size]):
+        before_gap = _end_before_a_gap(self._held[:size])
+        if before_gap:
             return self._held[:before_gap]
         if length <= size:
             return self._held
-        backwards = self._held[size * 2 // 3 : size][::-1]  # Of equal pauses, the last is taken.
+        # The search goes backwards, so that of equal pauses the last is taken.
+        backwards = self._held[size * 2 // 3 : size][::-1]
         # Differences leave out rumble, and lift the quiet hiss of an "s".
         energy = np.square(np.diff(backwards), dtype=np.float64).cumsum()
         quietest = int((energy[_PAUSE:] - energy[:-_PAUSE]).argmin())
@@ -56,7 +66,9 @@ def _end_before_a_gap(samples: Floats) -> int:
     """
     sounding = np.flatnonzero(samples)
     gaps = np.flatnonzero(np.diff(sounding) > _LEAST_GAP)
-    return int(sounding[gaps[0]]) + _PAUSE if len(gaps) else 0
+    if len(gaps) == 0:
+        return 0
+    return int(sounding[gaps[0]]) + _PAUSE
 
 
 def is_steady(samples: Floats) -> bool:
@@ -67,13 +79,17 @@ def is_steady(samples: Floats) -> bool:
     if len(samples) < _LEAST_LOUD_SPANS * _SPAN or not samples.any():
         return True
     levels = np.sort(_levels(samples), axis=1)
-    return bool((levels[:, -_LEAST_LOUD_SPANS] - levels[:, levels.shape[1] // 10] < _LEAST_RISE).all())
+    loud = levels[:, -_LEAST_LOUD_SPANS]
+    floor = levels[:, levels.shape[1] // 10]
+    return bool((loud - floor < _LEAST_RISE).all())
 
 
 def silent_opening(samples: Floats) -> int:
     """How many samples of a gap come before the sound, or 0 if there is no sound."""
     sounding = np.flatnonzero(samples)
-    return int(sounding[0]) if len(sounding) else 0
+    if len(sounding) == 0:
+        return 0
+    return int(sounding[0])
 
 
 def steady_opening(samples: Floats) -> int:
@@ -86,11 +102,13 @@ def steady_opening(samples: Floats) -> int:
     levels = _levels(samples)
     spread = np.maximum.accumulate(levels, axis=1) - np.minimum.accumulate(levels, axis=1)
     first_change = _SPAN * int((spread >= _LEAST_RISE).any(axis=0).argmax())
-    return first_change - RATE // 2 if first_change > RATE else 0
+    if first_change <= RATE:
+        return 0
+    return first_change - RATE // 2
 
 
 def _levels(samples: Floats) -> Floats:
-    """Of each band in each span. They are those of the differences, as rumble would leak into every band."""
+    """The level of each band in each span. It is that of the differences, as rumble would leak into every band."""
     spans = len(samples) // _SPAN
     bins = log_mel(np.diff(samples[: spans * _SPAN], prepend=samples[0]), 10 * _BANDS)
     levels: Floats = bins.reshape(_BANDS, -1, spans, _SPAN // HOP).mean(axis=(1, 3))

@@ -21,20 +21,28 @@ _ADVICE = "Calibrate on recordings like these, or build with --precision fp16."
 
 
 def words_of(text: str) -> list[str]:
-    """Without case or punctuation. An apostrophe joins, and any other mark parts."""
+    """The words, without case or punctuation. An apostrophe joins two words, and any other mark parts them."""
     plain = re.sub("['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
-    spaced = "".join(" " if unicodedata.category(each)[0] in "PS" else each for each in plain)
-    return _UNSPACED.sub(r" \1 ", spaced).split()
+    characters = []
+    for character in plain:
+        is_punctuation_or_symbol = unicodedata.category(character)[0] in "PS"
+        if is_punctuation_or_symbol:
+            characters.append(" ")
+        else:
+            characters.append(character)
+    return _UNSPACED.sub(r" \1 ", "".join(characters)).split()
 
 
 @dataclass(frozen=True)
 class Errors:
-    count: int  # words changed, lost or added
-    words: int  # that were expected
+    """The count of substituted, deleted and inserted words, and the number of words that were expected."""
+
+    count: int
+    words: int
 
     @classmethod
     def of(cls, pairs: Iterable[tuple[str, str]]) -> "Errors":
-        """Of each transcript, against the one beside it."""
+        """The errors of all these transcripts. Each pair is a transcript, and the one that was expected."""
         count = 0
         words = 0
         for ours, expected in pairs:
@@ -46,7 +54,9 @@ class Errors:
 
     @property
     def rate(self) -> float | None:
-        return round(self.count / self.words, 6) if self.words else None
+        if not self.words:
+            return None
+        return round(self.count / self.words, 6)
 
 
 def judge_words(errors: Errors, place: Place, against_truth: tuple[Errors, Errors] | None = None) -> Judgement:
@@ -59,13 +69,22 @@ def judge_words(errors: Errors, place: Place, against_truth: tuple[Errors, Error
         )
     lost = errors
     found = f"{errors.count:,} of float's {errors.words:,} words differ on {PLACES[place]}"
-    found += f" ({errors.rate:.1%})" if errors.words else ""
+    if errors.words:
+        found += f" ({errors.rate:.1%})"
     if against_truth and against_truth[0].words:
         ours, theirs = against_truth
         found += f"; against the true transcripts the {METRIC} is {ours.rate:.1%}, and float's is {theirs.rate:.1%}"
-        lost = max(errors, Errors(ours.count - theirs.count, ours.words), key=lambda each: each.rate or each.count)
-    verdict: Verdict = "good"
-    if lost.count > max(GOOD * lost.words, 1):  # One word can be a near tie.
-        verdict = "wrong" if lost.count > WRONG * lost.words else "doubtful"
-    advice = "" if verdict == "good" else f" Up to {GOOD:.0%} would be good. {_ADVICE}"
-    return Judgement(verdict, f"{found}.{advice}", place, METRIC, errors.rate)
+        beyond_float = Errors(ours.count - theirs.count, ours.words)
+        lost = max(errors, beyond_float, key=_severity)
+    # One word can be a near tie.
+    if lost.count <= max(GOOD * lost.words, 1):
+        return Judgement("good", f"{found}.", place, METRIC, errors.rate)
+    verdict: Verdict = "doubtful"
+    if lost.count > WRONG * lost.words:
+        verdict = "wrong"
+    return Judgement(verdict, f"{found}. Up to {GOOD:.0%} would be good. {_ADVICE}", place, METRIC, errors.rate)
+
+
+def _severity(errors: Errors) -> float:
+    """The rate, or the count where no words were expected."""
+    return errors.rate or errors.count
