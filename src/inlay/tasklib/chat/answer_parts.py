@@ -1,12 +1,12 @@
 """Tell an answer's thinking, its text and its tool calls apart, as they arrive."""
 
-import itertools
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from inlay.models.chat import THINKING
 from inlay.tasklib.chat.call_formats import CallFormat, ToolCall
+from inlay.tasklib.generation.sampling import length_before_partial_match
 
 
 class AnswerPart(NamedTuple):
@@ -17,11 +17,15 @@ class AnswerPart(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerForm:
+    """What an answer may consist of."""
+
     may_think: bool = False
-    is_thinking: bool = False  # The prompt has opened the thinking.
+    # The prompt has opened the thinking.
+    is_thinking: bool = False
     calls: CallFormat | None = None
     tools: Sequence[str] = ()
-    is_continued: bool = False  # It goes on from the prompt's last words, so white space at its start counts.
+    # The answer goes on from the prompt's last words, so white space at its start counts.
+    is_continued: bool = False
 
     def with_calls(self, calls: CallFormat, tools: Sequence[str]) -> Self:
         return replace(self, calls=calls, tools=tools)
@@ -29,24 +33,43 @@ class AnswerForm:
     @property
     def marks(self) -> list[str]:
         """What must be seen in the text, even if it is a special token."""
-        return [*THINKING * self.may_think, *((self.calls.opening, self.calls.closing) if self.calls else ())]
+        marks: list[str] = []
+        if self.may_think:
+            marks += THINKING
+        if self.calls:
+            marks += [self.calls.opening, self.calls.closing]
+        return marks
 
     def parts(self, pieces: Iterator[str]) -> Iterator[AnswerPart]:
-        text = _Reader(pieces)
-        if self.is_thinking or (self.may_think and text.starts_with(THINKING[0])):
-            if not self.is_thinking:
-                text.skip(THINKING[0])
-            elif not self.is_continued:
-                text.skip("")
-            yield from (AnswerPart(reasoning=piece) for piece in text.until(THINKING[1]))
-            text.skip(THINKING[1])
-        if self.calls and self.calls.opening:
-            yield from map(AnswerPart, text.until(self.calls.opening))
-        elif not self.calls or not text.starts_with("{"):
-            yield from map(AnswerPart, text.rest())
+        reader = _Reader(pieces)
+        for piece in self._reasoning(reader):
+            yield AnswerPart(reasoning=piece)
+        for piece in self._text(reader):
+            yield AnswerPart(text=piece)
         if self.calls:
-            calls, other = self.calls.read("".join(text.rest()), self.tools)
-            yield AnswerPart(other.strip() if calls else other, calls=calls)
+            calls, other_text = self.calls.read("".join(reader.rest()), self.tools)
+            if calls:
+                other_text = other_text.strip()
+            yield AnswerPart(text=other_text, calls=calls)
+
+    def _reasoning(self, reader: "_Reader") -> Iterator[str]:
+        opening, closing = THINKING
+        if self.is_thinking:
+            if not self.is_continued:
+                reader.skip("")
+        elif self.may_think and reader.starts_with(opening):
+            reader.skip(opening)
+        else:
+            return
+        yield from reader.until(closing)
+        reader.skip(closing)
+
+    def _text(self, reader: "_Reader") -> Iterator[str]:
+        """The text before any calls. Where those have no opening mark, an answer that starts as JSON has no text."""
+        if self.calls and self.calls.opening:
+            yield from reader.until(self.calls.opening)
+        elif not self.calls or not reader.starts_with("{"):
+            yield from reader.rest()
 
 
 class _Reader:
@@ -57,18 +80,23 @@ class _Reader:
         self._held = ""
 
     def _read(self) -> bool:
+        """Hold one more piece. Returns False if there is none."""
         piece = next(self._pieces, None)
-        self._held += piece or ""
-        return piece is not None
+        if piece is None:
+            return False
+        self._held += piece
+        return True
 
     def starts_with(self, mark: str) -> bool:
-        """After any white space."""
-        while len(start := self._held.lstrip()) < len(mark) and mark.startswith(start) and self._read():
-            pass
-        return self._held.lstrip().startswith(mark)
+        """Whether the mark comes next, after any white space."""
+        while True:
+            start = self._held.lstrip()
+            is_undecided = len(start) < len(mark) and mark.startswith(start)
+            if not is_undecided or not self._read():
+                return start.startswith(mark)
 
     def skip(self, mark: str) -> None:
-        """With the white space around it."""
+        """Pass over the mark, and the white space around it."""
         self._held = self._held.lstrip().removeprefix(mark)
         while not self._held.strip() and self._read():
             pass
@@ -77,10 +105,9 @@ class _Reader:
     def until(self, mark: str) -> Generator[str]:
         """The text before the mark, without the white space just before that."""
         while mark not in self._held:
-            held = self._held
-            unclear = next(at for at in range(len(held) + 1) if mark.startswith(held[at:]))
-            if clear := held[:unclear].rstrip():
-                self._held = held[len(clear) :]
+            clear = self._held[: length_before_partial_match(self._held, [mark])].rstrip()
+            if clear:
+                self._held = self._held[len(clear) :]
                 yield clear
             if not self._read():
                 yield from self.rest()
@@ -92,4 +119,8 @@ class _Reader:
     def rest(self) -> Iterator[str]:
         held = self._held
         self._held = ""
-        return filter(None, itertools.chain([held], self._pieces))
+        if held:
+            yield held
+        for piece in self._pieces:
+            if piece:
+                yield piece

@@ -7,23 +7,35 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-ToolCall = dict[str, Any]  # in OpenAI's shape
-_ID_LENGTH = 9  # Mistral's templates take no other.
+# A call has OpenAI's shape.
+ToolCall = dict[str, Any]
+# Mistral's templates take ids of no other length.
+_ID_LENGTH = 9
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    opening: str  # With none, a call is an answer that is wholly JSON.
+    # With no opening, a call is an answer that is wholly JSON.
+    opening: str
     closing: str = ""
-    padding: str = ""  # inside the opening and the closing
-    is_list: bool = False  # One opening has all the calls.
+    # This stands inside the opening and the closing.
+    padding: str = ""
+    # In a list, one opening has all the calls.
+    is_list: bool = False
     arguments_key: str = "arguments"
 
     def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        functions = [call["function"] for call in calls]
-        bodies = [{"name": each["name"], self.arguments_key: each["arguments"]} for each in functions]
-        texts = (json.dumps(body, ensure_ascii=False) for body in ([bodies] if self.is_list else bodies))
-        return "\n".join(self.opening + self.padding + text + self.padding + self.closing for text in texts)
+        bodies: list[object] = []
+        for call in calls:
+            function = call["function"]
+            bodies.append({"name": function["name"], self.arguments_key: function["arguments"]})
+        if self.is_list:
+            bodies = [bodies]
+        texts = []
+        for body in bodies:
+            text = json.dumps(body, ensure_ascii=False)
+            texts.append(self.opening + self.padding + text + self.padding + self.closing)
+        return "\n".join(texts)
 
     def read(self, text: str, names: Collection[str]) -> tuple[list[ToolCall], str]:
         """The calls that the text starts with, and the rest. What is no whole call of a known tool stays text."""
@@ -34,7 +46,9 @@ class CallFormat:
                 found, end = json.JSONDecoder().raw_decode(inside)
             except (ValueError, RecursionError):
                 break
-            read = [self._call(each, names) for each in (found if isinstance(found, list) else [found])]
+            if not isinstance(found, list):
+                found = [found]
+            read = [self._call(body, names) for body in found]
             if not read or not all(read):
                 break
             calls += read
@@ -42,19 +56,20 @@ class CallFormat:
         return calls, text
 
     def _call(self, body: object, names: Collection[str]) -> ToolCall:
+        """The call in OpenAI's shape, with a new id. It is empty if the body is no call of one of these tools."""
         if not isinstance(body, dict) or not isinstance(body.get("name"), str) or body["name"] not in names:
             return {}
         arguments = body.get("arguments", body.get("parameters", {}))
         if not isinstance(arguments, dict):
             return {}
-        identity = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
         function = {"name": body["name"], "arguments": json.dumps(arguments, ensure_ascii=False)}
-        return {"id": identity, "type": "function", "function": function}
+        return {"id": call_id, "type": "function", "function": function}
 
 
 TAGGED = CallFormat("<tool_call>", "</tool_call>", padding="\n")
 BARE = CallFormat("", arguments_key="parameters")
-# Each with the text by which a template shows that its model learned this format.
+# Each key is the text by which a template shows that its model learned the format.
 BY_SIGN = {
     "<tool_call>": TAGGED,
     "<|tool|>": CallFormat("<|tool_call|>", "<|/tool_call|>", is_list=True),

@@ -13,10 +13,17 @@ from inlay.tasklib.generation.options import Truncation
 
 MAX_TOOLS = 128
 _RESERVED = {
-    *("messages", "tools", "add_generation_prompt", "continue_final_message"),
-    *("strftime_now", "raise_exception", "open_answer", "now"),
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    "strftime_now",
+    "raise_exception",
+    "open_answer",
+    "now",
 }
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ in the name.
+# Clients and templates differ in what they call an answer's thinking.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class _Shape(BaseModel):
@@ -51,7 +58,8 @@ class _ResponseFormat(_Shape):
 
 class ChatOptions(_Shape):
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
-    tools_as_given: list[dict[str, JsonValue]] = Field([], validation_alias="tools")  # for the template
+    # The template gets the tools with all their keys.
+    tools_as_given: list[dict[str, JsonValue]] = Field([], validation_alias="tools")
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat(type="text")
@@ -63,10 +71,14 @@ class ChatOptions(_Shape):
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> Self:
         """Remove these options from among the others."""
-        given = {name: options.pop(name) for name in cls.model_fields if name in options}
+        given = {}
+        for name in cls.model_fields:
+            value = options.pop(name, None)
+            if value is not None:
+                given[name] = value
         try:
-            # Through JSON, so that any mapping or sequence will do, and the limit on nesting holds.
-            plain = parse_json(json.dumps({k: v for k, v in given.items() if v is not None}, default=dict), "an option")
+            # The options go through JSON, so that any mapping or sequence will do, and the limit on nesting holds.
+            plain = parse_json(json.dumps(given, default=dict), "an option")
             return cls.model_validate(plain)
         except ValidationError as error:
             raise InputError(f"{describe_invalid(error)}.", "give it in the shape of OpenAI's chat API") from None
@@ -80,7 +92,8 @@ class ChatOptions(_Shape):
             raise ValueError("two of the tools have the same name")
         if self.must_call and not self.callable:
             raise ValueError('"tool_choice" asks for a tool that is not among the "tools"')
-        if reserved := _RESERVED & self.chat_template_kwargs.keys():
+        reserved = _RESERVED & self.chat_template_kwargs.keys()
+        if reserved:
             raise ValueError(f'"chat_template_kwargs" cannot set "{min(reserved)}"')
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError(
@@ -101,9 +114,12 @@ class ChatOptions(_Shape):
 
     @property
     def callable(self) -> list[Function]:
-        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        """The functions that an answer may call."""
+        if self.tool_choice == "none":
+            return []
+        functions = [tool.function for tool in self.tools]
         if isinstance(self.tool_choice, _Tool):
-            return [each for each in functions if each.name == self.tool_choice.function.name]
+            return [function for function in functions if function.name == self.tool_choice.function.name]
         return functions
 
     @property
@@ -114,16 +130,21 @@ class ChatOptions(_Shape):
     def answer_schema(self) -> Mapping[str, Any] | None:
         if self.response_format.json_schema:
             return self.response_format.json_schema.definition
-        return {"type": "object"} if self.response_format.type == "json_object" else None
+        if self.response_format.type == "json_object":
+            return {"type": "object"}
+        return None
 
 
 def for_templates(messages: object) -> Messages:
     """Check the messages. Templates want a text beside any tool calls, and the arguments as an object."""
     if isinstance(messages, list | tuple):
-        messages = [
-            _with_reasoning(_with_plain_calls(message)) if isinstance(message, Mapping) else message
-            for message in messages
-        ]
+        prepared = []
+        for message in messages:
+            if isinstance(message, Mapping):
+                prepared.append(_with_reasoning(_with_plain_calls(message)))
+            else:
+                prepared.append(message)
+        messages = prepared
     return checked_messages(messages, "the prompt")
 
 
@@ -137,16 +158,27 @@ def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _with_plain_calls(message: Mapping[str, Any]) -> Mapping[str, Any]:
     others = {key: value for key, value in message.items() if key != "tool_calls"}
-    if not (calls := message.get("tool_calls")):
+    calls = message.get("tool_calls")
+    if not calls:
         return others
-    plain = []
-    for call in calls if isinstance(calls, list | tuple) else [None]:
-        fields = dict(call) if isinstance(call, Mapping) else {}
-        function = fields.get("function")
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise InputError('a message has "tool_calls" of another shape.', "pass on those that an answer gave")
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            arguments = parse_json(arguments, f'the "arguments" of the call of {function["name"]}')
-        plain.append({**fields, "function": {"name": function["name"], "arguments": arguments}})
-    return {**others, "content": message.get("content") or "", "tool_calls": plain}
+    if not isinstance(calls, list | tuple):
+        raise _misshapen_calls()
+    plain_calls = [_plain_call(call) for call in calls]
+    return {**others, "content": message.get("content") or "", "tool_calls": plain_calls}
+
+
+def _plain_call(call: object) -> dict[str, Any]:
+    """The call, with its arguments as an object."""
+    if not isinstance(call, Mapping):
+        raise _misshapen_calls()
+    function = call.get("function")
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise _misshapen_calls()
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments, f'the "arguments" of the call of {function["name"]}')
+    return {**call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _misshapen_calls() -> InputError:
+    return InputError('a message has "tool_calls" of another shape.', "pass on those that an answer gave")

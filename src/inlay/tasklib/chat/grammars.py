@@ -25,7 +25,7 @@ _TOKENS_IN_A_MARK = 16
 
 
 class Grammars:
-    """Of one tokenizer. The engine reads its vocabulary when that is first needed."""
+    """Makes the constraints for one tokenizer. The engine reads its vocabulary when that is first needed."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
@@ -49,22 +49,25 @@ class Grammars:
         return self._vocabulary.decode_bytes([token])
 
     def tokens_of(self, text: str) -> list[int]:
-        """With no space put before it, as in the middle of an answer."""
+        """The text's tokens with no space put before it, as in the middle of an answer."""
         return self._vocabulary.tokenize_str(text)
 
     def constraint(self, question: Question) -> "Constraint | None":
         options = question.options
         calls = question.form.calls
-        if options.answer_schema is None and not (calls and (calls.opening or options.must_call or options.is_strict)):
+        constrains_calls = calls and (calls.opening or options.must_call or options.is_strict)
+        if options.answer_schema is None and not constrains_calls:
             return None
         if not self.end_tokens:
             raise InputError("the model has no token that ends an answer.", "leave out tools and response_format")
-        answer = call = None
+        answer = None
+        call = None
         if calls:
             call = self._matcher(_call_grammar(calls, options), "a tool's parameters")
         if options.answer_schema is not None and not options.must_call:
             grammar = f"start: {_json(options.answer_schema)}"
-            if calls and not calls.opening:  # Nothing tells the two apart at their start.
+            if calls and not calls.opening:
+                # Nothing tells the two apart at their start.
                 grammar = f"{_call_grammar(calls, options, '| answer')}\nanswer: {_json(options.answer_schema)}"
             answer = self._matcher(grammar, "response_format")
         return Constraint(self, question, answer, call)
@@ -88,17 +91,25 @@ def _json(schema: Mapping[str, Any], *, is_lenient: bool = False) -> str:
 
 def _call_grammar(form: CallFormat, options: ChatOptions, otherwise: str = "") -> str:
     """What follows the opening. Each schema is a rule of its own, so that its references keep their root."""
-    more = ' (", " call)*' if options.parallel_tool_calls and not options.must_call else ""
-    body = f'"[" call{more} "]"' if form.is_list else "call"
+    if not form.is_list:
+        body = "call"
+    elif options.parallel_tool_calls and not options.must_call:
+        body = '"[" call (", " call)* "]"'
+    else:
+        body = '"[" call "]"'
     choices = []
     rules = []
     for number, function in enumerate(options.callable):
         start = f'{{"name": {json.dumps(function.name, ensure_ascii=False)}, "{form.arguments_key}": '
         choices.append(f'{json.dumps(start, ensure_ascii=False)} arguments{number} "}}"')
-        schema = {"type": "object", **function.parameters} if function.parameters else _NO_ARGUMENTS
-        rules.append(f"arguments{number}: {_json(schema, is_lenient=not (function.strict or options.must_call))}")
-    space = "/[ \\n]/? " if form.opening else ""
-    return "\n".join([f"start: {space}{body} {otherwise}", f"call: {' | '.join(choices)}", *rules])
+        schema: Mapping[str, Any] = _NO_ARGUMENTS
+        if function.parameters:
+            schema = {"type": "object", **function.parameters}
+        is_lenient = not (function.strict or options.must_call)
+        rules.append(f"arguments{number}: {_json(schema, is_lenient=is_lenient)}")
+    if form.opening:
+        body = f"/[ \\n]/? {body}"
+    return "\n".join([f"start: {body} {otherwise}", f"call: {' | '.join(choices)}", *rules])
 
 
 class Constraint:
@@ -108,21 +119,33 @@ class Constraint:
         self, grammars: Grammars, question: Question, answer: "LLMatcher | None", call: "LLMatcher | None"
     ) -> None:
         self._grammars = grammars
-        self._tokenizer = tokenizer = grammars.tokenizer
+        self._tokenizer = grammars.tokenizer
         self._call = call
-        self._opening = question.form.calls.opening if question.form.calls else ""
-        self._opening_tokens = tokenizer.encode(self._opening)
+        self._opening = ""
+        if question.form.calls:
+            self._opening = question.form.calls.opening
+        self._opening_tokens = self._tokenizer.encode(self._opening)
         self._is_thinking = question.form.is_thinking
         self._tokens: list[int] = []
         must_call = question.options.must_call
         self._is_free = answer is None and not must_call
-        self._calls_on = self._is_free and question.options.parallel_tool_calls
-        self._matcher = call if must_call else answer
-        self._forced = list(self._opening_tokens) if must_call else []
-        # Each of these may be the answer's first token too.
-        self._think = tokenizer.id_of(THINKING[0]) if question.form.may_think else None
-        self._open = self._opening_tokens[0] if answer and self._opening_tokens else None
+        self._allows_more_calls = self._is_free and question.options.parallel_tool_calls
         self._may_start_a_bare_call = self._is_free and not self._opening
+
+        # The grammar that holds now comes into force after the forced tokens. With none, any token may come.
+        self._matcher = answer
+        self._forced: list[int] = []
+        if must_call:
+            self._matcher = call
+            self._forced = list(self._opening_tokens)
+
+        # Whatever the grammar says, the answer's first token may also open the thinking or a call.
+        self._thinking_token = None
+        if question.form.may_think:
+            self._thinking_token = self._tokenizer.id_of(THINKING[0])
+        self._call_token = None
+        if answer and self._opening_tokens:
+            self._call_token = self._opening_tokens[0]
 
     def restrict(self, logits: Floats) -> Floats:
         if self._is_thinking and not self._is_free:
@@ -132,19 +155,22 @@ class Constraint:
             return logits
         else:
             allowed = self._by_the_grammar(self._matcher)
-            allowed[[token for token in (self._think, self._open) if token is not None]] = True
+            for token in (self._thinking_token, self._call_token):
+                if token is not None:
+                    allowed[token] = True
         return np.where(allowed, logits, -np.inf)
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
-        if self._is_thinking or token == self._think:
+        if self._is_thinking or token == self._thinking_token:
             self._is_thinking = not self._ends_with(THINKING[1])
-            self._think = None
+            self._thinking_token = None
             return
-        if token == self._open:
+        if token == self._call_token:
             self._matcher = self._call
             self._forced = list(self._opening_tokens)
-        self._think = self._open = None
+        self._thinking_token = None
+        self._call_token = None
         if self._forced:
             self._forced.pop(0)
         elif self._may_start_a_bare_call:
@@ -154,7 +180,7 @@ class Constraint:
                 self._matcher = self._call.deep_copy()
         else:
             self._matcher.consume_token(token)
-            if self._calls_on and self._matcher.is_stopped() and not self._matcher.is_error():
+            if self._allows_more_calls and self._matcher.is_stopped() and not self._matcher.is_error():
                 self._matcher = None
 
     def _hold_a_bare_call(self, token: int) -> None:
@@ -164,7 +190,7 @@ class Constraint:
             return
         self._may_start_a_bare_call = False
         if self._call and start in ("{", '{"'):
-            self._calls_on = False
+            self._allows_more_calls = False
             self._matcher = self._call.deep_copy()
             self._matcher.consume_tokens(self._grammars.tokens_of(start))
 

@@ -7,7 +7,7 @@ import numpy as np
 from inlay.graph.arrays import Array, Floats
 from inlay.tasklib.generation.settings import SamplingDefaults
 
-# Far beyond any logit, and yet finite, so that there is a choice where a schema allows only forbidden tokens.
+# A ban is far beyond any logit, yet finite, so that there is a choice where a schema allows only forbidden tokens.
 _BAN = 10_000
 
 
@@ -25,7 +25,8 @@ def under_the_models_rules(
 
     text = (*prompt, *answer)
     for words in rules.bad_words_ids:
-        is_an_end_token = len(words) == 1 and words[0] in end_tokens  # The answer could then never end.
+        # With an end token banned, the answer could never end.
+        is_an_end_token = len(words) == 1 and words[0] in end_tokens
         if not is_an_end_token and _would_complete(text, words):
             banned.append(words[-1])
     if 0 < rules.no_repeat_ngram_size <= len(text):
@@ -49,5 +50,6 @@ def _would_repeat(text: Array, size: int) -> Array:
     """The tokens after which the text would end with an n-gram that it has already."""
     ngrams = np.lib.stride_tricks.sliding_window_view(text, size)
     ending = text[len(text) - size + 1 :]
-    repeating: Array = ngrams[(ngrams[:, :-1] == ending).all(axis=1), -1]
+    starts_with_ending = (ngrams[:, :-1] == ending).all(axis=1)
+    repeating: Array = ngrams[starts_with_ending, -1]
     return repeating

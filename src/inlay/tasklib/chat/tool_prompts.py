@@ -8,7 +8,7 @@ from typing import Any
 from inlay.errors import InputError
 from inlay.models.chat import Messages
 from inlay.models.tokenizer import Tokenizer
-from inlay.tasklib.chat.call_formats import BARE, BY_SIGN, TAGGED
+from inlay.tasklib.chat.call_formats import BARE, BY_SIGN, TAGGED, CallFormat
 
 _NAME = "probe_name"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -39,40 +39,79 @@ class ToolPrompts:
         self._takes_a_system_key = _NAME in rendered([{"role": "system", "content": "a", "tools": _NAME}, _QUESTION])
         calling = rendered([_QUESTION, _CALLING], tools=_TOOLS)
         self._shows_calls = "probe_value" in calling
-        knows_tools = self._takes_a_variable or self._takes_a_system_key
-        self._shows_results = self._takes_a_variable and "probe_result" in rendered(
-            [_QUESTION, _CALLING, _RESULT], tools=_TOOLS
-        )
+        self._shows_results = False
+        if self._takes_a_variable:
+            self._shows_results = "probe_result" in rendered([_QUESTION, _CALLING, _RESULT], tools=_TOOLS)
 
-        source = tokenizer.template_for_tools.source if knows_tools and tokenizer.template_for_tools else ""
-        usual = BARE if self._shows_calls else TAGGED
-        self.format = next((each for sign, each in BY_SIGN.items() if sign in source), usual)
-        starts = (calling[at:] for at in range(len(calling)) if calling.startswith(self.format.opening or "{", at))
-        self.can_read_calls = not self._shows_calls or any(
-            "probe_value" in json.dumps(self.format.read(text, [_NAME])[0]) for text in starts
-        )
+        self.format = self._call_format(tokenizer)
+        self.can_read_calls = not self._shows_calls or _holds_the_probes_call(calling, self.format)
+
+    def _call_format(self, tokenizer: Tokenizer) -> CallFormat:
+        knows_tools = self._takes_a_variable or self._takes_a_system_key
+        if knows_tools and tokenizer.template_for_tools:
+            for sign, call_format in BY_SIGN.items():
+                if sign in tokenizer.template_for_tools.source:
+                    return call_format
+        if self._shows_calls:
+            return BARE
+        return TAGGED
 
     def prepared(self, messages: Messages, tools: Sequence[Mapping[str, Any]]) -> tuple[Messages, dict[str, Any]]:
         """The messages and the variables for the template."""
         shown = [dict(message) for message in messages]
-        for message in shown:
-            if not self._shows_calls and (calls := message.pop("tool_calls", None)):
-                message["content"] = "\n".join(filter(None, (message["content"], self.format.written(calls))))
+        if not self._shows_calls:
+            for message in shown:
+                self._write_calls_into(message)
         if not self._shows_results:
-            runs = itertools.groupby(shown, lambda message: message["role"] == "tool")
-            shown = [each for are_results, run in runs for each in ([_as_a_turn(list(run))] if are_results else run)]
-        if not tools or self._takes_a_variable:
-            return shown, {"tools": tools} if tools else {}
+            shown = _with_results_as_turns(shown)
+        if not tools:
+            return shown, {}
+        if self._takes_a_variable:
+            return shown, {"tools": tools}
+
         functions = [json.dumps(tool["function"], ensure_ascii=False) for tool in tools]
         if self._takes_a_system_key:
-            shown = shown if shown[0]["role"] == "system" else [{"role": "system", "content": ""}, *shown]
+            if shown[0]["role"] != "system":
+                shown.insert(0, {"role": "system", "content": ""})
             shown[0]["tools"] = f"[{', '.join(functions)}]"
-        else:  # Not every template takes a system message.
-            texts = _INTRODUCTION.format(tools="\n".join(functions)), shown[0]["content"]
-            shown[0]["content"] = "\n\n".join(texts[::-1] if shown[0]["role"] == "system" else texts)
+            return shown, {}
+
+        # Not every template takes a system message, so the tools are introduced in whichever comes first.
+        introduction = _INTRODUCTION.format(tools="\n".join(functions))
+        first = shown[0]
+        if first["role"] == "system":
+            first["content"] = first["content"] + "\n\n" + introduction
+        else:
+            first["content"] = introduction + "\n\n" + first["content"]
         return shown, {}
 
+    def _write_calls_into(self, message: dict[str, Any]) -> None:
+        calls = message.pop("tool_calls", None)
+        if not calls:
+            return
+        if message["content"]:
+            message["content"] += "\n"
+        message["content"] += self.format.written(calls)
 
-def _as_a_turn(results: Messages) -> dict[str, Any]:
-    texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in results)
-    return {"role": "user", "content": "\n".join(texts)}
+
+def _holds_the_probes_call(rendered: str, call_format: CallFormat) -> bool:
+    """Whether the call that a template wrote can be read back in this format."""
+    opening = call_format.opening or "{"
+    for start in range(len(rendered)):
+        if rendered.startswith(opening, start):
+            calls, _ = call_format.read(rendered[start:], [_NAME])
+            if "probe_value" in json.dumps(calls):
+                return True
+    return False
+
+
+def _with_results_as_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The messages, with one turn of the user's for each run of tools' results."""
+    turns: list[dict[str, Any]] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            texts = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+            turns.append({"role": "user", "content": "\n".join(texts)})
+        else:
+            turns.extend(run)
+    return turns
