@@ -9,7 +9,7 @@ from PIL import Image
 
 import inlay
 from inlay.graph.tensors import TensorSpec
-from inlay.tasklib.decoders.corpus import _read_samples
+from inlay.tasklib.decoders.sample_files import read_samples
 from tests.support.samples import IDS, NUMBERS, VALUES, X, read
 
 PICTURE = TensorSpec("x", "uint8", (1, 6, 6, 3))
@@ -162,10 +162,10 @@ def test_calibration_records(record, layout, tmp_path):
     count = 2 if layout == "lines.json" else 1
     text = json.dumps(record, indent=2 if layout == "indented.json" else None) + "\n"
     (tmp_path / layout).write_text(text * count)
-    assert _read_samples(tmp_path / layout) == [[{"role": "user", "content": "Translate\n\nYes"}, ANSWER]] * count
+    assert read_samples(tmp_path / layout) == [[{"role": "user", "content": "Translate\n\nYes"}, ANSWER]] * count
 
 
 def test_a_part_that_is_not_text_is_refused(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}))
     with pytest.raises(inlay.InputError, match=r"line 1 .* has a part that is not text"):
-        _read_samples(tmp_path / "a.jsonl")
+        read_samples(tmp_path / "a.jsonl")

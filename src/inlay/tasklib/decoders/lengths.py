@@ -15,10 +15,14 @@ MAX_DRAFT_LENGTH = 128
 def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, ...]:
     """The lengths to build, from the shortest."""
     longest = min(config.max_positions, MAX_CONTEXT_LENGTH)
-    contexts = sorted(set(given or [min(DEFAULT_CONTEXT_LENGTH, longest)]))
+    contexts = sorted(set(given))
+    if not contexts:
+        contexts = [min(DEFAULT_CONTEXT_LENGTH, longest)]
     for context in contexts:
         if not 2 <= context <= longest:
-            limit = "Inlay's limit" if longest == MAX_CONTEXT_LENGTH else 'the model\'s "max_position_embeddings"'
+            limit = 'the model\'s "max_position_embeddings"'
+            if longest == MAX_CONTEXT_LENGTH:
+                limit = "Inlay's limit"
             raise InputError(f"the context length is {context}.", f"choose one from 2 to {longest:,}, which is {limit}")
     if len(contexts) > MAX_CONTEXT_LENGTHS:
         raise InputError(f"there are {len(contexts)} context lengths.", f"choose at most {MAX_CONTEXT_LENGTHS}")
@@ -27,7 +31,9 @@ def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, .
 
 def prefill_length(given: int | None, usual: int, context: int) -> int:
     widest = min(context, MAX_PREFILL_LENGTH)
-    prefill = min(usual, context) if given is None else given
+    prefill = given
+    if prefill is None:
+        prefill = min(usual, context)
     if not 1 <= prefill <= widest:
         raise InputError(
             f"the prefill length is {prefill}, with a context of {context:,}.", f"choose one from 1 to {widest:,}"
@@ -37,7 +43,9 @@ def prefill_length(given: int | None, usual: int, context: int) -> int:
 
 def draft_length(given: int | None, usual: int, context: int) -> int:
     widest = min(context, MAX_DRAFT_LENGTH)
-    draft = min(usual, context) if given is None else given
+    draft = given
+    if draft is None:
+        draft = min(usual, context)
     if draft != 0 and not 2 <= draft <= widest:
         raise InputError(
             f"the draft length is {draft}, with a context of {context:,}.",

@@ -9,7 +9,8 @@ Piece = TypeVar("Piece")
 
 
 class Cancellable(Protocol):
-    is_cancelled: bool  # which the generator looks at between its steps
+    # The generator looks at this between its steps.
+    is_cancelled: bool
 
 
 class Stream(Iterator[Piece]):

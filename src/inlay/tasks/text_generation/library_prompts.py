@@ -50,7 +50,9 @@ class PromptComparison:
         )
         files = [folder / name for name in (*FILES, *_ALSO_READ) if (folder / name).is_file()]
         # Of the config, only what chooses the tokenizer's class counts, so the models of a family share one reply.
-        config = read_json_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+        config = {}
+        if (folder / CONFIG).is_file():
+            config = read_json_object(folder / CONFIG)
         return Inquiry(question, files, facts=(config.get("model_type"), config.get("tokenizer_class")))
 
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
@@ -58,7 +60,8 @@ class PromptComparison:
         prompts: list[tuple[str, Callable[[], list[int]], list[int]]] = []
         for messages, chat in zip(_CHATS, reply.values["chats"], strict=True):
             if chat is not None:
-                then = datetime.fromisoformat(chat["time"])  # The reply may come from the cache, and be days old.
+                # The reply may come from the cache, and be days old.
+                then = datetime.fromisoformat(chat["time"])
                 encode_chat = partial(tokenizer.encode_chat, messages, open_answer=True, now=then)
                 prompts.append(("a chat", encode_chat, chat["tokens"]))
         for text, expected in zip(_TEXTS, reply.values["texts"], strict=True):
