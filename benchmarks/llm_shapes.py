@@ -15,12 +15,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from inlay.backends.qnn.decoder_form import MIRRORED_SCALE, HtpDecoderBuilder
-from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
+from inlay.backends.qnn.decoder_npu import HtpQuantizer
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.spec import stand_in_for
 from inlay.backends.registry import Target
-from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
@@ -56,8 +55,9 @@ class RandomWeights:
         return self._matrix(_CALIBRATION_TOKENS, self.config.hidden_size)
 
     def layer(self, index: int) -> Layer:
-        matrices = {name: self._matrix(*shape) for name, shape in self.config.projection_shapes().items()}
-        return Layer(matrices, {}, {name: np.ones(size, np.float32) for name, size in self.config.norms().values()})
+        spec = self.config.specs[index]
+        matrices = {name: self._matrix(*shape) for name, shape in spec.projection_shapes().items()}
+        return Layer(matrices, {}, {name: np.ones(size, np.float32) for name, size in spec.norms().values()})
 
     def final_norm(self) -> np.ndarray:
         return np.ones(self.config.hidden_size, np.float32)
@@ -84,9 +84,9 @@ class Slice:
         self.context = context
         self.folder = folder
         weights = FoldedWeights(RandomWeights(config))
-        quantizer = NpuQuantizer(weights, [range(_CALIBRATION_TOKENS)], context, None, CHIP)
+        quantizer = HtpQuantizer(weights, [range(_CALIBRATION_TOKENS)], context, None, CHIP)
         self.table = table = DecoderTable(config, WeightStore(folder / "weights"))
-        table.add_vector(MIRRORED_SCALE, np.ones(2 * config.hidden_size, np.float32), Encoding.unsigned(8, 0, 1))
+        quantizer.add_own_weights(table)
         table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings
         table.encodings[interface.stream(LAYERS)] = table.encodings[interface.stream(0)]
         table.spend(bits + 1 if bits == 8 else bits, _NoLosses())
@@ -99,7 +99,7 @@ class Slice:
             for matrix, wide in layer.wide.items():
                 layer.narrow[matrix] = dataclasses.replace(wide, integers=wide.integers >> 4, scale=wide.scale * 16)
             table.add(layer)
-        cache = 2 * len(self.part.layers) * config.kv_heads * config.head_size * context
+        cache = 2 * len(self.part.layers) * config.specs[0].kv_heads * config.specs[0].head_size * context
         self.limit = CYCLES_A_BYTE * ((folder / "weights").stat().st_size + cache)
 
     def graph(self, tokens: int) -> Path:

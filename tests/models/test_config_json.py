@@ -76,8 +76,8 @@ def test_settings_that_are_off_or_harmless_pass_and_strangers_are_reported():
 
 def test_a_window_has_its_own_mask_only_where_it_hides_something():
     config = parse_config(tiny.config("qwen2", use_sliding_window=True, sliding_window=32, max_window_layers=1), "m")
-    assert config.within(32).windows == (None,)
-    assert config.within(33).windows == (None, 32)
+    assert [mask.window for mask in config.within(32).masks] == [None]
+    assert [mask.window for mask in config.within(33).masks] == [None, 32]
 
 
 @pytest.mark.parametrize("most", [1, 30_000, 70_000, 130_000, 300_000, 10**9])
@@ -87,5 +87,5 @@ def test_parts_cover_every_layer_once_and_keep_to_the_limit(most):
     assert [layer for part in parts for layer in part.layers] == list(range(7))
     assert [part.has_head for part in parts] == [False] * (len(parts) - 1) + [True]
     for part in parts:
-        weights = len(part.layers) * config.weights_in_a_layer + part.has_head * 264 * 96
+        weights = len(part.layers) * config.specs[0].weight_count + part.has_head * 264 * 96
         assert weights <= most or len(part.layers) + part.has_head == 1

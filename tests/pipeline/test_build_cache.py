@@ -14,7 +14,7 @@ import pytest
 import inlay
 from inlay import cache, resources
 from inlay.backends.qnn import binaries, child, decoder_policy
-from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.quantize.decoder.npu import NpuQuantizer
 from tests.support import tiny
 from tests.support.commands import cli_json
 from tests.support.folders import edit_json, snapshot
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 DIES_IN_THE_SECOND_LAYER = f"""
 import os, sys, inlay
-from inlay.backends.qnn.decoder_npu import NpuQuantizer
+from inlay.quantize.decoder.npu import NpuQuantizer
 
 layer = NpuQuantizer.layer
 NpuQuantizer.layer = lambda quantizer, index: os._exit(9) if index else layer(quantizer, index)

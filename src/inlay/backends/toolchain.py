@@ -23,7 +23,8 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.program import Component
-from inlay.quantize.policy import DecoderPolicy, QuantPolicy
+from inlay.quantize.decoder.policy import DecoderPolicy
+from inlay.quantize.policy import QuantPolicy
 from inlay.results import Ability, BuildResult, DeviceMemory, GraphEstimate, LayerCost, Place
 from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip

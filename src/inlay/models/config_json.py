@@ -9,14 +9,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from inlay.errors import InputError, describe_invalid
+from inlay.models.blocks.block import Block
 from inlay.models.config import DecoderConfig
 from inlay.models.families import FAMILIES, Family
+from inlay.models.layer_spec import LayerSpec
 from inlay.models.missing_parts import MissingPart, missing_parts
 from inlay.models.rope import SCALINGS, Rope, RopeSettings
 
 _Size = Annotated[int, Field(ge=1, le=2**24)]
 
-# Training, generation defaults and bookkeeping: none of these changes what a forward pass computes.
+# These are for training, generation and bookkeeping. None of them changes what a forward pass computes.
 _HARMLESS = re.compile(
     r"_.*|.*(dropout|pdrop|_token_id|_token_ids|_version)|model_type|architectures|auto_map|(torch_)?dtype"
     r"|initializer_range|use_cache|pretraining_tp|is_llama_config|transformers\.js_config|attn_implementation"
@@ -48,6 +50,14 @@ class _Settings(BaseModel):
     rms_norm_eps: float = Field(1e-6, ge=0)
     tie_word_embeddings: bool = False
 
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
 
 class _Variations(BaseModel):
     """The settings that only some families have."""
@@ -56,14 +66,19 @@ class _Variations(BaseModel):
 
     sliding_window: PositiveInt | None = None
     use_sliding_window: bool = True
-    max_window_layers: int = 0  # The layers before this one have no window.
-    sliding_window_pattern: PositiveInt | None = None  # Every so many layers, one has none.
+    # The layers before this one have no window.
+    max_window_layers: int = 0
+    # Every so many layers, one has no window.
+    sliding_window_pattern: PositiveInt | None = None
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
-    no_rope_layers: tuple[bool, ...] | None = None  # Against its name, true where a layer has RoPE.
+    # Against its name, this is true where a layer has RoPE.
+    no_rope_layers: tuple[bool, ...] | None = None
     no_rope_layer_interval: PositiveInt | None = None
-    position_embedding_type: Literal["rope", "nope"] | None = "rope"  # None is another way to say "nope".
+    # None is another way to say "nope".
+    position_embedding_type: Literal["rope", "nope"] | None = "rope"
     num_local_experts: Literal[0] = 0
-    rope_local_base_freq: float | None = None  # for the layers that have a window
+    # This is the RoPE's base in the layers that have a window.
+    rope_local_base_freq: float | None = None
     query_pre_attn_scalar: PositiveFloat | None = None
     attention_multiplier: PositiveFloat | None = None
     scale_attn_weights: bool = True
@@ -74,12 +89,16 @@ class _Variations(BaseModel):
     logits_scaling: PositiveFloat = 1.0
 
     def rotates(self, layers: int) -> tuple[bool, ...]:
+        """Whether each layer has RoPE."""
         if self.position_embedding_type != "rope":
             return (False,) * layers
+        if self.no_rope_layers:
+            return self.no_rope_layers
         interval = self.no_rope_layer_interval or layers + 1
-        return self.no_rope_layers or tuple((layer + 1) % interval != 0 for layer in range(layers))
+        return tuple((layer + 1) % interval != 0 for layer in range(layers))
 
     def slides(self, layers: int) -> tuple[bool, ...]:
+        """Whether each layer is of the kind that has a window."""
         if self.layer_types is not None:
             return tuple(kind == "sliding_attention" for kind in self.layer_types)
         if self.no_rope_layer_interval:
@@ -88,63 +107,134 @@ class _Variations(BaseModel):
         return tuple(layer >= self.max_window_layers and (layer + 1) % pattern != 0 for layer in range(layers))
 
     def attention_scale(self, head_size: int) -> float:
-        usual = (self.query_pre_attn_scalar or head_size) ** -0.5 if self.scale_attn_weights else 1.0
-        return float(self.attention_multiplier or usual)
+        if self.attention_multiplier:
+            return float(self.attention_multiplier)
+        if not self.scale_attn_weights:
+            return 1.0
+        return float((self.query_pre_attn_scalar or head_size) ** -0.5)
 
 
 def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
     family = _family(whole, where)
-    section = whole.get(family.text_section) if family.text_section else whole
-    if not isinstance(section, Mapping):
-        raise _unsupported(where, f'"{family.text_section}" is not an object')
-    raw = {family.aliases.get(key, key): value for key, value in section.items() if key not in family.ignored}
+    raw = _decoder_section(whole, family, where)
     given = {**family.defaults, **raw}
     try:
         settings = _Settings.model_validate(given)
-        variations = _variations(raw, family, settings.num_hidden_layers, where)
-        head_size = settings.head_dim or settings.hidden_size // settings.num_attention_heads
-        ropes = [_rope(each, family, settings, head_size, where) for each in _by_rope(given, family, variations)]
+        layer_types = _layer_types(given, family, settings.num_hidden_layers)
+        variations = _variations(raw, family, layer_types, where)
+        ropes = [_rope(source, family, settings, where) for source in _rope_sources(given, family, variations)]
+        blocks = _blocks_of_layers(given, family, layer_types, settings.num_hidden_layers)
     except ValidationError as error:
         raise _unsupported(where, describe_invalid(error)) from None
-    if settings.hidden_act not in (None, *family.activation_names):
-        raise _unsupported(where, f'"hidden_act" is "{settings.hidden_act}", not "{family.activation_names[0]}"')
-    kv_heads = settings.num_key_value_heads or settings.num_attention_heads
-    if settings.num_attention_heads % kv_heads:
-        raise _unsupported(where, f'"num_key_value_heads" ({kv_heads}) does not divide "num_attention_heads"')
-    layers = settings.num_hidden_layers
-    rotates = variations.rotates(layers)[:layers]
-    slides = variations.slides(layers)
-    for key, each in (("no_rope_layers", rotates), ("layer_types", slides)):
-        if len(each) != layers:
-            raise _unsupported(where, f'"{key}" names {len(each)} of {layers} layers')
-    window = variations.sliding_window if variations.use_sliding_window else None
-    layer_ropes = [ropes[-1 if slides[i] else 0] if ropes and rotates[i] else None for i in range(layers)]
-    used = tuple(rope for rope in dict.fromkeys(layer_ropes) if rope)
-    optional_biases = (name for key, names in family.bias_settings.items() if given.get(key) for name in names)
+    _check(settings, variations, family, where)
+
+    embedding_scale = variations.embedding_multiplier
+    if family.scales_embeddings:
+        embedding_scale = settings.hidden_size**0.5
     return DecoderConfig(
         family=family,
         vocab_size=settings.vocab_size,
         hidden_size=settings.hidden_size,
-        intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
-        layers=layers,
-        heads=settings.num_attention_heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
         max_positions=settings.max_position_embeddings,
         norm_epsilon=settings.rms_norm_eps,
         tied_embeddings=settings.tie_word_embeddings,
-        biased=frozenset((*family.biased, *optional_biases)),
-        ropes=used,
-        rope_of_layer=tuple(used.index(rope) if rope else None for rope in layer_ropes),
-        attention_windows=tuple(window if each else None for each in slides),
-        attention_scale=variations.attention_scale(head_size),
-        score_cap=variations.attn_logit_softcapping,
+        specs=_layer_specs(settings, variations, blocks, ropes, _biased(given, family)),
         logit_cap=variations.final_logit_softcapping,
-        embedding_scale=settings.hidden_size**0.5 if family.scales_embeddings else variations.embedding_multiplier,
+        embedding_scale=embedding_scale,
         residual_scale=variations.residual_multiplier,
         logit_scale=1 / variations.logits_scaling,
         unread_settings=_unread_settings(raw, family, where),
     )
+
+
+def _decoder_section(whole: Mapping[str, Any], family: Family, where: str) -> dict[str, Any]:
+    """The decoder's settings under Llama's names, without those that the family ignores."""
+    section: object = whole
+    if family.text_section:
+        section = whole.get(family.text_section)
+    if not isinstance(section, Mapping):
+        raise _unsupported(where, f'"{family.text_section}" is not an object')
+    raw = {}
+    for key, value in section.items():
+        if key not in family.ignored:
+            raw[family.aliases.get(key, key)] = value
+    return raw
+
+
+def _check(settings: _Settings, variations: _Variations, family: Family, where: str) -> None:
+    if settings.hidden_act not in (None, *family.activation_names):
+        raise _unsupported(where, f'"hidden_act" is "{settings.hidden_act}", not "{family.activation_names[0]}"')
+    if settings.num_attention_heads % settings.kv_heads:
+        raise _unsupported(where, f'"num_key_value_heads" ({settings.kv_heads}) does not divide "num_attention_heads"')
+    layers = settings.num_hidden_layers
+    listed = {"no_rope_layers": variations.rotates(layers)[:layers], "layer_types": variations.slides(layers)}
+    for key, flags in listed.items():
+        if len(flags) != layers:
+            raise _unsupported(where, f'"{key}" names {len(flags)} of {layers} layers')
+
+
+def _layer_specs(
+    settings: _Settings,
+    variations: _Variations,
+    blocks: Sequence[tuple[Block, ...]],
+    ropes: Sequence[Rope],
+    biased: frozenset[str],
+) -> tuple[LayerSpec, ...]:
+    layers = settings.num_hidden_layers
+    rotates = variations.rotates(layers)
+    slides = variations.slides(layers)
+    specs = []
+    for index in range(layers):
+        spec = LayerSpec(
+            index=index,
+            blocks=blocks[index],
+            hidden_size=settings.hidden_size,
+            intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
+            norm_epsilon=settings.rms_norm_eps,
+            biased=biased,
+            heads=settings.num_attention_heads,
+            kv_heads=settings.kv_heads,
+            head_size=settings.head_size,
+            attention_scale=variations.attention_scale(settings.head_size),
+            score_cap=variations.attn_logit_softcapping,
+        )
+        if spec.mixer.attends and ropes and rotates[index]:
+            rope = ropes[-1] if slides[index] else ropes[0]
+            spec = replace(spec, rope=rope)
+        if spec.mixer.attends and slides[index] and variations.use_sliding_window:
+            spec = replace(spec, window=variations.sliding_window)
+        specs.append(spec)
+    return tuple(specs)
+
+
+def _biased(given: Mapping[str, Any], family: Family) -> frozenset[str]:
+    biased = set(family.biased)
+    for key, projections in family.bias_settings.items():
+        if given.get(key):
+            biased.update(projections)
+    return frozenset(biased)
+
+
+def _layer_types(given: Mapping[str, Any], family: Family, layers: int) -> object:
+    """The family's "layer_types", if it has any. They have not been checked."""
+    layer_types = family.defaults.get("layer_types")
+    if "layer_types" in family.settings:
+        layer_types = given.get("layer_types")
+    if layer_types is None and family.default_layer_type:
+        return [family.default_layer_type] * layers
+    return layer_types
+
+
+def _blocks_of_layers(
+    given: Mapping[str, Any], family: Family, layer_types: object, layers: int
+) -> list[tuple[Block, ...]]:
+    if not isinstance(layer_types, list):
+        layer_types = ["full_attention"] * layers
+    of_layers = []
+    for layer_type in layer_types:
+        blocks = family.other_layer_types.get(layer_type, family.blocks)
+        of_layers.append(tuple(block.configured(given) for block in blocks))
+    return of_layers
 
 
 def _unsupported(where: str, fault: str) -> InputError:
@@ -165,7 +255,8 @@ def _family(raw: Mapping[str, Any], where: str) -> Family:
 def _unknown_family(raw: Mapping[str, Any], where: str) -> InputError:
     unknown = f'{where} has "model_type": {json.dumps(raw.get("model_type"))}, a family that Inlay does not know.'
     choose = f"choose a model of one of these families: {', '.join(FAMILIES)}"
-    if parts := missing_parts(raw):
+    parts = missing_parts(raw)
+    if parts:
         return InputError(f"{unknown} Its config.json shows parts that Inlay lacks: {_listed(parts)}.", choose)
     return InputError(
         f"{unknown} Its config.json shows no part that Inlay is known to lack, but a family's code can differ in ways "
@@ -193,33 +284,40 @@ def _refuse_missing_parts(given: Mapping[str, Any], raw: Mapping[str, Any], fami
         )
 
 
-def _variations(raw: Mapping[str, Any], family: Family, layers: int, where: str) -> _Variations:
+def _variations(raw: Mapping[str, Any], family: Family, layer_types: object, where: str) -> _Variations:
     given = dict(family.defaults)
     for key in family.settings:
         if key in raw:
             given[key] = raw[key]
-    if given.get("layer_types") is None and family.default_layer_type:
-        given["layer_types"] = [family.default_layer_type] * layers
+    given["layer_types"] = layer_types
+    # A type for which the family has blocks is no missing part, and has no window.
+    _rename_layer_types(given, dict.fromkeys(family.other_layer_types, "full_attention"))
     _refuse_missing_parts(given, raw, family, where)
-    layer_types = given.get("layer_types")
-    if isinstance(layer_types, list):
-        given["layer_types"] = [family.layer_type_aliases.get(str(kind), kind) for kind in layer_types]
+    _rename_layer_types(given, family.layer_type_aliases)
     return _Variations.model_validate(given)
 
 
-def _by_rope(given: Mapping[str, Any], family: Family, variations: _Variations) -> list[Mapping[str, Any]]:
+def _rename_layer_types(given: dict[str, object], new_names: Mapping[str, str]) -> None:
+    layer_types = given["layer_types"]
+    if isinstance(layer_types, list):
+        given["layer_types"] = [new_names.get(str(kind), kind) for kind in layer_types]
+
+
+def _rope_sources(given: Mapping[str, Any], family: Family, variations: _Variations) -> list[Mapping[str, Any]]:
     """The settings as each kind of layer reads them for its RoPE: one kind, or those with no window and those with."""
     if family.names.positions:
         return []
     if variations.rope_local_base_freq is None:
         return [given]
     by_kind = given.get("rope_parameters")
-    by_kind = by_kind if isinstance(by_kind, dict) else {}
-    local = {"rope_theta": variations.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
-    return [{**given, "rope_parameters": by_kind.get("full_attention")}, local]
+    if not isinstance(by_kind, dict):
+        by_kind = {}
+    full = {**given, "rope_parameters": by_kind.get("full_attention")}
+    sliding = {"rope_theta": variations.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
+    return [full, sliding]
 
 
-def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, head_size: int, where: str) -> Rope:
+def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, where: str) -> Rope:
     key = "rope_scaling" if given.get("rope_scaling") else "rope_parameters"
     nested = given.get(key) or {}
     if not isinstance(nested, dict):
@@ -228,7 +326,7 @@ def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, head_si
         "rope_theta": given.get("rope_theta"),
         "partial_rotary_factor": given.get("partial_rotary_factor"),
         "original_max_position_embeddings": settings.max_position_embeddings,
-        **{name: value for name, value in nested.items() if value is not None},
+        **_without_nulls(nested),
     }
     if settings.original_max_position_embeddings:
         merged["original_max_position_embeddings"] = settings.original_max_position_embeddings
@@ -237,8 +335,8 @@ def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, head_si
     merged["rope_type"] = family.rope_aliases.get(rope_type, rope_type)
     if merged["rope_type"] not in SCALINGS:
         raise _unsupported(where, f'"{key}" has the type "{rope_type}"; Inlay implements {", ".join(SCALINGS)}')
-    parsed = RopeSettings.model_validate({name: value for name, value in merged.items() if value is not None})
-    rope = Rope(parsed, head_size, settings.max_position_embeddings)
+    parsed = RopeSettings.model_validate(_without_nulls(merged))
+    rope = Rope(parsed, settings.head_size, settings.max_position_embeddings)
     if parsed.partial_rotary_factor != 1 and not family.partial_rotary:
         raise _unsupported(where, f'"partial_rotary_factor" is not 1, which no {family.model_type} model has')
     if rope.rotated_size % 2 or not rope.rotated_size:
@@ -249,12 +347,21 @@ def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, head_si
     return rope
 
 
+def _without_nulls(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in section.items() if value is not None}
+
+
+def _is_off(key: str, value: object) -> bool:
+    if key in _NEUTRAL:
+        return value == _NEUTRAL[key]
+    return value is None or value is False
+
+
 def _unread_settings(raw: Mapping[str, Any], family: Family, where: str) -> tuple[str, ...]:
     read = {*_Settings.model_fields, *_EVERY_FAMILY_READS, *family.settings, *family.bias_settings}
     unread = []
     for key, value in raw.items():
-        is_off = value == _NEUTRAL[key] if key in _NEUTRAL else value is None or value is False
-        if key in read or is_off or _HARMLESS.fullmatch(key):
+        if key in read or _is_off(key, value) or _HARMLESS.fullmatch(key):
             continue
         if _MATHS.search(key.lower()):
             raise InputError(

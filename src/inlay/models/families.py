@@ -15,49 +15,54 @@ _MLP = ("gate", "up", "down")
 class Names:
     """Where a checkpoint keeps things."""
 
-    prefixes: str = r"model\."  # a pattern for what may stand before a name
+    # This is a pattern for what may stand before a name.
+    prefixes: str = r"model\."
     embedding: str = "embed_tokens"
-    positions: str | None = None  # a table of learned positions, in the place of RoPE
+    # A family with a table of learned positions has no RoPE.
+    positions: str | None = None
     layers: str = "layers"
     final_norm: str = "norm"
     # Older checkpoints saved what follows from the config.
     unused: str = r".*rotary_emb\.inv_freq"
-    transposed: bool = False  # A layer's matrices are [inputs, outputs].
+    # If this is set, a layer's matrices are [inputs, outputs].
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     architecture: str
-    blocks: tuple[Block, ...] = (SelfAttention(), GatedMlp())  # of each layer
+    # These are the blocks of a layer whose type is "full_attention" or "sliding_attention".
+    blocks: tuple[Block, ...] = (SelfAttention(), GatedMlp())
+    # These are the blocks of each other type that the "layer_types" of config.json may list.
+    other_layer_types: Mapping[str, tuple[Block, ...]] = field(default_factory=dict)
     names: Names = Names()
-    text_section: str | None = None  # where a multimodal model's config.json describes its decoder
-    # What `transformers` assumes when config.json is silent, where that differs from Llama.
+    # A multimodal model's config.json describes its decoder in this section.
+    text_section: str | None = None
+    # This is what `transformers` assumes when config.json is silent, where that differs from Llama.
     defaults: Mapping[str, object] = field(default_factory=dict)
-    aliases: Mapping[str, str] = field(default_factory=dict)  # from the family's name for a setting to Llama's
-    # Settings that its checkpoints have, and that `transformers` reads never, or only for parts that Inlay refuses.
+    # These lead from the family's name for a setting to Llama's.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Its checkpoints have these settings, and `transformers` reads them never, or only for parts that Inlay refuses.
     ignored: tuple[str, ...] = ()
-    default_layer_type: str | None = None  # Every layer is of this type where config.json lists no "layer_types".
+    # Every layer is of this type where config.json lists no "layer_types".
+    default_layer_type: str | None = None
     layer_type_aliases: Mapping[str, str] = field(default_factory=dict)
-    # Projections that always have a bias, and the settings that give others one.
+    # These projections always have a bias, and these settings give others one.
     biased: tuple[str, ...] = ()
     bias_settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Other settings that the family reads, beyond those that every family does.
+    # The family and its blocks read these settings, beyond those that every family does.
     settings: tuple[str, ...] = ()
-    activation_names: tuple[str, ...] = ("silu", "swish")  # what config.json may call that of its MLP
+    # config.json may call the MLP's activation by any of these names.
+    activation_names: tuple[str, ...] = ("silu", "swish")
     partial_rotary: bool = False
     rope_aliases: Mapping[str, str] = field(default_factory=dict)
-    scales_embeddings: bool = False  # by the root of the hidden size
-    norm_offset: float = 0.0  # is added to every stored scale of a norm
-    has_layer_norms: bool = False  # which centre their input and have a bias, where an RMS norm does neither
-
-
-@dataclass(frozen=True, kw_only=True)
-class _SharedMlp(GatedMlp):
-    """A gated MLP that is saved as the shared expert of a mixture of experts, even where it is the only one."""
-
-    def modules(self) -> dict[str, tuple[str, ...]]:
-        return {"shared_mlp.input_linear": self.readers, "shared_mlp.output_linear": (self.writer,)}
+    # If this is set, the embeddings are multiplied by the root of the hidden size.
+    scales_embeddings: bool = False
+    # This is added to every stored scale of a norm.
+    norm_offset: float = 0.0
+    # A LayerNorm centres its input and has a bias, where an RMS norm does neither.
+    has_layer_norms: bool = False
 
 
 _WINDOW_BY_LAYER = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
@@ -97,7 +102,7 @@ PHI3 = Family(
     "Phi3ForCausalLM",
     defaults={"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
     settings=("sliding_window",),
-    blocks=(SelfAttention(fused_module="self_attn.qkv_proj"), GatedMlp(fused=True)),
+    blocks=(SelfAttention(fused_module="self_attn.qkv_proj"), GatedMlp(fused_module="mlp.gate_up_proj")),
     partial_rotary=True,
     rope_aliases={"su": "longrope", "yarn": "longrope"},
 )
@@ -182,13 +187,18 @@ GRANITE4 = replace(
     GRANITE,
     model_type="granitemoehybrid",
     architecture="GraniteMoeHybridForCausalLM",
-    blocks=(SelfAttention(), _SharedMlp()),
+    # The MLP is saved as the shared expert of a mixture of experts, even where it is the only one.
+    blocks=(
+        SelfAttention(),
+        GatedMlp(fused_module="shared_mlp.input_linear", writer_module="shared_mlp.output_linear"),
+    ),
     defaults={
         **GRANITE.defaults,
         "intermediate_size": 1024,
         "num_local_experts": 8,
         "position_embedding_type": None,
-        "mamba_d_state": 256,  # It shows that a layer of the type "linear_attention" is a Mamba layer here.
+        # This shows that a layer of the type "linear_attention" is a Mamba layer here.
+        "mamba_d_state": 256,
     },
     aliases={"shared_intermediate_size": "intermediate_size", "layers_block_type": "layer_types"},
     ignored=(

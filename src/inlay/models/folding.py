@@ -7,7 +7,7 @@ moves into the matrices that read the norm.
 import numpy as np
 
 from inlay.graph.arrays import Floats
-from inlay.graph.blocks import Matrix, as_floats
+from inlay.graph.blocks import Matrix
 from inlay.models.decoder import HEAD_BIAS, HEAD_CAP
 from inlay.models.layer import Layer
 from inlay.models.weights import CheckpointWeights, DecoderWeights
@@ -17,7 +17,7 @@ class FoldedWeights:
     def __init__(self, weights: DecoderWeights) -> None:
         self.config = weights.config
         self._weights = weights
-        self._centres = weights.config.family.has_layer_norms
+        self._has_layer_norms = weights.config.family.has_layer_norms
         self._before_the_cap = self.config.logit_scale / (self.config.logit_cap or 1)
 
     def embedding(self) -> Matrix:
@@ -30,25 +30,27 @@ class FoldedWeights:
     def positions(self, context_length: int) -> Floats | None:
         if not self.config.family.names.positions:
             return None
-        assert isinstance(self._weights, CheckpointWeights)
-        table = self._weights.positions()[:context_length]
+        table = self._checkpoint.positions()[:context_length]
         self._centre(table, axis=1)
         return table
 
     def layer(self, index: int) -> Layer:
         layer = self._weights.layer(index)
-        for block in self.config.blocks:
-            if (shift := layer.biases.pop(block.name, None)) is not None:
-                for name in block.readers:
-                    layer.biases[name] = layer.project(name, shift)
-            for written in (layer.matrices, layer.biases):
-                if block.writer in written and self.config.residual_scale != 1:
-                    written[block.writer] *= self.config.residual_scale
-                if block.writer in written:
-                    self._centre(written[block.writer], axis=0)
-        if self.config.score_cap:
-            layer.gains["scores"] = np.array([self.config.score_cap], np.float32)
+        spec = self.config.specs[index]
+        for block in spec.blocks:
+            if block.name in layer.biases:
+                norm_bias = layer.biases.pop(block.name)
+                for reader in block.readers:
+                    layer.biases[reader] = layer.project(reader, norm_bias)
+            self._fold_into_writer(layer.matrices[block.writer])
+            if block.writer in layer.biases:
+                self._fold_into_writer(layer.biases[block.writer])
+            block.fold(layer, spec)
         return layer
+
+    def norms(self, index: int) -> dict[str, Floats]:
+        """The scales of a layer's norms, for which none of its matrices is read."""
+        return self._checkpoint.norms(index)
 
     def final_norm(self) -> Floats:
         return self._weights.final_norm() * self._before_the_cap
@@ -56,16 +58,26 @@ class FoldedWeights:
     def head(self) -> Matrix:
         return self._weights.head()
 
-    def after_the_head(self) -> dict[str, Floats]:
-        """The vectors that the graph applies to the head's product."""
+    def after_the_head(self, head: Floats) -> dict[str, Floats]:
+        """The vectors that the graph applies to the product with the `head`, which must be as it was read."""
         vectors: dict[str, Floats] = {}
-        if self._centres:
-            assert isinstance(self._weights, CheckpointWeights)
-            vectors[HEAD_BIAS] = as_floats(self.head()) @ self._weights.final_bias() * self._before_the_cap
+        if self._has_layer_norms:
+            vectors[HEAD_BIAS] = head @ self._checkpoint.final_bias() * self._before_the_cap
         if self.config.logit_cap:
             vectors[HEAD_CAP] = np.array([self.config.logit_cap], np.float32)
         return vectors
 
+    @property
+    def _checkpoint(self) -> CheckpointWeights:
+        """An export has no learned positions, no LayerNorms and no norms after its blocks."""
+        assert isinstance(self._weights, CheckpointWeights)
+        return self._weights
+
+    def _fold_into_writer(self, weight: Floats) -> None:
+        if self.config.residual_scale != 1:
+            weight *= self.config.residual_scale
+        self._centre(weight, axis=0)
+
     def _centre(self, array: Floats, axis: int) -> None:
-        if self._centres:
+        if self._has_layer_norms:
             array -= array.mean(axis=axis, keepdims=True)

@@ -1,85 +1,112 @@
-"""The backward pass of a layer in NumPy: how the loss moves with each of its tensors."""
+"""The backward pass of a layer and of the head, in NumPy: how the loss moves with each of their tensors."""
 
-from __future__ import annotations
-
-import functools
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from inlay.graph.arrays import Floats
-from inlay.models.blocks.block import Positions, Traced
+from inlay.models.blocks.arithmetic import RmsNorm, softmax
+from inlay.models.blocks.block import Backward, Block, Positions, Traced
 from inlay.models.layer import Layer
-
-if TYPE_CHECKING:
-    from inlay.models.config import DecoderConfig
+from inlay.models.layer_spec import LayerSpec
 
 
-class RmsNorm:
-    def __init__(self, state: Floats, scale: Floats | None, config: DecoderConfig) -> None:
-        self._gain = (np.mean(state * state, axis=-1, keepdims=True) + config.norm_epsilon) ** -0.5
-        self._unit = state * self._gain
-        self._scale = scale
-        self.output: Floats = self._unit if scale is None else self._unit * scale
-
-    def backward(self, gradient: Floats) -> Floats:
-        gradient = gradient if self._scale is None else gradient * self._scale
-        along: Floats = np.mean(gradient * self._unit, axis=-1, keepdims=True)
-        back: Floats = (gradient - along * self._unit) * self._gain
-        return back
+class _BlockPass(NamedTuple):
+    block: Block
+    norm: RmsNorm
+    backward: Backward
+    post_norm: RmsNorm | None
+    stream_after: Floats
 
 
 class LayerPass:
     """One sequence through one layer's blocks, keeping what the backward pass needs."""
 
-    def __init__(self, layer: Layer, config: DecoderConfig, stream: Floats, positions: Positions) -> None:
+    def __init__(self, layer: Layer, spec: LayerSpec, stream: Floats, positions: Positions) -> None:
         self._layer = layer
-        self._blocks = []
-        self._results: dict[str, Floats] = {}  # of the matrices that end a block
-        self.inputs: dict[str, Floats] = {}  # of each matrix
-        self.streams: list[Floats] = []  # after each block
-        self.tensors: dict[str, Traced] = {}  # by their names within a layer, once `backward` has run
-        for block in config.blocks:
-            norm = RmsNorm(stream, layer.norms.get(block.name), config)
-            written, backward = block.forward(layer, config, norm.output, positions)
-            self.inputs |= dict.fromkeys(block.readers, norm.output) | {block.writer: written}
-            branch = self._results[block.writer] = layer.project(block.writer, written)
+        self._passes: list[_BlockPass] = []
+        # These are the results of the matrices that end a block.
+        self._results: dict[str, Floats] = {}
+        # These are the input of each matrix, and the stream after each block.
+        self.inputs: dict[str, Floats] = {}
+        self.streams: list[Floats] = []
+        # `backward` puts the tensors here, by their names within a layer.
+        self.tensors: dict[str, Traced] = {}
+        for block in spec.blocks:
+            norm = RmsNorm(stream, layer.norms.get(block.name), spec.norm_epsilon)
+            for reader in block.readers:
+                self.inputs[reader] = norm.output
+            written, backward = block.forward(layer, spec, norm.output, positions)
+            branch = self._project(block.writer, written)
             post_norm = None
             if block.post_norm_module:
-                post_norm = RmsNorm(branch, layer.norms.get(block.post), config)
+                post_norm = RmsNorm(branch, layer.norms.get(block.post), spec.norm_epsilon)
                 branch = post_norm.output
                 if block.post in layer.matrices:
-                    self.inputs[block.post] = branch
-                    branch = self._results[block.post] = layer.project(block.post, branch)
+                    branch = self._project(block.post, branch)
             stream = stream + branch
             self.streams.append(stream)
-            self._blocks.append((block, norm, backward, post_norm, stream))
+            self._passes.append(_BlockPass(block, norm, backward, post_norm, stream))
+
+    def _project(self, name: str, rows: Floats) -> Floats:
+        self.inputs[name] = rows
+        self._results[name] = self._layer.project(name, rows)
+        return self._results[name]
 
     def backward(self, gradient: Floats) -> tuple[Floats, dict[str, Floats]]:
         """From the gradient at the layer's output, those at its input and at each matrix's output."""
+        for block_pass in reversed(self._passes):
+            gradient = gradient + self._through_block(block_pass, gradient)
+        at_outputs = {name: self.tensors[name].gradient for name in self._layer.matrices}
+        return gradient, at_outputs
+
+    def _through_block(self, block_pass: _BlockPass, gradient: Floats) -> Floats:
+        """From the gradient at the stream after a block, what the block adds to the one at the stream before it."""
+        block, norm, backward, post_norm, stream_after = block_pass
         matrices = self._layer.matrices
         tensors = self.tensors
-        for block, norm, backward, post_norm, stream in reversed(self._blocks):
-            tensors[f"after_{block.name}"] = Traced(stream, gradient)
-            at_branch = gradient
-            if block.post in matrices:
-                tensors[block.post] = Traced(self._results[block.post], at_branch)
-                at_branch = at_branch @ matrices[block.post]
-            if post_norm:
-                tensors[f"{block.post}.input"] = Traced(post_norm.output, at_branch)
-                at_branch = post_norm.backward(at_branch)
-            tensors[block.writer] = Traced(self._results[block.writer], at_branch)
-            tensors |= backward(at_branch @ matrices[block.writer])
-            at_normed = functools.reduce(np.add, (tensors[name].gradient @ matrices[name] for name in block.readers))
-            tensors[f"{block.name}.input"] = Traced(norm.output, at_normed)
-            gradient = gradient + norm.backward(at_normed)
-        return gradient, {name: tensors[name].gradient for name in matrices}
+        tensors[f"after_{block.name}"] = Traced(stream_after, gradient)
+        if block.post in matrices:
+            tensors[block.post] = Traced(self._results[block.post], gradient)
+            gradient = gradient @ matrices[block.post]
+        if post_norm:
+            tensors[f"{block.post}.input"] = Traced(post_norm.output, gradient)
+            gradient = post_norm.backward(gradient)
+        tensors[block.writer] = Traced(self._results[block.writer], gradient)
+        tensors.update(backward(gradient @ matrices[block.writer]))
+
+        first_reader, *other_readers = block.readers
+        at_normed = tensors[first_reader].gradient @ matrices[first_reader]
+        for reader in other_readers:
+            at_normed = at_normed + tensors[reader].gradient @ matrices[reader]
+        tensors[f"{block.name}.input"] = Traced(norm.output, at_normed)
+        return norm.backward(at_normed)
 
 
-def softmax(scores: Floats) -> Floats:
-    """Turn the scores into probabilities, in place."""
-    scores -= scores.max(axis=-1, keepdims=True)
-    # Values that small would be denormal, which makes every later product many times slower.
-    np.exp(np.maximum(scores, -50, out=scores), out=scores)
-    scores /= scores.sum(axis=-1, keepdims=True)
-    return scores
+class HeadPass:
+    """What follows the head's product. The loss is that of one token a row, drawn from the model's own predictions."""
+
+    def __init__(self, uncapped: Floats, cap: float | None, random: np.random.RandomState) -> None:
+        """`uncapped` is the product with its bias, [rows, vocabulary]. It is large, so it becomes the probabilities."""
+        # These are the slopes of each logit by the product.
+        self.slopes: Floats = np.broadcast_to(np.float32(1), uncapped.shape)
+        if cap:
+            bounded = np.tanh(uncapped, out=uncapped)
+            self.slopes = cap * (1 - bounded * bounded)
+            bounded *= cap
+        self.probabilities = softmax(uncapped)
+
+        last_token = uncapped.shape[1] - 1
+        drawn = []
+        for row, draw in zip(self.probabilities, random.random_sample(len(uncapped)), strict=True):
+            drawn.append(min(int(np.searchsorted(row.cumsum(), draw)), last_token))
+        self._drawn = np.array(drawn)
+
+    def backward(self, tokens: range) -> Floats:
+        """The gradient at these columns of the product."""
+        columns = slice(tokens.start, tokens.stop)
+        at_logits = self.probabilities[:, columns].copy()
+        rows = np.flatnonzero((self._drawn >= tokens.start) & (self._drawn < tokens.stop))
+        at_logits[rows, self._drawn[rows] - tokens.start] -= 1
+        at_logits *= self.slopes[:, columns]
+        return at_logits

@@ -6,25 +6,31 @@ from dataclasses import dataclass
 INPUT_IDS = "input_ids"
 START = "start"
 NEXT_START = "next_start"
-SHIFTS = "shifts"  # how far each token's learned position lies from its place in the window, as in a tree of guesses
-# Where the RoPE tables' rows start: at 0, or for LongRoPE's short factors at the context's length.
+# This is how far each token's learned position lies from its place in the window, as in a tree of guesses.
+SHIFTS = "shifts"
+# The RoPE tables' rows start at 0, or for LongRoPE's short factors at the context's length.
 FIRST_ROPE_ROW = "first_rope_row"
 COS = "cos"
 SIN = "sin"
 MASK = "mask"
 ROWS = "rows"
-LAST = "last"  # the place in the window of its last real token
+# A window's real tokens come before its padding. These are the place of the last one, and a 1 for each of them.
+LAST = "last"
+REAL_TOKENS = "real_tokens"
 LOGITS = "logits"
-DRAFT_LOGITS = f"{LOGITS}#draft"  # of every token of a tree of guesses
+# These are the logits of every token of a tree of guesses.
+DRAFT_LOGITS = f"{LOGITS}#draft"
 
-PREFILL = "prefill"  # in the name of each graph that reads a prompt
+# This is in the name of each graph that reads a prompt.
+PREFILL = "prefill"
 
-# The weights of the graph that prepares a step's inputs.
+# These are the weights of the graph that prepares a step's inputs.
 EMBEDDING_TABLE = "embedding"
 POSITION_TABLE = "position_table"
 COS_TABLE = "cos_table"
 SIN_TABLE = "sin_table"
-MASK_DEPTH = "closed"  # what the mask adds to the score of a position that may not be seen
+# The mask adds this to the score of a position that may not be seen.
+MASK_DEPTH = "closed"
 
 # Every real token id can occur in a prompt, a model's own padding id included.
 PAD_TOKEN = -1
@@ -32,11 +38,13 @@ PAD_TOKEN = -1
 
 def numbered(name: str, number: int) -> str:
     """Layers may differ in their RoPE and their window. Each different one has its own tables, or its own mask."""
-    return f"{name}{number or ''}"
+    if number == 0:
+        return name
+    return f"{name}{number}"
 
 
 def all_numbered(name: str, among: Iterable[str]) -> list[str]:
-    return [each for each in among if each.rstrip("0123456789") == name]
+    return [candidate for candidate in among if candidate.rstrip("0123456789") == name]
 
 
 def stream(layer: int) -> str:
@@ -46,7 +54,9 @@ def stream(layer: int) -> str:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    kind: str  # "k" or "v"
+    """The names of one state of a layer. Its kind is "k" for keys, "v" for values, or a block's own."""
+
+    kind: str
     layer: int | str
 
     @property
@@ -63,4 +73,7 @@ class CacheTensor:
 
 
 def cache_tensors(layers: range) -> list[CacheTensor]:
-    return [CacheTensor(kind, layer) for layer in layers for kind in ("k", "v")]
+    tensors = []
+    for layer in layers:
+        tensors += [CacheTensor("k", layer), CacheTensor("v", layer)]
+    return tensors

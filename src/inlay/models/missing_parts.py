@@ -17,7 +17,7 @@ _RECURRENCE = "recurrent layers"
 _SPARSE_ATTENTION = "sparse attention"
 _ALIBI = "ALiBi"
 
-# Where a config describes its decoder, or a piece of it. A vision or audio encoder's settings do not count.
+# A config describes its decoder, or a piece of it, in these. A vision or audio encoder's settings do not count.
 _SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config", "attn_config", "ffn_config")
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 _PART_OF_LAYER_TYPE = {
@@ -30,7 +30,7 @@ _PART_OF_LAYER_TYPE = {
     "indexed_attention": _SPARSE_ATTENTION,
     "compressed_sparse_attention": _SPARSE_ATTENTION,
 }
-# Layers that have a state beside their attention. Only the other settings say what kind of state it is.
+# These layers have a state beside their attention. Only the other settings say what kind of state it is.
 _HYBRID_LAYER_TYPES = ("hybrid", "hybrid_sliding")
 _MAMBA_SETTINGS = ("mamba_d_state", "ssm_state_size", "state_size")
 
@@ -38,8 +38,10 @@ _MAMBA_SETTINGS = ("mamba_d_state", "ssm_state_size", "state_size")
 @dataclass(frozen=True)
 class MissingPart:
     name: str
-    setting: str  # The key that shows the part, after those of the sections that hold it.
-    seen: str  # What that setting says, as the rest of a sentence: 'is 8' or 'has "mamba"'.
+    # This is the key that shows the part, after those of the sections that hold it.
+    setting: str
+    # This is what that setting says, as the rest of a sentence: 'is 8' or 'has "mamba"'.
+    seen: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class _Sign:
     part: str
     settings: tuple[str, ...]
     least: int = 1
-    switches: tuple[str, ...] = ()  # If one of these is false, the settings are not used.
+    # If one of these is false, the settings are not used.
+    switches: tuple[str, ...] = ()
     # A config may size a kind of layer and then list no layer of that kind, so its list has the last word.
     is_a_layer_type: bool = False
 
@@ -129,6 +132,7 @@ def _shown_by_settings(section: Mapping[str, Any]) -> list[MissingPart]:
 
 
 def _is_on(value: object, least: int) -> bool:
-    if isinstance(value, list):  # Some configs give a number for each layer, or list the layers that have the part.
+    # Some configs give a number for each layer, or list the layers that have the part.
+    if isinstance(value, list):
         return any(isinstance(item, int) and item >= least for item in value)
     return isinstance(value, int) and value >= least

@@ -13,7 +13,9 @@ _TOKENS_IN_A_GROUP = 64
 
 
 class Predictions(NamedTuple):
-    tokens: Array  # [positions, KEPT], in no order
+    """Both are [positions, KEPT]. The tokens of a position are in no order."""
+
+    tokens: Array
     probabilities: Floats
 
 
@@ -34,13 +36,15 @@ def likeliest(logits: Array, scale: float = 1.0) -> Predictions:
     members = _best(peaks)[:, :, None] + groups * np.arange(depth)
     left_over = np.broadcast_to(np.arange(depth * groups, vocabulary), (rows, vocabulary - depth * groups))
     candidates = np.concatenate([members.reshape(rows, -1), left_over], axis=1)
-    tokens = np.take_along_axis(candidates, _best(np.take_along_axis(logits, candidates, axis=1)), axis=1)
+    candidate_logits = np.take_along_axis(logits, candidates, axis=1)
+    tokens = np.take_along_axis(candidates, _best(candidate_logits), axis=1)
 
     chosen = np.take_along_axis(logits, tokens, axis=1).astype(np.float32)
     top = chosen.max(axis=1, keepdims=True)
     masses = np.exp((chosen - top) * scale)
     others = np.exp((peaks - top) * scale) * (peaks < chosen.min(axis=1, keepdims=True))
-    return Predictions(tokens, masses / (masses.sum(axis=1, keepdims=True) + others.sum(axis=1, keepdims=True)))
+    total = masses.sum(axis=1, keepdims=True) + others.sum(axis=1, keepdims=True)
+    return Predictions(tokens, masses / total)
 
 
 def write_predictions(path: Path, sequences: Sequence[Sequence[int]], predictions: Predictions) -> None:
@@ -57,9 +61,11 @@ def write_predictions(path: Path, sequences: Sequence[Sequence[int]], prediction
 def read_predictions(path: Path) -> tuple[list[list[int]], Predictions]:
     with np.load(path) as stored:
         sequences = np.split(stored["text"], np.cumsum(stored["lengths"])[:-1])
-        return [each.tolist() for each in sequences], Predictions(stored["tokens"], stored["probabilities"])
+        predictions = Predictions(stored["tokens"], stored["probabilities"])
+    return [sequence.tolist() for sequence in sequences], predictions
 
 
 def _best(scores: Array) -> Array:
+    """The places of the highest scores in each row."""
     count = min(KEPT, scores.shape[1])
     return np.argpartition(scores, -count, axis=1)[:, -count:]

@@ -25,7 +25,8 @@ def _frequencies(settings: RopeSettings, max_positions: int, pairs: int, tokens:
     factor = settings.factor or max_positions / trained
     log_factor = math.log(max(factor, 1))
     match settings.rope_type:
-        case "default" | "dynamic":  # Dynamic scaling starts beyond the longest context that is taken.
+        case "default" | "dynamic":
+            # Dynamic scaling starts beyond the longest context that is taken.
             return base, 1.0
         case "linear":
             return base / factor, 1.0
@@ -40,8 +41,11 @@ def _frequencies(settings: RopeSettings, max_positions: int, pairs: int, tokens:
                 gain = (1 + 0.1 * settings.mscale * log_factor) / (1 + 0.1 * settings.mscale_all_dim * log_factor)
             return base * kept + base / factor * (1 - kept), settings.attention_factor or gain
         case "longrope":
-            divisors = np.array(settings.long_factor if tokens > trained else settings.short_factor)
-            return base / divisors, settings.attention_factor or math.sqrt(1 + log_factor / math.log(trained))
+            divisors = settings.short_factor
+            if tokens > trained:
+                divisors = settings.long_factor
+            gain = settings.attention_factor or math.sqrt(1 + log_factor / math.log(trained))
+            return base / np.array(divisors), gain
     raise NotImplementedError(f"the float reference lacks {settings.rope_type} scaling")
 
 
@@ -53,4 +57,6 @@ def _yarn_ramp(settings: RopeSettings, pairs: int) -> tuple[float, float]:
     if settings.truncate:
         start = math.floor(start)
         end = math.ceil(end)
-    return max(start, 0), max(min(end, 2 * pairs - 1), max(start, 0) + 1e-3)
+    start = max(start, 0)
+    end = min(end, 2 * pairs - 1)
+    return start, max(end, start + 1e-3)

@@ -43,14 +43,20 @@ class RopeSettings(BaseModel):
 
 @dataclass(frozen=True)
 class RopeTable:
-    cos: Floats  # [positions, pairs]
+    """Both are [positions, pairs]."""
+
+    cos: Floats
     sin: Floats
 
     def widened(self, context_length: int, head_size: int) -> tuple[Floats, Floats]:
         """`cos` and `sin`, [context, head size], such that rotated = x * cos + swap_halves(x) * sin."""
-        cos, sin = self.cos[:context_length], self.sin[:context_length]
-        still = np.ones((len(cos), head_size - 2 * cos.shape[1]))
-        return np.hstack([cos, cos, still]).astype(np.float32), np.hstack([-sin, sin, 0 * still]).astype(np.float32)
+        cos = self.cos[:context_length]
+        sin = self.sin[:context_length]
+        # The channels that are not rotated have a cosine of 1 and a sine of 0.
+        still = (len(cos), head_size - 2 * cos.shape[1])
+        wide_cos = np.hstack([cos, cos, np.ones(still)])
+        wide_sin = np.hstack([-sin, sin, np.zeros(still)])
+        return wide_cos.astype(np.float32), wide_sin.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -71,10 +77,14 @@ class TabledRope:
 
     @property
     def short_factors_end(self) -> int | None:
-        return None if self.long is None else len(self.short.cos)
+        if self.long is None:
+            return None
+        return len(self.short.cos)
 
     def tables(self, context_length: int) -> tuple[Floats, Floats]:
-        table = self.long if self.long and context_length > len(self.short.cos) else self.short
+        table = self.short
+        if self.long and context_length > len(self.short.cos):
+            table = self.long
         return table.widened(context_length, self.head_size)
 
 
@@ -92,7 +102,9 @@ class Rope:
     @property
     def short_factors_end(self) -> int | None:
         """The longest sequence for which LongRoPE uses its short factors. None for every other scaling."""
-        return self.settings.original_max_position_embeddings if self.settings.rope_type == "longrope" else None
+        if self.settings.rope_type != "longrope":
+            return None
+        return self.settings.original_max_position_embeddings
 
     def tables(self, context_length: int) -> tuple[Floats, Floats]:
         size = self.rotated_size
@@ -131,29 +143,32 @@ def _yarn(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats,
     size = rope.rotated_size
 
     def pair_that_makes(periods: float) -> float:
-        return (
-            size
-            / 2
-            * math.log(settings.original_max_position_embeddings / (2 * math.pi * periods), settings.rope_theta)
-        )
+        inverse_frequency = settings.original_max_position_embeddings / (2 * math.pi * periods)
+        return size / 2 * math.log(inverse_frequency, settings.rope_theta)
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope.stretch, 1))
 
-    first, last = pair_that_makes(settings.beta_fast), pair_that_makes(settings.beta_slow)
+    first = pair_that_makes(settings.beta_fast)
+    last = pair_that_makes(settings.beta_slow)
     if settings.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, size - 1)
-    share = (np.arange(size // 2, dtype=np.float64) - first) / ((last - first) or 1e-3)
-    both_given = settings.mscale and settings.mscale_all_dim
-    usual_gain = gain(settings.mscale) / gain(settings.mscale_all_dim) if both_given else gain(1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, size - 1)
+    ramp_length = (last - first) or 1e-3
+    share = (np.arange(size // 2, dtype=np.float64) - first) / ramp_length
+    usual_gain = gain(1)
+    if settings.mscale and settings.mscale_all_dim:
+        usual_gain = gain(settings.mscale) / gain(settings.mscale_all_dim)
     return _blend(frequencies, rope.stretch, share), settings.attention_factor or usual_gain
 
 
 def _longrope(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
     settings = rope.settings
-    is_long = context_length > settings.original_max_position_embeddings
-    factors = settings.long_factor if is_long else settings.short_factor
+    factors = settings.short_factor
+    if context_length > settings.original_max_position_embeddings:
+        factors = settings.long_factor
     usual_gain = math.sqrt(1 + math.log(max(rope.stretch, 1), settings.original_max_position_embeddings))
     return frequencies / np.array(factors), settings.attention_factor or usual_gain
 

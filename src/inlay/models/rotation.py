@@ -7,6 +7,7 @@ import numpy as np
 from inlay.graph.arrays import Floats
 
 _ROWS_AT_ONCE = 1024
+_LARGEST_INNER_FACTOR = 128
 
 
 class Rotation:
@@ -16,15 +17,19 @@ class Rotation:
     """
 
     def __init__(self, size: int, seed: int = 0) -> None:
-        powers_of_two = size & -size
-        inner = min(powers_of_two, 128) if size > 128 else size
-        self._outer, self._inner = _flat_orthogonal(size // inner), _flat_orthogonal(inner)
+        inner = size
+        if size > _LARGEST_INNER_FACTOR:
+            largest_power_of_two = size & -size
+            inner = min(largest_power_of_two, _LARGEST_INNER_FACTOR)
+        self._outer = _flat_orthogonal(size // inner)
+        self._inner = _flat_orthogonal(inner)
         # The legacy generator's stream is frozen, so every NumPy release gives the same signs.
         self._signs = np.random.RandomState(seed).choice(np.array([-1, 1], np.float32), size)
 
     def __call__(self, vectors: Floats) -> Floats:
         """Rotate along the last axis."""
-        outer, inner = len(self._outer), len(self._inner)
+        outer = len(self._outer)
+        inner = len(self._inner)
         mixed: Floats = (vectors * self._signs).reshape(-1, inner) @ self._inner
         if outer > 1:
             mixed = self._outer @ mixed.reshape(-1, outer, inner)

@@ -12,6 +12,7 @@ from inlay.graph.blocks import Matrix
 from inlay.models.config import DecoderConfig
 from inlay.models.families import Names
 from inlay.models.layer import Layer
+from inlay.models.layer_spec import LayerSpec
 
 HEAD = "lm_head.weight"
 
@@ -38,7 +39,7 @@ class DecoderWeights(Protocol):
 
 
 def plain_name(name: str, names: Names) -> str:
-    """Without its prefix, which depends on the class and the version that saved the model."""
+    """The name without its prefix, which depends on the class and the version that saved the model."""
     return re.sub(f"^{names.prefixes}", "", name)
 
 
@@ -48,11 +49,17 @@ class PlainlyNamed:
     def __init__(self, checkpoint: Checkpoint, config: DecoderConfig) -> None:
         names = config.family.names
         self._checkpoint = checkpoint
-        plain = {plain_name(name, names): name for name in checkpoint.shapes}
-        self._saved_as = {name: saved for name, saved in plain.items() if not re.fullmatch(names.unused, name)}
-        pair = f"{names.embedding}.weight", HEAD
-        if config.tied_embeddings and (saved := [self._saved_as[name] for name in pair if name in self._saved_as]):
-            self._saved_as |= zip(pair, (saved[0], saved[-1]), strict=True)
+        self._saved_as: dict[str, str] = {}
+        for saved in checkpoint.shapes:
+            name = plain_name(saved, names)
+            if not re.fullmatch(names.unused, name):
+                self._saved_as[name] = saved
+        if config.tied_embeddings:
+            embedding = f"{names.embedding}.weight"
+            if embedding in self._saved_as:
+                self._saved_as.setdefault(HEAD, self._saved_as[embedding])
+            elif HEAD in self._saved_as:
+                self._saved_as[embedding] = self._saved_as[HEAD]
         self.shapes = {name: checkpoint.shapes[saved] for name, saved in self._saved_as.items()}
 
     def read(self, name: str) -> Floats:
@@ -60,8 +67,15 @@ class PlainlyNamed:
 
     def as_saved(self, name: str) -> str:
         """The name that the tensor has in the files, or would have."""
-        prefixes = (saved.removesuffix(plain) for plain, saved in self._saved_as.items() if HEAD not in (plain, saved))
-        return self._saved_as.get(name) or ("" if name == HEAD else next(prefixes, "")) + name
+        if name in self._saved_as:
+            return self._saved_as[name]
+        if name == HEAD:
+            return name
+        for plain, saved in self._saved_as.items():
+            if HEAD not in (plain, saved):
+                prefix = saved.removesuffix(plain)
+                return prefix + name
+        return name
 
 
 class CheckpointWeights:
@@ -73,65 +87,91 @@ class CheckpointWeights:
         self.config = config
         self._names = config.family.names
         self._checkpoint = checkpoint
-        self._modules = {module: names for block in config.blocks for module, names in block.modules().items()}
         self._check(where, as_saved)
 
     def embedding(self) -> Floats:
         return self._checkpoint.read(f"{self._names.embedding}.weight")
 
     def positions(self) -> Floats:
-        """Only of a family that learns them."""
+        """Only a family that learns its positions has these."""
         return self._checkpoint.read(f"{self._names.positions}.weight")
 
     def final_norm(self) -> Floats:
         return self._checkpoint.read(f"{self._names.final_norm}.weight") + self.config.family.norm_offset
 
     def final_bias(self) -> Floats:
-        """Only of a family with LayerNorms."""
+        """Only a family with LayerNorms has this."""
         return self._checkpoint.read(f"{self._names.final_norm}.bias")
 
     def head(self) -> Floats:
         return self._checkpoint.read(HEAD)
 
-    def layer(self, index: int) -> Layer:
-        def read(module: str, kind: str = "weight") -> Floats:
-            return self._checkpoint.read(f"{self._names.layers}.{index}.{module}.{kind}")
+    def norms(self, index: int) -> dict[str, Floats]:
+        """The scales of a layer's norms."""
+        scales = {}
+        for module, norm in self.config.specs[index].norms().items():
+            scales[norm.name] = self._read_in_layer(index, f"{module}.weight") + self.config.family.norm_offset
+        return scales
 
-        family = self.config.family
-        layer = Layer({}, {}, {})
-        for module, (name, _) in self.config.norms().items():
-            layer.norms[name] = read(module) + family.norm_offset
-            if family.has_layer_norms:
-                layer.biases[name] = read(module, "bias")
-        shapes = self.config.projection_shapes()
-        for module, names in self._modules.items():
-            cuts = np.cumsum([shapes[name][0] for name in names[:-1]], dtype=int)
-            matrix = np.ascontiguousarray(read(module).T) if self._names.transposed else read(module)
-            layer.matrices.update(zip(names, np.split(matrix, cuts), strict=True))
-            if names[0] in self.config.biased:
-                layer.biases.update(zip(names, np.split(read(module, "bias"), cuts), strict=True))
+    def layer(self, index: int) -> Layer:
+        spec = self.config.specs[index]
+        layer = Layer({}, {}, self.norms(index))
+        if self.config.family.has_layer_norms:
+            for module, norm in spec.norms().items():
+                layer.biases[norm.name] = self._read_in_layer(index, f"{module}.bias")
+        shapes = spec.projection_shapes()
+        for module, projections in spec.modules().items():
+            cuts = np.cumsum([shapes[name][0] for name in projections[:-1]], dtype=int)
+            matrix = self._read_in_layer(index, f"{module}.weight")
+            if self._names.transposed:
+                matrix = np.ascontiguousarray(matrix.T)
+            layer.matrices.update(zip(projections, np.split(matrix, cuts), strict=True))
+            if projections[0] in spec.biased:
+                bias = self._read_in_layer(index, f"{module}.bias")
+                layer.biases.update(zip(projections, np.split(bias, cuts), strict=True))
+        for tensor, parameter in spec.parameters().items():
+            layer.parameters[parameter.name] = self._read_in_layer(index, tensor)
         return layer
+
+    def _read_in_layer(self, index: int, name: str) -> Floats:
+        return self._checkpoint.read(f"{self._names.layers}.{index}.{name}")
 
     def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
         config = self.config
-        shapes = self.config.projection_shapes()
-        of_a_norm = ("weight", "bias") if config.family.has_layer_norms else ("weight",)
-        in_layer: dict[str, tuple[int, ...]] = {
-            f"{module}.{kind}": (size,) for module, (_, size) in config.norms().items() for kind in of_a_norm
-        }
-        for module, names in self._modules.items():
-            shape = sum(shapes[name][0] for name in names), shapes[names[0]][1]
-            in_layer[f"{module}.weight"] = shape[::-1] if self._names.transposed else shape
-            if names[0] in config.biased:
-                in_layer[f"{module}.bias"] = shape[:1]
         table = (config.vocab_size, config.hidden_size)
         expected: dict[str, tuple[int, ...]] = {f"{self._names.embedding}.weight": table}
         if self._names.positions:
             expected[f"{self._names.positions}.weight"] = (config.max_positions, config.hidden_size)
-        for index in range(config.layers):
-            expected |= {f"{self._names.layers}.{index}.{name}": shape for name, shape in in_layer.items()}
-        expected |= {f"{self._names.final_norm}.{kind}": (config.hidden_size,) for kind in of_a_norm}
-        return expected | {HEAD: table}
+        for spec in config.specs:
+            for name, shape in self._shapes_in_layer(spec).items():
+                expected[f"{self._names.layers}.{spec.index}.{name}"] = shape
+        expected.update(self._shapes_of_norm(self._names.final_norm, config.hidden_size))
+        expected[HEAD] = table
+        return expected
+
+    def _shapes_in_layer(self, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
+        expected = {}
+        for module, norm in spec.norms().items():
+            expected.update(self._shapes_of_norm(module, norm.size))
+        shapes = spec.projection_shapes()
+        for module, projections in spec.modules().items():
+            outputs = sum(shapes[name][0] for name in projections)
+            inputs = shapes[projections[0]][1]
+            if self._names.transposed:
+                expected[f"{module}.weight"] = (inputs, outputs)
+            else:
+                expected[f"{module}.weight"] = (outputs, inputs)
+            if projections[0] in spec.biased:
+                expected[f"{module}.bias"] = (outputs,)
+        for tensor, parameter in spec.parameters().items():
+            expected[tensor] = parameter.shape
+        return expected
+
+    def _shapes_of_norm(self, module: str, size: int) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": (size,)}
+        if self.config.family.has_layer_norms:
+            shapes[f"{module}.bias"] = (size,)
+        return shapes
 
     def _check(self, where: str, as_saved: Callable[[str], str]) -> None:
         expected = self._expected_shapes()

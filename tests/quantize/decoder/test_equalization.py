@@ -5,9 +5,9 @@ import onnx_ir as ir
 import pytest
 
 import inlay
-from inlay.backends.qnn import decoder_npu
-from inlay.models.conditioning import even_neurons
+from inlay.models.blocks.mlp import equalize_neurons
 from inlay.models.layer import Layer
+from inlay.quantize.decoder import head_basis
 from inlay.quantize.gptq import Gptq, round_rows, round_to_8_bits
 from inlay.quantize.rounding import round_weight
 from tests.support import tiny
@@ -21,7 +21,7 @@ def error_at_4_bits(matrix, inputs):
     return np.mean((inputs @ (codes.T * scales - matrix)) ** 2)
 
 
-def test_even_neurons_compute_the_same_and_round_better():
+def test_equalized_neurons_compute_the_same_and_round_better():
     random = np.random.default_rng(0)
     down, up, bias, gates = (
         random.normal(size=shape).astype(np.float32) for shape in [(64, 200), (200, 8), 200, (2000, 200)]
@@ -34,7 +34,7 @@ def test_even_neurons_compute_the_same_and_round_better():
         return layer.project("down", gated), error_at_4_bits(layer.matrices["down"].T, gated)
 
     expected, error = result_and_error()
-    even_neurons(layer)
+    equalize_neurons(layer)
     result, even_error = result_and_error()
     assert worst_sqnr(result, expected) > 100
     assert even_error < 0.7 * error
@@ -59,7 +59,7 @@ def test_a_wide_head_gets_a_basis_within_the_budget(tmp_path, monkeypatch, empty
     model = tiny.write_model(tmp_path / "model", tiny.config(vocab_size=2048), change=with_a_shared_direction)
     kl, agreement = {}, {}
     for name, least_outputs in (("with", 16), ("without", 1000)):
-        monkeypatch.setattr(decoder_npu, "_LEAST_OUTPUTS_AN_INPUT", least_outputs)
+        monkeypatch.setattr(head_basis, "_LEAST_OUTPUTS_AN_INPUT", least_outputs)
         monkeypatch.setenv("INLAY_CACHE_DIR", str(empty_cache / name))
         assert build(model, tmp_path / name, bits_per_weight=4.6, draft_length=4).bits_per_weight <= 4.6
         graph = ir.load(tmp_path / name / "portable/part0_draft.onnx").graph

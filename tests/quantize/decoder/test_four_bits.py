@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import inlay
 from inlay.load.models.llm import open_llm
-from inlay.models.conditioning import fold_attention_scale
 from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
@@ -105,9 +104,10 @@ def test_gradients_equal_the_float_models_slope(name, tmp_path):
 
     stream, direction = drawn(2, 16, config.hidden_size, axis=2)
     folded = FoldedWeights(weights).layer(0)
-    fold_attention_scale(folded, config)
-    run = LayerwiseRun(config, [rope.tables(16) for rope in config.ropes], [[0]], norms_have_scales=True)
-    done = LayerPass(folded, config, stream, run.positions(0, 16))
+    spec = config.specs[0]
+    spec.mixer.fold_query_scale(folded, spec)
+    run = LayerwiseRun(config, [rope.tables(16) for rope, _ in config.ropes], [[0]], norms_have_scales=True)
+    done = LayerPass(folded, spec, stream, run.positions(0, 16))
     at_input, at_outputs = done.backward(direction)
 
     def loss(state, change):
@@ -117,18 +117,18 @@ def test_gradients_equal_the_float_models_slope(name, tmp_path):
 
     nudge = drawn(*stream.shape, axis=1) * 1e-6
     assert loss(stream + nudge, {}) - loss(stream, {}) == pytest.approx((at_input * nudge).sum(), rel=1e-3)
-    gains = {"q": 1 if "q" in folded.norms else config.query_scale, "o": config.residual_scale}
+    gains = {"q": 1 if "q" in folded.norms else spec.query_scale, "o": config.residual_scale}
     gains["down"] = config.residual_scale
-    shifts = {key: weights.layer(0).biases.get(block.name, 0) for block in config.blocks for key in block.readers}
+    shifts = {key: weights.layer(0).biases.get(block.name, 0) for block in spec.blocks for key in block.readers}
     for key, matrix in folded.matrices.items():
         nudge = drawn(*matrix.shape, axis=0) * 1e-7
         expected = gains.get(key, 1) * (at_outputs[key] * ((done.inputs[key] + shifts.get(key, 0)) @ nudge.T)).sum()
         assert loss(stream, {key: nudge}) - loss(stream, {}) == pytest.approx(expected, rel=2e-3)
 
     rotation = Rotation(config.hidden_size)
-    for block in config.blocks:
+    for block in spec.blocks:
         block.rotate(folded, rotation)
-    rotated, _ = LayerPass(folded, config, rotation(stream), run.positions(0, 16)).backward(rotation(direction))
+    rotated, _ = LayerPass(folded, spec, rotation(stream), run.positions(0, 16)).backward(rotation(direction))
     np.testing.assert_allclose(rotated, rotation(at_input), atol=1e-3)
 
 

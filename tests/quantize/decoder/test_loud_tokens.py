@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 
 import inlay
-from inlay.backends.qnn import decoder_gpu, decoder_npu, decoder_policy
+from inlay.backends.qnn import decoder_gpu, decoder_policy
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
-from inlay.quantize.decoder import leveling
+from inlay.quantize.decoder import leveling, npu
 from tests.support import loud, tiny
 from tests.support.drafts import DRAFT, answers, assert_a_tree_is_its_paths
 from tests.support.genai import genai_answers, inlay_answers
@@ -67,7 +67,7 @@ def test_a_chip_with_coarse_products_needs_its_loud_neurons_evened(tmp_path, mon
     assert "coarse" in evened.repairs[-1]
     assert mean_kl(bundle_logits(evened.output, TOKENS, "emulator"), expected) < 0.01
 
-    monkeypatch.setattr(decoder_npu, "even_products", lambda layer: [])
+    monkeypatch.setattr(npu, "equalize_products", lambda layer: [])
     plain = build(model, tmp_path / "plain", target=WITHOUT_FP16)
     assert mean_kl(bundle_logits(plain.output, TOKENS, "emulator"), expected) > 0.015
 

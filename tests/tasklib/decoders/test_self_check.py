@@ -9,11 +9,11 @@ import pytest
 
 import inlay
 from inlay import resources
-from inlay.backends.qnn.decoder_npu import NpuQuantizer
 from inlay.load.models.llm import open_llm
 from inlay.models.rope import SCALINGS
 from inlay.quantize.decoder import leveling, mending
 from inlay.quantize.decoder.mending import matrices_to_widen
+from inlay.quantize.decoder.npu import NpuQuantizer
 from inlay.tasklib.decoders import corpus, judging
 from tests.support import loud, tiny
 from tests.support.commands import cli, cli_json

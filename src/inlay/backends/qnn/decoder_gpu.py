@@ -8,29 +8,30 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.qnn import gpu_form
-from inlay.backends.qnn.decoder_weights import GpuWeights, divide_neurons
+from inlay.backends.qnn.decoder_weights import GpuWeights, divide_neurons, divisible_neurons
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
 from inlay.graph.encodings import Range
 from inlay.graph.store import WeightStore
 from inlay.models import interface
-from inlay.models.blocks.attention import score_tensors
 from inlay.models.decoder import HEAD_WEIGHT
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.layerwise import LayerwiseRun, MeasuredLayer
 from inlay.quantize.decoder.mending import Mends
+from inlay.quantize.decoder.policy import LayerQuantizer, StoredWeights
 from inlay.quantize.decoder.record import DecoderRecord
-from inlay.quantize.policy import LayerQuantizer, StoredWeights
 from inlay.quantize.qdq import LARGEST_HALF
 from inlay.quantize.rounding import round_weight
 
-# Half of fp16's range, so that adding a score cannot make it infinite.
+# This is half of fp16's range, so that adding a score cannot make it infinite.
 _MASK_DEPTH = -32768.0
-_LOUDEST_NEURON = LARGEST_HALF / 4  # It leaves room for tokens louder than calibration saw.
-_FACTORS = "factors"  # among a layer's arrays in the build cache
+# This leaves room for tokens louder than calibration saw.
+_LOUDEST_NEURON = LARGEST_HALF / 4
+# A layer's factors have this name among its arrays in the build cache.
+_FACTORS = "factors"
 
 
 class GpuQuantizer(LayerQuantizer):
@@ -44,18 +45,21 @@ class GpuQuantizer(LayerQuantizer):
         uses_gptq: bool,
     ) -> None:
         self._weights = GpuWeights(weights)
-        self._config = config = weights.config
+        self._config = weights.config
         self._keeps_blocks = keeps_blocks
         self._uses_gptq = uses_gptq
-        tables = self._weights.rope_tables(max(map(len, sequences)))
-        self.run = LayerwiseRun(config, tables, sequences, norms_have_scales=True)
+        longest = max(len(sequence) for sequence in sequences)
+        self.run = LayerwiseRun(self._config, self._weights.rope_tables(longest), sequences, norms_have_scales=True)
         self._context_length = context_length
 
     def embedding(self) -> dict[str, Array]:
         table = self._weights.embedding()
         positions = self._weights.positions(self._context_length)
         self.run.embed(as_floats(table), positions)
-        return self._stored_embedding(table) | ({} if positions is None else {interface.POSITION_TABLE: positions})
+        arrays = self._stored_embedding(table)
+        if positions is not None:
+            arrays[interface.POSITION_TABLE] = positions
+        return arrays
 
     def _stored_embedding(self, table: Matrix) -> dict[str, Array]:
         name = interface.EMBEDDING_TABLE
@@ -67,26 +71,38 @@ class GpuQuantizer(LayerQuantizer):
         return gpu_form.stored_arrays(name, as_floats(table))
 
     def layer(self, index: int) -> dict[str, Array]:
+        spec = self._config.specs[index]
         layer = self._weights.layer(index, None)
-        measured = self.run.measure(index, layer.graph_weights(index), keep_inputs=self._uses_gptq)
-        divisor = 1.0
-        neurons = f"layer{index}.gated"
-        if neurons in measured.ranges:
+        measured = self.run.measure_layer(index, layer.graph_weights(index), keep_inputs=self._uses_gptq)
+        if spec.mixer.scores:
+            # This range holds the float mask, whose depth is not the GPU's.
+            del measured.ranges[spec.tensor(spec.mixer.scores.masked)]
+
+        peak = _LOUDEST_NEURON
+        for neurons in divisible_neurons(spec):
             low, high = measured.ranges[neurons]
-            divisor = 2.0 ** math.ceil(math.log2(max(-low, high, _LOUDEST_NEURON) / _LOUDEST_NEURON))
-            # Rounding goes by how the inputs vary together and not by their size, so those need not be measured again.
-            divide_neurons(layer, divisor)
+            peak = max(peak, -low, high)
+        divisor = 2.0 ** math.ceil(math.log2(peak / _LOUDEST_NEURON))
+        # Rounding goes by how the inputs vary together and not by their size, so those need not be measured again.
+        divide_neurons(layer, spec, divisor)
+        for neurons in divisible_neurons(spec):
+            low, high = measured.ranges[neurons]
             measured.ranges[neurons] = Range(low / divisor, high / divisor)
+
         blocks = {matrix_name(index, name): matrix for name, matrix in layer.quantized.items()}
-        return self._round(index, layer.graph_weights(index), blocks, measured) | {_FACTORS: np.array([divisor])}
+        arrays = self._round(layer.graph_weights(index), blocks, measured)
+        arrays[_FACTORS] = np.array([divisor])
+        return arrays
 
     def head(self) -> dict[str, Array]:
-        head = self._weights.folded.head() if self._keeps_blocks and not self._uses_gptq else None
-        blocks = {HEAD_WEIGHT: head} if isinstance(head, BlockMatrix) else {}
+        head = self._weights.folded.head()
+        weights = self._weights.head_weights(head)
+        blocks = {}
+        if self._keeps_blocks and not self._uses_gptq and isinstance(head, BlockMatrix):
+            blocks[HEAD_WEIGHT] = head
         del head
-        weights = self._weights.head()
-        measured = self.run.measure(self._config.layers, weights, keep_inputs=self._uses_gptq)
-        return self._round(self._config.layers, weights, blocks, measured)
+        measured = self.run.measure_head(weights, keep_inputs=self._uses_gptq)
+        return self._round(weights, blocks, measured)
 
     def store(self, steps: LayerSteps, weights: WeightStore, tables: WeightStore, mends: Mends) -> StoredWeights:
         self._store = weights
@@ -113,8 +129,10 @@ class GpuQuantizer(LayerQuantizer):
         names = [name for name in arrays if mends.more_bits[name]]
         if not names:
             return
-        is_head = index == self._config.layers
-        floats = self._weights.head() if is_head else self._weights.layer(index, factors).graph_weights(index)
+        if index == self._config.layers:
+            floats = self._weights.head()
+        else:
+            floats = self._weights.layer(index, factors).graph_weights(index)
         for name in names:
             del arrays[f"{name}/scale"]
             arrays.update(gpu_form.stored_arrays(name, floats[name]))
@@ -122,36 +140,48 @@ class GpuQuantizer(LayerQuantizer):
     def quantize_graph(self, model: ir.Model, *, on_host: bool) -> None:
         if on_host:
             gpu_form.cast_outputs_to_half(model)
-        else:
-            gpu_form.convert_to_half(model, self._store)
-            of_the_stream = ("head.input", *(f".{block.name}.input" for block in self._config.blocks))
-            for node in model.graph:
-                if str(node.outputs[0].name).endswith(of_the_stream):
-                    epsilon = self._config.norm_epsilon * self._weights.stream_scale**2
-                    node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
+            return
+        gpu_form.convert_to_half(model, self._store)
+        # The stream is scaled, and the epsilon of each norm that reads it must follow.
+        normed_streams = {"head.input"}
+        for spec in self._config.specs:
+            for block in spec.blocks:
+                normed_streams.add(spec.tensor(f"{block.name}.input"))
+        epsilon = self._config.norm_epsilon * self._weights.stream_scale**2
+        for node in model.graph:
+            if node.outputs[0].name in normed_streams:
+                node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
 
     def _round(
-        self, index: int, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix], measured: MeasuredLayer
+        self, weights: Mapping[str, Floats], blocks: Mapping[str, BlockMatrix], measured: MeasuredLayer
     ) -> dict[str, Array]:
-        held = {name: self._checked(name, weight, blocks.get(name)) for name, weight in weights.items()}
-        measured.ranges.pop(score_tensors(index)[1], None)  # holds the mask
+        held: dict[str, Matrix] = dict(weights)
+        for name in weights:
+            if name in measured.products:
+                held[name] = self._checked(name, weights[name], blocks.get(name))
         for name, (low, high) in measured.ranges.items():
             if max(-low, high) > LARGEST_HALF:
                 raise gpu_form.beyond_half(name, max(-low, high))
-        held |= {name: gpu_form.round_in_blocks(weights[name].T, gptq) for name, gptq in measured.with_gptq()}
-        return {key: array for name, each in held.items() for key, array in gpu_form.stored_arrays(name, each).items()}
+        for name, gptq in measured.with_gptq():
+            held[name] = gpu_form.round_in_blocks(weights[name].T, gptq)
+        arrays = {}
+        for name, weight in held.items():
+            arrays.update(gpu_form.stored_arrays(name, weight))
+        return arrays
 
-    def _checked(self, name: str, weight: Floats, blocks: BlockMatrix | None) -> Matrix:
+    def _checked(self, name: str, matrix: Floats, blocks: BlockMatrix | None) -> Matrix:
+        """The matrix, or an export's own blocks for it, if the GPU can take that."""
         if blocks is not None and self._keeps_blocks:
-            if fault := gpu_form.why_not_for_gpu(blocks):
+            fault = gpu_form.why_not_for_gpu(blocks)
+            if fault:
                 raise InputError(
                     f'the export\'s "{name}" has {fault}; the GPU takes only symmetric 4-bit weights in blocks of 32.',
                     "export again with the builder's int4 defaults, or build with --precision fp16 or --backend npu",
                 )
             return blocks
-        if weight.ndim == 2 and self._uses_gptq and len(weight) % gpu_form.BLOCK_SIZE:
+        if self._uses_gptq and len(matrix) % gpu_form.BLOCK_SIZE:
             raise InputError(
-                f'"{name}" has {len(weight)} inputs, and the GPU\'s 4-bit weights come in whole blocks of 32.',
+                f'"{name}" has {len(matrix)} inputs, and the GPU\'s 4-bit weights come in whole blocks of 32.',
                 "build with --precision fp16",
             )
-        return weight
+        return matrix

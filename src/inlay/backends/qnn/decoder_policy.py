@@ -2,20 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inlay import resources
 from inlay.backends.qnn.binaries import compiler_memory, weights_that_compile_in
 from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_gpu import GpuQuantizer
-from inlay.backends.qnn.decoder_npu import NpuQuantizer
-from inlay.backends.qnn.decoder_weights import GpuWeights, NpuWeights
+from inlay.backends.qnn.decoder_npu import HtpQuantizer
+from inlay.backends.qnn.decoder_weights import GpuWeights
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
 from inlay.load.recipe import Recipe
+from inlay.models.blocks.storage import StateStorage
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
 from inlay.models.folding import FoldedWeights
-from inlay.quantize.policy import ConditionedWeights, DecoderPolicy, LayerQuantizer
+from inlay.models.states import total_bytes
+from inlay.quantize.decoder.conditioned import ConditionedWeights, NpuWeights
+from inlay.quantize.decoder.layer_encodings import NPU_STATES
+from inlay.quantize.decoder.policy import DecoderPolicy, LayerQuantizer
 
 DEFAULT_BITS_PER_WEIGHT = 4.6
 # A device has room for few binaries, and Qualcomm cuts a 3B model into at most 6. But the compiler's memory grows with
@@ -32,30 +37,35 @@ def decoder_policy(chip: Hexagon, recipe: Recipe, is_quantized: bool) -> Decoder
     if processor not in _PRECISIONS:
         raise InputError(f'there is no back end "{processor}".', f"use {' or '.join(_PRECISIONS)}")
     if precision == "auto":
-        is_implied = budget is not None or (processor == "gpu" and is_quantized)
-        precision = "w4a16" if is_implied else _PRECISIONS[processor][0]
+        precision = _PRECISIONS[processor][0]
+        if budget is not None or (processor == "gpu" and is_quantized):
+            precision = "w4a16"
     if precision not in _PRECISIONS[processor]:
-        choices = "; ".join(f"{' or '.join(names)} with --backend {name}" for name, names in _PRECISIONS.items())
+        choices = []
+        for name, precisions in _PRECISIONS.items():
+            choices.append(f"{' or '.join(precisions)} with --backend {name}")
         raise InputError(
-            f'Inlay cannot build for the {processor.upper()} at precision "{precision}".', f"use {choices}"
+            f'Inlay cannot build for the {processor.upper()} at precision "{precision}".', f"use {'; '.join(choices)}"
         )
     if budget is not None and (processor, precision) != ("npu", "w4a16"):
         raise InputError("a budget of bits is for w4a16 on the NPU.", "leave out --bits-per-weight")
     if budget is not None and not 4 <= budget <= 8:
         raise InputError(f"the budget is {budget:g} bits a weight.", "choose one from 4 to 8")
-    return _ForGpu(precision, is_quantized) if processor == "gpu" else _ForNpu(chip, precision, budget, is_quantized)
+    if processor == "gpu":
+        return _ForGpu(precision, is_quantized)
+    return _ForNpu(chip, precision, budget, is_quantized)
 
 
 class _ForNpu(DecoderPolicy):
-    cache_dtype = "uint8"
-    keys_are_columns = True
+    state_storage = replace(NPU_STATES, key_layout="columns_declared_as_rows")
     draft_length = 32
 
     def __init__(self, chip: Hexagon, precision: str, budget: float | None, is_quantized: bool) -> None:
         self._chip = chip
         self.precision = precision
         self.uses_gptq = precision == "w4a16"
-        self.budget = (budget or DEFAULT_BITS_PER_WEIGHT) if self.uses_gptq else None
+        if precision == "w4a16":
+            self.budget = budget or DEFAULT_BITS_PER_WEIGHT
         if is_quantized:
             self.warnings = [
                 "The NPU rounds the export's weights again; the float model gives a better bundle of that size."
@@ -70,29 +80,36 @@ class _ForNpu(DecoderPolicy):
     def quantizer(
         self, weights: FoldedWeights, sequences: Sequence[Sequence[int]], context_length: int
     ) -> LayerQuantizer:
-        return NpuQuantizer(weights, sequences, context_length, self.budget, self._chip)
+        return HtpQuantizer(weights, sequences, context_length, self.budget, self._chip)
 
     def prefill_length(self, config: DecoderConfig, context_length: int) -> int:
         """The window past which a longer one saves little a token, and only delays the answer to a short prompt.
 
         The cycles of a layer are fitted to the compiler's estimates, which `benchmarks/llm_shapes.py` prints.
         """
-        cache_bytes = 2 * config.kv_heads * config.head_size * context_length
-        reading = 0.0328 * (config.weights_in_a_layer * (self.budget or 8) / 8 + cache_bytes)
-        a_token = 0.28 * config.heads * context_length + 0.5 * config.intermediate_size
-        return min(_PREFILL_LENGTHS, key=lambda length: abs(math.log(length * a_token / (1.6 * reading))))
+        bytes_read: float = total_bytes(config.states(self.state_storage), context_length)
+        cycles_a_token = 0.0
+        for spec in config.specs:
+            bytes_read += spec.weight_count * (self.budget or 8) / 8
+            cycles_a_token += 0.5 * spec.intermediate_size
+            if spec.mixer.attends:
+                cycles_a_token += 0.28 * spec.heads * context_length
+        cycles_of_reading = 0.0328 * bytes_read
+        best_length = 1.6 * cycles_of_reading / cycles_a_token
+        return min(_PREFILL_LENGTHS, key=lambda length: abs(math.log(length / best_length)))
 
     def most_weights_in_a_part(self, graphs: int) -> int:
-        # By all of the machine's memory, and not by what is free, so that it gives the same bundle every time.
+        # This goes by all of the machine's memory, and not by what is free, so that the bundle is always the same.
         least, most = WEIGHTS_IN_A_PART
-        return min(max(weights_that_compile_in(resources.total_memory() // 2, graphs), least), most)
+        fitting = weights_that_compile_in(resources.total_memory() // 2, graphs)
+        return min(max(fitting, least), most)
 
     def compiler_memory(self, weights: int, graphs: int) -> int:
         return compiler_memory(weights, graphs)
 
 
 class _ForGpu(DecoderPolicy):
-    cache_dtype = "float16"
+    state_storage = StateStorage(cache_dtype="float16", dtype="float16")
 
     def __init__(self, precision: str, is_quantized: bool) -> None:
         self.precision = precision

@@ -38,12 +38,16 @@ def round_in_blocks(matrix: Floats, gptq: Gptq) -> BlockMatrix:
 
 
 def stored_arrays(name: str, weight: Floats | BlockMatrix) -> dict[str, Array]:
-    floats = weight.scales if isinstance(weight, BlockMatrix) else weight
-    if (peak := float(max(floats.max(), -floats.min()))) > LARGEST_HALF:
-        raise beyond_half(name, peak)
     if isinstance(weight, BlockMatrix):
-        return {name: pack_nibbles(weight.codes), f"{name}/scale": floats.astype(np.float16)}
-    return {name: floats.astype(np.float16)}
+        return {name: pack_nibbles(weight.codes), f"{name}/scale": _in_half(name, weight.scales)}
+    return {name: _in_half(name, weight)}
+
+
+def _in_half(name: str, floats: Floats) -> Array:
+    peak = float(max(floats.max(), -floats.min()))
+    if peak > LARGEST_HALF:
+        raise beyond_half(name, peak)
+    return floats.astype(np.float16)
 
 
 def beyond_half(name: str, peak: float) -> InputError:
@@ -59,12 +63,16 @@ def convert_to_half(model: ir.Model, store: WeightStore) -> None:
     for value in (*graph.inputs, *graph.outputs):
         if value.dtype == ir.DataType.FLOAT:
             value.dtype = _HALF
+    for value in graph.initializers.values():
+        if value.const_value is not None and value.const_value.dtype == ir.DataType.FLOAT:
+            bind_weight(value, ir.tensor(_in_half(str(value.name), value.const_value.numpy())))
     for weight in unbound_weights(graph):
         bind_weight(weight, store[str(weight.name)])
         if weight.dtype == ir.DataType.UINT8:
             _multiply_in_blocks(graph, weight, store)
     for node in list(graph):
-        if node.op_type == "Identity":  # marks a change of encoding, and fp16 has none
+        # An Identity marks a change of encoding, and fp16 has none.
+        if node.op_type == "Identity":
             _replace(graph, node, [], node.inputs[0])
 
 

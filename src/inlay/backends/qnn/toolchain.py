@@ -36,7 +36,7 @@ from inlay.files import scratch_folder
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
-from inlay.quantize.policy import DecoderPolicy
+from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.quantize.qdq import Scheme
 from inlay.results import Ability, BuildResult, DeviceMemory, LayerCost, Place
 from inlay.targets.rule import RuleSet

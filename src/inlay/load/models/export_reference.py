@@ -73,7 +73,7 @@ class ExportReference:
         dtype = (value.dtype or ir.DataType.FLOAT).numpy()
         name = str(value.name)
         if value.shape is not None and len(value.shape) == 4:  # It is a cache, which starts empty.
-            return np.zeros((1, self._config.kv_heads, 0, self._config.head_size), dtype)
+            return np.zeros(self._config.states()[0].input_shape(0), dtype)
         if "mask" in name:
             return np.ones((1, len(tokens)), dtype)
         if "position" in name:

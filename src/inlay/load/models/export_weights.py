@@ -181,6 +181,6 @@ class ExportWeights:
                 layer.quantized[name] = stored
             if projection.bias is not None:
                 layer.biases[name] = read_floats(projection.bias)[projection.rows]
-            elif name in self.config.biased:  # The builder leaves out a bias that is all zeros.
+            elif name in self.config.specs[index].biased:  # The builder leaves out a bias that is all zeros.
                 layer.biases[name] = np.zeros(len(projection.rows), np.float32)
         return layer

@@ -21,6 +21,7 @@ from inlay.models.blocks.attention import SelfAttention
 from inlay.models.blocks.mlp import GatedMlp
 from inlay.models.config import DecoderConfig
 from inlay.models.families import Family
+from inlay.models.layer_spec import LayerSpec
 from inlay.models.rope import RopeTable, TabledRope
 from inlay.models.tokenizer import Tokenizer
 
@@ -139,23 +140,33 @@ def _describe(found: ExportGraph, model_type: str) -> DecoderConfig:
         for name, projection in layer.projections.items():
             if projection.bias is not None:
                 biased.add(name)
+    family = Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp()))
+    vocab_size, hidden_size = found.head.shape
+    specs = []
+    for index, window in enumerate(found.windows):
+        spec = LayerSpec(
+            index=index,
+            blocks=family.blocks,
+            hidden_size=hidden_size,
+            intermediate_size=first.projections["up"].shape[0],
+            norm_epsilon=epsilon,
+            biased=frozenset(biased),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_size=attention.head_size,
+            attention_scale=attention.head_size**-0.5,
+            rope=rope,
+            window=window,
+        )
+        specs.append(spec)
     return DecoderConfig(
-        family=Family(model_type, architecture="", blocks=(SelfAttention(qk_norm="q" in first.norms), GatedMlp())),
-        vocab_size=found.head.shape[0],
-        hidden_size=found.head.shape[1],
-        intermediate_size=first.projections["up"].shape[0],
-        layers=len(found.layers),
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_size=attention.head_size,
+        family=family,
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        max_positions=rope.max_positions,
         norm_epsilon=epsilon,
         tied_embeddings=False,
-        biased=frozenset(biased),
-        max_positions=rope.max_positions,
-        ropes=(rope,),
-        rope_of_layer=(0,) * len(found.layers),
-        attention_windows=tuple(found.windows),
-        attention_scale=attention.head_size**-0.5,
+        specs=tuple(specs),
     )
 
 
@@ -198,9 +209,9 @@ def _rope_table(cos: ir.Value, sin: ir.Value, head_size: int) -> RopeTable:
 
 
 def _check_shapes(found: ExportGraph, config: DecoderConfig) -> None:
-    expected_norms = {name: (size,) for name, size in config.norms().values()}
-    for layer in found.layers:
-        for name, shape in config.projection_shapes().items():
+    for layer, spec in zip(found.layers, config.specs, strict=True):
+        expected_norms = {name: (size,) for name, size in spec.norms().values()}
+        for name, shape in spec.projection_shapes().items():
             projection = layer.projections[name]
             if projection.shape != shape:
                 raise unexpected(projection.matrix.node, f"has a weight of {projection.shape}, not {shape}")
@@ -216,12 +227,14 @@ def _check_shapes(found: ExportGraph, config: DecoderConfig) -> None:
 
 def _check_declared(declared: _Model, config: DecoderConfig, where: str) -> None:
     settings = {"vocab_size": declared.vocab_size, **declared.decoder.model_dump()}
+    # An export's layers all have the same heads.
+    spec = config.specs[0]
     facts = {
         "vocab_size": config.vocab_size,
-        "head_size": config.head_size,
+        "head_size": spec.head_size,
         "hidden_size": config.hidden_size,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
         "num_hidden_layers": config.layers,
     }
     for name, fact in facts.items():

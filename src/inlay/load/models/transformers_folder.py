@@ -63,9 +63,9 @@ class TransformersFolder:
 
     def _biased_modules(self) -> tuple[str, ...]:
         biased = []
-        for block in self.config.blocks:
-            for module, projections in block.modules().items():
-                if projections[0] in self.config.biased:
+        for spec in self.config.specs:
+            for module, projections in spec.modules().items():
+                if projections[0] in spec.biased and module not in biased:
                     biased.append(module)
         return tuple(biased)
 

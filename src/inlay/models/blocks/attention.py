@@ -1,27 +1,21 @@
 """Causal self-attention with grouped queries, RoPE and a KV cache."""
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.models.blocks.block import Backward, Block, Positions, Traced
-from inlay.models.gradients import RmsNorm, softmax
-from inlay.models.interface import CacheTensor
+from inlay.graph.encodings import Encoding, Range
+from inlay.models.blocks import cache_conditioning
+from inlay.models.blocks.arithmetic import RmsNorm, softmax
+from inlay.models.blocks.block import Backward, Block, Norm, Positions, Scores, Traced
+from inlay.models.blocks.builder import BlockBuilder
+from inlay.models.blocks.storage import FLOAT_STATES, StateStorage
 from inlay.models.layer import Layer
-
-if TYPE_CHECKING:
-    from inlay.models.config import DecoderConfig
-    from inlay.models.decoder import DecoderBuilder
-
-
-def score_tensors(layer: int) -> tuple[str, str]:
-    """The names of the attention scores, before and after the mask is added."""
-    return f"layer{layer}.scores", f"layer{layer}.masked"
+from inlay.models.layer_settings import LayerSettings
+from inlay.models.states import StateSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,124 +25,195 @@ class SelfAttention(Block):
     name = "attention"
     readers = ("q", "k", "v")
     writer = "o"
+    scores = Scores("scores", "masked")
 
     norm_module: str = "input_layernorm"
-    fused_module: str | None = None  # where the checkpoint holds the readers as one matrix
+    # A checkpoint may hold the readers as one matrix, in this module.
+    fused_module: str | None = None
     writer_module: str = "self_attn.o_proj"
     qk_norm: bool = False
 
     def modules(self) -> dict[str, tuple[str, ...]]:
+        modules: dict[str, tuple[str, ...]] = {}
         if self.fused_module:
-            return {self.fused_module: self.readers, self.writer_module: ("o",)}
-        return {**{f"self_attn.{name}_proj": (name,) for name in self.readers}, self.writer_module: ("o",)}
+            modules[self.fused_module] = self.readers
+        else:
+            for name in self.readers:
+                modules[f"self_attn.{name}_proj"] = (name,)
+        modules[self.writer_module] = ("o",)
+        return modules
 
-    def projection_shapes(self, config: DecoderConfig) -> dict[str, tuple[int, int]]:
-        queries = config.heads * config.head_size, config.hidden_size
-        keys = config.kv_heads * config.head_size, config.hidden_size
-        return {"q": queries, "k": keys, "v": keys, "o": queries[::-1]}
+    def projection_shapes(self, settings: LayerSettings) -> dict[str, tuple[int, int]]:
+        hidden = settings.hidden_size
+        queries = settings.heads * settings.head_size
+        keys = settings.kv_heads * settings.head_size
+        return {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
 
-    def norms(self, config: DecoderConfig) -> dict[str, tuple[str, int]]:
-        head_norms = {f"self_attn.{name}_norm": (name, config.head_size) for name in ("q", "k") if self.qk_norm}
-        return super().norms(config) | head_norms
+    def norms(self, settings: LayerSettings) -> dict[str, Norm]:
+        norms = super().norms(settings)
+        if self.qk_norm:
+            norms["self_attn.q_norm"] = Norm("q", settings.head_size)
+            norms["self_attn.k_norm"] = Norm("k", settings.head_size)
+        return norms
 
-    def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
-        graph = builder.graph
-        config = builder.config
-        at = f"layer{layer}"
-        queries = builder.apply_rope(layer, f"{at}.q", self.heads(builder, layer, "q", normed))
-        keys = builder.apply_rope(layer, f"{at}.k", self.heads(builder, layer, "k", normed))
-        values = self.heads(builder, layer, "v", normed)
-        keys = _after_the_cache(builder, CacheTensor("k", layer), keys)
-        values = _after_the_cache(builder, CacheTensor("v", layer), values)
+    def states(self, settings: LayerSettings, storage: StateStorage) -> tuple[StateSpec, ...]:
+        return storage.key_value_cache(settings.index, settings.kv_heads, settings.head_size)
+
+    def fold(self, layer: Layer, settings: LayerSettings) -> None:
+        if settings.score_cap:
+            layer.gains["scores"] = np.array([settings.score_cap], np.float32)
+
+    def graph(self, builder: BlockBuilder, normed: ir.Value) -> ir.Value:
+        settings = builder.settings
+        assert builder.mask is not None
+        key_cache, value_cache = builder.states
+        queries = builder.apply_rope("q", self.heads(builder, "q", normed))
+        keys = builder.apply_rope("k", self.heads(builder, "k", normed))
+        values = self.heads(builder, "v", normed)
+        keys = _after_the_cache(builder, "k.all", key_cache, keys)
+        values = _after_the_cache(builder, "v.all", value_cache, values)
 
         # The query heads that share a key head become rows of one matrix, so keys and values are never repeated.
-        queries = builder.reshape(f"{at}.q.grouped", queries, 1, config.kv_heads, -1, config.head_size)
-        keys = graph.op("Transpose", f"{at}.k.columns", keys, perm=[0, 1, 3, 2])
-        masked = self.masked_scores(builder, layer, queries, keys, builder.mask(layer))
-        mixed = graph.op("MatMul", f"{at}.mixed", graph.op("Softmax", f"{at}.attention", masked, axis=-1), values)
+        queries = builder.reshape("q.grouped", queries, 1, settings.kv_heads, -1, settings.head_size)
+        keys = builder.op("Transpose", "k.columns", keys, perm=[0, 1, 3, 2])
+        masked = self.masked_scores(builder, queries, keys, builder.mask)
+        probabilities = builder.op("Softmax", "attention", masked, axis=-1)
+        mixed = builder.op("MatMul", "mixed", probabilities, values)
         if builder.tokens != 1:
-            mixed = builder.reshape(f"{at}.mixed.heads", mixed, 1, config.heads, -1, config.head_size)
-            mixed = graph.op("Transpose", f"{at}.mixed.tokens", mixed, perm=[0, 2, 1, 3])
-        merged = builder.reshape(f"{at}.merged", mixed, 1, -1, config.heads * config.head_size)
-        return builder.project(layer, "o", merged)
+            mixed = builder.reshape("mixed.heads", mixed, 1, settings.heads, -1, settings.head_size)
+            mixed = builder.op("Transpose", "mixed.tokens", mixed, perm=[0, 2, 1, 3])
+        merged = builder.reshape("merged", mixed, 1, -1, settings.heads * settings.head_size)
+        return builder.project("o", merged)
 
     def masked_scores(
-        self, builder: DecoderBuilder, layer: int, queries: ir.Value, keys: ir.Value, mask: ir.Value, piece: str = ""
+        self, builder: BlockBuilder, queries: ir.Value, keys: ir.Value, mask: ir.Value, suffix: str = ""
     ) -> ir.Value:
-        graph = builder.graph
-        scores_name, masked_name = (name + piece for name in score_tensors(layer))
-        if builder.config.score_cap:
-            product = graph.op("MatMul", f"layer{layer}.uncapped{piece}", queries, keys)
-            bounded = graph.op("Tanh", f"layer{layer}.bounded{piece}", product)
-            scores = graph.op("Mul", scores_name, bounded, graph.weight(f"layer{layer}.scores.gain", [1]))
+        if builder.settings.score_cap:
+            product = builder.op("MatMul", f"uncapped{suffix}", queries, keys)
+            bounded = builder.op("Tanh", f"bounded{suffix}", product)
+            cap = builder.graph.weight(builder.settings.tensor("scores.gain"), [1])
+            scores = builder.op("Mul", f"scores{suffix}", bounded, cap)
         else:
-            scores = graph.op("MatMul", scores_name, queries, keys)
-        return graph.op("Add", masked_name, scores, mask)
+            scores = builder.op("MatMul", f"scores{suffix}", queries, keys)
+        return builder.op("Add", f"masked{suffix}", scores, mask)
 
-    def heads(self, builder: DecoderBuilder, layer: int, projection: str, normed: ir.Value) -> ir.Value:
-        """The nodes of one of the readers, whose result is [1, heads, tokens, head size]."""
-        size = builder.config.head_size
-        count = builder.config.heads if projection == "q" else builder.config.kv_heads
-        at = f"layer{layer}.{projection}"
-        heads = builder.reshape(f"{at}.tokens", builder.project(layer, projection, normed), 1, -1, count, size)
+    def heads(self, builder: BlockBuilder, projection: str, normed: ir.Value) -> ir.Value:
+        """Add the nodes of one of the readers, whose result is [1, heads, tokens, head size]."""
+        size = builder.settings.head_size
+        count = head_count(builder.settings, projection)
+        rows = builder.project(projection, normed)
+        heads = builder.reshape(f"{projection}.tokens", rows, 1, -1, count, size)
         if self.qk_norm and projection != "v":
-            heads = builder.norm(f"{at}.normed", heads, builder.graph.weight(f"{at}.norm", [size]))
+            heads = builder.norm(projection, heads, size)
         if builder.tokens == 1:
-            return builder.reshape(f"{at}.heads", heads, 1, count, 1, size)
-        return builder.graph.op("Transpose", f"{at}.heads", heads, perm=[0, 2, 1, 3])
+            return builder.reshape(f"{projection}.heads", heads, 1, count, 1, size)
+        return builder.op("Transpose", f"{projection}.heads", heads, perm=[0, 2, 1, 3])
 
-    def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
-        def split(rows: Floats) -> Floats:  # into [KV heads, heads to each, tokens, head size]
-            heads = rows.reshape(len(rows), config.kv_heads, -1, config.head_size)
-            return np.ascontiguousarray(heads.transpose(1, 2, 0, 3))
-
-        def merge(heads: Floats) -> Floats:
-            return heads.transpose(2, 0, 1, 3).reshape(heads.shape[2], -1)
-
-        def swap_halves(heads: Floats) -> Floats:
-            size = at.rotated_size
-            return np.concatenate([heads[..., size // 2 : size], heads[..., : size // 2], heads[..., size:]], axis=-1)
-
+    def forward(
+        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+    ) -> tuple[Floats, Backward]:
         projected = {name: layer.project(name, normed) for name in self.readers}
-        heads = {name: split(rows) for name, rows in projected.items()}
-        norms = {name: RmsNorm(heads[name], layer.norms[name], config) for name in ("q", "k") if self.qk_norm}
-        heads |= {name: norm.output for name, norm in norms.items()}
-        cos, sin = at.rope or (np.float32(1), np.float32(0))
-        queries, keys = (heads[name] * cos + swap_halves(heads[name]) * sin for name in ("q", "k"))
+        heads = {name: _split_heads(rows, settings) for name, rows in projected.items()}
+        norms = {}
+        if self.qk_norm:
+            for name in ("q", "k"):
+                norms[name] = RmsNorm(heads[name], layer.norms[name], settings.norm_epsilon)
+                heads[name] = norms[name].output
+        cos, sin = positions.rope or (np.float32(1), np.float32(0))
+        queries = heads["q"] * cos + _swap_halves(heads["q"], settings) * sin
+        keys = heads["k"] * cos + _swap_halves(heads["k"], settings) * sin
+        values = heads["v"]
         scores = queries @ keys.swapaxes(-1, -2)
-        if config.score_cap:
-            scores = config.score_cap * np.tanh(scores)
-        probabilities = softmax(scores + at.mask)
-
-        mixed = merge(probabilities @ heads["v"])
+        cap = settings.score_cap
+        if cap:
+            scores = cap * np.tanh(scores)
+        probabilities = softmax(scores + positions.mask)
+        mixed = _merge_heads(probabilities @ values)
 
         def backward(gradient: Floats) -> dict[str, Traced]:
-            at_mixed = split(gradient)
-            at_probabilities = at_mixed @ heads["v"].swapaxes(-1, -2)
+            at_mixed = _split_heads(gradient, settings)
+            at_values = (probabilities.swapaxes(-1, -2) @ at_mixed).sum(axis=1, keepdims=True)
+            at_probabilities = at_mixed @ values.swapaxes(-1, -2)
             at_scores = at_probabilities - np.einsum("...k,...k->...", at_probabilities, probabilities)[..., None]
             at_scores *= probabilities
             at_product = at_scores
-            if config.score_cap:
-                at_product = at_scores * (config.score_cap - scores * scores / config.score_cap)
-            at_rope = {"q": at_product @ keys, "k": (at_product.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)}
-            at_heads = {name: each * cos + swap_halves(each * sin) for name, each in at_rope.items()}
-            at_heads |= {name: norm.backward(at_heads[name]) for name, norm in norms.items()}
-            at_heads["v"] = (probabilities.swapaxes(-1, -2) @ at_mixed).sum(axis=1, keepdims=True)
-            return {
-                **{name: Traced(projected[name], merge(each)) for name, each in at_heads.items()},
-                "q.rope": Traced(queries, at_rope["q"]),
-                "k.all": Traced(keys, at_rope["k"]),
-                "v.all": Traced(heads["v"], at_heads["v"]),
-                "scores": Traced(scores, at_scores),
-                "attention": Traced(probabilities, at_probabilities),
-                "mixed": Traced(mixed, gradient),
-            }
+            if cap:
+                at_product = at_scores * (cap - scores * scores / cap)
+            at_queries = at_product @ keys
+            at_keys = (at_product.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)
+
+            tensors = {}
+            for name, at_rotated in (("q", at_queries), ("k", at_keys)):
+                at_heads = at_rotated * cos + _swap_halves(at_rotated * sin, settings)
+                if name in norms:
+                    at_heads = norms[name].backward(at_heads)
+                tensors[name] = Traced(projected[name], _merge_heads(at_heads))
+            tensors["v"] = Traced(projected["v"], _merge_heads(at_values))
+            tensors["q.rope"] = Traced(queries, at_queries)
+            tensors["k.all"] = Traced(keys, at_keys)
+            tensors["v.all"] = Traced(values, at_values)
+            tensors["scores"] = Traced(scores, at_scores)
+            tensors["attention"] = Traced(probabilities, at_probabilities)
+            tensors["mixed"] = Traced(mixed, gradient)
+            return tensors
 
         return mixed, backward
 
+    def fold_query_scale(self, layer: Layer, settings: LayerSettings) -> None:
+        layer.scale_outputs("q", np.full((settings.heads, settings.head_size), settings.query_scale, np.float32))
 
-def _after_the_cache(builder: DecoderBuilder, cache: CacheTensor, rows: ir.Value) -> ir.Value:
-    """The cached rows, followed by the new ones. The Identity is where those take the cache's encoding."""
-    new = builder.graph.op("Identity", cache.new, rows)
-    past = builder.exchange_with_cache(cache, new)
-    return builder.graph.op("Concat", f"layer{cache.layer}.{cache.kind}.all", past, new, axis=2)
+    def equalize(self, layer: Layer, settings: LayerSettings) -> None:
+        cache_conditioning.rotate_values(layer, settings.head_size)
+
+    def state_peaks(self, layer: Layer, settings: LayerSettings, stream: Floats) -> Floats:
+        return cache_conditioning.cache_peaks(layer, settings, stream)
+
+    def balance_states(self, layer: Layer, settings: LayerSettings, peaks: Floats) -> None:
+        cache_conditioning.balance_cache(layer, settings, peaks)
+
+    def encodings(self, settings: LayerSettings, ranges: Mapping[str, Range], rope_gain: float) -> dict[str, Encoding]:
+        keys, values = self.states(settings, FLOAT_STATES)
+        # Every channel was balanced to peak at 1, and some RoPE scalings then enlarge the keys. An NPU may multiply
+        # by a uint8 activation accurately only if its zero point is 128, as Qualcomm's does.
+        of_keys = Encoding.centred_uint8(rope_gain)
+        of_values = Encoding.centred_uint8(1.0)
+        # A mix of values, or any part of one, lies within the values' own range, but for the probabilities' rounding.
+        of_mixes = Encoding.centred_uint16(1.1)
+        return {
+            keys.input: of_keys,
+            keys.output: of_keys,
+            values.input: of_values,
+            values.output: of_values,
+            settings.tensor("mixed"): of_mixes,
+        }
+
+
+def head_count(settings: LayerSettings, projection: str) -> int:
+    """How many heads one of attention's readers gives."""
+    if projection == "q":
+        return settings.heads
+    return settings.kv_heads
+
+
+def _after_the_cache(builder: BlockBuilder, name: str, cache: StateSpec, rows: ir.Value) -> ir.Value:
+    """The cached rows, followed by the new ones."""
+    new = builder.state_output(cache, rows)
+    past = builder.state_input(cache)
+    return builder.op("Concat", name, past, new, axis=2)
+
+
+def _split_heads(rows: Floats, settings: LayerSettings) -> Floats:
+    """From [tokens, channels] to [KV heads, heads to each, tokens, head size]."""
+    heads = rows.reshape(len(rows), settings.kv_heads, -1, settings.head_size)
+    return np.ascontiguousarray(heads.transpose(1, 2, 0, 3))
+
+
+def _merge_heads(heads: Floats) -> Floats:
+    tokens = heads.shape[2]
+    return heads.transpose(2, 0, 1, 3).reshape(tokens, -1)
+
+
+def _swap_halves(heads: Floats, settings: LayerSettings) -> Floats:
+    size = settings.rotated_size
+    first, second, still = np.split(heads, [size // 2, size], axis=-1)
+    return np.concatenate([second, first, still], axis=-1)

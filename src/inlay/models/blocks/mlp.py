@@ -1,32 +1,18 @@
 """The MLPs: gated, also known as SwiGLU or GeGLU, and plain. GELU is in its tanh form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
 from inlay.models.blocks.block import Backward, Block, Neurons, Positions, Traced
+from inlay.models.blocks.builder import BlockBuilder
 from inlay.models.layer import Layer
-
-if TYPE_CHECKING:
-    from inlay.models.config import DecoderConfig
-    from inlay.models.decoder import DecoderBuilder
-
+from inlay.models.layer_settings import LayerSettings
 
 _GELU_SLOPE = (2 / np.pi) ** 0.5
 _GELU_CUBE = 0.044715
-
-
-def _activation(x: Floats, *, gelu: bool) -> tuple[Floats, Floats]:
-    """The value and the derivative. Both functions are x times a sigmoid, whose tanh form cannot overflow."""
-    inner = _GELU_SLOPE * (x + _GELU_CUBE * x * x * x) if gelu else 0.5 * x
-    inner_slope = _GELU_SLOPE * (1 + 3 * _GELU_CUBE * x * x) if gelu else 0.5
-    sigmoid = 0.5 + 0.5 * np.tanh(inner)
-    return x * sigmoid, sigmoid * (1 + 2 * x * (1 - sigmoid) * inner_slope)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,43 +23,59 @@ class GatedMlp(Block):
     neurons = Neurons("gated", scaled_in="gated", operand=1, factor="up")
 
     norm_module: str = "post_attention_layernorm"
-    gelu: bool = False  # in the place of SiLU
-    fused: bool = False  # The checkpoint holds the readers as one matrix.
+    # A checkpoint may hold the readers as one matrix, in this module.
+    fused_module: str | None = None
+    writer_module: str = "mlp.down_proj"
+    # The gate's activation is SiLU, unless this is set.
+    gelu: bool = False
 
     def modules(self) -> dict[str, tuple[str, ...]]:
-        if self.fused:
-            return {"mlp.gate_up_proj": self.readers, "mlp.down_proj": ("down",)}
-        return {f"mlp.{name}_proj": (name,) for name in (*self.readers, "down")}
+        if self.fused_module:
+            return {self.fused_module: self.readers, self.writer_module: ("down",)}
+        return {"mlp.gate_proj": ("gate",), "mlp.up_proj": ("up",), self.writer_module: ("down",)}
 
-    def projection_shapes(self, config: DecoderConfig) -> dict[str, tuple[int, int]]:
-        widening = config.intermediate_size, config.hidden_size
-        return {"gate": widening, "up": widening, "down": widening[::-1]}
+    def projection_shapes(self, settings: LayerSettings) -> dict[str, tuple[int, int]]:
+        wide = settings.intermediate_size
+        narrow = settings.hidden_size
+        return {"gate": (wide, narrow), "up": (wide, narrow), "down": (narrow, wide)}
 
-    def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
-        graph = builder.graph
-        gate = builder.project(layer, "gate", normed)
+    def graph(self, builder: BlockBuilder, normed: ir.Value) -> ir.Value:
+        gate = builder.project("gate", normed)
         if self.gelu:
-            opened = graph.op("Gelu", f"layer{layer}.gelu", gate, approximate="tanh")
+            activated = builder.op("Gelu", "gelu", gate, approximate="tanh")
         else:
-            opened = graph.op("Mul", f"layer{layer}.silu", gate, graph.op("Sigmoid", f"layer{layer}.sigmoid", gate))
-        gated = graph.op("Mul", f"layer{layer}.gated", opened, builder.project(layer, "up", normed))
-        return builder.project(layer, "down", gated)
+            sigmoid = builder.op("Sigmoid", "sigmoid", gate)
+            activated = builder.op("Mul", "silu", gate, sigmoid)
+        up = builder.project("up", normed)
+        gated = builder.op("Mul", "gated", activated, up)
+        return builder.project("down", gated)
 
-    def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
-        gate, up = (layer.project(name, normed) for name in self.readers)
-        opened, slope = _activation(gate, gelu=self.gelu)
-        gated = opened * up
+    def forward(
+        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+    ) -> tuple[Floats, Backward]:
+        gate = layer.project("gate", normed)
+        up = layer.project("up", normed)
+        if self.gelu:
+            activation = "gelu"
+            activated, slope = _gelu(gate)
+        else:
+            activation = "silu"
+            activated, slope = _silu(gate)
+        gated = activated * up
 
         def backward(gradient: Floats) -> dict[str, Traced]:
-            at_opened = gradient * up
+            at_activated = gradient * up
             return {
-                "gate": Traced(gate, at_opened * slope),
-                "gelu" if self.gelu else "silu": Traced(opened, at_opened),
-                "up": Traced(up, gradient * opened),
+                "gate": Traced(gate, at_activated * slope),
+                activation: Traced(activated, at_activated),
+                "up": Traced(up, gradient * activated),
                 "gated": Traced(gated, gradient),
             }
 
         return gated, backward
+
+    def equalize(self, layer: Layer, settings: LayerSettings) -> None:
+        equalize_neurons(layer)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,17 +88,49 @@ class PlainMlp(Block):
     def modules(self) -> dict[str, tuple[str, ...]]:
         return {"mlp.c_fc": ("up",), "mlp.c_proj": ("down",)}
 
-    def projection_shapes(self, config: DecoderConfig) -> dict[str, tuple[int, int]]:
-        widening = config.intermediate_size, config.hidden_size
-        return {"up": widening, "down": widening[::-1]}
+    def projection_shapes(self, settings: LayerSettings) -> dict[str, tuple[int, int]]:
+        wide = settings.intermediate_size
+        narrow = settings.hidden_size
+        return {"up": (wide, narrow), "down": (narrow, wide)}
 
-    def graph(self, builder: DecoderBuilder, layer: int, normed: ir.Value) -> ir.Value:
-        opened = builder.graph.op(
-            "Gelu", f"layer{layer}.gelu", builder.project(layer, "up", normed), approximate="tanh"
-        )
-        return builder.project(layer, "down", opened)
+    def graph(self, builder: BlockBuilder, normed: ir.Value) -> ir.Value:
+        up = builder.project("up", normed)
+        activated = builder.op("Gelu", "gelu", up, approximate="tanh")
+        return builder.project("down", activated)
 
-    def forward(self, layer: Layer, config: DecoderConfig, normed: Floats, at: Positions) -> tuple[Floats, Backward]:
+    def forward(
+        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+    ) -> tuple[Floats, Backward]:
         up = layer.project("up", normed)
-        opened, slope = _activation(up, gelu=True)
-        return opened, lambda gradient: {"up": Traced(up, gradient * slope), "gelu": Traced(opened, gradient)}
+        activated, slope = _gelu(up)
+
+        def backward(gradient: Floats) -> dict[str, Traced]:
+            return {"up": Traced(up, gradient * slope), "gelu": Traced(activated, gradient)}
+
+        return activated, backward
+
+
+def equalize_neurons(layer: Layer) -> None:
+    """Give every neuron of a gated MLP weights of about one size in `down`, where all of them share each step.
+    `up` undoes it, at no cost, as it has a step for each neuron."""
+    down = layer.matrices["down"]
+    squared_sizes = np.einsum("oi,oi->i", down, down)
+    sizes = np.sqrt(squared_sizes / (squared_sizes.mean() + 1e-30) + 0.1)
+    layer.matrices["down"] = down / sizes
+    layer.scale_outputs("up", sizes)
+
+
+def _silu(x: Floats) -> tuple[Floats, Floats]:
+    return _times_a_sigmoid(x, 0.5 * x, 0.5)
+
+
+def _gelu(x: Floats) -> tuple[Floats, Floats]:
+    inner = _GELU_SLOPE * (x + _GELU_CUBE * x * x * x)
+    inner_slope = _GELU_SLOPE * (1 + 3 * _GELU_CUBE * x * x)
+    return _times_a_sigmoid(x, inner, inner_slope)
+
+
+def _times_a_sigmoid(x: Floats, inner: Floats, inner_slope: Floats | float) -> tuple[Floats, Floats]:
+    """The value and the derivative of x * sigmoid(2 * inner). The sigmoid's tanh form cannot overflow."""
+    sigmoid = 0.5 + 0.5 * np.tanh(inner)
+    return x * sigmoid, sigmoid * (1 + 2 * x * (1 - sigmoid) * inner_slope)

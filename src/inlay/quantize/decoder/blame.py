@@ -15,13 +15,14 @@ from inlay.graph.arrays import Floats
 from inlay.graph.blocks import as_floats
 from inlay.graph.closeness import EXACT_DB
 from inlay.models import interface
-from inlay.models.decoder import HEAD_BIAS, HEAD_NORM, HEAD_WEIGHT, stream_tensors
-from inlay.models.gradients import LayerPass, RmsNorm, softmax
+from inlay.models.blocks.arithmetic import RmsNorm
+from inlay.models.decoder import HEAD_BIAS, HEAD_NORM, HEAD_WEIGHT
+from inlay.models.gradients import HeadPass, LayerPass
 from inlay.models.layer import Layer, matrix_name
+from inlay.quantize.decoder.conditioned import ConditionedWeights
 from inlay.quantize.decoder.layerwise import positions_of
-from inlay.quantize.decoder.sensitivity import head_piece, head_ranges
+from inlay.quantize.decoder.names import head_piece, head_ranges, step_names
 from inlay.quantize.decoder.stored_decoder import StoredDecoder
-from inlay.quantize.policy import ConditionedWeights
 from inlay.results import Cause, LayerLoss, TensorLoss
 
 MOST_TOKENS = 1024
@@ -60,11 +61,12 @@ class _Blame:
         self._config = weights.config
         self._stored = stored
         self._sequences = sequences
-        self._longest = max(map(len, sequences))
+        self._longest = max(len(sequence) for sequence in sequences)
         self._rope_tables = weights.rope_tables(self._longest)
-        self._gains: list[dict[str, Floats]] = [{} for _ in sequences]  # of each token, by the gain's name
-        # By position: 0 is the embedding, N is layer N - 1, and the last is the head.
-        self._tallies: dict[int, dict[tuple[str, Cause], _Tally]] = defaultdict(lambda: defaultdict(_Tally))
+        # For each sequence, these are its tokens' gains, by the gain's name.
+        self._gains: list[dict[str, Floats]] = [{} for _ in sequences]
+        # These go by position: 0 is the embedding, N is layer N - 1, and the last is the head.
+        self._tallies: dict[int, dict[tuple[str, Cause], _Tally]] = defaultdict(dict)
 
     def run(self) -> list[LayerLoss]:
         layers = self._config.layers
@@ -83,7 +85,8 @@ class _Blame:
                 advance(1)
         for number, tokens in enumerate(self._sequences):
             self._add_activation(0, number, interface.stream(0), streams[number], gradients[number])
-            if (rounded := self._stored.embeddings(tokens)) is not None:
+            rounded = self._stored.embeddings(tokens)
+            if rounded is not None:
                 error = rounded - rows[number]
                 self._add(0, interface.EMBEDDING_TABLE, "weights", rows[number], error, gradients[number])
         return self._ranked()
@@ -93,24 +96,27 @@ class _Blame:
         table = as_floats(self._weights.embedding())
         positions = self._weights.positions(self._longest)
         rows = [table[tokens] for tokens in self._sequences]
-        streams: list[Floats] = rows if positions is None else [each + positions[: len(each)] for each in rows]
+        streams: list[Floats] = rows
+        if positions is not None:
+            streams = [embedded + positions[: len(embedded)] for embedded in rows]
         for number, stream in enumerate(streams):
             self._work_out_gains(number, {interface.stream(0): stream})
         return rows, streams
 
     def _pass(self, index: int, layer: Layer, stream: Floats) -> LayerPass:
         positions = positions_of(self._config, self._rope_tables, index, len(stream))
-        return LayerPass(layer, self._config, stream, positions)
+        return LayerPass(layer, self._config.specs[index], stream, positions)
 
     def _forward(self, index: int, streams: list[Floats]) -> list[Floats]:
         layer = self._weights.layer(index, self._stored.factors(index))
+        spec = self._config.specs[index]
         outputs = []
         for number, stream in enumerate(streams):
             done = self._pass(index, layer, stream)
-            probes = dict(zip(stream_tensors(self._config, index), done.streams, strict=True))
-            for block in self._config.blocks:
+            probes = dict(zip(spec.stream_tensors(), done.streams, strict=True))
+            for block in spec.blocks:
                 if block.neurons:
-                    probes[f"layer{index}.{block.neurons.name}"] = done.inputs[block.writer]
+                    probes[spec.tensor(block.neurons.name)] = done.inputs[block.writer]
             self._work_out_gains(number, probes)
             outputs.append(done.streams[-1])
         return outputs
@@ -120,14 +126,18 @@ class _Blame:
         for gain in self._stored.record.gains:
             if gain.probe in probes:
                 peaks = np.abs(probes[gain.probe]).max(axis=1)
-                known[gain.name] = gain.values(peaks, known[gain.earlier] if gain.earlier else np.ones_like(peaks))
+                earlier = np.ones_like(peaks)
+                if gain.earlier:
+                    earlier = known[gain.earlier]
+                known[gain.name] = gain.values(peaks, earlier)
 
     def _backward(self, index: int, streams: list[Floats], gradients: list[Floats]) -> list[Floats]:
         layer = self._weights.layer(index, self._stored.factors(index))
         errors = {}
         for projection, matrix in layer.matrices.items():
             errors[projection] = self._stored.matrix(matrix_name(index, projection)) - matrix.T
-        last_stream = f"after_{self._config.blocks[-1].name}"
+        spec = self._config.specs[index]
+        last_stream = f"after_{spec.blocks[-1].name}"
 
         earlier_gradients = []
         for number, stream in enumerate(streams):
@@ -140,9 +150,9 @@ class _Blame:
                 name = matrix_name(index, projection)
                 self._add(index + 1, name, "weights", product, read @ errors[projection], at_output)
             for short_name, (value, gradient) in done.tensors.items():
-                name = interface.stream(index + 1) if short_name == last_stream else f"layer{index}.{short_name}"
-                if short_name in self._config.biased:
-                    name += ".biased"
+                name = spec.result(short_name)
+                if short_name == last_stream:
+                    name = interface.stream(index + 1)
                 self._add_activation(index + 1, number, name, value, gradient)
         return earlier_gradients
 
@@ -150,7 +160,7 @@ class _Blame:
         """Price the head, and return the gradients at its input."""
         weights = self._weights.head()
         stream = np.concatenate(streams)
-        norm = RmsNorm(stream, weights.get(HEAD_NORM), self._config)
+        norm = RmsNorm(stream, weights.get(HEAD_NORM), self._config.norm_epsilon)
         error = self._stored.head()
         error -= weights[HEAD_WEIGHT]
         random = np.random.RandomState(0)
@@ -160,7 +170,8 @@ class _Blame:
             at_logits = self._price_logits(normed, weights, error, random)
             at_normed.append(at_logits @ weights[HEAD_WEIGHT].T)
         gradient = norm.backward(np.concatenate(at_normed))
-        return np.split(gradient, np.cumsum([len(each) for each in streams[:-1]], dtype=int))
+        lengths = [len(sequence) for sequence in self._sequences]
+        return np.split(gradient, np.cumsum(lengths[:-1], dtype=int))
 
     def _price_logits(
         self, normed: Floats, weights: dict[str, Floats], head_error: Floats, random: np.random.RandomState
@@ -169,12 +180,11 @@ class _Blame:
         position = self._config.layers + 1
         product = normed @ weights[HEAD_WEIGHT]
         logits = product + weights.get(HEAD_BIAS, 0)
-        slopes: Floats | float = 1.0
-        if cap := self._config.logit_cap:
-            bounded = np.tanh(logits)
-            logits = cap * bounded
-            slopes = cap * (1 - bounded * bounded)
-        probabilities = softmax(logits.copy())
+        cap = self._config.logit_cap
+        head_pass = HeadPass(logits.copy(), cap, random)
+        if cap:
+            logits = cap * np.tanh(logits)
+        probabilities = head_pass.probabilities
 
         def price(error: Floats) -> Floats:
             """Twice the KL is the variance of the logits' errors. This is each logit's part in it."""
@@ -183,7 +193,7 @@ class _Blame:
             return parts
 
         error: Floats = normed @ head_error
-        parts = price(error * slopes)
+        parts = price(error * head_pass.slopes)
         for number, outputs in enumerate(head_ranges(self._config.vocab_size)):
             columns = slice(outputs.start, outputs.stop)
             self._count(
@@ -191,14 +201,11 @@ class _Blame:
             )
         for cause, error in self._stored.errors(interface.LOGITS, logits).items():
             self._count(position, interface.LOGITS, cause, logits, error, price(error))
-
-        at_logits = probabilities.copy()
-        for row, draw in zip(at_logits, random.random_sample(len(at_logits)), strict=True):
-            row[min(int(np.searchsorted(row.cumsum(), draw)), len(row) - 1)] -= 1
-        return at_logits * slopes
+        return head_pass.backward(range(self._config.vocab_size))
 
     def _add_activation(self, position: int, number: int, name: str, value: Floats, gradient: Floats) -> None:
-        if gain := self._stored.record.held_at.get(name):
+        gain = self._stored.record.held_at.get(name)
+        if gain:
             factors = self._gains[number][gain][:, None]
             value = value * factors
             gradient = gradient / factors
@@ -210,23 +217,25 @@ class _Blame:
         self._count(position, name, cause, value, error, moved * moved)
 
     def _count(self, position: int, name: str, cause: Cause, value: Floats, error: Floats, losses: Floats) -> None:
-        tally = self._tallies[position][name, cause]
+        tally = self._tallies[position].setdefault((name, cause), _Tally())
         tally.loss += float(losses.sum())
         tally.signal += float(np.vdot(value, value))
         tally.noise += float(np.vdot(error, error))
 
     def _ranked(self) -> list[LayerLoss]:
-        tokens = sum(map(len, self._sequences))
-        names = ["embedding", *(f"layer{index}" for index in range(self._config.layers)), "head"]
+        tokens = sum(len(sequence) for sequence in self._sequences)
+        names = step_names(self._config.layers)
         layers = []
         for position, tallies in self._tallies.items():
             tensors = []
             for (name, cause), tally in tallies.items():
-                if tally.loss:
+                if not np.isfinite(tally.loss):
                     # A weight that is not finite spoils all that follows, so it is the first thing to name.
-                    kl = tally.loss / (2 * tokens) if np.isfinite(tally.loss) else np.inf
-                    tensors.append(TensorLoss(name, cause, kl, tally.sqnr_db))
+                    tensors.append(TensorLoss(name, cause, np.inf, tally.sqnr_db))
+                elif tally.loss:
+                    tensors.append(TensorLoss(name, cause, tally.loss / (2 * tokens), tally.sqnr_db))
             if tensors:
                 tensors.sort(key=lambda tensor: -tensor.kl)
-                layers.append(LayerLoss(names[position], position, sum(each.kl for each in tensors), tuple(tensors)))
+                kl = sum(tensor.kl for tensor in tensors)
+                layers.append(LayerLoss(names[position], position, kl, tuple(tensors)))
         return sorted(layers, key=lambda layer: -layer.kl)

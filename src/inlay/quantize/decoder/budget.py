@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-NARROW, WIDE = 4, 8
+NARROW = 4
+WIDE = 8
 _SCALE_BITS = 32
 
 
 class Candidate(NamedTuple):
     outputs: int
     inputs: int
-    loss: float  # what holding it at 4 bits adds to the KL divergence
+    # This is what holding the matrix at 4 bits adds to the KL divergence.
+    loss: float
 
     def bits(self, width: int) -> int:
         return self.outputs * (self.inputs * width + _SCALE_BITS)
@@ -18,22 +20,34 @@ class Candidate(NamedTuple):
 
 def widened(candidates: Mapping[str, Candidate], bits_per_weight: float) -> set[str]:
     """The matrices to hold at 8 bits: those that save the most loss for each bit. Scales count against the budget."""
-    weights = sum(each.outputs * each.inputs for each in candidates.values())
-    spare_bits = bits_per_weight * weights - sum(each.bits(NARROW) for each in candidates.values())
-    extra = {name: each.bits(WIDE) - each.bits(NARROW) for name, each in candidates.items()}
-    ranked = sorted(candidates, key=lambda name: -candidates[name].loss / extra[name])
+    weights = 0
+    narrow_bits = 0
+    extra_bits = {}
+    for name, candidate in candidates.items():
+        weights += candidate.outputs * candidate.inputs
+        narrow_bits += candidate.bits(NARROW)
+        extra_bits[name] = candidate.bits(WIDE) - candidate.bits(NARROW)
+    spare_bits = bits_per_weight * weights - narrow_bits
+    ranked = sorted(candidates, key=lambda name: -candidates[name].loss / extra_bits[name])
 
     def filled(order: list[str]) -> set[str]:
         room = spare_bits
         chosen = set()
-        for name in dict.fromkeys(order):
-            if extra[name] <= room:
-                room -= extra[name]
+        for name in order:
+            if name not in chosen and extra_bits[name] <= room:
+                room -= extra_bits[name]
                 chosen.add(name)
         return chosen
 
-    # A large matrix that just misses the room left can be worth more than the small ones that it would displace.
+    def saved_loss(chosen: set[str]) -> float:
+        return sum(candidates[name].loss for name in ranked if name in chosen)
+
     greedy = filled(ranked)
-    first_left_out = [name for name in ranked if name not in greedy][:1]
-    choices = greedy, filled(first_left_out + ranked)
-    return max(choices, key=lambda chosen: sum(candidates[name].loss for name in ranked if name in chosen))
+    left_out = [name for name in ranked if name not in greedy]
+    if not left_out:
+        return greedy
+    # A large matrix that just misses the room left can be worth more than the small ones that it would displace.
+    displacing = filled([left_out[0], *ranked])
+    if saved_loss(displacing) > saved_loss(greedy):
+        return displacing
+    return greedy

@@ -1,6 +1,5 @@
 """The finished steps of a decoder's quantization, in the build cache."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ from inlay import cache, progress
 from inlay.graph.arrays import Array
 from inlay.models.predictions import Predictions
 from inlay.quantize.decoder.layerwise import LayerwiseRun
+from inlay.quantize.decoder.names import step_names
 
 _PREDICTIONS = "predictions"
 
@@ -18,7 +18,7 @@ class LayerSteps:
 
     def __init__(self, entry: cache.Entry, layers: int) -> None:
         self._entry = entry
-        self._names = ["embedding", *(f"layer{index}" for index in range(layers)), "head"]
+        self._names = step_names(layers)
         self.reused = 0
 
     def finish(self, run: LayerwiseRun, work: Sequence[Callable[[], Mapping[str, Array]]]) -> None:
@@ -27,7 +27,9 @@ class LayerSteps:
         names = self._names
         streams = [f"stream_into_{name}" for name in names]
         with progress.step("calibrate and quantize", len(names)) as advance:
-            done = len(list(itertools.takewhile(entry.has, names)))
+            done = 0
+            while done < len(names) and entry.has(names[done]):
+                done += 1
             if 0 < done < len(names):
                 if entry.has(streams[done]):
                     run.stream = entry.load(streams[done])["stream"]
@@ -45,6 +47,7 @@ class LayerSteps:
                 del arrays
                 entry.drop(streams[number])
                 advance(1)
+        # No later step reads the stream, so its memory is freed.
         run.stream = run.stream[:0].copy()
 
     def embedding(self) -> dict[str, Array]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -11,50 +10,80 @@ import onnx_ir as ir
 from inlay import resources
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.encodings import Range
-from inlay.graph.values import name_of, operand
 from inlay.models import interface
 from inlay.models.blocks.block import Positions
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import UNIT_SCALE, DecoderBuilder, Part
+from inlay.models.layer_spec import LayerSpec
 from inlay.models.predictions import Predictions, likeliest
-from inlay.quantize.calibrate import RangeObserver
+from inlay.quantize.decoder.observed_graph import ObservedGraph, merge_forms, run_in_steps
 from inlay.quantize.gptq import Gptq
 
 _SEQUENCES_AT_ONCE = 4
 _MASKED = np.float32(-1e30)
+# A layer with a state of a fixed size is calibrated in steps of this many tokens, whatever the prefill length is.
+_STEP_LENGTH = 64
+# Its graph for one token may have tensors of its own, which are measured on this many tokens.
+_DECODED_TOKENS = 512
 
 
 @dataclass
 class MeasuredLayer:
     nodes: list[ir.Node]
     ranges: dict[str, Range]
-    products: dict[str, tuple[str, str]]  # the tensors that each matrix reads and makes
-    inputs: dict[str, list[Floats]]  # the values of those that are read, if they were kept
-    token_peaks: dict[str, Floats]  # each token's largest magnitude, in the tensors that were watched
-    channel_peaks: dict[str, Floats]  # and each channel's
+    # These are the tensors that each matrix reads and makes.
+    products: dict[str, tuple[str, str]]
+    # These are the values, for each sequence, of the tensors that are read, if they were kept.
+    inputs: dict[str, list[Floats]] = field(default_factory=dict)
+    # These are the largest magnitudes of each token and of each channel, in the tensors that were watched.
+    token_peaks: dict[str, Floats] = field(default_factory=dict)
+    channel_peaks: dict[str, Floats] = field(default_factory=dict)
 
     def with_gptq(self) -> Iterator[tuple[str, Gptq]]:
         """Each matrix's name, with the statistics of its input. The input's values are let go as they are used."""
-        while self.inputs:
-            tensor = next(iter(self.inputs))
+        for tensor in list(self.inputs):
             gptq = Gptq.of_tokens(self.inputs.pop(tensor))
-            yield from ((name, gptq) for name, (read, _) in self.products.items() if read == tensor)
+            for name, (read, _) in self.products.items():
+                if read == tensor:
+                    yield name, gptq
+
+
+@dataclass
+class _MeasuredSequence:
+    inputs: dict[str, Floats] = field(default_factory=dict)
+    token_peaks: dict[str, Floats] = field(default_factory=dict)
+    channel_peaks: dict[str, Floats] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, results: Mapping[str, Floats], kept: Sequence[str], watched: Sequence[str]) -> "_MeasuredSequence":
+        measured = cls()
+        for name in kept:
+            measured.inputs[name] = results[name][0]
+        for name in watched:
+            sizes = np.abs(results[name][0])
+            measured.token_peaks[name] = sizes.max(axis=1)
+            measured.channel_peaks[name] = sizes.max(axis=0)
+        return measured
 
 
 def positions_of(
     config: DecoderConfig, rope_tables: Sequence[tuple[Floats, Floats]], layer: int, tokens: int
 ) -> Positions:
-    """For a sequence that starts a context."""
+    """The positions of a sequence that starts a context."""
+    spec = config.specs[layer]
     distance = np.arange(tokens)[:, None] - np.arange(tokens)
-    window = config.attention_windows[layer] or tokens
+    window = spec.window or tokens
     mask = np.where((distance >= 0) & (distance < window), np.float32(0), _MASKED)
-    if (number := config.rope_of_layer[layer]) is None:
-        return Positions(None, 0, mask)
+    number = config.rope_number(spec)
+    if number is None:
+        return Positions(None, mask)
     cos, sin = rope_tables[number]
-    return Positions((cos[:tokens], sin[:tokens]), config.rotated_size(layer), mask)
+    return Positions((cos[:tokens], sin[:tokens]), mask)
 
 
 class LayerwiseRun:
+    """Each sequence starts a context, so every state starts empty."""
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -67,9 +96,13 @@ class LayerwiseRun:
         self.rope_tables = rope_tables
         self.tokens = np.concatenate(sequences)
         self.lengths = [len(sequence) for sequence in sequences]
-        self.stream: Floats = np.empty((0, config.hidden_size), np.float32)  # what the next layer reads
-        self.predictions: Predictions | None = None  # after each token, once the head is measured
+        # This is what the next layer reads.
+        self.stream: Floats = np.empty((0, config.hidden_size), np.float32)
+        # Measuring the head sets these, for each token.
+        self.predictions: Predictions | None = None
         self._norms_have_scales = norms_have_scales
+        # Short sequences keep the cores busier side by side than one at a time.
+        self._at_once = min(resources.cores(), _SEQUENCES_AT_ONCE)
 
     def sequences(self) -> list[Floats]:
         return np.split(self.stream, np.cumsum(self.lengths[:-1], dtype=int))
@@ -82,60 +115,95 @@ class LayerwiseRun:
     def positions(self, layer: int, tokens: int) -> Positions:
         return positions_of(self.config, self.rope_tables, layer, tokens)
 
-    def measure(
+    def measure_layer(
         self, index: int, weights: Mapping[str, Floats], *, keep_inputs: bool, watched: Sequence[str] = ()
     ) -> MeasuredLayer:
-        """Run a layer, or the head after the last. Each sequence starts a context, so the cache is empty."""
-        is_head = index == self.config.layers
-        builder = DecoderBuilder(self.config, None, 0, "calibration", norms_have_scales=self._norms_have_scales)
-        model = builder.build(Part(range(index, index + (not is_head)), has_head=is_head))
-        nodes = list(model.graph)
-        matmuls = [node for node in nodes if node.op_type == "MatMul" and operand(node, 1).name in weights]
-        products = {name_of(operand(node, 1)): (name_of(operand(node)), name_of(node.outputs[0])) for node in matmuls}
-        kept = list(dict.fromkeys(map(operand, matmuls))) if keep_inputs else []
-        made = {name_of(node.outputs[0]): node.outputs[0] for node in nodes}
-        for value in dict.fromkeys([*kept, *(made[name] for name in watched)]):
-            if not value.is_graph_output():
-                value.dtype = ir.DataType.FLOAT
-                model.graph.outputs.append(value)
-        wanted = [*map(name_of, kept), interface.LOGITS if is_head else interface.stream(index + 1)]
+        """Run a layer, and move the stream past it."""
+        spec = self.config.specs[index]
+        part = Part(range(index, index + 1), has_head=False)
+        output = interface.stream(index + 1)
+        step_length = None
+        if spec.has_fixed_size_states:
+            step_length = _STEP_LENGTH
+        graph = self._graph(part, step_length, weights, keep_inputs=keep_inputs, watched=watched)
+        wanted = list(dict.fromkeys([output, *graph.kept_inputs, *watched]))
 
-        # Short sequences keep the cores busier side by side than one at a time.
-        at_once = min(resources.cores(), _SEQUENCES_AT_ONCE)
-        unit_scale = {UNIT_SCALE: np.ones(self.config.hidden_size, np.float32)}
-        observer = RangeObserver(model, {**weights, **unit_scale}, threads=resources.cores() // at_once)
+        def observe(stream: Floats) -> tuple[Floats, _MeasuredSequence]:
+            if step_length:
+                results = run_in_steps(graph, spec, stream, step_length, wanted)
+            else:
+                results = graph.observer.run(self._feeds(spec, stream))
+            return results[output][0], _MeasuredSequence.of(results, graph.kept_inputs, watched)
 
-        def observe(stream: Floats) -> tuple[dict[str, Any], dict[str, tuple[Floats, Floats]]]:
-            results = observer.run(self._feeds(index, stream))
-            whole: dict[str, Any] = {name: results[name][0] for name in wanted}
-            if is_head:
-                whole[interface.LOGITS] = likeliest(whole[interface.LOGITS])
-            peaks = {}
-            for name in watched:
-                sizes = np.abs(results[name][0])
-                peaks[name] = sizes.max(axis=1), sizes.max(axis=0)
-            return whole, peaks
-
-        with ThreadPoolExecutor(at_once) as pool:
+        with ThreadPoolExecutor(self._at_once) as pool:
             observed = list(pool.map(observe, self.sequences()))
-        values = {name: [whole[name] for whole, _ in observed] for name in wanted}
-        token_peaks = {name: np.concatenate([peaks[name][0] for _, peaks in observed]) for name in watched}
-        channel_peaks = {name: np.max([peaks[name][1] for _, peaks in observed], axis=0) for name in watched}
-        if is_head:
-            self.predictions = Predictions(*map(np.concatenate, zip(*values.pop(interface.LOGITS), strict=True)))
-        else:
-            self.stream = np.concatenate(values.pop(interface.stream(index + 1)))
-        return MeasuredLayer(nodes, observer.ranges, products, values, token_peaks, channel_peaks)
+        measured = _joined(graph, [sequence for _, sequence in observed])
+        if step_length:
+            decoding = self._graph(part, 1, weights)
+            self._decode_some(decoding, spec)
+            measured.nodes, measured.ranges = merge_forms([graph, decoding])
+        self.stream = np.concatenate([stream for stream, _ in observed])
+        return measured
 
-    def _feeds(self, index: int, stream: Floats) -> dict[str, Array]:
-        config = self.config
-        feeds = {interface.stream(index): stream[None]}
-        if index == config.layers:
-            return feeds
-        at = self.positions(index, len(stream))
-        for name, rows in zip((interface.COS, interface.SIN), at.rope or (), strict=False):
-            feeds[interface.numbered(name, config.rope_of_layer[index] or 0)] = rows[None, None]
-        mask = interface.numbered(interface.MASK, config.mask_of_layer(index))
-        feeds[mask] = np.tile(at.mask, (1, 1, config.heads // config.kv_heads, 1))
-        empty = np.zeros((1, config.kv_heads, 0, config.head_size), np.float32)
-        return feeds | {cache.past: empty for cache in interface.cache_tensors(range(index, index + 1))}
+    def measure_head(self, weights: Mapping[str, Floats], *, keep_inputs: bool) -> MeasuredLayer:
+        """Run the head, once the stream has passed every layer, and keep its predictions."""
+        layers = self.config.layers
+        graph = self._graph(Part(range(layers, layers), has_head=True), None, weights, keep_inputs=keep_inputs)
+
+        def observe(stream: Floats) -> tuple[Predictions, _MeasuredSequence]:
+            results = graph.observer.run({interface.stream(layers): stream[None]})
+            return likeliest(results[interface.LOGITS][0]), _MeasuredSequence.of(results, graph.kept_inputs, ())
+
+        with ThreadPoolExecutor(self._at_once) as pool:
+            observed = list(pool.map(observe, self.sequences()))
+        tokens = np.concatenate([predictions.tokens for predictions, _ in observed])
+        probabilities = np.concatenate([predictions.probabilities for predictions, _ in observed])
+        self.predictions = Predictions(tokens, probabilities)
+        return _joined(graph, [sequence for _, sequence in observed])
+
+    def _graph(
+        self,
+        part: Part,
+        tokens: int | None,
+        weights: Mapping[str, Floats],
+        *,
+        keep_inputs: bool = False,
+        watched: Sequence[str] = (),
+    ) -> ObservedGraph:
+        builder = DecoderBuilder(self.config, tokens, 0, "calibration", norms_have_scales=self._norms_have_scales)
+        weights = {**weights, UNIT_SCALE: np.ones(self.config.hidden_size, np.float32)}
+        threads = resources.cores() // self._at_once
+        return ObservedGraph(builder.build(part), weights, threads, keep_inputs=keep_inputs, watched=watched)
+
+    def _decode_some(self, graph: ObservedGraph, spec: LayerSpec) -> None:
+        room = _DECODED_TOKENS
+        for stream in self.sequences():
+            run_in_steps(graph, spec, stream[:room], 1, ())
+            room -= len(stream)
+            if room <= 0:
+                break
+
+    def _feeds(self, spec: LayerSpec, stream: Floats) -> dict[str, Array]:
+        feeds: dict[str, Array] = {interface.stream(spec.index): stream[None]}
+        positions = self.positions(spec.index, len(stream))
+        rope_number = self.config.rope_number(spec)
+        if positions.rope and rope_number is not None:
+            cos, sin = positions.rope
+            feeds[interface.numbered(interface.COS, rope_number)] = cos[None, None]
+            feeds[interface.numbered(interface.SIN, rope_number)] = sin[None, None]
+        mask_number = self.config.mask_number(spec)
+        if mask_number is not None:
+            feeds[interface.numbered(interface.MASK, mask_number)] = np.tile(positions.mask, (1, 1, spec.group_size, 1))
+        for state in spec.states():
+            feeds[state.input] = np.zeros(state.input_shape(0), np.float32)
+        return feeds
+
+
+def _joined(graph: ObservedGraph, sequences: Sequence[_MeasuredSequence]) -> MeasuredLayer:
+    measured = MeasuredLayer(graph.nodes, graph.observer.ranges, graph.products)
+    for name in graph.kept_inputs:
+        measured.inputs[name] = [sequence.inputs[name] for sequence in sequences]
+    for name in sequences[0].token_peaks:
+        measured.token_peaks[name] = np.concatenate([sequence.token_peaks[name] for sequence in sequences])
+        measured.channel_peaks[name] = np.max([sequence.channel_peaks[name] for sequence in sequences], axis=0)
+    return measured

@@ -24,12 +24,20 @@ def apply_leveling(graph: ir.Graph, leveling: Leveling) -> None:
             writer.measure_neurons(gain, will_be_scaled=gain.probe in scaled_nodes)
     for scaling in scalings:
         node = writer.made[scaling.node]
-        factor = writer.spread(scaling.gain, scaling.channels) if scaling.channels else writer.gain(scaling.gain)
+        if scaling.channels:
+            factor = writer.spread(scaling.gain, scaling.channels)
+        else:
+            factor = writer.gain(scaling.gain)
         scaled = writer.builder.op("Mul", scaling.name, operand(node, scaling.operand), factor)
         node.replace_input_with(scaling.operand, scaled)
 
-    read_later = {scaling.gain for scaling in leveling.scalings if scaling.node not in writer.made}
-    read_later |= {gain.earlier for gain in leveling.gains if gain.earlier and gain not in gains}
+    read_later = set()
+    for scaling in leveling.scalings:
+        if scaling not in scalings:
+            read_later.add(scaling.gain)
+    for gain in leveling.gains:
+        if gain.earlier and gain not in gains:
+            read_later.add(gain.earlier)
     for gain in gains:
         if gain.name in read_later:
             writer.builder.output(writer.gain(gain.name), writer.gain_shape)
@@ -48,7 +56,9 @@ class _Writer:
         shape = self.builder.graph.inputs[0].shape
         assert shape is not None
         tokens = shape[1]
-        return [1, tokens if isinstance(tokens, int) else str(tokens), 1]
+        if isinstance(tokens, int):
+            return [1, tokens, 1]
+        return [1, str(tokens), 1]
 
     def gain(self, name: str) -> ir.Value:
         if name not in self._gains:
@@ -101,7 +111,8 @@ class _Writer:
         builder = self.builder
         ceiling = builder.constant(f"{gain.probe}.ceiling", np.array([gain.ceiling], np.float32))
         divisor = builder.op("Max", f"{gain.probe}.divisor", peak, ceiling)
-        step = self._gains[gain.step] = builder.op("Div", gain.step, ceiling, divisor)
+        step = builder.op("Div", gain.step, ceiling, divisor)
+        self._gains[gain.step] = step
         if gain.earlier:
             self._gains[gain.name] = builder.op("Mul", gain.name, self.gain(gain.earlier), step)
         return step

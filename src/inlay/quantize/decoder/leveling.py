@@ -17,19 +17,22 @@ from inlay.graph.encodings import Encoding
 from inlay.models import interface
 from inlay.models.blocks.block import Block
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import branch_tensor, stream_tensors
 from inlay.models.layer import matrix_name
+from inlay.models.layer_spec import LayerSpec
 from inlay.quantize.encodings import HEADROOM
 
 # A tensor is loud if its peak is this many times the median token's. That token then keeps under 9 of the 16 bits.
 LOUD = 128.0
-# The same, for a build that has fallen short, and for the places where leveling costs the NPU little or nothing more.
+# This is the limit for a build that has fallen short, and wherever leveling costs the NPU little or nothing more.
 FAIRLY_LOUD = 32.0
-_CEILING = 1 / 8  # of what counts as loud
-_LEAST_GAIN = 2**-11  # A gain has 16 bits too, and this leaves it 32 steps.
+# A loud token is brought down to this share of what counts as loud.
+_CEILING = 1 / 8
+# A gain has 16 bits too, and this leaves it 32 steps.
+_LEAST_GAIN = 2**-11
 # A peak that is only measured needs few bits, so it has room for tokens far louder than calibration saw.
 _PROBE_HEADROOM = 4.0
-ONES = "gain_ones"  # a row of ones, by which a gain is spread
+# This names a row of ones, by which a gain is spread.
+ONES = "gain_ones"
 _FROM_0_TO_1 = Encoding.uint16(0.0, 1.0)
 
 
@@ -37,7 +40,8 @@ _FROM_0_TO_1 = Encoding.uint16(0.0, 1.0)
 class Gain:
     """For each token, the `earlier` gain times the step that brings the peak of `probe` down to `ceiling`."""
 
-    probe: str  # the stream, or an MLP's neurons
+    # The probe is the stream, or a block's neurons.
+    probe: str
     is_of_the_stream: bool
     ceiling: float
     earlier: str | None
@@ -48,10 +52,12 @@ class Gain:
 
     @property
     def step(self) -> str:
-        return f"{self.probe}.gain_step" if self.earlier else self.name
+        if self.earlier:
+            return f"{self.probe}.gain_step"
+        return self.name
 
     def values(self, peaks: Floats, earlier: Floats) -> Floats:
-        """From each token's peak in the float model, and its earlier gain."""
+        """Each token's gain, from its peak in the float model and its earlier gain."""
         step = self.ceiling / np.maximum(peaks * earlier, self.ceiling)
         return np.asarray(earlier * step, np.float32)
 
@@ -60,10 +66,12 @@ class Gain:
 class Scaling:
     """An operand that is multiplied by a gain before its node reads it."""
 
-    node: str  # by the name of its result
+    # A node goes by the name of its result.
+    node: str
     operand: int
     gain: str
-    channels: int | None = None  # Where many operands of one width take the same gain, it is spread over them once.
+    # Where many operands of one width take the same gain, it is spread over them once.
+    channels: int | None = None
 
     @property
     def name(self) -> str:
@@ -72,60 +80,67 @@ class Scaling:
 
 @dataclass
 class Leveling:
-    gains: list[Gain] = field(default_factory=list)  # in the graph's order
+    # The gains are in the graph's order.
+    gains: list[Gain] = field(default_factory=list)
     scalings: list[Scaling] = field(default_factory=list)
-    held_at: dict[str, str] = field(default_factory=dict)  # the gain that each scaled tensor of the model carries
-    encodings: dict[str, Encoding] = field(default_factory=dict)  # of those, of the stream, and of the added tensors
-    writers: list[str] = field(default_factory=list)  # the matrices through which loud neurons enter the stream
+    # This has the gain that each scaled tensor of the model carries.
+    held_at: dict[str, str] = field(default_factory=dict)
+    # These are the encodings of those tensors, of the stream, and of the added tensors.
+    encodings: dict[str, Encoding] = field(default_factory=dict)
+    # Loud neurons enter the stream through these matrices.
+    writers: list[str] = field(default_factory=list)
 
     def read_in_place_of(self, tensor: str, *, by: str) -> str:
         """The first operand of the node that makes `by`, which is `tensor` unless a gain is applied to that."""
         scaled = Scaling(by, 0, "").name
-        return scaled if scaled in self.encodings else tensor
+        if scaled in self.encodings:
+            return scaled
+        return tensor
 
     def described(self) -> list[str]:
         """A sentence on what the gains cost, if there are any."""
         if not self.gains:
             return []
         count = len(self.scalings)
+        products = "product" if count == 1 else "products"
         places = ", ".join(gain.probe for gain in self.gains)
         return [
             f"Loud tokens are scaled down at {places}, so that they take no bits from the others. That adds "
-            f"{count} elementwise {'product' if count == 1 else 'products'} to a step."
+            f"{count} elementwise {products} to a step."
         ]
 
 
-def watched_tensors(config: DecoderConfig, layer: int) -> list[str]:
+def watched_tensors(spec: LayerSpec) -> list[str]:
     """The tensors of a layer for which the plan needs each token's peak."""
-    names = stream_tensors(config, layer)
-    for block in config.blocks:
-        names.append(branch_tensor(config, layer, block))
+    names = spec.stream_tensors()
+    for block in spec.blocks:
+        names.append(spec.branch_tensor(block))
         if block.neurons:
-            names += [f"layer{layer}.{block.neurons.name}", _scaled_factor(config, layer, block)]
-            names += _writer_results(config, layer, block)
+            names += [spec.tensor(block.neurons.name), spec.result(block.neurons.factor)]
+            names += _writer_results(spec, block)
     return list(dict.fromkeys(names))
 
 
 def plan_leveling(config: DecoderConfig, peaks: Mapping[str, Floats], table_peak: float, loud: float) -> Leveling:
     """`peaks` has each calibration token's largest magnitude in the first stream and in the `watched_tensors`.
     `table_peak` is the largest in the embedding of any token at all."""
-    planner = _Planner(config, peaks, loud)
+    planner = _Planner(peaks, loud)
     planner.embedding(table_peak)
     before = interface.stream(0)
-    for layer in range(config.layers):
-        for block, after in zip(config.blocks, stream_tensors(config, layer), strict=True):
-            planner.block(layer, block, before, after)
+    for spec in config.specs:
+        for block, after in zip(spec.blocks, spec.stream_tensors(), strict=True):
+            planner.block(spec, block, before, after)
             before = after
     return planner.leveling
 
 
 class _Planner:
-    def __init__(self, config: DecoderConfig, peaks: Mapping[str, Floats], loud: float) -> None:
+    def __init__(self, peaks: Mapping[str, Floats], loud: float) -> None:
         self.leveling = Leveling()
-        self._config = config
         self._peaks = peaks
         self._loud = loud
-        self._carried: str | None = None  # the gain that the stream has so far
+        # This is the gain that the stream has so far.
+        self._carried: str | None = None
         self._values: dict[str | None, Floats] = {None: np.ones_like(peaks[interface.stream(0)])}
         self._embedding_peak = 0.0
 
@@ -134,44 +149,53 @@ class _Planner:
         name = interface.stream(0)
         median = float(np.median(self._peaks[name]))
         self._embedding_peak = table_peak
-        if table_peak > FAIRLY_LOUD * median > 0:
+        if median > 0 and table_peak > FAIRLY_LOUD * median:
             self._embedding_peak = max(_CEILING * LOUD * median, _LEAST_GAIN * table_peak)
             self._carried = self._add(Gain(name, True, self._embedding_peak, None))
             self._hold(name, self._carried, least_peak=self._embedding_peak)
 
-    def block(self, layer: int, block: Block, before: str, after: str) -> None:
-        is_scaled = False
-        if block.neurons:
-            neurons = f"layer{layer}.{block.neurons.name}"
-            if block.post_norm_module:
-                # The norm after the block undoes this gain, so the stream does not have to carry it.
-                if self._is_loud(neurons, None, self._loud):
-                    self._scale_neurons(layer, block, self._measure(neurons, None, is_stream=False).name)
-            elif self._is_loud(neurons, self._carried, self._loud):
-                gain = self._measure(neurons, self._carried, is_stream=False)
-                self._carried = gain.name
-                self.leveling.writers.append(matrix_name(layer, block.writer))
-                self._scale(Scaling(after, 0, gain.step), before, gain.name, least_peak=self._embedding_peak)
-                self._scale_neurons(layer, block, gain.name)
-                is_scaled = True
-            elif self._carried and self._is_loud(neurons, None, FAIRLY_LOUD):
-                self._scale_neurons(layer, block, self._carried)
-                is_scaled = True
-        if self._carried and not is_scaled:
-            scaling = Scaling(after, 1, self._carried, self._config.hidden_size)
-            self._scale(scaling, branch_tensor(self._config, layer, block), self._carried)
+    def block(self, spec: LayerSpec, block: Block, before: str, after: str) -> None:
+        """Plan a block, which lies between these two tensors of the stream."""
+        carries_the_gain = self._level_neurons(spec, block, before, after)
+        if self._carried and not carries_the_gain:
+            scaling = Scaling(after, 1, self._carried, spec.hidden_size)
+            self._scale(scaling, spec.branch_tensor(block), self._carried)
             self.leveling.encodings[ONES] = _FROM_0_TO_1
         if self._is_loud(after, self._carried, self._loud):
             self._carried = self._measure(after, self._carried, is_stream=True).name
         # A token that calibration never saw brings its embedding into every layer.
         self._hold(after, self._carried, least_peak=self._embedding_peak)
 
+    def _level_neurons(self, spec: LayerSpec, block: Block, before: str, after: str) -> bool:
+        """Scale the block's neurons if they are loud. Returns whether its result then carries the stream's gain."""
+        if block.neurons is None:
+            return False
+        neurons = spec.tensor(block.neurons.name)
+        if block.post_norm_module:
+            # The norm after the block undoes this gain, so the stream does not have to carry it.
+            if self._is_loud(neurons, None, self._loud):
+                gain = self._measure(neurons, None, is_stream=False)
+                self._scale_neurons(spec, block, gain.name)
+            return False
+        if self._is_loud(neurons, self._carried, self._loud):
+            gain = self._measure(neurons, self._carried, is_stream=False)
+            self._carried = gain.name
+            self.leveling.writers.append(matrix_name(spec.index, block.writer))
+            self._scale(Scaling(after, 0, gain.step), before, gain.name, least_peak=self._embedding_peak)
+            self._scale_neurons(spec, block, gain.name)
+            return True
+        if self._carried and self._is_loud(neurons, None, FAIRLY_LOUD):
+            self._scale_neurons(spec, block, self._carried)
+            return True
+        return False
+
     def _held_peaks(self, tensor: str, gain: str | None) -> Floats:
         return self._peaks[tensor] * self._values[gain]
 
     def _is_loud(self, tensor: str, gain: str | None, times_the_median: float) -> bool:
         peaks = self._held_peaks(tensor, gain)
-        return float(peaks.max()) > times_the_median * float(np.median(peaks)) > 0
+        median = float(np.median(peaks))
+        return median > 0 and float(peaks.max()) > times_the_median * median
 
     def _add(self, gain: Gain) -> str:
         self.leveling.gains.append(gain)
@@ -189,25 +213,31 @@ class _Planner:
         self._add(gain)
 
         # The stream has the earlier gain in it already. The neurons do not, so their peak is multiplied by it.
-        unscaled = HEADROOM * loudest if is_stream else _PROBE_HEADROOM * float(self._peaks[probe].max())
+        if is_stream:
+            unscaled_peak = HEADROOM * loudest
+        else:
+            unscaled_peak = _PROBE_HEADROOM * float(self._peaks[probe].max())
         encodings = self.leveling.encodings
-        encodings[f"{probe}.unscaled"] = Encoding.centred_uint16(unscaled)
-        encodings[f"{probe}.sizes"] = encodings[f"{probe}.peak"] = Encoding.uint16(0.0, unscaled)
-        compared = encodings[f"{probe}.peak"]
+        encodings[f"{probe}.unscaled"] = Encoding.centred_uint16(unscaled_peak)
+        of_the_peak = Encoding.uint16(0.0, unscaled_peak)
+        encodings[f"{probe}.sizes"] = of_the_peak
+        encodings[f"{probe}.peak"] = of_the_peak
         if earlier and not is_stream:
-            compared = encodings[f"{probe}.scaled_peak"] = Encoding.uint16(0.0, _PROBE_HEADROOM * loudest)
-        encodings[f"{probe}.ceiling"] = encodings[f"{probe}.divisor"] = compared
+            of_the_peak = Encoding.uint16(0.0, _PROBE_HEADROOM * loudest)
+            encodings[f"{probe}.scaled_peak"] = of_the_peak
+        encodings[f"{probe}.ceiling"] = of_the_peak
+        encodings[f"{probe}.divisor"] = of_the_peak
         return gain
 
-    def _scale_neurons(self, layer: int, block: Block, gain: str) -> None:
+    def _scale_neurons(self, spec: LayerSpec, block: Block, gain: str) -> None:
         """Apply the gain before the neurons are rounded, and so before the writer."""
         assert block.neurons
-        node = f"layer{layer}.{block.neurons.scaled_in}"
-        self._scale(Scaling(node, block.neurons.operand, gain), _scaled_factor(self._config, layer, block), gain)
-        results = _writer_results(self._config, layer, block)
-        for name in dict.fromkeys((node, *results)):
+        node = spec.tensor(block.neurons.scaled_in)
+        self._scale(Scaling(node, block.neurons.operand, gain), spec.result(block.neurons.factor), gain)
+        results = _writer_results(spec, block)
+        for name in (node, *results):
             self._hold(name, gain)
-        if block.writer in self._config.biased:
+        if block.writer in spec.biased:
             scaling = Scaling(results[-1], 1, gain)
             self.leveling.scalings.append(scaling)
             # The bias is the difference of the two results.
@@ -227,12 +257,9 @@ class _Planner:
             self.leveling.held_at[tensor] = gain
 
 
-def _scaled_factor(config: DecoderConfig, layer: int, block: Block) -> str:
-    assert block.neurons
-    factor = block.neurons.factor
-    return f"layer{layer}.{factor}.biased" if factor in config.biased else f"layer{layer}.{factor}"
-
-
-def _writer_results(config: DecoderConfig, layer: int, block: Block) -> list[str]:
-    product = f"layer{layer}.{block.writer}"
-    return [product, f"{product}.biased"] if block.writer in config.biased else [product]
+def _writer_results(spec: LayerSpec, block: Block) -> list[str]:
+    """The writer's product, and then its sum with a bias if it has one."""
+    results = [spec.tensor(block.writer)]
+    if block.writer in spec.biased:
+        results.append(spec.result(block.writer))
+    return results

@@ -19,9 +19,10 @@ _LEAST_EXPLAINED = 0.2
 class Mends:
     """What earlier tries have decided. None of it changes a step in the build cache."""
 
-    # By matrix, how many times its bits were raised: from 4 to 8, from 8 to 16, or on the GPU from 4 to fp16.
+    # This counts how often each matrix's bits were raised: from 4 to 8, from 8 to 16, or on the GPU from 4 to fp16.
     more_bits: Counter[str] = field(default_factory=Counter)
-    levels_more: bool = False  # Fairly loud tokens get a gain too.
+    # If this is set, fairly loud tokens get a gain too.
+    levels_more: bool = False
 
 
 def is_explained(kl: float, layers: Sequence[LayerLoss]) -> bool:

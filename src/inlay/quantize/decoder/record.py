@@ -8,7 +8,10 @@ from inlay.quantize.decoder.leveling import Gain
 class DecoderRecord(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    encodings: dict[str, tuple[float, int, int]] = {}  # the scale, zero point and bits of each tensor
+    # These are the scale, the zero point and the bits of each tensor.
+    encodings: dict[str, tuple[float, int, int]] = {}
     gains: list[Gain] = []
-    held_at: dict[str, str] = {}  # the gain that each scaled tensor carries
-    factors: list[list[float]] = []  # by layer, for `ConditionedWeights.layer`
+    # This has the gain that each scaled tensor carries.
+    held_at: dict[str, str] = {}
+    # These are each layer's factors, as `ConditionedWeights.layer` takes them.
+    factors: list[list[float]] = []

@@ -4,7 +4,6 @@ One backward pass, from tokens drawn from the model's own predictions, weighs ea
 predictions move with it (the Fisher information). The 8-bit weights stand for the float ones.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,94 +11,84 @@ import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
+from inlay.models.blocks.arithmetic import RmsNorm
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import HEAD_BASIS, HEAD_BIAS, HEAD_WEIGHT
-from inlay.models.gradients import LayerPass, RmsNorm, softmax
+from inlay.models.gradients import HeadPass, LayerPass
 from inlay.models.layer import Layer, matrix_name
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.layerwise import LayerwiseRun
+from inlay.quantize.decoder.names import head_piece, head_ranges
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 
 _SAMPLED_TOKENS = 1024
 _LONGEST_SAMPLE = 128
-_FIRST_HEAD_RANGE = 1024
 _HEAD_OUTPUTS_AT_ONCE = 8192
 
 
 def sampled_lengths(lengths: Sequence[int]) -> dict[int, int]:
     """Which sequences the backward pass uses, evenly spread, and how many of the first tokens of each."""
-    starts = [min(length, _LONGEST_SAMPLE) for length in lengths]
-    return dict(list(enumerate(starts))[:: math.ceil(sum(starts) / _SAMPLED_TOKENS)])
-
-
-def head_ranges(vocab_size: int) -> list[range]:
-    """The ranges of the head's outputs that may differ in width. Tokenizers number their commonest tokens first, so
-    the first outputs are worth far more than the last."""
-    doubling = (_FIRST_HEAD_RANGE << step for step in itertools.count())
-    cuts = [0, *itertools.takewhile(lambda cut: 2 * cut <= vocab_size, doubling), vocab_size]
-    return [range(start, end) for start, end in itertools.pairwise(cuts)]
-
-
-def head_piece(index: int) -> str:
-    return f"{HEAD_WEIGHT}#{index}"
+    usable = [min(length, _LONGEST_SAMPLE) for length in lengths]
+    stride = math.ceil(sum(usable) / _SAMPLED_TOKENS)
+    return {number: usable[number] for number in range(0, len(usable), stride)}
 
 
 def losses_at_4_bits(run: LayerwiseRun, steps: LayerSteps) -> dict[str, float]:
     """The KL divergence that each matrix adds, and for the head that each of its ranges adds."""
     config = run.config
-    cuts = np.cumsum(list(sampled_lengths(run.lengths).values()))[:-1]
+    lengths = list(sampled_lengths(run.lengths).values())
+    cuts = np.cumsum(lengths)[:-1]
     with progress.step("weigh the matrices", config.layers + 1) as advance:
         gradient, losses = _head(config, QuantizedLayer.from_arrays(steps.layer(config.layers)))
         gradients = np.split(gradient, cuts)
         advance(1)
-        for index in reversed(range(config.layers)):
-            quantized = QuantizedLayer.from_arrays(steps.layer(index))
+        for spec in reversed(config.specs):
+            quantized = QuantizedLayer.from_arrays(steps.layer(spec.index))
             weights = {name: weight.real() for name, weight in quantized.wide.items()}
-            layer = Layer.from_graph_weights(weights | quantized.vectors, index)
+            layer = Layer.from_graph_weights(weights | quantized.vectors, spec.index)
             errors = {name: weight.real() - weights[name] for name, weight in quantized.narrow.items()}
             for number, stream in enumerate(np.split(quantized.sample, cuts)):
-                forward = LayerPass(layer, config, stream, run.positions(index, len(stream)))
+                forward = LayerPass(layer, spec, stream, run.positions(spec.index, len(stream)))
                 gradients[number], at_outputs = forward.backward(gradients[number])
                 for projection, at_output in at_outputs.items():
-                    name = matrix_name(index, projection)
+                    name = matrix_name(spec.index, projection)
                     moved = (forward.inputs[projection] @ errors[name]) * at_output
                     losses[name] = losses.get(name, 0.0) + float(np.vdot(moved, moved))
             advance(1)
-    return {name: total / (2 * len(gradient)) for name, total in losses.items()}
+    tokens = len(gradient)
+    return {name: total / (2 * tokens) for name, total in losses.items()}
 
 
 def _head(config: DecoderConfig, head: QuantizedLayer) -> tuple[Floats, dict[str, float]]:
-    """The gradient at the head's input, and the losses of its ranges."""
+    """The gradient at the head's input, and the losses of its ranges. Only a few columns are in floats at a time."""
     wide = head.wide[HEAD_WEIGHT]
-    norm = RmsNorm(head.sample, None, config)
-    basis = head.wide[HEAD_BASIS].real() if HEAD_BASIS in head.wide else np.eye(config.hidden_size, dtype=np.float32)
+    narrow = head.narrow[HEAD_WEIGHT]
+    norm = RmsNorm(head.sample, None, config.norm_epsilon)
+    basis: Floats = np.eye(config.hidden_size, dtype=np.float32)
+    if HEAD_BASIS in head.wide:
+        basis = head.wide[HEAD_BASIS].real()
     inputs = norm.output @ basis
-    vocabulary = range(config.vocab_size)
-    pieces = [vocabulary[start : start + _HEAD_OUTPUTS_AT_ONCE] for start in vocabulary[::_HEAD_OUTPUTS_AT_ONCE]]
-    probabilities = np.empty((len(head.sample), config.vocab_size), np.float32)
-    for piece in pieces:
-        probabilities[:, piece.start : piece.stop] = inputs @ wide.columns(piece).real()
-    probabilities += head.vectors.get(HEAD_BIAS, 0)
-    slopes = np.broadcast_to(np.float32(1), probabilities.shape)  # of each logit, by the head's product
-    if cap := config.logit_cap:
-        np.tanh(probabilities, out=probabilities)
-        slopes = cap * (1 - probabilities * probabilities).astype(np.float16)
-        probabilities *= cap
-    softmax(probabilities)
-    draws = np.random.RandomState(0).random_sample(len(probabilities))
-    drawn = [np.searchsorted(row.cumsum(), draw) for row, draw in zip(probabilities, draws, strict=True)]
-    drawn_tokens = np.minimum(drawn, config.vocab_size - 1)
 
-    steps = wide.scale[drawn_tokens] * slopes[np.arange(len(drawn_tokens)), drawn_tokens]
-    gradient = -(wide.integers[:, drawn_tokens] * steps).T
-    by_token = []
+    pieces = []
+    for start in range(0, config.vocab_size, _HEAD_OUTPUTS_AT_ONCE):
+        pieces.append(range(start, min(start + _HEAD_OUTPUTS_AT_ONCE, config.vocab_size)))
+    uncapped = np.empty((len(head.sample), config.vocab_size), np.float32)
     for piece in pieces:
+        uncapped[:, piece.start : piece.stop] = inputs @ wide.columns(piece).real()
+    uncapped += head.vectors.get(HEAD_BIAS, 0)
+    head_pass = HeadPass(uncapped, config.logit_cap, np.random.RandomState(0))
+
+    at_inputs = np.zeros_like(inputs)
+    token_losses = np.empty(config.vocab_size, np.float32)
+    for piece in pieces:
+        columns = slice(piece.start, piece.stop)
         weights = wide.columns(piece).real()
-        chance = probabilities[:, piece.start : piece.stop]
-        slope = slopes[:, piece.start : piece.stop]
-        gradient += (chance * slope) @ weights.T
-        moved = inputs @ (head.narrow[HEAD_WEIGHT].columns(piece).real() - weights) * slope
-        by_token.append((chance * (1 - chance) * moved * moved).sum(axis=0))
-    losses = np.concatenate(by_token)
-    ranges = enumerate(head_ranges(config.vocab_size))
-    return norm.backward(gradient @ basis.T), {head_piece(i): float(losses[r.start : r.stop].sum()) for i, r in ranges}
+        at_inputs += head_pass.backward(piece) @ weights.T
+        errors = narrow.columns(piece).real() - weights
+        moved = inputs @ errors * head_pass.slopes[:, columns]
+        probabilities = head_pass.probabilities[:, columns]
+        token_losses[columns] = (probabilities * (1 - probabilities) * moved * moved).sum(axis=0)
+    losses = {}
+    for number, tokens in enumerate(head_ranges(config.vocab_size)):
+        losses[head_piece(number)] = float(token_losses[tokens.start : tokens.stop].sum())
+    return norm.backward(at_inputs @ basis.T), losses

@@ -13,13 +13,14 @@ from inlay.graph.blocks import unpack
 from inlay.graph.encodings import Encoding
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, output_factors, residual_of
+from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT
 from inlay.models.layer import matrix_name
+from inlay.quantize.decoder.names import head_piece, output_factors, residual_of
 from inlay.quantize.decoder.record import DecoderRecord
-from inlay.quantize.decoder.sensitivity import head_piece
 from inlay.results import Cause
 
-_BLOCK_ZERO_POINT = 8  # MatMulNBits's, where a node names none
+# This is the zero point of a MatMulNBits node that names none.
+_BLOCK_ZERO_POINT = 8
 
 
 class StoredDecoder:
@@ -34,11 +35,17 @@ class StoredDecoder:
                 self._tensors[name] = value.const_value
 
     def has_the_shapes_of(self, config: DecoderConfig) -> bool:
-        if matrix_name(config.layers, config.blocks[0].writer) in self._tensors:
+        """Whether the bundle has as many layers, and the last of them has the same matrices."""
+        if any(name.startswith(f"layer{config.layers}.") for name in self._tensors):
             return False
-        for block in config.blocks:
-            for projection, (outputs, inputs) in block.projection_shapes(config).items():
-                name = matrix_name(config.layers - 1, projection)
+        # Layers may differ in their blocks, and it is cheap to see that each has its own.
+        for spec in config.specs:
+            if matrix_name(spec.index, spec.mixer.writer) not in self._tensors:
+                return False
+        last = config.specs[-1]
+        for block in last.blocks:
+            for projection, (outputs, inputs) in block.projection_shapes(last).items():
+                name = matrix_name(last.index, projection)
                 if name not in self._tensors or self.matrix(name).shape != (inputs, outputs):
                     return False
         return True
@@ -47,7 +54,7 @@ class StoredDecoder:
         return np.array(self.record.factors[layer], np.float32)
 
     def matrix(self, name: str) -> Floats:
-        """In real numbers, as [inputs, outputs]."""
+        """The matrix in real numbers, as [inputs, outputs]."""
         stored = self._read(name)
         if stored.dtype == np.uint8:
             steps = unpack(stored, 4).astype(np.float32) - _BLOCK_ZERO_POINT
@@ -58,12 +65,13 @@ class StoredDecoder:
             real *= self._read(f"{name}/scale")
         if residual_of(name) in self._tensors:
             real += self.matrix(residual_of(name))
-        if (factors := output_factors(name)) in self._tensors:
+        factors = output_factors(name)
+        if factors in self._tensors:
             real *= self._read(factors) * Encoding.of_numbers(*self.record.encodings[factors]).scale
         return real
 
     def head(self) -> Floats:
-        """As one matrix, whatever it was cut into, and with any basis multiplied in."""
+        """The head as one matrix, whatever it was cut into, and with any basis multiplied in."""
         if HEAD_WEIGHT in self._tensors:
             whole = self.matrix(HEAD_WEIGHT)
         else:
@@ -72,7 +80,9 @@ class StoredDecoder:
                 pieces.append(self.matrix(head_piece(len(pieces))))
             whole = np.concatenate(pieces, axis=1)
             pieces.clear()
-        return self.matrix(HEAD_BASIS) @ whole if HEAD_BASIS in self._tensors else whole
+        if HEAD_BASIS in self._tensors:
+            return self.matrix(HEAD_BASIS) @ whole
+        return whole
 
     def embeddings(self, tokens: Sequence[int]) -> Floats | None:
         """These rows of a table that was rounded to 8 bits. Any other is fp16, or is an export's own."""
@@ -95,5 +105,6 @@ class StoredDecoder:
         tensor = self._tensors[name]
         array = np.array(tensor.numpy())
         if isinstance(tensor, ir.ExternalTensor):
-            tensor.release()  # On Windows, a file that is still mapped could not be replaced.
+            # On Windows, a file that is still mapped could not be replaced.
+            tensor.release()
         return array

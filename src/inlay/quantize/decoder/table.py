@@ -1,6 +1,5 @@
 """One table of encodings and one store of integer weights, which all the graphs of a decoder share."""
 
-import itertools
 from collections.abc import Collection, Mapping
 
 import ml_dtypes
@@ -15,13 +14,20 @@ from inlay.graph.store import WeightStore
 from inlay.graph.values import constant, dims, is_float, name_of, operand, operands
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
-from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS, even_product, output_factors, residual_of
+from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT, IN_HEAD_BASIS
 from inlay.models.layer import matrix_name
 from inlay.quantize.decoder.budget import NARROW, WIDE, Candidate, widened
 from inlay.quantize.decoder.leveled_graph import apply_leveling
 from inlay.quantize.decoder.leveling import Leveling
+from inlay.quantize.decoder.names import (
+    equalized_product,
+    head_piece,
+    head_ranges,
+    output_factors,
+    residual_of,
+    whole_of,
+)
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
-from inlay.quantize.decoder.sensitivity import head_piece, head_ranges
 from inlay.quantize.qdq import Form, NodeForms, Scheme, StoredIntegers, use_integer_edges, write_qdq
 
 
@@ -32,18 +38,20 @@ class DecoderTable(Scheme):
         self.encodings: dict[str, Encoding] = {}
         self.mask_depth = 0.0
         self.leveling = Leveling()
-        self.doubled: set[str] = set()  # the matrices that have a second one for their residual, and so 16 bits
+        # These matrices have a second one for their residual, and so 16 bits.
+        self.doubled: set[str] = set()
         self._config = config
         self._store = store
         self._narrow: set[str] = set()
         self._head_pieces: list[range] = []
-        self._weights: set[ir.Value] = set()  # of the graph that is being quantized
+        # These are the weights of the graph that is being quantized.
+        self._weights: set[ir.Value] = set()
         self._basis_bits = 0
-        # [outputs, inputs] of all that can have a width of its own. A budget cuts the head into pieces.
+        # This has [outputs, inputs] of all that can have a width of its own. A budget cuts the head into pieces.
         self._shapes = {HEAD_WEIGHT: (config.vocab_size, config.hidden_size)}
-        for index in range(config.layers):
-            for projection, shape in config.projection_shapes().items():
-                self._shapes[matrix_name(index, projection)] = shape
+        for spec in config.specs:
+            for projection, shape in spec.projection_shapes().items():
+                self._shapes[matrix_name(spec.index, projection)] = shape
 
     def spend(self, budget: float, losses: Mapping[str, float], *, has_basis: bool = False) -> None:
         """Choose each matrix's width."""
@@ -54,14 +62,18 @@ class DecoderTable(Scheme):
         candidates = {name: Candidate(*shape, losses[name]) for name, shape in self._shapes.items()}
         if has_basis:
             self._basis_bits = Candidate(config.hidden_size, config.hidden_size, 0).bits(WIDE)
-        self._narrow = set(candidates) - widened(candidates, budget - self._basis_bits / self._weight_count)
+        budget_left = budget - self._basis_bits / self._weight_count
+        self._narrow = set(candidates) - widened(candidates, budget_left)
 
     def raise_bits(self, times: Mapping[str, int]) -> None:
         """Double the bits of these matrices so many times."""
         for name, count in times.items():
-            if count > (name in self._narrow):
+            beyond_8_bits = count
+            if name in self._narrow:
+                self._narrow.remove(name)
+                beyond_8_bits -= 1
+            if beyond_8_bits > 0:
                 self.doubled.add(name)
-            self._narrow.discard(name)
 
     def extra_bytes(self) -> dict[str, int]:
         """What doubling its bits would cost, for each matrix that can have more."""
@@ -76,11 +88,16 @@ class DecoderTable(Scheme):
 
     @property
     def bits_per_weight(self) -> float:
-        """With the scales and the head's basis."""
+        """The scales and the head's basis count too."""
         bits = self._basis_bits
         for name, shape in self._shapes.items():
-            copies = 2 if name in self.doubled else 1
-            bits += copies * Candidate(*shape, 0).bits(NARROW if name in self._narrow else WIDE)
+            matrix = Candidate(*shape, loss=0)
+            if name in self._narrow:
+                bits += matrix.bits(NARROW)
+            elif name in self.doubled:
+                bits += 2 * matrix.bits(WIDE)
+            else:
+                bits += matrix.bits(WIDE)
         return bits / self._weight_count
 
     @property
@@ -93,25 +110,27 @@ class DecoderTable(Scheme):
 
     def finer_under(self, other: Leveling) -> list[str]:
         """The tensors whose steps another leveling would at least halve."""
-        return [
-            name
-            for name, encoding in other.encodings.items()
-            if name in self.encodings and 2 * encoding.scale <= self.encodings[name].scale
-        ]
+        finer = []
+        for name, encoding in other.encodings.items():
+            if name in self.encodings and 2 * encoding.scale <= self.encodings[name].scale:
+                finer.append(name)
+        return finer
 
     def add(self, layer: QuantizedLayer) -> None:
+        self.encodings |= layer.encodings
         self.mask_depth = min(self.mask_depth, layer.mask_depth)
-        masks = (interface.numbered(interface.MASK, number) for number in range(len(self._config.windows)))
-        self.encodings |= layer.encodings | dict.fromkeys(masks, Encoding.uint16(self.mask_depth, 0.0))
-        for name, vector in layer.vectors.items():  # They meet 16-bit activations.
+        for number in range(len(self._config.masks)):
+            self.encodings[interface.numbered(interface.MASK, number)] = Encoding.uint16(self.mask_depth, 0.0)
+        # The vectors meet 16-bit activations.
+        for name, vector in layer.vectors.items():
             self.add_vector(name, vector, Encoding.uint16(float(vector.min()), float(vector.max())))
         for name in layer.wide:
             if name == HEAD_WEIGHT:
                 self._add_head(layer)
+            elif name in self._narrow:
+                self._add_matrix(name, layer.narrow[name], NARROW)
             else:
-                self._add_matrix(
-                    name, (layer.narrow if name in self._narrow else layer.wide)[name], name in self._narrow
-                )
+                self._add_matrix(name, layer.wide[name], WIDE)
 
     def add_vector(self, name: str, vector: Floats, encoding: Encoding) -> None:
         self.encodings[name] = encoding
@@ -141,34 +160,57 @@ class DecoderTable(Scheme):
         for index, value in enumerate(operands(node)):
             if value in self._weights:
                 reads[index] = self._stored(value)
-            elif value.is_graph_input() and is_float(value) and value.name in self.encodings:
-                reads[index] = self.encodings[name_of(value)]
-            elif value.name in self.encodings and (array := constant(value)) is not None:
-                encoding = self.encodings[name_of(value)]
+                continue
+            encoding = self.encodings.get(name_of(value))
+            if encoding is None:
+                continue
+            if value.is_graph_input() and is_float(value):
+                reads[index] = encoding
+                continue
+            array = constant(value)
+            if array is not None:
                 scale = np.asarray(encoding.scale)
                 reads[index] = QuantizedWeight(encoding.quantize(array), scale, np.asarray(encoding.zero_point))
-        wholes = (name_of(value).partition("#")[0] for value in node.outputs)
-        return NodeForms(reads, {i: self.encodings[name] for i, name in enumerate(wholes) if name in self.encodings})
+        results: dict[int, Form] = {}
+        for index, value in enumerate(node.outputs):
+            whole = whole_of(name_of(value))
+            if whole in self.encodings:
+                results[index] = self.encodings[whole]
+        return NodeForms(reads, results)
 
     def _stored(self, weight: ir.Value) -> StoredIntegers:
         if weight.name in self.encodings:
-            return StoredIntegers([np.asarray(each) for each in self.encodings[name_of(weight)].parameters])
+            encoding = self.encodings[name_of(weight)]
+            return StoredIntegers([np.asarray(encoding.scale), np.asarray(encoding.zero_point)])
+        scales = self._store[f"{weight.name}/scale"]
+        if weight.dtype != ir.DataType.INT4:
+            return StoredIntegers([scales], axis=1)
         # Without a zero point of their own type, a compiler may store 4-bit weights at 8 bits, and not say so.
-        zero_points = [np.zeros(dims(weight)[1], ml_dtypes.int4)] if weight.dtype == ir.DataType.INT4 else []
-        return StoredIntegers([self._store[f"{weight.name}/scale"], *zero_points], axis=1)
+        return StoredIntegers([scales, np.zeros(dims(weight)[1], ml_dtypes.int4)], axis=1)
 
     def _add_head(self, layer: QuantizedLayer) -> None:
         """Store the head as one matrix for each run of neighbouring ranges that have the same width."""
-        ranges = enumerate(head_ranges(self._config.vocab_size))
-        runs = itertools.groupby(ranges, lambda each: head_piece(each[0]) in self._narrow)
-        grouped = [(is_narrow, [outputs for _, outputs in run]) for is_narrow, run in runs]
-        for index, (is_narrow, members) in enumerate(grouped):
-            self._head_pieces.append(range(members[0].start, members[-1].stop))
-            piece = (layer.narrow if is_narrow else layer.wide)[HEAD_WEIGHT].columns(self._head_pieces[-1])
-            self._add_matrix(head_piece(index) if len(grouped) > 1 else HEAD_WEIGHT, piece, is_narrow)
+        pieces = self._head_pieces
+        widths: list[int] = []
+        for number, outputs in enumerate(head_ranges(self._config.vocab_size)):
+            width = NARROW if head_piece(number) in self._narrow else WIDE
+            if widths and widths[-1] == width:
+                pieces[-1] = range(pieces[-1].start, outputs.stop)
+            else:
+                pieces.append(outputs)
+                widths.append(width)
+        by_width = {NARROW: layer.narrow, WIDE: layer.wide}
+        for number, (outputs, width) in enumerate(zip(pieces, widths, strict=True)):
+            name = HEAD_WEIGHT
+            if len(pieces) > 1:
+                name = head_piece(number)
+            self._add_matrix(name, by_width[width][HEAD_WEIGHT].columns(outputs), width)
 
-    def _add_matrix(self, name: str, weight: QuantizedWeight, is_narrow: bool) -> None:
-        self._store.add(name, weight.integers.astype(ml_dtypes.int4) if is_narrow else weight.integers)
+    def _add_matrix(self, name: str, weight: QuantizedWeight, width: int) -> None:
+        integers = weight.integers
+        if width == NARROW:
+            integers = integers.astype(ml_dtypes.int4)
+        self._store.add(name, integers)
         self._store.add(f"{name}/scale", weight.scale)
 
     def _rebase_head(self, graph: GraphBuilder) -> None:
@@ -180,7 +222,7 @@ class DecoderTable(Scheme):
 
     def _split_head(self, graph: GraphBuilder) -> None:
         (head,) = graph.graph.initializers.pop(HEAD_WEIGHT).consumers()
-        whole = name_of(head.outputs[0]).partition("#")[0]
+        whole = whole_of(name_of(head.outputs[0]))
         pieces = []
         for index, outputs in enumerate(self._head_pieces):
             weight = graph.weight(head_piece(index), [self._config.hidden_size, len(outputs)])
@@ -192,16 +234,16 @@ def _multiply_outputs(graph: GraphBuilder, name: str) -> None:
     """Undo the division of a matrix's outputs."""
     weight = graph.graph.initializers[name]
     (product,) = weight.consumers()
-    even = graph.op("MatMul", even_product(name_of(product.outputs[0])), operand(product), weight)
+    equalized = graph.op("MatMul", equalized_product(name_of(product.outputs[0])), operand(product), weight)
     factors = graph.weight(output_factors(name), dims(weight)[1:])
-    graph.replace(product.outputs[0], graph.op("Mul", f"{even.name}.restored", even, factors))
+    graph.replace(product.outputs[0], graph.op("Mul", f"{equalized.name}.restored", equalized, factors))
 
 
 def _add_residual(graph: GraphBuilder, name: str) -> None:
     """Give a matrix 16 bits as the sum of two products with 8, which any chip can compute."""
     weight = graph.graph.initializers[name]
     (product,) = weight.consumers()
-    whole = name_of(product.outputs[0]).partition("#")[0]
+    whole = whole_of(name_of(product.outputs[0]))
     residual = graph.weight(residual_of(name), dims(weight))
     coarse = graph.op("MatMul", f"{whole}#coarse", operand(product), weight)
     fine = graph.op("MatMul", residual_of(whole), operand(product), residual)

@@ -12,8 +12,8 @@ from inlay.load.models.llm import LlmSource
 from inlay.models.folding import FoldedWeights
 from inlay.quantize.decoder.blame import blame
 from inlay.quantize.decoder.mending import is_explained
+from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.quantize.decoder.stored_decoder import StoredDecoder
-from inlay.quantize.policy import DecoderPolicy
 from inlay.results import LayerLoss, Place
 from inlay.tasklib.decoders.scoring import Passage, Scores
 from inlay.tasklib.generation.settings import PREPARE, settings_of

@@ -9,8 +9,9 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 from inlay.load.models.llm import LlmSource
 from inlay.program import Program
+from inlay.quantize.decoder import repairs
 from inlay.quantize.decoder.feed import DecoderFeed
-from inlay.quantize.policy import DecoderPolicy
+from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.results import LayerLoss
 from inlay.tasklib.decoders.corpus import calibration_record, held_out_passages
 from inlay.tasklib.decoders.judging import deciding_kl, good_kl, judge, rank_layers
@@ -67,7 +68,7 @@ class DecoderCheck:
 
     @property
     def repairs(self) -> list[str]:
-        return [*self._feed.notes, *self._repairs]
+        return [*self._feed.stored.notes, *self._repairs]
 
     @property
     def tokens(self) -> int:
@@ -100,8 +101,8 @@ class DecoderCheck:
         if last is None or not last.layers or len(self._repairs) == MOST_REPAIRS:
             return False
         feed = self._feed
-        if self._has_spare_text and feed.is_clipped(last.layers, last.scores.overall.kl):
-            feed.calibrate_also_on([passage.tokens for passage in self._passages])
+        if self._has_spare_text and repairs.is_clipped(last.layers, last.scores.overall.kl):
+            repairs.calibrate_also_on(feed, [passage.tokens for passage in self._passages])
             program.calibration = calibration_record(program.calibration.file, feed.sequences)
             self._passages = held_out_passages(self._source.tokenizer, self._context_length, "spare")
             self._has_spare_text = False
@@ -113,14 +114,14 @@ class DecoderCheck:
 
         # Where one graph has the worst KL, the whole must come down in proportion.
         goal = good_kl(feed.precision) * last.scores.overall.kl / deciding_kl(last.scores)[0]
-        self._change = feed.mend(last.layers, last.scores.overall.kl, goal, may_grow=self._may_grow)
-        if feed.has_grown:  # With the budget spelled out, the recipe would forbid this repair.
+        self._change = repairs.mend(feed, last.layers, last.scores.overall.kl, goal, may_grow=self._may_grow)
+        if feed.mends.more_bits:  # With the budget spelled out, the recipe would forbid this repair.
             program.recipe = program.recipe.model_copy(update={"bits_per_weight": None})
         return self._change is not None
 
     def _score(self, loader: Loader) -> Scores:
         config = self._source.config
-        weights = config.layers * config.weights_in_a_layer + config.weights_in_the_head
+        weights = config.weight_count
         if resources.free_memory(with_swap=True) < (needed := weights * _BYTES_A_WEIGHT[loader.manifest.backend]):
             raise InputError(
                 f"the reference CPU needs about {needed / 2**30:.1f} GiB of memory.",

@@ -3,9 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-import onnx_ir as ir
-
 from inlay import progress, resources
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Calibration, Origin
@@ -18,10 +15,10 @@ from inlay.load.recipe import Recipe
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
-from inlay.models.states import StateLayout, StateSpec, key_value_cache
+from inlay.models.states import allow_drafts
 from inlay.program import Program
 from inlay.quantize.decoder.feed import DecoderFeed
-from inlay.quantize.policy import DecoderPolicy
+from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.tasklib.decoders.corpus import calibration_record, calibration_sequences
 from inlay.tasklib.decoders.host_graphs import build_prepare, build_write
 from inlay.tasklib.decoders.lengths import context_lengths, draft_length, prefill_length
@@ -39,6 +36,7 @@ from inlay.tasks.text_generation.library_prompts import PromptComparison
 
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000
+_NO_DRAFTS = "The model's layers have a state that cannot take back a wrong guess, so there is no graph for drafts."
 _ADAPTER_BESIDE = "The adapter in the model's folder is merged. If the weights have it already, move it elsewhere."
 
 
@@ -63,6 +61,12 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     window = prefill_length(recipe.prefill_length, policy.prefill_length(config, lengths[-1]), lengths[0])
     # A window of 1 asks for a single graph.
     drafted = draft_length(recipe.draft_length, policy.draft_length * (window > 1), lengths[0])
+    states = config.states(policy.state_storage)
+    on_drafts = []
+    if not allow_drafts(states):
+        drafted = 0
+        if recipe.draft_length:
+            on_drafts.append(_NO_DRAFTS)
     text = Path(recipe.calibration[0]).expanduser() if recipe.calibration else None
     sequences = calibration_sequences(text, source.tokenizer, lengths[-1], for_rounding=policy.uses_gptq)
     built_in = calibration_sequences(None, source.tokenizer, lengths[-1], for_rounding=True) if drafted else []
@@ -79,7 +83,7 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
     settings = DecoderSettings(
         family=config.family.model_type,
         vocab_size=config.vocab_size,
-        states=_states(config, policy),
+        states=states,
         prefill_length=window,
         draft_length=drafted,
         end_tokens=source.end_tokens,
@@ -110,19 +114,12 @@ def decoder_program(recipe: Recipe, toolchain: Toolchain) -> Program:
         comparison=PromptComparison(source),
         warnings=[
             *on_the_adapter,
+            *on_drafts,
             *_warnings(source, policy, lengths[-1], calibration),
             *source.generation.warnings(lengths[-1]),
             *policy.warnings,
         ],
     )
-
-
-def _states(config: DecoderConfig, policy: DecoderPolicy) -> tuple[StateSpec, ...]:
-    key_layout: StateLayout = "columns_declared_as_rows" if policy.keys_are_columns else "rows"
-    states: list[StateSpec] = []
-    for layer in range(config.layers):
-        states += key_value_cache(layer, config.kv_heads, config.head_size, policy.cache_dtype, key_layout)
-    return tuple(states)
 
 
 def _names(parts: int, window: int, drafted: int, length: int, longest: int) -> ContextGraphs:
@@ -140,7 +137,8 @@ def _graphs(
     config: DecoderConfig, policy: DecoderPolicy, parts: Sequence[Part], settings: DecoderSettings
 ) -> Iterator[DecoderGraph]:
     window = settings.prefill_length
-    yield DecoderGraph(PREPARE, build_prepare(config, settings.context_length), on_host=True)
+    prepare = build_prepare(config, settings.context_length, with_cache_rows=settings.genai_can_drive)
+    yield DecoderGraph(PREPARE, prepare, on_host=True)
     for length, graphs in settings.contexts.items():
         for index, part in enumerate(parts):
             models = {}
@@ -155,9 +153,8 @@ def _graphs(
                 models[name] = builder.build(part, logits_name=interface.DRAFT_LOGITS)
             for name, model in models.items():
                 yield DecoderGraph(name, model, part=f"part{index}")
-    dtype = ir.DataType.from_numpy(np.dtype(policy.cache_dtype))
-    writer = build_write(config, settings.context_length, dtype, keys_are_columns=policy.keys_are_columns)
-    yield DecoderGraph(WRITE, writer, on_host=True)
+    if settings.genai_can_drive:
+        yield DecoderGraph(WRITE, build_write(settings.states, settings.context_length), on_host=True)
     if window > 1:
         head = Part(range(config.layers, config.layers), has_head=True)
         yield DecoderGraph(WINDOW_HEAD, policy.builder(config, window, 0, WINDOW_HEAD).build(head))

@@ -1,31 +1,35 @@
 """Keep a few loud neurons from setting the steps of an MLP's products, on chips whose products are coarse.
 
-Before Hexagon v73, a product with 16-bit activations comes out about 7 steps off, so it has fewer than 12 good bits.
-Elementwise operators keep all 16. So the loud outputs are divided down by their weights' own scales, which is free, and
-multiplied up again after the product.
+On such a chip a product with 16-bit activations has fewer than 12 good bits, while elementwise operators keep all 16.
+So the loud outputs are divided down by their weights' own scales, which is free, and multiplied up after the product.
 """
 
 import numpy as np
 
 from inlay.graph.encodings import Encoding
 from inlay.graph.quantized import QuantizedWeight
-from inlay.models.decoder import even_product, output_factors
+from inlay.quantize.decoder.names import equalized_product, output_factors
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 
-# In peaks of the median neuron: where evening starts to pay, and what the loud ones are brought down to.
+# In peaks of the median neuron, these are where equalizing starts to pay, and what the loud ones are brought down to.
 _LOUD = 8.0
 _CEILING = 3.0
-_HEADROOM = 2.0  # It is more than a tensor's, as one neuron's peak is less sure than the largest of all.
+# This is more than a tensor's headroom, as one neuron's peak is less sure than the largest of all.
+_HEADROOM = 2.0
 
 
-def even_products(layer: QuantizedLayer) -> list[str]:
+def equalize_products(layer: QuantizedLayer) -> list[str]:
     """Change the layer's matrices, vectors and encodings. Returns the names of the matrices that were changed."""
     changed = []
     for name, (read, made) in layer.products.items():
         peaks = layer.channel_peaks.get(made)
-        if peaks is None or not peaks.max() > _LOUD * np.median(peaks) > 0:
+        if peaks is None:
             continue
-        ceiling = _CEILING * float(np.median(peaks))
+        median = np.median(peaks)
+        has_loud_neurons = median > 0 and peaks.max() > _LOUD * median
+        if not has_loud_neurons:
+            continue
+        ceiling = _CEILING * float(median)
         wanted = np.maximum(peaks / ceiling, 1)
         # The weights are divided by exactly what the graph will multiply by.
         encoding = Encoding.uint16(0.0, float(wanted.max()))
@@ -34,7 +38,7 @@ def even_products(layer: QuantizedLayer) -> list[str]:
         for matrices in (layer.wide, layer.narrow):
             if name in matrices:
                 matrices[name] = QuantizedWeight.symmetric(matrices[name].integers, matrices[name].scale / factors, 1)
-        layer.encodings[even_product(made)] = Encoding.centred_uint16(_HEADROOM * ceiling)
-        layer.products[name] = read, even_product(made)
+        layer.encodings[equalized_product(made)] = Encoding.centred_uint16(_HEADROOM * ceiling)
+        layer.products[name] = read, equalized_product(made)
         changed.append(name)
     return changed

@@ -1,0 +1,138 @@
+"""What a block writes its nodes with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from inlay.graph.builder import GraphBuilder, Shape
+from inlay.models import interface
+from inlay.models.layer import matrix_name
+from inlay.models.layer_settings import LayerSettings
+from inlay.models.states import StateSpec
+
+
+class RopeRows:
+    """A step's rows of one RoPE's tables, which all the layers of a graph that use that RoPE share."""
+
+    def __init__(self, graph: GraphBuilder, number: int, shape: Shape) -> None:
+        self._graph = graph
+        cos = graph.input(interface.numbered(interface.COS, number), shape)
+        sin = graph.input(interface.numbered(interface.SIN, number), shape)
+        self._by_head_count = {1: (cos, sin)}
+
+    def for_heads(self, count: int) -> tuple[ir.Value, ir.Value]:
+        """The cosines and the sines, repeated for so many heads that lie side by side in the last axis."""
+        if count not in self._by_head_count:
+            cos, sin = self._by_head_count[1]
+            self._by_head_count[count] = (self._repeated(cos, count), self._repeated(sin, count))
+        return self._by_head_count[count]
+
+    def _repeated(self, rows: ir.Value, count: int) -> ir.Value:
+        copies = [rows] * count
+        return self._graph.op("Concat", f"{rows.name}#{count}", *copies, axis=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockBuilder:
+    """One layer's view of a graph. Its methods take names within the layer, and those of `graph` take whole names.
+
+    Every tensor needs an encoding, and gets it by its name from calibration. A tensor named "a#b" takes that of "a".
+    """
+
+    graph: GraphBuilder
+    settings: LayerSettings
+    # This is how many tokens a step takes. It is a name only while a layer with no state but caches is calibrated.
+    tokens: int | str
+    context_length: int
+    states: Sequence[StateSpec]
+    projection_shapes: Mapping[str, tuple[int, int]]
+    rope: RopeRows | None
+    # The mask is added to the scores. Only a layer that attends has one.
+    mask: ir.Value | None
+
+    def op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        return self.graph.op(op_type, self.settings.tensor(name), *inputs, **attributes)
+
+    def reshape(self, name: str, value: ir.Value, *shape: int) -> ir.Value:
+        return self.op("Reshape", name, value, self.graph.ints(*shape))
+
+    def project(self, projection: str, rows: ir.Value) -> ir.Value:
+        outputs, inputs = self.projection_shapes[projection]
+        matrix = self.graph.weight(matrix_name(self.settings.index, projection), [inputs, outputs])
+        product = self.op("MatMul", projection, rows, matrix)
+        if projection not in self.settings.biased:
+            return product
+        bias = self.graph.weight(self.settings.tensor(f"{projection}.bias"), [outputs])
+        return self.op("Add", f"{projection}.biased", product, bias)
+
+    def parameter(self, name: str, shape: Shape) -> ir.Value:
+        """One of the layer's `parameters`, as the block's `fold` has left them."""
+        return self.graph.weight(self.settings.tensor(f"{name}.parameter"), shape)
+
+    def norm(self, name: str, rows: ir.Value, size: int) -> ir.Value:
+        """Apply the layer's RMS norm of this name along the last axis. The result is "NAME.normed"."""
+        scale = self.graph.weight(self.settings.tensor(f"{name}.norm"), [size])
+        return self.op("RMSNormalization", f"{name}.normed", rows, scale, axis=-1, epsilon=self.settings.norm_epsilon)
+
+    def state_input(self, state: StateSpec) -> ir.Value:
+        """Add the input that holds the state as it is before the step."""
+        return self.graph.input(state.input, state.input_shape(self.context_length))
+
+    def state_output(self, state: StateSpec, new: ir.Value) -> ir.Value:
+        """Add the state's output. If `new` has another name, an Identity is where it takes the state's encoding.
+
+        A recurrent state must be as the last real token left it, whatever the padding after that holds.
+        """
+        if new.name != state.output:
+            new = self.graph.op("Identity", state.output, new)
+        shape: list[int | str] = list(state.input_shape(self.context_length))
+        if state.kind != "recurrent":
+            shape[state.token_axis] = self.tokens
+        self.graph.output(new, shape)
+        return new
+
+    def real_tokens(self) -> ir.Value:
+        """[1, tokens, 1], with 1 for each real token and 0 for the padding after them. It is for a recurrent state."""
+        return shared_input(self.graph, interface.REAL_TOKENS, [1, self.tokens, 1], ir.DataType.FLOAT)
+
+    def last_real_token(self) -> ir.Value:
+        """The place of the last real token, as a Gather takes it."""
+        return shared_input(self.graph, interface.LAST, [1], ir.DataType.INT32)
+
+    def apply_rope(self, name: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
+        """Rotate `count` heads that lie side by side in the last axis, as x * cos + swap_halves(x) * sin.
+
+        Two full-width products cost an NPU fewer cycles than four of half the width.
+        """
+        if self.rope is None:
+            return self.reshape(f"{name}.rope{suffix}", heads, 0, 0, 0, 0)
+        swapped = self._swap_halves(f"{name}.swapped", heads, count, suffix)
+        cos, sin = self.rope.for_heads(count)
+        straight = self.op("Mul", f"{name}.times_cos{suffix}", heads, cos)
+        crossed = self.op("Mul", f"{name}.times_sin{suffix}", swapped, sin)
+        return self.op("Add", f"{name}.rope{suffix}", straight, crossed)
+
+    def _swap_halves(self, name: str, heads: ir.Value, count: int, suffix: str) -> ir.Value:
+        """Swap the halves of each head's rotated channels. Any others stay where they are."""
+        rotated = self.settings.rotated_size
+        sizes_in_a_head = [rotated // 2, rotated // 2]
+        if rotated < self.settings.head_size:
+            sizes_in_a_head.append(self.settings.head_size - rotated)
+        sizes = sizes_in_a_head * count
+        names = [self.settings.tensor(f"{name}#piece{number}{suffix}") for number in range(len(sizes))]
+        pieces = self.graph.multi_op("Split", names, heads, self.graph.ints(*sizes), axis=3)
+        swapped = []
+        for start in range(0, len(pieces), len(sizes_in_a_head)):
+            first, second, *still = pieces[start : start + len(sizes_in_a_head)]
+            swapped += [second, first, *still]
+        return self.op("Concat", f"{name}{suffix}", *swapped, axis=3)
+
+
+def shared_input(graph: GraphBuilder, name: str, shape: Shape, dtype: ir.DataType) -> ir.Value:
+    """The graph's input of this name, which is added when it is first asked for."""
+    for value in graph.graph.inputs:
+        if value.name == name:
+            return value
+    return graph.input(name, shape, dtype)
