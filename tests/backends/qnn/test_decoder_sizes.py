@@ -78,7 +78,7 @@ def test_a_cache_in_the_providers_memory_is_fed_in_place(built, monkeypatch):
     run = ort.InferenceSession.run
     monkeypatch.setattr(ort.InferenceSession, "run", lambda *given: fed.extend(given[2].values()) or run(*given))
     np.testing.assert_array_equal(mixed_logits(dataclasses.replace(model, zeros=SharedArray.zeros), TOKENS), expected)
-    assert len({id(each) for each in fed if isinstance(each, ort.OrtValue)}) == 2 * model.cache.layers
+    assert len({id(each) for each in fed if isinstance(each, ort.OrtValue)}) == len(model.states)
 
 
 @pytest.mark.parametrize("memory", [None, "one that cannot be allocated"])
