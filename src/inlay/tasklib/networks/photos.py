@@ -23,7 +23,8 @@ from inlay.program import Component, Program
 from inlay.tasklib.recipes import recipe_of
 from inlay.verdicts import Judgement
 
-FIXED_SIZE = "fixed size"  # the metric of the finding that nobody has measured what one size for all photos costs
+# This is the metric of the finding that nobody has measured what one size for all photos costs.
+FIXED_SIZE = "fixed size"
 SET_OTHER_IMAGES = "For other preprocessing, set [images] in a --recipe."
 _GUESSED = Judgement(
     "unchecked",
@@ -38,34 +39,51 @@ def typical_size(stated: StatedImages, recipe: Recipe) -> Size:
     """What the model's library makes of the calibration photo whose aspect is the median."""
     if not stated.sizes.keeps_aspect or not recipe.calibration:
         return stated.size
-    sizes = sorted(map(upright_size, _calibration_photos(recipe)), key=lambda size: (size[1] / size[0], size))
-    return stated.sizes.of(sizes[len(sizes) // 2] if sizes else _SQUARE_PHOTO)
+    sizes = [upright_size(photo) for photo in _calibration_photos(recipe)]
+    if not sizes:
+        return stated.sizes.of(_SQUARE_PHOTO)
+    sizes.sort(key=lambda size: (size[1] / size[0], size))
+    median = sizes[len(sizes) // 2]
+    return stated.sizes.of(median)
 
 
 def preprocessing_to_build(component: Component, recipe: Recipe) -> Preprocessing:
-    """The recipe's; or that of the config files beside the model's; or else what the input itself tells."""
+    """The recipe's preprocessing; or that of the config files beside the model; or else what the input itself tells."""
     if recipe.images:
         return recipe.images
     if not _takes_a_photo(component.inputs):
         return Preprocessing()
     (spec,) = component.inputs
     if component.is_whole and _calibration_photos(recipe):
-        file = find_network(component.source.name, component.source.revision)
-        model = pretrained_beside(file) if file and file.path.suffix.lower() == ".onnx" else None
-        if model and model.takes_images:
-            return stated_images(model.config, model.image_processor, model.name).at(image_sizes(spec)[2:])
-    # Signed integers with no zero point have a range that is symmetric about 0, whatever the values were.
-    if spec.integers is None and (encoding := component.encodings.get(spec.name)):
+        stated = _stated_beside(component)
+        if stated is not None:
+            return stated.at(image_sizes(spec)[2:])
+
+    encoding = component.encodings.get(spec.name)
+    if spec.integers is None and encoding is not None:
         integers = Integers(encoding.zero_point.dtype.name, float(encoding.scale), int(encoding.zero_point))
+        # Signed integers with no zero point have a range that is symmetric about 0, whatever the values were.
         if integers.dtype == "uint8" or integers.zero_point:
             spec = replace(spec, integers=integers)
     return unstated_preprocessing(spec)
 
 
+def _stated_beside(component: Component) -> StatedImages | None:
+    """What the config files beside the component's ONNX file say of photos, if there are such files."""
+    file = find_network(component.source.name, component.source.revision)
+    if file is None or file.path.suffix.lower() != ".onnx":
+        return None
+    model = pretrained_beside(file)
+    if model is None or not model.takes_images:
+        return None
+    return stated_images(model.config, model.image_processor, model.name)
+
+
 def preprocessing_to_run(bundle: Bundle, graph: str) -> Preprocessing:
-    """The build's. One that saw no photos leaves it to the input, and to the arrays that it was calibrated on."""
-    if how := recipe_of(bundle).images:
-        return how
+    """The build's preprocessing. If the build saw no photos, it follows from the input and its calibrated range."""
+    images = recipe_of(bundle).images
+    if images:
+        return images
     component = bundle.manifest.components[graph]
     if not _takes_a_photo(component.input_specs):
         return Preprocessing()
@@ -89,7 +107,7 @@ def with_note_on_photos(samples: Samples, bundle: Bundle, graph: str) -> Samples
 
 
 def sample_findings(bundle: Bundle, samples: Mapping[str, Samples]) -> list[Judgement]:
-    """What bounds a verdict that rests on these samples, by graph."""
+    """The findings that limit a verdict which rests on these samples. `samples` has those of each graph."""
     for graph, given in samples.items():
         if given.preprocessing and preprocessing_to_run(bundle, graph).basis == "guess":
             return [_GUESSED]
@@ -100,30 +118,43 @@ def build_findings(program: Program, read_as_photos: Mapping[str, Preprocessing]
     """`read_as_photos` has the preprocessing of each component whose samples are photos."""
     findings = []
     for component in program.components:
-        how = read_as_photos.get(component.name, program.recipe.images)
-        if how is None or not _takes_a_photo(component.inputs):
+        preprocessing = read_as_photos.get(component.name, program.recipe.images)
+        if preprocessing is None or not _takes_a_photo(component.inputs):
             continue
-        if how.basis == "guess":
+        if preprocessing.basis == "guess":
             findings.append(_GUESSED)
-        photos = _calibration_photos(program.recipe) if how.library_size and component.name in read_as_photos else []
-        if finding := _fixed_size(how, component.inputs[0], photos):
+
+        photos = []
+        if preprocessing.library_size and component.name in read_as_photos:
+            photos = _calibration_photos(program.recipe)
+        finding = _fixed_size_finding(preprocessing, component.inputs[0], photos)
+        if finding is not None:
             findings.append(finding)
     return list(dict.fromkeys(findings))
 
 
-def _fixed_size(how: Preprocessing, spec: TensorSpec, photos: Sequence[Path]) -> Judgement | None:
-    if how.library_size is None:
+def _fixed_size_finding(preprocessing: Preprocessing, spec: TensorSpec, photos: Sequence[Path]) -> Judgement | None:
+    """A finding if the model's library would, or might, give photos another size than the graph takes."""
+    library_size = preprocessing.library_size
+    if library_size is None:
         return None
     *_, height, width = image_sizes(spec)
-    others = sum(how.library_size.of(upright_size(photo)) != (height, width) for photo in photos)
-    if photos and not others:
+    other_sizes = 0
+    for photo in photos:
+        if library_size.of(upright_size(photo)) != (height, width):
+            other_sizes += 1
+    if photos and not other_sizes:
         return None
-    if how.library_size.keeps_aspect:
-        which = f"{others:,} of the {len(photos):,} calibration photos" if photos else "photos of another shape"
-        cause = f"gives {which} another size"
+
+    if library_size.keeps_aspect:
+        if photos:
+            cause = f"gives {other_sizes:,} of the {len(photos):,} calibration photos another size"
+        else:
+            cause = "gives photos of another shape another size"
         advice = "Calibrate on photos of the one shape that it will see."
     else:
-        cause = "takes them at {1}x{0}".format(*how.library_size.sides)
+        library_height, library_width = library_size.sides
+        cause = f"takes them at {library_width}x{library_height}"
         advice = "Build it at that size, or give [images] in a --recipe if this one is meant."
     reason = f"Every photo is resized to {width}x{height}, and the model's library {cause}. What that costs is unknown."
     return Judgement("unchecked", f"{reason} {advice}", metric=FIXED_SIZE)
@@ -138,5 +169,8 @@ def _calibration_photos(recipe: Recipe) -> list[Path]:
     for name in recipe.calibration:
         path = Path(name).expanduser()
         with explain_os_errors(path):
-            files += files_under(path) if path.is_dir() else [path]
+            if path.is_dir():
+                files += files_under(path)
+            else:
+                files.append(path)
     return [file for file in files if is_image(file)]
