@@ -18,6 +18,7 @@ from tests.support.vendors import needs_emulator
 SMALL = ("--context-length", 64, "--prefill-length", 8)
 
 
+@pytest.mark.slow
 def test_targets(tmp_path):
     assert "snapdragon-8-gen-3" in cli("targets").stdout
     assert len(cli_json("targets")["targets"]) == 33
@@ -25,6 +26,7 @@ def test_targets(tmp_path):
     assert cli_json("targets", tmp_path / "chip.toml")["targets"][0]["htp_arch"] == 75
 
 
+@pytest.mark.compiler
 @pytest.mark.usefixtures("empty_cache")
 def test_build_prints_a_summary_and_keeps_vendor_noise_in_the_log(model, tmp_path):
     done = cli("build", model, "--target", "SC8380XP", "-o", "my [red] bundle", *SMALL, cwd=tmp_path)
@@ -38,6 +40,7 @@ def test_build_prints_a_summary_and_keeps_vendor_noise_in_the_log(model, tmp_pat
     assert "onnxruntime" in Path(summary["log"].strip()).read_text()
 
 
+@pytest.mark.slow
 def test_build_json(model, tmp_path):
     report = cli_json("build", model, "--target", "SC8380XP", "-o", tmp_path / "bundle", *SMALL)
     assert report["placement"]["npu_nodes"] > 100
@@ -45,6 +48,7 @@ def test_build_json(model, tmp_path):
     assert report["bytes"]["device"] > report["bytes"]["binaries"] == (tmp_path / "bundle/part0_qnn.bin").stat().st_size
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("on", ["cpu", pytest.param("emulator", marks=needs_emulator)])
 def test_verify_json_and_its_threshold(bundle, on):
     report = cli_json("verify", bundle, "--tokens", 30, "--on", on, "--max-kl", 1e-9, status=1)
@@ -54,6 +58,7 @@ def test_verify_json_and_its_threshold(bundle, on):
     assert report["perplexity"] == pytest.approx(report["reference_perplexity"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_verify_summary(bundle):
     done = cli("verify", bundle, "--tokens", 30, "--on", "cpu", "--max-kl", 0.1)
     assert done.returncode == 0
@@ -96,6 +101,7 @@ def test_bench_says_when_a_chip_of_another_architecture_stands_in(model, tmp_pat
     assert report["estimate"]["decode_bytes_read"] > 0
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -90,6 +90,7 @@ def test_the_longest_unused_goes_at_the_limit(monkeypatch):
         keep("a")
 
 
+@pytest.mark.slow
 def test_clearing_spares_a_running_build_and_the_users_files(empty_cache):
     keep("idle")
     (mine := empty_cache / "builds" / "mine").mkdir()
@@ -106,6 +107,8 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
     assert [keep("a"), keep("a")] == [False, False]
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("memory", "expected"), [(2**40, 2), (400 * 2**20, 1)])
 def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model, tmp_path, monkeypatch):
     running, most, lock = [], [], threading.Lock()
@@ -127,6 +130,7 @@ def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model,
     assert max(most) == expected
 
 
+@pytest.mark.slow
 def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
     script = "import sys, time; sys.exit(7) if 'part1_qnn' in sys.stdin.read() else time.sleep(600)"
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
@@ -137,6 +141,7 @@ def test_one_part_that_fails_ends_the_others(model, tmp_path, monkeypatch):
     assert not [each for each in psutil.Process().children() if script in each.cmdline()]
 
 
+@pytest.mark.compiler
 def test_too_little_memory_is_said_before_any_work(model, tmp_path, layers_run, monkeypatch):
     monkeypatch.setattr(resources, "free_memory", lambda **_: 100 * 2**20)
     with pytest.raises(inlay.InputError, match=r"compiling this model needs about 0\.\d GiB .* 0\.1 GiB are free"):
@@ -153,6 +158,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     assert resources.free_memory() > 2**20
 
 
+@pytest.mark.compiler
 def test_a_full_disk_under_the_cache_is_said_before_any_work(model, tmp_path, layers_run, empty_cache, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     full = usage._replace(free=1000)

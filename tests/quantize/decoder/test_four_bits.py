@@ -92,6 +92,7 @@ def test_a_budget_goes_to_the_most_loss_for_each_bit():
     assert widened(candidates, 6.1) == {"large"}
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", COMPILED)
 def test_gradients_equal_the_float_models_slope(name, tmp_path):
     weights = open_llm(tiny.write_model(tmp_path, COMPILED[name])).weights()
@@ -152,6 +153,7 @@ def widths(result):
     return {name: value.const_value for name, value in held.items() if ".weight" in name and "/" not in name}
 
 
+@pytest.mark.compiler
 def test_the_bits_go_where_they_matter(four_bits):
     _, result, _ = four_bits
     matrices = widths(result)
@@ -166,6 +168,7 @@ def test_the_bits_go_where_they_matter(four_bits):
     assert "saw only 1,500 tokens" in result.warnings[0]
 
 
+@pytest.mark.slow
 def test_another_budget_reuses_the_rounding_and_more_bits_are_better(four_bits, tmp_path):
     model, result, options = four_bits
     least = build(model, tmp_path / "least", bits_per_weight=4, **options)
@@ -176,12 +179,14 @@ def test_another_budget_reuses_the_rounding_and_more_bits_are_better(four_bits, 
     assert 5 < worse < better - 3
 
 
+@pytest.mark.compiler
 @needs_emulator
 def test_the_emulator_agrees(four_bits):
     _, result, _ = four_bits
     assert worst_sqnr(*(bundle_logits(result.output, TOKENS, on) for on in ("emulator", "cpu"))) > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chip", ["snapdragon-x-elite", "qcs6490"])
 def test_the_binary_holds_4_bits(chip, tmp_path):
     model = tiny.write_model(tmp_path / "model", tiny.config(hidden_size=384, intermediate_size=1024))
@@ -190,6 +195,7 @@ def test_the_binary_holds_4_bits(chip, tmp_path):
     assert result.bytes.binaries < 0.8 * sum(tensor.size for tensor in widths(result).values())
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(
     ("options", "message"),
     [

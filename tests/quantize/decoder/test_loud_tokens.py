@@ -34,6 +34,8 @@ def scaled_nodes(bundle):
     return [node.name.partition(".scaled")[0] for node in graph if node.op_type == "Mul" and ".scaled" in node.name]
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("target", ["snapdragon-x-elite", pytest.param(WITHOUT_FP16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_bundle_follows_transformers_on_loud_tokens_and_on_the_others(name, target, tmp_path):
@@ -59,6 +61,7 @@ def test_the_emulator_computes_the_gains(name, target, tmp_path):
     assert mean_kl(bundle_logits(bundle, TOKENS, "emulator"), transformers_logits(model, TOKENS)) < 0.01
 
 
+@pytest.mark.slow
 @needs_emulator
 def test_a_chip_with_coarse_products_needs_its_loud_neurons_evened(tmp_path, monkeypatch):
     model = loud.in_a_plain_neuron(tmp_path / "model")
@@ -72,6 +75,7 @@ def test_a_chip_with_coarse_products_needs_its_loud_neurons_evened(tmp_path, mon
     assert mean_kl(bundle_logits(plain.output, TOKENS, "emulator"), expected) > 0.015
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "w4a16"])
 def test_the_gpu_holds_a_neuron_beyond_fp16(precision, tmp_path, monkeypatch):
     model = loud.in_a_neuron(tmp_path / "model", loudness=190, mlp_bias=True)
@@ -88,6 +92,7 @@ def test_the_gpu_holds_a_neuron_beyond_fp16(precision, tmp_path, monkeypatch):
         build(model, tmp_path / "bundle", backend="gpu", precision=precision, context_length=CONTEXT - 1)
 
 
+@pytest.mark.slow
 def test_a_verdict_does_not_follow_a_bundle_to_a_chip_with_coarser_products(bundle):
     assert compile_bundle(bundle, "snapdragon-8-gen-3").verdict == "good"
     moved = compile_bundle(bundle, WITHOUT_FP16)
@@ -95,6 +100,7 @@ def test_a_verdict_does_not_follow_a_bundle_to_a_chip_with_coarser_products(bund
     assert "coarser" in moved.verdict_reason
 
 
+@pytest.mark.slow
 def test_a_loud_embedding_that_calibration_never_saw(tmp_path):
     unseen = 1  # No text has this control character.
     model = loud.in_the_embedding(tmp_path / "model", token=unseen)
@@ -103,6 +109,7 @@ def test_a_loud_embedding_that_calibration_never_saw(tmp_path):
     assert mean_kl(bundle_logits(bundle, tokens), transformers_logits(model, tokens)) < 0.01
 
 
+@pytest.mark.slow
 def test_only_the_layers_from_the_loud_one_on_pay(built, bundle, tmp_path):
     assert (built.repairs, scaled_nodes(bundle)) == ((), [])
     build(loud.in_a_neuron(tmp_path / "model"), tmp_path / "loud")
@@ -111,6 +118,7 @@ def test_only_the_layers_from_the_loud_one_on_pay(built, bundle, tmp_path):
     assert sorted(scaled_nodes(tmp_path / "loud")) == sorted(in_the_loud_layer + after_it)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["w8a16", pytest.param("w4a16", marks=pytest.mark.slow)])
 def test_gains_pass_from_part_to_part_with_drafts_and_in_genai(precision, tmp_path, monkeypatch):
     """The token is loud from the embedding on, and the neuron makes it louder, so there are two gains."""
@@ -136,5 +144,6 @@ def test_a_gain_brings_a_loud_token_to_the_ceiling_and_leaves_the_others():
     np.testing.assert_allclose(values, [1, 1, 0.25, 0.025, 0.01])
 
 
+@pytest.mark.slow
 def test_a_model_without_loud_tokens_keeps_its_form(tmp_path):
     assert build(tiny.write_model(tmp_path / "model"), tmp_path / "bundle", target=WITHOUT_FP16).repairs == ()

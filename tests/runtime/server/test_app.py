@@ -100,6 +100,7 @@ def test_other_routes_and_web_pages_are_refused(port):
     ] == [403, 403]
 
 
+@pytest.mark.slow
 def test_it_refuses_to_start_unsafely_or_in_vain(port, built, network):
     for arguments, words in (
         ([built.output, "--host", "0.0.0.0"], "needs an API key"),

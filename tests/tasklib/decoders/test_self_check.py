@@ -35,6 +35,7 @@ def without_leveling(monkeypatch):
     monkeypatch.setattr(leveling, "FAIRLY_LOUD", np.inf)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["npu", "gpu"])
 def test_a_build_ends_with_a_verdict_that_verify_repeats(backend, model, tmp_path):
     options = "--target", "snapdragon-x-elite", "--backend", backend, "--context-length", CONTEXT
@@ -65,6 +66,7 @@ def test_no_phrase_of_the_held_out_text_is_in_the_calibration_text():
     assert not sample & spare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "layer", "tensor"),
     [
@@ -86,6 +88,7 @@ def test_without_leveling_a_loud_tokens_layer_is_named(make, layer, tensor, with
     assert tensor in cli("verify", result.output, "--tokens", 512).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -105,6 +108,7 @@ def test_the_layers_losses_add_up_to_the_measured_one(name, options, tmp_path):
     assert sum(losses) == pytest.approx(verified.kl, rel=0.35)
 
 
+@pytest.mark.compiler
 def test_fairly_loud_tokens_are_leveled_once_they_are_to_blame(tmp_path, monkeypatch, empty_cache):
     monkeypatch.setattr(leveling, "LOUD", 1e6)
     rounded = []
@@ -118,6 +122,8 @@ def test_fairly_loud_tokens_are_leveled_once_they_are_to_blame(tmp_path, monkeyp
     assert rounded == list(range(loud.LAYERS))  # The second try came from the cache.
 
 
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("backend", "limit"), [("npu", 0.1), ("gpu", 0.08)])
 def test_the_worst_matrices_get_more_bits_and_the_cost_is_told(backend, limit, model, tmp_path, monkeypatch):
     options = {"backend": backend, "precision": "w4a16"}
@@ -138,6 +144,7 @@ def test_the_worst_matrices_get_more_bits_and_the_cost_is_told(backend, limit, m
     assert snapshot(tmp_path / "again/portable") == snapshot(tmp_path / "mended/portable")
 
 
+@pytest.mark.slow
 def test_a_budget_that_the_user_set_is_kept(model, tmp_path, monkeypatch):
     monkeypatch.setattr(judging, "_GOOD_KL_AT_4_BITS", 0.1)
     result = build(model, tmp_path / "bundle", bits_per_weight=4.6)
@@ -146,12 +153,14 @@ def test_a_budget_that_the_user_set_is_kept(model, tmp_path, monkeypatch):
     assert "more --bits-per-weight" in result.verdict_reason
 
 
+@pytest.mark.slow
 def test_bits_that_cannot_help_are_not_spent(model, tmp_path, monkeypatch):
     monkeypatch.setattr(judging, "_GOOD_KL", 1e-5)  # The cache's rounding alone is more.
     result = build(model, tmp_path / "bundle")
     assert (result.verdict, result.repairs) == ("doubtful", ())
 
 
+@pytest.mark.slow
 def test_a_narrow_calibration_text_is_widened_and_judged_on_other_text(model, tmp_path):
     (tmp_path / "mine.txt").write_text("0 1 1 0 " * 20)
     result = build(model, tmp_path / "bundle", calibration=tmp_path / "mine.txt")
@@ -163,6 +172,7 @@ def test_a_narrow_calibration_text_is_widened_and_judged_on_other_text(model, tm
     assert on_the_added_text.kl != pytest.approx(result.kl, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_graphs_is_not_blamed_on_rounding(model, tmp_path, monkeypatch, empty_cache):
     monkeypatch.setitem(SCALINGS, "default", lambda rope, frequencies, length: (frequencies / 2, 1.0))
     result = build(model, tmp_path / "bundle")
@@ -176,6 +186,7 @@ def test_the_limit_follows_the_precision(precision, limit):
     assert judging.good_kl(precision) == limit
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_logits_that_overflow_are_wrong_in_json_too(model, tmp_path):
     def enlarge_the_head(weights):
@@ -193,6 +204,7 @@ def test_logits_that_overflow_are_wrong_in_json_too(model, tmp_path):
     assert (done.returncode, "WRONG" in done.stdout, "Warning" in done.stderr) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_a_machine_too_small_for_the_reference_cpu_still_builds(model, tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "require_memory", lambda *_: None)
     monkeypatch.setattr(resources, "free_memory", lambda **_: 1000)

@@ -46,6 +46,7 @@ def session(embedder):
         yield opened
 
 
+@pytest.mark.compiler
 def test_predict_takes_a_prompts_name(session):
     assert session.prompts == {"document": "", **PROMPTS}
     assert session.predict("film", prompt_name="query") == session.predict("query: film") != session.predict("film")
@@ -53,6 +54,7 @@ def test_predict_takes_a_prompts_name(session):
         session.predict("film", prompt_name="Query")
 
 
+@pytest.mark.compiler
 def test_a_text_that_the_library_would_read_more_of_is_refused_unless_a_cut_is_asked_for(session):
     with pytest.raises(InputError, match=r'34 tokens.* 16 .*all.*\n.*--context-length 34 .*--truncate.*="auto"'):
         session.predict(LONG)
@@ -63,6 +65,7 @@ def test_a_text_that_the_library_would_read_more_of_is_refused_unless_a_cut_is_a
     assert session.predict(LONG, truncation="auto") == fitting | {"truncated": True}
 
 
+@pytest.mark.slow
 def test_run_takes_both_options(embedder, session, tmp_path):
     (tmp_path / "texts.jsonl").write_text(json.dumps({"id": 1, "text": LONG}))
     command = ("run", embedder, "--input", tmp_path / "texts.jsonl", "--prompt-name", "query")
@@ -71,6 +74,7 @@ def test_run_takes_both_options(embedder, session, tmp_path):
     assert result["embedding"] == session.predict(LONG, prompt_name="query", truncation="auto")["embedding"]
 
 
+@pytest.mark.compiler
 def test_the_server_takes_them_as_other_services_do(session):
     app = make_app(session, Embeds, "embedder", api_key=None, parallel=1, waiting=1)
     with TestClient(app, base_url="http://127.0.0.1") as client:
@@ -96,6 +100,7 @@ def test_the_server_takes_them_as_other_services_do(session):
             assert 'send "truncate": true' in answer(input=LONG, **request)
 
 
+@pytest.mark.compiler
 def test_a_bundle_that_does_not_know_its_librarys_limit_cuts_as_it_did(embedder, session, tmp_path):
     older = shutil.copytree(embedder, tmp_path / "older")
     edit_json(older / "inlay.json", lambda manifest: manifest["task"].update(text={"padding_token": ID("[PAD]")}))
@@ -165,6 +170,7 @@ def write_tagger(folder, **settings):
     return write_model(folder, "BertForTokenClassification", settings, config, output="logits", table=table)
 
 
+@pytest.mark.compiler
 def test_a_tagger_loses_no_entity_at_a_seam_or_at_the_end(tmp_path):
     build(write_tagger(tmp_path / "model"), tmp_path / "bundle", precision="fp16")
     with inlay.Session(tmp_path / "bundle") as session:
