@@ -129,7 +129,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
     assert shape(Bundle.open(again).manifest) == shape(Bundle.open(tmp_path / "bundle").manifest)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llm-npu-8-bits", "onnx-staged"])
 def test_any_damage_to_a_format_1_manifest_is_an_input_error(name, tmp_path):
     whole = json.loads((STORED / "format-1" / name / "inlay.json").read_text())

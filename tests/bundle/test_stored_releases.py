@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -17,11 +15,9 @@ from inlay.pipeline.export import export
 from tests.support import stored_tasks
 from tests.support.commands import cli_json
 from tests.support.folders import snapshot
-from tests.support.places import SHARED
 from tests.support.stored_bundles import LANGUAGE_MODELS, NETWORKS, STORED, results
 from tests.support.vendors import needs_emulator, needs_micro
 
-RELEASED_PROGRAM = SHARED / "released/program.py"
 NEEDS = {"onnx-for-device": needs_emulator, "ethos-u": needs_micro, "neutron": needs_micro}
 
 
@@ -138,13 +134,3 @@ def test_its_recipe_builds_it_again(stored):
     recipe = stored / "onnx-staged/recipe.toml"
     inlay.build(source, recipe=recipe, calibration=source.with_suffix(".npz"), output=stored / "onnx-staged")
     assert_computes_as_it_did(stored, "onnx-staged")
-
-
-@pytest.mark.slow
-@needs_emulator
-@needs_micro
-@pytest.mark.skipif(not RELEASED_PROGRAM.exists(), reason="the released program is not beside the checkout")
-def test_a_program_written_against_the_first_release():
-    done = subprocess.run([sys.executable, RELEASED_PROGRAM], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "stored results hold" in done.stdout

@@ -22,7 +22,7 @@ from tests.support.logits import (
 from tests.support.vendors import needs_emulator
 
 
-@pytest.mark.slow_after(13)
+@pytest.mark.slow_after(6)
 @pytest.mark.parametrize("name", [*COMPILED, *FLOAT_ONLY])
 def test_the_float_model_equals_transformers(name, tmp_path):
     folder = tiny.write_model(tmp_path, (COMPILED | FLOAT_ONLY)[name])

@@ -59,6 +59,7 @@ def test_a_killed_build_goes_on_where_it_stopped(built, model, tmp_path, layers_
     assert snapshot(bundle) == expected
 
 
+@pytest.mark.slow
 def test_content_decides_and_not_the_folder(model, tmp_path):
     def reused(**options):
         return build(copy, tmp_path / "bundle", backend="gpu", **options).reused_steps
@@ -107,8 +108,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
     assert [keep("a"), keep("a")] == [False, False]
 
 
-@pytest.mark.compiler
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "expected"), [(2**40, 2), (400 * 2**20, 1)])
 def test_parts_compile_side_by_side_where_memory_allows(memory, expected, model, tmp_path, monkeypatch):
     running, most, lock = [], [], threading.Lock()

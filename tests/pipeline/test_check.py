@@ -14,6 +14,7 @@ BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil
 HOSTILE = '</g></svg><script>document.title = "ran"</script>"\'\x1b[2J'
 
 
+@pytest.mark.slow
 def test_it_explains_each_node_and_what_build_repairs(tmp_path):
     model = saved(with_cpu_middle, tmp_path)
     report = cli_json("check", model, "--target", "x-elite", "--require-npu", status=1)

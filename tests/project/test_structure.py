@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import inlay
 from inlay.backends.registry import backends
 from inlay.bundle.manifest import FORMAT
+from tests.support.imports import import_graph
 from tests.support.places import ROOT
 
 SOURCE = Path(inlay.__file__).parent
@@ -60,6 +62,16 @@ def test_no_test_file_is_imported():
 def test_collecting_the_tests_imports_no_large_library(imported_by_collection):
     """Every worker collects every file, whatever it is to run. `LazyModule` puts an import off."""
     assert imported_by_collection & {"openai", "timm", "torch", "transformers"} == set()
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = import_graph()
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert imports["inlay.cache"]
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
 
 
 def test_the_version_moves_with_the_format():

@@ -56,6 +56,7 @@ def text(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_an_empty_folder_gives_every_row_as_not_run(tmp_path):
     rows = table(zoo(tmp_path, "--table"))
     assert [name for name, cells in rows.items() if cells["Emulator"]] == ["smol135", "granite", "granite-6490"]

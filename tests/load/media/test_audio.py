@@ -42,6 +42,7 @@ def samples_of(source):
     return np.concatenate(list(Recording(source, RATE).blocks()))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_any_format_rate_depth_and_channel_count_gives_the_same_sound(form, tmp_path):
     path = saved(tmp_path, *form)
@@ -74,6 +75,7 @@ def test_a_file_that_states_no_length_is_whole_though_its_bit_rate_varies(form, 
     assert Recording(path, RATE).seconds == pytest.approx(12, abs=0.1)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("form", [FORMS[index] for index in (2, 4, 5, 7, 8)], ids=str)
 def test_a_truncated_file_is_refused(form, tmp_path):
     content = saved(tmp_path, *form).read_bytes()

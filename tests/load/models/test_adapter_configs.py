@@ -113,6 +113,7 @@ def test_every_field_of_a_lora_gives_pefts_model_or_is_refused(model, adapter, t
     }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("initialization", INITIALIZATIONS)
 def test_only_an_initialization_that_changes_the_base_is_refused(initialization, model, tmp_path, monkeypatch):
     trained(model, tmp_path, init_lora_weights=initialization)
