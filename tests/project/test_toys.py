@@ -3,8 +3,6 @@
 import json
 import re
 import string
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,28 +11,11 @@ import pytest
 import inlay
 from tests.support import networks
 from tests.support.commands import cli
-from tests.support.places import ROOT
+from tests.support.toys import toy_cli, toy_json
 from tests.support.vendors import needs_emulator, needs_micro
 
-TOYS = ROOT / "tests/toys"
-WITH_TOYS = f"""
-import inlay.backends, inlay.cli, inlay.tasks
-inlay.backends.__path__.append({str(TOYS / "backends")!r})
-inlay.tasks.__path__.append({str(TOYS / "tasks")!r})
-inlay.cli.main()
-"""
 TELLING_LETTERS = {"English": "thw", "Finnish": "kiä", "Polish": "zcy"}
 WORDS = {"thwart": "English", "kiikki": "Finnish", "szczyt": "Polish", "width": "English"}
-
-
-def toy_cli(*arguments):
-    return subprocess.run([sys.executable, "-c", WITH_TOYS, *map(str, arguments)], capture_output=True, text=True)
-
-
-def toy_json(*arguments):
-    done = toy_cli(*arguments, "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 @pytest.fixture

@@ -30,7 +30,9 @@ _CAUSES = {"weights": "the rounding of", "rounding": "the rounding of", "clippin
 
 
 def good_kl(precision: str) -> float:
-    return _GOOD_KL_AT_4_BITS if precision == "w4a16" else _GOOD_KL
+    if precision == "w4a16":
+        return _GOOD_KL_AT_4_BITS
+    return _GOOD_KL
 
 
 def deciding_kl(scores: Scores) -> tuple[float, str]:
@@ -58,7 +60,9 @@ def judge(
     advice = f"{_culprit(layers, scores.overall.kl)}{_advice(decoder)}"
     if kl > _DOUBTFUL_KL:
         return Judgement("wrong", f"{found}: the bundle predicts other text than the model. {advice}", place, *measure)
-    distinct_tokens = {token for passage in passages for token in passage.following}
+    distinct_tokens: set[int] = set()
+    for passage in passages:
+        distinct_tokens.update(passage.following)
     if scores.overall.tokens < _FEWEST_TOKENS or len(distinct_tokens) < _FEWEST_DISTINCT_TOKENS:
         reason = "The text is too short, or varies too little. Verify on a few pages."
         return Judgement("unchecked", reason, place, *measure)

@@ -63,7 +63,8 @@ class DecoderCheck:
         self._has_spare_text = True
         self._reference = _RememberedLogits(source)
         self._last: _Try | None = None
-        self._change: str | None = None  # that the next try tests
+        # A sentence on the repair that the next try tests.
+        self._change: str | None = None
         self._repairs: list[str] = []
 
     @property
@@ -72,7 +73,10 @@ class DecoderCheck:
 
     @property
     def tokens(self) -> int:
-        return self._last.scores.overall.tokens if self._last else 0
+        """How many the last judgement scored."""
+        if self._last is None:
+            return 0
+        return self._last.scores.overall.tokens
 
     def forget_logits(self) -> None:
         """Free the float model's logits, which are kept from one try to the next."""
@@ -113,7 +117,8 @@ class DecoderCheck:
             return True
 
         # Where one graph has the worst KL, the whole must come down in proportion.
-        goal = good_kl(feed.precision) * last.scores.overall.kl / deciding_kl(last.scores)[0]
+        worst_kl, _ = deciding_kl(last.scores)
+        goal = good_kl(feed.precision) * last.scores.overall.kl / worst_kl
         self._change = repairs.mend(feed, last.layers, last.scores.overall.kl, goal, may_grow=self._may_grow)
         if feed.mends.more_bits:  # With the budget spelled out, the recipe would forbid this repair.
             program.recipe = program.recipe.model_copy(update={"bits_per_weight": None})
@@ -121,8 +126,8 @@ class DecoderCheck:
 
     def _score(self, loader: Loader) -> Scores:
         config = self._source.config
-        weights = config.weight_count
-        if resources.free_memory(with_swap=True) < (needed := weights * _BYTES_A_WEIGHT[loader.manifest.backend]):
+        needed = config.weight_count * _BYTES_A_WEIGHT[loader.manifest.backend]
+        if resources.free_memory(with_swap=True) < needed:
             raise InputError(
                 f"the reference CPU needs about {needed / 2**30:.1f} GiB of memory.",
                 "use the device, or a larger machine",
@@ -135,7 +140,8 @@ class DecoderCheck:
 
 def _outcome(before: _Try, after: _Try) -> str:
     outcome = f"KL went from {before.scores.overall.kl:.4f} to {after.scores.overall.kl:.4f}"
-    if growth := after.weight_bytes - before.weight_bytes:
+    growth = after.weight_bytes - before.weight_bytes
+    if growth:
         share = growth / before.weight_bytes
         outcome += f", and each step reads {growth / 1e6:,.2f} MB more of weights ({share:+.1%})"
     return outcome + "."

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from inlay import resources
-from inlay.backends.handover import Handover, TrialInputs
+from inlay.backends.handover import Handover
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.draft import Draft
@@ -18,16 +16,15 @@ from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.load.models.source import GENAI_CONFIG
 from inlay.load.recipe import Recipe
-from inlay.models import interface
-from inlay.models.tokenizer import Tokenizer
 from inlay.program import Program
 from inlay.results import Place, Placement, SampleRun, Timing
 from inlay.task_results import DecoderBench, DecoderBuild
-from inlay.tasklib.decoders.corpus import read_plain_text, read_prompts
+from inlay.tasklib.decoders.corpus import read_prompts
+from inlay.tasklib.decoders.program import decoder_program, open_source
+from inlay.tasklib.decoders.trials import decoder_trials
 from inlay.tasklib.decoders.verify import score_predictions
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, settings_of
-from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import (
     BenchesPrompts,
@@ -41,7 +38,7 @@ from inlay.tasklib.tools import (
 from inlay.tasks.text_generation.costs import decoder_bench
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
-from inlay.tasks.text_generation.program import decoder_program
+from inlay.tasks.text_generation.library_prompts import PromptComparison
 from inlay.tasks.text_generation.timing import time_answers
 
 _HOST_STAGES = ("embedding lookup", "attention mask", "cache write")
@@ -56,7 +53,10 @@ class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, Benches
         return recipe.model
 
     def program(self, found: Sequence[str], recipe: Recipe, toolchain: Toolchain) -> Program:
-        return decoder_program(recipe, toolchain)
+        source = open_source(recipe, toolchain)
+        program = decoder_program(source, recipe, toolchain)
+        program.comparison = PromptComparison(source)
+        return program
 
     def score(self, loader: Loader, place: Place, options: VerifyOptions) -> Score:
         return score_predictions(loader, place, options)
@@ -107,7 +107,7 @@ class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, Benches
         if sample:
             raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
         settings = settings_of(bundle)
-        trials = functools.partial(_trials, bundle)
+        trials = functools.partial(decoder_trials, bundle)
         if settings.genai_can_drive:
             return Handover("onnxruntime-genai", _notes_for_genai(settings), trials)
         return Handover("inlay.Session", _notes_for_a_session(settings), trials)
@@ -141,25 +141,3 @@ def _notes_for_genai(settings: DecoderSettings) -> list[str]:
         f"{settings.prefill_length} after its length is checked, so check that the padded length fits. "
         "A pipeline cannot rewind: make a new generator.",
     ]
-
-
-def _trials(bundle: Bundle) -> list[TrialInputs]:
-    """The start of the built-in text, as a prompt and as a single step."""
-    settings = settings_of(bundle)
-    graphs = settings.contexts[settings.context_length]
-    text = Tokenizer.from_bundle(bundle.folder, settings.vocab_size).encode(read_plain_text(None))
-    start = np.zeros(1, np.int64)
-    empty = {
-        interface.START: start,
-        interface.SHIFTS: start,
-        interface.FIRST_ROPE_ROW: start,
-        **States(settings.states, settings.context_length).tensors,
-    }
-
-    def trial(parts: Sequence[str], window: int) -> TrialInputs:
-        ids = np.resize(np.array(text, np.int64), (1, window))
-        return TrialInputs([PREPARE, *parts], {interface.INPUT_IDS: ids, **empty})
-
-    if settings.prefill_length == 1:  # Decode's graphs read the prompt too.
-        return [trial(graphs.decode, 1)]
-    return [trial(graphs.prefill, settings.prefill_length), trial(graphs.decode, 1)]
