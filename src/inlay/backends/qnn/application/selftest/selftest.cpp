@@ -68,7 +68,11 @@ Plan ReadPlan(const fs::path& folder) {
     if (!(words >> word)) continue;
     if (word == "option" || word == "setting") {
       words >> std::quoted(key) >> std::quoted(value);
-      (word == "option" ? plan.options : plan.settings)[key] = value;
+      if (word == "option") {
+        plan.options[key] = value;
+      } else {
+        plan.settings[key] = value;
+      }
     } else if (word == "shared_weights") {
       plan.has_shared_weights = true;
     } else if (word == "stage" || word == "model" || word == "cpu_model") {
@@ -78,20 +82,28 @@ Plan ReadPlan(const fs::path& folder) {
       int type = 0, rank = 0;
       words >> type >> rank;
       Tensor tensor{static_cast<ONNXTensorElementDataType>(type), {}, {}};
-      for (int64_t size; rank-- > 0 && words >> size;) tensor.shape.push_back(size);
+      for (int axis = 0; axis < rank; ++axis) {
+        int64_t size = 0;
+        if (!(words >> size)) break;
+        tensor.shape.push_back(size);
+      }
       words >> std::quoted(value);
       tensor.file = folder / value;
-      if (word == "output") words >> tensor.least_db >> tensor.is_chosen;
-      (word == "input" ? plan.cases.back().inputs : plan.cases.back().outputs).push_back(tensor);
+      if (word == "input") {
+        plan.cases.back().inputs.push_back(tensor);
+      } else {
+        words >> tensor.least_db >> tensor.is_chosen;
+        plan.cases.back().outputs.push_back(tensor);
+      }
     } else {
       words.setstate(std::ios::failbit);
     }
     if (!words) throw std::runtime_error(path.string() + " is damaged at \"" + line + "\"; copy the export again");
   }
-  if (std::all_of(plan.cases.begin(), plan.cases.end(), [](const Case& each) { return each.outputs.empty(); })) {
-    throw std::runtime_error(path.string() + " holds nothing to compare; copy the export again");
+  for (const Case& test : plan.cases) {
+    if (!test.outputs.empty()) return plan;
   }
-  return plan;
+  throw std::runtime_error(path.string() + " holds nothing to compare; copy the export again");
 }
 
 // Calls `use` with a value of the C++ type that holds this one's elements.
@@ -117,7 +129,7 @@ auto WithElement(ONNXTensorElementDataType type, Use use) {
 Ort::Value Load(const Tensor& tensor) {
   Ort::AllocatorWithDefaultOptions allocator;
   Ort::Value value = Ort::Value::CreateTensor(allocator, tensor.shape.data(), tensor.shape.size(), tensor.type);
-  const size_t element = WithElement(tensor.type, [](auto each) { return sizeof(each); });
+  const size_t element = WithElement(tensor.type, [](auto zero) { return sizeof(zero); });
   const size_t size = element * value.GetTensorTypeAndShapeInfo().GetElementCount();
   std::ifstream file(tensor.file, std::ios::binary);
   const std::vector<char> bytes{std::istreambuf_iterator<char>(file), {}};
@@ -135,8 +147,8 @@ double Number(Ort::Float16_t value) { return value.ToFloat(); }
 
 std::vector<double> Numbers(const Ort::Value& value) {
   const auto info = value.GetTensorTypeAndShapeInfo();
-  return WithElement(info.GetElementType(), [&](auto each) {
-    const auto* data = value.GetTensorData<decltype(each)>();
+  return WithElement(info.GetElementType(), [&](auto zero) {
+    const auto* data = value.GetTensorData<decltype(zero)>();
     std::vector<double> numbers(info.GetElementCount());
     for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = Number(data[i]);
     return numbers;
@@ -147,13 +159,14 @@ std::vector<double> Numbers(const Ort::Value& value) {
 double Sqnr(const Ort::Value& actual, const Tensor& tensor) {
   const auto info = actual.GetTensorTypeAndShapeInfo();
   if (info.GetShape() != tensor.shape || info.GetElementType() != tensor.type) return -INFINITY;
-  const std::vector<double> ours = Numbers(actual), expected = Numbers(Load(tensor));
+  const std::vector<double> ours = Numbers(actual);
+  const std::vector<double> expected = Numbers(Load(tensor));
   // A quantized tensor's zero point is no signal.
   const bool is_quantized = tensor.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 ||
                             tensor.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16;
   double centre = 0, signal = 0, noise = 0;
   if (is_quantized && expected.size() > 1) {
-    for (double each : expected) centre += each / expected.size();
+    for (double number : expected) centre += number / expected.size();
   }
   for (size_t i = 0; i < ours.size(); ++i) {
     if (std::isfinite(expected[i])) signal += (expected[i] - centre) * (expected[i] - centre);
@@ -198,11 +211,11 @@ class SelfTest {
   bool Run(int runs) {
     runs_ = runs;
     CheckStages();
-    for (const Case& each : plan_.cases) {
-      if (each.kind == "stage") continue;
-      Guarded(each, [&] {
-        Ort::Session session = Open(each, plan_.settings);
-        if (!each.outputs.empty()) Check(session, each);
+    for (const Case& test : plan_.cases) {
+      if (test.kind == "stage") continue;
+      Guarded(test, [&] {
+        Ort::Session session = Open(test, plan_.settings);
+        if (!test.outputs.empty()) Check(session, test);
       });
     }
     return has_passed_;
@@ -212,43 +225,44 @@ class SelfTest {
   // All stages are open at once, as in an application, so that a lack of memory shows.
   void CheckStages() {
     std::vector<Ort::Session> sessions;
-    for (const Case& each : plan_.cases) {
-      if (each.kind != "stage") continue;
-      Guarded(each, [&] {
-        sessions.push_back(Open(each, {{"session.disable_cpu_ep_fallback", "1"}, {"ep.share_ep_contexts", "1"}}));
-        if (!each.outputs.empty()) Check(sessions.back(), each);
+    for (const Case& test : plan_.cases) {
+      if (test.kind != "stage") continue;
+      Guarded(test, [&] {
+        sessions.push_back(Open(test, {{"session.disable_cpu_ep_fallback", "1"}, {"ep.share_ep_contexts", "1"}}));
+        if (!test.outputs.empty()) Check(sessions.back(), test);
       });
     }
     while (!sessions.empty()) sessions.pop_back();  // The session that loaded a binary goes last.
   }
 
   template <typename Work>
-  void Guarded(const Case& each, Work work) {
+  void Guarded(const Case& test, Work work) {
     try {
       work();
     } catch (const Ort::Exception& error) {
-      std::cout << "FAIL  " << each.file << ": " << error.what() << std::endl;
+      std::cout << "FAIL  " << test.file << ": " << error.what() << std::endl;
       has_passed_ = false;
     }
   }
 
-  Ort::Session Open(const Case& each, const std::unordered_map<std::string, std::string>& settings) {
+  Ort::Session Open(const Case& test, const std::unordered_map<std::string, std::string>& settings) {
     Ort::SessionOptions options;
     for (const auto& [key, value] : settings) options.AddConfigEntry(key.c_str(), value.c_str());
-    if (each.kind != "cpu_model") options.AppendExecutionProvider_V2(env_, devices_, plan_.options);
-    return Ort::Session(env_, (folder_ / each.file).c_str(), options);
+    if (test.kind != "cpu_model") options.AppendExecutionProvider_V2(env_, devices_, plan_.options);
+    return Ort::Session(env_, (folder_ / test.file).c_str(), options);
   }
 
-  void Check(Ort::Session& session, const Case& each) {
-    const std::vector<std::string> input_names = session.GetInputNames(), output_names = session.GetOutputNames();
-    if (input_names.size() != each.inputs.size() || output_names.size() != each.outputs.size()) {
+  void Check(Ort::Session& session, const Case& test) {
+    const std::vector<std::string> input_names = session.GetInputNames();
+    const std::vector<std::string> output_names = session.GetOutputNames();
+    if (input_names.size() != test.inputs.size() || output_names.size() != test.outputs.size()) {
       throw Ort::Exception("it has other inputs or outputs than it was exported with", ORT_INVALID_GRAPH);
     }
     std::vector<const char*> fed, fetched;
     for (const auto& name : input_names) fed.push_back(name.c_str());
     for (const auto& name : output_names) fetched.push_back(name.c_str());
     std::vector<Ort::Value> inputs, outputs;
-    for (const Tensor& tensor : each.inputs) inputs.push_back(Load(tensor));
+    for (const Tensor& tensor : test.inputs) inputs.push_back(Load(tensor));
 
     std::vector<double> times;
     for (int run = 0; run < runs_; ++run) {
@@ -260,15 +274,15 @@ class SelfTest {
 
     std::vector<double> scores;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      scores.push_back(Sqnr(outputs[i], each.outputs[i]));
-      has_drifted_ |= !each.outputs[i].is_chosen && std::isfinite(scores[i]);
+      scores.push_back(Sqnr(outputs[i], test.outputs[i]));
+      has_drifted_ |= !test.outputs[i].is_chosen && std::isfinite(scores[i]);
     }
     std::ostringstream notes;
     notes << std::fixed << std::setprecision(1);
     bool is_right = true;
     double lowest = INFINITY;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      const Tensor& expected = each.outputs[i];
+      const Tensor& expected = test.outputs[i];
       if (scores[i] >= expected.least_db) {
         lowest = std::min(lowest, scores[i]);
       } else if (expected.is_chosen && has_drifted_) {
@@ -278,7 +292,7 @@ class SelfTest {
         is_right = false;
       }
     }
-    std::cout << std::fixed << std::setprecision(2) << (is_right ? "pass  " : "FAIL  ") << each.file << ": "
+    std::cout << std::fixed << std::setprecision(2) << (is_right ? "pass  " : "FAIL  ") << test.file << ": "
               << times[times.size() / 2] << " ms";
     if (is_right && std::isfinite(lowest)) std::cout << ", " << std::setprecision(1) << lowest << " dB";
     if (notes.str().empty() && !std::isfinite(lowest)) std::cout << ", identical";
@@ -318,11 +332,16 @@ int main(int count, char** arguments) {
     const fs::path library = fs::absolute(arguments[2]);
     PointAtDspLibraries(library.parent_path());
     SelfTest test(fs::absolute(arguments[1]), library);
-    const int runs = count == 4 ? std::atoi(arguments[3]) : test.IsEmulated() ? 1 : 21;
+    int runs = 21;
+    if (count == 4) {
+      runs = std::atoi(arguments[3]);
+    } else if (test.IsEmulated()) {
+      runs = 1;
+    }
     const bool has_passed = test.Run(runs);
-    std::cout << (has_passed ? "PASS" : "FAIL") << ", with ONNX Runtime " << Ort::GetVersionString() << " on "
-              << (test.IsEmulated() ? "Qualcomm's emulator, whose times say nothing about a device"
-                                    : "the " + test.Processor())
+    std::string place = "the " + test.Processor();
+    if (test.IsEmulated()) place = "Qualcomm's emulator, whose times say nothing about a device";
+    std::cout << (has_passed ? "PASS" : "FAIL") << ", with ONNX Runtime " << Ort::GetVersionString() << " on " << place
               << ". Times are the median of " << runs << "." << std::endl;
     return has_passed ? 0 : 1;
   } catch (const std::exception& error) {
