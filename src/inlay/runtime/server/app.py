@@ -30,7 +30,9 @@ from inlay.tasklib.chat.prompts import PromptTooLongError
 from inlay.tasklib.verbs import Embeds, Generates, Transcribes, Transcript
 
 SERVED_VERBS = (Generates, Embeds, Transcribes)
-SECONDS_FOR_A_READER = 60  # A client that stops reading would hold its turn, and its power mode, for ever.
+# Without a limit, a client that stops reading would hold its turn, and its power mode, for ever.
+SECONDS_FOR_A_READER = 60
+_HEADERS_BY_STATUS = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _Work = TypeVar("_Work", Generation, Transcript)
 _log = logging.getLogger("uvicorn.error")
@@ -48,7 +50,9 @@ def make_app(
         wanted = request.path_params.get("model")
         if wanted not in (None, model):
             raise ApiError(404, f'this server has only the model "{model}".', "model_not_found", "model")
-        return _json(card if wanted else {"object": "list", "data": [card]})
+        if wanted:
+            return _json(card)
+        return _json({"object": "list", "data": [card]})
 
     async def not_served(request: Request) -> Response:
         check_caller(request, api_key)
@@ -68,14 +72,12 @@ def make_app(
             routes.append(Route(path, endpoint, methods=["POST"]))
         else:
             routes.append(Route(path, not_served, methods=["POST"]))
-    return Starlette(
-        routes=routes, exception_handlers=dict.fromkeys((ApiError, HTTPException, InlayError, Exception), _refusal)
-    )
+    handled_errors = (ApiError, HTTPException, InlayError, Exception)
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled_errors, _error_response))
 
 
 def _json(document: object, status: int = 200) -> Response:
-    headers = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}.get(status)
-    return Response(json.dumps(document), status, headers, media_type="application/json")
+    return Response(json.dumps(document), status, _HEADERS_BY_STATUS.get(status), media_type="application/json")
 
 
 def _as_api_error(error: Exception) -> ApiError:
@@ -84,7 +86,9 @@ def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}; the routes are under /v1.")
     if isinstance(error, InputError):
-        code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+        code = None
+        if isinstance(error, PromptTooLongError):
+            code = "context_length_exceeded"
         return ApiError(400, f"{error.cause} Next: {error.next_step}.", code)
     _log.error("%s", error)
     if isinstance(error, NonFiniteLogitsError):  # Unlike a vendor's message, this one names no file of the server's.
@@ -92,9 +96,9 @@ def _as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "the model could not be run; the server's log has the cause.")
 
 
-async def _refusal(_request: Request, error: Exception) -> Response:
-    refusal = _as_api_error(error)
-    return _json(refusal.document, refusal.status)
+async def _error_response(_request: Request, error: Exception) -> Response:
+    api_error = _as_api_error(error)
+    return _json(api_error.document, api_error.status)
 
 
 @dataclass(frozen=True)
@@ -146,21 +150,26 @@ class _Answering(_Endpoint):
                 options["min_p"] = None
         if isinstance(asked, ChatRequest):
             return self.session.generate([message.plain() for message in asked.messages], **options)
-        prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-        if len(prompts) != 1:
+        if isinstance(asked.prompt, str):
+            return self.session.complete(asked.prompt, **options)
+        if len(asked.prompt) != 1:
             raise ApiError(400, "a request takes one prompt.", "unsupported_parameter", "prompt")
-        return self.session.complete(prompts[0], **options)
+        return self.session.complete(asked.prompt[0], **options)
 
     async def _answer(self, asked: ChatRequest | CompletionRequest, request: Request, send: Send) -> None:
+        async def start() -> Generation:
+            return await in_thread(lambda: self._start(asked))
+
         with_logprobs = bool(asked.options()["logprobs"])
-        async with self._turn_for(lambda: in_thread(lambda: self._start(asked))) as generation:
+        async with self._turn_for(start) as generation:
             reply = Reply(generation, self.model, is_chat=isinstance(asked, ChatRequest), with_logprobs=with_logprobs)
             if asked.stream:
                 with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
                 await _stream(reply.chunks(with_usage=with_usage), send)
                 return
             document = await reply.whole()
-        await _json(document)(request.scope, request.receive, send)
+        response = _json(document)
+        await response(request.scope, request.receive, send)
 
 
 class _Embedding(_Endpoint):
@@ -170,7 +179,8 @@ class _Embedding(_Endpoint):
         async def answer() -> None:
             async with self.queue.turn:
                 document = await embed(self.session, self.model, asked)
-            await _json(document)(request.scope, request.receive, send)
+            response = _json(document)
+            await response(request.scope, request.receive, send)
 
         with self.queue.place():
             await _unless_the_client_leaves(answer(), request.receive)
@@ -178,7 +188,8 @@ class _Embedding(_Endpoint):
 
 class _Transcribing(_Endpoint):
     async def _serve(self, request: Request, send: Send) -> None:
-        with self.queue.place():  # first, so that only so many uploads are ever in memory
+        # The place is taken before the body is read, so that only so many uploads are ever in memory.
+        with self.queue.place():
             body = await read_body(request, transcriptions.MAX_UPLOAD_BYTES, transcriptions.SECONDS_FOR_AN_UPLOAD)
             asked = await transcriptions.parse_upload(request.headers, body)
             del body
@@ -210,11 +221,17 @@ async def _stream(chunks: AsyncIterator[dict[str, Any]], send: Send) -> None:
 
 
 async def _unless_the_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    async def leaving() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    """Do the work, and cancel it if the client disconnects first."""
 
-    working, listening = tasks = asyncio.create_task(work), asyncio.create_task(leaving())
+    async def wait_for_disconnect() -> None:
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return
+
+    working = asyncio.create_task(work)
+    listening = asyncio.create_task(wait_for_disconnect())
+    tasks = [working, listening]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -46,28 +46,32 @@ def serve(
         )
     name = bundle.folder.resolve().name
     with (
-        _bound(host, port) as listener,
+        _bind(host, port) as listener,
         Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
     ):
         app = make_app(session, task.runner, name, api_key=api_key, parallel=parallel, waiting=waiting)
         listener.listen()
-        address = f"[{host}]" if ":" in host else host
         # Once it has finished the answers in hand, uvicorn raises the signal that stopped it.
         with progress.silenced(), contextlib.suppress(KeyboardInterrupt):
-            announce(
-                {
-                    "url": f"http://{address}:{listener.getsockname()[1]}/v1",
-                    "model": name,
-                    "ran_on": session.on,
-                    "ran": loader_for(bundle).describe(session.on),
-                }
-            )
+            description = loader_for(bundle).describe(session.on)
+            announce({"url": _base_url(host, listener), "model": name, "ran_on": session.on, "ran": description})
             Server(app).run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _base_url(host: str, listener: socket.socket) -> str:
+    """The port is read from the socket, as the system chooses it when 0 is asked for."""
+    port = listener.getsockname()[1]
+    if listener.family == socket.AF_INET6:
+        return f"http://[{host}]:{port}/v1"
+    return f"http://{host}:{port}/v1"
+
+
+def _bind(host: str, port: int) -> socket.socket:
     """Bind the port. That is done before the bundle is opened, which can take minutes."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    family = socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         if os.name == "posix":
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
