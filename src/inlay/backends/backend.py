@@ -20,23 +20,31 @@ Spec = TypeVar("Spec", bound=Chip)
 
 
 class Backend(ABC, Generic[Spec]):
-    """Listing chips must not load a vendor's libraries, nor running a bundle the build steps. So a back end imports
-    its `Toolchain` and its `Loader` inside the methods that return them."""
+    """One vendor's chips, and the way to its toolchain and its loader.
 
-    family: str  # as a spec names it
+    Listing chips must not load a vendor's libraries, and running a bundle must not load the build steps. So a back
+    end imports its `Toolchain` and its `Loader` inside the methods that return them.
+    """
+
+    # A chip's spec names its back end by this.
+    family: str
     spec: type[Spec]
-    rank = 100  # its place in lists
-    brand = ""  # a word that may be left off the start of its chips' names
-    packages: tuple[str, ...] = ()  # whose versions `inlay doctor` gives
+    # Back ends are listed in the order of their ranks.
+    rank = 100
+    # This word may be left off the start of the chips' names.
+    brand = ""
+    # `inlay doctor` gives the versions of these packages.
+    packages: tuple[str, ...] = ()
 
     @functools.cached_property
     def table(self) -> dict[str, Any]:
         """The `chips.toml` of the vendor's folder."""
-        return tomllib.loads(resources.files(type(self).__module__).joinpath("chips.toml").read_text(encoding="utf-8"))
+        folder = resources.files(type(self).__module__)
+        return tomllib.loads(folder.joinpath("chips.toml").read_text(encoding="utf-8"))
 
     @functools.cached_property
     def chips(self) -> tuple[Spec, ...]:
-        return tuple(map(self.spec.model_validate, self.table["chip"]))
+        return tuple(self.spec.model_validate(entry) for entry in self.table["chip"])
 
     @abstractmethod
     def columns(self, chip: Spec) -> dict[str, str]:

@@ -20,22 +20,30 @@ class TrialInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Handover:
-    opened_by: str  # the libraries that run the task in an application
-    notes: Sequence[str]  # on preparing the inputs and reading the outputs, with the model's own names as JSON strings
-    trials: Callable[[], Sequence[TrialInputs]]  # which a chip that has no use for them never pays for
+    # These libraries run the task in an application.
+    opened_by: str
+    # These tell how to prepare the inputs and read the outputs. They give the model's own names as JSON strings.
+    notes: Sequence[str]
+    # This is a function so that a chip that has no use for trials never pays for them.
+    trials: Callable[[], Sequence[TrialInputs]]
     is_users_sample: bool = False
-    photos: Preprocessing | None = None  # if the bundle knows how a photo becomes its input
+    # This is set if the bundle knows how a photo becomes its input.
+    photos: Preprocessing | None = None
 
 
 def trial_runs(loader: Loader, place: Place, trials: Sequence[TrialInputs]) -> Iterator[tuple[str, list[StageRun]]]:
     """The name of each component that is tried, and what went into and out of its stages."""
-    loaded = loader.load(place, dict.fromkeys(name for trial in trials for name in trial.components))
+    names: list[str] = []
+    for trial in trials:
+        names += trial.components
+    loaded = loader.load(place, dict.fromkeys(names))
     try:
         for trial in trials:
             tensors = dict(trial.inputs)
             for name in trial.components:
                 runs = list(stage_runs(loaded.components[name], tensors))
-                tensors |= {key: array for run in runs for key, array in run.outputs.items()}
+                for run in runs:
+                    tensors.update(run.outputs)
                 yield name, runs
     finally:
         for session in loaded.sessions:

@@ -38,7 +38,9 @@ class LoadedComponent:
 
     def reset(self) -> None:
         """Put any state back as it was before the first run."""
-        for stage in self.stages if self.stored.state else ():
+        if not self.stored.state:
+            return
+        for stage in self.stages:
             if isinstance(stage, StatefulSession):
                 stage.reset()
 
@@ -46,12 +48,17 @@ class LoadedComponent:
 @dataclass(frozen=True)
 class Loaded:
     components: dict[str, LoadedComponent]
-    files: tuple[str, ...]  # that were opened
-    zeros: Zeros = np.zeros  # makes an input that is fed again and again, such as a cache
+    # These are the files that were opened.
+    files: tuple[str, ...]
+    # This makes an input that is fed again and again, such as a cache.
+    zeros: Zeros = np.zeros
 
     @property
     def sessions(self) -> list[GraphSession]:
-        return [stage for component in self.components.values() for stage in component.stages]
+        sessions: list[GraphSession] = []
+        for component in self.components.values():
+            sessions += component.stages
+        return sessions
 
 
 class Loader(ABC):
@@ -81,20 +88,29 @@ class Loader(ABC):
     def load(self, place: Place, names: Iterable[str] | None = None, rpc_latency: int | None = None) -> Loaded:
         """Open the named components, or all of them."""
         components = {name: self.manifest.components[name] for name in names or self.manifest.components}
-        stages = [stage for component in components.values() for stage in component.stages]
-        on_chip = self.open_stages([stage for stage in stages if not stage.on_host], place, rpc_latency)
-        with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the chip.
+        chip_stages = []
+        for component in components.values():
+            chip_stages += [stage for stage in component.stages if not stage.on_host]
+        on_chip = list(self.open_stages(chip_stages, place, rpc_latency))
+
+        loaded = {}
+        files = []
+        # If a stage of the host's fails to open, the error's traceback would keep the other graphs on the chip.
+        with contextlib.ExitStack() as on_failure:
             for _, session in on_chip:
                 on_failure.callback(session.close)
-            for_chip = iter(on_chip)
-            opened = [self.on_cpu(stage) if stage.on_host else next(for_chip) for stage in stages]
+            for name, component in components.items():
+                sessions = []
+                for stage in component.stages:
+                    if stage.on_host:
+                        file, session = self.on_cpu(stage)
+                    else:
+                        file, session = on_chip.pop(0)
+                    files.append(file)
+                    sessions.append(session)
+                loaded[name] = LoadedComponent(name, component, sessions)
             on_failure.pop_all()
-        sessions = (session for _, session in opened)
-        loaded = {
-            name: LoadedComponent(name, stored, [next(sessions) for _ in stored.stages])
-            for name, stored in components.items()
-        }
-        return Loaded(loaded, tuple(file for file, _ in opened), self.allocator(place))
+        return Loaded(loaded, tuple(files), self.allocator(place))
 
     def allocator(self, place: Place) -> Zeros:
         """What makes arrays that the graphs in that place read most cheaply."""

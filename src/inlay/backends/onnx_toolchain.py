@@ -19,14 +19,14 @@ from inlay.graph.encodings import Encoding
 from inlay.graph.extract import extract
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import constant, made_by, name_of, optional, origin, scalar
+from inlay.graph.values import constant, made_by, name_of, node_outputs, optional, origin, scalar
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.program import Component
 from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq
 from inlay.results import Place
 
-# In a stored node's metadata: the node of the user's that it came from, and that one's operator.
+# A stored node's metadata has under these keys the node of the user's that it came from, and that one's operator.
 LAYER = "inlay.layer"
 LAYER_OPERATOR = "inlay.layer_operator"
 
@@ -86,7 +86,8 @@ class OnnxToolchain(Toolchain):
             input_encodings |= _input_encodings(model.graph)
             weights.take_weights(model.graph)
             stored.append(self.write_graph(model, name, draft, "npu", on_host=not stage.on_npu))
-        return Written(plan.component.stored(stored, input_encodings), Counter(plan.precisions().values()))
+        operators_by_precision: Counter[str] = Counter(plan.precisions().values())
+        return Written(plan.component.stored(stored, input_encodings), operators_by_precision)
 
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
@@ -94,23 +95,45 @@ class OnnxToolchain(Toolchain):
         probed = Probed(dict(sample), {}, {})
         for stage in bundle.manifest.components[component.name].stages:
             model = ir.load(bundle.folder / stage.portable)
-            restore_real_values(model.graph, wanted)
-            named = (value for node in model.graph for value in node.outputs if value.name in wanted)
-            shown = [value for value in named if not is_inside_an_integer_operator(value)]
-            probed.limits.update({name_of(value): unsaturated_range(value) for value in shown})
-            for value in shown:
-                if (maker := made_by(value, "DequantizeLinear")) and (encoding := _encoding_of(maker)):
-                    probed.spans[name_of(value)] = encoding.span
-            model.graph.outputs.extend([value for value in shown if not value.is_graph_output()])
+            _show_as_outputs(model.graph, wanted, probed)
             with scratch_folder() as scratch:
-                ir.save(model, path := scratch / "layers.onnx", external_data="layers.data")
-                session = open_on_cpu(path) if stage.on_host else self.open_graph(path, place)
-            probed.tensors.update(session.run(fed_as(session.input_shapes, probed.tensors)))
+                path = scratch / "layers.onnx"
+                ir.save(model, path, external_data="layers.data")
+                session: GraphSession
+                if stage.on_host:
+                    session = open_on_cpu(path)
+                else:
+                    session = self.open_graph(path, place)
+            inputs = fed_as(session.input_shapes, probed.tensors)
+            probed.tensors.update(session.run(inputs))
         return probed
 
 
+def _show_as_outputs(graph: ir.Graph, wanted: Collection[str], probed: Probed) -> None:
+    """Make outputs of the wanted tensors, and record their limits and spans."""
+    restore_real_values(graph, wanted)
+    shown = []
+    for value in node_outputs(graph):
+        if value.name in wanted and not is_inside_an_integer_operator(value):
+            shown.append(value)
+
+    for value in shown:
+        probed.limits[name_of(value)] = unsaturated_range(value)
+        dequantize = made_by(value, "DequantizeLinear")
+        if dequantize is None:
+            continue
+        encoding = _encoding_of(dequantize)
+        if encoding is not None:
+            probed.spans[name_of(value)] = encoding.span
+
+    # An output has no limits, so the tensors become outputs only once all the limits are known.
+    for value in shown:
+        if not value.is_graph_output():
+            graph.outputs.append(value)
+
+
 def _encoding_of(node: ir.Node) -> Encoding | None:
-    """Of a QuantizeLinear or DequantizeLinear node, if it has one for the whole tensor."""
+    """The encoding of a QuantizeLinear or DequantizeLinear node, if it has one for the whole tensor."""
     scale = scalar(optional(node, 1))
     zero_point = constant(optional(node, 2))
     if scale is None or zero_point is None or zero_point.dtype.kind not in "iu":
@@ -122,8 +145,13 @@ def _input_encodings(graph: ir.Graph) -> dict[str, Encoding]:
     """An input that is read at two widths gets the encoding that clips first."""
     found = {}
     for value in graph.inputs:
-        quantizers = [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]
-        encodings = [encoding for node in quantizers if (encoding := _encoding_of(node))]
+        encodings = []
+        for reader in value.consumers():
+            if reader.op_type != "QuantizeLinear":
+                continue
+            encoding = _encoding_of(reader)
+            if encoding is not None:
+                encodings.append(encoding)
         if encodings:
             found[name_of(value)] = min(encodings, key=lambda encoding: encoding.span.high - encoding.span.low)
     return found

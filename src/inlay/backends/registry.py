@@ -40,23 +40,38 @@ class Target(Chip):
         name = os.fspath(name_or_file)
         if name.lower().endswith(".toml"):
             return parse_spec(read_toml(Path(name).expanduser(), _FROM_A_PRINTED_SPEC), name)
-        brands = "|".join(backend.brand for backend in backends() if backend.brand)
+        return _built_in_target(name)
 
-        def key(label: str) -> str:  # makes "Snapdragon 8+ Gen 1", "snapdragon-8-plus-gen-1" and "8+gen1" one name
-            return re.sub(f"^({brands})|[^a-z0-9]", "", label.strip().lower().replace("+", "plus"))
 
-        known = {key(label): chip for chip in built_in_targets() for label in (chip.name, *chip.aliases)}
-        if key(name) in known:
-            return known[key(name)]
-        for label, refusal in (each for backend in backends() for each in backend.unsupported().items()):
-            if key(label) == key(name):
+def _built_in_target(name: str) -> Target:
+    brands = [backend.brand for backend in backends() if backend.brand]
+    known = {}
+    for chip in built_in_targets():
+        for label in (chip.name, *chip.aliases):
+            known[_lookup_key(label, brands)] = chip
+    wanted = _lookup_key(name, brands)
+    if wanted in known:
+        return known[wanted]
+
+    for backend in backends():
+        for label, refusal in backend.unsupported().items():
+            if _lookup_key(label, brands) == wanted:
                 raise refusal
-        nearest = difflib.get_close_matches(key(name), known, n=5, cutoff=0.0)
-        names = list(dict.fromkeys(known[each].name for each in nearest))[:3]
-        raise UnknownTargetError(
-            f'there is no target "{name}". The nearest are {", ".join(names)}.',
-            "see `inlay targets` for them all, or give a .toml file that describes your chip",
-        )
+
+    # Several of the nearest keys may be aliases of one chip.
+    nearest_keys = difflib.get_close_matches(wanted, known, n=5, cutoff=0.0)
+    nearest_names = list(dict.fromkeys(known[key].name for key in nearest_keys))
+    raise UnknownTargetError(
+        f'there is no target "{name}". The nearest are {", ".join(nearest_names[:3])}.',
+        "see `inlay targets` for them all, or give a .toml file that describes your chip",
+    )
+
+
+def _lookup_key(label: str, brands: list[str]) -> str:
+    """A key that is the same for "Snapdragon 8+ Gen 1", "snapdragon-8-plus-gen-1" and "8+gen1"."""
+    label = label.strip().lower().replace("+", "plus")
+    without_brand = re.sub(f"^({'|'.join(brands)})", "", label)
+    return re.sub("[^a-z0-9]", "", without_brand)
 
 
 def backends() -> list[Backend[Any]]:
@@ -64,7 +79,10 @@ def backends() -> list[Backend[Any]]:
 
 
 def built_in_targets() -> tuple[Target, ...]:
-    return tuple(chip for backend in backends() for chip in backend.chips)
+    chips: list[Target] = []
+    for backend in backends():
+        chips += backend.chips
+    return tuple(chips)
 
 
 def find_target(name: str) -> Target:
@@ -75,9 +93,13 @@ def find_target(name: str) -> Target:
     with contextlib.suppress(UnknownTargetError):
         built_in = Target.load(name)
     for backend in backends():
-        if spec := backend.installed_spec(name, built_in):
+        spec = backend.installed_spec(name, built_in)
+        if spec:
             return parse_spec(spec, "the spec from the vendor's tools")
-    return built_in or Target.load(name)
+    if built_in is not None:
+        return built_in
+    # Nobody knows the name, so this raises the error that says so.
+    return Target.load(name)
 
 
 def parse_spec(spec: Mapping[str, Any], where: str) -> Target:
@@ -111,7 +133,10 @@ def loader_for(bundle: Bundle) -> Loader:
 
 def _backend_of(family: object, where: str = "the target", next_step: str | None = None) -> Backend[Any]:
     by_family = {backend.family: backend for backend in backends()}
-    if not isinstance(family, str) or family not in by_family:
-        found = "missing" if family is None else repr(family)[:40]
-        raise InputError(f'in {where}, "family" is {found}.', next_step or f"set it to one of {', '.join(by_family)}")
-    return by_family[family]
+    if isinstance(family, str) and family in by_family:
+        return by_family[family]
+    if family is None:
+        found = "missing"
+    else:
+        found = repr(family)[:40]
+    raise InputError(f'in {where}, "family" is {found}.', next_step or f"set it to one of {', '.join(by_family)}")

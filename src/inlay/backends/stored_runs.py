@@ -13,7 +13,8 @@ from inlay.graph.operators import multiply_adds
 from inlay.graph.tensors import fed_as
 from inlay.load.samples.dataset import Sample, made_up_sample
 
-_MOST_EMULATED = 2e10  # multiply-adds, which take an emulator about a minute
+# This many multiply-adds take an emulator about a minute.
+_MOST_EMULATED = 2e10
 
 
 class StageRun(NamedTuple):
@@ -31,7 +32,9 @@ def plausible_sample(component: StoredComponent) -> Sample:
         if tensor.calibrated:
             low, high = tensor.calibrated
             is_flag = np.dtype(tensor.dtype).kind != "f" and high - low <= 1
-            drawn = random.uniform(high if is_flag else low, high, arrays[tensor.name].shape)
+            if is_flag:
+                low = high
+            drawn = random.uniform(low, high, arrays[tensor.name].shape)
             arrays[tensor.name] = np.asarray(drawn).astype(tensor.dtype)
     return arrays
 
@@ -46,5 +49,9 @@ def stage_runs(component: LoadedComponent, sample: Sample) -> Iterator[StageRun]
 
 
 def is_quick_to_emulate(bundle: Bundle) -> bool:
-    graphs = (ir.load(bundle.folder / stage.portable).graph for stage in bundle.manifest.stages if stage.compiled)
-    return sum(multiply_adds(node) for graph in graphs for node in graph) <= _MOST_EMULATED
+    work = 0
+    for stage in bundle.manifest.stages:
+        if stage.compiled:
+            graph = ir.load(bundle.folder / stage.portable).graph
+            work += sum(multiply_adds(node) for node in graph)
+    return work <= _MOST_EMULATED

@@ -30,7 +30,7 @@ from inlay.targets.rule import RuleSet
 from inlay.targets.spec import Chip
 from inlay.verdicts import Judgement
 
-# By compiled file, the emulator's outputs, in order, for each of the samples that it was fed.
+# Each compiled file has here the emulator's outputs, in order, for each of the samples that it was fed.
 Emulated = Mapping[str, Sequence[Sequence[Array]]]
 # "decoders" are quantized a layer at a time. "encoder-decoders" pass megabytes of keys and values between their graphs.
 Capability = Literal["decoders", "encoder-decoders"]
@@ -41,24 +41,29 @@ class Written:
     """A component whose portable files are in the draft."""
 
     component: StoredComponent
-    operators: Mapping[str, int] = field(default_factory=dict)  # on the NPU, by precision
+    # This counts the operators on the NPU, by precision.
+    operators: Mapping[str, int] = field(default_factory=dict)
     warnings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Compiled:
-    manifest: Manifest  # with what the compiler found
+    # The manifest includes what the compiler found.
+    manifest: Manifest
     warnings: Sequence[str] = ()
     reused_steps: int = 0
     emulated: Emulated = field(default_factory=dict)
-    runtime_check: Judgement | None = None  # of a run on the device's own runtime, where that installs here
+    # This judges a run on the device's own runtime, where that installs on this machine.
+    runtime_check: Judgement | None = None
 
 
 @dataclass(frozen=True)
 class Estimates:
     components: dict[str, GraphEstimate]
-    files: tuple[str, ...]  # that they are of
-    note: str  # whose estimate it is
+    # The estimates are of these files.
+    files: tuple[str, ...]
+    # The note says whose estimates they are.
+    note: str
     warnings: tuple[str, ...] = ()
 
 
@@ -66,7 +71,8 @@ class Estimates:
 class Shipped:
     next_step: str
     warnings: Sequence[str] = ()
-    operators: Sequence[str] = ()  # that firmware must register
+    # Firmware must register these operators.
+    operators: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -76,15 +82,19 @@ class Provider:
     name: str
     options: Mapping[str, str]
     session_settings: Mapping[str, str]
-    option_names: Collection[str]  # every one that Inlay ever sets, for any chip
-    default_options: Mapping[str, str] = field(default_factory=dict)  # which the user's own choice overrides
+    # These are all the options that Inlay ever sets, for any chip.
+    option_names: Collection[str]
+    # The user's own choice overrides these.
+    default_options: Mapping[str, str] = field(default_factory=dict)
 
 
 class Toolchain(ABC):
     rules: RuleSet
     policy: QuantPolicy
-    portable_form: str  # A bundle can be compiled again for any chip whose toolchain has the same.
-    compiled_on_device: Collection[str] = ()  # the processors for which a build leaves compiling to `inlay compile`
+    # A bundle can be compiled again for any chip whose toolchain has the same portable form.
+    portable_form: str
+    # For these processors, a build leaves compiling to `inlay compile`.
+    compiled_on_device: Collection[str] = ()
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
@@ -138,8 +148,10 @@ class Toolchain(ABC):
         self.require_tools(manifest.backend)
 
     def unfit_for(self, manifest: Manifest, earlier: Chip) -> str | None:
-        """Why a bundle that was quantized for an earlier chip may be less accurate on this one, in a way that the
-        reference CPU does not show."""
+        """Why a bundle that was quantized for an earlier chip may be less accurate on this one.
+
+        This is for what the reference CPU does not show.
+        """
         return None
 
     def refusals(self, plan: Plan) -> dict[ir.Node, str]:
@@ -169,10 +181,11 @@ class Toolchain(ABC):
         """Add whatever else an export needs. `source` runs the bundle that it is made from."""
         if not for_device:
             return Shipped(f"load the folder with {handover.opened_by} on the CPU")
+        next_step = f"load the folder with {handover.opened_by} on the device"
+        if manifest.compiled:
+            return Shipped(next_step)
         warning = "The bundle is not compiled, so the device will compile it at every start; see `inlay compile`."
-        return Shipped(
-            f"load the folder with {handover.opened_by} on the device", () if manifest.compiled else [warning]
-        )
+        return Shipped(next_step, [warning])
 
     def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         """Try what this machine can do for the vendor's chips, for `inlay doctor`."""
@@ -181,5 +194,7 @@ class Toolchain(ABC):
 
 class Probed(NamedTuple):
     tensors: Sample
-    limits: dict[str, tuple[float, float]]  # within which each tensor's values matter to its readers
-    spans: dict[str, Range]  # of each tensor's integers
+    # Each tensor's values matter to its readers only within these limits.
+    limits: dict[str, tuple[float, float]]
+    # Each quantized tensor's integers hold this range.
+    spans: dict[str, Range]

@@ -17,7 +17,8 @@ from inlay.graph.store import WeightStore
 class Draft:
     def __init__(self, folder: Path, output: Path) -> None:
         self.folder = folder
-        self.output = output  # where it will be, for messages
+        # Messages name the bundle by the place where it will be in the end.
+        self.output = output
         self._roles: dict[str, Role] = {}
         self._finished: dict[str, StoredFile] = {}
         self._stores: dict[str, WeightStore] = {}
@@ -41,8 +42,9 @@ class Draft:
         self._claim(name)
         self._roles[name] = role
         self._finished.pop(name, None)
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return self.folder / name
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
 
     def add_the_rest(self, role: Role) -> None:
         """Give this role to every file that has none yet, after a vendor's tool has written to the folder."""
@@ -59,10 +61,14 @@ class Draft:
         with progress.step("copy the bundle's files"):
             bundle.check_files(*roles)
             for name, file in bundle.manifest.files.items():
-                if file.role in roles and (bundle.folder / name).exists():  # The user may have removed a config file.
-                    shutil.copyfile(bundle.folder / name, self.add(name, file.role))
-                    if file.role != "config":
-                        self._finished[name] = file
+                source = bundle.folder / name
+                # The user may have removed a config file.
+                if file.role not in roles or not source.exists():
+                    continue
+                shutil.copyfile(source, self.add(name, file.role))
+                # A config file may have been edited, so it is hashed again.
+                if file.role != "config":
+                    self._finished[name] = file
 
     def finished(self, name: str) -> StoredFile:
         """The record of a file that will not change any more. It is hashed only once."""
@@ -80,7 +86,8 @@ class Draft:
     def clear(self, model: str) -> None:
         """Remove one model's files, and those that are no model's, such as the compiler's."""
         for name in {*self._on_disk(), *self._roles}:
-            if self._models_of_files.get(name, model) != model:
+            owner = self._models_of_files.get(name)
+            if owner is not None and owner != model:
                 continue
             (self.folder / name).unlink(missing_ok=True)
             for records in (self._roles, self._finished, self._stores, self._models_of_files):
@@ -88,9 +95,13 @@ class Draft:
 
     def as_bundle(self, manifest: Manifest) -> Bundle:
         """The files written so far, as a bundle that can be run. Its manifest has each one's role, size and hash."""
-        files = {name: self.finished(name) for name in sorted(self._on_disk())}
-        for name in files.keys() & manifest.files.keys():  # What a later release says of a file stays with it.
-            files[name] = manifest.files[name].changed(**dict(files[name]))
+        files = {}
+        for name in sorted(self._on_disk()):
+            record = self.finished(name)
+            if name in manifest.files:
+                # The fields that a later release gave the file stay with it.
+                record = manifest.files[name].changed(**dict(record))
+            files[name] = record
         return Bundle(self.folder, manifest.changed(files=files))
 
     def seal(self, manifest: Manifest) -> Manifest:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from inlay.bundle.layout import MANIFEST
-from inlay.bundle.manifest import FORMAT, Manifest, Role
+from inlay.bundle.manifest import FORMAT, Manifest, Role, StoredFile
 from inlay.bundle.migration import migrated
 from inlay.errors import InputError, describe_invalid, explain_os_errors
 from inlay.files import json_bytes, read_json_object, sha256, written_whole
@@ -34,7 +34,10 @@ class Bundle:
         path = Path(folder).expanduser() / MANIFEST
         with explain_os_errors(path):
             if not path.is_file():
-                why = f"it has no {MANIFEST}" if path.parent.is_dir() else "there is no such folder"
+                if path.parent.is_dir():
+                    why = f"it has no {MANIFEST}"
+                else:
+                    why = "there is no such folder"
                 raise InputError(f"{folder} is not a bundle: {why}.", "name a folder that `inlay build` wrote")
         document = read_json_object(path)
         version = document.get("format")
@@ -67,24 +70,30 @@ class Bundle:
                 f"{self.folder} was exported for a device, and has no portable graphs.",
                 "use the bundle that it was exported from",
             )
-        for name in (name for role in roles for name in self.manifest.needed_files(role)):
-            if name not in files or files[name].role not in roles:
-                raise InputError(f'{name} is not among the "files" of {self.folder / MANIFEST}.', _RESTORE)
-        # Config files are left out: they are the user's to edit, and nothing in Inlay runs from them.
-        for name, file in ((name, file) for name, file in files.items() if file.role in set(roles) - {"config"}):
-            path = self.folder / name
-            with explain_os_errors(path):
-                if not path.is_file():
-                    raise InputError(f"{path} is missing.", _RESTORE)
-                if (size := path.stat().st_size) != file.bytes:
-                    raise InputError(f"{path} has {size:,} bytes, and was built with {file.bytes:,}.", _RESTORE)
-                if sha256(path) != file.sha256:
-                    raise InputError(f"{path} has changed since it was built.", _RESTORE)
+        for role in roles:
+            for name in self.manifest.needed_files(role):
+                if name not in files or files[name].role not in roles:
+                    raise InputError(f'{name} is not among the "files" of {self.folder / MANIFEST}.', _RESTORE)
+        for name, file in files.items():
+            # Config files are left out: they are the user's to edit, and nothing in Inlay runs from them.
+            if file.role in roles and file.role != "config":
+                _check_file(self.folder / name, file)
 
     def save(self, manifest: Manifest) -> None:
         """Replace the manifest. The caller has had the bundle's turn since it opened the bundle."""
         with written_whole(self.folder / MANIFEST) as temporary:
             temporary.write_bytes(json_bytes(manifest.model_dump(mode="json")))
+
+
+def _check_file(path: Path, file: StoredFile) -> None:
+    with explain_os_errors(path):
+        if not path.is_file():
+            raise InputError(f"{path} is missing.", _RESTORE)
+        size = path.stat().st_size
+        if size != file.bytes:
+            raise InputError(f"{path} has {size:,} bytes, and was built with {file.bytes:,}.", _RESTORE)
+        if sha256(path) != file.sha256:
+            raise InputError(f"{path} has changed since it was built.", _RESTORE)
 
 
 def _parsed(kind: type[_Part], document: Mapping[str, Any], path: Path) -> _Part:

@@ -9,12 +9,17 @@ MANIFEST = "inlay.json"
 RECIPE = "recipe.toml"
 PORTABLE = "portable/"
 PORTABLE_DATA = f"{PORTABLE}weights.data"
-QUANTIZATION = f"{PORTABLE}quantization.json"  # a decoder's encodings, by which `verify` traces its loss
-CPU_DATA = "cpu.data"  # the weights of stages that stay on the CPU
-TABLES_DATA = "prepare.data"  # a decoder's embedding and RoPE tables
-PREDICTIONS = "predictions.npz"  # the built-in text and a decoder's predictions on it, from which drafts start
+# This holds a decoder's encodings, by which `verify` traces its loss.
+QUANTIZATION = f"{PORTABLE}quantization.json"
+# This holds the weights of the stages that stay on the CPU.
+CPU_DATA = "cpu.data"
+# This holds a decoder's embedding and RoPE tables.
+TABLES_DATA = "prepare.data"
+# This holds the built-in text and a decoder's predictions on it, from which speculative drafts start.
+PREDICTIONS = "predictions.npz"
 
-ONLY_MODEL = "model"  # The name of a bundle's model where it has no other.
+# A bundle's model has this name if there is no other.
+ONLY_MODEL = "model"
 
 _OTHER_NAMES = (
     f"{PORTABLE}*.onnx",
@@ -53,7 +58,7 @@ def data_files(model: str) -> DataFiles:
 
 
 def is_bundles_name(name: str) -> bool:
-    """Whether a build gives a file this name, for a folder whose manifest can no longer say."""
+    """Whether a build gives a file this name, for a folder whose manifest is too damaged to say."""
     patterns = (MANIFEST, RECIPE, PORTABLE_DATA, QUANTIZATION, CPU_DATA, TABLES_DATA, PREDICTIONS, *_OTHER_NAMES)
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 

@@ -19,7 +19,8 @@ FORMAT = 3
 
 
 def _stays_inside(name: str) -> str:
-    path = PureWindowsPath(name)  # reads both kinds of slash, and drives
+    # A Windows path knows both kinds of slash, and drives.
+    path = PureWindowsPath(name)
     if path.anchor or not path.parts or ".." in path.parts:
         raise ValueError("a bundle's files lie inside its folder")
     return name
@@ -58,20 +59,23 @@ class StoredFile(Record):
     role: Role
     bytes: int
     sha256: str
-    edited: bool = False  # It holds changes of the user's, which a command has carried over.
+    # An edited file holds changes of the user's, which a command has carried over.
+    edited: bool = False
 
 
 class Origin(Record):
     name: str
     revision: str | None
-    sha256: str | None = None  # of its files, by which a later change to them is noticed
+    # A later change to the source's files is noticed by their hash.
+    sha256: str | None = None
 
 
 class Calibration(Record):
     file: str | None
     tokens: int = 0
     samples: int = 0
-    sha256: str  # of the token ids, or of the samples
+    # This is the hash of the token ids, or of the samples.
+    sha256: str
 
 
 class StoredChip(Record):
@@ -97,10 +101,13 @@ class StoredTensor(Record):
     name: str
     dtype: str
     shape: tuple[int | None, ...] | None
-    integers: StoredIntegerForm | None = None  # in which an input may also be given
-    calibrated: tuple[float, float] | None = None  # the range of an input in the calibration samples
-    lowest: float | None = None  # The NPU clips an input's values below this,
-    highest: float | None = None  # and above this.
+    # An input may also be given in this form.
+    integers: StoredIntegerForm | None = None
+    # This is the range of an input in the calibration samples.
+    calibrated: tuple[float, float] | None = None
+    # The NPU clips an input's values to these limits.
+    lowest: float | None = None
+    highest: float | None = None
 
 
 class StoredFallback(Record):
@@ -135,10 +142,14 @@ class StoredEstimate(Record):
 class StoredStage(Record):
     """One graph file. Its names hold whether or not the files are there, as an export leaves out some roles."""
 
-    portable: FileName  # what a CPU can run
-    on_host: bool = False  # It stays on the CPU, wherever the bundle runs.
-    compiled: FileName | None = None  # what the chip runs; None for a graph that never ships
-    binary: FileName | None = None  # holds the compiled code, with that of other stages; it may be `compiled` itself
+    # A CPU can run this file.
+    portable: FileName
+    # Such a stage stays on the CPU, wherever the bundle runs.
+    on_host: bool = False
+    # The chip runs this file. A graph that never ships has none.
+    compiled: FileName | None = None
+    # This file holds the compiled code, with that of other stages. It may be `compiled` itself.
+    binary: FileName | None = None
 
 
 class StoredComponent(Record):
@@ -148,11 +159,16 @@ class StoredComponent(Record):
     stages: tuple[StoredStage, ...] = Field(min_length=1)
     inputs: tuple[StoredTensor, ...] = ()
     outputs: tuple[StoredTensor, ...] = ()
-    fixed: dict[str, list[Any]] = {}  # the inputs of the model that the build made constants, with their values
-    state: Literal["stream", "sequence"] | None = None  # if it keeps any from run to run
-    placement: StoredPlacement | None = None  # where one file holds both the NPU's operators and the CPU's
-    estimate: StoredEstimate | None = None  # where the compiler gives one as it compiles
-    vendor: dict[str, Any] = {}  # what only the back end reads
+    # The build made constants of these inputs of the model, with these values.
+    fixed: dict[str, list[Any]] = {}
+    # This is set if the component keeps any state from run to run.
+    state: Literal["stream", "sequence"] | None = None
+    # This is set where one file holds both the NPU's operators and the CPU's.
+    placement: StoredPlacement | None = None
+    # This is set where the compiler gives an estimate as it compiles.
+    estimate: StoredEstimate | None = None
+    # Only the back end reads this.
+    vendor: dict[str, Any] = {}
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
@@ -165,7 +181,9 @@ class StoredComponent(Record):
     @property
     def partitions(self) -> int:
         """How often one run enters the NPU."""
-        return self.placement.partitions or 0 if self.placement else sum(not stage.on_host for stage in self.stages)
+        if self.placement is not None:
+            return self.placement.partitions or 0
+        return sum(not stage.on_host for stage in self.stages)
 
 
 class StoredModel(Record):
@@ -173,9 +191,9 @@ class StoredModel(Record):
 
     components: tuple[str, ...] = Field(min_length=1)
     precision: str
-    # The average, where a budget of bits was spent.
+    # This is the average, where a budget of bits was spent.
     bits_per_weight: float | None = None
-    # The data file to which its portable graphs refer, if their format keeps weights apart.
+    # Its portable graphs refer to this data file, if their format keeps weights apart.
     weights: FileName
     # The graphs of each binary are of the same weights, and must hold one copy.
     shares_weights: bool = False
@@ -189,18 +207,22 @@ class StoredRepairCost(Record):
 class Changes(Record):
     """What the build did to the user's graphs."""
 
-    operators: dict[str, int] = {}  # on the NPU, by precision
+    # This counts the operators on the NPU, by precision.
+    operators: dict[str, int] = {}
     fallbacks: tuple[StoredFallback, ...] = ()
     rewrites: dict[str, int] = {}
     repair_costs: dict[str, StoredRepairCost] = {}
-    repairs: tuple[str, ...] = ()  # of a decoder, each as a sentence with its cost
+    # Each repair of a decoder is a sentence that gives its cost.
+    repairs: tuple[str, ...] = ()
 
 
 class StoredMemory(Record):
     """The bytes of device memory that one binary needs, by its own metadata."""
 
-    weights: int  # with the graphs' code
-    inputs_and_outputs: int  # of all its graphs
+    # This includes the graphs' code.
+    weights: int
+    # This is the sum over all the binary's graphs.
+    inputs_and_outputs: int
     spill: int
     largest_graph_io: int
 
@@ -213,7 +235,8 @@ class Compilation(Record):
     tools: dict[str, str]
     placement: StoredPlacement
     bytes_saved_by_sharing: int | None
-    memory: dict[str, StoredMemory] = {}  # by binary
+    # A key is the name of a binary.
+    memory: dict[str, StoredMemory] = {}
 
 
 class Verification(Record):
@@ -223,7 +246,8 @@ class Verification(Record):
     ran: str
     files: tuple[str, ...]
     reference: Origin
-    stale: bool = False  # the bundle has been compiled again since
+    # A result is stale if the bundle has been compiled again since.
+    stale: bool = False
 
 
 class StoredJudgement(Record):
@@ -232,13 +256,16 @@ class StoredJudgement(Record):
     ran_on: Literal["not run", "cpu", "emulator", "device"] = "not run"
     metric: str | None = None
     value: float | None = None
-    measured_on: Literal["cpu", "emulator", "device"] | None = None  # if the value is from elsewhere than `ran_on`
+    # This is set if the value was measured elsewhere than `ran_on`.
+    measured_on: Literal["cpu", "emulator", "device"] | None = None
 
 
 class StoredSamples(Record):
     name: str
-    identity: str  # a hash of their files, or the name of a built-in text
-    count: int  # of samples, or of a language model's tokens
+    # This is a hash of their files, or the name of a built-in text.
+    identity: str
+    # This counts samples, or a language model's tokens.
+    count: int
 
 
 class StoredFault(Record):
@@ -256,8 +283,10 @@ class Manifest(Record):
     tools: dict[str, str]
     source: Origin
     target: StoredChip
-    backend: Literal["npu", "gpu"]  # the chip's processor
-    precision: str  # That of every model, joined by plus signs.
+    # This is the chip's processor, which the stored key calls a back end.
+    backend: Literal["npu", "gpu"]
+    # The precisions of all the models are joined by plus signs.
+    precision: str
     calibration: Calibration
     recipe: dict[str, Any] = {}
     task: StoredTask
@@ -267,10 +296,14 @@ class Manifest(Record):
     compiled: Compilation | None = None
     files: dict[FileName, StoredFile] = {}
     verified: tuple[Verification, ...] = ()
-    faults: tuple[StoredFault, ...] = ()  # that no later check has cleared
-    findings: tuple[StoredJudgement, ...] = ()  # of the build, on how items are read; they bound every verdict
-    judgement: StoredJudgement = NOT_RUN  # the verdict that stands
-    exported_from: str | None = None  # in an export: the name of its bundle's folder
+    # No later check has cleared these faults.
+    faults: tuple[StoredFault, ...] = ()
+    # The build found these about how items are read. They limit every verdict.
+    findings: tuple[StoredJudgement, ...] = ()
+    # This is the verdict that stands.
+    judgement: StoredJudgement = NOT_RUN
+    # An export has here the name of its bundle's folder.
+    exported_from: str | None = None
 
     @model_validator(mode="after")
     def _each_component_is_of_one_model(self) -> Self:
@@ -311,17 +344,22 @@ class Manifest(Record):
     @property
     def binaries(self) -> dict[str, list[StoredStage]]:
         """The stages that go into each binary."""
-        names = dict.fromkeys(stage.binary for stage in self.stages if stage.binary)
-        return {name: [stage for stage in self.stages if stage.binary == name] for name in names}
+        binaries: dict[str, list[StoredStage]] = {}
+        for stage in self.stages:
+            if stage.binary:
+                binaries.setdefault(stage.binary, []).append(stage)
+        return binaries
 
     @property
     def device_roles(self) -> tuple[Role, ...]:
         """The roles of the files that a device needs. Given portable graphs, it compiles them at every start."""
-        return "host", "config", "compiled" if self.compiled else "portable"
+        if self.compiled:
+            return "host", "config", "compiled"
+        return "host", "config", "portable"
 
     @property
     def is_an_export(self) -> bool:
-        """One that a release wrote without saying so shows by its files."""
+        """Some releases wrote exports without `exported_from`, and those are known by their files."""
         if self.exported_from is not None:
             return True
         roles = {file.role for file in self.files.values()}
@@ -329,29 +367,41 @@ class Manifest(Record):
         return lacks_portable_graphs or "application" in roles or "firmware" in roles
 
     def device_file(self, stage: StoredStage) -> str:
-        return stage.compiled if self.compiled and stage.compiled else stage.portable
+        if self.compiled and stage.compiled:
+            return stage.compiled
+        return stage.portable
 
     def size(self, *roles: Role) -> int:
         return sum(file.bytes for file in self.files.values() if file.role in roles)
 
     def needed_files(self, role: Role) -> list[str]:
         """The files of this role that the stages name, whether or not `files` lists them."""
-        named = {
-            "host": [stage.portable for stage in self.stages if stage.on_host],
-            "portable": [stage.portable for stage in self.stages if not stage.on_host],
-            "compiled": [*(stage.compiled for stage in self.stages if stage.compiled), *self.binaries],
-        }
-        return named.get(role, [])
+        if role == "host":
+            return [stage.portable for stage in self.stages if stage.on_host]
+        if role == "portable":
+            return [stage.portable for stage in self.stages if not stage.on_host]
+        if role == "compiled":
+            graphs = [stage.compiled for stage in self.stages if stage.compiled]
+            return graphs + list(self.binaries)
+        return []
 
 
 def known_fields(kind: type[BaseModel], document: Mapping[str, Any]) -> dict[str, Any]:
     """A stored document without what a later release added at any depth, for a schema that refuses unknown fields."""
+    known = {}
+    for key, value in document.items():
+        if key in kind.model_fields:
+            known[key] = _known_within(kind.model_fields[key].annotation, value)
+    return known
 
-    def within(annotation: Any, value: Any) -> Any:
-        models = [each for each in (annotation, *get_args(annotation)) if hasattr(each, "model_fields")]
-        if models and isinstance(value, list):
-            return [within(annotation, item) for item in value]
-        return known_fields(models[0], value) if models and isinstance(value, dict) else value
 
-    fields = kind.model_fields
-    return {key: within(fields[key].annotation, value) for key, value in document.items() if key in fields}
+def _known_within(annotation: Any, value: Any) -> Any:
+    """The same for one field's value, if its type is a schema or has one as an argument."""
+    for candidate in (annotation, *get_args(annotation)):
+        if not hasattr(candidate, "model_fields"):
+            continue
+        if isinstance(value, list):
+            return [_known_within(annotation, item) for item in value]
+        if isinstance(value, dict):
+            return known_fields(candidate, value)
+    return value

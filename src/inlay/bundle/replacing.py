@@ -10,10 +10,11 @@ from inlay.bundle.layout import MANIFEST, is_bundles_name
 from inlay.errors import InputError
 from inlay.files import MAX_TEXT_BYTES, sha256
 
-# What file managers leave in any folder that they show, and the draft of a manifest.
+# These begin the names of what file managers leave in any folder that they show, and of a manifest's temporary file.
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "._", f".{MANIFEST}.")
 _ROLES_TO_EDIT = ("config", "firmware", "application")
-_TEXT_SUFFIXES = (".jinja", ".json")  # of the tokenizer's files
+# The tokenizer's files have these suffixes, and the user may edit them too.
+_TEXT_SUFFIXES = (".jinja", ".json")
 
 
 def bundle_in(folder: Path) -> Bundle | None:
@@ -47,8 +48,7 @@ def refuse_to_lose(destination: Path, kept: Collection[str], elsewhere: str) -> 
     if not destination.is_dir():
         raise InputError(f"{destination} is a file, not a folder.", elsewhere)
     bundle = bundle_in(destination)
-    ours = {MANIFEST, *bundle.manifest.files} if bundle else _files_of_a_damaged_bundle(destination)
-    ours |= {parent.as_posix() for name in ours for parent in Path(name).parents}
+    ours = _own_names(destination, bundle)
     for path in destination.rglob("*"):
         name = path.relative_to(destination).as_posix()
         if name not in ours and not path.name.startswith(_LITTER):
@@ -56,7 +56,10 @@ def refuse_to_lose(destination: Path, kept: Collection[str], elsewhere: str) -> 
                 f"{destination} holds {name}, which is not part of a bundle and would be lost.",
                 f"move it away, or {elsewhere}",
             )
-    if bundle and (lost := [name for name in edited_files(bundle) if name not in kept]):
+    lost = []
+    if bundle is not None:
+        lost = [name for name in edited_files(bundle) if name not in kept]
+    if lost:
         raise InputError(
             f"the changes to {', '.join(lost)} in {destination} would be lost.",
             f"move each such file away, and make your changes to the new one; or {elsewhere}",
@@ -68,11 +71,29 @@ def refuse_to_lose(destination: Path, kept: Collection[str], elsewhere: str) -> 
         )
 
 
+def _own_names(folder: Path, bundle: Bundle | None) -> set[str]:
+    """The names of the files that Inlay wrote in the folder, and of the folders that hold those."""
+    if bundle is None:
+        files = _files_of_a_damaged_bundle(folder)
+    else:
+        files = {MANIFEST, *bundle.manifest.files}
+    names = set(files)
+    for file in files:
+        for parent in Path(file).parents:
+            names.add(parent.as_posix())
+    return names
+
+
 def _files_of_a_damaged_bundle(folder: Path) -> set[str]:
-    """A damaged manifest leaves its remains, and Inlay's own names, to tell by."""
+    """The files that have one of Inlay's own names, or that the remains of the manifest still list."""
     if not (folder / MANIFEST).is_file():
         return set()
     with (folder / MANIFEST).open("rb") as file:
         remains = file.read(MAX_TEXT_BYTES)
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-    return {name for name in names if is_bundles_name(name) or f"{json.dumps(name)}: {{".encode() in remains}
+    names = set()
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        start_of_its_record = f"{json.dumps(name)}: {{".encode()
+        if is_bundles_name(name) or start_of_its_record in remains:
+            names.add(name)
+    return names

@@ -34,7 +34,8 @@ def staged(output: Path, check_replaceable: Callable[[Path], None], *, in_place:
                 raise InputError(f"another build is writing {destination}.", "wait for it, or choose another -o")
 
         with turn_to_write(destination, refuse_a_second_writer):
-            _settle(destination, new, old)  # after a build that was killed outright
+            # A build that was killed outright may have left its folders behind.
+            _settle(destination, new, old)
             try:
                 new.mkdir()
                 yield new
@@ -59,8 +60,10 @@ def require_space(folder: Path, needed: int, called: Path, next_step: str) -> No
 
 
 def _size(count: int) -> str:
-    """Rounded up, in a unit that does not make it 0."""
-    return f"{math.ceil(count / 1e6):,} MB" if count >= 1e7 else f"{math.ceil(count / 1e3):,} kB"
+    """A number of bytes, rounded up, in a unit that does not make it 0."""
+    if count >= 1e7:
+        return f"{math.ceil(count / 1e6):,} MB"
+    return f"{math.ceil(count / 1e3):,} kB"
 
 
 def _settle(destination: Path, new: Path, old: Path) -> None:

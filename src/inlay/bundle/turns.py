@@ -42,7 +42,7 @@ def turn_to_write(folder: Path, before_waiting: Callable[[], None] | None = None
 
 @contextlib.contextmanager
 def turn_to_read(folder: Path) -> Iterator[None]:
-    """The same, for a command that also serves a bundle in a read-only place, where none could replace it."""
+    """Like `turn_to_write`, but a bundle in a read-only place needs no turn, as no command could replace it."""
     with contextlib.ExitStack() as stack:
         with explain_os_errors(folder):
             try:

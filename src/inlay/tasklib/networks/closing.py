@@ -7,13 +7,14 @@ from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.backends.tflite_runtimes.session import MissingKernelError, RunError
 from inlay.backends.toolchain import Emulated
+from inlay.graph.arrays import Array
 from inlay.graph.closeness import EXACT_DB
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import multiply_adds
 from inlay.graph.probe import Probe
 from inlay.graph.tensors import fed_as
-from inlay.graph.values import is_float, name_of, results
+from inlay.graph.values import is_float, node_outputs
 from inlay.load.samples.dataset import Sample, made_up_sample
 from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
@@ -25,12 +26,16 @@ from inlay.results import OutputScore, SampleRun
 from inlay.tasklib.networks.advice import remedy
 from inlay.verdicts import Judgement, worst
 
-_EMULATED = 1e9, range(1, 9)  # as many samples as a second allows
-_MOST_FOR_AN_EMULATOR = 1e11  # multiply-adds in one sample, which take it about six minutes
+# These multiply-adds and counts give the emulator as many samples as a second allows.
+_EMULATED = 1e9, range(1, 9)
+# This many multiply-adds in one sample take an emulator about six minutes.
+_MOST_FOR_AN_EMULATOR = 1e11
 _SAME_IN_FLOAT_DB = 50.0
 
 
 class ComponentCheck:
+    """Holds one component to the user's model on the reference CPU, and the emulator to the reference CPU."""
+
     def __init__(
         self, plan: Plan, loader: Loader, tally: Tally | None, close_db: float | None, *, keeps_integers: bool
     ) -> None:
@@ -41,35 +46,43 @@ class ComponentCheck:
         self._advice = f"`inlay verify` names the layers where the error enters. {step}"
         self._keeps_integers = keeps_integers
         self.plan = plan
-        self._component = component = plan.component
-        original = component.open_reference()  # first, so that a fault of the user's model is told as such
+        component = plan.component
+        self._component = component
+
+        # The user's model is opened first, so that a fault of its own is told as such.
+        run_original = component.open_reference()
         with progress.silenced():
-            self._loaded = loaded = loader.load("cpu", [component.name]).components[component.name]
+            loaded = loader.load("cpu", [component.name]).components[component.name]
+        self._loaded = loaded
         self._stages = loaded.stored.stages
+
         self.data = component.samples or made_up_sample(component.inputs, component.typical_input)
         self._survey = component.survey or Survey.of(self.data)
         self._inputs = plan.affordable_samples(self.data, *ON_THE_CPU)
-        self.for_emulator = self._inputs[: len(plan.affordable_samples(self.data, *_EMULATED))]
-        self.most_telling_sample = self._inputs[0]  # the one on which the emulator did worst
-        self._original = list(map(original, self._inputs))
+        emulated_count = len(plan.affordable_samples(self.data, *_EMULATED))
+        self.for_emulator = self._inputs[:emulated_count]
+        # Once the emulator has run, this is the sample on which it did worst.
+        self.most_telling_sample = self._inputs[0]
+
+        self._original = [run_original(sample) for sample in self._inputs]
         self._on_cpu = Scorer(component, made_up=self.data.is_made_up)
         for sample, expected in zip(self._inputs, self._original, strict=True):
             ours = loaded.run(sample)
             self._on_cpu.add(sample, ours, expected)
             if tally:
                 tally.add(sample, ours, expected)
-        # All the tensors between the stages, as the reference CPU makes them.
+        # These are all the tensors between the stages, as the reference CPU makes them.
         self._tensors = [loaded.run_stages(sample) for sample in self.for_emulator]
         self._is_random = component.is_random(self._inputs[0])
         self._rewritten = self._score_rewritten()
 
     def feeds(self) -> dict[str, list[Sample]]:
         """What each stage of the chip's gets from the reference CPU, by its compiled file."""
-        return {
-            stage.compiled: [fed_as(session.input_shapes, tensors) for tensors in self._tensors]
-            for stage, session in zip(self._stages, self._loaded.stages, strict=True)
-            if stage.compiled
-        }
+        feeds = {}
+        for stage, session in zip(self._stages, self._loaded.stages, strict=True):
+            if stage.compiled:
+                feeds[stage.compiled] = [fed_as(session.input_shapes, tensors) for tensors in self._tensors]
+        return feeds
 
     def on_cpu(self) -> list[OutputScore]:
         return self._on_cpu.scores()
@@ -79,53 +92,80 @@ class ComponentCheck:
         if self._is_random:
             return []
         by_stage = []
-        for number, (stage, session) in enumerate(zip(self._stages, self._loaded.stages, strict=True)):
+        for number, stage in enumerate(self._stages):
             if stage.compiled:
-                made = (dict(zip(session.output_names, arrays, strict=True)) for arrays in emulated[stage.compiled])
-                runs = (
-                    self._loaded.run(known | own, number + 1) for known, own in zip(self._tensors, made, strict=True)
-                )
+                runs = self._runs_after(number, emulated[stage.compiled])
                 by_stage.append(self._scorer(runs).scores(self._on_cpu))
-        lowest = [min(scores, key=lambda score: score.sqnr_db) for scores in zip(*by_stage, strict=True)]
-        if lowest:
-            self.most_telling_sample = self._inputs[min(lowest, key=lambda score: score.sqnr_db).worst_sample]
-        return lowest
+        if not by_stage or not by_stage[0]:
+            return []
+
+        worst_scores = []
+        for index in range(len(by_stage[0])):
+            worst_scores.append(_lowest(scores[index] for scores in by_stage))
+        self.most_telling_sample = self._inputs[_lowest(worst_scores).worst_sample]
+        return worst_scores
+
+    def _runs_after(self, number: int, emulated: Sequence[Sequence[Array]]) -> Iterator[Sample]:
+        """For each sample, the model's outputs when the CPU goes on from the emulator's results for this stage."""
+        names = self._loaded.stages[number].output_names
+        for on_cpu, arrays in zip(self._tensors, emulated, strict=True):
+            from_emulator = dict(zip(names, arrays, strict=True))
+            yield self._loaded.run(on_cpu | from_emulator, first_stage=number + 1)
 
     def chips_fault(self, emulated: Sequence[OutputScore]) -> Judgement | None:
-        same_samples = self._scorer(self._loaded.run(tensors, len(self._stages)) for tensors in self._tensors)
-        return judge_chip(emulated, same_samples.scores(self._on_cpu), self._close_db)
+        # Starting after the last stage runs nothing, and only picks the outputs from the reference CPU's tensors.
+        on_cpu = (self._loaded.run(tensors, first_stage=len(self._stages)) for tensors in self._tensors)
+        same_samples = self._scorer(on_cpu).scores(self._on_cpu)
+        return judge_chip(emulated, same_samples, self._close_db)
 
     def judgement(self, emulated: Sequence[OutputScore], all_emulated: int, whole: Judgement | None) -> Judgement:
-        """`all_emulated` counts the samples of every component, as a task's tally does. A judgement of the `whole`
-        bundle stands for that of this component's outputs."""
+        """The verdict on this component.
+
+        `all_emulated` counts the samples of every component, as a task's tally does. A judgement of the `whole`
+        bundle stands for that of this component's outputs.
+        """
         if self._is_random:
             return Judgement("unchecked", RANDOM, "cpu")
-        advice = self._survey.odd_sample or self._advice
-        found = whole or judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
+        found = whole
+        if found is None:
+            advice = self._survey.odd_sample or self._advice
+            found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
         found = worst([found, *self._rewriting_faults(), *self._rounding_faults()])
         if not emulated:
             return found
-        if fault := self.chips_fault(emulated):
+
+        fault = self.chips_fault(emulated)
+        if fault is not None:
             return worst([fault, found])
-        count = all_emulated if self._tally else len(self.for_emulator)
-        agrees = f"{found.reason} The emulator agrees, on {'a sample of each graph' if whole else f'{count} of them'}."
         if found.verdict != "good":
             return found
-        return replace(found, reason=agrees, ran_on="emulator", measured_on="cpu")
+
+        if whole is not None:
+            samples = "a sample of each graph"
+        elif self._tally:
+            samples = f"{all_emulated} of them"
+        else:
+            samples = f"{len(self.for_emulator)} of them"
+        reason = f"{found.reason} The emulator agrees, on {samples}."
+        return replace(found, reason=reason, ran_on="emulator", measured_on="cpu")
 
     def warnings(self) -> Iterator[str]:
         for score in self._rounded_again():
             yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
 
     def leave_extremes_to_the_cpu(self) -> bool:
-        """A poor result on a made-up sample proves nothing, unless a tensor or a constant is beyond fp16. Returns
-        whether the plan has changed."""
+        """Move the nodes whose tensors are beyond fp16 to the CPU. Returns whether the plan has changed.
+
+        That is the only thing which a poor result on a made-up sample can prove.
+        """
         is_poor = min(score.sqnr_db for score in self.on_cpu()) < GOOD_DB
         if not self.data.is_made_up or not is_poor or "fp16" not in self.plan.precisions().values():
             return False
         model, complete = self._component.runnable(self._component.model)
-        names = {name_of(value) for node in model.graph for value in results(node) if is_float(value)}
-        return leave_extremes_to_the_cpu(self.plan, Probe(model, names).with_noise(complete(self._inputs[0]), {}))
+        names = {value.name for value in node_outputs(model.graph) if value.name and is_float(value)}
+        probe = Probe(model, names)
+        tensors = probe.with_noise(complete(self._inputs[0]), {})
+        return leave_extremes_to_the_cpu(self.plan, tensors)
 
     def _rounded_again(self) -> list[OutputScore]:
         """The outputs that differ from a quantized file's own, on a chip that keeps its integers where it can."""
@@ -134,8 +174,10 @@ class ComponentCheck:
         return [score for score in self.on_cpu() if score.sqnr_db < EXACT_DB]
 
     def _rounding_faults(self) -> Iterator[Judgement]:
-        """A quantized file has its own ranges, so even a made-up sample shows what rounding it again has cost. One
-        such sample is a weak witness, so it is held to a higher limit than real ones are."""
+        """A quantized file has its own ranges, so even a made-up sample shows what rounding it again has cost.
+
+        One such sample is weak evidence, so it is held to a higher limit than real ones are.
+        """
         for score in self._rounded_again():
             if self.data.is_made_up and score.sqnr_db < CLOSE_DB:
                 yield Judgement(
@@ -151,25 +193,38 @@ class ComponentCheck:
     def _rewriting_faults(self) -> Iterator[Judgement]:
         """Any sample can show that the rewritten graph, still in float, is not the user's model."""
         for score in self._rewritten:
-            if score.sqnr_db < _SAME_IN_FLOAT_DB:
-                yield Judgement(
-                    "wrong" if score.sqnr_db < WRONG_DB else "doubtful",
-                    f"{named(score)} is {score.sqnr_db:.1f} dB from the original once the model is rewritten, still in "
-                    "float. That is a fault of Inlay's; please report it.",
-                    "cpu",
-                )
+            reason = (
+                f"{named(score)} is {score.sqnr_db:.1f} dB from the original once the model is rewritten, still in "
+                "float. That is a fault of Inlay's; please report it."
+            )
+            if score.sqnr_db < WRONG_DB:
+                yield Judgement("wrong", reason, "cpu")
+            elif score.sqnr_db < _SAME_IN_FLOAT_DB:
+                yield Judgement("doubtful", reason, "cpu")
 
     def _score_rewritten(self) -> list[OutputScore]:
         component = self._component
         # A quantized original rounds where the rewritten float graph does not, and opaque nodes have no float form.
         if component.encodings or self._is_random or opaque_results(component.model.graph):
             return []
-        runs = map(CpuModel(component.model.clone()).run, self.for_emulator)
-        shaped = ({spec.name: spec.shaped(run[spec.name]) for spec in component.outputs} for run in runs)
-        return self._scorer(shaped).scores(self._on_cpu)
+        return self._scorer(self._runs_in_float()).scores(self._on_cpu)
+
+    def _runs_in_float(self) -> Iterator[Sample]:
+        model = CpuModel(self._component.model.clone())
+        for sample in self.for_emulator:
+            arrays = model.run(sample)
+            yield {spec.name: spec.shaped(arrays[spec.name]) for spec in self._component.outputs}
 
     def _scorer(self, outputs: Iterable[Sample]) -> Scorer:
         return Scorer(self._component, made_up=self.data.is_made_up).add_all(self._inputs, outputs, self._original)
+
+
+def _lowest(scores: Iterable[OutputScore]) -> OutputScore:
+    return min(scores, key=lambda score: score.sqnr_db)
+
+
+def _suits_an_emulator(plan: Plan) -> bool:
+    return sum(multiply_adds(node) for node in plan.graph) <= _MOST_FOR_AN_EMULATOR
 
 
 class ClosingCheck:
@@ -188,21 +243,21 @@ class ClosingCheck:
         self.warnings: list[str] = []
         self._checks: list[ComponentCheck] = []
         self._skipped: list[Judgement] = []
-        self._emulates = all(sum(map(multiply_adds, plan.graph)) <= _MOST_FOR_AN_EMULATOR for plan in plans)
+        self._emulates = all(_suits_an_emulator(plan) for plan in plans)
         if not self._emulates:
             self.warnings.append(
                 "One sample would take an emulator many minutes, so none ran; `inlay verify --on emulator` does that."
             )
         measure = plans[0].component.measure
-        tally = Tally(measure) if measure else None
+        tally = None
+        if measure:
+            tally = Tally(measure)
         for plan in plans:
+            own_close_db = close_db.get(plan.component.name)
             try:
-                self._checks.append(
-                    ComponentCheck(
-                        plan, loader, tally, close_db.get(plan.component.name), keeps_integers=keeps_integers
-                    )
-                )
-                self.warnings += self._checks[-1].warnings()
+                check = ComponentCheck(plan, loader, tally, own_close_db, keeps_integers=keeps_integers)
+                self._checks.append(check)
+                self.warnings += check.warnings()
             except MissingKernelError as error:
                 self._skipped.append(Judgement("unchecked", f"Nothing was run: {error.cause}"))
             except RunError as error:
@@ -211,29 +266,49 @@ class ClosingCheck:
                 self._skipped.append(Judgement("unchecked", f"A made-up sample does not suit the model. {error.cause}"))
 
     def feeds(self) -> dict[str, list[Sample]]:
-        checks = self._checks if self._emulates else ()
-        return {file: samples for check in checks for file, samples in check.feeds().items()}
+        feeds: dict[str, list[Sample]] = {}
+        if self._emulates:
+            for check in self._checks:
+                feeds.update(check.feeds())
+        return feeds
 
     def leave_extremes_to_the_cpu(self) -> bool:
-        moved = [check.leave_extremes_to_the_cpu() for check in self._checks]
-        return any(moved)
+        has_moved = False
+        for check in self._checks:
+            if check.leave_extremes_to_the_cpu():
+                has_moved = True
+        return has_moved
 
     def miscomputed(self, emulated: Emulated) -> list[ComponentCheck]:
         """The checks in which the emulator differs from the reference CPU."""
-        scored = ((check, check.on_emulator(emulated)) for check in self._checks if emulated)
-        return [check for check, scores in scored if scores and check.chips_fault(scores)]
+        if not emulated:
+            return []
+        failed = []
+        for check in self._checks:
+            scores = check.on_emulator(emulated)
+            if scores and check.chips_fault(scores):
+                failed.append(check)
+        return failed
 
     def result(self, emulated: Emulated) -> tuple[SampleRun | None, Judgement]:
-        scores = {check: check.on_emulator(emulated) if emulated else [] for check in self._checks}
-        count = sum(len(check.for_emulator) for check in scores)
-        judgement = worst(
-            [*(check.judgement(each, count, self._whole) for check, each in scores.items()), *self._skipped]
-        )
-        if not scores:
+        emulated_count = sum(len(check.for_emulator) for check in self._checks)
+        judgements = []
+        on_cpu: list[OutputScore] = []
+        outputs: list[OutputScore] = []
+        for check in self._checks:
+            cpu_scores = check.on_cpu()
+            emulator_scores = []
+            if emulated:
+                emulator_scores = check.on_emulator(emulated)
+            judgements.append(check.judgement(emulator_scores, emulated_count, self._whole))
+            on_cpu += cpu_scores
+            outputs += emulator_scores or cpu_scores
+
+        judgement = worst([*judgements, *self._skipped])
+        if not self._checks:
             return None, judgement
-        data = ", ".join(dict.fromkeys(check.data.name for check in scores))
-        on_cpu = tuple(score for check in scores for score in check.on_cpu())
+        data = ", ".join(dict.fromkeys(check.data.name for check in self._checks))
         if not emulated:
-            return SampleRun("cpu", data, on_cpu, on_cpu, agrees=None), judgement
-        outputs = tuple(score for check, each in scores.items() for score in each or check.on_cpu())
-        return SampleRun("emulator", data, outputs, on_cpu, agrees=not self.miscomputed(emulated)), judgement
+            return SampleRun("cpu", data, tuple(on_cpu), tuple(on_cpu), agrees=None), judgement
+        agrees = not self.miscomputed(emulated)
+        return SampleRun("emulator", data, tuple(outputs), tuple(on_cpu), agrees=agrees), judgement
