@@ -17,7 +17,7 @@ from inlay.bundle.layout import DataFiles
 from inlay.bundle.manifest import Manifest, StoredComponent, StoredStage
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast

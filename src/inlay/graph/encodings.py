@@ -1,15 +1,16 @@
-"""The range of a tensor, and the scale and zero point that hold it in integers."""
+"""The scale and zero point that hold a tensor's range in integers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.quantized import Parameters
+from inlay.graph.ranges import Range
 
 _NARROWEST_RANGE = 1e-6
 
@@ -18,14 +19,6 @@ def _unsigned_integer(bits: int, number: int) -> np.integer[Any]:
     if bits == 8:
         return np.uint8(number)
     return np.uint16(number)
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
-
-    def union(self, other: Range) -> Range:
-        return Range(min(self.low, other.low), max(self.high, other.high))
 
 
 @dataclass(frozen=True)

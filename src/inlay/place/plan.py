@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.errors import InputError
-from inlay.graph.encodings import Range
 from inlay.graph.operators import multiply_adds
+from inlay.graph.ranges import Range
 from inlay.graph.values import dims, is_float, is_static, name_of, node_outputs, origin
 from inlay.load.samples.dataset import Sample, Samples
 from inlay.place.stages import Stage, split_into_stages

@@ -11,8 +11,8 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.builder import constant_value
 from inlay.graph.cpu import CpuModel
-from inlay.graph.encodings import Range
 from inlay.graph.opaque import opaque_results
+from inlay.graph.ranges import Range
 from inlay.graph.values import is_float, name_of, results
 from inlay.place.plan import Plan
 from inlay.quantize.mask_depth import fit_masks

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MOVES_DATA
+from inlay.graph.ranges import Range
 from inlay.graph.values import name_of, operands
 from inlay.results import Precision
 

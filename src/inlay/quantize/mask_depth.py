@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.graph.values import name_of
 from inlay.quantize.encodings import MASK_MARGIN, with_headroom
 from inlay.rewrite.masks import Mask

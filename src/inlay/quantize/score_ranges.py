@@ -13,10 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
-from inlay.graph.encodings import Range
 from inlay.graph.infer import permutation
 from inlay.graph.operators import MOVES_DATA, MULTIPLIES, RESHAPES, has_static_shapes, slice_spans
 from inlay.graph.parts import parts_of
+from inlay.graph.ranges import Range
 from inlay.graph.values import axis_of, constant, dims, is_float, is_static, name_of, operand, operands, origin, results
 
 _LARGEST_LOGIT = 7.0  # Its score is 0.999.

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.encodings import Range
 from inlay.graph.operators import MOVES_DATA, RESHAPES, data_inputs, data_tensors
+from inlay.graph.ranges import Range
 from inlay.graph.values import constant, is_float, made_by, name_of, operand, scalar
 from inlay.targets.rule import Rule
 

@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.errors import InputError
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MOVES_DATA, clamped_range, data_inputs, data_tensors
 from inlay.graph.quantized import Parameters
+from inlay.graph.ranges import Range
 from inlay.graph.values import GIVEN_WEIGHT, constant, is_float, name_of, operand, operands, origin, results
 from inlay.quantize.encodings import HEADROOM, fixed_encoding
 from inlay.quantize.given import implied_encodings

@@ -12,7 +12,7 @@ from inlay.backends.qnn.decoder_weights import GpuWeights, divide_neurons, divis
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.blocks import BlockMatrix, Matrix, as_floats, pack_nibbles
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.decoder import HEAD_WEIGHT

@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from inlay.backends.qnn.constants import round_constant
 from inlay.backends.qnn.spec import Hexagon
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MOVES_DATA, MULTIPLIES, clamp_limits, data_inputs, setting_inputs, unsaturated_range
 from inlay.graph.quantized import QuantizedWeight
+from inlay.graph.ranges import Range
 from inlay.graph.values import constant, is_float, is_private, name_of, operand
 from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.place.plan import Plan

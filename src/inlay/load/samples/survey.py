@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.load.samples.dataset import Samples
 
 # A sample that is so many times as loud as the others takes four of their bits.

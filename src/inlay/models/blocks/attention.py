@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
+from inlay.graph.ranges import Range
 from inlay.models.blocks import cache_conditioning
 from inlay.models.blocks.arithmetic import RmsNorm, softmax
 from inlay.models.blocks.block import Backward, Block, Norm, Positions, Scores, Traced

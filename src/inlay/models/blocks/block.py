@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
+from inlay.graph.ranges import Range
 from inlay.models.blocks.builder import BlockBuilder
 from inlay.models.blocks.storage import StateStorage
 from inlay.models.layer import Layer

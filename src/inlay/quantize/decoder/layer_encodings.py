@@ -1,6 +1,7 @@
 """The encodings in a decoder's layer that do not simply follow a tensor's calibrated range."""
 
-from inlay.graph.encodings import Encoding, Range
+from inlay.graph.encodings import Encoding
+from inlay.graph.ranges import Range
 from inlay.graph.values import constant, name_of, operand, operands
 from inlay.models.blocks.storage import StateStorage
 from inlay.models.layer_spec import LayerSpec

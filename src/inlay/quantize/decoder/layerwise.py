@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from inlay import resources
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.models import interface
 from inlay.models.blocks.block import Positions
 from inlay.models.config import DecoderConfig

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.graph.values import name_of, operand
 from inlay.models import interface
 from inlay.models.layer_spec import LayerSpec

@@ -12,7 +12,7 @@ from inlay.bundle.manifest import StoredComponent, StoredTensor
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import sqnr_db
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 
 _INT32 = np.iinfo(np.int32)
 # Further than this beyond its calibrated range, an input overruns even the headroom of the 16-bit layers behind it.

@@ -11,10 +11,10 @@ from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import sqnr_db
-from inlay.graph.encodings import Range
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import MULTIPLIES, multiply_adds
 from inlay.graph.probe import Probe
+from inlay.graph.ranges import Range
 from inlay.graph.values import is_float, is_static, name_of, node_outputs, operands, origin, original_operators
 from inlay.load.samples.dataset import Sample
 from inlay.program import Component

@@ -14,7 +14,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, StoredComponent
 from inlay.errors import InputError
 from inlay.files import PathLike
-from inlay.graph.encodings import Range
+from inlay.graph.ranges import Range
 from inlay.load.models.opened import Found
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Samples, made_up_sample
