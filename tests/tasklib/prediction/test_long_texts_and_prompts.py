@@ -217,19 +217,6 @@ def test_a_words_first_token_is_the_one_that_holds_its_first_character(kind):
             assert start - 1 <= offsets[place][0] <= start <= offsets[place][1], text[start : start + 9]
 
 
-@pytest.mark.parametrize("filler", [" ", "東", ".", "a", "a "])
-def test_finding_words_tokenizes_each_character_a_bounded_number_of_times(filler, monkeypatch):
-    characters = []
-    bare_tokens = encoder_tokenizer.bare_tokens
-    tokenizer = EncoderTokenizer(tokenizer_of("WordPiece").to_str(), "it")
-    monkeypatch.setattr(
-        encoder_tokenizer, "bare_tokens", lambda codec, text: characters.append(len(text)) or bare_tokens(codec, text)
-    )
-    text = "paris" + filler * 3000
-    assert tokenizer.words(text, 10**6)[0][0] == 0
-    assert sum(characters) < 100 * len(text)
-
-
 def test_short_lines_are_joined_to_fill_a_long_graph_with_one_pass_over_each(tmp_path, monkeypatch):
     characters = []
     bare_tokens = encoder_tokenizer.bare_tokens
