@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import inlay
-from inlay.backends.qnn.decoder_weights import GpuWeights, NpuWeights
+from inlay.backends.qnn.decoder_weights import GpuWeights
 from inlay.load.models.llm import open_llm
 from inlay.models.folding import FoldedWeights
+from inlay.quantize.decoder.conditioned import NpuWeights
 from inlay.tasklib.chat.prompts import SpanPrompt
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.spans import EmbeddingSpan, flatten
@@ -46,6 +47,7 @@ def test_the_tables_own_rows_give_what_their_tokens_give(built, rows):
     assert worst_sqnr(logits_of(decoder, with_rows(rows[::-1])), expected) < 5
 
 
+@pytest.mark.slow
 def test_in_fp16_they_give_the_very_same(model, tmp_path):
     decoder = load_model(build(model, tmp_path / "bundle", backend="gpu").output)
     rows = table_of(model, GpuWeights)[TOKENS[11:21]]
@@ -110,6 +112,7 @@ def test_a_bundle_that_does_not_record_its_embeddings_encoding_refuses_rows():
         logits_of(decoder, [EmbeddingSpan(np.ones((1, 32)))])
 
 
+@pytest.mark.slow
 def test_a_model_with_learned_positions_refuses_rows(tmp_path):
     source = tiny.write_model(tmp_path / "model", tiny.config("gpt2"))
     decoder = load_model(build(source, tmp_path / "bundle", backend="gpu").output)
