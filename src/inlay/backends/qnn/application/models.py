@@ -12,8 +12,13 @@ from inlay.graph.join import joined
 
 
 def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
-    """The draft holds the stages. Returns each component's file."""
+    """The draft holds the stages. Returns each component's file.
+
+    Graphs that share their weights get none: each is one stage already, and they must be opened together.
+    """
     for stage in manifest.stages:
+        if manifest.model_of_stage(stage).shares_weights:
+            continue
         file = manifest.device_file(stage)
         if file != stage.compiled:
             model = ir.load(draft.folder / file)
@@ -21,7 +26,8 @@ def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
                 ir.save(model, draft.add(file, manifest.files[file].role))
 
     files = {}
-    for name, component in manifest.components.items():
+    for name in manifest.components_with_own_weights:
+        component = manifest.components[name]
         if len(manifest.components) == 1:
             files[name] = "model.onnx"
         else:
