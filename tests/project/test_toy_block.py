@@ -200,6 +200,9 @@ def test_the_commands_take_it(hybrid, built, tmp_path):
     exported = toy_json("export", bundle, "-o", tmp_path / "app", "--for", "device")
     assert any(name.endswith(".bin") for name in exported["files"])
     assert "genai_config.json" not in exported["files"]
+    readme = (tmp_path / "app/README.md").read_text(encoding="utf-8")
+    assert "inlay.Session(folder)" in readme
+    assert not re.search(r"onnxruntime_genai|genai_config|does not need Inlay", readme)
     toy_json("export", bundle, "-o", tmp_path / "for-cpu", "--for", "cpu")
     assert fresh_answer(tmp_path / "for-cpu", "Hello")[0] == ran["text"]
 

@@ -47,6 +47,8 @@ def write_readme(
         processor=manifest.backend.upper(),
         versions=versions,
         genai=_GENAI,
+        # A decoder that onnxruntime-genai cannot drive has no lines for any other runtime.
+        needs_inlay=not models and handover.opened_by == "inlay.Session",
         graphs={file: _edges(draft, manifest, name, file) for name, file in models.items()},
         first=next(iter(models.values()), None),
         options={**asked.default_options, **asked.options},
