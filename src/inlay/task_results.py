@@ -5,24 +5,11 @@ Any dataclass can be a section. `report/summaries.py` shows one that it does not
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 from inlay.errors import InlayError
-from inlay.results import (
-    Agreement,
-    Difference,
-    Drafting,
-    Estimate,
-    GraphEstimate,
-    LayerLoss,
-    LayerScore,
-    OutputScore,
-    Place,
-    Placement,
-    RepairCost,
-    SampleRun,
-)
+from inlay.results import ONLY_ON_A_PAGE, GraphEstimate, OutputScore, Place, Placement, RepairCost, SampleRun
 
 # The sections of networks
 
@@ -57,6 +44,34 @@ class NetworkBuild:
     estimate: GraphEstimate | None
     # Plain tensors have none.
     task: TaskScore | None
+
+
+@dataclass(frozen=True)
+class LayerScore:
+    name: str
+    op: str
+    graph: str
+    position: int
+    # The SQNR of its result, with all the error that came before.
+    sqnr_db: float
+    # That of its result against the float layer's, for the same inputs.
+    own_db: float
+    # That of the worst output if this layer's error were the only one, or None if it was not measured.
+    output_db: float | None
+    # What most of its own error comes from.
+    cause: Literal["rounding", "clipping"] = "rounding"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An item on which the bundle is furthest from the float model, with what each makes of it."""
+
+    input: str
+    ours: str
+    expected: str
+    agreement: float | None
+    # A small JPEG of the item.
+    picture: bytes | None = field(default=None, repr=False, metadata={ONLY_ON_A_PAGE: True})
 
 
 @dataclass(frozen=True)
@@ -112,6 +127,76 @@ class ItemResults:
 
 
 # The sections of decoders
+
+# "weights" is the rounding of a matrix, and "rounding" that of an activation. "clipping" is an activation out of range.
+Cause = Literal["weights", "rounding", "clipping"]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How close one graph's predictions came to the float model's."""
+
+    tokens: int
+    kl: float
+    top1: float
+
+
+@dataclass(frozen=True)
+class TensorLoss:
+    name: str
+    cause: Cause
+    # The KL that it would cause if it were the only error, to second order.
+    kl: float
+    # The SQNR of the activation, or of the matrix's product, against the float one.
+    own_db: float
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """What one of a decoder's layers, its embedding or its head adds to the KL divergence."""
+
+    name: str
+    # Its place in the model, where the embedding is 0.
+    position: int
+    kl: float
+    # The worst comes first.
+    tensors: tuple[TensorLoss, ...]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A decoder's steps. Cycles and times are None where the compiler has no cost model for the architecture."""
+
+    stand_in: str | None
+    prefill_cycles: int | None
+    decode_cycles: int | None
+    prefill_ms: float | None
+    decode_ms: float | None
+    prefill_bytes_read: int
+    decode_bytes_read: int
+    # These three are None for a bundle without drafts.
+    draft_cycles: int | None = None
+    draft_ms: float | None = None
+    draft_bytes_read: int | None = None
+    # What goes into the NPU and out of it in a step, by graph.
+    bytes_crossing: dict[str, int] = field(default_factory=dict)
+    # The cache is among those bytes.
+    cache_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """Steps counted over greedy answers. The cycles are the estimate's, and the host's time is this machine's."""
+
+    ran_on: Literal["cpu"]
+    prompts: int
+    tokens: int
+    steps: int
+    tokens_per_step: float
+    cycles_per_token: int | None
+    host_ms_per_token: float
+    # It has entries where the file names groups of prompts.
+    groups: dict[str, Drafting]
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import shutil
 import pytest
 
 import inlay
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import FORMAT
+from inlay.bundle.pending import PendingBundle
 from inlay.pipeline.compile import compile_bundle
 from inlay.pipeline.export import export
 from inlay.tasklib.generation.settings import SamplingDefaults
@@ -147,9 +147,9 @@ def test_any_damage_to_a_format_1_manifest_is_an_input_error(name, tmp_path):
 
 
 def test_a_role_does_not_follow_from_a_name(tmp_path):
-    draft = Draft(tmp_path, tmp_path)
+    pending = PendingBundle(tmp_path, tmp_path)
     roles = {"particles.txt": "host", "npu_notes.h": "config", "portable/x": "compiled"}
     for name, role in roles.items():
-        draft.add(name, role).touch()
-    sealed = draft.seal(Bundle.open(STORED / "format-1/neutron").manifest)
+        pending.add(name, role).touch()
+    sealed = pending.seal(Bundle.open(STORED / "format-1/neutron").manifest)
     assert {name: file.role for name, file in sealed.files.items()} == roles

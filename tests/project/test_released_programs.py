@@ -12,7 +12,7 @@ from tests.support.vendors import needs_emulator, needs_micro
 @pytest.mark.slow
 @needs_emulator
 @needs_micro
-@pytest.mark.parametrize("name", ["program.py", "program2.py"])
+@pytest.mark.parametrize("name", ["component.py", "program2.py"])
 def test_a_program_written_against_a_release(name):
     program = SHARED / "released" / name
     if not program.exists():

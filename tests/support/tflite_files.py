@@ -7,7 +7,7 @@ from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 
 
-class Draft:
+class FileSketch:
     def __init__(self, seed=0):
         self.rng, self.file, self.samples = np.random.default_rng(seed), Flatbuffer([], [], []), {}
 
@@ -197,5 +197,5 @@ DRAFTS = {
 
 
 def saved(make, folder, name="model"):
-    make(draft := Draft())
-    return draft.save(folder / f"{name}.tflite")
+    make(sketch := FileSketch())
+    return sketch.save(folder / f"{name}.tflite")

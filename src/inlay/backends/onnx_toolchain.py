@@ -11,9 +11,10 @@ import onnx_ir as ir
 from inlay.backends.cpu.onnx_session import GraphSession, open_on_cpu
 from inlay.backends.toolchain import Probed, Toolchain, Written
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredStage
+from inlay.bundle.pending import PendingBundle
+from inlay.component import Component
 from inlay.files import scratch_folder
 from inlay.graph.encodings import Encoding
 from inlay.graph.extract import extract
@@ -22,7 +23,6 @@ from inlay.graph.tensors import fed_as
 from inlay.graph.values import constant, made_by, name_of, node_outputs, optional, origin, scalar
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
-from inlay.program import Component
 from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq
 from inlay.results import Place
 
@@ -48,24 +48,26 @@ class OnnxToolchain(Toolchain):
         """Open one portable graph that is not part of a bundle."""
         return open_on_cpu(path)
 
-    def write(self, plans: Sequence[Plan], draft: Draft, data_files: layout.DataFiles) -> dict[str, Written]:
+    def write(self, plans: Sequence[Plan], pending: PendingBundle, data_files: layout.DataFiles) -> dict[str, Written]:
         written = {}
         for plan in plans:
-            written[plan.component.name] = self._write_planned(plan, draft, data_files)
+            written[plan.component.name] = self._write_planned(plan, pending, data_files)
         return written
 
-    def write_graph(self, model: ir.Model, name: str, draft: Draft, part: str | None, *, on_host: bool) -> StoredStage:
+    def write_graph(
+        self, model: ir.Model, name: str, pending: PendingBundle, part: str | None, *, on_host: bool
+    ) -> StoredStage:
         file = f"{name}.onnx"
         if on_host:
-            ir.save(model, draft.add(file, "host"))
+            ir.save(model, pending.add(file, "host"))
             return StoredStage(portable=file, on_host=True)
         portable = layout.PORTABLE + file
-        ir.save(model, draft.add(portable, "portable"))
+        ir.save(model, pending.add(portable, "portable"))
         if part is None:
             return StoredStage(portable=portable)
         return StoredStage(portable=portable, compiled=file, binary=part + self.binary_suffix)
 
-    def _write_planned(self, plan: Plan, draft: Draft, data_files: layout.DataFiles) -> Written:
+    def _write_planned(self, plan: Plan, pending: PendingBundle, data_files: layout.DataFiles) -> Written:
         stages = plan.stages()
         for node in plan.graph:
             node.metadata_props[LAYER] = origin(node)
@@ -76,16 +78,16 @@ class OnnxToolchain(Toolchain):
         for number, stage in enumerate(stages):
             if stage.on_npu:
                 name = f"npu_{plan.component.name}"
-                weights = draft.store(data_files.portable, "portable")
+                weights = pending.store(data_files.portable, "portable")
             else:
                 name = f"cpu_{plan.component.name}"
-                weights = draft.store(data_files.host, "host")
+                weights = pending.store(data_files.host, "host")
             if len(stages) > 1:
                 name += f".{number}"
             model = self.quantized(plan, stage.nodes, name)
             input_encodings |= _input_encodings(model.graph)
             weights.take_weights(model.graph)
-            stored.append(self.write_graph(model, name, draft, "npu", on_host=not stage.on_npu))
+            stored.append(self.write_graph(model, name, pending, "npu", on_host=not stage.on_npu))
         operators_by_precision: Counter[str] = Counter(plan.precisions().values())
         return Written(plan.component.stored(stored, input_encodings), operators_by_precision)
 

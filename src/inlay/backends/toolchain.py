@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.layout import DataFiles
 from inlay.bundle.manifest import Manifest, StoredComponent, StoredStage
+from inlay.bundle.pending import PendingBundle
+from inlay.component import Component
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.graph.ranges import Range
@@ -22,7 +23,6 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
-from inlay.program import Component
 from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.quantize.policy import QuantPolicy
 from inlay.results import Ability, BuildResult, DeviceMemory, GraphEstimate, LayerCost, Place
@@ -38,7 +38,7 @@ Capability = Literal["decoders", "encoder-decoders"]
 
 @dataclass(frozen=True)
 class Written:
-    """A component whose portable files are in the draft."""
+    """A component whose portable files are in the pending bundle."""
 
     component: StoredComponent
     # This counts the operators on the NPU, by precision.
@@ -104,19 +104,21 @@ class Toolchain(ABC):
         return False
 
     @abstractmethod
-    def write(self, plans: Sequence[Plan], draft: Draft, data_files: DataFiles) -> dict[str, Written]:
+    def write(self, plans: Sequence[Plan], pending: PendingBundle, data_files: DataFiles) -> dict[str, Written]:
         """Write each planned component, quantized, as the compiler reads it."""
 
     def decoder_policy(self, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
         """The chip's form of a decoder, which may have come quantized. A toolchain that supports decoders has one."""
         raise NotImplementedError
 
-    def write_graph(self, model: ir.Model, name: str, draft: Draft, part: str | None, *, on_host: bool) -> StoredStage:
+    def write_graph(
+        self, model: ir.Model, name: str, pending: PendingBundle, part: str | None, *, on_host: bool
+    ) -> StoredStage:
         """Write a decoder's graph as it stands. Those of one `part` are compiled together, and one of none never is."""
         raise NotImplementedError
 
     @abstractmethod
-    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
+    def compile(self, pending: PendingBundle, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         """Compile the portable files. Where there is an emulator, also run it on the `feeds` of each compiled file."""
 
     @abstractmethod
@@ -176,7 +178,7 @@ class Toolchain(ABC):
         return None
 
     def ship(
-        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+        self, pending: PendingBundle, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
     ) -> Shipped:
         """Add whatever else an export needs. `source` runs the bundle that it is made from."""
         if not for_device:

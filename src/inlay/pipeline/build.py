@@ -8,8 +8,8 @@ from typing import Any
 from inlay import progress
 from inlay.backends.registry import toolchain_for
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
+from inlay.bundle.pending import PendingBundle
 from inlay.bundle.replacing import bundle_in, refuse_to_lose
 from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.errors import InputError
@@ -22,7 +22,7 @@ from inlay.pipeline.finish import build_result, seal
 from inlay.pipeline.library import compared_with_library
 from inlay.pipeline.recipes import TargetOption, TorchModule, gather, target_of
 from inlay.results import BuildResult
-from inlay.tasklib.model import Build
+from inlay.tasklib.program import Build
 from inlay.tasklib.tools import ReadsSamples
 
 
@@ -72,11 +72,11 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult:
     check_replaceable = functools.partial(_check_replaceable, recipe_file)
 
     with progress.timed() as seconds, staged(output, check_replaceable) as folder:
-        draft = Draft(folder, output)
+        pending = PendingBundle(folder, output)
         toolchain.require_tools(settings.backend)
         task, program = steps.open_program(settings, toolchain)
         tools = task.tools()
-        build = Build(program, toolchain, draft)
+        build = Build(program, toolchain, pending)
         for model in program.models:
             model.require_room(build)
         if isinstance(tools, ReadsSamples):
@@ -84,13 +84,13 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult:
 
         with compared_with_library(program) as compare:
             built = steps.build_models(task, build)
-            compare(draft.as_bundle(built.compiled.manifest))
+            compare(pending.as_bundle(built.compiled.manifest))
         manifest = with_build_verdict(built.compiled.manifest, program, built.outcome.samples)
 
         earlier = bundle_in(output)
         if earlier and earlier.manifest.source.name != manifest.source.name:
             program.warnings.append(f"{output} held a bundle of {earlier.manifest.source.name}, and this replaces it.")
-        manifest = seal(draft, manifest, tools, toolchain, program.config_folder)
+        manifest = seal(pending, manifest, tools, toolchain, program.config_folder)
 
     return build_result(
         Bundle(output.expanduser(), manifest),

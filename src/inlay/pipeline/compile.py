@@ -5,9 +5,9 @@ from pathlib import Path
 from inlay import progress
 from inlay.backends.registry import chip_of, find_target, loader_for, toolchain_for
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import NOT_RUN, Manifest, StoredJudgement
+from inlay.bundle.pending import PendingBundle
 from inlay.bundle.replacing import edited_files, refuse_to_lose
 from inlay.bundle.staging import staged
 from inlay.errors import InputError
@@ -36,21 +36,21 @@ def compile_bundle(folder: PathLike, target: str | None = None) -> BuildResult:
         loader_for(bundle)  # This refuses a manifest that its back end cannot read.
         tools = task_of(bundle).tools()
         edited = edited_files(bundle)
-        draft = Draft(new, bundle.folder)
-        draft.require_space(bundle.manifest.size("host") + 2 * bundle.manifest.size("portable"))
-        draft.copy_from(bundle, "host", "config", "portable")
+        pending = PendingBundle(new, bundle.folder)
+        pending.require_space(bundle.manifest.size("host") + 2 * bundle.manifest.size("portable"))
+        pending.copy_from(bundle, "host", "config", "portable")
 
         manifest = _without_evidence_of_the_binary(bundle.manifest)
         if chip == earlier_chip:
-            compiled = toolchain.compile(draft, manifest, {})
+            compiled = toolchain.compile(pending, manifest, {})
         else:
-            compiled = compile_moved(draft, manifest, toolchain, build_again)
+            compiled = compile_moved(pending, manifest, toolchain, build_again)
         # An export that is compiled has graphs of both kinds, and so is a bundle again.
         manifest = compiled.manifest.changed(exported_from=None)
         if compiled.runtime_check and compiled.runtime_check.is_a_fault:
             judgement = manifest.judgement.to(Judgement).seconded_by(compiled.runtime_check)
             manifest = manifest.changed(judgement=StoredJudgement.of(judgement))
-        manifest = seal(draft, within_findings(manifest), tools, toolchain, bundle.folder, edited=edited)
+        manifest = seal(pending, within_findings(manifest), tools, toolchain, bundle.folder, edited=edited)
 
     warnings = _left_out(bundle)
     if layout.RECIPE in edited and chip != earlier_chip:

@@ -11,7 +11,7 @@ from inlay.bundle.manifest import Manifest, StoredFault, StoredJudgement, Stored
 from inlay.errors import explain_os_errors
 from inlay.files import PathLike, sha256
 from inlay.load.samples.sample_files import files_under
-from inlay.program import Program
+from inlay.tasklib.program import Program
 from inlay.tasklib.recipes import calibration_still_there
 from inlay.tasklib.registry import task_of
 from inlay.tasklib.scores import BUILT_IN_TEXT, VerifyOptions

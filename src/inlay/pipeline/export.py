@@ -7,9 +7,9 @@ from typing import Literal
 from inlay.backends.handover import Handover
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.bundle.replacing import bundle_in, refuse_to_lose
 from inlay.bundle.staging import OTHER_OUTPUT, staged
 from inlay.bundle.turns import turn_to_read
@@ -63,11 +63,11 @@ def _export(
         manifest = manifest.changed(compiled=None)
     manifest = manifest.changed(exported_from=bundle.folder.name)
     with staged(output, functools.partial(_check_replaceable, bundle)) as new:
-        draft = Draft(new, output)
-        draft.require_space(manifest.size(*manifest.device_roles))
-        draft.copy_from(bundle, *manifest.device_roles)
-        shipped = toolchain.ship(draft, manifest, handover, loader_for(bundle), for_device=purpose == "device")
-        manifest = seal(draft, manifest, tools, toolchain, bundle.folder, for_cpu=purpose == "cpu")
+        pending = PendingBundle(new, output)
+        pending.require_space(manifest.size(*manifest.device_roles))
+        pending.copy_from(bundle, *manifest.device_roles)
+        shipped = toolchain.ship(pending, manifest, handover, loader_for(bundle), for_device=purpose == "device")
+        manifest = seal(pending, manifest, tools, toolchain, bundle.folder, for_cpu=purpose == "cpu")
     return ExportResult(
         output=str(output),
         purpose=purpose,

@@ -10,9 +10,9 @@ from inlay import progress
 from inlay.backends.registry import built_in_targets, chip_of, toolchain_for
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.files import PathLike
 from inlay.logs import vendor_log
 from inlay.results import BuildResult, DeviceMemory, SampleRun, Sizes
@@ -23,7 +23,7 @@ from inlay.tasklib.tools import DescribesBuilds, DescribesCosts, TaskTools, Writ
 
 
 def seal(
-    draft: Draft,
+    pending: PendingBundle,
     manifest: Manifest,
     tools: TaskTools,
     toolchain: Toolchain,
@@ -38,13 +38,13 @@ def seal(
     """
     with progress.step("write the bundle"):
         if isinstance(tools, WritesConfig):
-            tools.write_config(draft, manifest, toolchain.provider(manifest), earlier, for_cpu=for_cpu)
+            tools.write_config(pending, manifest, toolchain.provider(manifest), earlier, for_cpu=for_cpu)
         if manifest.recipe and layout.RECIPE not in edited:
             text = tomli_w.dumps({"target": _as_a_recipe_names(toolchain.chip), **manifest.recipe})
-            draft.add(layout.RECIPE, "config").write_bytes(text.encode(errors="replace"))
+            pending.add(layout.RECIPE, "config").write_bytes(text.encode(errors="replace"))
         for name in edited:
-            draft.mark_edited(name)
-        return draft.seal(manifest)
+            pending.mark_edited(name)
+        return pending.seal(manifest)
 
 
 def _as_a_recipe_names(chip: Chip) -> object:

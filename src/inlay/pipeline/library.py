@@ -8,7 +8,7 @@ from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import VendorError
 from inlay.load.pytorch.library import asked
-from inlay.program import Program
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 

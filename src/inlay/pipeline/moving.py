@@ -8,9 +8,9 @@ from inlay import progress
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.backends.stored_runs import StageRun, is_quick_to_emulate, plausible_sample, stage_runs
 from inlay.backends.toolchain import Compiled, Toolchain
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, StoredChip, StoredJudgement
+from inlay.bundle.pending import PendingBundle
 from inlay.errors import InputError, VendorError
 from inlay.graph.closeness import sqnr_db
 from inlay.pipeline import steps
@@ -19,31 +19,31 @@ from inlay.quantize.judge import WRONG_DB
 from inlay.tasklib.networks.model import precision_requests
 
 
-def compile_moved(draft: Draft, manifest: Manifest, toolchain: Toolchain, build_again: str) -> Compiled:
-    """Compile the portable files that the draft holds.
+def compile_moved(pending: PendingBundle, manifest: Manifest, toolchain: Toolchain, build_again: str) -> Compiled:
+    """Compile the portable files that the pending bundle holds.
 
     A compiler that places operators itself leaves the rules to say what a build would have repaired. One that takes a
     graph whole or not at all has an emulator, which is held to the reference CPU.
     """
-    earlier = toolchain_for(chip_of(draft.as_bundle(manifest)))
+    earlier = toolchain_for(chip_of(pending.as_bundle(manifest)))
     manifest = _for_chip(manifest, toolchain)
     unfit = toolchain.unfit_for(manifest, earlier.chip)
     if unfit and manifest.judgement.verdict == "good":
         reason = f"{unfit} `inlay verify --on emulator` shows what that costs; or {build_again}."
         manifest = manifest.changed(judgement=StoredJudgement(verdict="unchecked", reason=reason))
-    bundle = draft.as_bundle(manifest)
+    bundle = pending.as_bundle(manifest)
 
     if toolchain.policy.keeps_given_integers:
         warnings = []
         for stage in manifest.stages:
             warnings += _rules_warnings(bundle.folder / stage.portable, toolchain, earlier, build_again)
-        compiled = toolchain.compile(draft, manifest, {})
+        compiled = toolchain.compile(pending, manifest, {})
         return replace(compiled, warnings=[*warnings, *compiled.warnings])
 
     runs = _reference_runs(bundle)
     feeds = {str(run.stage.compiled): [run.inputs] for run in runs}
     try:
-        compiled = toolchain.compile(draft, manifest, feeds)
+        compiled = toolchain.compile(pending, manifest, feeds)
     except VendorError as error:
         raise VendorError(f"{error.cause} The bundle was quantized for {earlier.chip.name}.", build_again) from None
     if not compiled.emulated:

@@ -13,10 +13,9 @@ from inlay.bundle.manifest import (
     StoredTask,
 )
 from inlay.pipeline.recipes import recorded
-from inlay.program import Program
 from inlay.results import RepairCost
 from inlay.targets.spec import Chip
-from inlay.tasklib.model import WrittenModel
+from inlay.tasklib.program import Program, WrittenModel
 from inlay.tasklib.task import Task
 from inlay.version import __version__
 

@@ -13,9 +13,8 @@ from inlay.errors import InputError, VendorError
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.pipeline.new_manifest import new_manifest
-from inlay.program import Program
 from inlay.tasklib.choice import match_task
-from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
+from inlay.tasklib.program import Build, Model, ModelOutcome, Program, WrittenModel
 from inlay.tasklib.recipes import refuse_options_of_others
 from inlay.tasklib.task import Task
 from inlay.verdicts import worst
@@ -43,7 +42,7 @@ def open_program(recipe: Recipe, toolchain: Toolchain, *, for_check: bool = Fals
 def build_models(task: Task, build: Build) -> Built:
     """Quantize each model, and then write, check and compile them until none has anything to change."""
     for model in build.program.models:
-        with build.draft.writing(model.name):
+        with build.pending.writing(model.name):
             model.quantize(build)
 
     attempts = _Attempts(task, build)
@@ -59,7 +58,7 @@ class _Attempts:
     def __init__(self, task: Task, build: Build) -> None:
         self._task = task
         self._build = build
-        self._models: Sequence[Model] = build.program.models
+        self._models = build.program.models
         self._written: dict[str, WrittenModel] = {}
         self._is_first_try = True
 
@@ -68,7 +67,7 @@ class _Attempts:
         build = self._build
         fresh = [model for model in self._models if model.name not in self._written]
         manifest = self._write(fresh)
-        loader = loader_for(build.draft.as_bundle(manifest))
+        loader = loader_for(build.pending.as_bundle(manifest))
 
         compiled = None
         if self._is_first_try and self._can_check_beside_compiler(manifest):
@@ -96,10 +95,10 @@ class _Attempts:
     def _write(self, models: Sequence[Model]) -> Manifest:
         build = self._build
         for model in models:
-            with build.draft.writing(model.name):
+            with build.pending.writing(model.name):
                 self._written[model.name] = model.write(build)
         for name, content in build.program.files.items():
-            build.draft.add(name, "host").write_bytes(content)
+            build.pending.add(name, "host").write_bytes(content)
         in_order = {model.name: self._written[model.name] for model in self._models}
         return new_manifest(self._task, build.program, in_order, build.toolchain.chip)
 
@@ -122,12 +121,12 @@ class _Attempts:
         feeds: dict[str, Sequence[Sample]] = {}
         for model in self._models:
             feeds.update(model.emulator_feeds())
-        return toolchain.compile(self._build.draft, manifest, feeds)
+        return toolchain.compile(self._build.pending, manifest, feeds)
 
     def _clear(self, changed: Sequence[Model]) -> bool:
         """Remove the files of the models that have changed, and say whether there were any."""
         for model in changed:
-            self._build.draft.clear(model.name)
+            self._build.pending.clear(model.name)
             del self._written[model.name]
         return bool(changed)
 

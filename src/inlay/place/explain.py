@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from inlay.component import Component
 from inlay.graph.values import name_of, origin, reads
 from inlay.place.plan import Plan
 from inlay.place.stages import count_partitions, split_into_stages
 from inlay.place.verdicts import Decision, PrecisionRequests, decide, nodes_on_npu, npu_share
-from inlay.program import Component
 from inlay.results import CheckResult, GraphEstimate, NodeVerdict, Outlook, Placement, Reason
 from inlay.targets.rule import Rule, RuleSet
 

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 import onnx_ir as ir
 
+from inlay.component import Component
 from inlay.errors import InputError
 from inlay.graph.operators import multiply_adds
 from inlay.graph.ranges import Range
@@ -16,7 +17,6 @@ from inlay.graph.values import dims, is_float, is_static, name_of, node_outputs,
 from inlay.load.samples.dataset import Sample, Samples
 from inlay.place.stages import Stage, split_into_stages
 from inlay.place.verdicts import Decision, PrecisionRequests, decide_all, nodes_on_npu
-from inlay.program import Component
 from inlay.results import NodeVerdict, Precision
 from inlay.rewrite.driver import History
 from inlay.targets.rule import Effect, Objection, Rule, RuleSet

@@ -10,10 +10,10 @@ from typing import NamedTuple, Self, SupportsFloat
 
 import numpy as np
 
+from inlay.component import Component
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import Closeness, decibels
 from inlay.load.samples.dataset import Sample
-from inlay.program import Component
 from inlay.results import OutputScore
 
 # An emulator differs from the reference CPU when it is this much further from float, and is not close anyway.

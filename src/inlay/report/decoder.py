@@ -12,8 +12,8 @@ from inlay.report.terminal import (
     time_taken,
     verdict_row,
 )
-from inlay.results import BenchResult, BuildResult, Drafting, Estimate, VerifyResult
-from inlay.task_results import DecoderBench, DecoderBuild, DecoderScores
+from inlay.results import BenchResult, BuildResult, VerifyResult
+from inlay.task_results import DecoderBench, DecoderBuild, DecoderScores, Drafting, Estimate
 
 _WORST_LAYERS = 5
 

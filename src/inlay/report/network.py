@@ -21,8 +21,9 @@ from inlay.report.terminal import (
     verdict_row,
     within,
 )
-from inlay.results import BenchResult, BuildResult, Difference, OutputScore, RunResult, VerifyResult
+from inlay.results import BenchResult, BuildResult, OutputScore, RunResult, VerifyResult
 from inlay.task_results import (
+    Difference,
     GraphSummary,
     NetworkBench,
     NetworkBuild,

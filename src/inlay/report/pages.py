@@ -13,8 +13,8 @@ from inlay.files import written_whole
 from inlay.report import costs, network, placement, terminal
 from inlay.report.layout import lay_out
 from inlay.report.summaries import summary
-from inlay.results import CheckResult, LayerScore, LayersResult
-from inlay.task_results import NetworkScores, SpeechScores
+from inlay.results import CheckResult, LayersResult
+from inlay.task_results import LayerScore, NetworkScores, SpeechScores
 
 _COLUMN = 168
 _ROW = 50

@@ -13,13 +13,13 @@ from typing import Any
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.load.recipe import Recipe
-from inlay.program import Program
 from inlay.results import Place, RunResult, SampleRun, StateUse, Timing
 from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score, VerifyOptions
 
 
@@ -115,6 +115,12 @@ class HandsOver(ABC):
 class WritesConfig(ABC):
     @abstractmethod
     def write_config(
-        self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool
+        self,
+        pending: PendingBundle,
+        manifest: Manifest,
+        provider: Provider | None,
+        earlier: Path | None,
+        *,
+        for_cpu: bool,
     ) -> None:
         """Describe the bundle to other runtimes, keeping the user's settings from the `earlier` folder."""

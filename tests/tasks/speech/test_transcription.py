@@ -10,8 +10,8 @@ from inlay.load.media.audio import Recording
 from inlay.load.models.pretrained import find_pretrained
 from inlay.load.models.whisper import open_whisper
 from inlay.tasklib.modalities.sound.reader import find_recordings
+from inlay.tasklib.modalities.sound.subtitles import FORMATS
 from inlay.tasks.speech.float_model import float_model
-from inlay.tasks.speech.subtitles import FORMATS
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.true_transcripts import true_transcripts
 from inlay.tasks.speech.word_errors import Errors, judge_words, words_of

@@ -20,6 +20,7 @@ from inlay.backends.micro.layers import is_layer, round_layer
 from inlay.backends.micro.widths import node_widths, variables_of
 from inlay.backends.tflite_runtimes.choice import open_tflite
 from inlay.backends.tflite_runtimes.session import MissingKernelError
+from inlay.component import Component
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
 from inlay.graph.layout import is_fully_connected
@@ -30,7 +31,6 @@ from inlay.graph.values import is_passed_through, name_of, operand, operands, or
 from inlay.load.recipe import Recipe
 from inlay.measures import Tally
 from inlay.place.plan import ON_THE_CPU, Plan
-from inlay.program import Component
 from inlay.quantize.compare import Scorer
 from inlay.quantize.compensation import compensate
 from inlay.quantize.judge import judge

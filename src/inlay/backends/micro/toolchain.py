@@ -31,9 +31,10 @@ from inlay.backends.tflite_runtimes.session import TFLM, WHERE_TFLM_INSTALLS, Mi
 from inlay.backends.tflite_runtimes.trial import require_runnable
 from inlay.backends.toolchain import Compiled, Estimates, Probed, Shipped, Toolchain, Written
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Compilation, Manifest, StoredEstimate, StoredFallback, StoredPlacement, StoredStage
+from inlay.bundle.pending import PendingBundle
+from inlay.component import Component
 from inlay.errors import InlayError, InputError
 from inlay.files import scratch_folder
 from inlay.graph.opaque import opaque_results
@@ -43,7 +44,6 @@ from inlay.graph.values import name_of, origin
 from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
-from inlay.program import Component
 from inlay.results import Ability, BuildResult, GraphEstimate, NodeVerdict, Place, Placement
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
@@ -113,7 +113,7 @@ class MicroToolchain(Toolchain):
                     origins.add(origin(node))
         return origins
 
-    def write(self, plans: Sequence[Plan], draft: Draft, data_files: layout.DataFiles) -> dict[str, Written]:
+    def write(self, plans: Sequence[Plan], pending: PendingBundle, data_files: layout.DataFiles) -> dict[str, Written]:
         ask_compiler = None
         if self.compiler_version():
             ask_compiler = self._ask_compiler
@@ -122,7 +122,7 @@ class MicroToolchain(Toolchain):
             name = plan.component.name
             compiled = f"npu_{name}.tflite"
             stage = StoredStage(portable=f"{layout.PORTABLE}{name}.tflite", compiled=compiled, binary=compiled)
-            path = draft.add(stage.portable, "portable")
+            path = pending.add(stage.portable, "portable")
             file = write_int8_file(plan, self.policy, path, ask_compiler)
             # A file that is kept is tried as the reference, before anything else runs it.
             if not file.layout.is_kept and _has_scales_or_operators_of_the_user(plan):
@@ -143,7 +143,7 @@ class MicroToolchain(Toolchain):
                 self._left_on_the_cpu[content] = left_on_the_cpu(load_compiled(scratch / "compiled.tflite"))
         return self._left_on_the_cpu[content]
 
-    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
+    def compile(self, pending: PendingBundle, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
         """Compile each file, if there is a compiler. Then run it on the firmware's runtime, and check its sizes."""
         tools = self.compiler_version()
         files: dict[str, LinkedFile] = {}
@@ -154,10 +154,10 @@ class MicroToolchain(Toolchain):
                 (stage,) = component.stages
                 assert component.placement is not None
                 int8_layout = Int8Layout.model_validate(component.vendor)
-                source = draft.folder / stage.portable
+                source = pending.folder / stage.portable
                 destination = None
                 if tools:
-                    destination = draft.add(str(stage.compiled), "compiled")
+                    destination = pending.add(str(stage.compiled), "compiled")
                 files[name] = self.compile_file(source, destination, int8_layout, component.placement.to(Placement))
                 if has_tflm():
                     samples = feeds.get(str(stage.compiled)) or [plausible_sample(component)]
@@ -313,11 +313,11 @@ class MicroToolchain(Toolchain):
         return Probed(session.run(fed_as(session.input_shapes, sample)), limits, spans)
 
     def ship(
-        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+        self, pending: PendingBundle, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
     ) -> Shipped:
         if not for_device:
             return Shipped("load the folder with inlay.Session, or the .tflite file with LiteRT")
-        operators, warnings = firmware.write_kit(draft, manifest, self.npu_registration, handover, source)
+        operators, warnings = firmware.write_kit(pending, manifest, self.npu_registration, handover, source)
         if manifest.compiled is None:
             warnings.append(
                 "The bundle is not compiled, so firmware would run all of it on the CPU; see `inlay compile`."

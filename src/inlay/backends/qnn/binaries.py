@@ -17,8 +17,8 @@ from inlay.backends.qnn.compile import CompiledBinary, compile_job, compiler_opt
 from inlay.backends.qnn.jobs import CompileJob, Trial
 from inlay.backends.qnn.memory import memory_of
 from inlay.backends.qnn.spec import Hexagon
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Compilation, Manifest, StoredModel, StoredPlacement, StoredStage
+from inlay.bundle.pending import PendingBundle
 from inlay.progress import Advance
 
 _STEP = "compiled"
@@ -46,7 +46,7 @@ def compilers_at_once(jobs: Sequence[tuple[Path, int]]) -> int:
 
 
 def compile_binaries(
-    draft: Draft, manifest: Manifest, chip: Hexagon, trials: Mapping[str, Trial]
+    pending: PendingBundle, manifest: Manifest, chip: Hexagon, trials: Mapping[str, Trial]
 ) -> tuple[Compilation, int]:
     """Compile every binary, and count those that the build cache held. `trials` are for the emulator, by file."""
     options = compiler_options(manifest.backend, chip)
@@ -55,11 +55,11 @@ def compile_binaries(
         model = manifest.model_of_stage(stages[0])
         jobs.append(
             CompileJob(
-                folder=draft.folder,
+                folder=pending.folder,
                 graphs={str(stage.compiled): stage.portable for stage in stages},
                 binary=binary,
                 provider_options=options,
-                fingerprint=_fingerprint(draft, stages, model, options),
+                fingerprint=_fingerprint(pending, stages, model, options),
                 must_share=model.shares_weights,
                 runs=dict(trials),
             )
@@ -83,7 +83,7 @@ def compile_binaries(
                 if was_restored:
                     restored_count += 1
 
-    draft.add_the_rest("compiled")
+    pending.add_the_rest("compiled")
     in_order = {job.binary: compiled[job.binary] for job in jobs}
     return _compilation(in_order, chip), restored_count
 
@@ -131,11 +131,13 @@ def _weights_in(graph: Path) -> int:
     return sum(math.prod(tensor.dims) for tensor in initializers)
 
 
-def _fingerprint(draft: Draft, stages: Sequence[StoredStage], model: StoredModel, options: Mapping[str, str]) -> str:
+def _fingerprint(
+    pending: PendingBundle, stages: Sequence[StoredStage], model: StoredModel, options: Mapping[str, str]
+) -> str:
     """A hash of all that a binary is compiled from."""
     files = [stage.portable for stage in stages]
     files.append(model.weights)
-    hashes = [draft.finished(name).sha256 for name in files if (draft.folder / name).exists()]
+    hashes = [pending.finished(name).sha256 for name in files if (pending.folder / name).exists()]
     return hashlib.sha256(repr((files, hashes, options)).encode()).hexdigest()[:24]
 
 

@@ -35,7 +35,7 @@ def decoder_policy(chip: Hexagon, recipe: Recipe, is_quantized: bool) -> Decoder
     precision = recipe.precision
     budget = recipe.bits_per_weight
     if processor not in _PRECISIONS:
-        raise InputError(f'there is no back end "{processor}".', f"use {' or '.join(_PRECISIONS)}")
+        raise InputError(f'there is no processor "{processor}".', f"use {' or '.join(_PRECISIONS)}")
     if precision == "auto":
         precision = _PRECISIONS[processor][0]
         if budget is not None or (processor == "gpu" and is_quantized):

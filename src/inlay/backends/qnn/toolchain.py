@@ -28,9 +28,9 @@ from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
 from inlay.backends.toolchain import Capability, Compiled, Estimates, Provider, Shipped
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.errors import InputError, VendorError, explain_os_errors
 from inlay.files import scratch_folder
 from inlay.load.recipe import Recipe
@@ -98,16 +98,16 @@ class QnnToolchain(OnnxToolchain):
             return f"The bundle was quantized for {earlier.name}, and the products of {self.chip.name} are coarser."
         return None
 
-    def compile(self, draft: Draft, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
-        manifest = with_binaries_assigned(manifest, draft.folder, self.chip)
+    def compile(self, pending: PendingBundle, manifest: Manifest, feeds: Mapping[str, Sequence[Sample]]) -> Compiled:
+        manifest = with_binaries_assigned(manifest, pending.folder, self.chip)
         with scratch_folder() as scratch:
             trials = {}
             if provider.has_emulator():
                 for number, (file, samples) in enumerate(feeds.items()):
                     trials[file] = trial_on(file, samples, scratch / str(number))
             # A failed write is the bundle's. Without this it would be reported as the temporary folder's.
-            with explain_os_errors(draft.output):
-                compilation, reused = compile_binaries(draft, manifest, self.chip, trials)
+            with explain_os_errors(pending.output):
+                compilation, reused = compile_binaries(pending, manifest, self.chip, trials)
             emulated = {file: outputs_of(trial) for file, trial in trials.items()}
         return Compiled(manifest.changed(compiled=compilation), (), reused, emulated)
 
@@ -145,17 +145,17 @@ class QnnToolchain(OnnxToolchain):
         return Provider("qnn", options, provider.NO_CPU_FALLBACK, provider.OPTION_NAMES, defaults)
 
     def ship(
-        self, draft: Draft, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
+        self, pending: PendingBundle, manifest: Manifest, handover: Handover, source: Loader, *, for_device: bool
     ) -> Shipped:
-        shipped = super().ship(draft, manifest, handover, source, for_device=for_device)
-        models = write_models(draft, manifest)
+        shipped = super().ship(pending, manifest, handover, source, for_device=for_device)
+        models = write_models(pending, manifest)
         if not for_device:
             if not models:
                 return shipped
             return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime")
         options = self.provider(manifest)
-        self_test = write_self_test(draft, manifest, models, options, handover, source)
-        write_readme(draft, manifest, models, options, handover, self_test, self.chip)
+        self_test = write_self_test(pending, manifest, models, options, handover, source)
+        write_readme(pending, manifest, models, options, handover, self_test, self.chip)
         return Shipped(
             f"read {README}: it has the packages, the lines that load the folder, and the self-test",
             [*shipped.warnings, *self_test.warnings],

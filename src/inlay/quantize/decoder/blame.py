@@ -23,7 +23,7 @@ from inlay.quantize.decoder.conditioned import ConditionedWeights
 from inlay.quantize.decoder.layerwise import positions_of
 from inlay.quantize.decoder.names import head_piece, head_ranges, step_names
 from inlay.quantize.decoder.stored_decoder import StoredDecoder
-from inlay.results import Cause, LayerLoss, TensorLoss
+from inlay.task_results import Cause, LayerLoss, TensorLoss
 
 MOST_TOKENS = 1024
 _ROWS_AT_ONCE = 128

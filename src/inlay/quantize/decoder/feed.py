@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from inlay import cache, progress
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
+from inlay.bundle.pending import PendingBundle
+from inlay.component import Component
 from inlay.files import sha256_of_all
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import Integers, TensorSpec
@@ -16,7 +17,6 @@ from inlay.load.models.llm import LlmSource
 from inlay.models import interface
 from inlay.models.folding import FoldedWeights
 from inlay.models.predictions import NO_PREDICTIONS, write_predictions
-from inlay.program import Component
 from inlay.quantize.decoder.host_tables import bind_tables, store_rope_tables
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.mending import Mends
@@ -54,7 +54,7 @@ class DecoderFeed:
         self.first_weight_bytes = 0
         require_memory(self._config, policy, sum(len(sequence) for sequence in sequences))
 
-    def quantize(self, draft: Draft) -> None:
+    def quantize(self, pending: PendingBundle) -> None:
         floats = FoldedWeights(self._source.weights())
         is_first_try = self.source_sha256 is None
         if is_first_try:
@@ -64,15 +64,15 @@ class DecoderFeed:
         # The chip, the prefill length, the shorter contexts and the budget play no part until the steps are stored.
         ingredients = (self.source_sha256, type(self._quantizer), self.precision, self._context_length, self.sequences)
         with cache.entry(*ingredients) as entry:
-            require_disk(self._config, self._policy, draft, entry)
+            require_disk(self._config, self._policy, pending, entry)
             steps = self._finish_steps(entry)
-            self._tables = draft.store(layout.TABLES_DATA, "host")
+            self._tables = pending.store(layout.TABLES_DATA, "host")
             store_rope_tables(self._tables, self._policy.conditioned(floats), self._context_length)
-            chip_weights = draft.store(layout.PORTABLE_DATA, "portable")
+            chip_weights = pending.store(layout.PORTABLE_DATA, "portable")
             self.stored = self._quantizer.store(steps, chip_weights, self._tables, self.mends)
-            draft.add(layout.QUANTIZATION, "portable").write_bytes(self.stored.record.model_dump_json().encode())
+            pending.add(layout.QUANTIZATION, "portable").write_bytes(self.stored.record.model_dump_json().encode())
             if self._text_for_drafts:
-                self._store_predictions(draft, steps)
+                self._store_predictions(pending, steps)
         self.bits_per_weight = self.stored.bits_per_weight
         self.weight_bytes = chip_weights.nbytes
         if is_first_try:
@@ -100,13 +100,13 @@ class DecoderFeed:
         steps.finish(quantizer.run, work)
         return steps
 
-    def _store_predictions(self, draft: Draft, steps: LayerSteps) -> None:
+    def _store_predictions(self, pending: PendingBundle, steps: LayerSteps) -> None:
         """Predictions give away the text that they were made on, and a user's own must not be shipped."""
         text = self._text_for_drafts
         predictions = NO_PREDICTIONS
         if text[: len(self.sequences)] == self.sequences:
             predictions = steps.predictions()
-        write_predictions(draft.add(layout.PREDICTIONS, "host"), text, predictions)
+        write_predictions(pending.add(layout.PREDICTIONS, "host"), text, predictions)
 
 
 def _with_its_encoding(output: ir.Value) -> TensorSpec:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from inlay.results import Cause, LayerLoss
+from inlay.task_results import Cause, LayerLoss
 
 # A repair aims at this share of the limit, so that other text stays within it too.
 AIM = 0.8

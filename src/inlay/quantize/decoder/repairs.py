@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from inlay.models.decoder import HEAD_WEIGHT
 from inlay.quantize.decoder import mending
 from inlay.quantize.decoder.feed import DecoderFeed
-from inlay.results import LayerLoss
+from inlay.task_results import LayerLoss
 
 _MOST_NAMED_MATRICES = 3
 

@@ -1,7 +1,7 @@
 """Refuse to start quantizing a decoder for which the machine has too little memory or disk."""
 
 from inlay import cache, resources
-from inlay.bundle.draft import Draft
+from inlay.bundle.pending import PendingBundle
 from inlay.bundle.staging import require_space
 from inlay.models.config import DecoderConfig
 from inlay.quantize.decoder.policy import DecoderPolicy
@@ -20,7 +20,7 @@ def require_memory(config: DecoderConfig, policy: DecoderPolicy, calibration_tok
     resources.require_memory(int(_FLOAT_BYTES * max(in_a_layer, in_the_head)), "quantizing this model")
 
 
-def require_disk(config: DecoderConfig, policy: DecoderPolicy, draft: Draft, entry: cache.Entry) -> None:
+def require_disk(config: DecoderConfig, policy: DecoderPolicy, pending: PendingBundle, entry: cache.Entry) -> None:
     """The bundle must fit where it is staged, and the steps that are still missing must fit in the build cache."""
     weights = config.weight_count
     bytes_a_weight = {"fp16": 2, "w8a16": 1, "w4a16": (policy.budget or 4.5) / 8}
@@ -32,14 +32,14 @@ def require_disk(config: DecoderConfig, policy: DecoderPolicy, draft: Draft, ent
     if policy.compiler_memory(weights, 1):
         compiled = in_graphs
     in_bundle = int(in_graphs + compiled + embedding)
-    draft.require_space(in_bundle)
+    pending.require_space(in_bundle)
 
     in_steps = in_graphs
     if policy.budget:
         # The steps hold each matrix at both widths.
         in_steps = 1.5 * weights
     needed = max(int(in_steps + embedding) - entry.bytes, 0) + int(compiled)
-    if entry.folder.stat().st_dev == draft.folder.stat().st_dev:
+    if entry.folder.stat().st_dev == pending.folder.stat().st_dev:
         needed += in_bundle
     advice = f"run `inlay cache --clear`, free some space, or set {cache.FOLDER_VARIABLE} to a folder on another disk"
     require_space(entry.folder, needed, entry.folder.parent, advice)

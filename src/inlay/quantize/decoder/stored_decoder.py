@@ -17,7 +17,7 @@ from inlay.models.decoder import HEAD_BASIS, HEAD_WEIGHT
 from inlay.models.layer import matrix_name
 from inlay.quantize.decoder.names import head_piece, output_factors, residual_of
 from inlay.quantize.decoder.record import DecoderRecord
-from inlay.results import Cause
+from inlay.task_results import Cause
 
 # This is the zero point of a MatMulNBits node that names none.
 _BLOCK_ZERO_POINT = 8

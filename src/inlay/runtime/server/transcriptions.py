@@ -16,8 +16,8 @@ from inlay.models.whisper.features import RATE
 from inlay.runtime.server.requests import ApiError, invalid_request
 from inlay.runtime.server.threads import in_thread
 from inlay.runtime.session import Session
+from inlay.tasklib.modalities.sound.subtitles import FORMATS
 from inlay.tasklib.verbs import Transcript
-from inlay.tasks.speech.subtitles import FORMATS
 
 MAX_UPLOAD_BYTES = 25 * 2**20  # OpenAI has the same limit.
 SECONDS_FOR_AN_UPLOAD = 300

@@ -14,7 +14,8 @@ from inlay.quantize.decoder.blame import blame
 from inlay.quantize.decoder.mending import is_explained
 from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.quantize.decoder.stored_decoder import StoredDecoder
-from inlay.results import LayerLoss, Place
+from inlay.results import Place
+from inlay.task_results import LayerLoss
 from inlay.tasklib.decoders.scoring import Passage, Scores
 from inlay.tasklib.generation.settings import PREPARE, settings_of
 from inlay.verdicts import Judgement

@@ -10,10 +10,10 @@ from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Emulated
 from inlay.bundle import layout
 from inlay.bundle.manifest import Origin, StoredModel, StoredSamples
-from inlay.program import Component
+from inlay.component import Component
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.tasklib.decoders.self_check import DecoderCheck
-from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
+from inlay.tasklib.program import Build, Model, ModelOutcome, WrittenModel
 from inlay.tasklib.scores import BUILT_IN_TEXT
 from inlay.verdicts import Judgement
 
@@ -41,23 +41,23 @@ class Decoder(Model):
         self._judgement = Judgement("unchecked", "The decoder has not been run.")
 
     def quantize(self, build: Build) -> None:
-        self._feed.quantize(build.draft)
+        self._feed.quantize(build.pending)
         # The feed has hashed the model's files, for the build cache.
         hashed = self._source.changed(sha256=self._feed.source_sha256)
         program = build.program
         program.sources = [hashed if source == self._source else source for source in program.sources]
 
     def write(self, build: Build) -> WrittenModel:
-        if not build.draft.has(layout.PORTABLE_DATA):
+        if not build.pending.has(layout.PORTABLE_DATA):
             # A retry has cleared the weights. They are stored again from the cached steps, with what was mended.
-            self._feed.quantize(build.draft)
+            self._feed.quantize(build.pending)
 
         components = {}
         # The graphs hold no weights, so there is little to collect, and a great many objects to walk.
         with progress.step("write the graphs"), resources.without_garbage_collection():
             for graph, component in zip(self._graphs, self.components, strict=True):
                 model = self._feed.quantized(component, on_host=graph.on_host)
-                stage = build.toolchain.write_graph(model, graph.name, build.draft, graph.part, on_host=graph.on_host)
+                stage = build.toolchain.write_graph(model, graph.name, build.pending, graph.part, on_host=graph.on_host)
                 components[graph.name] = component.stored([stage])
         record = StoredModel(
             components=tuple(components),

@@ -14,7 +14,6 @@ from inlay.load.models.llm import LlmSource, open_llm
 from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.recipe import Recipe
 from inlay.models.states import allow_drafts
-from inlay.program import Program
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.tasklib.decoders.corpus import calibration_record, calibration_sequences
@@ -23,6 +22,7 @@ from inlay.tasklib.decoders.lengths import context_lengths, draft_length, prefil
 from inlay.tasklib.decoders.model import Decoder
 from inlay.tasklib.decoders.self_check import DecoderCheck
 from inlay.tasklib.generation.settings import DecoderSettings, SamplingDefaults
+from inlay.tasklib.program import Program
 
 _FEW_CALIBRATION_TOKENS = 1000
 _FEW_ROUNDING_TOKENS = 4000

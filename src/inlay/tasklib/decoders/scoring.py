@@ -10,7 +10,7 @@ import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
-from inlay.results import Agreement
+from inlay.task_results import Agreement
 from inlay.tasklib.generation.sampling import log_softmax
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
 from inlay.tasklib.generation.token_tree import TokenTree

@@ -8,17 +8,17 @@ from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 from inlay.load.models.llm import LlmSource
-from inlay.program import Program
 from inlay.quantize.decoder import repairs
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.decoder.policy import DecoderPolicy
-from inlay.results import LayerLoss
+from inlay.task_results import LayerLoss
 from inlay.tasklib.decoders.corpus import calibration_record, held_out_passages
 from inlay.tasklib.decoders.judging import deciding_kl, good_kl, judge, rank_layers
 from inlay.tasklib.decoders.scoring import Scores, score
 from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 MOST_REPAIRS = 4

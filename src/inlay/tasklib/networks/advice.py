@@ -2,7 +2,7 @@
 
 from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
-from inlay.results import LayerScore
+from inlay.task_results import LayerScore
 
 _IN_HALF = "fp16 ends at 65,504, and --precision auto can quantize the layers that need more."
 _CAME_QUANTIZED = "The model came quantized, with ranges and widths of its own, so build from its float model."

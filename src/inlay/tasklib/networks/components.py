@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from inlay.bundle.layout import graph_name
 from inlay.bundle.manifest import Origin
+from inlay.component import Component, Reference
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.encodings import Encoding
@@ -23,7 +24,6 @@ from inlay.graph.values import (
 )
 from inlay.load.models.network import NetworkFile
 from inlay.load.recipe import Recipe
-from inlay.program import Component, Reference
 from inlay.results import Precision
 from inlay.rewrite.fixed_inputs import fixed_arrays, parse_values
 from inlay.rewrite.fold import compute_in_float32

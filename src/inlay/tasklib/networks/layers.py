@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from inlay.backends.registry import chip_of, toolchain_for
 from inlay.bundle.folder import Bundle
+from inlay.component import Component
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import sqnr_db
 from inlay.graph.opaque import opaque_results
@@ -17,11 +18,11 @@ from inlay.graph.probe import Probe
 from inlay.graph.ranges import Range
 from inlay.graph.values import is_float, is_static, name_of, node_outputs, operands, origin, original_operators
 from inlay.load.samples.dataset import Sample
-from inlay.program import Component
 from inlay.quantize.compare import Scorer, unmasked_values
-from inlay.results import LayerScore, Place
+from inlay.results import Place
 from inlay.rewrite.masks import TAME_DEPTH
 from inlay.rewrite.opset import upgrade_opset
+from inlay.task_results import LayerScore
 
 # Each layer's effect on the outputs takes a run of the float model. A large model gets that for its noisiest only.
 _LEAST_TRACED = 24

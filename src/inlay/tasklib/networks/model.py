@@ -9,18 +9,18 @@ from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Emulated, Toolchain
 from inlay.bundle import layout
 from inlay.bundle.manifest import Changes, StoredFallback, StoredModel, StoredRepairCost
+from inlay.component import Component
 from inlay.graph.values import dims, is_static, origin
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.place.repair import repair_miscomputed
 from inlay.place.verdicts import PrecisionRequests
-from inlay.program import Component
 from inlay.quantize.calibrate import calibrate
 from inlay.results import RepairCost
 from inlay.rewrite.driver import rewrite_graph
-from inlay.tasklib.model import Build, Model, ModelOutcome, WrittenModel
 from inlay.tasklib.networks.closing import ClosingCheck
+from inlay.tasklib.program import Build, Model, ModelOutcome, WrittenModel
 from inlay.verdicts import Judgement
 
 _MOST_NAMED_NODES = 5
@@ -50,7 +50,7 @@ class Network(Model):
         weights = _count_weights(self.components)
         memory = 300 * 2**20 + 8 * weights + 64 * _largest_activation(self.components)
         resources.require_memory(memory, "the build", "a smaller --shape")
-        build.draft.require_space(2 * weights)
+        build.pending.require_space(2 * weights)
 
     def quantize(self, build: Build) -> None:
         recipe = build.program.recipe
@@ -70,7 +70,7 @@ class Network(Model):
     def write(self, build: Build) -> WrittenModel:
         files = layout.data_files(self.name)
         with progress.step("quantize and write"):
-            written = build.toolchain.write(self._plans, build.draft, files)
+            written = build.toolchain.write(self._plans, build.pending, files)
 
         components = {}
         operators: Counter[str] = Counter()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from inlay.bundle.folder import Bundle
+from inlay.component import Component
 from inlay.errors import InputError, explain_os_errors
 from inlay.graph.tensors import Integers, TensorSpec
 from inlay.load.media.images import upright_size
@@ -19,7 +20,7 @@ from inlay.load.models.unstated_preprocessing import unstated_preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Samples
 from inlay.load.samples.sample_files import files_under
-from inlay.program import Component, Program
+from inlay.tasklib.program import Program
 from inlay.tasklib.recipes import recipe_of
 from inlay.verdicts import Judgement
 

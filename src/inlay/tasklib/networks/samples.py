@@ -11,6 +11,7 @@ import numpy as np
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Calibration
+from inlay.component import Component
 from inlay.files import PathLike
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
@@ -18,7 +19,6 @@ from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.samples.arrays import MisfitError
 from inlay.load.samples.dataset import Sample, Samples, open_samples
 from inlay.load.samples.survey import Survey
-from inlay.program import Component, Program
 from inlay.tasklib.networks.photos import (
     SET_OTHER_IMAGES,
     build_findings,
@@ -26,6 +26,7 @@ from inlay.tasklib.networks.photos import (
     preprocessing_to_run,
     with_note_on_photos,
 )
+from inlay.tasklib.program import Program
 from inlay.tflite.kept import is_quantized_throughout
 
 _FEW_SAMPLES = 8

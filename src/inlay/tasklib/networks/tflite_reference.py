@@ -10,12 +10,12 @@ import onnx_ir as ir
 from inlay.backends.tflite_runtimes.choice import open_tflite
 from inlay.backends.tflite_runtimes.session import TfliteSession
 from inlay.backends.tflite_runtimes.trial import require_runnable
+from inlay.component import Reference
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import Completer, fed_name, opaque_results, with_results_as_inputs
 from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of
-from inlay.program import Reference
 from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.objects import RESOURCE, Flatbuffer
 from inlay.tflite.read import as_reference, load_source

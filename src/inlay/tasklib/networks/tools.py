@@ -13,6 +13,7 @@ from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.folder import Bundle
+from inlay.component import Component
 from inlay.errors import InputError
 from inlay.graph.builder import OPSET
 from inlay.graph.infer import is_known
@@ -26,7 +27,6 @@ from inlay.load.models.pretrained import Pretrained, find_pretrained
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
-from inlay.program import Component, Program
 from inlay.results import Place, Precision, RunResult
 from inlay.tasklib.networks.components import open_components
 from inlay.tasklib.networks.model import Network
@@ -36,6 +36,7 @@ from inlay.tasklib.networks.run import run_to_npz
 from inlay.tasklib.networks.samples import add_calibration_samples, fitting_samples
 from inlay.tasklib.networks.switches import fix_switches
 from inlay.tasklib.networks.verify import score_outputs, stored_samples
+from inlay.tasklib.program import Program
 from inlay.tasklib.recipes import recipe_of
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import HandsOver, ReadsSamples, RunOptions, RunsFiles, TaskTools

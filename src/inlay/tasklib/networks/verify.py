@@ -12,6 +12,7 @@ from inlay import progress
 from inlay.backends.loader import LoadedComponent, Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin, StoredComponent
+from inlay.component import Component
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.graph.ranges import Range
@@ -20,16 +21,16 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Samples, made_up_sample
 from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
-from inlay.program import Component, Program
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, SQNR, judge, judge_chip
-from inlay.results import LayerScore, OutputScore, Place
-from inlay.task_results import NetworkScores
+from inlay.results import OutputScore, Place
+from inlay.task_results import LayerScore, NetworkScores
 from inlay.tasklib.networks.advice import remedy, remedy_for_clipping
 from inlay.tasklib.networks.inputs import RangeWatch
 from inlay.tasklib.networks.layers import score_layers
 from inlay.tasklib.networks.photos import sample_findings
 from inlay.tasklib.networks.samples import fitting_samples
+from inlay.tasklib.program import Program
 from inlay.tasklib.recipes import calibration_still_there, recipe_of, seen_before
 from inlay.tasklib.scores import NAME_THE_REFERENCE, Score, VerifyOptions, refuse_changed_source, require_source
 from inlay.verdicts import Judgement, worst

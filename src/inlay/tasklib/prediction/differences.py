@@ -5,7 +5,7 @@ from typing import Any
 
 from inlay.measures import Tally
 from inlay.report.predictions import caption
-from inlay.results import Difference
+from inlay.task_results import Difference
 from inlay.tasklib.modalities.encoder import ItemEncoder
 from inlay.tasklib.modalities.reader import Items
 from inlay.tasklib.prediction.head import Head

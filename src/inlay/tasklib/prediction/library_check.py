@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from inlay.component import Component
 from inlay.graph.operators import multiply_adds
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.sentence_modules import MODULES
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryQuestion
-from inlay.program import Component, Program
 from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 _SETTINGS_AND_VOCABULARIES = ("*.json", "*.txt", "*.model", "*.jinja", "*.codes")

@@ -25,13 +25,13 @@ from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import holds_arrays
 from inlay.measures import Arrays
-from inlay.program import Program
 from inlay.tasklib.modalities.encoder import Item, ItemEncoder
 from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.networks.photos import FIXED_SIZE
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement, Verdict
 
 # Each budget is a number of multiply-adds, and the numbers of calibration photos that they may buy.

@@ -13,7 +13,6 @@ from inlay.load.models.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.samples.dataset import spread
-from inlay.program import Program
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.modalities.text import Text
@@ -21,6 +20,7 @@ from inlay.tasklib.modalities.text.encoder import TextEncoder, length_of
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, answer_difference, reader_fault
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 # So many multiply-adds may be spent on built-in texts, and may buy any of these numbers of them.

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from inlay.load.models.opened import Opened
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.recipe import Recipe
-from inlay.program import LibraryComparison, Program
 from inlay.tasklib.modalities.encoder import Graphs, ItemEncoder
 from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.program import LibraryComparison, Program
 
 AS_TENSORS = "build it as plain arrays, with --task tensors"
 

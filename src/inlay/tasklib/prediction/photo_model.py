@@ -7,7 +7,6 @@ from inlay.load.models.opened import Opened, open_model
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.timm_config import label_names
 from inlay.load.recipe import Recipe
-from inlay.program import Program
 from inlay.tasklib.modalities.photos import Photos, PhotoSection
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 from inlay.tasklib.networks.published import wanted_photos, with_own_images
@@ -16,6 +15,7 @@ from inlay.tasklib.networks.tools import program_of
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_photos import PhotoComparison
 from inlay.tasklib.prediction.model_reader import AS_TENSORS, ModelReader, graphs_of
+from inlay.tasklib.program import Program
 
 
 @dataclass

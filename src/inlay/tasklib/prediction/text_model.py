@@ -20,7 +20,6 @@ from inlay.models.families import FAMILIES
 from inlay.models.tokenizer.classes import normalizer_steps
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.models.tokenizer.files import SETTINGS, TOKENIZER
-from inlay.program import Program
 from inlay.tasklib.modalities.text import Text, TextSection
 from inlay.tasklib.modalities.text.encoder import TEXT_INPUTS, TextEncoder, TextSettings, length_of
 from inlay.tasklib.networks.published import with_lengths
@@ -29,6 +28,7 @@ from inlay.tasklib.networks.tools import program_of
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_texts import TextComparison
 from inlay.tasklib.prediction.model_reader import AS_TENSORS, ModelReader, graphs_of
+from inlay.tasklib.program import Program
 
 # The graph of each length is calibrated on about so many tokens.
 _CALIBRATION_TOKENS = 4096

@@ -16,7 +16,6 @@ from inlay.load.models.opened import Found
 from inlay.load.models.pretrained import Pretrained, find_pretrained, pretrained_beside
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample, holds_arrays
-from inlay.program import Program
 from inlay.results import Place, RunResult, SampleRun
 from inlay.task_results import NetworkBuild, TaskScore
 from inlay.tasklib.modalities.modality import EncodedModality
@@ -29,6 +28,7 @@ from inlay.tasklib.prediction.head import Described, Head
 from inlay.tasklib.prediction.model_reader import ModelReader
 from inlay.tasklib.prediction.opening import open_encoder_and_head
 from inlay.tasklib.prediction.run import run_items
+from inlay.tasklib.program import Program
 from inlay.tasklib.recipes import calibration_still_there, seen_before
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import DescribesBuilds, RunOptions

@@ -20,7 +20,7 @@ from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE, features
-from inlay.program import Program
+from inlay.tasklib.program import Program
 from inlay.tasks.speech.decoding import SpeechModel, decode_window
 from inlay.tasks.speech.float_model import float_model, speech_settings
 from inlay.tasks.speech.hum import hum_in_syllables

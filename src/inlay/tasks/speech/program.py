@@ -1,6 +1,7 @@
 """From a Whisper checkpoint to a program of two components."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -8,6 +9,7 @@ from inlay import progress, resources
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Origin
+from inlay.component import Component, Reference
 from inlay.errors import InputError
 from inlay.graph.arrays import Floats
 from inlay.graph.cpu import CpuModel
@@ -19,12 +21,13 @@ from inlay.load.samples.survey import Survey
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import features
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
-from inlay.program import Component, Program, Reference
+from inlay.results import Precision
 from inlay.rewrite.normalize import normalize
 from inlay.tasklib.modalities.sound.reader import find_recordings
 from inlay.tasklib.networks.components import spec_of
 from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.samples import calibration_record
+from inlay.tasklib.program import Program
 from inlay.tasks.speech.calibration import condition_on, samples_of, speech_windows, transcribed
 from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.edges import narrow_edges, with_its_encoding
@@ -38,7 +41,8 @@ from inlay.verdicts import Judgement
 _PRECISIONS = ("fp16", "w8a16")
 # The NPU's fp16 GELU keeps the keys and values about 30 dB from float. At 8 bits they are no closer.
 _ENCODER_CLOSE_DB = 18.0
-_BYTES_A_WEIGHT = 20  # at the build's peak, by the difference between the tiny and the base model
+# This is the build's peak, by the difference between the tiny and the base model.
+_BYTES_A_WEIGHT = 20
 
 
 class WhisperNetwork(Network):
@@ -64,31 +68,41 @@ class WhisperNetwork(Network):
 def speech_program(model: Pretrained, recipe: Recipe, toolchain: Toolchain) -> Program:
     recipe = _settled(recipe, toolchain)
     whisper = open_whisper(model)
-    settings = speech_settings(whisper)
     found = [find_recordings(place) for place in recipe.calibration]
-    data = ", ".join(each.name for each in found)
+    data_name = ", ".join(recordings.name for recordings in found)
+    files = []
+    warnings = []
+    for recordings in found:
+        files += recordings.sources
+        warnings += recordings.notes
+    windows = []
     with progress.step("read the recordings"):
-        windows = speech_windows([f for each in found for f in each.sources], settings.window, data) if found else []
+        if files:
+            windows = speech_windows(files, speech_settings(whisper).window, data_name)
+
     resources.require_memory(_BYTES_A_WEIGHT * whisper.config.weight_count, "the build", "a smaller model")
     with progress.step("read the weights"):
         weights = whisper.weights()
         source = Origin(name=model.name, revision=model.source.revision, sha256=whisper.sha256())
-    transcripts = condition_on(whisper, weights, windows) if windows else []
+    transcripts = []
+    if windows:
+        transcripts = condition_on(whisper, weights, windows)
 
     as_integers = recipe.precision != "fp16"
     settings = speech_settings(whisper, "uint8" if as_integers else "float16")
-    components = _components(whisper, weights, source, recipe, as_integers=as_integers)
-    network = WhisperNetwork(components, windows, transcripts)
+    encoder, decoder = _components(whisper, weights, source, recipe, as_integers=as_integers)
+    network = WhisperNetwork([encoder, decoder], windows, transcripts)
     program = Program([network], [source], recipe, settings.model_dump(mode="json"), whisper.tokenizer.files())
     program.comparison = SpeechComparison(whisper)
-    program.warnings += [note for each in found for note in each.notes]
+    program.warnings += warnings
     if windows:
-        graphs = (CpuModel(component.model.clone()).run for component in components)
-        samples = samples_of(SpeechModel(settings, whisper.tokenizer, next(graphs), next(graphs)), windows, data)
-        for component in components:
+        run_encoder = CpuModel(encoder.model.clone()).run
+        run_decoder = CpuModel(decoder.model.clone()).run
+        samples = samples_of(SpeechModel(settings, whisper.tokenizer, run_encoder, run_decoder), windows, data_name)
+        for component in network.components:
             component.samples = samples[component.name]
             component.survey = Survey.of(component.samples)
-        program.calibration = calibration_record(components).changed(samples=len(windows))
+        program.calibration = calibration_record(network.components).changed(samples=len(windows))
     return program
 
 
@@ -112,25 +126,32 @@ def _settled(recipe: Recipe, toolchain: Toolchain) -> Recipe:
 
 def _components(
     whisper: Whisper, weights: Mapping[str, Floats], source: Origin, recipe: Recipe, *, as_integers: bool
-) -> list[Component]:
+) -> tuple[Component, Component]:
     config = whisper.config
-    graphs = encoder_graph(config, weights), decoder_graph(config, weights, for_fp16=not as_integers)
-    models = [normalize(model, {}) for model in graphs]
+    encoder_model = normalize(encoder_graph(config, weights), {})
+    decoder_model = normalize(decoder_graph(config, weights, for_fp16=not as_integers), {})
+    nodes = [*encoder_model.graph, *decoder_model.graph]
     for choice in recipe.nodes:
-        if not any(choice.covers(origin(node), node.op_type) for model in models for node in model.graph):
+        if not any(choice.covers(origin(node), node.op_type) for node in nodes):
             raise InputError(
                 f'no node matches "{choice.match}" of the recipe.', "see the names in `inlay bench --layers`"
             )
-    encoder, decoder = (_component(model, source, recipe, as_integers=as_integers) for model in models)
+    encoder = _component(encoder_model, source, recipe, as_integers=as_integers)
+    decoder = _component(decoder_model, source, recipe, as_integers=as_integers)
     window = speech_settings(whisper).window
     encoder.typical_input = {interface.FEATURES: features(hum_in_syllables(window), config.num_mel_bins, window)}
-    return [encoder, decoder]
+    return encoder, decoder
 
 
 def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: bool) -> Component:
     graph = model.graph
     operators = original_operators(graph)
     encodings = narrow_edges(model, as_integers=as_integers)
+    choices: dict[str, Precision | Literal["cpu"]] = {}
+    for choice in recipe.nodes:
+        for node in graph:
+            if choice.covers(origin(node), node.op_type):
+                choices[origin(node)] = choice.precision or "cpu"
     return Component(
         name=str(graph.name),
         model=model,
@@ -138,12 +159,7 @@ def _component(model: ir.Model, source: Origin, recipe: Recipe, *, as_integers: 
         inputs=tuple(with_its_encoding(spec_of(value)) for value in graph.inputs),
         outputs=tuple(with_its_encoding(spec_of(value)) for value in graph.outputs),
         encodings=encodings,
-        choices={
-            origin(node): choice.precision or "cpu"
-            for choice in recipe.nodes
-            for node in graph
-            if choice.covers(origin(node), node.op_type)
-        },
+        choices=choices,
         operators=operators,
         reference=Reference(model.clone()),
     )

@@ -14,9 +14,9 @@ from inlay.models.whisper.features import RATE
 from inlay.results import Place, RunResult
 from inlay.task_results import Failure, Transcripts
 from inlay.tasklib.modalities.sound.reader import Recordings, find_recordings
+from inlay.tasklib.modalities.sound.subtitles import FORMATS
 from inlay.tasklib.tools import RunOptions
 from inlay.tasks.speech.settings import settings_of
-from inlay.tasks.speech.subtitles import FORMATS
 
 
 def run_recordings(loader: Loader, place: Place, options: RunOptions) -> RunResult:

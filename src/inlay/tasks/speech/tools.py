@@ -16,11 +16,11 @@ from inlay.load.models.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
 from inlay.models.whisper.features import RATE, features
 from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
-from inlay.program import Program
 from inlay.results import Place, RunResult, SampleRun, Timing
 from inlay.task_results import NetworkBuild, SpeechBench, SpeechEstimate, TaskScore
 from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.networks.reporting import network_build, time_each_graph
+from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import (
     DescribesBuilds,

@@ -14,8 +14,8 @@ from inlay.load.media.audio import Recording, every_track
 from inlay.load.models.pretrained import find_pretrained
 from inlay.load.models.whisper import Whisper, open_whisper
 from inlay.models.whisper.features import RATE
-from inlay.results import Difference, Place
-from inlay.task_results import SpeechScores, TaskScore, WordErrorRates
+from inlay.results import Place
+from inlay.task_results import Difference, SpeechScores, TaskScore, WordErrorRates
 from inlay.tasklib.modalities.sound.reader import Recordings, find_recordings
 from inlay.tasklib.recipes import calibration_still_there, seen_before
 from inlay.tasklib.scores import NAME_THE_REFERENCE, Score, VerifyOptions, refuse_changed_source, require_source

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
 from inlay.graph.values import dims
-from inlay.results import Estimate, GraphEstimate
-from inlay.task_results import DecoderBench
+from inlay.results import GraphEstimate
+from inlay.task_results import DecoderBench, Estimate
 from inlay.tasklib.generation.settings import DecoderSettings, settings_of
 
 

@@ -11,7 +11,7 @@ from inlay import progress
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.results import Drafting, Estimate
+from inlay.task_results import Drafting, Estimate
 from inlay.tasklib.chat.answers import Generation
 from inlay.tasklib.chat.prompts import Prompt, Question
 from inlay.tasklib.chat.runner import built_in_ngrams, text_tools

@@ -15,7 +15,7 @@ from inlay.load.pytorch.library import Inquiry, first_difference
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.tokenizer.files import FILES, TOKENIZER
-from inlay.program import Program
+from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 _TEXTS = (

@@ -9,14 +9,13 @@ from inlay import resources
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
-from inlay.bundle.draft import Draft
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.load.models.source import GENAI_CONFIG
 from inlay.load.recipe import Recipe
-from inlay.program import Program
 from inlay.results import Place, Placement, SampleRun, Timing
 from inlay.task_results import DecoderBench, DecoderBuild
 from inlay.tasklib.decoders.corpus import read_prompts
@@ -25,6 +24,7 @@ from inlay.tasklib.decoders.trials import decoder_trials
 from inlay.tasklib.decoders.verify import score_predictions
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, settings_of
+from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import (
     BenchesPrompts,
@@ -113,15 +113,21 @@ class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, Benches
         return Handover("inlay.Session", _notes_for_a_session(settings), trials)
 
     def write_config(
-        self, draft: Draft, manifest: Manifest, provider: Provider | None, earlier: Path | None, *, for_cpu: bool
+        self,
+        pending: PendingBundle,
+        manifest: Manifest,
+        provider: Provider | None,
+        earlier: Path | None,
+        *,
+        for_cpu: bool,
     ) -> None:
         if provider is None or not DecoderSettings.of_manifest(manifest).genai_can_drive:
             return
         users_config = {}
         if earlier and (earlier / GENAI_CONFIG).is_file():
             users_config = read_json_object(earlier / GENAI_CONFIG)
-        config = genai_config(draft.folder, manifest, provider, users_config, for_cpu=for_cpu)
-        draft.add(GENAI_CONFIG, "config").write_bytes(json_bytes(config))
+        config = genai_config(pending.folder, manifest, provider, users_config, for_cpu=for_cpu)
+        pending.add(GENAI_CONFIG, "config").write_bytes(json_bytes(config))
 
 
 def _notes_for_a_session(settings: DecoderSettings) -> list[str]:

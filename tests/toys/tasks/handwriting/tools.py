@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from inlay.backends.handover import Handover
+from inlay.component import Component, Reference
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.tensors import TensorSpec
 from inlay.load.models.llm import open_llm
 from inlay.load.samples.dataset import Samples
 from inlay.models.folding import FoldedWeights
-from inlay.program import Component, Reference
 from inlay.results import RunResult
 from inlay.rewrite.normalize import normalize
 from inlay.tasklib.decoders.program import decoder_program, open_source

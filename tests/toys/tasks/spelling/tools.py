@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from inlay.bundle.manifest import Origin
+from inlay.component import Component, Reference
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.tensors import TensorSpec
 from inlay.load.samples.dataset import Samples
-from inlay.program import Component, Program, Reference
 from inlay.results import RunResult
 from inlay.rewrite.normalize import normalize
 from inlay.tasklib.networks.model import Network
+from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score
 from inlay.tasklib.tools import ReadsSamples, RunsFiles, TaskTools
 from inlay.verdicts import Judgement

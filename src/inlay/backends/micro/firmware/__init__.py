@@ -18,8 +18,8 @@ from inlay.backends.micro.firmware.vector import BoardVector, vector_for
 from inlay.backends.micro.linked_file import load_for_the_cpu
 from inlay.backends.tflite_runtimes.session import TFLM, MissingKernelError, RunError
 from inlay.bundle import layout
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest, StoredComponent
+from inlay.bundle.pending import PendingBundle
 from inlay.load.samples.dataset import Sample
 from inlay.tflite.arena import estimated_arena
 from inlay.tflite.flatbuffer import load
@@ -33,7 +33,7 @@ _KIBIBYTE = 1024
 
 
 def write_kit(
-    draft: Draft, manifest: Manifest, npu_registration: Mapping[str, str], handover: Handover, source: Loader
+    pending: PendingBundle, manifest: Manifest, npu_registration: Mapping[str, str], handover: Handover, source: Loader
 ) -> tuple[list[str], list[str]]:
     """Add each component's files. Returns the operators that the firmware must register, and warnings."""
     samples = {}
@@ -45,7 +45,7 @@ def write_kit(
     operators: set[str] = set()
     warnings = []
     for name, component in manifest.components.items():
-        path = draft.folder / manifest.device_file(component.stages[0])
+        path = pending.folder / manifest.device_file(component.stages[0])
         if manifest.compiled:
             file = load(path)
             content = path.read_bytes()
@@ -76,7 +76,7 @@ def write_kit(
         except (MissingKernelError, RunError) as error:
             warnings.append(f"The kit has no test of {name}: {error.cause}")
         for file_name, template in templates.items():
-            draft.add(file_name, "firmware").write_bytes(_render(template, values).encode())
+            pending.add(file_name, "firmware").write_bytes(_render(template, values).encode())
 
         for kernel in _missing_kernels(file, own_operators):
             warnings.append(f"{TFLM} has no kernel for {kernel}; the firmware must bring one.")

@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from inlay.backends.cpu.onnx_session import AS_WRITTEN
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.graph.join import joined
 
 
-def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
-    """The draft holds the stages. Returns each component's file.
+def write_models(pending: PendingBundle, manifest: Manifest) -> dict[str, str]:
+    """The pending bundle holds the stages. Returns each component's file.
 
     Graphs that share their weights get none: each is one stage already, and they must be opened together.
     """
@@ -21,9 +21,9 @@ def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
             continue
         file = manifest.device_file(stage)
         if file != stage.compiled:
-            model = ir.load(draft.folder / file)
+            model = ir.load(pending.folder / file)
             if _strip_metadata(model):
-                ir.save(model, draft.add(file, manifest.files[file].role))
+                ir.save(model, pending.add(file, manifest.files[file].role))
 
     files = {}
     for name in manifest.components_with_own_weights:
@@ -35,9 +35,9 @@ def write_models(draft: Draft, manifest: Manifest) -> dict[str, str]:
         stage_files = [manifest.device_file(stage) for stage in component.stages]
         inputs = [tensor.name for tensor in component.inputs]
         outputs = [tensor.name for tensor in component.outputs]
-        model = joined(draft.folder, stage_files, inputs, outputs)
+        model = joined(pending.folder, stage_files, inputs, outputs)
         _load_each_binary_once(model.graph)
-        ir.save(model, draft.add(files[name], "application"))
+        ir.save(model, pending.add(files[name], "application"))
     return files
 
 

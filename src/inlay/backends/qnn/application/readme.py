@@ -14,8 +14,8 @@ from inlay.backends.qnn.application.models import session_settings
 from inlay.backends.qnn.application.self_test import SelfTest
 from inlay.backends.qnn.spec import Hexagon
 from inlay.backends.toolchain import Provider
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest, StoredTensor
+from inlay.bundle.pending import PendingBundle
 from inlay.graph.tensors import spelled
 
 README = "README.md"
@@ -24,7 +24,7 @@ _GENAI = "0.18.0"
 
 
 def write_readme(
-    draft: Draft,
+    pending: PendingBundle,
     manifest: Manifest,
     models: Mapping[str, str],
     asked: Provider,
@@ -49,20 +49,20 @@ def write_readme(
         genai=_GENAI,
         # A decoder that onnxruntime-genai cannot drive has no lines for any other runtime.
         needs_inlay=not models and handover.opened_by == "inlay.Session",
-        graphs={file: _edges(draft, manifest, name, file) for name, file in models.items()},
+        graphs={file: _edges(pending, manifest, name, file) for name, file in models.items()},
         first=next(iter(models.values()), None),
         options={**asked.default_options, **asked.options},
-        settings=session_settings(draft.folder, models.values()),
+        settings=session_settings(pending.folder, models.values()),
         is_shared=is_shared,
         handover=handover,
         self_test=self_test,
     )
-    draft.add(README, "application").write_bytes(text.encode(errors="replace"))
+    pending.add(README, "application").write_bytes(text.encode(errors="replace"))
 
 
-def _edges(draft: Draft, manifest: Manifest, component: str, file: str) -> list[str]:
+def _edges(pending: PendingBundle, manifest: Manifest, component: str, file: str) -> list[str]:
     """A line for each of the model's inputs and outputs, and for each input that the build fixed."""
-    graph = ir.load(draft.folder / file).graph
+    graph = ir.load(pending.folder / file).graph
     stored = manifest.components[component]
     lines = _tensor_lines("input ", stored.inputs, graph.inputs)
     lines += _tensor_lines("output", stored.outputs, graph.outputs)

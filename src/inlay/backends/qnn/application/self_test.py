@@ -16,8 +16,8 @@ from inlay.backends.qnn import provider
 from inlay.backends.qnn.application.models import session_settings
 from inlay.backends.stored_runs import StageRun, is_quick_to_emulate
 from inlay.backends.toolchain import Provider
-from inlay.bundle.draft import Draft
 from inlay.bundle.manifest import Manifest
+from inlay.bundle.pending import PendingBundle
 from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import fed_as
@@ -45,7 +45,7 @@ class SelfTest:
 
 
 def write_self_test(
-    draft: Draft,
+    pending: PendingBundle,
     manifest: Manifest,
     models: Mapping[str, str],
     asked: Provider,
@@ -69,26 +69,26 @@ def write_self_test(
             raise
         return SelfTest(None, [f"The export has no self-test, as a made-up input fails: {error.cause} Give --sample."])
 
-    cases = _Cases(draft, self_test.least_db)
+    cases = _Cases(pending, self_test.least_db)
     for key, value in {**asked.default_options, **asked.options}.items():
         cases.add("option", _quoted(key), _quoted(value))
-    for key, value in session_settings(draft.folder, models.values()).items():
+    for key, value in session_settings(pending.folder, models.values()).items():
         cases.add("setting", _quoted(key), _quoted(value))
     if is_shared:
         cases.add("shared_weights")
     _add_graphs(cases, manifest, models, runs)
-    draft.add(f"{FOLDER}/cases.txt", "application").write_bytes("".join(cases.lines).encode())
+    pending.add(f"{FOLDER}/cases.txt", "application").write_bytes("".join(cases.lines).encode())
     for name in _PROGRAM:
         content = resources.files(__package__).joinpath(FOLDER, name).read_bytes()
-        draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
+        pending.add(f"{FOLDER}/{name}", "application").write_bytes(content)
     return self_test
 
 
 class _Cases:
     """The statements that selftest.cpp describes, and their tensors' files."""
 
-    def __init__(self, draft: Draft, least_db: float) -> None:
-        self._draft = draft
+    def __init__(self, pending: PendingBundle, least_db: float) -> None:
+        self._pending = pending
         self._least_db = least_db
         self.lines: list[str] = []
 
@@ -100,7 +100,7 @@ class _Cases:
         self.add(kind, _quoted(file))
         if not runs:
             return
-        graph = ir.load(self._draft.folder / file).graph
+        graph = ir.load(self._pending.folder / file).graph
         # An input is as the first stage to read it got it, and an output as the last stage to write it left it.
         tensors: Sample = {}
         for run in reversed(runs):
@@ -122,7 +122,7 @@ class _Cases:
             content = array.tobytes()
         # A file is named by its content, as a stage's output is often the next one's input.
         name = f"data/{hashlib.sha256(content).hexdigest()[:16]}.bin"
-        self._draft.add(f"{FOLDER}/{name}", "application").write_bytes(content)
+        self._pending.add(f"{FOLDER}/{name}", "application").write_bytes(content)
         return onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim, *array.shape, _quoted(name)
 
 

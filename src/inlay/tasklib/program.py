@@ -1,17 +1,66 @@
-"""A model: one part of a program that is quantized, written and checked by itself."""
+"""A program is what a task makes of the user's files: models, each of which quantizes, writes and checks itself."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Emulated, Toolchain
-from inlay.bundle.draft import Draft
-from inlay.bundle.manifest import Changes, StoredComponent, StoredModel, StoredSamples
+from inlay.bundle.manifest import Calibration, Changes, Origin, StoredComponent, StoredModel, StoredSamples
+from inlay.bundle.pending import PendingBundle
+from inlay.component import Component
+from inlay.load.pytorch.library import Inquiry
+from inlay.load.pytorch.questions import LibraryReply
+from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
-from inlay.program import Component, Program
 from inlay.results import SampleRun
 from inlay.verdicts import Judgement
+
+
+@dataclass
+class Program:
+    # They stand in the order in which they run.
+    models: list[Model]
+    # There is one for each name in the recipe's `model`.
+    sources: Sequence[Origin]
+    # It has the defaults that the task has settled.
+    recipe: Recipe
+    # What the task needs to run the bundle. The manifest keeps these.
+    settings: dict[str, Any] = field(default_factory=dict)
+    # These travel with the graphs, as a tokenizer does.
+    files: dict[str, bytes] = field(default_factory=dict)
+    # It holds config files of the user's, whose settings the bundle's take over.
+    config_folder: Path | None = None
+    calibration: Calibration = field(default_factory=lambda: Calibration(file=None, sha256=""))
+    # The chip's compiler takes a TFLite file's operators that Inlay cannot read.
+    passes_operators_through: bool = False
+    # What is known of the way from a raw item to the graph's inputs, and from its outputs to the answer, such as that
+    # the preprocessing is a guess. No comparison of graphs can show it, so it bounds every verdict on the bundle.
+    findings: list[Judgement] = field(default_factory=list)
+    # It adds to the findings, where the model's library is installed.
+    comparison: LibraryComparison | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def components(self) -> list[Component]:
+        components = []
+        for model in self.models:
+            components += model.components
+        return components
+
+
+class LibraryComparison(Protocol):
+    """Holds a build to the model's own library. `load/pytorch/library.py` shows how a task writes one."""
+
+    def inquiry(self, program: Program) -> Inquiry | None:
+        """What to ask the library, once the program has its samples."""
+
+    def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
+        """What the reply shows of the program, and of the finished bundle."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +69,7 @@ class Build:
 
     program: Program
     toolchain: Toolchain
-    draft: Draft
+    pending: PendingBundle
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from inlay.files import json_bytes, sha256
 from inlay.graph.store import WeightStore
 
 
-class Draft:
+class PendingBundle:
     def __init__(self, folder: Path, output: Path) -> None:
         self.folder = folder
         # Messages name the bundle by the place where it will be in the end.
