@@ -31,8 +31,9 @@ def joined(folder: Path, files: Sequence[str], inputs: Sequence[str], outputs: S
         _append_stage(whole, stage.graph, edges, f"{number}/")
 
         used_domains = {node.domain for node in whole.all_nodes()}
-        for domain in used_domains & stage.opset_imports.keys():
-            whole.opset_imports[domain] = max(stage.opset_imports[domain], whole.opset_imports.get(domain, 0))
+        for domain, version in stage.opset_imports.items():
+            if domain in used_domains:
+                whole.opset_imports[domain] = max(version, whole.opset_imports.get(domain, 0))
         for function in stage.functions.values():
             functions[function.identifier()] = function
 
