@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
+from threadpoolctl import threadpool_limits
 
 from inlay import progress
 from inlay.graph.arrays import Floats
@@ -57,7 +58,9 @@ def compensate(plans: Sequence[Plan]) -> None:
                 by_weight[key] = _Statistics(node)
             by_node[node] = by_weight[key]
 
-    with progress.step("round the weights", len(by_weight)) as advance:
+    # BLAS sums in an order that depends on its number of threads. One last bit can flip a code, and GPTQ hands that on
+    # to the later columns, so with more threads the weights would depend on the machine's cores.
+    with progress.step("round the weights", len(by_weight)) as advance, threadpool_limits(1, user_api="blas"):
         for plan, nodes in layers.items():
             _observe(plan, {node: by_node[node] for node in nodes})
         for statistics in by_weight.values():
