@@ -78,25 +78,41 @@ def rewritten(model, rewrite):
     return copy if any(changes) else None
 
 
+def applies_and_is_equivalent(kind, seed, rewrite):
+    """False if the rewrite does not apply to this instance. It fails the test if it applies and changes the result."""
+    model, samples = instance(kind, seed)
+    copy = rewritten(model, rewrite)
+    if copy is None:
+        return False
+    ours, expected = run(copy, samples), run(model, samples)
+    assert [array.shape for array in ours] == [array.shape for array in expected], describe(model)
+    assert list(map(name_of, copy.graph.outputs)) == list(map(name_of, model.graph.outputs))
+    assert sqnr(ours, expected) > 75, f"seed {seed}: {describe(model)}"
+    return True
+
+
 def assert_equivalent(kind, rewrite, least_applied, draws=DRAWS):
-    applied = 0
-    for seed in range(draws):
-        model, samples = instance(kind, seed)
-        if (copy := rewritten(model, rewrite)) is None:
-            continue
-        applied += 1
-        ours, expected = run(copy, samples), run(model, samples)
-        assert [array.shape for array in ours] == [array.shape for array in expected], describe(model)
-        assert list(map(name_of, copy.graph.outputs)) == list(map(name_of, model.graph.outputs))
-        assert sqnr(ours, expected) > 75, f"seed {seed}: {describe(model)}"
+    applied = sum(applies_and_is_equivalent(kind, seed, rewrite) for seed in range(draws))
     assert applied >= least_applied * draws
 
 
+@pytest.mark.parametrize("name", [*REPAIRS, *FUSED])
+def test_each_rewrite_is_equivalent_on_the_first_instance_that_it_changes(name):
+    if name in REPAIRS:
+        rewrite, kinds = repair(name), REPAIRS[name]
+    else:
+        rewrite, kinds = fusion(name), FUSED[name]
+    for kind in kinds.split():
+        assert any(applies_and_is_equivalent(kind, seed, rewrite) for seed in range(DRAWS)), kind
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, kinds in REPAIRS.items() for kind in kinds.split()])
 def test_a_repair_is_equivalent(name, kind):
     assert_equivalent(kind, repair(name), 0.5, DRAWS * (1 if kind[0].isupper() else 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), FUSED.items())
 def test_a_fusion_is_equivalent(name, kind):
     assert_equivalent(kind, fusion(name), 0.75, 4 * DRAWS)

@@ -174,6 +174,7 @@ def test_thinking_and_logprobs_whole_and_streamed(port):
     assert (older.choices[0].logprobs.tokens, older.choices[0].logprobs.text_offset) == (["a"] * 3, [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_the_server_uses_or_refuses_every_way_to_sample(port):
     def answer(**options):
         return post(port, ASKED | {"max_tokens": 40} | options)

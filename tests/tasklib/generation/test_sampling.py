@@ -147,6 +147,7 @@ def test_an_exports_search_is_read_as_genai_reads_it(search, expected):
     assert read_genai_search(search, "export", VOCABULARY).sampling == expected
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("drafts", [False, True])
 def test_every_way_to_ask_in_python_has_the_defaults(sampled, greedy, drafts):
     def answers(built, **options):

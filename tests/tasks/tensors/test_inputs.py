@@ -209,6 +209,7 @@ def test_fuzzed_models(tmp_path):
     assert 100 < refusals(model, mutations(model.read_bytes(), 400), check) < 400
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_fuzzed_samples(save, tmp_path):
     save(buffer := io.BytesIO(), VALUES[:2])
