@@ -104,7 +104,7 @@ def test_the_verdict_is_by_words(folder, bundles, tmp_path):
         inlay.verify(ears)
 
 
-@pytest.mark.compiler
+@pytest.mark.slow
 def test_run_prints_the_text_and_writes_subtitles(folder, ears, heard, tmp_path):
     report = cli_json("run", ears, "--input", folder / "meeting.wav", "-o", tmp_path / "out.json")
     assert (
