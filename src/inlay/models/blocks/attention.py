@@ -11,7 +11,7 @@ from inlay.graph.encodings import Encoding
 from inlay.graph.ranges import Range
 from inlay.models.blocks import cache_conditioning
 from inlay.models.blocks.arithmetic import RmsNorm, softmax
-from inlay.models.blocks.block import Backward, Block, Norm, Positions, Scores, Traced
+from inlay.models.blocks.block import Backward, Block, Norm, Positions, ScoreNames, Traced
 from inlay.models.blocks.builder import BlockBuilder
 from inlay.models.blocks.storage import FLOAT_STATES, StateStorage
 from inlay.models.layer import Layer
@@ -26,7 +26,7 @@ class SelfAttention(Block):
     name = "attention"
     readers = ("q", "k", "v")
     writer = "o"
-    scores = Scores("scores", "masked")
+    scores = ScoreNames("scores", "masked")
 
     norm_module: str = "input_layernorm"
     # A checkpoint may hold the readers as one matrix, in this module.

@@ -56,7 +56,7 @@ class Neurons(NamedTuple):
     factor: str
 
 
-class Scores(NamedTuple):
+class ScoreNames(NamedTuple):
     """The names of the attention scores, before and after the mask is added."""
 
     unmasked: str
@@ -83,7 +83,7 @@ class Block(ABC):
     # If a block names its neurons, a loud token is scaled down there, before they are rounded.
     neurons: ClassVar[Neurons | None] = None
     # A block that names its scores is given the layer's mask and RoPE.
-    scores: ClassVar[Scores | None] = None
+    scores: ClassVar[ScoreNames | None] = None
 
     # These are the names in a checkpoint of the input norm, and of any norm after the writer.
     norm_module: str
