@@ -96,7 +96,7 @@ class Figures:
             folder = self.bundle_folder(row)
             cost = self.zoo.measure(row, "cycles")["estimate"]
             llm = settings_of(Bundle.open(folder))
-            cache = 2 * llm.layers * llm.kv_heads * llm.head_size * llm.context_length
+            cache = llm.cache_bytes(llm.context_length)
             once = (folder / "portable/weights.data").stat().st_size + cache
             steps = []
             for kind in ("prefill", "decode"):
