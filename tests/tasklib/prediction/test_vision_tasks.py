@@ -40,6 +40,19 @@ def in_pytorch(model, processor, picture):
         return model(pixel_values=processor(picture, return_tensors="pt")["pixel_values"])
 
 
+def photos_with_clear_queries(model, processor, folder, count=8):
+    """RT-DETR takes the positions that score best as its queries, in that order. A random model scores some so nearly
+    alike that any rounding swaps them, so these are the photos on which the scores lie furthest apart."""
+    pictures = [photo(seed) for seed in range(256)]
+    scores = in_pytorch(model, processor, pictures).enc_outputs_class.amax(-1)
+    best = scores.topk(model.config.num_queries + 1).values
+    least_gaps = (best[:, :-1] - best[:, 1:]).amin(-1)
+    folder.mkdir()
+    for index in least_gaps.topk(count).indices.tolist():
+        pictures[index].save(folder / f"{index}.png")
+    return folder
+
+
 @pytest.mark.compiler
 def test_a_classifier_is_built_by_its_folder_and_judged_by_its_labels(classifier):
     report, *_ = classifier
@@ -162,9 +175,11 @@ def test_other_architectures_match_pytorch(name, task, output, calibration, tmp_
     model, processor = models.vision_model(name, tmp_path / "model")
     if name == "detr":  # Its size follows the photos, and the verdict counts what those of another shape lose.
         calibration = shutil.copytree(calibration, tmp_path / "wide", ignore=shutil.ignore_patterns("*[02468].png"))
+    if name == "rt-detr":
+        calibration = photos_with_clear_queries(model, processor, tmp_path / "clear")
     result = build(tmp_path / "model", tmp_path / "bundle", calibration=calibration, precision="fp16")
     assert (result.task and result.task.name) == task
-    assert result.verdict != "wrong", result.verdict_reason
+    assert result.verdict == "good", result.verdict_reason
     assert result.placement.cpu_nodes == 0 or name == "rt-detr"
     picture = photo(200, (61, 47) if name == "detr" else (90, 75))
     picture.save(tmp_path / "photo.png")
