@@ -180,7 +180,7 @@ def test_other_architectures_match_pytorch(name, task, output, calibration, tmp_
     result = build(tmp_path / "model", tmp_path / "bundle", calibration=calibration, precision="fp16")
     assert (result.task and result.task.name) == task
     assert result.verdict == "good", result.verdict_reason
-    assert result.placement.cpu_nodes == 0 or name == "rt-detr"
+    assert result.placement.cpu_nodes == 0
     picture = photo(200, (61, 47) if name == "detr" else (90, 75))
     picture.save(tmp_path / "photo.png")
     cli_json("run", tmp_path / "bundle", "--input", tmp_path / "photo.png", "-o", tmp_path / "out.npz")
