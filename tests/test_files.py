@@ -60,7 +60,7 @@ def test_json_is_read_as_python_writes_it():
     assert repr(parse_json(json.dumps(document), "it")) == repr(document)
 
 
-@pytest.mark.parametrize("text", ['"\\ud800"', '"\\udc00"', '"\\ud800\\u0041"', '"\ud800"'])
-def test_half_of_a_surrogate_pair_is_called_bad_unicode(text):
-    with pytest.raises(InputError, match="nicode"):
-        parse_json(text, "it")
+def test_a_file_name_that_is_not_unicode_survives_in_a_document():
+    """A manifest holds its model's path, and Python gives each such byte half of a surrogate pair."""
+    document = {"name": "mod\udce8le.onnx"}
+    assert parse_json(json.dumps(document), "it") == document

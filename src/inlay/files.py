@@ -10,15 +10,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pydantic_core
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from inlay.errors import SCRATCH_PREFIX, InputError, explain_os_errors
 
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
-# This is the limit of the parser in pydantic-core, and it cannot be set.
-MAX_JSON_DEPTH = 200
+# This is how deep pydantic follows a value, and it cannot be set.
+MAX_JSON_DEPTH = 254
+_JSON_VALUE: TypeAdapter[JsonValue] = TypeAdapter(JsonValue)
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -47,14 +48,11 @@ def read_text(path: Path) -> str:
 def parse_json(text: str, where: str) -> Any:
     """The document in `text`. An error names it by `where`."""
     try:
-        return pydantic_core.from_json(text.encode(errors="surrogatepass"))
+        return _JSON_VALUE.validate_python(json.loads(text))
+    except (RecursionError, ValidationError):
+        raise InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.", "flatten it") from None
     except ValueError as error:
-        fault = str(error)
-    if fault.startswith("recursion limit"):
-        raise InputError(f"{where} nests deeper than the limit of {MAX_JSON_DEPTH} levels.", "flatten it")
-    if "hex escape" in fault:
-        raise InputError(f"{where} holds half of a surrogate pair, which is not valid Unicode.", "remove that escape")
-    raise InputError(f"{where} is not valid JSON: {fault}.", "correct it, or fetch the file again")
+        raise InputError(f"{where} is not valid JSON: {error}.", "correct it, or fetch the file again") from None
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

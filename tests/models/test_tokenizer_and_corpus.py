@@ -104,7 +104,7 @@ def test_every_form_of_sample(name, tokenizer, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3 of .* is not a calibration sample"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1 .* chat messages"),
         ("a.jsonl", b'{"text": "\\ud800"}', "not valid Unicode"),
-        ("a.jsonl", b"[" * 210 + b"]" * 210, "nests deeper"),
+        ("a.jsonl", b"[" * 300 + b"]" * 300, "nests deeper"),
         ("a.txt", b"fine\ncaf\xe9 au lait", "line 2 of .* is not UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "binary"),
         ("a.txt", b"", "has 0 tokens"),
