@@ -47,7 +47,7 @@ def test_it_computes_what_it_did_and_running_changes_nothing(stored, name):
 
 @pytest.mark.compiler
 @pytest.mark.slow_after(1)
-@named("llm-npu-8-bits", "llm-gpu", "onnx-staged", "onnx-two-shapes", "ethos-u", "neutron")
+@named("llm-npu-8-bits", "llm-gpu", "llm-for-cpu", "onnx-staged", "onnx-two-shapes", "ethos-u", "neutron")
 def test_it_is_verified_and_saved_whole_in_todays_format(stored, name):
     before = Bundle.open(stored / name).manifest.model_dump(mode="json")
     if name in LANGUAGE_MODELS:

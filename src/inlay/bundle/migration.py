@@ -6,6 +6,8 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 Document = dict[str, Any]
+# No release built more. A damaged count must not keep the migration busy.
+_MOST_LAYERS = 4096
 
 
 def migrated(document: Document) -> Document:
@@ -48,7 +50,7 @@ def _language_model_states(task: Document) -> list[Document]:
     if task.pop("keys_are_columns", False):
         key_layout = "columns_declared_as_rows"
     states = []
-    for layer in range(task.pop("layers")):
+    for layer in _layers(task):
         states.append(_state("full_cache", f"past_k{layer}", f"new_k{layer}", shape, dtype, key_layout))
         states.append(_state("full_cache", f"past_v{layer}", f"new_v{layer}", shape, dtype, "rows"))
     return states
@@ -68,7 +70,7 @@ def _speech_states(task: Document) -> list[Document]:
         key_shape = value_shape
         key_layout = "columns_declared_as_rows"
     states = []
-    for layer in range(task.pop("layers")):
+    for layer in _layers(task):
         cross_keys = f"cross_k{layer}"
         cross_values = f"cross_v{layer}"
         states += [
@@ -78,6 +80,13 @@ def _speech_states(task: Document) -> list[Document]:
             _state("cross_attention", cross_values, cross_values, [1, heads, positions, size], dtype, "rows"),
         ]
     return states
+
+
+def _layers(task: Document) -> range:
+    count = task.pop("layers")
+    if count > _MOST_LAYERS:
+        raise ValueError(f'"layers" is {count}')
+    return range(count)
 
 
 def _state(kind: str, input_name: str, output_name: str, shape: list[Any], dtype: str, layout: str) -> Document:
@@ -99,31 +108,36 @@ def from_format_1(document: Document) -> Document:
     network = document.pop("network", None)
     if (llm is None) == (network is None):
         raise ValueError('"llm" is missing and so is "network", or both are there')
-    return document | {"format": 2} | (_from_network(network) if llm is None else _from_llm(llm, document["source"]))
+    document["format"] = 2
+    if llm is None:
+        return document | _from_network(network)
+    return document | _from_llm(llm, document["source"])
 
 
 def _from_llm(llm: Document, source: Document) -> Document:
     components: Document = {}
 
-    def add(stage: Document, others: Document) -> str:
+    def add(stage: Document, other_fields: Document) -> str:
         name = PureWindowsPath(stage["portable"]).stem
-        components[name] = {**others, "source": source, "stages": [stage]}
+        components[name] = {**other_fields, "source": source, "stages": [stage]}
         return name
 
-    def graphs(parts: Sequence[Document], kind: str) -> list[str]:
-        return [
-            add({**part[kind], "binary": part["binary"]}, _without(part, "binary", "prefill", "decode"))
-            for part in parts
-        ]
+    def add_graphs(parts: Sequence[Document], kind: str) -> list[str]:
+        names = []
+        for part in parts:
+            stage = {**part[kind], "binary": part["binary"]}
+            names.append(add(stage, _without(part, "binary", "prefill", "decode")))
+        return names
 
     add({"portable": llm.pop("prepare"), "on_host": True}, {})
+    longest = (llm.pop("context_length"), llm.pop("parts"))
     shorter = sorted(llm.pop("shorter_contexts", {}).items(), key=lambda item: -int(item[0]))
-    contexts = {
-        int(length): {kind: graphs(parts, kind) for kind in ("prefill", "decode")}
-        for length, parts in [(llm.pop("context_length"), llm.pop("parts")), *shorter]
-    }
+    contexts = {}
+    for length, parts in [longest, *shorter]:
+        contexts[int(length)] = {"prefill": add_graphs(parts, "prefill"), "decode": add_graphs(parts, "decode")}
     add({"portable": llm.pop("write"), "on_host": True}, {})
-    if window_head := llm.pop("window_head", None):
+    window_head = llm.pop("window_head", None)
+    if window_head:
         add({"portable": window_head}, {})
     return {
         "bits_per_weight": llm.pop("bits_per_weight", None),
@@ -137,13 +151,15 @@ def _from_network(network: Document) -> Document:
     binary = network.pop("binary")
     components = {}
     for graph in network.pop("graphs"):
-        graph["stages"] = [
-            {"portable": stage, "on_host": True}
-            if isinstance(stage, str)
-            else {**stage, "binary": binary or stage["compiled"]}
-            for stage in graph["stages"]
-        ]
-        if tflite := graph.pop("tflite", None):
+        stages = []
+        for stage in graph["stages"]:
+            if isinstance(stage, str):
+                stages.append({"portable": stage, "on_host": True})
+            else:
+                stages.append({**stage, "binary": binary or stage["compiled"]})
+        graph["stages"] = stages
+        tflite = graph.pop("tflite", None)
+        if tflite:
             graph["placement"] = {
                 "npu_nodes": tflite.pop("npu_operators"),
                 "cpu_nodes": len(tflite["fallbacks"]),

@@ -35,6 +35,10 @@ def without_local_paths(manifest: Manifest) -> Manifest:
     )
 
 
+def has_local_paths(manifest: Manifest) -> bool:
+    return without_local_paths(manifest).recipe != manifest.recipe
+
+
 def _anonymous_record(record: Verification) -> Verification:
     fields = {"reference": _anonymous(record.reference)}
     for key, value in record:

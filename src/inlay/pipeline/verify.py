@@ -10,7 +10,7 @@ from inlay.bundle.turns import turn_to_read
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.load.pytorch.live import as_file
-from inlay.pipeline.anonymous import without_local_paths
+from inlay.pipeline.anonymous import has_local_paths, without_local_paths
 from inlay.pipeline.evidence import after_check, samples_of_verify
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import On, StateUse, VerifyResult
@@ -111,6 +111,7 @@ def _with_record(manifest: Manifest, record: Verification) -> Manifest:
     """The manifest keeps the latest verification in each place."""
     others = [earlier for earlier in manifest.verified if earlier.ran_on != record.ran_on]
     manifest = manifest.changed(verified=(*others, record))
-    if manifest.is_an_export:
+    # An export stays free of this machine's paths. One that a release wrote with its paths keeps them.
+    if manifest.is_an_export and not has_local_paths(manifest):
         return without_local_paths(manifest)
     return manifest

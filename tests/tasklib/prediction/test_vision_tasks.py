@@ -118,7 +118,7 @@ def test_verify_gives_the_measure_and_its_page_shows_the_photos(classifier, unse
     assert (tmp_path / "page.html").read_text().count('<img src="data:image/jpeg;base64,') == 8
 
 
-@pytest.mark.compiler
+@pytest.mark.slow
 def test_another_models_labels_are_wrong(classifier, unseen, tmp_path):
     report, model, processor = classifier
     other = type(model).from_pretrained(report["model"])

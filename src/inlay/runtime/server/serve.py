@@ -61,7 +61,7 @@ def serve(
 def _base_url(host: str, listener: socket.socket) -> str:
     """The port is read from the socket, as the system chooses it when 0 is asked for."""
     port = listener.getsockname()[1]
-    if listener.family == socket.AF_INET6:
+    if ":" in host:  # An IPv6 address goes in brackets.
         return f"http://[{host}]:{port}/v1"
     return f"http://{host}:{port}/v1"
 
