@@ -114,7 +114,7 @@ def test_an_adapter_of_another_model_or_in_a_pickle_is_refused(model, tuned, tmp
     for change, message in (({"hidden_size": 48}, "has shape"), ({"num_hidden_layers": 1}, "belongs to nothing")):
         with pytest.raises(InputError, match=message):
             build(tiny.write_model(tmp_path / "other", tiny.config(**change)), tmp_path / "bundle", adapter=tuned[0])
-    with pytest.raises(InputError, match="for language models"):
+    with pytest.raises(InputError, match="does not take --adapter"):
         networks.build(networks.saved(networks.perceptron, tmp_path), adapter=tuned[0])
     pickled = shutil.copytree(tuned[0], tmp_path / "pickled")
     (pickled / "adapter_model.safetensors").rename(pickled / "adapter_model.bin")
