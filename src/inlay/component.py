@@ -21,7 +21,7 @@ from inlay.graph.tensors import TensorSpec
 from inlay.load.samples.dataset import Samples
 from inlay.load.samples.survey import Survey
 from inlay.measures import Measure
-from inlay.results import Precision, StateKind
+from inlay.results import NetworkStateKind, Precision
 from inlay.tflite.objects import Flatbuffer
 
 
@@ -61,7 +61,7 @@ class Component:
     # It was not cut, and has all its inputs.
     is_whole: bool = True
     # The kind of state that it keeps from run to run, if it keeps any.
-    state: StateKind | None = None
+    state: NetworkStateKind | None = None
 
     @property
     def file_name(self) -> str:

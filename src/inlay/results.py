@@ -21,7 +21,7 @@ Processor = Literal["npu", "gpu"]
 Precision = Literal["w8a8", "w8a16", "fp16"]
 # What a model's state is for. A "stream" comes a step at a time. LSTMs that take a whole "sequence" in each run keep
 # their state too, though the next run is usually of another sequence.
-StateKind = Literal["stream", "sequence"]
+NetworkStateKind = Literal["stream", "sequence"]
 # What becomes of that state from one sample to the next.
 StateUse = Literal["carry", "clear"]
 

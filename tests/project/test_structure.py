@@ -3,6 +3,7 @@
 import ast
 import collections
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -42,12 +43,14 @@ def test_nothing_outside_the_back_ends_compares_a_family(texts):
     assert comparisons == []
 
 
-def test_a_public_class_name_has_one_meaning(texts):
+def test_a_public_type_name_has_one_meaning(texts):
     files_by_name = collections.defaultdict(list)
     for path, text in texts.items():
         for node in ast.parse(text).body:
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 files_by_name[node.name].append(path)
+            elif isinstance(node, ast.Assign) and re.fullmatch(r"[A-Z][a-z]\w*", alias := ast.unparse(node.targets[0])):
+                files_by_name[alias].append(path)
     assert {name: files for name, files in files_by_name.items() if len(files) > 1} == {}
 
 

@@ -54,7 +54,7 @@ def _as_viewed(given: object) -> object:
     return given
 
 
-Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+OneOrMoreStrings = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 _Assignments = Annotated[tuple[str, ...], BeforeValidator(_as_assignments)]
 
 
@@ -81,9 +81,9 @@ class NodeChoice(Table):
 
 
 class Cut(Table):
-    inputs: Texts = ()
-    outputs: Texts = ()
-    at: Texts = ()
+    inputs: OneOrMoreStrings = ()
+    outputs: OneOrMoreStrings = ()
+    at: OneOrMoreStrings = ()
     # These are for any of the `inputs` whose shape the model does not give.
     shapes: _Assignments = ()
 
@@ -120,7 +120,7 @@ class TaskOptions(Table):
     """Every task takes these."""
 
     precision: Annotated[str, _PRECISION] = "auto"
-    calibration: Annotated[Texts, _CALIBRATION] = ()
+    calibration: Annotated[OneOrMoreStrings, _CALIBRATION] = ()
 
     @classmethod
     def of(cls, recipe: BaseModel) -> Self:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import read_toml
-from inlay.load.options import DecoderOptions, NetworkOptions, Table, Texts
+from inlay.load.options import DecoderOptions, NetworkOptions, OneOrMoreStrings, Table
 
 # A new model or adapter makes the recipe's pinned commit of the old one meaningless.
 _PINNED_BY = {"model": "revision", "adapter": "adapter_revision"}
@@ -16,9 +16,9 @@ _PINNED_BY = {"model": "revision", "adapter": "adapter_revision"}
 class BuildSubject(Table):
     """What is built, for what and where. The rest of a recipe is options of the task."""
 
-    model: Texts = ()
+    model: OneOrMoreStrings = ()
     # The hub's commit for each model, or "" for its newest.
-    revision: Texts = ()
+    revision: OneOrMoreStrings = ()
     target: str | dict[str, Any] | None = None
     output: str | None = None
     # With none, the model's own files decide.

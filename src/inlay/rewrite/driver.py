@@ -34,7 +34,7 @@ _MOST_IN_A_ROW = 8
 _PART_OF = {"narrowing": "pad_channels"}
 
 # This gives the precisions at which a node is to run. There are none for a node that is to stay on the CPU.
-Wanted = Callable[[ir.Node], Sequence[Precision]]
+WantedPrecisions = Callable[[ir.Node], Sequence[Precision]]
 
 
 @dataclass
@@ -79,7 +79,7 @@ def repair(name: str) -> Rewrite:
     return rewrite
 
 
-def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: Wanted, *, sparingly: bool = False) -> History:
+def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: WantedPrecisions, *, sparingly: bool = False) -> History:
     """All the rewriting of one graph. `sparingly` changes only what could not be written out as it is."""
     history = History()
     flatten_edges(graph, rules.most_axes)
@@ -92,7 +92,7 @@ def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: Wanted, *, sparingly:
     return history
 
 
-def _keep_tensors_between_requests(graph: ir.Graph, wanted: Wanted) -> None:
+def _keep_tensors_between_requests(graph: ir.Graph, wanted: WantedPrecisions) -> None:
     """No fusion may join nodes that the recipe tells apart."""
     for node in graph:
         for value in reads(node):
@@ -102,7 +102,13 @@ def _keep_tensors_between_requests(graph: ir.Graph, wanted: Wanted) -> None:
 
 
 def fuse_and_repair(
-    graph: ir.Graph, rules: RuleSet, wanted: Wanted, history: History, *, rounds: int = 2, sparingly: bool = False
+    graph: ir.Graph,
+    rules: RuleSet,
+    wanted: WantedPrecisions,
+    history: History,
+    *,
+    rounds: int = 2,
+    sparingly: bool = False,
 ) -> None:
     """Apply fusions first, as a repair would hide their patterns; then each kind works on what the other left."""
     graph.meta[CHANNEL_MULTIPLE] = rules.channel_multiple
@@ -136,7 +142,7 @@ def fuse_and_repair(
 
 
 def _sweep(
-    graph: ir.Graph, wanted: Wanted, history: History, rewrites_for: Callable[[ir.Node], dict[str, Rewrite]]
+    graph: ir.Graph, wanted: WantedPrecisions, history: History, rewrites_for: Callable[[ir.Node], dict[str, Rewrite]]
 ) -> None:
     """Apply to each node the first of its rewrites that fits, and then do the same for the nodes that this adds."""
     waiting = [(node, 0) for node in reversed(graph)]

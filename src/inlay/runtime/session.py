@@ -21,7 +21,7 @@ from inlay.tasklib.chat.answers import Generation
 from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.chat.prompts import PlainText, Prompt
 from inlay.tasklib.generation.options import GenerationOptions
-from inlay.tasklib.modalities.options import ItemOptions, Truncation
+from inlay.tasklib.modalities.options import ItemOptions, ItemTruncation
 from inlay.tasklib.registry import task_of
 from inlay.tasklib.task import SessionScope, Task
 from inlay.tasklib.verbs import Generates, Predicts, RunsArrays, Transcribes, Transcript
@@ -152,7 +152,7 @@ class Session:
         item: object,
         *,
         prompt_name: str | None = None,
-        truncation: Truncation | None = None,
+        truncation: ItemTruncation | None = None,
         track: int | None = None,
         power: str | None = None,
         rpc_latency: int | None = None,

@@ -24,7 +24,7 @@ DOMAIN = "tflite"
 TO_FIRST = [0, 3, 1, 2]
 TO_LAST = [0, 2, 3, 1]
 
-Operand = ir.Value | Array | float | Sequence[int] | None
+ReaderOperand = ir.Value | Array | float | Sequence[int] | None
 
 
 class Translated(NamedTuple):
@@ -61,11 +61,11 @@ class Reader:
             value.name = tensor.name
         self.builder.graph.outputs.append(value)
 
-    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+    def op(self, op_type: str, *inputs: ReaderOperand, **attributes: Any) -> ir.Value:
         return self.multi_op(op_type, 1, *inputs, **attributes)[0]
 
     def multi_op(
-        self, op_type: str, count: int, *inputs: Operand, folds: bool = True, domain: str = "", **attributes: Any
+        self, op_type: str, count: int, *inputs: ReaderOperand, folds: bool = True, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         """Add a node with `count` outputs.
 
@@ -223,7 +223,7 @@ class Reader:
         integers = self.op("QuantizeLinear", value, scale, zero_point, folds=False)
         return self.op("DequantizeLinear", integers, scale, zero_point)
 
-    def _as_value(self, given: Operand) -> ir.Value | None:
+    def _as_value(self, given: ReaderOperand) -> ir.Value | None:
         if given is None or isinstance(given, ir.Value):
             return given
         if isinstance(given, np.ndarray):

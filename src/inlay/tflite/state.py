@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from inlay.results import StateKind
+from inlay.results import NetworkStateKind
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -34,7 +34,7 @@ def has_state(operator: Operator) -> bool:
     return operator.code in VARIABLE_OPERATORS or any(tensor.is_variable for tensor in operator.given_inputs)
 
 
-def state_kind(operators: Iterable[Operator]) -> StateKind | None:
+def state_kind(operators: Iterable[Operator]) -> NetworkStateKind | None:
     stateful = [operator for operator in operators if has_state(operator)]
     if not stateful:
         return None

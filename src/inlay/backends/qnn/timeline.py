@@ -21,7 +21,7 @@ from inlay.quantize.qdq import OWNER
 from inlay.results import GraphEstimate, LayerCost
 
 # A layer is known by its name and its operator.
-Layer = tuple[str, str]
+NameAndOperator = tuple[str, str]
 _OF_NO_LAYER = ("(the compiler's own)", "-")
 _NODE_NAMES = re.compile(r"(0x[0-9a-fA-F]{16}): '(.*)',")
 _SHARING = "Its units work side by side, so each moment is shared among the layers that are running in it."
@@ -66,7 +66,7 @@ def _kernels(log: bytes, schematic: str) -> list[Kernel]:
 
 
 def estimate_layers(bundle: Bundle, chip: Hexagon) -> tuple[Estimates, list[LayerCost]]:
-    by_file: dict[Path, Counter[Layer]] = {}
+    by_file: dict[Path, Counter[NameAndOperator]] = {}
 
     def estimate(graph: Path, stand_in: Hexagon, advance: Advance) -> GraphEstimate:
         found, kernels = trace(graph, stand_in, advance)
@@ -78,7 +78,7 @@ def estimate_layers(bundle: Bundle, chip: Hexagon) -> tuple[Estimates, list[Laye
     estimates = estimate_bundle(bundle, chip, estimate)
     costs = []
     for name, component in bundle.manifest.components.items():
-        by_layer: Counter[Layer] = Counter()
+        by_layer: Counter[NameAndOperator] = Counter()
         for stage in component.stages:
             if stage.compiled:
                 by_layer += by_file[bundle.folder / stage.portable]
@@ -87,16 +87,16 @@ def estimate_layers(bundle: Bundle, chip: Hexagon) -> tuple[Estimates, list[Laye
     return replace(estimates, note=f"{estimates.note} {_SHARING}"), costs
 
 
-def shared_cycles(kernels: Sequence[Kernel], layers: Mapping[str, Layer]) -> Counter[Layer]:
+def shared_cycles(kernels: Sequence[Kernel], layers: Mapping[str, NameAndOperator]) -> Counter[NameAndOperator]:
     """Each layer's cycles, such that they add up to the graph's. A moment in which nothing runs is no layer's."""
     # At each moment, a layer's count of running kernels goes up by one or down by one.
-    changes: defaultdict[int, list[tuple[int, Layer]]] = defaultdict(list)
+    changes: defaultdict[int, list[tuple[int, NameAndOperator]]] = defaultdict(list)
     for kernel in kernels:
         changes[kernel.start].append((1, layers[kernel.node]))
         changes[kernel.start + kernel.cycles].append((-1, layers[kernel.node]))
 
-    running: Counter[Layer] = Counter()
-    layer_cycles: defaultdict[Layer, float] = defaultdict(float)
+    running: Counter[NameAndOperator] = Counter()
+    layer_cycles: defaultdict[NameAndOperator, float] = defaultdict(float)
     previous_moment = 0
     for moment in sorted(changes):
         sharing = list(running) or [_OF_NO_LAYER]
@@ -110,7 +110,7 @@ def shared_cycles(kernels: Sequence[Kernel], layers: Mapping[str, Layer]) -> Cou
     return Counter({layer: round(cycles) for layer, cycles in layer_cycles.items()})
 
 
-def _layers_of_nodes(graph: Path) -> dict[str, Layer]:
+def _layers_of_nodes(graph: Path) -> dict[str, NameAndOperator]:
     """The layer of each node, under the node's name and under those of its outputs."""
     nodes = onnx.load(graph, load_external_data=False).graph.node
     own_layers = {}
@@ -131,7 +131,7 @@ def _layers_of_nodes(graph: Path) -> dict[str, Layer]:
     return by_output | by_node
 
 
-def _layer(node: str, layers: Mapping[str, Layer]) -> Layer:
+def _layer(node: str, layers: Mapping[str, NameAndOperator]) -> NameAndOperator:
     """What the provider adds for a node, it names after the node or its output, with an ending."""
     for length in range(len(node), 0, -1):
         prefix = node[:length]

@@ -97,10 +97,6 @@ class BlockBuilder:
         """[1, tokens, 1], with 1 for each real token and 0 for the padding after them. It is for a recurrent state."""
         return shared_input(self.graph, interface.REAL_TOKENS, [1, self.tokens, 1], ir.DataType.FLOAT)
 
-    def last_real_token(self) -> ir.Value:
-        """The place of the last real token, as a Gather takes it."""
-        return shared_input(self.graph, interface.LAST, [1], ir.DataType.INT32)
-
     def apply_rope(self, name: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
         """Rotate `count` heads that lie side by side in the last axis, as x * cos + swap_halves(x) * sin.
 

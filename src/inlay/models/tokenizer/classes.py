@@ -11,7 +11,7 @@ from inlay.errors import InputError
 from inlay.models.tokenizer.files import SETTINGS
 from inlay.models.tokenizer.settings import AddedToken, Token, TokenizerSettings, content_of
 
-Part = dict[str, Any]
+PipelineStep = dict[str, Any]
 
 _SPACE_MARK = "▁"
 _QWEN2_WORDS = (
@@ -28,7 +28,7 @@ _CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}
 class Ingredients:
     """What a class makes its parts from. `file` is the content of tokenizer.json."""
 
-    file: Part
+    file: PipelineStep
     settings: TokenizerSettings
     named_tokens: Mapping[str, str]
     ids: Mapping[str, int]
@@ -44,7 +44,7 @@ class Ingredients:
             return default
         return value
 
-    def character_map(self) -> Part | None:
+    def character_map(self) -> PipelineStep | None:
         """SentencePiece's own normalizer, if the file has one."""
         for step in normalizer_steps(self.file):
             if step.get("type") == "Precompiled":
@@ -58,7 +58,7 @@ def _as_stated(settings: TokenizerSettings) -> list[Token]:
 
 @dataclass(frozen=True)
 class TokenizerClass:
-    parts: Callable[[Ingredients], Part] | None = None  # With none, the file is taken as it stands.
+    parts: Callable[[Ingredients], PipelineStep] | None = None  # With none, the file is taken as it stands.
     model: Literal["BPE", "byte-level BPE", "Unigram", "WordPiece"] | None = None
     named_tokens: Mapping[str, Token | None] = field(default_factory=dict)
     additional_tokens: Callable[[TokenizerSettings], list[Token]] = _as_stated
@@ -66,38 +66,38 @@ class TokenizerClass:
     resets_special_tokens: bool = False  # It adds them a second time, with no flags.
 
 
-def normalizer_steps(file: Part) -> list[Part]:
+def normalizer_steps(file: PipelineStep) -> list[PipelineStep]:
     normalizer = file.get("normalizer")
     if normalizer is None:
         return []
     return list(normalizer.get("normalizers", [normalizer]))
 
 
-def _normalizers(*steps: Part) -> Part:
+def _normalizers(*steps: PipelineStep) -> PipelineStep:
     return {"type": "Sequence", "normalizers": list(steps)}
 
 
-def _pre_tokenizers(*steps: Part) -> Part:
+def _pre_tokenizers(*steps: PipelineStep) -> PipelineStep:
     return {"type": "Sequence", "pretokenizers": list(steps)}
 
 
-def _replace(old: str, new: str, kind: str = "String") -> Part:
+def _replace(old: str, new: str, kind: str = "String") -> PipelineStep:
     return {"type": "Replace", "pattern": {kind: old}, "content": new}
 
 
-def _split(pattern: str, behavior: str, kind: str = "Regex", *, invert: bool = False) -> Part:
+def _split(pattern: str, behavior: str, kind: str = "Regex", *, invert: bool = False) -> PipelineStep:
     return {"type": "Split", "pattern": {kind: pattern}, "behavior": behavior, "invert": invert}
 
 
-def _byte_level(*, add_prefix_space: bool, use_regex: bool = True) -> Part:
+def _byte_level(*, add_prefix_space: bool, use_regex: bool = True) -> PipelineStep:
     return {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": use_regex}
 
 
-def _metaspace(prepend_scheme: str, *, split: bool = True) -> Part:
+def _metaspace(prepend_scheme: str, *, split: bool = True) -> PipelineStep:
     return {"type": "Metaspace", "replacement": _SPACE_MARK, "prepend_scheme": prepend_scheme, "split": split}
 
 
-def _bpe(given: Ingredients, **options: object) -> Part:
+def _bpe(given: Ingredients, **options: object) -> PipelineStep:
     model = given.file["model"]
     defaults = {
         "dropout": None,
@@ -111,13 +111,13 @@ def _bpe(given: Ingredients, **options: object) -> Part:
     return {"type": "BPE", **defaults, **options, "vocab": model["vocab"], "merges": model["merges"]}
 
 
-def _unigram(given: Ingredients, unknown_id: int) -> Part:
+def _unigram(given: Ingredients, unknown_id: int) -> PipelineStep:
     return {"type": "Unigram", "unk_id": unknown_id, "vocab": given.file["model"]["vocab"], "byte_fallback": False}
 
 
-def _template(given: Ingredients, single: str, pair: str) -> Part:
+def _template(given: Ingredients, single: str, pair: str) -> PipelineStep:
     """A post-processor. Each piece is $A, $B or a token's name, and ":1" gives it the second type."""
-    processor: Part = {"type": "TemplateProcessing", "single": [], "pair": [], "special_tokens": {}}
+    processor: PipelineStep = {"type": "TemplateProcessing", "single": [], "pair": [], "special_tokens": {}}
     for form, pieces in (("single", single), ("pair", pair)):
         for piece in pieces.split():
             name, _, written_type = piece.partition(":")
@@ -131,15 +131,15 @@ def _template(given: Ingredients, single: str, pair: str) -> Part:
     return processor
 
 
-def _bert_template(given: Ingredients) -> Part:
+def _bert_template(given: Ingredients) -> PipelineStep:
     return _template(given, "cls $A sep", "cls $A sep $B:1 sep:1")
 
 
-def _roberta_template(given: Ingredients, first: str = "cls", last: str = "sep") -> Part:
+def _roberta_template(given: Ingredients, first: str = "cls", last: str = "sep") -> PipelineStep:
     return _template(given, f"{first} $A {last}", f"{first} $A {last} {last} $B {last}")
 
 
-def _bert(given: Ingredients) -> Part:
+def _bert(given: Ingredients) -> PipelineStep:
     return {
         "normalizer": {
             "type": "BertNormalizer",
@@ -161,11 +161,11 @@ def _bert(given: Ingredients) -> Part:
     }
 
 
-def _mpnet(given: Ingredients) -> Part:
+def _mpnet(given: Ingredients) -> PipelineStep:
     return _bert(given) | {"post_processor": _roberta_template(given)}
 
 
-def _gpt2(given: Ingredients) -> Part:
+def _gpt2(given: Ingredients) -> PipelineStep:
     return {
         "normalizer": None,
         "pre_tokenizer": _byte_level(add_prefix_space=given.switch("add_prefix_space", default=False)),
@@ -174,25 +174,25 @@ def _gpt2(given: Ingredients) -> Part:
     }
 
 
-def _roberta(given: Ingredients) -> Part:
+def _roberta(given: Ingredients) -> PipelineStep:
     return _gpt2(given) | {"post_processor": _roberta_template(given)}
 
 
-def _gpt_neox(given: Ingredients) -> Part:
+def _gpt_neox(given: Ingredients) -> PipelineStep:
     return _gpt2(given) | {"normalizer": {"type": "NFC"}, "post_processor": _template(given, "$A", "$A $B:1")}
 
 
-def _qwen2(given: Ingredients, words: str = _QWEN2_WORDS) -> Part:
+def _qwen2(given: Ingredients, words: str = _QWEN2_WORDS) -> PipelineStep:
     to_bytes = _byte_level(add_prefix_space=given.switch("add_prefix_space", default=False), use_regex=False)
     pre_tokenizer = _pre_tokenizers(_split(words, "Isolated"), to_bytes)
     return _gpt2(given) | {"normalizer": {"type": "NFC"}, "pre_tokenizer": pre_tokenizer}
 
 
-def _qwen3_5(given: Ingredients) -> Part:
+def _qwen3_5(given: Ingredients) -> PipelineStep:
     return _qwen2(given, _QWEN3_5_WORDS)
 
 
-def _clip(given: Ingredients) -> Part:
+def _clip(given: Ingredients) -> PipelineStep:
     words = _split(_CLIP_WORDS, "Removed", invert=True)
     return {
         "normalizer": _normalizers({"type": "NFC"}, _replace(r"\s+", " ", "Regex"), {"type": "Lowercase"}),
@@ -205,12 +205,12 @@ def _clip(given: Ingredients) -> Part:
     }
 
 
-def _piece_decoder(*more: Part) -> Part:
+def _piece_decoder(*more: PipelineStep) -> PipelineStep:
     steps = [_replace(_SPACE_MARK, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, *more]
     return {"type": "Sequence", "decoders": steps}
 
 
-def _llama(given: Ingredients) -> Part:
+def _llama(given: Ingredients) -> PipelineStep:
     if given.switch("add_prefix_space", default=True):
         # The legacy form puts a space after every special token too.
         prepend_scheme = "always" if given.settings.legacy else "first"
@@ -226,7 +226,7 @@ def _llama(given: Ingredients) -> Part:
     }
 
 
-def _gemma(given: Ingredients) -> Part:
+def _gemma(given: Ingredients) -> PipelineStep:
     return {
         "normalizer": _replace(" ", _SPACE_MARK),
         "pre_tokenizer": _split(" ", "MergedWithPrevious", "String"),
@@ -235,7 +235,7 @@ def _gemma(given: Ingredients) -> Part:
     }
 
 
-def _sentencepiece(given: Ingredients, unknown_id: int, *, add_prefix_space: bool) -> Part:
+def _sentencepiece(given: Ingredients, unknown_id: int, *, add_prefix_space: bool) -> PipelineStep:
     if add_prefix_space:
         spaces = _metaspace("always")
     else:
@@ -248,12 +248,12 @@ def _sentencepiece(given: Ingredients, unknown_id: int, *, add_prefix_space: boo
     }
 
 
-def _xlm_roberta(given: Ingredients) -> Part:
+def _xlm_roberta(given: Ingredients) -> PipelineStep:
     parts = _sentencepiece(given, unknown_id=3, add_prefix_space=given.switch("add_prefix_space", default=True))
     return parts | {"post_processor": _roberta_template(given, "bos", "eos")}
 
 
-def _camembert(given: Ingredients) -> Part:
+def _camembert(given: Ingredients) -> PipelineStep:
     pieces = [piece for piece, _ in given.file["model"]["vocab"]]
     unknown = given.token("unk_token")
     unknown_id = 0
@@ -276,12 +276,12 @@ def _t5_tokens(settings: TokenizerSettings) -> list[Token]:
     return [*stated, *sentinels]
 
 
-def _t5(given: Ingredients) -> Part:
+def _t5(given: Ingredients) -> PipelineStep:
     parts = _sentencepiece(given, unknown_id=2, add_prefix_space=True)
     return parts | {"post_processor": _template(given, "$A eos", "$A eos $B eos")}
 
 
-def _albert(given: Ingredients) -> Part:
+def _albert(given: Ingredients) -> PipelineStep:
     steps = [_replace("``", '"'), _replace("''", '"')]
     if not given.settings.keep_accents:
         steps += [{"type": "NFKD"}, {"type": "StripAccents"}]
@@ -296,9 +296,9 @@ def _albert(given: Ingredients) -> Part:
     return parts
 
 
-def _deberta_v2(given: Ingredients) -> Part:
+def _deberta_v2(given: Ingredients) -> PipelineStep:
     strip_end = {"type": "Strip", "strip_left": False, "strip_right": True}
-    steps: list[Part] = []
+    steps: list[PipelineStep] = []
     if given.settings.do_lower_case:
         steps.append({"type": "Lowercase"})
     character_map = given.character_map()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from inlay.models.tokenizer.library import bare_tokens, parse_tokenizer
 
 # A span is the start and the end of some characters of a text.
-Span = tuple[int, int]
+CharacterRange = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class EncoderTokenizer:
         start = [token for token, _ in template].index(None)
         return Tokens(ids, type_ids, range(start, start + counts[0]), is_cut=counts != lengths)
 
-    def words(self, text: str, tokens: int) -> dict[int, Span]:
+    def words(self, text: str, tokens: int) -> dict[int, CharacterRange]:
         """The words among the text's first `tokens`, each by the place of its first token."""
         offsets = self._library.encode(text, add_special_tokens=False).offsets
         token_ends = [end for _, end in offsets]
-        words: dict[int, Span] = {}
+        words: dict[int, CharacterRange] = {}
         last_place = None
         for start, end in _word_spans(text):
             place = bisect.bisect_right(token_ends, start)
@@ -145,7 +145,7 @@ def _longest_first(lengths: list[int], room: int) -> list[int]:
     return [shorter, longer]
 
 
-def _word_spans(text: str) -> Iterator[Span]:
+def _word_spans(text: str) -> Iterator[CharacterRange]:
     """White space parts words. A character that stands alone is a word by itself."""
     for run in re.finditer(r"\S+", text):
         start = run.start()

@@ -11,7 +11,7 @@ from typing import Any
 
 from inlay.errors import InputError
 from inlay.files import read_text
-from inlay.models.tokenizer.classes import AS_IT_STANDS, CLASSES, GPT2, LLAMA, Ingredients, Part, TokenizerClass
+from inlay.models.tokenizer.classes import AS_IT_STANDS, CLASSES, GPT2, LLAMA, Ingredients, PipelineStep, TokenizerClass
 from inlay.models.tokenizer.files import ADDED_TOKENS, SETTINGS, TOKENIZER, optional_json
 from inlay.models.tokenizer.library import parse_tokenizer
 from inlay.models.tokenizer.settings import (
@@ -83,7 +83,9 @@ def settle_tokenizer(folder: Path, model_config: Mapping[str, Any]) -> SettledTo
     )
 
 
-def _class_of(folder: Path, file: Part, settings: TokenizerSettings, model_config: Mapping[str, Any]) -> TokenizerClass:
+def _class_of(
+    folder: Path, file: PipelineStep, settings: TokenizerSettings, model_config: Mapping[str, Any]
+) -> TokenizerClass:
     classes, overruled = class_choices()
     model_type = str(model_config.get("model_type"))
     if settings.fix_mistral_regex and model_type in _MISTRAL_TYPES and r"\p{Lu}" not in str(file.get("pre_tokenizer")):
@@ -112,7 +114,7 @@ def _class_of(folder: Path, file: Part, settings: TokenizerSettings, model_confi
     return kind
 
 
-def _model_of(file: Part) -> str:
+def _model_of(file: PipelineStep) -> str:
     """The tokenizer's algorithm. It is told by the model's form, as older files do not name its type."""
     model = file["model"]
     if "merges" in model:
@@ -124,14 +126,14 @@ def _model_of(file: Part) -> str:
     return str(model.get("type", "WordPiece"))
 
 
-def _vocabulary(file: Part) -> dict[str, int]:
+def _vocabulary(file: PipelineStep) -> dict[str, int]:
     vocabulary = file["model"]["vocab"]
     if isinstance(vocabulary, list):
         return {piece: number for number, (piece, _) in enumerate(vocabulary)}
     return dict(vocabulary)
 
 
-def _named_tokens(kind: TokenizerClass, settings: TokenizerSettings, file: Part) -> dict[str, Token]:
+def _named_tokens(kind: TokenizerClass, settings: TokenizerSettings, file: PipelineStep) -> dict[str, Token]:
     given: dict[str, Token | None] = dict.fromkeys(STANDARD_TOKENS)
     if file.get("padding"):
         given["pad_token"] = file["padding"]["pad_token"]
@@ -150,7 +152,7 @@ def _named_tokens(kind: TokenizerClass, settings: TokenizerSettings, file: Part)
 
 
 def _added_tokens(
-    folder: Path, file: Part, kind: TokenizerClass, settings: TokenizerSettings, named: Mapping[str, Token]
+    folder: Path, file: PipelineStep, kind: TokenizerClass, settings: TokenizerSettings, named: Mapping[str, Token]
 ) -> list[AddedToken]:
     """The tokens in the order in which the library adds them, which settles the ids that the vocabulary lacks."""
     extra = settings.extra_special_tokens
@@ -201,7 +203,7 @@ def _as_special(token: Token) -> AddedToken:
     return token.model_copy(update={"special": True})
 
 
-def _numbered(added: list[AddedToken], ids: dict[str, int]) -> list[Part]:
+def _numbered(added: list[AddedToken], ids: dict[str, int]) -> list[PipelineStep]:
     """The entries of tokenizer.json. `ids` has the vocabulary, and gains the tokens that it lacks."""
     next_id = max(ids.values(), default=-1) + 1
     entries = []

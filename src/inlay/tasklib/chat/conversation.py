@@ -11,7 +11,7 @@ from inlay.models.chat import Messages
 from inlay.tasklib.chat.answers import Answer, Generation
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sequence import TokenSequence
-from inlay.tasklib.generation.spans import Item
+from inlay.tasklib.generation.spans import PromptItem
 
 
 class Conversation:
@@ -61,6 +61,6 @@ class Conversation:
         return generation
 
     @contextlib.contextmanager
-    def _lease(self, prompt: Sequence[Item]) -> Iterator[TokenSequence]:
+    def _lease(self, prompt: Sequence[PromptItem]) -> Iterator[TokenSequence]:
         self._sequence.rewind(self._sequence.reusable_length(prompt))
         yield self._sequence

@@ -16,7 +16,7 @@ from inlay.tasklib.chat.tool_prompts import ToolPrompts
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasklib.generation.settings import SamplingDefaults
-from inlay.tasklib.generation.spans import Item, Span, flatten, token_ids
+from inlay.tasklib.generation.spans import PromptItem, Span, flatten, token_ids
 
 # So many of a prompt's last tokens show whether its template has opened or closed the thinking.
 _ENDING_TOKENS = 16
@@ -45,7 +45,7 @@ Prompt = str | Messages | PlainText | SpanPrompt
 
 @dataclass(frozen=True)
 class Question:
-    prompt: tuple[Item, ...]
+    prompt: tuple[PromptItem, ...]
     sampling: Sampling
     options: ChatOptions
     form: AnswerForm
@@ -81,7 +81,7 @@ class PromptEncoder:
         sampling = asked.with_defaults(self._defaults.options())
         self._require_known_tokens(sampling.logit_bias or (), "logit_bias")
 
-        items: Sequence[Item]
+        items: Sequence[PromptItem]
         form = AnswerForm()
         dropped = range(0)
         if isinstance(prompt, PlainText):

@@ -22,7 +22,7 @@ from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
-from inlay.tasklib.generation.spans import Item
+from inlay.tasklib.generation.spans import PromptItem
 from inlay.tasklib.task import Runner, SessionScope, Task
 from inlay.tasklib.verbs import Generates
 
@@ -86,7 +86,7 @@ class TextRunner(Runner, Generates):
         self,
         prompt: Prompt,
         options: Mapping[str, Any],
-        lease: Callable[[Sequence[Item]], Lease],
+        lease: Callable[[Sequence[PromptItem]], Lease],
         on_end: Callable[[Answer], None] | None = None,
     ) -> Generation:
         with self._scope.step:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from inlay.models.states import total_bytes
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
-from inlay.tasklib.generation.spans import Item
+from inlay.tasklib.generation.spans import PromptItem
 
 MOST_KEPT = 8
 MOST_KEPT_BYTES = 256 * 2**20
@@ -28,7 +28,7 @@ class CachePool:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def lease(self, prompt: Sequence[Item]) -> Iterator[TokenSequence]:
+    def lease(self, prompt: Sequence[PromptItem]) -> Iterator[TokenSequence]:
         """Lend a sequence that holds as much of the prompt's start as can be reused."""
         with self._lock:
             sequence = self._take(prompt)
@@ -46,7 +46,7 @@ class CachePool:
             self._capacity = 0
             self._idle.clear()
 
-    def _take(self, prompt: Sequence[Item]) -> TokenSequence:
+    def _take(self, prompt: Sequence[PromptItem]) -> TokenSequence:
         """The sequence that shares most with the prompt. If none shares any, a new one, or else the longest unused."""
         best = None
         best_length = -1

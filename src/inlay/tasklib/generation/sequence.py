@@ -12,7 +12,7 @@ from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.graph.tensors import Integers, TensorSpec
 from inlay.models import interface
 from inlay.models.states import StateSpec, allow_drafts
-from inlay.tasklib.generation.spans import EmbeddingRow, Item, common_prefix_length, token_ids
+from inlay.tasklib.generation.spans import EmbeddingRow, PromptItem, common_prefix_length, token_ids
 from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.generation.token_tree import TokenTree, TreeAttention
 
@@ -87,7 +87,7 @@ class TokenSequence:
     def __init__(self, model: StaticModel) -> None:
         self._model = model
         self._states = States(model.states, min(model.contexts), model.zeros)
-        self._items: list[Item] = []
+        self._items: list[PromptItem] = []
         # So many of the first items went through prefill in windows that are counted from the start.
         self._prefilled = 0
         self._has_short_factors = model.uses_short_factors(0)
@@ -109,7 +109,7 @@ class TokenSequence:
         """How many more tokens fit the shortest context that has room for any, and share the next one's RoPE."""
         return self._model.step_end(self.length, self._context_for(1)) - self.length
 
-    def reusable_length(self, prompt: Sequence[Item], *, whole_windows: bool = False) -> int:
+    def reusable_length(self, prompt: Sequence[PromptItem], *, whole_windows: bool = False) -> int:
         """How many of the prompt's first items are here, and can be rewound to.
 
         It is never all, as the last is read again for its logits. With `whole_windows`, only those windows count that
@@ -136,7 +136,7 @@ class TokenSequence:
         self.rewind(0)
         self._states.fill_cross_attention(encoder_outputs)
 
-    def prefill(self, items: Sequence[Item], *, every_position: bool = False) -> Iterator[Floats]:
+    def prefill(self, items: Sequence[PromptItem], *, every_position: bool = False) -> Iterator[Floats]:
         """Append any number of tokens or rows, a window at a time.
 
         Yields each window's last logits, [1, vocabulary], or with `every_position` those of all its items.
@@ -184,7 +184,7 @@ class TokenSequence:
         for _ in self._read(items, every_position=False):
             pass
 
-    def _read(self, items: Sequence[Item], *, every_position: bool) -> Iterator[Floats]:
+    def _read(self, items: Sequence[PromptItem], *, every_position: bool) -> Iterator[Floats]:
         window = self._model.prefill_length
         for start in range(0, len(items), window):
             is_aligned = self._prefilled == self.length and self.length % window == 0
@@ -198,7 +198,7 @@ class TokenSequence:
 
     def _step(
         self,
-        items: Sequence[Item],
+        items: Sequence[PromptItem],
         parts: Sequence[Executor],
         window: int,
         context: int,
@@ -226,7 +226,7 @@ class TokenSequence:
         return min(length for length in self._model.contexts if length >= needed)
 
     def _inputs(
-        self, items: Sequence[Item], window: int, context: int, depths: Array | None = None
+        self, items: Sequence[PromptItem], window: int, context: int, depths: Array | None = None
     ) -> dict[str, Array]:
         """What the graphs of this window and context read, for items that follow one another."""
         longest = self._model.context_length

@@ -47,12 +47,12 @@ class EmbeddingRow:
 
 
 # What a decoder reads at one position.
-Item = int | EmbeddingRow
+PromptItem = int | EmbeddingRow
 
 
-def flatten(spans: Iterable[Span]) -> list[Item]:
+def flatten(spans: Iterable[Span]) -> list[PromptItem]:
     """An item for each position, so that a prompt can be cut into windows, and compared with another, anywhere."""
-    items: list[Item] = []
+    items: list[PromptItem] = []
     for span in spans:
         if isinstance(span, EmbeddingSpan):
             for index, values in enumerate(span.rows):
@@ -62,7 +62,7 @@ def flatten(spans: Iterable[Span]) -> list[Item]:
     return items
 
 
-def token_ids(items: Iterable[Item]) -> list[int]:
+def token_ids(items: Iterable[PromptItem]) -> list[int]:
     """The tokens, with its placeholder for each row of embeddings."""
     tokens = []
     for item in items:
@@ -73,7 +73,7 @@ def token_ids(items: Iterable[Item]) -> list[int]:
     return tokens
 
 
-def common_prefix_length(first: Sequence[Item], second: Sequence[Item]) -> int:
+def common_prefix_length(first: Sequence[PromptItem], second: Sequence[PromptItem]) -> int:
     for position, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return position

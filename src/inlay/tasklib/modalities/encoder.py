@@ -11,7 +11,7 @@ from inlay.load.media.preprocessing import Preprocessing, Region
 from inlay.tasklib.modalities.options import ItemOptions
 
 # The inputs of each graph are listed under the graph's name.
-Graphs = Mapping[str, Sequence[TensorSpec]]
+InputsByGraph = Mapping[str, Sequence[TensorSpec]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from pydantic import BaseModel
 
 from inlay.errors import InputError
-from inlay.tasklib.modalities.encoder import Graphs, ItemEncoder
+from inlay.tasklib.modalities.encoder import InputsByGraph, ItemEncoder
 from inlay.tasklib.modalities.options import ItemOptions
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class EncodedModality(Modality, ABC, Generic[_Settings]):
 
     @abstractmethod
     def encoder(
-        self, graphs: Graphs, settings: _Settings, files: Mapping[str, bytes], *, finds_words: bool = False
+        self, graphs: InputsByGraph, settings: _Settings, files: Mapping[str, bytes], *, finds_words: bool = False
     ) -> ItemEncoder:
         """With `finds_words`, an item that has words says where they lie."""
 

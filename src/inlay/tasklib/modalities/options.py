@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Truncation = Literal["auto"]
+ItemTruncation = Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -11,5 +11,5 @@ class ItemOptions:
     """How to read one item. `Session.predict` documents them."""
 
     prompt_name: str | None = None
-    truncation: Truncation | None = None
+    truncation: ItemTruncation | None = None
     track: int | None = None

@@ -15,7 +15,7 @@ from inlay.verdicts import Judgement, Verdict
 _ROUNDING = 2e-3
 # The libraries' pipelines give a box from this score up.
 _LEAST_GIVEN_SCORE = 0.5
-Answer = dict[str, Any]
+ItemAnswer = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Answered:
     name: str
     # Our answer is made from this reading of the head's.
     reading: Any
-    ours: Answer
-    expected: Answer
+    ours: ItemAnswer
+    expected: ItemAnswer
 
 
 def answer_difference(item: Answered) -> str | None:
@@ -89,7 +89,7 @@ def _readings(item: Answered) -> tuple[Any, Any]:
     return item.ours["score"], item.expected["score"]
 
 
-def _detections(reading: Any, boxes: Sequence[Answer]) -> Any:
+def _detections(reading: Any, boxes: Sequence[ItemAnswer]) -> Any:
     """The boxes stay in the photo's pixels, so that the way back from the model's input is compared too."""
     return reading._replace(
         labels=np.array([box["label"] for box in boxes], str),
@@ -130,11 +130,11 @@ def _vector_difference(ours: Any, expected: Any) -> str | None:
     return f"the vector lies {distance:.3g} from the library's, whose length is {length:.3g}"
 
 
-def _box_difference(ours: Sequence[Answer], expected: Sequence[Answer]) -> str | None:
+def _box_difference(ours: Sequence[ItemAnswer], expected: Sequence[ItemAnswer]) -> str | None:
     return _lacking_box(ours, expected, "the library") or _lacking_box(expected, ours, "Inlay")
 
 
-def _lacking_box(boxes: Sequence[Answer], others: Sequence[Answer], other_side: str) -> str | None:
+def _lacking_box(boxes: Sequence[ItemAnswer], others: Sequence[ItemAnswer], other_side: str) -> str | None:
     for box in boxes:
         # Rounding may take a box that is just at the threshold to either side of it.
         if box["score"] > _LEAST_GIVEN_SCORE + _ROUNDING and not any(_is_same_box(box, other) for other in others):
@@ -143,7 +143,7 @@ def _lacking_box(boxes: Sequence[Answer], others: Sequence[Answer], other_side: 
     return None
 
 
-def _is_same_box(box: Answer, other: Answer) -> bool:
+def _is_same_box(box: ItemAnswer, other: ItemAnswer) -> bool:
     is_alike = box["label"] == other["label"] and _is_close(box["score"], other["score"])
     return is_alike and _is_close(box["box"], other["box"])
 
@@ -170,7 +170,7 @@ def _word_differences(item: Answered) -> list[str | None]:
     return differences
 
 
-def _entity_at(entities: Sequence[Answer], character: int) -> Answer | None:
+def _entity_at(entities: Sequence[ItemAnswer], character: int) -> ItemAnswer | None:
     for entity in entities:
         if entity["start"] <= character < entity["end"]:
             return entity

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from inlay.load.models.opened import Opened
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.recipe import Recipe
-from inlay.tasklib.modalities.encoder import Graphs, ItemEncoder
+from inlay.tasklib.modalities.encoder import InputsByGraph, ItemEncoder
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.program import LibraryComparison, Program
 
@@ -39,5 +39,5 @@ class ModelReader(ABC):
         """What holds the build to the model's own library. The `recipe` is the user's, with nothing filled in."""
 
 
-def graphs_of(program: Program) -> Graphs:
+def graphs_of(program: Program) -> InputsByGraph:
     return {component.name: component.inputs for component in program.components}

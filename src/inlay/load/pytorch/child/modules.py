@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from inlay.errors import InputError
-from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, explained, write_onnx
+from inlay.load.pytorch.child.to_onnx import Exportable, TorchTensors, explained, write_onnx
 
 
 def export_module(name: str, module: torch.nn.Module, example_inputs: Any, folder: Path) -> None:
@@ -25,7 +25,7 @@ def export_module(name: str, module: torch.nn.Module, example_inputs: Any, folde
     if not example:
         raise InputError("example_inputs hold no tensor.", "pass a tensor for each input")
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: TorchTensors) -> TorchTensors:
         new_leaves = leaves | inputs
         arguments = pytree.tree_unflatten(list(new_leaves.values()), structure)
         rebound = inspect.BoundArguments(signature, arguments)
@@ -51,7 +51,7 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (given,), {}
 
 
-def _named_tensors(result: Any, inputs: Tensors) -> Tensors:
+def _named_tensors(result: Any, inputs: TorchTensors) -> TorchTensors:
     """The tensors of a model's result, named by their keys or their places, and never as an input is."""
     if isinstance(result, Mapping):
         tree = dict(result)

@@ -10,7 +10,7 @@ from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
 from inlay.load.models.image_processors import from_transformers
 from inlay.load.models.stated_images import SET_IMAGES, StatedImages
-from inlay.load.pytorch.child.to_onnx import Tensors
+from inlay.load.pytorch.child.to_onnx import TorchTensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, PIXELS, Request
 
 # Inlay's pixels and the library's may differ on average by so many levels of 255.
@@ -52,7 +52,7 @@ def check_preprocessing(
             raise InputError(f"{name} preprocesses its images in a way that Inlay cannot read from it.", SET_IMAGES)
 
 
-def example_photos(name: str, channels: int, size: tuple[int, int] | None) -> list[Tensors]:
+def example_photos(name: str, channels: int, size: tuple[int, int] | None) -> list[TorchTensors]:
     if size is None:
         raise InputError(f"{name} does not say how large its images are.", f"add --shape {PIXELS}=1,3,HEIGHT,WIDTH")
     random = torch.Generator().manual_seed(0)

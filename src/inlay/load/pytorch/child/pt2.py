@@ -11,7 +11,7 @@ import torch
 from inlay.errors import InputError
 from inlay.graph.tensors import MAX_ELEMENTS
 from inlay.load.pytorch.child.pt2_archive import Pt2Archive, computed_dtype
-from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
+from inlay.load.pytorch.child.to_onnx import Exportable, TorchTensors, write_onnx
 from inlay.load.pytorch.messages import ExportReply, Request
 
 Json = dict[str, Any]
@@ -53,7 +53,7 @@ def export_pt2(request: Request) -> ExportReply:
     output_specs = module["signature"]["output_specs"]
     user_outputs = [index for index, spec in enumerate(output_specs) if "user_output" in spec]
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: TorchTensors) -> TorchTensors:
         buffers = {name: model.get_buffer(buffer_name) for name, buffer_name in buffer_names.items()}
         results = model(buffers | inputs)
         tensors = [results[index] for index in user_outputs if isinstance(results[index], torch.Tensor)]
@@ -71,7 +71,7 @@ def export_pt2(request: Request) -> ExportReply:
     return ExportReply()
 
 
-def _inputs(archive: Pt2Archive) -> tuple[Tensors, dict[str, Json]]:
+def _inputs(archive: Pt2Archive) -> tuple[TorchTensors, dict[str, Json]]:
     """The graph's inputs by name: the tensor of each weight, and the type and sizes of each input of the user's."""
     module = archive.program["graph_module"]
     stored = archive.tensors()

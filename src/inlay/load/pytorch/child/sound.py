@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from inlay.load.pytorch.child.to_onnx import Tensors
+from inlay.load.pytorch.child.to_onnx import TorchTensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, Request
 
 # This is the dynamic dimension of the input.
@@ -12,7 +12,7 @@ _TIME = "time"
 _SECONDS = (1.0, 1.5)
 
 
-def example_sounds(request: Request, input_name: str) -> tuple[list[Tensors], dict[str, dict[int, str]]]:
+def example_sounds(request: Request, input_name: str) -> tuple[list[TorchTensors], dict[str, dict[int, str]]]:
     """Noise of two lengths, and the axis of the input that follows the length, if one does."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(request.path, **OWN_FILES_ONLY)
     random = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from inlay.errors import InputError
-from inlay.load.pytorch.child.to_onnx import Tensors
+from inlay.load.pytorch.child.to_onnx import TorchTensors
 from inlay.load.pytorch.messages import OWN_FILES_ONLY, ExportReply, Request
 
 
@@ -34,7 +34,7 @@ def text_reply(tokenizer: Any) -> ExportReply:
     )
 
 
-def example_text(tokenizer: Any, names: list[str], words: int, padding: int) -> Tensors:
+def example_text(tokenizer: Any, names: list[str], words: int, padding: int) -> TorchTensors:
     ids = tokenizer(" ".join("abcdefghi"[:words]))["input_ids"]
     rows = {
         "input_ids": ids + [tokenizer.pad_token_id or 0] * padding,

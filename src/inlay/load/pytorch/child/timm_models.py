@@ -13,7 +13,7 @@ from inlay.load.models.checkpoint import SINGLE_FILE
 from inlay.load.models.source import CONFIG
 from inlay.load.models.timm_config import from_timm, label_names
 from inlay.load.pytorch.child.photos import check_preprocessing, example_photos
-from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
+from inlay.load.pytorch.child.to_onnx import Exportable, TorchTensors, write_onnx
 from inlay.load.pytorch.messages import FEATURES, PIXELS, ExportReply, Request
 
 
@@ -39,7 +39,7 @@ def export_timm(request: Request) -> ExportReply:
         transform = timm.data.create_transform(**data_config)
         check_preprocessing(request.name, stated, channels, transform)
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: TorchTensors) -> TorchTensors:
         if FEATURES in request.wanted.outputs:
             features = model.forward_features(inputs[PIXELS])
             return {FEATURES: model.forward_head(features, pre_logits=True)}

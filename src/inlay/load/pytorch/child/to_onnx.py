@@ -19,7 +19,7 @@ from inlay.graph.operators import MULTIPLIES
 from inlay.graph.values import made_by
 from inlay.load.pytorch.messages import DATA_FILE, ONNX_FILE
 
-Tensors = dict[str, torch.Tensor]
+TorchTensors = dict[str, torch.Tensor]
 _LEAST_DB = 40.0  # An export in float32 has about 100, and one in half precision 50.
 # The exporter lists here the modules that a node lies in, from the outermost, and then the node's own name.
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -31,9 +31,9 @@ class Exportable:
     name: str
     model: torch.nn.Module
     # It runs the model, from inputs by name to outputs by name.
-    call: Callable[[Tensors], Tensors]
+    call: Callable[[TorchTensors], TorchTensors]
     # The first is traced, and the export is checked on all.
-    examples: Sequence[Tensors]
+    examples: Sequence[TorchTensors]
     # For each input, this has a name for each of its dynamic axes.
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     # A module that is listed here gives its nodes this name, in place of its own.
@@ -85,7 +85,7 @@ def write_onnx(source: Exportable, folder: Path) -> None:
     _check(source, expected, folder / ONNX_FILE)
 
 
-def _cloned(tensors: Tensors) -> Tensors:
+def _cloned(tensors: TorchTensors) -> TorchTensors:
     """A model may change its inputs in place, so each run gets copies."""
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
@@ -175,7 +175,7 @@ def _layer_of_reader(node: ir.Node, layers: Mapping[ir.Node, str]) -> str:
     return ""
 
 
-def _check(source: Exportable, expected: Sequence[Tensors], path: Path) -> None:
+def _check(source: Exportable, expected: Sequence[TorchTensors], path: Path) -> None:
     model = CpuModel(ir.load(path))
     for example, results in zip(source.examples, expected, strict=True):
         actual = model.run({name: _array(tensor) for name, tensor in example.items()})

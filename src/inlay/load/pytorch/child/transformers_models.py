@@ -14,7 +14,7 @@ from inlay.load.models.source import CONFIG
 from inlay.load.pytorch.child.photos import example_photos, stated_images
 from inlay.load.pytorch.child.sound import example_sounds
 from inlay.load.pytorch.child.text import example_text, load_tokenizer, text_reply
-from inlay.load.pytorch.child.to_onnx import Exportable, Tensors, write_onnx
+from inlay.load.pytorch.child.to_onnx import Exportable, TorchTensors, write_onnx
 from inlay.load.pytorch.messages import FEATURES, OWN_FILES_ONLY, SEQUENCE, ExportReply, Request, Wanted
 
 _SOUND_INPUTS = ("input_values", "input_features")
@@ -29,7 +29,7 @@ def export_transformers(request: Request) -> ExportReply:
     else:
         call = _call_for_outputs(model, request)
 
-    def export(examples: list[Tensors], dynamic: dict[str, dict[int, str]]) -> None:
+    def export(examples: list[TorchTensors], dynamic: dict[str, dict[int, str]]) -> None:
         exportable = Exportable(request.name, model, call, examples, dynamic, missing_weights=missing_weights)
         write_onnx(exportable, Path.cwd())
 
@@ -59,7 +59,9 @@ def export_transformers(request: Request) -> ExportReply:
     return text_reply(tokenizer)
 
 
-def _call_for_features(model: Any, wanted: Wanted, missing_weights: list[str]) -> Callable[[Tensors], Tensors]:
+def _call_for_features(
+    model: Any, wanted: Wanted, missing_weights: list[str]
+) -> Callable[[TorchTensors], TorchTensors]:
     """Run the model without its head. One that has a tower for photos and one for text runs only the wanted one."""
     if wanted.takes == "photos":
         tower = getattr(model, "get_image_features", None)
@@ -70,18 +72,18 @@ def _call_for_features(model: Any, wanted: Wanted, missing_weights: list[str]) -
         is_pooled = tower is not None
     run = tower or model.base_model
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: TorchTensors) -> TorchTensors:
         result = run(**inputs, return_dict=True)
         return {FEATURES: _features(result, is_pooled=is_pooled)}
 
     return call
 
 
-def _call_for_outputs(model: Any, request: Request) -> Callable[[Tensors], Tensors]:
+def _call_for_outputs(model: Any, request: Request) -> Callable[[TorchTensors], TorchTensors]:
     """Run the whole model, for the outputs that are wanted, or else for all."""
     wanted_names = request.wanted.outputs
 
-    def call(inputs: Tensors) -> Tensors:
+    def call(inputs: TorchTensors) -> TorchTensors:
         result = model(**inputs, return_dict=True)
         tensors = {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
         if not wanted_names:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from inlay.load.media.preprocessing import Preprocessing
-from inlay.tasklib.modalities.encoder import Graphs
+from inlay.tasklib.modalities.encoder import InputsByGraph
 from inlay.tasklib.modalities.modality import EncodedModality
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 
@@ -27,7 +27,7 @@ class Photos(EncodedModality[PhotoSection]):
         super().__init__("photos")
 
     def encoder(
-        self, graphs: Graphs, settings: PhotoSection, files: Mapping[str, bytes], *, finds_words: bool = False
+        self, graphs: InputsByGraph, settings: PhotoSection, files: Mapping[str, bytes], *, finds_words: bool = False
     ) -> PhotoEncoder:
         return PhotoEncoder(graphs, settings.images)
 

@@ -12,7 +12,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.load.media.images import open_photo, upright_rgb
 from inlay.load.media.preprocessing import Preprocessing
-from inlay.tasklib.modalities.encoder import Graphs, Item, ItemEncoder
+from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
 
 # A region that passes the photo's edge by less than this part of a pixel does so only by rounding.
 _ROUNDING = 1e-6
@@ -27,7 +27,7 @@ class PaddedPhoto(Item):
 
 
 class PhotoEncoder(ItemEncoder):
-    def __init__(self, graphs: Graphs, preprocessing: Preprocessing) -> None:
+    def __init__(self, graphs: InputsByGraph, preprocessing: Preprocessing) -> None:
         (self.graph,) = graphs
         (self._input,) = graphs[self.graph]
         self._preprocessing = preprocessing

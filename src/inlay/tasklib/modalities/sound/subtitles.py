@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Transcript = Mapping[str, Any]
+TranscriptResult = Mapping[str, Any]
 
 
 def _timestamp(seconds: float, decimal_mark: str) -> str:
@@ -15,7 +15,7 @@ def _timestamp(seconds: float, decimal_mark: str) -> str:
     return f"{hours:02}:{minutes:02}:{whole_seconds:02}{decimal_mark}{milliseconds:03}"
 
 
-def _cues(transcript: Transcript, decimal_mark: str) -> list[tuple[str, str]]:
+def _cues(transcript: TranscriptResult, decimal_mark: str) -> list[tuple[str, str]]:
     """Each cue's times and its text. The text is on one line, as a blank one would end the cue."""
     cues = []
     for segment in transcript["segments"]:
@@ -26,15 +26,15 @@ def _cues(transcript: Transcript, decimal_mark: str) -> list[tuple[str, str]]:
     return cues
 
 
-def _txt(transcript: Transcript) -> str:
+def _txt(transcript: TranscriptResult) -> str:
     return f"{transcript['text']}\n"
 
 
-def _json(transcript: Transcript) -> str:
+def _json(transcript: TranscriptResult) -> str:
     return json.dumps(transcript, indent=2, ensure_ascii=False) + "\n"
 
 
-def _srt(transcript: Transcript) -> str:
+def _srt(transcript: TranscriptResult) -> str:
     # SubRip has no escapes, so what a player would take for times or markup becomes its look-alike.
     look_alikes = str.maketrans("<>{}", "\u2039\u203a()")
     blocks = []
@@ -43,11 +43,11 @@ def _srt(transcript: Transcript) -> str:
     return "".join(blocks)
 
 
-def _vtt(transcript: Transcript) -> str:
+def _vtt(transcript: TranscriptResult) -> str:
     blocks = ["WEBVTT\n\n"]
     for times, text in _cues(transcript, "."):
         blocks.append(f"{times}\n{html.escape(text, quote=False)}\n\n")
     return "".join(blocks)
 
 
-FORMATS: dict[str, Callable[[Transcript], str]] = {"txt": _txt, "json": _json, "srt": _srt, "vtt": _vtt}
+FORMATS: dict[str, Callable[[TranscriptResult], str]] = {"txt": _txt, "json": _json, "srt": _srt, "vtt": _vtt}

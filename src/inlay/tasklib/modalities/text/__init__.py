@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.models.tokenizer.files import TOKENIZER
-from inlay.tasklib.modalities.encoder import Graphs
+from inlay.tasklib.modalities.encoder import InputsByGraph
 from inlay.tasklib.modalities.modality import EncodedModality
 from inlay.tasklib.modalities.text.encoder import TextEncoder, TextSettings
 
@@ -32,7 +32,7 @@ class Text(EncodedModality[TextSection]):
         self.texts_per_item = texts_per_item
 
     def encoder(
-        self, graphs: Graphs, settings: TextSection, files: Mapping[str, bytes], *, finds_words: bool = False
+        self, graphs: InputsByGraph, settings: TextSection, files: Mapping[str, bytes], *, finds_words: bool = False
     ) -> TextEncoder:
         tokenizer = EncoderTokenizer(files[TOKENIZER].decode(errors="replace"), TOKENIZER)
         return TextEncoder(

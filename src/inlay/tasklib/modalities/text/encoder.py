@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from inlay.errors import InputError
 from inlay.graph.tensors import TensorSpec
-from inlay.models.tokenizer.encoder import EncoderTokenizer, Span, Tokens
-from inlay.tasklib.modalities.encoder import Graphs, Item, ItemEncoder
+from inlay.models.tokenizer.encoder import CharacterRange, EncoderTokenizer, Tokens
+from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
 from inlay.tasklib.modalities.options import ItemOptions
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -47,7 +47,7 @@ class TextTooLongError(InputError):
 class TextEncoder(ItemEncoder):
     def __init__(
         self,
-        graphs: Graphs,
+        graphs: InputsByGraph,
         tokenizer: EncoderTokenizer,
         settings: TextSettings,
         *,
@@ -205,7 +205,7 @@ class TextEncoder(ItemEncoder):
         starts = [*range(0, last_start, max(room // 2, 1)), last_start]
         # A seam lies in the middle of what two windows have in common.
         seams = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
-        words_by_window: list[dict[int, Span]] = [{} for _ in starts]
+        words_by_window: list[dict[int, CharacterRange]] = [{} for _ in starts]
         for place, span in self._tokenizer.words(text, len(bare)).items():
             window = bisect.bisect_right(seams, place)
             words_by_window[window][place - starts[window]] = span
@@ -217,7 +217,7 @@ class TextEncoder(ItemEncoder):
             windows.append(replace(self._item(graph, tokens, text, words), facts=facts))
         return windows
 
-    def _item(self, graph: str, tokens: Tokens, text: str, words: Mapping[int, Span]) -> Item:
+    def _item(self, graph: str, tokens: Tokens, text: str, words: Mapping[int, CharacterRange]) -> Item:
         """The `words` are by the place of their first token among those of the text."""
         settings = self._settings
         highest = max(tokens.ids, default=0)
