@@ -41,6 +41,18 @@ def source_runs(model, *, clears_state):
             session.reset()
 
 
+def in_any_order(outputs):
+    """Detections come sorted by score, and rounding may swap two that nearly tie. So they are sorted by their boxes."""
+    if not {"boxes", "classes", "scores"} <= set(outputs):
+        return outputs
+    order = np.lexsort((outputs["classes"], outputs["boxes"][..., 0]))
+    return outputs | {
+        "boxes": np.take_along_axis(outputs["boxes"], order[..., None], axis=-2),
+        "classes": np.take_along_axis(outputs["classes"], order, axis=-1),
+        "scores": np.take_along_axis(outputs["scores"], order, axis=-1),
+    }
+
+
 @pytest.mark.parametrize("name", [name for name, case in MORE.items() if "target" in case])
 def test_a_case(name, tmp_path):
     case, data = MORE[name], FOLDER / f"more/{name}.npz"
@@ -49,13 +61,12 @@ def test_a_case(name, tmp_path):
     assert (built.verdict, bool(built.placement.fallbacks)) == ("good", case["expect"] == "explained")
     assert all(node.reason for node in built.placement.fallbacks)
     cli_json("run", built.output, "--input", data, "-o", tmp_path / "out.npz")
-    expected = list(source_runs(model, clears_state=case.get("state", "").startswith("cleared")))
-    levels = {
-        key: sqnr_db(ours, np.stack([run[key] for run in expected]))
-        for key, ours in np.load(tmp_path / "out.npz").items()
-    }
+    runs = list(source_runs(model, clears_state=case.get("state", "").startswith("cleared")))
+    expected = in_any_order({key: np.stack([run[key] for run in runs]) for key in runs[0]})
+    ours = in_any_order(dict(np.load(tmp_path / "out.npz")))
+    assert set(ours) == set(expected)
+    levels = {key: sqnr_db(ours[key], expected[key]) for key in expected}
     print(name, levels)
-    assert set(levels) == set(expected[0])
     assert min(levels.values()) >= case.get("min_sqnr_db", 30)
 
 
