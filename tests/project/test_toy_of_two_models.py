@@ -95,7 +95,9 @@ def test_the_commands_take_it(reader, tmp_path):
     assert toy_json("run", tmp_path / "for-cpu", "--input", words)["texts"] == texts
 
     moved = toy_json("compile", bundle, "--target", "snapdragon-8-gen-3")
-    assert (moved["target"], moved["verdict"]) == ("snapdragon-8-gen-3", "good")
+    # The verdict was the emulator's, of the earlier chip.
+    assert (moved["target"], moved["verdict"]) == ("snapdragon-8-gen-3", "unchecked")
+    assert toy_json("verify", bundle, "--input", words, "--on", "cpu")["verdict"] == "good"
     assert toy_json("run", bundle, "--input", words, "--on", "cpu")["texts"] == texts
 
 
