@@ -83,3 +83,11 @@ class Tally:
 
     def outcomes(self) -> list[Outcome]:
         return self.measure.compare(self.ours, self.expected)
+
+
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Where two lists of tokens part, which is at the end of the shorter if it is the start of the longer."""
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))

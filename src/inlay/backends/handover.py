@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from inlay.backends.loader import Loader
 from inlay.backends.stored_runs import StageRun, stage_runs
+from inlay.errors import InputError
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.samples.dataset import Sample
 from inlay.results import Place
@@ -29,6 +31,12 @@ class Handover:
     is_users_sample: bool = False
     # This is set if the bundle knows how a photo becomes its input.
     photos: Preprocessing | None = None
+
+
+def refuse_sample(folder: Path, sample: Path | None) -> None:
+    """This is for a self-test that cannot hold a sample of the user's."""
+    if sample:
+        raise InputError(f"the self-test of {folder} has an input of its own.", "leave out --sample")
 
 
 def trial_runs(loader: Loader, place: Place, trials: Sequence[TrialInputs]) -> Iterator[tuple[str, list[StageRun]]]:

@@ -56,14 +56,14 @@ def build_command(*, with_task_options: bool) -> Callable[..., None]:
 
 
 def _task_parameters() -> list[inspect.Parameter]:
-    from inlay.tasklib.recipes import flag_of, option_fields
+    from inlay.tasklib.recipes import flag_name, flag_of, option_fields
 
     parameters = []
     for name, field in option_fields().items():
         flag = flag_of(field)
         if flag is None:
             continue
-        option = typer.Option("--" + name.replace("_", "-"), metavar=flag.metavar, help=flag.help)
+        option = typer.Option(flag_name(name), metavar=flag.metavar, help=flag.help)
         annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)

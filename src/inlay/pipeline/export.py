@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Literal
 
-from inlay.backends.handover import Handover
+from inlay.backends.handover import Handover, refuse_sample
 from inlay.backends.registry import chip_of, loader_for, toolchain_for
 from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
@@ -82,8 +82,7 @@ def _export(
 def _handover(bundle: Bundle, tools: TaskTools, sample: Path | None) -> Handover:
     if isinstance(tools, HandsOver):
         return tools.handover(bundle, sample.expanduser() if sample else None)
-    if sample:
-        raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
+    refuse_sample(bundle.folder, sample)
     return Handover("inlay.Session", [], functools.partial(trial_of_each_graph, bundle, {}))
 
 

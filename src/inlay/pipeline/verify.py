@@ -14,6 +14,7 @@ from inlay.pipeline.anonymous import has_local_paths, without_local_paths
 from inlay.pipeline.evidence import after_check, samples_of_verify
 from inlay.pipeline.recipes import TorchModule
 from inlay.results import On, StateUse, VerifyResult
+from inlay.tasklib.recipes import flag_name
 from inlay.tasklib.registry import task_of
 from inlay.tasklib.scores import VerifyOptions, check_state_option
 from inlay.tasklib.tools import TaskTools
@@ -96,15 +97,11 @@ def _refuse_options_of_others(bundle: Bundle, tools: TaskTools, options: VerifyO
     for name, value in vars(options).items():
         if value is None or name == "reference" or name in tools.verify_options:
             continue
-        taken = ", ".join(_flag(option) for option in tools.verify_options)
+        taken = ", ".join(flag_name(option) for option in tools.verify_options)
         raise InputError(
-            f"{bundle.folder} holds {task_of(bundle).subject}, which is not verified with {_flag(name)}.",
+            f"{bundle.folder} holds {task_of(bundle).subject}, which is not verified with {flag_name(name)}.",
             f"leave it out; it takes {taken}",
         )
-
-
-def _flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 def _with_record(manifest: Manifest, record: Verification) -> Manifest:

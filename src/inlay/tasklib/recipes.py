@@ -32,6 +32,11 @@ def flag_of(field: FieldInfo) -> Flag | None:
     return None
 
 
+def flag_name(option: str) -> str:
+    """How the command line spells an option."""
+    return "--" + option.replace("_", "-")
+
+
 @functools.cache
 def recipe_class() -> type[Recipe]:
     added: dict[str, Any] = {}
@@ -64,7 +69,7 @@ def refuse_options_of_others(task: Task, recipe: Recipe) -> None:
         if name in BuildSubject.model_fields or name in task.options.model_fields:
             continue
         if flag_of(option_fields()[name]):
-            option = "--" + name.replace("_", "-")
+            option = flag_name(name)
         else:
             option = f'"{name}" in its recipe'
         takers = [other.name for other in tasks() if name in other.options.model_fields]

@@ -47,6 +47,12 @@ def open_llm(
     return opened
 
 
+def adapter_of(source: LlmSource) -> Adapter | None:
+    if isinstance(source, TransformersFolder):
+        return source.adapter
+    return None
+
+
 def _open_by_form(source: Source, adapter: Adapter | None) -> LlmSource:
     # Exports often carry a copy of config.json. Where both forms are whole, the float weights are the better start.
     if source.has(GENAI_CONFIG) and not _has_checkpoint(source):

@@ -105,11 +105,3 @@ def _cache_key(inquiry: Inquiry) -> tuple[object, ...]:
         files = [(path.name, sha256(path)) for path in inquiry.files]
     attachments = [(name, hashlib.sha256(content).hexdigest()) for name, content in inquiry.attachments.items()]
     return replace(question, path="").as_json(), versions, files, inquiry.facts, attachments
-
-
-def first_difference(ours: Sequence[int], expected: Sequence[int]) -> int:
-    """Where two lists of tokens part, which is at the end of the shorter if it is the start of the longer."""
-    for place, (own, other) in enumerate(zip(ours, expected, strict=False)):
-        if own != other:
-            return place
-    return min(len(ours), len(expected))

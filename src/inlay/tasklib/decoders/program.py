@@ -7,10 +7,9 @@ from inlay import progress
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.manifest import Calibration, Origin
 from inlay.errors import InputError
-from inlay.load.models.adapter import Adapter
 from inlay.load.models.adapter_base import check_base
 from inlay.load.models.genai_export import GenaiExport
-from inlay.load.models.llm import LlmSource, open_llm
+from inlay.load.models.llm import LlmSource, adapter_of, open_llm
 from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.recipe import Recipe
 from inlay.models.states import allow_drafts
@@ -124,12 +123,6 @@ def _settled(recipe: Recipe, source: LlmSource, policy: DecoderPolicy, settings:
         prefill_length=settings.prefill_length,
         draft_length=settings.draft_length,
     )
-
-
-def adapter_of(source: LlmSource) -> Adapter | None:
-    if isinstance(source, TransformersFolder):
-        return source.adapter
-    return None
 
 
 def _check_adapter(source: LlmSource, recipe: Recipe) -> list[str]:

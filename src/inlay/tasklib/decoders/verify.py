@@ -10,8 +10,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin
 from inlay.errors import InputError
 from inlay.files import PathLike, sha256_of_all
-from inlay.load.models.llm import LlmSource, open_llm
-from inlay.load.models.transformers_folder import TransformersFolder
+from inlay.load.models.llm import LlmSource, adapter_of, open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place
 from inlay.task_results import DecoderScores
@@ -164,7 +163,7 @@ def _open_own_source(bundle: Bundle, settings: DecoderSettings) -> LlmSource:
 def _refuse_changed_files(origin: Origin, settings: DecoderSettings, source: LlmSource) -> None:
     """The source's hash covers the model and its adapter. The adapter's own tells which of them has changed."""
     sha256 = sha256_of_all(source.model_files())
-    adapter = source.adapter if isinstance(source, TransformersFolder) else None
+    adapter = adapter_of(source)
     if adapter and origin.sha256 not in (None, sha256) and settings.adapter_sha256 != adapter.sha256():
         changed = f"the adapter, {adapter.source.name},"
         if settings.adapter_sha256 is None:

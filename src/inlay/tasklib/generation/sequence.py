@@ -10,9 +10,10 @@ import numpy as np
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.graph.tensors import Integers, TensorSpec
+from inlay.measures import common_prefix_length
 from inlay.models import interface
 from inlay.models.states import StateSpec, allow_drafts
-from inlay.tasklib.generation.spans import EmbeddingRow, PromptItem, common_prefix_length, token_ids
+from inlay.tasklib.generation.spans import EmbeddingRow, PromptItem, token_ids
 from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.generation.token_tree import TokenTree, TreeAttention
 

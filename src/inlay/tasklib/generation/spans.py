@@ -71,10 +71,3 @@ def token_ids(items: Iterable[PromptItem]) -> list[int]:
         else:
             tokens.append(item)
     return tokens
-
-
-def common_prefix_length(first: Sequence[PromptItem], second: Sequence[PromptItem]) -> int:
-    for position, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return position
-    return min(len(first), len(second))

@@ -10,9 +10,10 @@ from typing import Any
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.load.models.pretrained import Pretrained
-from inlay.load.pytorch.library import Inquiry, first_difference
+from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.samples.dataset import spread
+from inlay.measures import common_prefix_length
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.modalities.text import Text
@@ -152,7 +153,7 @@ def _token_difference(item: Item, found: dict[str, Any]) -> str | None:
         ours = item.arrays[name][0][is_real].tolist()
         expected = found.get(name, [0] * len(ours))  # A model that is given no types takes them all for 0.
         if ours != expected:
-            place = first_difference(ours, expected)
+            place = common_prefix_length(ours, expected)
             shown = slice(place, place + _SHOWN_TOKENS)
             return f"the {what} from token {place} are {ours[shown]}, and the library's {expected[shown]}"
     return None

@@ -15,8 +15,9 @@ from inlay.backends.loader import Loader
 from inlay.graph.arrays import Array, Floats
 from inlay.load.media.audio import CancelledError, Recording
 from inlay.load.models.whisper import Whisper
-from inlay.load.pytorch.library import Inquiry, first_difference
+from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
+from inlay.measures import common_prefix_length
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE, features
@@ -107,7 +108,7 @@ class SpeechComparison:
         if expected_tokens is None:
             return None
         tokens, logits = _first_tokens(model, samples, len(expected_tokens))
-        place = first_difference(tokens, expected_tokens)
+        place = common_prefix_length(tokens, expected_tokens)
         if place == len(expected_tokens):
             return None
         if 0 < place < len(tokens):

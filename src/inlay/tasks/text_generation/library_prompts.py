@@ -8,11 +8,11 @@ from functools import partial
 from inlay.backends.loader import Loader
 from inlay.errors import InputError
 from inlay.files import read_json_object
-from inlay.load.models.llm import LlmSource
+from inlay.load.models.llm import LlmSource, adapter_of
 from inlay.load.models.source import CONFIG
-from inlay.load.models.transformers_folder import TransformersFolder
-from inlay.load.pytorch.library import Inquiry, first_difference
+from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryQuestion, LibraryReply
+from inlay.measures import common_prefix_length
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.tokenizer.files import FILES, TOKENIZER
 from inlay.tasklib.program import Program
@@ -35,10 +35,9 @@ _SHOWN_TOKENS = 4
 class PromptComparison:
     def __init__(self, source: LlmSource) -> None:
         self._folder = source.source.folder
-        if isinstance(source, TransformersFolder) and source.adapter:
-            adapter_folder = source.adapter.source.folder
-            if (adapter_folder / TOKENIZER).is_file():
-                self._folder = adapter_folder
+        adapter = adapter_of(source)
+        if adapter and (adapter.source.folder / TOKENIZER).is_file():
+            self._folder = adapter.source.folder
 
     def inquiry(self, program: Program) -> Inquiry:
         folder = self._folder
@@ -73,7 +72,7 @@ class PromptComparison:
             except InputError as error:
                 return [_fault(f"Inlay refuses {kind} that transformers takes: {error.cause}")]
             if ours != expected:
-                place = first_difference(ours, expected)
+                place = common_prefix_length(ours, expected)
                 return [
                     _fault(
                         f"The tokens of {kind} differ from those of transformers: from token {place}, the bundle has "

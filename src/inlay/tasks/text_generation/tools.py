@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from inlay import resources
-from inlay.backends.handover import Handover
+from inlay.backends.handover import Handover, refuse_sample
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.folder import Bundle
@@ -104,8 +104,7 @@ class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, Benches
         return time_answers(static_model(settings_of(bundle), loaded), mode, runs)
 
     def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
-        if sample:
-            raise InputError(f"the self-test of {bundle.folder} has an input of its own.", "leave out --sample")
+        refuse_sample(bundle.folder, sample)
         settings = settings_of(bundle)
         trials = functools.partial(decoder_trials, bundle)
         if settings.genai_can_drive:
