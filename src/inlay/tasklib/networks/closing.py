@@ -295,11 +295,14 @@ class ClosingCheck:
         judgements = []
         on_cpu: list[OutputScore] = []
         outputs: list[OutputScore] = []
+        agrees = True
         for check in self._checks:
             cpu_scores = check.on_cpu()
             emulator_scores = []
             if emulated:
                 emulator_scores = check.on_emulator(emulated)
+            if emulator_scores and check.chips_fault(emulator_scores):
+                agrees = False
             judgements.append(check.judgement(emulator_scores, emulated_count, self._whole))
             on_cpu += cpu_scores
             outputs += emulator_scores or cpu_scores
@@ -310,5 +313,4 @@ class ClosingCheck:
         data = ", ".join(dict.fromkeys(check.data.name for check in self._checks))
         if not emulated:
             return SampleRun("cpu", data, tuple(on_cpu), tuple(on_cpu), agrees=None), judgement
-        agrees = not self.miscomputed(emulated)
         return SampleRun("emulator", data, tuple(outputs), tuple(on_cpu), agrees=agrees), judgement
