@@ -15,7 +15,7 @@ class MaskSpec(NamedTuple):
     """Layers that agree in these share a mask."""
 
     window: int | None
-    # The mask's rows repeat for each of the query heads that share a key head.
+    # The mask's rows may repeat for each of the query heads that share a key head.
     group_size: int
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import onnx_ir as ir
 
@@ -60,6 +61,9 @@ class DecoderBuilder:
 
     Weights are named, and not held. A back end that needs another form of a block or a norm overrides the method.
     """
+
+    # Whether a mask's rows repeat for each of the query heads that share a key head, or else are one for each token.
+    repeats_masks: ClassVar[bool] = True
 
     def __init__(
         self, config: DecoderConfig, tokens: int | None, context_length: int, name: str, *, norms_have_scales: bool
@@ -122,7 +126,10 @@ class DecoderBuilder:
                 continue
             shape: Shape = [1, 1, "queries", "keys"]
             if isinstance(self._tokens, int):
-                shape = [1, 1, spec.group_size * self._tokens, self._context_length + self._tokens]
+                rows = self._tokens
+                if self.repeats_masks:
+                    rows *= spec.group_size
+                shape = [1, 1, rows, self._context_length + self._tokens]
             self._masks[number] = self.graph.input(interface.numbered(interface.MASK, number), shape)
 
     def _layer(self, spec: LayerSpec, stream: ir.Value) -> ir.Value:

@@ -3,8 +3,10 @@
 A tensor named "a#b" is a piece of the plain form's "a", and takes its encoding.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
@@ -18,19 +20,25 @@ from inlay.models.decoder import DecoderBuilder
 MIRRORED_SCALE = "mirrored_unit_scale"
 
 _MOST_STACKED_HEADS = 4
+# As a piece of a mask, this is rounded to the mask's own depth.
+_FAR_BELOW = np.float32(-1e9)
 
 
 class HtpDecoderBuilder(DecoderBuilder):
     """Attention and the stream's norms have forms of their own. Any other block is as it writes itself."""
 
+    repeats_masks = False
+
     def __init__(self, config: DecoderConfig, tokens: int, context_length: int, name: str, chip: Hexagon) -> None:
         super().__init__(config, tokens, context_length, name, norms_have_scales=False)
         self._chip = chip
-        self._stacked_masks: dict[tuple[ir.Value, int], ir.Value] = {}
+        self._masks_made = _Masks(self.graph)
 
     def block(self, block: Block, builder: BlockBuilder, normed: ir.Value) -> ir.Value:
         if isinstance(block, SelfAttention):
-            return _Attention(block, builder, self._chip, self._stacked_masks).graph(normed)
+            if builder.tokens == 1:
+                return _TokenAttention(block, builder, self._masks_made, self._chip).graph(normed)
+            return _WindowAttention(block, builder, self._masks_made).graph(normed)
         return super().block(block, builder, normed)
 
     def stream_norm(self, name: str, stream: ir.Value) -> ir.Value:
@@ -46,41 +54,51 @@ class HtpDecoderBuilder(DecoderBuilder):
         return normed
 
 
-class _Attention:
-    """One layer's attention, with a branch for each key head, which the HTP's units can work on side by side. The cache
-    is split before anything else is done to it, as the whole of a layer's would spill from the fast memory.
+class _Masks:
+    """The forms of a graph's masks. Each is made once, and all the layers share it."""
+
+    def __init__(self, graph: GraphBuilder) -> None:
+        self._graph = graph
+        self._made: dict[str, ir.Value] = {}
+
+    def repeated(self, mask: ir.Value, rows: int) -> ir.Value:
+        """A single token's mask, for so many rows of scores."""
+        if rows == 1:
+            return mask
+        name = f"{mask.name}#rows{rows}"
+        if name not in self._made:
+            self._made[name] = _join(self._graph, name, [mask] * rows, axis=2)
+        return self._made[name]
+
+    def is_open(self, mask: ir.Value) -> ir.Value:
+        name = f"{mask.name}.is_open"
+        if name not in self._made:
+            zero = self._graph.constant(f"{mask.name}#open", np.float32(0))
+            self._made[name] = self._graph.op("Equal", name, mask, zero)
+        return self._made[name]
+
+    def depth(self, mask: ir.Value) -> ir.Value:
+        """What the mask adds to the score of a position that may not be seen."""
+        return self._graph.constant(f"{mask.name}#closed", _FAR_BELOW)
+
+
+class _Attention(ABC):
+    """One layer's attention, in branches that the HTP's units can work on side by side. The cache is split by head
+    before anything else is done to it, as the whole of a layer's would spill from the fast memory.
 
     The cache holds each head's keys as columns, [head size, context], under the shape that values have. That spares
     transposing them all at every step, and onnxruntime-genai wants one shape for both.
     """
 
-    def __init__(
-        self,
-        block: SelfAttention,
-        builder: BlockBuilder,
-        chip: Hexagon,
-        stacked_masks: dict[tuple[ir.Value, int], ir.Value],
-    ) -> None:
-        """All the layers of a graph share the `stacked_masks`."""
-        assert isinstance(builder.tokens, int)
-        settings = builder.settings
+    def __init__(self, block: SelfAttention, builder: BlockBuilder, masks: _Masks) -> None:
+        assert builder.mask is not None
         self._block = block
         self._builder = builder
         self._graph = builder.graph
-        self._settings = settings
-        self._tokens = builder.tokens
+        self._settings = builder.settings
         self._key_cache, self._value_cache = builder.states
-        self._stacked_masks = stacked_masks
-        # The vector units take nearly as long over one row of scores as over four. So where a key head has only one,
-        # several heads' keys stand as one matrix, and each query is zero beside the others' keys.
-        self._stacked = 1
-        if builder.tokens == 1 and settings.group_size == 1:
-            self._stacked = _MOST_STACKED_HEADS
-            while settings.kv_heads % self._stacked:
-                self._stacked -= 1
-        # Joining the new values to a cache that crowds the fast memory costs more than a second product does.
-        cache_bytes = 2 * settings.kv_heads * settings.head_size * builder.context_length
-        self._mixes_apart = 2 * cache_bytes >= chip.vtcm_mb * 2**20
+        self._mask = builder.mask
+        self._masks = masks
 
     def graph(self, normed: ir.Value) -> ir.Value:
         builder = self._builder
@@ -98,17 +116,17 @@ class _Attention:
         probabilities = self._probabilities(queries, past_keys, new_keys)
         past_heads = _split(graph, f"{past_values.name}#", past_values, settings.kv_heads, axis=1)
         new_heads = _split(graph, f"{new_values.name}#", new_values, settings.kv_heads, axis=1)
-        mixed: list[ir.Value] = []
-        for head in range(settings.kv_heads):
-            rows = self._mix(head, probabilities[head], past_heads[head], new_heads[head])
-            if self._tokens == 1:
-                mixed.append(rows)
-            else:
-                mixed += _split(graph, f"{rows.name}.", rows, settings.group_size, axis=2)
-        head_axis = 1 if self._tokens == 1 else 3
-        joined = _join(graph, settings.tensor("mixed#all"), mixed, head_axis)
-        merged = builder.reshape("merged", joined, 1, -1, settings.heads * settings.head_size)
+        mixed = self._mixed(probabilities, past_heads, new_heads)
+        merged = builder.reshape("merged", mixed, 1, -1, settings.heads * settings.head_size)
         return builder.project("o", merged)
+
+    @abstractmethod
+    def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
+        """What the queries make of the cached keys and the new, in pieces of [1, 1, rows, all keys]."""
+
+    @abstractmethod
+    def _mixed(self, probabilities: Sequence[ir.Value], past: Sequence[ir.Value], new: Sequence[ir.Value]) -> ir.Value:
+        """The heads' mixes of their cached and new values, in the order in which the output projection reads them."""
 
     def _heads_with_rope(self, projection: str, normed: ir.Value) -> Sequence[ir.Value]:
         """The query or key heads, each [1, 1, tokens, head size]."""
@@ -123,40 +141,95 @@ class _Attention:
             rows = builder.norm(projection, heads, settings.head_size)
             name = f"{projection}.normed"
         rows = builder.reshape(f"{name}#rows", rows, 1, 1, -1, count * settings.head_size)
-        if projection == "q" or self._tokens == 1:
-            rotated = builder.apply_rope(projection, rows, count)
-            return _split(self._graph, settings.tensor(f"{projection}.rope#"), rotated, count, axis=3)
+        rotated = builder.apply_rope(projection, rows, count)
+        return _split(self._graph, settings.tensor(f"{projection}.rope#"), rotated, count, axis=3)
 
-        # A window's keys are the one case that is cheaper head by head.
-        rotated_heads = []
-        for number, head in enumerate(_split(self._graph, settings.tensor(f"{name}#"), rows, count, axis=3)):
-            rotated_heads.append(builder.apply_rope(projection, head, 1, f"#{number}"))
-        return rotated_heads
-
-    def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
-        """For each key head, what its queries make of the cached keys and the new: [1, 1, rows, context + tokens]."""
+    def _all_keys(self, past: ir.Value, new_columns: ir.Value, branches: int) -> list[ir.Value]:
+        """For each branch, its cached keys and then its new ones, as columns."""
         graph = self._graph
         cache = self._key_cache
-        branches = self._settings.kv_heads // self._stacked
-        channels = self._stacked * self._settings.head_size
-        if self._tokens == 1:
-            new = graph.op("Reshape", f"{cache.output}#columns", new, graph.ints(1, branches, channels, 1))
-        else:
-            new = graph.op("Transpose", f"{cache.output}#columns", new, perm=[0, 1, 3, 2])
+        channels = self._settings.kv_heads // branches * self._settings.head_size
         past = graph.op("Reshape", f"{cache.input}#columns", past, graph.ints(1, branches, channels, -1))
         past_pieces = _split(graph, f"{cache.input}#", past, branches, axis=1)
-        new_pieces = _split(graph, f"{cache.output}#columns", new, branches, axis=1)
+        new_pieces = _split(graph, f"{cache.output}#columns", new_columns, branches, axis=1)
+        keys = []
+        for branch in range(branches):
+            name = f"{cache.input}#all{branch}"
+            keys.append(graph.op("Concat", name, past_pieces[branch], new_pieces[branch], axis=3))
+        return keys
+
+    def _all_values(self, past: ir.Value, new: ir.Value) -> ir.Value:
+        return self._graph.op("Concat", f"{past.name}#all", past, new, axis=2)
+
+
+class _WindowAttention(_Attention):
+    """The form for several tokens. It has a branch for each query head, so all branches share one mask."""
+
+    def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
+        new = self._graph.op("Transpose", f"{self._key_cache.output}#columns", new, perm=[0, 1, 3, 2])
+        keys = self._all_keys(past, new, self._settings.kv_heads)
+        probabilities = []
+        for head, rows in enumerate(queries):
+            its_keys = keys[head // self._settings.group_size]
+            scores = self._block.unmasked_scores(self._builder, rows, its_keys, f"#{head}")
+            probabilities.append(self._masked_softmax(scores, head))
+        return probabilities
+
+    def _masked_softmax(self, scores: ir.Value, head: int) -> ir.Value:
+        """The compiler makes one kernel of exactly these nodes, which takes a third of the cycles of Add and Softmax.
+
+        The floor saturates, so where the nodes run one by one, a hidden score gets the value that Add would give it.
+        """
+        builder = self._builder
+        least = builder.op("ReduceMin", f"scores#least{head}", scores, self._graph.ints(-1), keepdims=1)
+        floor = builder.op("Add", f"masked#floor{head}", least, self._masks.depth(self._mask))
+        masked = builder.op("Where", f"masked#{head}", self._masks.is_open(self._mask), scores, floor)
+        return builder.op("Softmax", f"attention#{head}", masked, axis=-1)
+
+    def _mixed(self, probabilities: Sequence[ir.Value], past: Sequence[ir.Value], new: Sequence[ir.Value]) -> ir.Value:
+        values = [self._all_values(*pair) for pair in zip(past, new, strict=True)]
+        mixed = []
+        for head, rows in enumerate(probabilities):
+            its_values = values[head // self._settings.group_size]
+            mixed.append(self._builder.op("MatMul", f"mixed#{head}", rows, its_values))
+        return _join(self._graph, self._settings.tensor("mixed#all"), mixed, axis=3)
+
+
+class _TokenAttention(_Attention):
+    """The form for one token. The query heads that share a key head are the rows of one branch."""
+
+    def __init__(self, block: SelfAttention, builder: BlockBuilder, masks: _Masks, chip: Hexagon) -> None:
+        super().__init__(block, builder, masks)
+        settings = builder.settings
+        # The vector units take nearly as long over one row of scores as over four. So where a key head has only one,
+        # several heads' keys stand as one matrix, and each query is zero beside the others' keys.
+        self._stacked = 1
+        if settings.group_size == 1:
+            self._stacked = _MOST_STACKED_HEADS
+            while settings.kv_heads % self._stacked:
+                self._stacked -= 1
+        # Joining the new values to a cache that crowds the fast memory costs more than a second product does.
+        cache_bytes = 2 * settings.kv_heads * settings.head_size * builder.context_length
+        self._mixes_apart = 2 * cache_bytes >= chip.vtcm_mb * 2**20
+
+    def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
+        builder = self._builder
+        graph = self._graph
+        branches = self._settings.kv_heads // self._stacked
+        channels = self._stacked * self._settings.head_size
+        new = graph.op("Reshape", f"{self._key_cache.output}#columns", new, graph.ints(1, branches, channels, 1))
+        queries_in_a_branch = len(queries) // branches
+        mask = self._masks.repeated(self._mask, queries_in_a_branch)
 
         probabilities: list[ir.Value] = []
-        queries_in_a_branch = len(queries) // branches
-        for branch in range(branches):
+        for branch, keys in enumerate(self._all_keys(past, new, branches)):
             rows = queries[branch * queries_in_a_branch : (branch + 1) * queries_in_a_branch]
             if self._stacked > 1:
                 rows = self._beside_their_own_keys(rows)
-            keys = graph.op("Concat", f"{cache.input}#all{branch}", past_pieces[branch], new_pieces[branch], axis=3)
             group = _join(graph, self._settings.tensor(f"q.rope#group{branch}"), rows, axis=2)
-            masked = self._block.masked_scores(self._builder, group, keys, self._mask(), f"#{branch}")
-            softmax = self._builder.op("Softmax", f"attention#{branch}", masked, axis=-1)
+            scores = self._block.unmasked_scores(builder, group, keys, f"#{branch}")
+            masked = builder.op("Add", f"masked#{branch}", scores, mask)
+            softmax = builder.op("Softmax", f"attention#{branch}", masked, axis=-1)
             probabilities += _split(graph, f"{softmax.name}.", softmax, self._stacked, axis=2)
         return probabilities
 
@@ -171,28 +244,19 @@ class _Attention:
             padded.append(self._graph.op("Pad", f"{query.name}.padded", query, pads))
         return padded
 
-    def _mask(self) -> ir.Value:
-        """The layer's mask, with a row for each stacked head."""
-        mask = self._builder.mask
-        assert mask is not None
-        if self._stacked == 1:
-            return mask
-        if (mask, self._stacked) not in self._stacked_masks:
-            name = f"{mask.name}#stacked"
-            if any(shared is mask for shared, _ in self._stacked_masks):
-                name += str(self._stacked)
-            self._stacked_masks[mask, self._stacked] = _join(self._graph, name, [mask] * self._stacked, axis=2)
-        return self._stacked_masks[mask, self._stacked]
+    def _mixed(self, probabilities: Sequence[ir.Value], past: Sequence[ir.Value], new: Sequence[ir.Value]) -> ir.Value:
+        mixed = []
+        for head, rows in enumerate(probabilities):
+            mixed.append(self._mix(f"mixed#{head}", rows, past[head], new[head]))
+        return _join(self._graph, self._settings.tensor("mixed#all"), mixed, axis=1)
 
-    def _mix(self, head: int, probabilities: ir.Value, past: ir.Value, new: ir.Value) -> ir.Value:
+    def _mix(self, name: str, probabilities: ir.Value, past: ir.Value, new: ir.Value) -> ir.Value:
         builder = self._builder
         graph = self._graph
-        name = f"mixed#{head}"
         if not self._mixes_apart:
-            values = graph.op("Concat", f"{past.name}#all", past, new, axis=2)
-            return builder.op("MatMul", name, probabilities, values)
+            return builder.op("MatMul", name, probabilities, self._all_values(past, new))
         names = [f"{probabilities.name}.past", f"{probabilities.name}.new"]
-        sizes = graph.ints(builder.context_length, self._tokens)
+        sizes = graph.ints(builder.context_length, 1)
         of_past, of_new = graph.multi_op("Split", names, probabilities, sizes, axis=3)
         from_past = builder.op("MatMul", f"{name}.past", of_past, past)
         from_new = builder.op("MatMul", f"{name}.new", of_new, new)

@@ -77,7 +77,8 @@ class SelfAttention(Block):
         # The query heads that share a key head become rows of one matrix, so keys and values are never repeated.
         queries = builder.reshape("q.grouped", queries, 1, settings.kv_heads, -1, settings.head_size)
         keys = builder.op("Transpose", "k.columns", keys, perm=[0, 1, 3, 2])
-        masked = self.masked_scores(builder, queries, keys, builder.mask)
+        scores = self.unmasked_scores(builder, queries, keys)
+        masked = builder.op("Add", "masked", scores, builder.mask)
         probabilities = builder.op("Softmax", "attention", masked, axis=-1)
         mixed = builder.op("MatMul", "mixed", probabilities, values)
         if builder.tokens != 1:
@@ -86,17 +87,13 @@ class SelfAttention(Block):
         merged = builder.reshape("merged", mixed, 1, -1, settings.heads * settings.head_size)
         return builder.project("o", merged)
 
-    def masked_scores(
-        self, builder: BlockBuilder, queries: ir.Value, keys: ir.Value, mask: ir.Value, suffix: str = ""
-    ) -> ir.Value:
-        if builder.settings.score_cap:
-            product = builder.op("MatMul", f"uncapped{suffix}", queries, keys)
-            bounded = builder.op("Tanh", f"bounded{suffix}", product)
-            cap = builder.graph.weight(builder.settings.tensor("scores.gain"), [1])
-            scores = builder.op("Mul", f"scores{suffix}", bounded, cap)
-        else:
-            scores = builder.op("MatMul", f"scores{suffix}", queries, keys)
-        return builder.op("Add", f"masked{suffix}", scores, mask)
+    def unmasked_scores(self, builder: BlockBuilder, queries: ir.Value, keys: ir.Value, suffix: str = "") -> ir.Value:
+        if not builder.settings.score_cap:
+            return builder.op("MatMul", f"scores{suffix}", queries, keys)
+        product = builder.op("MatMul", f"uncapped{suffix}", queries, keys)
+        bounded = builder.op("Tanh", f"bounded{suffix}", product)
+        cap = builder.graph.weight(builder.settings.tensor("scores.gain"), [1])
+        return builder.op("Mul", f"scores{suffix}", bounded, cap)
 
     def heads(self, builder: BlockBuilder, projection: str, normed: ir.Value) -> ir.Value:
         """Add the nodes of one of the readers, whose result is [1, heads, tokens, head size]."""

@@ -49,7 +49,7 @@ class BlockBuilder:
     states: Sequence[StateSpec]
     projection_shapes: Mapping[str, tuple[int, int]]
     rope: RopeRows | None
-    # The mask is added to the scores. Only a layer that attends has one.
+    # The mask is added to the scores. Only a layer that attends has one. `DecoderBuilder` says what its rows are.
     mask: ir.Value | None
 
     def op(self, op_type: str, name: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
@@ -97,33 +97,33 @@ class BlockBuilder:
         """[1, tokens, 1], with 1 for each real token and 0 for the padding after them. It is for a recurrent state."""
         return shared_input(self.graph, interface.REAL_TOKENS, [1, self.tokens, 1], ir.DataType.FLOAT)
 
-    def apply_rope(self, name: str, heads: ir.Value, count: int = 1, suffix: str = "") -> ir.Value:
+    def apply_rope(self, name: str, heads: ir.Value, count: int = 1) -> ir.Value:
         """Rotate `count` heads that lie side by side in the last axis, as x * cos + swap_halves(x) * sin.
 
         Two full-width products cost an NPU fewer cycles than four of half the width.
         """
         if self.rope is None:
-            return self.reshape(f"{name}.rope{suffix}", heads, 0, 0, 0, 0)
-        swapped = self._swap_halves(f"{name}.swapped", heads, count, suffix)
+            return self.reshape(f"{name}.rope", heads, 0, 0, 0, 0)
+        swapped = self._swap_halves(f"{name}.swapped", heads, count)
         cos, sin = self.rope.for_heads(count)
-        straight = self.op("Mul", f"{name}.times_cos{suffix}", heads, cos)
-        crossed = self.op("Mul", f"{name}.times_sin{suffix}", swapped, sin)
-        return self.op("Add", f"{name}.rope{suffix}", straight, crossed)
+        straight = self.op("Mul", f"{name}.times_cos", heads, cos)
+        crossed = self.op("Mul", f"{name}.times_sin", swapped, sin)
+        return self.op("Add", f"{name}.rope", straight, crossed)
 
-    def _swap_halves(self, name: str, heads: ir.Value, count: int, suffix: str) -> ir.Value:
+    def _swap_halves(self, name: str, heads: ir.Value, count: int) -> ir.Value:
         """Swap the halves of each head's rotated channels. Any others stay where they are."""
         rotated = self.settings.rotated_size
         sizes_in_a_head = [rotated // 2, rotated // 2]
         if rotated < self.settings.head_size:
             sizes_in_a_head.append(self.settings.head_size - rotated)
         sizes = sizes_in_a_head * count
-        names = [self.settings.tensor(f"{name}#piece{number}{suffix}") for number in range(len(sizes))]
+        names = [self.settings.tensor(f"{name}#piece{number}") for number in range(len(sizes))]
         pieces = self.graph.multi_op("Split", names, heads, self.graph.ints(*sizes), axis=3)
         swapped = []
         for start in range(0, len(pieces), len(sizes_in_a_head)):
             first, second, *still = pieces[start : start + len(sizes_in_a_head)]
             swapped += [second, first, *still]
-        return self.op("Concat", f"{name}{suffix}", *swapped, axis=3)
+        return self.op("Concat", name, *swapped, axis=3)
 
 
 def shared_input(graph: GraphBuilder, name: str, shape: Shape, dtype: ir.DataType) -> ir.Value:

@@ -35,6 +35,8 @@ def settle_encodings(quantized: QuantizedLayer, spec: LayerSpec, measured: Measu
         # must carry the highest score that far: a fixed -100 would leak in a model whose scores span more.
         low, high = with_headroom(ranges[spec.tensor(scores.unmasked)]).union(Range(0.0, 0.0))
         encodings[spec.tensor(scores.masked)] = Encoding.uint16(low - MASK_MARGIN, high)
+        # An open score is then rounded once, and alike in every form of the mask.
+        encodings[spec.tensor(scores.unmasked)] = encodings[spec.tensor(scores.masked)]
         quantized.mask_depth = low - MASK_MARGIN - high
 
 

@@ -161,7 +161,7 @@ class DecoderTable(Scheme):
             if value in self._weights:
                 reads[index] = self._stored(value)
                 continue
-            encoding = self.encodings.get(name_of(value))
+            encoding = self.encodings.get(name_of(value)) or self.encodings.get(whole_of(name_of(value)))
             if encoding is None:
                 continue
             if value.is_graph_input() and is_float(value):

@@ -44,7 +44,10 @@ def lay_out_graphs(config: DecoderConfig, policy: DecoderPolicy, settings: Decod
     parts = split_into_parts(config, policy.most_weights_in_a_part(graphs_in_a_part))
     config = config.within(settings.context_length)
 
-    prepare = build_prepare(config, settings.context_length, with_cache_rows=settings.genai_can_drive)
+    repeats_masks = policy.builder(config, window, settings.context_length, PREPARE).repeats_masks
+    prepare = build_prepare(
+        config, settings.context_length, repeats_masks=repeats_masks, with_cache_rows=settings.genai_can_drive
+    )
     graphs = [DecoderGraph(PREPARE, prepare, on_host=True)]
     for length, names in settings.contexts.items():
         for index, part in enumerate(parts):

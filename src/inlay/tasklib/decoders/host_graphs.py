@@ -14,7 +14,9 @@ _TOKENS = "tokens"
 _INT64 = ir.DataType.INT64
 
 
-def build_prepare(config: DecoderConfig, context_length: int, *, with_cache_rows: bool) -> ir.Model:
+def build_prepare(
+    config: DecoderConfig, context_length: int, *, repeats_masks: bool, with_cache_rows: bool
+) -> ir.Model:
     """The graph that turns token ids, with any padding last, into all that the layers read but for their states.
 
     It keeps the position itself, through `start` and `next_start`: the one that onnxruntime-genai offers counts
@@ -45,7 +47,7 @@ def build_prepare(config: DecoderConfig, context_length: int, *, with_cache_rows
     graph.output(_embedded(graph, config, context_length, ids, slots), [1, _TOKENS, config.hidden_size])
     _add_rope_rows(graph, config, context_length, slot_grid)
     if config.masks:
-        _add_masks(graph, config, context_length, start, positions)
+        _add_masks(graph, config, context_length, start, positions, repeats_masks=repeats_masks)
     if config.has_recurrent_states:
         column = graph.op("Unsqueeze", "real_column", is_real, graph.ints(2))
         graph.output(graph.op("Cast", interface.REAL_TOKENS, column, to=ir.DataType.FLOAT), [1, _TOKENS, 1])
@@ -92,9 +94,15 @@ def _add_rope_rows(graph: GraphBuilder, config: DecoderConfig, context_length: i
 
 
 def _add_masks(
-    graph: GraphBuilder, config: DecoderConfig, context_length: int, start: ir.Value, positions: ir.Value
+    graph: GraphBuilder,
+    config: DecoderConfig,
+    context_length: int,
+    start: ir.Value,
+    positions: ir.Value,
+    *,
+    repeats_masks: bool,
 ) -> None:
-    """A mask's columns are the cache's rows and then the new tokens. Its rows repeat for each head of a group."""
+    """A mask's columns are the cache's rows and then the new tokens."""
     zero = graph.constant("zero", np.int64(0))
     end = graph.constant("context_length", np.int64(context_length))
     one = graph.constant("one", np.int64(1))
@@ -107,14 +115,18 @@ def _add_masks(
     is_earlier = graph.op("LessOrEqual", "is_earlier", keys, queries)
     opened = graph.constant("open", np.float32(0))
     for number, (window, group_size) in enumerate(config.masks):
-        repeats = graph.ints(1, 1, group_size, 1)
         is_visible = is_earlier
         if window:
             last_forgotten = graph.op("Sub", f"last_forgotten{number}", queries, graph.ints(window))
             is_recent = graph.op("Greater", f"is_recent{number}", keys, last_forgotten)
             is_visible = graph.op("And", f"is_visible{number}", is_earlier, is_recent)
-        of_a_head = graph.op("Where", f"head_mask{number}", is_visible, opened, graph.weight(interface.MASK_DEPTH, []))
-        mask = graph.op("Tile", interface.numbered(interface.MASK, number), of_a_head, repeats)
+        name = interface.numbered(interface.MASK, number)
+        closed = graph.weight(interface.MASK_DEPTH, [])
+        if repeats_masks:
+            of_a_head = graph.op("Where", f"head_mask{number}", is_visible, opened, closed)
+            mask = graph.op("Tile", name, of_a_head, graph.ints(1, 1, group_size, 1))
+        else:
+            mask = graph.op("Where", name, is_visible, opened, closed)
         graph.output(mask, [1, 1, "queries", "keys"])
 
 
