@@ -13,6 +13,7 @@ from inlay.models.blocks.block import Block
 from inlay.models.blocks.builder import BlockBuilder, RopeRows, shared_input
 from inlay.models.config import DecoderConfig
 from inlay.models.layer_spec import LayerSpec
+from inlay.models.states import cached_rows
 
 UNIT_SCALE = "unit_scale"
 HEAD_WEIGHT = "head.weight"
@@ -129,7 +130,7 @@ class DecoderBuilder:
                 rows = self._tokens
                 if self.repeats_masks:
                     rows *= spec.group_size
-                shape = [1, 1, rows, self._context_length + self._tokens]
+                shape = [1, 1, rows, cached_rows(spec.window, self._context_length) + self._tokens]
             self._masks[number] = self.graph.input(interface.numbered(interface.MASK, number), shape)
 
     def _layer(self, spec: LayerSpec, stream: ir.Value) -> ir.Value:

@@ -43,6 +43,13 @@ def numbered(name: str, number: int) -> str:
     return f"{name}{number}"
 
 
+def cache_rows(window: int | None) -> str:
+    """The name of the places of a step's new rows, in the full caches or in those of this sliding window."""
+    if window is None:
+        return ROWS
+    return f"{ROWS}_of_{window}"
+
+
 def all_numbered(name: str, among: Iterable[str]) -> list[str]:
     return [candidate for candidate in among if candidate.rstrip("0123456789") == name]
 
@@ -62,6 +69,11 @@ class CacheTensor:
     @property
     def past(self) -> str:
         return f"past_{self.kind}{self.layer}"
+
+    @property
+    def recent(self) -> str:
+        """The piece of `past` that a layer with a sliding window reads."""
+        return f"{self.past}#recent"
 
     @property
     def new(self) -> str:

@@ -20,7 +20,7 @@ class LayerSpec(LayerSettings):
             if block.attends or block.states(self, FLOAT_STATES):
                 raise ValueError(f'the block "{block.name}" looks at other tokens, so it must be its layer\'s first')
         if self.mixer.attends and self.has_fixed_size_states:
-            raise ValueError(f'the block "{self.mixer.name}" attends, so its states must be full caches')
+            raise ValueError(f'the block "{self.mixer.name}" attends, so its states must be caches')
 
     @property
     def mixer(self) -> Block:

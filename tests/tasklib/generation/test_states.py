@@ -121,6 +121,32 @@ def test_a_full_cache_lies_as_its_layout_says_through_a_resize_and_a_rewind(layo
     assert held.tobytes() == (expected if layout == "rows" else expected.swapaxes(2, 3)).tobytes()
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns", "columns_declared_as_rows"])
+def test_a_sliding_cache_is_what_a_fresh_one_would_be_after_any_steps_rewinds_and_resizes(layout):
+    keys, _ = key_value_cache(0, 2, 3, "float32", layout, window=6)
+    random = np.random.default_rng(0)
+    states = States([keys], 4)
+    text = np.zeros((1, 2, 0, 3), np.float32)
+    for _ in range(200):
+        length = text.shape[2]
+        # A step may be longer than the window, and ends in padding.
+        count = int(random.integers(1, 9))
+        if length + count > 30 or random.random() < 0.3:
+            text = text[:, :, : random.integers(length + 1)]
+            states.rewind(text.shape[2])
+            continue
+        context = min(context for context in (4, 12, 30) if context >= length + count)
+        states.resize(context)
+        new = random.random((1, 2, 9, 3), np.float32)
+        states.write({"new_k0": new.swapaxes(2, 3) if layout == "columns" else new}, length, slice(count))
+        text = np.concatenate([text, new[:, :, :count]], axis=2)
+
+        ring = np.zeros((1, 2, min(context, 6), 3), np.float32)
+        for position in range(text.shape[2]):
+            ring[:, :, position % 6] = text[:, :, position]
+        assert states.tensors[keys.input].tobytes() == (ring if layout == "rows" else ring.swapaxes(2, 3)).tobytes()
+
+
 def test_padding_reaches_no_state_in_turns_of_prefill_and_decode(spec):
     class Reference:
         def logits(self, sequences):
@@ -226,7 +252,8 @@ def test_genai_is_offered_only_keys_and_values_of_one_shape():
     ("changes", "words"),
     [
         ({"kind": "full_cache"}, 'needs "context"'),
-        ({"shape": ("context", 1)}, "only for a full cache"),
+        ({"shape": ("context", 1)}, "only for a cache"),
+        ({"window": 4}, 'needs a "window" if it is a sliding cache'),
         ({"shape": (3,)}, "an axis of tokens"),
         ({"zero_point": 1}, "cannot have the zero point"),
     ],

@@ -16,6 +16,7 @@ from inlay.models.blocks.block import Block
 from inlay.models.blocks.builder import BlockBuilder
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
+from inlay.models.states import cached_rows
 
 MIRRORED_SCALE = "mirrored_unit_scale"
 
@@ -209,7 +210,8 @@ class _TokenAttention(_Attention):
             while settings.kv_heads % self._stacked:
                 self._stacked -= 1
         # Joining the new values to a cache that crowds the fast memory costs more than a second product does.
-        cache_bytes = 2 * settings.kv_heads * settings.head_size * builder.context_length
+        self._cached_rows = cached_rows(settings.window, builder.context_length)
+        cache_bytes = 2 * settings.kv_heads * settings.head_size * self._cached_rows
         self._mixes_apart = 2 * cache_bytes >= chip.vtcm_mb * 2**20
 
     def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
@@ -256,7 +258,7 @@ class _TokenAttention(_Attention):
         if not self._mixes_apart:
             return builder.op("MatMul", name, probabilities, self._all_values(past, new))
         names = [f"{probabilities.name}.past", f"{probabilities.name}.new"]
-        sizes = graph.ints(builder.context_length, 1)
+        sizes = graph.ints(self._cached_rows, 1)
         of_past, of_new = graph.multi_op("Split", names, probabilities, sizes, axis=3)
         from_past = builder.op("MatMul", f"{name}.past", of_past, past)
         from_new = builder.op("MatMul", f"{name}.new", of_new, new)

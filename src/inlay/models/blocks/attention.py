@@ -13,7 +13,8 @@ from inlay.models.blocks import cache_conditioning
 from inlay.models.blocks.arithmetic import RmsNorm, softmax
 from inlay.models.blocks.block import Backward, Block, Norm, Positions, ScoreNames, Traced
 from inlay.models.blocks.builder import BlockBuilder
-from inlay.models.blocks.storage import FLOAT_STATES, StateStorage
+from inlay.models.blocks.storage import StateStorage
+from inlay.models.interface import CacheTensor
 from inlay.models.layer import Layer
 from inlay.models.layer_settings import LayerSettings
 from inlay.models.states import StateSpec
@@ -58,7 +59,7 @@ class SelfAttention(Block):
         return norms
 
     def states(self, settings: LayerSettings, storage: StateStorage) -> tuple[StateSpec, ...]:
-        return storage.key_value_cache(settings.index, settings.kv_heads, settings.head_size)
+        return storage.key_value_cache(settings.index, settings.kv_heads, settings.head_size, settings.window)
 
     def fold(self, layer: Layer, settings: LayerSettings) -> None:
         if settings.score_cap:
@@ -170,7 +171,8 @@ class SelfAttention(Block):
         cache_conditioning.balance_cache(layer, settings, peaks)
 
     def encodings(self, settings: LayerSettings, ranges: Mapping[str, Range], rope_gain: float) -> dict[str, Encoding]:
-        keys, values = self.states(settings, FLOAT_STATES)
+        keys = CacheTensor("k", settings.index)
+        values = CacheTensor("v", settings.index)
         # Every channel was balanced to peak at 1, and some RoPE scalings then enlarge the keys. An NPU may multiply
         # by a uint8 activation accurately only if its zero point is 128, as Qualcomm's does.
         of_keys = Encoding.centred_uint8(rope_gain)
@@ -178,10 +180,10 @@ class SelfAttention(Block):
         # A mix of values, or any part of one, lies within the values' own range, but for the probabilities' rounding.
         of_mixes = Encoding.centred_uint16(1.1)
         return {
-            keys.input: of_keys,
-            keys.output: of_keys,
-            values.input: of_values,
-            values.output: of_values,
+            keys.past: of_keys,
+            keys.new: of_keys,
+            values.past: of_values,
+            values.new: of_values,
             settings.tensor("mixed"): of_mixes,
         }
 

@@ -17,8 +17,10 @@ class StateStorage:
     dtype: StateType
     zero_point: int = 0
 
-    def key_value_cache(self, layer: int, heads: int, head_size: int) -> tuple[StateSpec, StateSpec]:
-        return key_value_cache(layer, heads, head_size, self.cache_dtype, self.key_layout)
+    def key_value_cache(
+        self, layer: int, heads: int, head_size: int, window: int | None = None
+    ) -> tuple[StateSpec, StateSpec]:
+        return key_value_cache(layer, heads, head_size, self.cache_dtype, self.key_layout, window)
 
     def state(self, kind: Literal["window", "recurrent"], name: str, layer: int, shape: tuple[int, ...]) -> StateSpec:
         """A state of a fixed size, which starts as zeros. `name` tells it from the layer's other states."""

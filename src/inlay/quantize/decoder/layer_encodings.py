@@ -19,7 +19,7 @@ def settle_encodings(quantized: QuantizedLayer, spec: LayerSpec, measured: Measu
     ranges = measured.ranges
     encodings.update(_of_constants(measured))
     for state in spec.states():
-        if state.kind != "full_cache":
+        if not state.is_cache:
             # A step's output is the next one's input, as it is.
             encodings[state.input] = _centred(ranges[state.output])
             encodings[state.output] = encodings[state.input]

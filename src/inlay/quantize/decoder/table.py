@@ -174,7 +174,8 @@ class DecoderTable(Scheme):
         results: dict[int, Form] = {}
         for index, value in enumerate(node.outputs):
             whole = whole_of(name_of(value))
-            if whole in self.encodings:
+            holds_integers = value.dtype is not None and not is_float(value)
+            if whole in self.encodings and not holds_integers:
                 results[index] = self.encodings[whole]
         return NodeForms(reads, results)
 

@@ -7,9 +7,10 @@ from inlay.models import interface
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import Part, split_into_parts
 from inlay.quantize.decoder.policy import DecoderPolicy
-from inlay.tasklib.decoders.host_graphs import build_prepare, build_write
+from inlay.tasklib.decoders.genai_graphs import build_read, build_write
+from inlay.tasklib.decoders.host_graphs import build_prepare
 from inlay.tasklib.decoders.model import DecoderGraph
-from inlay.tasklib.generation.settings import PREPARE, WINDOW_HEAD, WRITE, ContextGraphs, DecoderSettings
+from inlay.tasklib.generation.settings import PREPARE, READ, WINDOW_HEAD, WRITE, ContextGraphs, DecoderSettings
 
 
 def name_graphs(
@@ -64,8 +65,9 @@ def lay_out_graphs(config: DecoderConfig, policy: DecoderPolicy, settings: Decod
             for name, model in models.items():
                 graphs.append(DecoderGraph(name, model, part=f"part{index}"))
 
-    if settings.genai_can_drive:
-        graphs.append(DecoderGraph(WRITE, build_write(settings.states, settings.context_length), on_host=True))
+    for name in settings.genai_stages:
+        build_graph = {READ: build_read, WRITE: build_write}[name]
+        graphs.append(DecoderGraph(name, build_graph(settings.states, settings.context_length), on_host=True))
     if window > 1:
         head = Part(range(config.layers, config.layers), has_head=True)
         graphs.append(DecoderGraph(WINDOW_HEAD, policy.builder(config, window, 0, WINDOW_HEAD).build(head)))

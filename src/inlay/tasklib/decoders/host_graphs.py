@@ -1,6 +1,4 @@
-"""The two small graphs that stay on the CPU: one prepares a step's inputs, and one writes the cache."""
-
-from collections.abc import Sequence
+"""The small graph that stays on the CPU, and prepares a step's inputs."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +6,7 @@ import onnx_ir as ir
 from inlay.graph.builder import GraphBuilder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
-from inlay.models.states import StateSpec
+from inlay.models.states import cached_rows
 
 _TOKENS = "tokens"
 _INT64 = ir.DataType.INT64
@@ -31,7 +29,8 @@ def build_prepare(
     is_real = graph.op("GreaterOrEqual", "is_real", ids, zero)
     real_flags = graph.op("Cast", "real_flags", is_real, to=_INT64)
     real_count = graph.op("ReduceSum", "real_count", real_flags, keepdims=0)
-    graph.output(graph.op("Add", interface.NEXT_START, start, real_count), [1], _INT64)
+    end = graph.op("Add", interface.NEXT_START, start, real_count)
+    graph.output(end, [1], _INT64)
 
     at_least_one = graph.op("Max", "some", real_count, one)
     last = graph.op("Sub", "before_end", at_least_one, graph.ints(1))
@@ -52,7 +51,11 @@ def build_prepare(
         column = graph.op("Unsqueeze", "real_column", is_real, graph.ints(2))
         graph.output(graph.op("Cast", interface.REAL_TOKENS, column, to=ir.DataType.FLOAT), [1, _TOKENS, 1])
     if with_cache_rows:
-        _add_cache_rows(graph, config.specs[0].kv_heads, slot_grid)
+        for window in dict.fromkeys(spec.window for spec in config.specs):
+            places = slots
+            if window:
+                places = _places_in_a_ring(graph, window, positions, end)
+            _add_cache_rows(graph, interface.cache_rows(window), config.specs[0].kv_heads, places)
     return graph.model()
 
 
@@ -103,23 +106,16 @@ def _add_masks(
     repeats_masks: bool,
 ) -> None:
     """A mask's columns are the cache's rows and then the new tokens."""
-    zero = graph.constant("zero", np.int64(0))
-    end = graph.constant("context_length", np.int64(context_length))
-    one = graph.constant("one", np.int64(1))
-    cache_rows = graph.op("Range", "cache_rows", zero, end, one)
-    is_written = graph.op("Less", "is_written", cache_rows, start)
-    # A row not yet written gets a position later than any token's.
-    held = graph.op("Where", "held_positions", is_written, cache_rows, graph.ints(2 * context_length))
-    keys = graph.op("Concat", "key_positions", held, positions, axis=0)
     queries = graph.op("Unsqueeze", "query_positions", positions, graph.ints(0, 1, 3))
-    is_earlier = graph.op("LessOrEqual", "is_earlier", keys, queries)
     opened = graph.constant("open", np.float32(0))
     for number, (window, group_size) in enumerate(config.masks):
-        is_visible = is_earlier
+        held = _held_positions(graph, f"held{number}", cached_rows(window, context_length), start, 2 * context_length)
+        keys = graph.op("Concat", f"key_positions{number}", held, positions, axis=0)
+        is_visible = graph.op("LessOrEqual", f"is_earlier{number}", keys, queries)
         if window:
             last_forgotten = graph.op("Sub", f"last_forgotten{number}", queries, graph.ints(window))
             is_recent = graph.op("Greater", f"is_recent{number}", keys, last_forgotten)
-            is_visible = graph.op("And", f"is_visible{number}", is_earlier, is_recent)
+            is_visible = graph.op("And", f"is_visible{number}", is_visible, is_recent)
         name = interface.numbered(interface.MASK, number)
         closed = graph.weight(interface.MASK_DEPTH, [])
         if repeats_masks:
@@ -130,45 +126,40 @@ def _add_masks(
         graph.output(mask, [1, 1, "queries", "keys"])
 
 
-def _add_cache_rows(graph: GraphBuilder, kv_heads: int, slot_grid: ir.Value) -> None:
-    """These are ScatterND's indices: (0, head, position) for each new row."""
+def _held_positions(graph: GraphBuilder, name: str, rows: int, start: ir.Value, never: int) -> ir.Value:
+    """The position that each of a cache's rows holds before the step. A full cache is a ring that never wraps.
+
+    A row not yet written gets the position `never`, which is later than any token's.
+    """
+    zero = graph.constant("zero", np.int64(0))
+    count = graph.constant(f"{name}.count", np.int64(rows))
+    places = graph.op("Range", f"{name}.places", zero, count, graph.constant("one", np.int64(1)))
+    latest = graph.op("Sub", f"{name}.latest", start, graph.ints(1))
+    distances = graph.op("Sub", f"{name}.distances", latest, places)
+    ages = graph.op("Mod", f"{name}.ages", distances, count)
+    held = graph.op("Sub", f"{name}.positions", latest, ages)
+    is_written = graph.op("Less", f"{name}.is_written", places, start)
+    return graph.op("Where", name, is_written, held, graph.ints(never))
+
+
+def _places_in_a_ring(graph: GraphBuilder, window: int, positions: ir.Value, end: ir.Value) -> ir.Value:
+    """The row of each of a step's tokens in a sliding cache. Padding would overwrite rows that are still seen, so it
+    goes just past the ring's end. So does a token that a later one of the same step pushes out."""
+    name = f"ring{window}"
+    size = graph.ints(window)
+    first_kept = graph.op("Sub", f"{name}.first_kept", end, size)
+    is_recent = graph.op("GreaterOrEqual", f"{name}.is_recent", positions, first_kept)
+    is_real = graph.op("Less", f"{name}.is_real", positions, end)
+    is_kept = graph.op("And", f"{name}.is_kept", is_recent, is_real)
+    remainders = graph.op("Mod", f"{name}.remainders", positions, size)
+    return graph.op("Where", name, is_kept, remainders, size)
+
+
+def _add_cache_rows(graph: GraphBuilder, name: str, kv_heads: int, places: ir.Value) -> None:
+    """These are ScatterND's indices: (0, head, place) for each new row."""
     heads = np.zeros((1, kv_heads, 1, 3), np.int64)
     heads[0, :, 0, 1] = np.arange(kv_heads)
-    column = graph.op("Unsqueeze", "slot_column", slot_grid, graph.ints(3))
-    positions = graph.op("Mul", "slot_indices", column, graph.ints(0, 0, 1))
-    rows = graph.op("Add", interface.ROWS, graph.constant("head_indices", heads), positions)
+    column = graph.op("Unsqueeze", f"{name}.column", places, graph.ints(0, 1, 3))
+    indices = graph.op("Mul", f"{name}.indices", column, graph.ints(0, 0, 1))
+    rows = graph.op("Add", name, graph.constant("head_indices", heads), indices)
     graph.output(rows, [1, kv_heads, _TOKENS, 3], _INT64)
-
-
-def build_write(caches: Sequence[StateSpec], context_length: int) -> ir.Model:
-    """The graph that writes the new rows into the caches: in place, where past and present share a buffer.
-
-    It is for onnxruntime-genai, so the states must be every layer's keys and values, all of one shape.
-    """
-    graph = GraphBuilder("write")
-    whole = caches[0].input_shape(context_length)
-    _, kv_heads, _, head_size = whole
-    rows = graph.input(interface.ROWS, [1, kv_heads, _TOKENS, 3], _INT64)
-    indices = {"rows": rows}
-    if caches[0].layout == "columns_declared_as_rows":
-        indices["columns_declared_as_rows"] = _key_cells(graph, head_size, context_length, rows)
-    all_names = interface.cache_tensors(range(len(caches) // 2))
-    for cache, names in zip(caches, all_names, strict=True):
-        dtype = ir.DataType.from_numpy(np.dtype(cache.dtype))
-        past = graph.input(cache.input, whole, dtype)
-        new = graph.input(cache.output, [1, kv_heads, _TOKENS, head_size], dtype)
-        graph.output(graph.op("ScatterND", names.present, past, indices[cache.layout], new), whole, dtype)
-    return graph.model()
-
-
-def _key_cells(graph: GraphBuilder, head_size: int, context_length: int, rows: ir.Value) -> ir.Value:
-    """ScatterND's indices for each value of each new key, where a head's keys lie as columns."""
-    size = graph.ints(head_size)
-    each_row = graph.op("Unsqueeze", "each_row", rows, graph.ints(3))
-    head, position = graph.multi_op("Split", ["head", "position"], each_row, graph.ints(2, 1), axis=4)
-    channel_starts = graph.constant("channel_starts", np.arange(head_size, dtype=np.int64)[:, None] * context_length)
-    flat = graph.op("Add", "flat", position, channel_starts)
-    heads = graph.op("Tile", "heads", head, graph.ints(1, 1, 1, head_size, 1))
-    row = graph.op("Div", "cell_row", flat, size)
-    column = graph.op("Mod", "cell_column", flat, size)
-    return graph.op("Concat", "key_cells", heads, row, column, axis=4)

@@ -92,7 +92,7 @@ def _settings(source: LlmSource, policy: DecoderPolicy, recipe: Recipe) -> Decod
     # A window of 1 asks for a single graph.
     usual_draft = policy.draft_length if window > 1 else 0
     draft = draft_length(recipe.draft_length, usual_draft, shortest)
-    states = config.states(policy.state_storage)
+    states = config.within(longest).states(policy.state_storage)
     if not allow_drafts(states):
         draft = 0
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 
-from inlay.models.states import total_bytes
+from inlay.models.states import history_bytes, total_bytes
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
 from inlay.tasklib.generation.spans import PromptItem
 
@@ -19,7 +19,8 @@ class CachePool:
     """
 
     def __init__(self, model: StaticModel) -> None:
-        fitting = MOST_KEPT_BYTES // total_bytes(model.states, model.context_length)
+        size = total_bytes(model.states, model.context_length) + history_bytes(model.states, model.context_length)
+        fitting = MOST_KEPT_BYTES // size
         self._model = model
         self._capacity = min(max(fitting, 1), MOST_KEPT)
         # The one that has been unused for longest comes first.

@@ -253,9 +253,11 @@ class TokenSequence:
         for place, item in enumerate(items):
             if isinstance(item, EmbeddingRow):
                 _replace_embedding(tensors, place, item.values, self._model.embeddings)
-        if context < longest:
-            for name in interface.all_numbered(interface.MASK, tensors):
-                tensors[name] = np.delete(tensors[name], slice(context, longest), axis=-1)
+        for name in interface.all_numbered(interface.MASK, tensors):
+            # A mask is made for the longest context, in which its cache may have more rows than in this one.
+            cached_rows = tensors[name].shape[-1] - window
+            if context < cached_rows:
+                tensors[name] = np.delete(tensors[name], slice(context, cached_rows), axis=-1)
         return tensors | self._states.tensors
 
     def _earlier_logits(self, last_part: Executor, tensors: dict[str, Array], count: int) -> Floats:

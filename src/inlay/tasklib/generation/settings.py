@@ -13,7 +13,8 @@ from inlay.tasklib.generation.options import GenerationOptions
 
 # On the host, this turns token ids into embeddings, RoPE rows and masks.
 PREPARE = "prepare"
-# On the host, this puts a step's new rows into the cache. Only onnxruntime-genai runs it.
+# On the host, these take the sliding caches out of onnxruntime-genai's buffers, and put a step's new rows into those.
+READ = "read"
 WRITE = "write"
 # This is the head for every position of a window, which only `verify` needs.
 WINDOW_HEAD = "window_head"
@@ -106,10 +107,19 @@ class DecoderSettings(Record):
     def genai_can_drive(self) -> bool:
         """Whether stock onnxruntime-genai can hold the states: it knows keys and values of one shape in every layer."""
         layers = range(len(self.states) // 2)
-        expected_names = [cache.past for cache in interface.cache_tensors(layers)]
-        if [state.input for state in self.states] != expected_names:
+        expected_names = [cache.new for cache in interface.cache_tensors(layers)]
+        if [state.output for state in self.states] != expected_names:
             return False
-        return all(state.kind == "full_cache" and state.shape == self.states[0].shape for state in self.states)
+        return all(state.is_cache and state.shape == self.states[0].shape for state in self.states)
+
+    @property
+    def genai_stages(self) -> tuple[str, ...]:
+        """The components that only onnxruntime-genai runs."""
+        if not self.genai_can_drive:
+            return ()
+        if any(state.window for state in self.states):
+            return (READ, WRITE)
+        return (WRITE,)
 
     def components_to_run(self, *, drafts: bool) -> list[str]:
         names = [PREPARE]
@@ -122,10 +132,7 @@ class DecoderSettings(Record):
 
 def settings_of(bundle: Bundle) -> DecoderSettings:
     settings = bundle.parse(DecoderSettings, bundle.manifest.task.model_dump())
-    needed = settings.components_to_run(drafts=True)
-    if settings.genai_can_drive:
-        needed.append(WRITE)
-    for name in needed:
+    for name in (*settings.components_to_run(drafts=True), *settings.genai_stages):
         if name not in bundle.manifest.components:
             raise bundle.damaged(f'"{name}" is not among the "components"')
     return settings

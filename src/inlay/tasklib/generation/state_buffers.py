@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from inlay.graph.arrays import Array, Zeros
-from inlay.models.states import StateKind, StateSpec
+from inlay.models.states import StateKind, StateSpec, cached_rows
 
 
 class State(ABC):
@@ -30,6 +30,9 @@ class State(ABC):
     @abstractmethod
     def rewind(self, length: int) -> None:
         """Forget all but the first `length` tokens, where `can_rewind` allows that."""
+
+    def resize(self, context_length: int) -> None:  # noqa: B027
+        """Take the shape that the graphs of this context length read. Only a cache's depends on it."""
 
     def _allocate(self, context_length: int) -> None:
         # The graphs are fed `tensor` itself, as only that object says that a device can read its memory in place.
@@ -77,13 +80,51 @@ class FullCache(_TokenRows):
         self._length = length
 
     def resize(self, context_length: int) -> None:
-        """Take the shape that the graphs of this context length read, and keep the rows that fit."""
         if context_length == self._capacity:
             return
         kept = min(context_length, self._capacity)
         earlier = self._rows
         self._allocate(context_length)
         self._rows[..., :kept, :] = earlier[..., :kept, :]
+
+    def rows(self, start: int, end: int) -> Array:
+        return self._rows[..., start:end, :]
+
+
+class SlidingCache(_TokenRows):
+    """The graphs read a ring of the latest rows. The host keeps all of them, or no chat could reuse its start."""
+
+    def __init__(self, spec: StateSpec, context_length: int, zeros: Zeros) -> None:
+        super().__init__(spec, context_length, zeros)
+        self._history = FullCache(spec.unwindowed(), context_length, np.zeros)
+
+    def write(self, outputs: Mapping[str, Array], start: int, taken: slice) -> None:
+        self._history.write(outputs, start, taken)
+        self._length = start + self._new_rows(outputs, taken).shape[-2]
+        self._show_from(start)
+
+    def can_rewind(self, length: int) -> bool:
+        return length <= self._length
+
+    def rewind(self, length: int) -> None:
+        if length == self._length:
+            return
+        self._history.rewind(length)
+        self._length = length
+        self._memory.fill(self.spec.zero_point)
+        self._show_from(0)
+
+    def resize(self, context_length: int) -> None:
+        self._history.resize(context_length)
+        if cached_rows(self.spec.window, context_length) != self._capacity:
+            self._allocate(context_length)
+            self._show_from(0)
+
+    def _show_from(self, start: int) -> None:
+        """Put the rows from this position on into the ring, as far as it keeps them."""
+        first = max(start, self._length - self._capacity)
+        places = np.arange(first, self._length) % self._capacity
+        self._rows[..., places, :] = self._history.rows(first, self._length)
 
 
 class WindowState(_TokenRows):
@@ -139,6 +180,7 @@ class CrossAttentionState(State):
 
 _CLASSES: dict[StateKind, type[State]] = {
     "full_cache": FullCache,
+    "sliding_cache": SlidingCache,
     "window": WindowState,
     "recurrent": RecurrentState,
     "cross_attention": CrossAttentionState,
@@ -158,8 +200,7 @@ class States:
 
     def resize(self, context_length: int) -> None:
         for state in self._states:
-            if isinstance(state, FullCache):
-                state.resize(context_length)
+            state.resize(context_length)
 
     def fill_cross_attention(self, encoder_outputs: Mapping[str, Array]) -> None:
         for state in self._states:

@@ -12,7 +12,7 @@ from inlay.bundle.manifest import Manifest
 from inlay.graph.values import name_of
 from inlay.load.models.source import GENAI_PIPELINE
 from inlay.models import interface
-from inlay.tasklib.generation.settings import PREPARE, WRITE, ContextGraphs, DecoderSettings
+from inlay.tasklib.generation.settings import PREPARE, ContextGraphs, DecoderSettings
 
 # These keys describe the graph that the pipeline replaces, or a way to run it that static graphs rule out.
 _REPLACED_IN_DECODER = ("filename", "inputs", "outputs", "sliding_window", "pipeline", "session_options")
@@ -97,7 +97,8 @@ def _pipeline(
     shared_options = _section(earlier_decoder, "session_options")
     earlier_stages = _earlier_stages(earlier_decoder)
     entries = {}
-    for name in (PREPARE, *used, *idle, WRITE):
+    *reading, writing = settings.genai_stages
+    for name in (PREPARE, *reading, *used, *idle, writing):
         (stage,) = manifest.components[name].stages
         earlier_entry = _section(earlier_stages, name)
         entry = _without(earlier_entry, _REPLACED_IN_STAGE) | _stage(folder, manifest.device_file(stage), name, graphs)
