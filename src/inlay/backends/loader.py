@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-import numpy as np
-
 from inlay.backends.cpu.onnx_session import GraphSession, StatefulSession, open_on_cpu
+from inlay.backends.state_memory import StateMemory
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError
-from inlay.graph.arrays import Array, Zeros
+from inlay.graph.arrays import Array
 from inlay.graph.tensors import fed_as
 from inlay.results import On, Place
 
@@ -50,8 +49,7 @@ class Loaded:
     components: dict[str, LoadedComponent]
     # These are the files that were opened.
     files: tuple[str, ...]
-    # This makes an input that is fed again and again, such as a cache.
-    zeros: Zeros = np.zeros
+    memory: StateMemory
 
     @property
     def sessions(self) -> list[GraphSession]:
@@ -92,12 +90,13 @@ class Loader(ABC):
         for component in components.values():
             chip_stages += [stage for stage in component.stages if not stage.on_host]
         on_chip = list(self.open_stages(chip_stages, place, rpc_latency))
+        chip_sessions = [session for _, session in on_chip]
 
         loaded = {}
         files = []
         # If a stage of the host's fails to open, the error's traceback would keep the other graphs on the chip.
         with contextlib.ExitStack() as on_failure:
-            for _, session in on_chip:
+            for session in chip_sessions:
                 on_failure.callback(session.close)
             for name, component in components.items():
                 sessions = []
@@ -110,11 +109,11 @@ class Loader(ABC):
                     sessions.append(session)
                 loaded[name] = LoadedComponent(name, component, sessions)
             on_failure.pop_all()
-        return Loaded(loaded, tuple(files), self.allocator(place))
+        return Loaded(loaded, tuple(files), self.state_memory(place, chip_sessions))
 
-    def allocator(self, place: Place) -> Zeros:
-        """What makes arrays that the graphs in that place read most cheaply."""
-        return np.zeros
+    def state_memory(self, place: Place, sessions: Sequence[GraphSession]) -> StateMemory:
+        """The memory in which these graphs read their states most cheaply."""
+        return StateMemory()
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
         return stage.portable, open_on_cpu(self.bundle.folder / stage.portable)

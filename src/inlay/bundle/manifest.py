@@ -305,6 +305,11 @@ class Manifest(Record):
     # An export has here the name of its bundle's folder.
     exported_from: str | None = None
 
+    @property
+    def has_states(self) -> bool:
+        """Whether the task's settings list any states, which the host feeds to every step."""
+        return bool(getattr(self.task, "states", None))
+
     @model_validator(mode="after")
     def _each_component_is_of_one_model(self) -> Self:
         claimed: list[str] = []

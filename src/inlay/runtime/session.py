@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 from numpy.typing import ArrayLike
 
 from inlay.backends.registry import loader_for
+from inlay.backends.state_memory import CacheState
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
@@ -69,6 +70,7 @@ class Session:
         loaded = loader.load(self._place, task.runner.components(opened, drafts=drafts), rpc_latency)
         self._components = list(loaded.components.values())
         self._graphs = loaded.sessions
+        self._memory = loaded.memory
         with contextlib.ExitStack() as on_failure:  # An error's traceback would keep the graphs on the NPU.
             for graph in self._graphs:
                 on_failure.callback(graph.close)
@@ -85,6 +87,11 @@ class Session:
     def power(self) -> PowerState:
         """The power configuration at this moment."""
         return self._governor.state
+
+    @property
+    def cache(self) -> CacheState:
+        """Whether the NPU reads a decoder's cache in place, and if not, why. The NPU can refuse as late as in a run."""
+        return self._memory.state
 
     @property
     def sampling_defaults(self) -> GenerationOptions:

@@ -1,25 +1,19 @@
 """What follows from a decoder's sizes and the chip's spec: the form of attention, the window, the parts, the cache."""
 
-import dataclasses
-import types
-
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 
 import inlay
 from inlay import resources
-from inlay.backends.cpu.onnx_session import SharedArray
-from inlay.backends.qnn import provider
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.load.models.llm import open_llm
 from inlay.load.recipe import Recipe
 from inlay.models.config_json import parse_config
 from inlay.models.decoder import split_into_parts
 from tests.support import tiny
-from tests.support.language_models import build, load_model, random_tokens
-from tests.support.logits import bundle_logits, mixed_logits, worst_sqnr
+from tests.support.language_models import build, random_tokens
+from tests.support.logits import bundle_logits, worst_sqnr
 from tests.support.vendors import needs_emulator
 
 TOKENS = random_tokens(30)
@@ -68,20 +62,3 @@ def test_a_3b_model_has_as_few_parts_as_memory_allows(gigabytes, parts, monkeypa
     monkeypatch.setattr(resources, "total_memory", lambda: gigabytes * 2**30)
     most = policy("w4a16").most_weights_in_a_part(3)
     assert len(split_into_parts(llama(3072, 8192, 24, 8, 28, 128256), most)) == parts
-
-
-def test_a_cache_in_the_providers_memory_is_fed_in_place(built, monkeypatch):
-    """ONNX Runtime's own CPU memory stands in for the NPU's, which only a device has."""
-    model = load_model(built.output)
-    expected = mixed_logits(model, TOKENS)
-    fed = []
-    run = ort.InferenceSession.run
-    monkeypatch.setattr(ort.InferenceSession, "run", lambda *given: fed.extend(given[2].values()) or run(*given))
-    np.testing.assert_array_equal(mixed_logits(dataclasses.replace(model, zeros=SharedArray.zeros), TOKENS), expected)
-    assert len({id(each) for each in fed if isinstance(each, ort.OrtValue)}) == len(model.states)
-
-
-@pytest.mark.parametrize("memory", [None, "one that cannot be allocated"])
-def test_without_shared_memory_the_cache_is_an_ordinary_array(memory, monkeypatch):
-    monkeypatch.setattr(provider, "_devices", lambda _: [types.SimpleNamespace(memory_info=lambda _: memory)])
-    assert type(provider.shared_zeros((2, 3), "uint8")) is np.ndarray

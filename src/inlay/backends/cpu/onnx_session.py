@@ -3,12 +3,11 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import onnxruntime as ort
 
 from inlay.errors import VendorError
@@ -55,21 +54,6 @@ class PoweredSession(Protocol):
     def set_power(self, mode: str, rpc_latency: int | None) -> None: ...
 
 
-class SharedArray(np.ndarray):
-    """An array in memory that a device reads in place. A provider knows that only from the `ort.OrtValue` that owns
-    it, so that is what a session is fed. A view of the array has no owner, and is copied like any other."""
-
-    owner: ort.OrtValue | None = None
-
-    @classmethod
-    def zeros(cls, shape: Sequence[int], dtype: str, memory: Any = None) -> "SharedArray":
-        owner = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype).type, memory_info=memory)
-        array: SharedArray = owner.numpy().view(cls)
-        array.owner = owner
-        array.fill(0)
-        return array
-
-
 _OPEN: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -101,11 +85,9 @@ class OnnxSession:
         self.output_names = [value.name for value in self._session.get_outputs()]
 
     def run(self, tensors: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
-        feeds = {}
-        for name in self.input_shapes:
-            tensor = tensors[name]
-            # A `SharedArray` is fed by its owner.
-            feeds[name] = getattr(tensor, "owner", None) or tensor
+        return self._run({name: tensors[name] for name in self.input_shapes}, options)
+
+    def _run(self, feeds: Mapping[str, Array | ort.OrtValue], options: ort.RunOptions | None) -> dict[str, Array]:
         results = self._call("run", "run", self.output_names, feeds, options)
         return dict(zip(self.output_names, results, strict=True))
 

@@ -1,20 +1,20 @@
 """Open a bundle on a Snapdragon, on Qualcomm's emulator, or on the reference CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from inlay import progress
 from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.loader import Loader
 from inlay.backends.qnn import execute, machine, provider
 from inlay.backends.qnn.memory import reused_io_options
+from inlay.backends.qnn.power import HtpSession
+from inlay.backends.qnn.shared_memory import WITH_ALLOCATOR, SharedMemory
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.state_memory import StateMemory
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredModel, StoredStage
 from inlay.errors import InputError, VendorError
-from inlay.graph.arrays import Zeros
 from inlay.results import On, Place
 
 
@@ -22,6 +22,7 @@ class QnnLoader(Loader):
     def __init__(self, chip: Hexagon, bundle: Bundle) -> None:
         super().__init__(bundle)
         self._chip = chip
+        self._why_no_allocator: str | None = None
 
     def place_for(self, on: On) -> Place:
         processor = self.manifest.backend
@@ -63,7 +64,7 @@ class QnnLoader(Loader):
                 self.bundle.check_files(*manifest.device_roles)
             files = [manifest.device_file(stage) for stage in stages]
             with progress.step("load the graphs"):
-                return list(zip(files, self._as_shipped(stages, rpc_latency), strict=True))
+                return list(zip(files, self._as_shipped(stages, place, rpc_latency), strict=True))
 
         with progress.step("check the bundle's files"):
             self.bundle.check_files("host", "portable")
@@ -74,13 +75,23 @@ class QnnLoader(Loader):
         with progress.step("load the graphs"):
             return self._all_on_cpu(stages)
 
-    def _as_shipped(self, stages: Sequence[StoredStage], rpc_latency: int | None) -> list[GraphSession]:
-        manifest = self.manifest
-        more_options = {}
+    def _as_shipped(self, stages: Sequence[StoredStage], place: Place, rpc_latency: int | None) -> list[GraphSession]:
+        options = {}
         if any(self._shares_npu_weights(stage) for stage in stages):
             # Such graphs take turns on the same large inputs.
-            more_options = provider.memory_sharing_options() | reused_io_options(manifest, self._chip)
-        opener = execute.Opener(manifest.backend, self._chip, rpc_latency, more_options)
+            options = reused_io_options(self.manifest, self._chip)
+        if self._wants_shared_memory(place):
+            try:
+                return self._open_shipped(stages, rpc_latency, options | WITH_ALLOCATOR)
+            except VendorError as error:
+                # The allocator needs a library of the driver's. Any other cause shows again without it.
+                self._why_no_allocator = error.cause
+        return self._open_shipped(stages, rpc_latency, options)
+
+    def _open_shipped(
+        self, stages: Sequence[StoredStage], rpc_latency: int | None, more_options: Mapping[str, str]
+    ) -> list[GraphSession]:
+        opener = execute.Opener(self.manifest.backend, self._chip, rpc_latency, more_options)
         paths = self._device_paths(stages)
         sessions: dict[Path, GraphSession] = {}
         try:
@@ -106,10 +117,19 @@ class QnnLoader(Loader):
             return []
         return [self._device_paths(stages) for stages in self.manifest.binaries.values() if len(stages) > 1]
 
-    def allocator(self, place: Place) -> Zeros:
-        if place == "device" and self.manifest.backend == "npu":
-            return provider.shared_zeros
-        return np.zeros
+    def state_memory(self, place: Place, sessions: Sequence[GraphSession]) -> StateMemory:
+        if not self._wants_shared_memory(place) or not sessions:
+            return StateMemory()
+        memory = SharedMemory()
+        if self._why_no_allocator:
+            memory.give_up(f"the provider has no allocator of shared memory: {self._why_no_allocator}")
+        else:
+            assert isinstance(sessions[0], HtpSession)
+            sessions[0].lend_allocator(memory)
+        return memory
+
+    def _wants_shared_memory(self, place: Place) -> bool:
+        return place == "device" and self.manifest.backend == "npu" and self.manifest.has_states
 
     def on_cpu(self, stage: StoredStage) -> tuple[str, GraphSession]:
         # Graphs on shared weights are written in the chip's own form, with neither fp16 for the HTP nor int64.

@@ -8,6 +8,8 @@ from pathlib import Path
 import onnxruntime as ort
 
 from inlay.backends.cpu.onnx_session import OnnxSession
+from inlay.backends.qnn.shared_memory import SharedArray, SharedMemory
+from inlay.errors import VendorError
 from inlay.graph.arrays import Array
 
 
@@ -25,6 +27,17 @@ class HtpSession(OnnxSession):
         self._opening_latency = rpc_latency
         self._latency = rpc_latency
         self._wanted_latency = rpc_latency
+        self._lent_to: SharedMemory | None = None
+
+    def lend_allocator(self, memory: SharedMemory) -> None:
+        """Let the memory allocate from this session, until that is closed."""
+        self._lent_to = memory
+        memory.allocate_from(self._session)
+
+    def close(self) -> None:
+        if self._lent_to:
+            self._lent_to.close()
+        super().close()
 
     def set_power(self, mode: str, rpc_latency: int | None) -> None:
         """Call it under `power_lock`, with a mode that the provider knows: any other aborts the process."""
@@ -46,3 +59,20 @@ class HtpSession(OnnxSession):
                     self._latency = latency
                     return super().run(tensors, options)
         return super().run(tensors, options)
+
+    def _run(self, feeds: Mapping[str, Array | ort.OrtValue], options: ort.RunOptions | None) -> dict[str, Array]:
+        in_place = {}
+        for name, tensor in feeds.items():
+            if isinstance(tensor, SharedArray) and tensor.value is not None and tensor.memory.state.shared:
+                in_place[name] = tensor.value
+                memory = tensor.memory
+        if not in_place:
+            return super()._run(feeds, options)
+        try:
+            return super()._run({**feeds, **in_place}, options)
+        except VendorError as error:
+            refusal = error.cause
+        # QNN maps the memory only as a graph first reads it. If a copy fails too, the fault lies elsewhere.
+        results = super()._run(feeds, options)
+        memory.give_up(f"QNN could not map it: {refusal}")
+        return results

@@ -1,24 +1,21 @@
 """Find the QNN provider, and give it a target's options."""
 
-import contextlib
 import importlib
 import importlib.util
 import os
 import platform
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import onnxruntime as ort
 
-from inlay.backends.cpu.onnx_session import SharedArray, session_options
+from inlay.backends.cpu.onnx_session import session_options
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError
-from inlay.graph.arrays import Array
 from inlay.results import Processor
 
 NO_CPU_FALLBACK = {"session.disable_cpu_ep_fallback": "1"}
@@ -102,25 +99,6 @@ def provider_options(processor: Processor, target: Hexagon) -> dict[str, str]:
         "vtcm_mb": str(target.vtcm_mb),
         "offload_graph_io_quantization": "0",
     }
-
-
-def memory_sharing_options() -> dict[str, str]:
-    """What lets the NPU read an input in place. The provider fails on it where there is no NPU."""
-    if _devices("NPU"):
-        return {"enable_htp_shared_memory_allocator": "1"}
-    return {}
-
-
-def shared_zeros(shape: Sequence[int], dtype: str) -> Array:
-    """An array that the NPU reads in place, once a session has `memory_sharing_options`; or else an ordinary one."""
-    devices = _devices("NPU")
-    if devices:
-        memory = devices[0].memory_info(ort.OrtDeviceMemoryType.HOST_ACCESSIBLE)
-        if memory:
-            # That memory is scarce, and a copy at each step is only slower.
-            with contextlib.suppress(Exception):  # ONNX Runtime's errors have no common base.
-                return SharedArray.zeros(shape, dtype, memory)
-    return np.zeros(shape, dtype)
 
 
 def is_htp(options: Mapping[str, str]) -> bool:

@@ -39,7 +39,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
         head=head,
         draft_length=draft_length,
         draft_logits=draft_logits,
-        zeros=loaded.zeros,
+        zeros=loaded.memory.zeros,
         short_factors_end=settings.short_factors_end,
         embeddings=_replaceable_embeddings(prepare),
     )

@@ -21,7 +21,7 @@ from inlay.tasks.speech.transcription import Transcription
 def loaded_model(bundle: Bundle, loaded: Loaded) -> SpeechModel:
     encoder = loaded.components[interface.ENCODER].run
     decoder = loaded.components[interface.DECODER].run
-    return SpeechModel(settings_of(bundle), Tokenizer.from_bundle(bundle.folder), encoder, decoder, loaded.zeros)
+    return SpeechModel(settings_of(bundle), Tokenizer.from_bundle(bundle.folder), encoder, decoder, loaded.memory.zeros)
 
 
 class SpeechRunner(Runner, Predicts, Transcribes):
