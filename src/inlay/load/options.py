@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, StrictBool, StrictInt, model_validator
 
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.results import Precision
@@ -106,7 +106,7 @@ _SET = Flag(list[str], "INPUT=VALUE", "Fix an input, which becomes a constant.")
 _CONTEXT_LENGTH = Flag(
     list[int],
     "N",
-    "Tokens of prompt and answer together, or of an encoder's text. Repeat it to add shorter, faster lengths.  "
+    "Tokens of prompt and answer together, or of an encoder's text. Repeat it to list shorter, faster lengths.  "
     "[default: 1024; for an encoder 32, 128 and up to 512]",
 )
 _ADAPTER = Flag(str, "PATH", "A LoRA adapter to merge: its folder, or its hub name.")
@@ -114,6 +114,7 @@ _BACKEND = Flag(Literal["npu", "gpu"], None, "Which of the chip's processors run
 _BITS_PER_WEIGHT = Flag(float, "X", "The average for w4a16 on the NPU, from 4 to 8.  [default: 4.6]")
 _PREFILL_LENGTH = Flag(int, "N", "Tokens of the prompt read at a time.  [default: 64 to 256, by size]")
 _DRAFT_LENGTH = Flag(int, "N", "Guessed tokens checked in one step; 0 for none.  [default: 32 on the NPU]")
+_ONE_CONTEXT = Flag(bool, None, "Add no shorter, faster contexts to a language model's long --context-length.")
 
 
 class TaskOptions(Table):
@@ -161,3 +162,4 @@ class DecoderOptions(LengthOptions):
     bits_per_weight: Annotated[FiniteFloat | None, _BITS_PER_WEIGHT] = None
     prefill_length: Annotated[StrictInt | None, _PREFILL_LENGTH] = None
     draft_length: Annotated[StrictInt | None, _DRAFT_LENGTH] = None
+    one_context: Annotated[StrictBool, _ONE_CONTEXT] = False

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,13 @@ import pytest
 
 import inlay
 from inlay.backends.qnn.binary import read_binary_info
+from inlay.bundle.folder import Bundle
+from inlay.models.config_json import parse_config
 from inlay.pipeline.bench import bench
+from inlay.tasklib.decoders.lengths import context_lengths
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasklib.generation.settings import settings_of
+from tests.support import tiny
 from tests.support.language_models import CONTEXT, build, load_model, random_tokens
 from tests.support.logits import bundle_logits, mixed_logits, worst_sqnr
 from tests.support.vendors import needs_emulator
@@ -65,6 +72,32 @@ def test_the_estimate_is_given_for_each(several):
 def test_asking_prefill_for_each_position_as_on_a_device_equals_the_windows_head(built):
     model = load_model(built.output)
     assert worst_sqnr(mixed_logits(dataclasses.replace(model, head=None), TOKENS), mixed_logits(model, TOKENS)) > 70
+
+
+@pytest.mark.parametrize(
+    ("given", "built"),
+    [
+        ([], (1024,)),
+        ([2047], (2047,)),
+        ([2048], (1024, 2048)),
+        ([4096], (1024, 4096)),
+        ([32768], (1024, 4096, 16384, 32768)),
+        ([8192, 512], (512, 8192)),
+    ],
+)
+def test_a_long_context_comes_with_shorter_ones_unless_they_are_listed(given, built):
+    assert context_lengths(parse_config(tiny.config(max_position_embeddings=32768), "config.json"), given) == built
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "lengths"), [([], [1024, 2048]), (["--one-context"], [2048])])
+def test_a_bundles_recipe_gives_the_same_contexts_again(flags, lengths, tmp_path):
+    model = tiny.write_model(tmp_path / "model", tiny.config(max_position_embeddings=2048))
+    options = ["--target", "x-elite", "--backend", "gpu", "--context-length", "2048", "-o", tmp_path / "first"]
+    subprocess.run([sys.executable, "-m", "inlay", "build", model, *options, *flags], check=True, capture_output=True)
+    assert sorted(settings_of(Bundle.open(tmp_path / "first")).contexts) == lengths
+    again = inlay.build(recipe=tmp_path / "first/recipe.toml", output=tmp_path / "again")
+    assert list(again.context_lengths) == lengths
 
 
 @pytest.mark.compiler

@@ -10,10 +10,12 @@ MAX_CONTEXT_LENGTH = 32768
 MAX_CONTEXT_LENGTHS = 4
 MAX_PREFILL_LENGTH = 1024
 MAX_DRAFT_LENGTH = 128
+# Each context is compiled by itself, so they are few. Below the first, a step's time is nearly all the weights'.
+_SHORTER_LENGTHS = (1024, 4096, 16384)
 
 
-def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, ...]:
-    """The lengths to build, from the shortest."""
+def context_lengths(config: DecoderConfig, given: Sequence[int], *, only_given: bool = False) -> tuple[int, ...]:
+    """The lengths to build, from the shortest. A single long one comes with shorter ones, unless `only_given`."""
     longest = min(config.max_positions, MAX_CONTEXT_LENGTH)
     contexts = sorted(set(given))
     if not contexts:
@@ -26,6 +28,9 @@ def context_lengths(config: DecoderConfig, given: Sequence[int]) -> tuple[int, .
             raise InputError(f"the context length is {context}.", f"choose one from 2 to {longest:,}, which is {limit}")
     if len(contexts) > MAX_CONTEXT_LENGTHS:
         raise InputError(f"there are {len(contexts)} context lengths.", f"choose at most {MAX_CONTEXT_LENGTHS}")
+    if len(contexts) == 1 and not only_given:
+        shorter = [length for length in _SHORTER_LENGTHS if 2 * length <= contexts[0]]
+        contexts = [*shorter, *contexts]
     return tuple(contexts)
 
 

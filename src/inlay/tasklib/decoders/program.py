@@ -85,7 +85,7 @@ def _calibration_file(recipe: Recipe) -> Path | None:
 
 def _settings(source: LlmSource, policy: DecoderPolicy, recipe: Recipe) -> DecoderSettings:
     config = source.config
-    lengths = context_lengths(config, recipe.context_length)
+    lengths = context_lengths(config, recipe.context_length, only_given=recipe.one_context)
     shortest = lengths[0]
     longest = lengths[-1]
     window = prefill_length(recipe.prefill_length, policy.prefill_length(config, longest), shortest)
