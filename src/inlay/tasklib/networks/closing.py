@@ -24,6 +24,7 @@ from inlay.quantize.compare import CLOSE_DB, Scorer
 from inlay.quantize.judge import GOOD_DB, RANDOM, SQNR, WRONG_DB, judge, judge_chip, named
 from inlay.results import OutputScore, SampleRun
 from inlay.tasklib.networks.advice import remedy
+from inlay.tasklib.networks.originals import OriginalOutputs
 from inlay.verdicts import Judgement, worst
 
 # These multiply-adds and counts give the emulator as many samples as a second allows.
@@ -37,7 +38,14 @@ class ComponentCheck:
     """Holds one component to the user's model on the reference CPU, and the emulator to the reference CPU."""
 
     def __init__(
-        self, plan: Plan, loader: Loader, tally: Tally | None, close_db: float | None, *, keeps_integers: bool
+        self,
+        plan: Plan,
+        loader: Loader,
+        originals: OriginalOutputs,
+        tally: Tally | None,
+        close_db: float | None,
+        *,
+        keeps_integers: bool,
     ) -> None:
         """The `tally` is of the task's own measure, and is shared by all the components."""
         self._tally = tally
@@ -49,13 +57,6 @@ class ComponentCheck:
         component = plan.component
         self._component = component
 
-        # The user's model is opened first, so that a fault of its own is told as such.
-        run_original = component.open_reference()
-        with progress.silenced():
-            loaded = loader.load("cpu", [component.name]).components[component.name]
-        self._loaded = loaded
-        self._stages = loaded.stored.stages
-
         self.data = component.samples or made_up_sample(component.inputs, component.typical_input)
         self._survey = component.survey or Survey.of(self.data)
         self._inputs = plan.affordable_samples(self.data, *ON_THE_CPU)
@@ -64,7 +65,13 @@ class ComponentCheck:
         # Once the emulator has run, this is the sample on which it did worst.
         self.most_telling_sample = self._inputs[0]
 
-        self._original = [run_original(sample) for sample in self._inputs]
+        # The user's model runs first, so that a fault of its own is told as such.
+        self._original = originals.of(component, self._inputs)
+        with progress.silenced():
+            loaded = loader.load("cpu", [component.name]).components[component.name]
+        self._loaded = loaded
+        self._stages = loaded.stored.stages
+
         self._on_cpu = Scorer(component, made_up=self.data.is_made_up)
         for sample, expected in zip(self._inputs, self._original, strict=True):
             ours = loaded.run(sample)
@@ -234,6 +241,7 @@ class ClosingCheck:
         self,
         plans: Sequence[Plan],
         loader: Loader,
+        originals: OriginalOutputs,
         whole: Judgement | None,
         close_db: Mapping[str, float],
         *,
@@ -255,7 +263,7 @@ class ClosingCheck:
         for plan in plans:
             own_close_db = close_db.get(plan.component.name)
             try:
-                check = ComponentCheck(plan, loader, tally, own_close_db, keeps_integers=keeps_integers)
+                check = ComponentCheck(plan, loader, originals, tally, own_close_db, keeps_integers=keeps_integers)
                 self._checks.append(check)
                 self.warnings += check.warnings()
             except MissingKernelError as error:

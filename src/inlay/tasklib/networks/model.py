@@ -20,6 +20,7 @@ from inlay.quantize.calibrate import calibrate
 from inlay.results import RepairCost
 from inlay.rewrite.driver import rewrite_graph
 from inlay.tasklib.networks.closing import ClosingCheck
+from inlay.tasklib.networks.originals import OriginalOutputs
 from inlay.tasklib.program import Build, Model, ModelOutcome, WrittenModel
 from inlay.verdicts import Judgement
 
@@ -35,6 +36,7 @@ class Network(Model):
         super().__init__(name, components)
         self._plans: list[Plan] = []
         self._check: ClosingCheck | None = None
+        self._originals = OriginalOutputs()
         self._retries = 0
 
     def judge_answers(self, loader: Loader) -> Judgement | None:
@@ -90,6 +92,7 @@ class Network(Model):
             self._check = ClosingCheck(
                 self._plans,
                 loader,
+                self._originals,
                 self.judge_answers(loader),
                 self.close_enough_db(),
                 keeps_integers=build.toolchain.policy.keeps_given_integers,
