@@ -1,17 +1,20 @@
-"""The compiler's estimate for two layers, and for the head, of models that people ship, beside the memory-bound limit.
+"""The compiler's estimate for two layers, and for the head, of models that people ship, beside their limit.
 
     python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads] [--timeline]
 
 The weights are random, as the estimate does not depend on their values. They go through the build's own calibration
-and graphs. The limit is the cost of reading the weights and the cache once. With --timeline, each estimate is followed
-by how busy each unit is, and by the kernels and the nodes that take the most cycles.
+and graphs. The limit is the cost of reading the weights and the cache once, or if that is more, the matrix unit's time
+for all the products, at the rate that it has on one large product. With --timeline, each estimate is followed by how
+busy each unit is, and by the kernels and the nodes that take the most cycles.
 """
 
 import argparse
 import dataclasses
+import functools
 import tempfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -19,7 +22,10 @@ from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_npu import HtpQuantizer
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.spec import stand_in_for
+from inlay.backends.qnn.timeline import trace
 from inlay.backends.registry import Target
+from inlay.graph.builder import GraphBuilder
+from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
@@ -44,6 +50,7 @@ SHAPES = {
     "smollm2-135m": (("llama", 576, 1536, 9, 3, 64), 49152),
 }
 _CALIBRATION_TOKENS = 32
+_PRODUCT_KERNEL = "q::ConvLayer_s1"
 
 
 class RandomWeights:
@@ -76,9 +83,7 @@ class Slice:
     """Two layers of a model, or its head alone, calibrated and stored in `folder`."""
 
     def __init__(self, name: str, context: int, bits: int, folder: Path, *, is_head: bool = False) -> None:
-        sizes, vocabulary = SHAPES[name]
-        settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
-        self.config = config = parse_config(settings | {"max_position_embeddings": context}, name)
+        self.config = config = _config(name, context)
         first_layer = LAYERS if is_head else 0
         self.part = Part(range(first_layer, LAYERS), has_head=is_head)
         self.context = context
@@ -100,7 +105,18 @@ class Slice:
                 layer.narrow[matrix] = dataclasses.replace(wide, integers=wide.integers >> 4, scale=wide.scale * 16)
             table.add(layer)
         cache = 2 * len(self.part.layers) * config.specs[0].kv_heads * config.specs[0].head_size * context
-        self.limit = CYCLES_A_BYTE * ((folder / "weights").stat().st_size + cache)
+        self._reading = CYCLES_A_BYTE * ((folder / "weights").stat().st_size + cache)
+        self._bits = bits
+
+    def limit(self, tokens: int) -> float:
+        """The units work side by side, so the busier of the two sets the limit. The cache has 8 bits."""
+        if tokens == 1:
+            return self._reading
+        spec = self.config.specs[0]
+        with_weights = tokens * self.part.weights(self.config)
+        with_cache = tokens * len(self.part.layers) * 2 * spec.heads * spec.head_size * (self.context + tokens)
+        multiplying = with_weights / multiply_adds_a_cycle(self._bits) + with_cache / multiply_adds_a_cycle(8)
+        return max(self._reading, multiplying)
 
     def graph(self, tokens: int) -> Path:
         logits = interface.LOGITS if tokens == 1 else interface.DRAFT_LOGITS
@@ -110,6 +126,34 @@ class Slice:
         path = self.folder / f"slice_{tokens}.onnx"
         ir.save(model, path)
         return path
+
+
+@functools.cache
+def multiply_adds_a_cycle(bits: int) -> float:
+    """The matrix unit's rate while it multiplies many rows of 16 bits by a large matrix."""
+    rows, inputs, outputs = 128, 2048, 8192
+    graph = GraphBuilder("product")
+    x = graph.input("x", [1, rows, inputs])
+    graph.output(graph.op("MatMul", "y", x, graph.weight("matrix", [inputs, outputs])), [1, rows, outputs])
+    with tempfile.TemporaryDirectory() as folder:
+        store = WeightStore(Path(folder, "weights"))
+        integers = np.random.default_rng(0).integers(-7, 8, (inputs, outputs), np.int8)
+        store.add("matrix", integers.astype(ml_dtypes.int4 if bits == 4 else np.int8))
+        store.add("matrix/scale", np.full(outputs, 0.01, np.float32))
+        table = DecoderTable(_config("smollm2-135m", rows), store)
+        table.encodings = {"x": Encoding.centred_uint16(1), "y": Encoding.centred_uint16(8)}
+        model = graph.model()
+        table.quantize_graph(model)
+        ir.save(model, Path(folder, "product.onnx"))
+        _, kernels = trace(Path(folder, "product.onnx"), CHIP, lambda _: None)
+    busy = sum(kernel.cycles for kernel in kernels if kernel.name.startswith(_PRODUCT_KERNEL))
+    return rows * inputs * outputs / busy
+
+
+def _config(name: str, context: int) -> DecoderConfig:
+    sizes, vocabulary = SHAPES[name]
+    settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
+    return parse_config(settings | {"max_position_embeddings": context}, name)
 
 
 class _NoLosses(dict):
@@ -132,8 +176,9 @@ def main() -> None:
             for tokens in arguments.tokens:
                 graph = piece.graph(tokens)
                 cycles = estimate_graph(graph, CHIP, lambda _: None).cycles
-                figures = f"{cycles / 1e6:.2f} M cycles, {cycles / piece.limit:.2f} times the limit"
-                print(f"{name}, {tokens} tokens: {figures} of {piece.limit / 1e6:.2f} M", flush=True)
+                limit = piece.limit(tokens)
+                figures = f"{cycles / 1e6:.2f} M cycles, {cycles / limit:.2f} times the limit"
+                print(f"{name}, {tokens} tokens: {figures} of {limit / 1e6:.2f} M", flush=True)
                 if arguments.timeline:
                     print_timeline(graph, CHIP)
 

@@ -72,7 +72,7 @@ class _Masks:
         return self._made[name]
 
     def is_open(self, mask: ir.Value) -> ir.Value:
-        name = f"{mask.name}.is_open"
+        name = f"is_open.{mask.name}"
         if name not in self._made:
             zero = self._graph.constant(f"{mask.name}#open", np.float32(0))
             self._made[name] = self._graph.op("Equal", name, mask, zero)
@@ -159,6 +159,17 @@ class _Attention(ABC):
             keys.append(graph.op("Concat", name, past_pieces[branch], new_pieces[branch], axis=3))
         return keys
 
+    def _masked_softmax(self, scores: ir.Value, mask: ir.Value, branch: int) -> ir.Value:
+        """The compiler makes one kernel of exactly these nodes, which takes a third of the cycles of Add and Softmax.
+
+        The floor saturates, so where the nodes run one by one, no hidden position has any effect on the result.
+        """
+        builder = self._builder
+        least = builder.op("ReduceMin", f"scores#least{branch}", scores, self._graph.ints(-1), keepdims=1)
+        floor = builder.op("Add", f"masked#floor{branch}", least, self._masks.depth(self._mask))
+        masked = builder.op("Where", f"masked#{branch}", self._masks.is_open(mask), scores, floor)
+        return builder.op("Softmax", f"attention#{branch}", masked, axis=-1)
+
     def _all_values(self, past: ir.Value, new: ir.Value) -> ir.Value:
         return self._graph.op("Concat", f"{past.name}#all", past, new, axis=2)
 
@@ -173,19 +184,8 @@ class _WindowAttention(_Attention):
         for head, rows in enumerate(queries):
             its_keys = keys[head // self._settings.group_size]
             scores = self._block.unmasked_scores(self._builder, rows, its_keys, f"#{head}")
-            probabilities.append(self._masked_softmax(scores, head))
+            probabilities.append(self._masked_softmax(scores, self._mask, head))
         return probabilities
-
-    def _masked_softmax(self, scores: ir.Value, head: int) -> ir.Value:
-        """The compiler makes one kernel of exactly these nodes, which takes a third of the cycles of Add and Softmax.
-
-        The floor saturates, so where the nodes run one by one, a hidden score gets the value that Add would give it.
-        """
-        builder = self._builder
-        least = builder.op("ReduceMin", f"scores#least{head}", scores, self._graph.ints(-1), keepdims=1)
-        floor = builder.op("Add", f"masked#floor{head}", least, self._masks.depth(self._mask))
-        masked = builder.op("Where", f"masked#{head}", self._masks.is_open(self._mask), scores, floor)
-        return builder.op("Softmax", f"attention#{head}", masked, axis=-1)
 
     def _mixed(self, probabilities: Sequence[ir.Value], past: Sequence[ir.Value], new: Sequence[ir.Value]) -> ir.Value:
         values = [self._all_values(*pair) for pair in zip(past, new, strict=True)]
@@ -230,8 +230,7 @@ class _TokenAttention(_Attention):
                 rows = self._beside_their_own_keys(rows)
             group = _join(graph, self._settings.tensor(f"q.rope#group{branch}"), rows, axis=2)
             scores = self._block.unmasked_scores(builder, group, keys, f"#{branch}")
-            masked = builder.op("Add", f"masked#{branch}", scores, mask)
-            softmax = builder.op("Softmax", f"attention#{branch}", masked, axis=-1)
+            softmax = self._masked_softmax(scores, mask, branch)
             probabilities += _split(graph, f"{softmax.name}.", softmax, self._stacked, axis=2)
         return probabilities
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from inlay import resources
-from inlay.backends.qnn.binaries import compiler_memory, weights_that_compile_in
+from inlay.backends.qnn.compiler_room import compiler_memory, weights_that_compile_in
 from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_gpu import GpuQuantizer
 from inlay.backends.qnn.decoder_npu import HtpQuantizer
@@ -17,7 +17,7 @@ from inlay.models.blocks.storage import StateStorage
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import DecoderBuilder
 from inlay.models.folding import FoldedWeights
-from inlay.models.states import total_bytes
+from inlay.models.states import cached_rows, total_bytes
 from inlay.quantize.decoder.conditioned import ConditionedWeights, NpuWeights
 from inlay.quantize.decoder.layer_encodings import NPU_STATES
 from inlay.quantize.decoder.policy import DecoderPolicy, LayerQuantizer
@@ -91,11 +91,11 @@ class _ForNpu(DecoderPolicy):
         cycles_a_token = 0.0
         for spec in config.specs:
             bytes_read += spec.weight_count * (self.budget or 8) / 8
-            cycles_a_token += 0.5 * spec.intermediate_size
+            cycles_a_token += 7 * spec.hidden_size
             if spec.mixer.attends:
-                cycles_a_token += 0.28 * spec.heads * context_length
+                cycles_a_token += 0.03 * spec.heads * cached_rows(spec.window, context_length)
         cycles_of_reading = 0.0328 * bytes_read
-        best_length = 1.6 * cycles_of_reading / cycles_a_token
+        best_length = 1.9 * cycles_of_reading / cycles_a_token
         return min(_PREFILL_LENGTHS, key=lambda length: abs(math.log(length / best_length)))
 
     def most_weights_in_a_part(self, graphs: int) -> int:

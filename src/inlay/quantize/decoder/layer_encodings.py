@@ -35,7 +35,7 @@ def settle_encodings(quantized: QuantizedLayer, spec: LayerSpec, measured: Measu
         # must carry the highest score that far: a fixed -100 would leak in a model whose scores span more.
         low, high = with_headroom(ranges[spec.tensor(scores.unmasked)]).union(Range(0.0, 0.0))
         encodings[spec.tensor(scores.masked)] = Encoding.uint16(low - MASK_MARGIN, high)
-        # An open score is then rounded once, and alike in every form of the mask.
+        # An open score is then rounded only once, and a back end may choose between the two with no conversion.
         encodings[spec.tensor(scores.unmasked)] = encodings[spec.tensor(scores.masked)]
         quantized.mask_depth = low - MASK_MARGIN - high
 
