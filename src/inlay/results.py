@@ -91,6 +91,30 @@ class DeviceMemory:
 
 
 @dataclass(frozen=True)
+class Ranged:
+    """An estimate, and the range in which about nine in ten of the measurements that it was tried on lie."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class OnChip:
+    """The estimated speed on the target itself: a graph's milliseconds, or a language model's tokens a second."""
+
+    # This names the graph, or the context.
+    of: str
+    milliseconds: Ranged | None = None
+    tokens_per_second: Ranged | None = None
+    prefill_tokens_per_second: Ranged | None = None
+    # These are the bundle's other graphs, or its shorter contexts.
+    others: tuple[OnChip, ...] = ()
+    # It says what the estimate rests on.
+    note: str = ""
+
+
+@dataclass(frozen=True)
 class BuildResult(WithDetails):
     output: str
     model: str
@@ -101,6 +125,7 @@ class BuildResult(WithDetails):
     compiled: bool
     bytes: Sizes
     memory: DeviceMemory | None
+    on_chip: OnChip | None
     seconds: dict[str, float]
     # How many steps the build cache already held.
     reused_steps: int
@@ -140,6 +165,7 @@ class BenchResult(WithDetails):
     files: tuple[str, ...]
     note: str
     memory: DeviceMemory | None
+    on_chip: OnChip | None
     warnings: tuple[str, ...]
 
 

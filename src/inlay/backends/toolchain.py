@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loader
+from inlay.backends.speeds import Speeds
 from inlay.bundle.folder import Bundle
 from inlay.bundle.layout import DataFiles
 from inlay.bundle.manifest import Manifest, StoredComponent, StoredStage
@@ -129,6 +130,10 @@ class Toolchain(ABC):
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
         """Run a stored component so as to see those of the `wanted` inner tensors that it has."""
+
+    def speeds(self, manifest: Manifest) -> Speeds | None:
+        """The estimates of time on the chip itself, if measurements of devices give any."""
+        return None
 
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         """The estimate, and how its cycles divide among the user's layers."""

@@ -237,6 +237,8 @@ class Compilation(Record):
     bytes_saved_by_sharing: int | None
     # A key is the name of a binary.
     memory: dict[str, StoredMemory] = {}
+    # This is the compiler's estimate of each portable file, for the chip to which the vendor's others are compared.
+    reference_ms: dict[str, float] = {}
 
 
 class Verification(Record):

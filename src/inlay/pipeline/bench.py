@@ -14,6 +14,7 @@ from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline.finish import device_memory
+from inlay.pipeline.speed import on_chip
 from inlay.results import BenchResult, BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide, Timing
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
 from inlay.tasklib.networks.reporting import network_bench, time_each_graph
@@ -71,6 +72,7 @@ def _bench_result(bundle: Bundle, estimates: Estimates, details: object) -> Benc
         files=estimates.files,
         note=estimates.note,
         memory=memory,
+        on_chip=on_chip(bundle, may_compile=True),
         warnings=(*estimates.warnings, *may_not_load),
         details=details,
     )

@@ -15,6 +15,7 @@ from inlay.bundle.manifest import Manifest
 from inlay.bundle.pending import PendingBundle
 from inlay.files import PathLike
 from inlay.logs import vendor_log
+from inlay.pipeline.speed import on_chip
 from inlay.results import BuildResult, DeviceMemory, SampleRun, Sizes
 from inlay.targets.spec import Chip
 from inlay.tasklib.networks.reporting import network_build
@@ -85,6 +86,7 @@ def build_result(
         compiled=manifest.compiled is not None,
         bytes=_sizes(manifest),
         memory=memory,
+        on_chip=on_chip(bundle, may_compile=False),
         seconds=seconds,
         reused_steps=reused_steps,
         log=str(vendor_log()),

@@ -1,5 +1,6 @@
 """A language model's results, as a person reads them."""
 
+from inlay.report.speed import speed_paragraphs, speed_rows
 from inlay.report.terminal import (
     Row,
     command,
@@ -45,6 +46,7 @@ def build_summary(details: DecoderBuild, result: BuildResult) -> str:
     ]
     if result.memory:
         rows.append(memory_row(result.memory))
+    rows += speed_rows(result.on_chip)
     rows.append(("sharing", _sharing(details, sizes.saved_by_sharing)))
     for sentence in details.repairs:
         rows.append(("repair", sentence))
@@ -111,7 +113,7 @@ def bench_summary(details: DecoderBench, result: BenchResult) -> str:
     else:
         rows += _step_rows(details, details.estimate, "")
 
-    parts = [table(rows)]
+    parts = [*speed_paragraphs(result.on_chip), table(rows)]
     if result.memory:
         parts.append(table([memory_row(result.memory)]))
     parts.append(f"{result.note} The cache is {size(details.estimate.cache_bytes)} of what goes in.")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from inlay.graph.tensors import spelled
 from inlay.report.placement import estimate_rows, figures, reasons, repair_costs, tally
+from inlay.report.speed import speed_paragraphs, speed_rows
 from inlay.report.terminal import (
     PLACES,
     Row,
@@ -63,6 +64,7 @@ def build_summary(details: NetworkBuild, result: BuildResult) -> str:
         rows.append(("device files", f"{size(sizes.device)}; {size(sizes.portable)} more are portable graphs"))
     if result.memory:
         rows.append(memory_row(result.memory))
+    rows += speed_rows(result.on_chip)
     if not result.compiled:
         rows.append(("compiled", f"no; finish with {command('inlay', 'compile', result.output)}"))
     if sizes.saved_by_sharing:
@@ -160,11 +162,11 @@ def run_summary(details: SavedArrays, result: RunResult) -> str:
 
 
 def bench_summary(details: NetworkBench, result: BenchResult) -> str:
-    return paragraphs([_estimates(details), *_memory_and_note(result)])
+    return paragraphs([*speed_paragraphs(result.on_chip), _estimates(details), *_memory_and_note(result)])
 
 
 def speech_bench_summary(details: SpeechBench, result: BenchResult) -> str:
-    parts = [_estimates(details)]
+    parts = [*speed_paragraphs(result.on_chip), _estimates(details)]
     speech = details.speech
     if speech.real_time_factor:
         parts.append(

@@ -12,6 +12,7 @@ from typing import Any
 
 from inlay.backends.handover import Handover
 from inlay.backends.loader import Loaded, Loader
+from inlay.backends.speeds import DecoderWork
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -89,6 +90,12 @@ class DescribesCosts(ABC):
     @abstractmethod
     def state_bytes(self, bundle: Bundle) -> int:
         """How much of the graphs' inputs is state, such as a cache of keys and values."""
+
+
+class DescribesSteps(ABC):
+    @abstractmethod
+    def decoder_work(self, bundle: Bundle) -> list[DecoderWork]:
+        """What the decoder's steps do at each context length, from the longest. Its tokens a second follow from it."""
 
 
 class TimesItself(ABC):

@@ -1,5 +1,7 @@
 """What follows from a decoder's sizes and the chip's spec: the form of attention, the window, the parts, the cache."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import inlay
 from inlay import resources
 from inlay.backends.qnn.decoder_policy import decoder_policy
+from inlay.backends.qnn.spec import reference_chip
+from inlay.backends.qnn.timeline import trace
 from inlay.load.models.llm import open_llm
 from inlay.load.recipe import Recipe
 from inlay.models.config_json import parse_config
@@ -44,6 +48,24 @@ def test_stacked_heads_and_values_mixed_apart_compute_the_model(tmp_path):
         assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS, place), expected) > 25
 
 
+@pytest.mark.slow
+def test_the_compiler_makes_one_kernel_of_each_graphs_mask_and_softmax(built):
+    for graph in ("prefill", "decode"):
+        _, kernels = trace(Path(built.output, f"portable/part0_{graph}.onnx"), reference_chip(), lambda _: None)
+        assert {kernel.name for kernel in kernels if kernel.name.startswith("q::") and "oftmax" in kernel.name} == {
+            "q::MaskedSoftmax_Crouton"
+        }
+
+
+@needs_emulator
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["qcs6490", "snapdragon-8-elite"], ids=["v68", "v79"])
+def test_the_masked_softmax_computes_the_model_on_other_architectures(chip, model, tmp_path):
+    build(model, tmp_path / "bundle", target=chip)
+    expected = np.array(list(open_llm(str(model)).reference().logits([TOKENS])))
+    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS, "emulator"), expected) > 25
+
+
 @pytest.mark.parametrize(
     ("config", "precision", "context", "window"),
     [
@@ -51,6 +73,7 @@ def test_stacked_heads_and_values_mixed_apart_compute_the_model(tmp_path):
         (llama(2048, 8192, 32, 32, 24, 49152), "w8a16", 1024, 256),
         (llama(2048, 8192, 32, 32, 24, 49152), "w4a16", 1024, 128),
         (llama(2048, 6144, 16, 8, 28, 151936), "w4a16", 4096, 128),
+        (llama(2048, 8192, 32, 8, 16, 128256), "w4a16", 4096, 128),
     ],
 )
 def test_the_window_grows_with_what_a_step_reads(config, precision, context, window):

@@ -1,48 +1,31 @@
 """Compile a bundle's context binaries: side by side where there is room, and only those not in the build cache."""
 
+import contextlib
 import functools
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
 from pydantic import TypeAdapter
 
 from inlay import cache, progress, resources
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compile import CompiledBinary, compile_job, compiler_options
+from inlay.backends.qnn.compiler_room import compilers_at_once
+from inlay.backends.qnn.estimate import network_stages, reference_ms
 from inlay.backends.qnn.jobs import CompileJob, Trial
 from inlay.backends.qnn.memory import memory_of
 from inlay.backends.qnn.spec import Hexagon
 from inlay.bundle.manifest import Compilation, Manifest, StoredModel, StoredPlacement, StoredStage
 from inlay.bundle.pending import PendingBundle
+from inlay.errors import VendorError
 from inlay.progress import Advance
 
 _STEP = "compiled"
 _REPORT = "report"
 _AS_JSON = TypeAdapter(CompiledBinary)
-
-
-def compiler_memory(weights: int, graphs: int) -> int:
-    """The compiler's peak bytes, fitted to measurements. Every graph of a binary stays until the last is compiled."""
-    return 300 * 2**20 + weights * (5 + 3 * graphs)
-
-
-def weights_that_compile_in(memory: int, graphs: int) -> int:
-    fixed = compiler_memory(0, graphs)
-    bytes_a_weight = compiler_memory(1, graphs) - fixed
-    return (memory - fixed) // bytes_a_weight
-
-
-def compilers_at_once(jobs: Sequence[tuple[Path, int]]) -> int:
-    """How many compilers this machine has room for. Each job is one of its graphs, and the number that it has."""
-    if len(jobs) < 2:
-        return 1
-    peaks = [compiler_memory(_weights_in(graph), graph_count) for graph, graph_count in jobs]
-    return resources.jobs_at_once(max(peaks))
 
 
 def compile_binaries(
@@ -68,14 +51,15 @@ def compile_binaries(
     # The emulator runs as a binary is compiled, and never runs shared weights. So only those come from the build cache.
     cacheable = [job for job in jobs if job.must_share and manifest.backend == "npu"]
     title = "compile and emulate" if trials else "compile"
-    graph_count = sum(len(job.graphs) for job in jobs)
-    compiled = {}
+    others = [job for job in jobs if job not in cacheable]
+    timed_files = []
+    if manifest.backend == "npu":
+        timed_files = network_stages(manifest)
+    graph_count = sum(len(job.graphs) for job in jobs) + len(timed_files)
     restored_count = 0
     with progress.step(title, graph_count) as advance:
         # These go first, as they are quick, and are those that the compiler may refuse.
-        for job in jobs:
-            if job not in cacheable:
-                compiled[job.binary] = compile_job(job, chip, advance)
+        compiled, times = _compile_and_estimate(others, pending.folder, timed_files, chip, advance)
         if cacheable:
             results = _compile_in_parallel(cacheable, chip, advance)
             for job, (result, was_restored) in zip(cacheable, results, strict=True):
@@ -85,21 +69,44 @@ def compile_binaries(
 
     pending.add_the_rest("compiled")
     in_order = {job.binary: compiled[job.binary] for job in jobs}
-    return _compilation(in_order, chip), restored_count
+    return _compilation(in_order, chip).changed(reference_ms=times), restored_count
+
+
+def _compile_and_estimate(
+    jobs: Sequence[CompileJob], folder: Path, timed_files: Sequence[str], chip: Hexagon, advance: Advance
+) -> tuple[dict[str, CompiledBinary], dict[str, float]]:
+    """Each job's binary, and each file's estimate for the reference chip. They are made side by side."""
+    binaries = {}
+    times = {}
+
+    def compile_one(job: CompileJob) -> None:
+        binaries[job.binary] = compile_job(job, chip, advance)
+
+    def estimate_one(file: str) -> None:
+        # The reference chip may refuse what the target takes. The toolchain then warns that the time is missing.
+        with contextlib.suppress(VendorError):
+            times[file] = reference_ms(folder / file, advance)
+
+    tasks = [functools.partial(compile_one, job) for job in jobs]
+    tasks += [functools.partial(estimate_one, file) for file in timed_files]
+    sizes = [_size_of(job) for job in jobs]
+    sizes += [(folder / file, 1) for file in timed_files]
+    run_in_parallel(tasks, compilers_at_once(sizes))
+    return binaries, {file: times[file] for file in timed_files if file in times}
+
+
+def _size_of(job: CompileJob) -> tuple[Path, int]:
+    graphs = list(job.graphs.values())
+    return job.folder / graphs[0], len(graphs)
 
 
 def _compile_in_parallel(
     jobs: Sequence[CompileJob], chip: Hexagon, advance: Advance
 ) -> list[tuple[CompiledBinary, bool]]:
     """Each job's binary, and whether the build cache held it."""
-    tasks = []
-    sizes = []
-    for job in jobs:
-        tasks.append(functools.partial(_compile_or_restore, job, chip, advance))
-        graphs = list(job.graphs.values())
-        sizes.append((job.folder / graphs[0], len(graphs)))
+    tasks = [functools.partial(_compile_or_restore, job, chip, advance) for job in jobs]
     resources.release_memory()
-    return run_in_parallel(tasks, compilers_at_once(sizes))
+    return run_in_parallel(tasks, compilers_at_once([_size_of(job) for job in jobs]))
 
 
 def _compilation(binaries: Mapping[str, CompiledBinary], chip: Hexagon) -> Compilation:
@@ -124,11 +131,6 @@ def _compilation(binaries: Mapping[str, CompiledBinary], chip: Hexagon) -> Compi
         memory=memory,
     )
     return compilation.changed(soc_model=chip.soc_model)
-
-
-def _weights_in(graph: Path) -> int:
-    initializers = onnx.load(graph, load_external_data=False).graph.initializer
-    return sum(math.prod(tensor.dims) for tensor in initializers)
 
 
 def _fingerprint(

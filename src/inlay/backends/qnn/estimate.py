@@ -2,17 +2,21 @@
 
 import csv
 import functools
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 
+import onnx
+
 from inlay import progress
-from inlay.backends.qnn.binaries import compilers_at_once
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compile import compile_job, compiler_options, single_graph_job
-from inlay.backends.qnn.spec import Hexagon, nearest_modelled
+from inlay.backends.qnn.compiler_room import compilers_at_once
+from inlay.backends.qnn.spec import Hexagon, nearest_modelled, reference_chip
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
+from inlay.bundle.manifest import Manifest
 from inlay.errors import VendorError
 from inlay.files import scratch_folder
 from inlay.progress import Advance
@@ -21,6 +25,9 @@ from inlay.results import GraphEstimate
 _PROFILE = "profile.csv"
 Estimator = Callable[[Path, Hexagon, Advance], GraphEstimate]
 _BYTES_READ = re.compile(rb"read_total_bytes=(\d+)")
+# A graph within these limits takes a few microseconds, which is nothing beside the fixed cost of a run.
+_FEW_NODES = 1000
+_FEW_VALUES = 100_000
 
 
 def estimate_bundle(bundle: Bundle, chip: Hexagon, estimate: Estimator | None = None) -> Estimates:
@@ -71,6 +78,30 @@ def profile(graph: Path, chip: Hexagon, advance: Advance, folder: Path, level: s
     if microseconds is not None:
         milliseconds = microseconds / 1000
     return GraphEstimate(None, events.get("Simulated (Accelerator exec cycles)"), milliseconds, bytes_read)
+
+
+def network_stages(manifest: Manifest) -> list[str]:
+    """The portable files of the chip's stages, but for a decoder's, whose time follows from its sizes."""
+    files = []
+    for name in manifest.components_with_own_weights:
+        files += [stage.portable for stage in manifest.components[name].stages if stage.compiled]
+    return files
+
+
+def reference_ms(graph: Path, advance: Advance) -> float:
+    """The compiler's estimate for the reference chip, to which the measurements of all the others are fitted."""
+    if _is_negligible(graph):
+        advance(1)
+        return 0.0
+    return estimate_graph(graph, reference_chip(), advance).ms or 0.0
+
+
+def _is_negligible(path: Path) -> bool:
+    graph = onnx.load(path, load_external_data=False).graph
+    values = sum(math.prod(tensor.dims) for tensor in graph.initializer)
+    for edge in (*graph.input, *graph.output, *graph.value_info):
+        values += math.prod(size.dim_value for size in edge.type.tensor_type.shape.dim)
+    return len(graph.node) <= _FEW_NODES and values <= _FEW_VALUES
 
 
 def _bytes_read(log: Path) -> int | None:

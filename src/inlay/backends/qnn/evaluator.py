@@ -11,8 +11,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from inlay import progress
-from inlay.backends.qnn.binaries import compilers_at_once
 from inlay.backends.qnn.child import run_in_parallel
+from inlay.backends.qnn.compiler_room import compilers_at_once
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.reference import as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme

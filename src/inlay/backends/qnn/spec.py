@@ -6,8 +6,10 @@ from pydantic import Field, StrictBool
 
 from inlay.backends.registry import Target
 
+# The compiler has a cost model of this chip, and Qualcomm has measured it too.
+REFERENCE_SOC_MODEL = 77
 # For each architecture that has one, this is the name and the soc_model of a chip with a cost model.
-_MODELLED_CHIPS = {73: ("qcs9100", 77), 81: ("sa8797", 72)}
+_MODELLED_CHIPS = {73: ("qcs9100", REFERENCE_SOC_MODEL), 81: ("sa8797", 72)}
 
 
 class Hexagon(Target):
@@ -50,3 +52,7 @@ def nearest_modelled(target: Hexagon) -> Hexagon:
     htp_arch = min(_MODELLED_CHIPS, key=lambda arch: abs(arch - target.htp_arch))
     name, soc_model = _MODELLED_CHIPS[htp_arch]
     return target.model_copy(update={"name": name, "aliases": (), "soc_model": soc_model, "htp_arch": htp_arch})
+
+
+def reference_chip() -> Hexagon:
+    return Hexagon(name="qcs9100", family="hexagon", soc_model=REFERENCE_SOC_MODEL, htp_arch=73, vtcm_mb=8, fp16=True)

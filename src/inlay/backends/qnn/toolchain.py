@@ -16,7 +16,7 @@ from inlay.backends.qnn.application.readme import README, write_readme
 from inlay.backends.qnn.application.self_test import write_self_test
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
-from inlay.backends.qnn.estimate import estimate_bundle
+from inlay.backends.qnn.estimate import estimate_bundle, network_stages
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
 from inlay.backends.qnn.memory import load_warnings, memory_needed, read_memory, reused_io_options
@@ -25,8 +25,10 @@ from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
 from inlay.backends.qnn.sharing import with_binaries_assigned
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.qnn.speeds import HtpSpeeds
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
+from inlay.backends.speeds import Speeds
 from inlay.backends.toolchain import Capability, Compiled, Estimates, Provider, Shipped
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -109,7 +111,10 @@ class QnnToolchain(OnnxToolchain):
             with explain_os_errors(pending.output):
                 compilation, reused = compile_binaries(pending, manifest, self.chip, trials)
             emulated = {file: outputs_of(trial) for file, trial in trials.items()}
-        return Compiled(manifest.changed(compiled=compilation), (), reused, emulated)
+        warnings = []
+        if manifest.backend == "npu" and len(compilation.reference_ms) < len(network_stages(manifest)):
+            warnings.append("The compiler gave no estimate, so the speed is not shown; `inlay bench` says why.")
+        return Compiled(manifest.changed(compiled=compilation), warnings, reused, emulated)
 
     def miscomputed(self, plan: Plan, sample: Sample) -> ir.Node | None:
         return diagnose.miscomputed_node(plan, functools.partial(self.quantized, plan), self.chip, sample)
@@ -119,6 +124,11 @@ class QnnToolchain(OnnxToolchain):
 
     def estimate(self, bundle: Bundle) -> Estimates:
         return estimate_bundle(bundle, self.chip)
+
+    def speeds(self, manifest: Manifest) -> Speeds | None:
+        if manifest.backend != "npu":
+            return None
+        return HtpSpeeds(self.chip)
 
     def device_memory(self, bundle: Bundle, cache_bytes: int) -> tuple[DeviceMemory | None, list[str]]:
         manifest = bundle.manifest

@@ -8,6 +8,7 @@ from pathlib import Path
 from inlay import resources
 from inlay.backends.handover import Handover, refuse_sample
 from inlay.backends.loader import Loaded, Loader
+from inlay.backends.speeds import DecoderWork
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -30,12 +31,13 @@ from inlay.tasklib.tools import (
     BenchesPrompts,
     DescribesBuilds,
     DescribesCosts,
+    DescribesSteps,
     HandsOver,
     TaskTools,
     TimesItself,
     WritesConfig,
 )
-from inlay.tasks.text_generation.costs import decoder_bench
+from inlay.tasks.text_generation.costs import decoder_bench, decoder_work
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
 from inlay.tasks.text_generation.library_prompts import PromptComparison
@@ -44,7 +46,9 @@ from inlay.tasks.text_generation.timing import time_answers
 _HOST_STAGES = ("embedding lookup", "attention mask", "cache write")
 
 
-class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, BenchesPrompts, HandsOver, WritesConfig):
+class TextTools(
+    TaskTools, DescribesBuilds, DescribesCosts, DescribesSteps, TimesItself, BenchesPrompts, HandsOver, WritesConfig
+):
     verify_options = ("text", "tokens", "max_kl")
     why_no_check = "a language model needs no check, as `inlay build` writes its graphs for the NPU"
     timed_runs = 3
@@ -82,6 +86,9 @@ class TextTools(TaskTools, DescribesBuilds, DescribesCosts, TimesItself, Benches
 
     def bench_details(self, bundle: Bundle, estimates: Estimates) -> DecoderBench:
         return decoder_bench(bundle, estimates)
+
+    def decoder_work(self, bundle: Bundle) -> list[DecoderWork]:
+        return decoder_work(bundle)
 
     def headline_cycles(self, bundle: Bundle, estimates: Estimates) -> int | None:
         return decoder_bench(bundle, estimates).estimate.decode_cycles

@@ -1,0 +1,75 @@
+"""A bundle's estimated speed on its own Snapdragon."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from inlay import progress
+from inlay.backends.qnn.child import run_in_parallel
+from inlay.backends.qnn.compiler_room import compilers_at_once
+from inlay.backends.qnn.estimate import network_stages, reference_ms
+from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.qnn.speed_fit import stored_fit
+from inlay.backends.speeds import DecoderWork, Speeds
+from inlay.bundle.folder import Bundle
+from inlay.results import OnChip, Ranged
+
+
+class HtpSpeeds(Speeds):
+    def __init__(self, chip: Hexagon) -> None:
+        self._chip = chip
+        self._fit = stored_fit()
+
+    def of_graphs(self, bundle: Bundle, *, may_compile: bool) -> list[OnChip]:
+        manifest = bundle.manifest
+        files = network_stages(manifest)
+        estimated_ms: Mapping[str, float] = {}
+        if manifest.compiled:
+            estimated_ms = manifest.compiled.reference_ms
+        if any(file not in estimated_ms for file in files):
+            if not may_compile:
+                return []
+            estimated_ms = self._estimate(bundle.folder, files)
+
+        operators = manifest.changes.operators
+        in_fp16 = 2 * operators.get("fp16", 0) > sum(operators.values())
+        note = f"{self._source(is_of_a_decoder=False)} It leaves out the CPU's work."
+        speeds = []
+        for name, component in manifest.components.items():
+            times = []
+            for stage in component.stages:
+                if stage.portable in files:
+                    times.append(
+                        self._fit.graph_milliseconds(self._chip, estimated_ms[stage.portable], in_fp16=in_fp16)
+                    )
+            if times:
+                speeds.append(OnChip(name, milliseconds=_total(times), note=note))
+        return speeds
+
+    def of_decoder(self, work: DecoderWork) -> OnChip:
+        decoded, read = self._fit.decoder_rates(self._chip, work)
+        note = f"{self._source(is_of_a_decoder=True)} It is without drafts."
+        context = f"context {work.context_length:,}"
+        return OnChip(context, tokens_per_second=decoded, prefill_tokens_per_second=read, note=note)
+
+    def _estimate(self, folder: Path, files: Sequence[str]) -> dict[str, float]:
+        with progress.step("compile for the time on the chip", len(files)) as advance:
+            tasks = [functools.partial(reference_ms, folder / file, advance) for file in files]
+            at_once = compilers_at_once([(folder / file, 1) for file in files])
+            return dict(zip(files, run_in_parallel(tasks, at_once), strict=True))
+
+    def _source(self, *, is_of_a_decoder: bool) -> str:
+        nearest = self._fit.nearest(self._chip)
+        start = f"The speed on {self._chip.name} is an estimate, fitted to Qualcomm's measurements"
+        if is_of_a_decoder and nearest.decoder is None:
+            return f"{start} of language models on other chips, and of other models on {nearest.name}."
+        if nearest.soc_model != self._chip.soc_model:
+            return f"{start} of other models on a like chip, {nearest.name}."
+        return f"{start} of other models."
+
+
+def _total(times: Sequence[Ranged]) -> Ranged:
+    value = sum(time.value for time in times)
+    low = sum(time.low for time in times)
+    high = sum(time.high for time in times)
+    return Ranged(round(value, 4), round(low, 4), round(high, 4))
