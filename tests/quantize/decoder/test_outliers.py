@@ -79,7 +79,10 @@ def test_prefill_and_decode_have_the_same_weights_and_parameters(bundle):
         return {key: value.const_value for key, value in graph.initializers.items() if not key.startswith("ints_")}
 
     prefill, decode = tensors("part0_prefill.onnx"), tensors("part0_decode.onnx")
-    assert set(decode) <= set(prefill)
+    # The two mask their scores in other branches, and each branch has single numbers of its own.
+    for name in set(decode) - set(prefill):
+        assert "mask" in name
+        assert decode.pop(name).size == 1
     for name, tensor in decode.items():
         np.testing.assert_array_equal(tensor.numpy(), prefill[name].numpy())
     weights = [name for name in decode if name.endswith(".weight")]
