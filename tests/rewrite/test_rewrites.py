@@ -52,6 +52,7 @@ REPAIRS = {
     "spelled_norm": "LayerNormalization RMSNormalization",
     "split_groups": "grouped_conv",
     "split_inputs": "wide_conv",
+    "spread_mask": "key_mask",
     "stft": "STFT",
     "three_axes": "batched_product",
     "trilu": "Trilu",
@@ -61,6 +62,7 @@ FUSED = {
     "affine": "scaled_layer",
     "clamp_upstream": "late_clamp",
     "equalize": "outlier_channel",
+    "flat_softmax": "flattened_softmax",
     "gelu": "spelled_gelu",
     "no_ops": "no_op",
     "norms": "spelled_norm",
@@ -123,6 +125,18 @@ def test_what_only_resembles_a_pattern_is_left_alone(kind):
     for seed in range(DRAWS):
         model, _ = instance(kind, seed)
         assert rewritten(model, fusion("gelu" if kind == "near_gelu" else "norms")) is None
+
+
+def test_a_softmax_over_several_flattened_axes_is_left_alone():
+    s = Sketch(0, 23, 2)
+    flat = s.op("Softmax", s.op("Reshape", s.input([2, 3, 4]), [2, 12]), axis=1)
+    model = normalize(s.model(s.op("Reshape", flat, [2, 3, 4])), {})
+    assert rewritten(model, fusion("flat_softmax")) is None
+
+
+def test_the_layers_share_one_spread_mask():
+    graph = rewritten(instance("key_mask", 0)[0], repair("spread_mask")).graph
+    assert [node.op_type for node in graph].count("Expand") == 1
 
 
 def test_lowered_ranks_are_within_the_limit():

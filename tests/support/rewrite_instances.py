@@ -326,6 +326,22 @@ def odd_channels(s, _kind):
     return s.op("Gemm", s.op("Flatten", y), s.weight(math.prod(dims(y)), 7))
 
 
+@makes("flattened_softmax")
+def flattened_softmax(s, _kind):
+    shape = [s.number(2, 4) for _ in range(s.number(3, 4))]
+    flat = s.op("Reshape", s.input(shape), [-1, shape[-1]])
+    return s.op("Reshape", s.op("Softmax", flat, axis=s.pick(1, -1)), shape)
+
+
+@makes("key_mask")
+def key_mask(s, _kind):
+    batch, heads, queries, keys = s.number(1, 2), s.number(2, 3), s.number(2, 5), s.number(2, 5)
+    scores = s.input([batch, heads, queries, keys])
+    mask = s.input([batch, 1, 1, keys])
+    first = s.op("Softmax", s.op("Add", scores, mask), axis=-1)
+    return s.op("Softmax", s.op("Add", mask, first), axis=-1)
+
+
 @makes("late_clamp")
 def late_clamp(s, _kind):
     x = s.input([1, 3, 5, 5])

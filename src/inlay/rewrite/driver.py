@@ -19,6 +19,7 @@ from inlay.targets.rule import RuleSet
 FUSIONS = (
     "narrowing",
     "no_ops",
+    "flat_softmax",
     "saturated_constants",
     "norms",
     "gelu",

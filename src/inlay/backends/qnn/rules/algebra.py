@@ -10,6 +10,7 @@ from inlay.graph.tensors import spelled
 from inlay.graph.values import (
     attribute,
     axis_of,
+    both_ways,
     constant,
     dims,
     is_float,
@@ -297,4 +298,24 @@ def channel_slopes(node: ir.Node, target: Hexagon, precision: Precision) -> str 
 def integer_remainder(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     if attribute(node, "fmod", 0):
         return "fmod is 1"
+    return None
+
+
+@rule(
+    "Add",
+    "A mask with one row for all the queries takes several times as long to add to the scores as one with a row each.",
+    "expand the mask along the queries",
+    effect="slow",
+    repair="spread_mask",
+)
+def mask_of_one_row(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    total = node.outputs[0]
+    feeds_a_softmax = any(reader.op_type == "Softmax" for reader in total.consumers())
+    if precision == "fp16" or not feeds_a_softmax or rank(total) != 4:
+        return None
+    _, heads, queries, keys = dims(total)
+    for scores, mask in both_ways(node):
+        is_one_row = rank(mask) == 4 and dims(mask)[1:] == (1, 1, keys) and constant(mask) is None
+        if is_one_row and dims(scores) == dims(total) and heads > 1 and queries > 1:
+            return f"it has the shape {list(dims(mask))}, for {queries:,} queries"
     return None
