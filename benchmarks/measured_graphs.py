@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from inlay.backends.qnn.estimate import reference_ms
+from inlay.backends.qnn.speed_fit import GraphWork
+from inlay.backends.qnn.speeds import edge_bytes
 from inlay.backends.registry import Target, toolchain_for
 from inlay.bundle.pending import PendingBundle
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
@@ -109,24 +111,37 @@ NETWORKS = {
 }
 
 
-def estimated_ms(work: Path, name: str, precision: str, target: str) -> dict[str, float]:
-    """The reference chip's milliseconds for each graph of the network, as it is built for the target.
+def graph_work(work: Path, name: str, precision: str, target: str) -> dict[str, GraphWork]:
+    """Each graph of the network, as it is built for the target."""
+    milliseconds = _saved(work / f"{name}.{precision}.{target}.json", _estimate, work, name, precision, target)
+    crossing = _saved(work / f"{name}.edges.json", _edge_bytes, work, name, target)
+    return {graph: GraphWork(milliseconds[graph], crossing[graph]) for graph in milliseconds}
 
-    They are saved in `work`, and made only if they are not there.
-    """
-    saved = work / f"{name}.{precision}.{target}.json"
-    if not saved.exists():
-        work.mkdir(parents=True, exist_ok=True)
-        saved.write_text(json.dumps(in_child_process(_estimate, work, name, precision, target)), encoding="utf-8")
-    return json.loads(saved.read_text(encoding="utf-8"))
+
+def _saved(path: Path, function: Callable[..., dict], *arguments: object) -> dict:
+    """The function's result, which is made only if the file does not hold it."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(in_child_process(function, *arguments)), encoding="utf-8")
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def _edge_bytes(work: Path, name: str, target: str) -> dict[str, int]:
+    _, program = open_program(gather(None, model=_source(work, name)), toolchain_for(Target.load(target)))
+    return {component.name: edge_bytes([*component.inputs, *component.outputs]) for component in program.components}
+
+
+def _source(work: Path, name: str) -> str | Path:
+    source = NETWORKS[name].source
+    if isinstance(source, str):
+        return source
+    return _exported(work, name)
 
 
 def _estimate(work: Path, name: str, precision: str, target: str) -> dict[str, float]:
     """A build up to its portable graphs. Its checks would take the most time, and say nothing of random weights."""
-    model = NETWORKS[name].source
+    model = _source(work, name)
     options = {"precision": "fp16"}
-    if not isinstance(model, str):
-        model = _exported(work, name)
     if precision != FLOAT:
         options = {"precision": precision, "calibration": str(work / f"{name}.npz")}
     toolchain = toolchain_for(Target.load(target))

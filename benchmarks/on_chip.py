@@ -22,10 +22,10 @@ from scipy.optimize import nnls
 
 from inlay.backends.qnn import speed_fit
 from inlay.backends.qnn.spec import REFERENCE_SOC_MODEL, Hexagon
-from inlay.backends.qnn.speed_fit import MEASURED_WINDOW, ChipFit, DecoderFit, Fit, GraphFit, ReferenceFit
+from inlay.backends.qnn.speed_fit import MEASURED_WINDOW, ChipFit, DecoderFit, Fit, GraphFit, GraphWork, ReferenceFit
 from inlay.backends.registry import built_in_targets
 from inlay.backends.speeds import DecoderWork
-from measured_graphs import FLOAT, NETWORKS, estimated_ms
+from measured_graphs import FLOAT, NETWORKS, graph_work
 
 # These are the layers, the hidden and MLP sizes, the query and key heads, the head size and the vocabulary.
 DECODERS = {
@@ -57,10 +57,10 @@ class Graph(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """A graph's milliseconds by one source, and as they were measured."""
+    """What a fit is given of a graph, which is its work or its time on another chip, and its measured milliseconds."""
 
     model: str
-    given: float
+    given: GraphWork | float
     measured: float
 
 
@@ -114,12 +114,12 @@ def _work(model: str, context: int) -> DecoderWork:
     )
 
 
-def inlays_estimates(work: Path, measurements: Measurements, target: Hexagon) -> dict[Graph, float]:
+def inlays_estimates(work: Path, measurements: Measurements, target: Hexagon) -> dict[Graph, GraphWork]:
     estimates = {}
     for graph in measurements.graphs[target.soc_model]:
         if graph.model in NETWORKS and graph.precision in NETWORKS[graph.model].precisions:
-            by_graph = estimated_ms(work, graph.model, graph.precision, target.name)
-            estimates[graph] = by_graph.get(graph.component) or sum(by_graph.values())
+            by_graph = graph_work(work, graph.model, graph.precision, target.name)
+            estimates[graph] = by_graph.get(graph.component) or by_graph[graph.model]
     return estimates
 
 
@@ -132,8 +132,9 @@ def _least_relative_squares(features: Sequence[Sequence[float]], wanted: Sequenc
 
 def fit_reference(pairs: Sequence[Pair]) -> ReferenceFit:
     measured = [pair.measured for pair in pairs]
-    fixed_ms, factor = _least_relative_squares([(1, pair.given) for pair in pairs], measured, measured)
-    return ReferenceFit(fixed_ms=fixed_ms, factor=factor, spread=1)
+    features = [(1, pair.given.estimated_ms, pair.given.edge_bytes / 1e9) for pair in pairs]
+    fixed_ms, factor, of_edges = _least_relative_squares(features, measured, measured)
+    return ReferenceFit(fixed_ms=fixed_ms, factor=factor, ms_a_gb_of_edges=of_edges, spread=1)
 
 
 def fit_graphs(pairs: Sequence[Pair]) -> GraphFit:
@@ -210,13 +211,13 @@ def fit_chip(chip: Hexagon, measurements: Measurements, unmeasured_spread: float
     return ChipFit(name=chip.name, soc_model=chip.soc_model, htp_arch=chip.htp_arch, vtcm_mb=chip.vtcm_mb, **fits)
 
 
-def like_chip_spread(measurements: Measurements, fit: Fit, *, of_the_same_spec: bool) -> float:
-    """How far off a measured chip would be if it took the figures of the one most like it."""
+def like_chip_spread(measurements: Measurements, fit: Fit) -> float:
+    """How far off a measured chip would be if it took the figures of a like one."""
     factors = []
     for chip in measured_chips(measurements):
         others = tuple(other for other in fit.chips if other.soc_model != chip.soc_model)
-        like = fit.model_copy(update={"chips": others}).nearest(chip)
-        if like.has_the_spec_of(chip) != of_the_same_spec:
+        like = fit.model_copy(update={"chips": others}).of_chip(chip)
+        if like is None:
             continue
         for pair in measurements.against_the_reference(chip.soc_model, in_fp16=False):
             factors.append(_factor(like.integer.milliseconds(pair.given), pair.measured))
@@ -241,20 +242,15 @@ def fit_all(measurements: Measurements, reference_pairs: Sequence[Pair]) -> Fit:
     chips = tuple(fit_chip(chip, measurements, reference.spread) for chip in measured_chips(measurements))
     fit = Fit(
         reference=reference,
-        same_spec_spread=1,
         like_chip_spread=1,
         like_decoder_spread=like_decoder_spread(measurements, chips),
         chips=chips,
     )
-    spreads = {
-        "same_spec_spread": like_chip_spread(measurements, fit, of_the_same_spec=True),
-        "like_chip_spread": like_chip_spread(measurements, fit, of_the_same_spec=False),
-    }
-    return fit.model_copy(update=spreads)
+    return fit.model_copy(update={"like_chip_spread": like_chip_spread(measurements, fit)})
 
 
 def network_factors(
-    chip: Hexagon, measurements: Measurements, estimates: dict[Graph, float], reference_pairs: Sequence[Pair]
+    chip: Hexagon, measurements: Measurements, estimates: dict[Graph, GraphWork], reference_pairs: Sequence[Pair]
 ) -> dict[Graph, float]:
     """How far off each of Inlay's graphs is on the chip, where neither step of the fit has seen its model."""
     factors = {}
@@ -275,7 +271,10 @@ def _cells(factors: Sequence[float]) -> list[str]:
 
 
 def print_errors(
-    measurements: Measurements, usual: dict[Graph, float], older: dict[Graph, float], reference_pairs: Sequence[Pair]
+    measurements: Measurements,
+    usual: dict[Graph, GraphWork],
+    older: dict[Graph, GraphWork],
+    reference_pairs: Sequence[Pair],
 ) -> None:
     print("| Chip | Graphs | Within 1.5 | Within 2 | Median factor | Worst | The worst graph |")
     print("|---" * 7 + "|")
@@ -310,8 +309,7 @@ def main() -> None:
 
     print_errors(measurements, usual, older, reference_pairs)
     fit = fit_all(measurements, reference_pairs)
-    print(f"\nThe figures of another chip of the same spec have a spread of {fit.same_spec_spread:.2f}.")
-    print(f"Those of the nearest chip of another spec have one of {fit.like_chip_spread:.2f}.")
+    print(f"\nA like chip's figures have a spread of {fit.like_chip_spread:.2f}.")
     print(f"A decoder's on a chip where none was measured have one of {fit.like_decoder_spread:.2f}.")
     if arguments.write:
         heading = "# benchmarks/on_chip.py writes this, from the times that Qualcomm publishes in qai-hub-models.\n\n"

@@ -9,7 +9,7 @@ import pytest
 import inlay
 from inlay.backends.qnn import binaries
 from inlay.backends.qnn.spec import Hexagon
-from inlay.backends.qnn.speed_fit import stored_fit
+from inlay.backends.qnn.speed_fit import GraphWork, stored_fit
 from inlay.backends.qnn.speeds import HtpSpeeds
 from inlay.backends.registry import built_in_targets
 from inlay.backends.speeds import DecoderWork
@@ -41,12 +41,13 @@ def large_perceptron(sketch):
     return networks.perceptron(sketch, rows=64, width=512)
 
 
-def test_every_snapdragon_has_an_estimate_inside_its_range():
+def test_every_snapdragon_but_two_has_an_estimate_inside_its_range():
     chips = [chip for chip in built_in_targets() if isinstance(chip, Hexagon)]
-    assert len(chips) > 20
-    for chip in chips:
+    unlike_any = [chip for chip in chips if stored_fit().of_chip(chip) is None]
+    assert [chip.name for chip in unlike_any] == ["snapdragon-888", "snapdragon-8cx-gen-3"]
+    for chip in set(chips) - set(unlike_any):
         speed = HtpSpeeds(chip).of_decoder(QWEN3_1_7B)
-        graph = stored_fit().graph_milliseconds(chip, 3.0, in_fp16=chip.fp16)
+        graph = stored_fit().graph_milliseconds(chip, GraphWork(3.0, 10**6), in_fp16=chip.fp16)
         for estimate in (graph, speed.tokens_per_second, speed.prefill_tokens_per_second):
             assert 0 < estimate.low < estimate.value < estimate.high, chip.name
 
@@ -119,10 +120,11 @@ def test_build_and_bench_give_a_network_the_same_milliseconds_for_its_own_chip(t
     slow = networks.build(model, target="qcs6490", output=tmp_path / "slow")
     fast = networks.build(model, target="snapdragon-x2-elite")
     assert slow.on_chip.milliseconds.value > 3 * fast.on_chip.milliseconds.value
-    assert (
-        fast.on_chip.milliseconds.value
-        > stored_fit().graph_milliseconds(inlay.Target.load("snapdragon-x2-elite"), 0, in_fp16=False).value
-    )
+    (estimated_ms,) = Bundle.open(fast.output).manifest.compiled.reference_ms.values()
+    assert estimated_ms > 0
+    work = GraphWork(estimated_ms, edge_bytes=2 * 64 * 512 * 4)
+    chip = inlay.Target.load("snapdragon-x2-elite")
+    assert fast.on_chip.milliseconds == stored_fit().graph_milliseconds(chip, work, in_fp16=False)
     benched = bench(fast.output)
     assert benched.on_chip == fast.on_chip
     assert "The speed on snapdragon-x2-elite is an estimate" in summary(benched)

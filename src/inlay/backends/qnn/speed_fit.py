@@ -7,6 +7,7 @@ import functools
 import math
 import tomllib
 from importlib import resources
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,6 +21,13 @@ MEASURED_WINDOW = 128
 _BILLION = 1e9
 
 
+class GraphWork(NamedTuple):
+    # This is the compiler's estimate for the reference chip.
+    estimated_ms: float
+    # The graph's inputs and outputs have so many bytes.
+    edge_bytes: int
+
+
 class _Fitted(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -28,13 +36,18 @@ class _Fitted(BaseModel):
 
 
 class ReferenceFit(_Fitted):
-    """From the compiler's milliseconds to those measured on the chip that it simulates."""
+    """From the compiler's milliseconds to those measured on the chip that it simulates.
+
+    The compiler charges a byte of input as a byte of weights, and a device takes longer over it.
+    """
 
     fixed_ms: float
     factor: float
+    ms_a_gb_of_edges: float
 
-    def milliseconds(self, estimated_ms: float) -> float:
-        return self.fixed_ms + self.factor * estimated_ms
+    def milliseconds(self, work: GraphWork) -> float:
+        of_edges = self.ms_a_gb_of_edges * work.edge_bytes / _BILLION
+        return self.fixed_ms + self.factor * work.estimated_ms + of_edges
 
 
 class GraphFit(_Fitted):
@@ -81,44 +94,38 @@ class ChipFit(BaseModel):
     fp16: GraphFit | None = None
     decoder: DecoderFit | None = None
 
-    def has_the_spec_of(self, chip: Hexagon) -> bool:
-        return (self.htp_arch, self.vtcm_mb) == (chip.htp_arch, chip.vtcm_mb)
-
 
 class Fit(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     reference: ReferenceFit
-    # A chip that was not measured takes the figures of one with the same architecture and VTCM, or else of a like one.
-    same_spec_spread: float
+    # This is for a chip that was not measured, and takes the figures of a like one.
     like_chip_spread: float
     # This is for a decoder on a chip where only other graphs were measured.
     like_decoder_spread: float
     chips: tuple[ChipFit, ...]
 
-    def nearest(self, chip: Hexagon) -> ChipFit:
-        """The chip's own fit, or else that of the measured chip whose spec is most like its own."""
+    def of_chip(self, chip: Hexagon) -> ChipFit | None:
+        """The chip's own fit, or that of a like chip: one with its architecture and VTCM. Others can be 7 times off."""
+        own = [fit for fit in self.chips if fit.soc_model == chip.soc_model]
+        alike = [fit for fit in self.chips if (fit.htp_arch, fit.vtcm_mb) == (chip.htp_arch, chip.vtcm_mb)]
+        return next(iter([*own, *alike]), None)
 
-        def distance(fit: ChipFit) -> tuple[bool, int, int, bool]:
-            is_another = fit.soc_model != chip.soc_model
-            differs_in_fp16 = (fit.fp16 is not None) != chip.fp16
-            return is_another, abs(fit.htp_arch - chip.htp_arch), abs(fit.vtcm_mb - chip.vtcm_mb), differs_in_fp16
-
-        return min(self.chips, key=distance)
-
-    def graph_milliseconds(self, chip: Hexagon, estimated_ms: float, *, in_fp16: bool) -> Ranged:
-        """The time of one stage, from the compiler's estimate of it for the reference chip."""
-        nearest = self.nearest(chip)
+    def graph_milliseconds(self, chip: Hexagon, work: GraphWork, *, in_fp16: bool) -> Ranged:
+        """The time of one stage."""
+        nearest = self.of_chip(chip)
+        assert nearest is not None
         fit = nearest.integer
         if in_fp16 and nearest.fp16:
             fit = nearest.fp16
-        milliseconds = fit.milliseconds(self.reference.milliseconds(estimated_ms))
-        return _ranged(milliseconds, self.reference.spread, fit.spread, self._spread_of_likeness(chip))
+        milliseconds = fit.milliseconds(self.reference.milliseconds(work))
+        return _ranged(milliseconds, self.reference.spread, fit.spread, self._spread_of_likeness(chip, nearest))
 
     def decoder_rates(self, chip: Hexagon, work: DecoderWork) -> tuple[Ranged, Ranged]:
         """The tokens a second that are decoded, and those of a prompt that are read."""
-        nearest = self.nearest(chip)
-        spreads = [self._spread_of_likeness(chip)]
+        nearest = self.of_chip(chip)
+        assert nearest is not None
+        spreads = [self._spread_of_likeness(chip, nearest)]
         slowdown = 1.0
         fit = nearest.decoder
         if fit is None:
@@ -131,12 +138,9 @@ class Fit(BaseModel):
         read = 1000 * work.prefill_length / (slowdown * fit.window_milliseconds(work))
         return _ranged(decoded, fit.spread, *spreads), _ranged(read, fit.spread, *spreads)
 
-    def _spread_of_likeness(self, chip: Hexagon) -> float:
-        nearest = self.nearest(chip)
+    def _spread_of_likeness(self, chip: Hexagon, nearest: ChipFit) -> float:
         if nearest.soc_model == chip.soc_model:
             return 1.0
-        if nearest.has_the_spec_of(chip):
-            return self.same_spec_spread
         return self.like_chip_spread
 
 

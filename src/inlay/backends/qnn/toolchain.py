@@ -25,6 +25,7 @@ from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
 from inlay.backends.qnn.sharing import with_binaries_assigned
 from inlay.backends.qnn.spec import Hexagon
+from inlay.backends.qnn.speed_fit import stored_fit
 from inlay.backends.qnn.speeds import HtpSpeeds
 from inlay.backends.qnn.timeline import estimate_layers
 from inlay.backends.qnn.trial import outputs_of, trial_on
@@ -126,7 +127,7 @@ class QnnToolchain(OnnxToolchain):
         return estimate_bundle(bundle, self.chip)
 
     def speeds(self, manifest: Manifest) -> Speeds | None:
-        if manifest.backend != "npu":
+        if manifest.backend != "npu" or stored_fit().of_chip(self.chip) is None:
             return None
         return HtpSpeeds(self.chip)
 
