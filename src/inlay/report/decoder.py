@@ -105,7 +105,7 @@ def verify_summary(details: DecoderScores, result: VerifyResult) -> str:
 
 
 def bench_summary(details: DecoderBench, result: BenchResult) -> str:
-    rows: list[Row] = [("estimate", "cycles", "time", "tokens/s", "bytes read", "in and out")]
+    rows: list[Row] = [("estimate", "cycles", "bytes read", "in and out")]
     for length, cost in details.shorter_contexts.items():
         rows += _step_rows(details, cost, f", context {length:,}")
     if details.shorter_contexts:
@@ -128,13 +128,13 @@ def _step_rows(details: DecoderBench, cost: Estimate, context: str) -> list[Row]
     rows: list[Row] = [
         (
             f"prefill window of {window}{context}",
-            *_speed(cost.prefill_cycles, cost.prefill_ms, window),
+            _cycles(cost.prefill_cycles),
             size(cost.prefill_bytes_read),
             size(crossing["prefill"]),
         ),
         (
             f"decoded token{context}",
-            *_speed(cost.decode_cycles, cost.decode_ms, 1),
+            _cycles(cost.decode_cycles),
             size(cost.decode_bytes_read),
             size(crossing["decode"]),
         ),
@@ -143,7 +143,7 @@ def _step_rows(details: DecoderBench, cost: Estimate, context: str) -> list[Row]
         rows.append(
             (
                 f"draft of {details.draft_length}{context}",
-                *_speed(cost.draft_cycles, cost.draft_ms, None),
+                _cycles(cost.draft_cycles),
                 size(cost.draft_bytes_read or 0),
                 size(crossing["draft"]),
             )
@@ -151,17 +151,12 @@ def _step_rows(details: DecoderBench, cost: Estimate, context: str) -> list[Row]
     return rows
 
 
-def _speed(cycles: int | None, ms: float | None, tokens: int | None) -> Row:
-    """Cycles, time and tokens a second. How many `tokens` a draft gives depends on the text."""
-    if not cycles or not ms:
-        return "-", "-", "-"
-    shown_cycles = f"{cycles:,}"
-    if cycles >= 1e5:
-        shown_cycles = f"{cycles / 1e6:.2f} M"
-    rate = "-"
-    if tokens:
-        rate = f"{tokens * 1000 / ms:,.0f}"
-    return shown_cycles, duration(ms), rate
+def _cycles(cycles: int | None) -> str:
+    if not cycles:
+        return "-"
+    if cycles < 1e5:
+        return f"{cycles:,}"
+    return f"{cycles / 1e6:.2f} M"
 
 
 def _drafting_summary(drafting: Drafting) -> list[str]:

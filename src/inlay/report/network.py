@@ -162,11 +162,11 @@ def run_summary(details: SavedArrays, result: RunResult) -> str:
 
 
 def bench_summary(details: NetworkBench, result: BenchResult) -> str:
-    return paragraphs([*speed_paragraphs(result.on_chip), _estimates(details), *_memory_and_note(result)])
+    return paragraphs([*speed_paragraphs(result.on_chip), _estimates(details, result), *_memory_and_note(result)])
 
 
 def speech_bench_summary(details: SpeechBench, result: BenchResult) -> str:
-    parts = [*speed_paragraphs(result.on_chip), _estimates(details)]
+    parts = [*speed_paragraphs(result.on_chip), _estimates(details, result)]
     speech = details.speech
     if speech.real_time_factor:
         parts.append(
@@ -176,11 +176,14 @@ def speech_bench_summary(details: SpeechBench, result: BenchResult) -> str:
     return paragraphs([*parts, *_memory_and_note(result)])
 
 
-def _estimates(details: NetworkBench) -> str:
+def _estimates(details: NetworkBench, result: BenchResult) -> str:
     by_graph = {}
     labels: dict[str, str] = {}
     for name, estimate in details.graphs.items():
         texts = {"cycles": "-", "time": "-"} | figures(estimate)
+        if result.on_chip:
+            # The simulation's own time is for another chip, and would contradict that above it.
+            del texts["time"]
         if estimate.bytes_read and not estimate.flash_bytes:
             texts["bytes read"] = size(estimate.bytes_read)
         by_graph[name] = texts
