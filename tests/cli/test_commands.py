@@ -21,7 +21,7 @@ SMALL = ("--context-length", 64, "--prefill-length", 8)
 @pytest.mark.slow
 def test_targets(tmp_path):
     assert "snapdragon-8-gen-3" in cli("targets").stdout
-    assert len(cli_json("targets")["targets"]) == 33
+    assert len(cli_json("targets")["targets"]) == 40
     (tmp_path / "chip.toml").write_text(cli("targets", "SM8650", "--toml").stdout)
     assert cli_json("targets", tmp_path / "chip.toml")["targets"][0]["htp_arch"] == 75
 
