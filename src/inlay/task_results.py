@@ -283,7 +283,7 @@ class SpeechEstimate:
     # These two are assumed.
     seconds_a_window: float
     tokens_a_second: int
-    # The NPU's seconds for a second of speech.
+    # The estimated seconds of the target's NPU for a second of speech.
     real_time_factor: float | None
 
 

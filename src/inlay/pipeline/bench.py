@@ -15,7 +15,17 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.pipeline.finish import device_memory
 from inlay.pipeline.speed import on_chip
-from inlay.results import BenchResult, BundleSummary, LayersResult, MeasuredResult, On, Place, SideBySide, Timing
+from inlay.results import (
+    BenchResult,
+    BundleSummary,
+    LayersResult,
+    MeasuredResult,
+    On,
+    OnChip,
+    Place,
+    SideBySide,
+    Timing,
+)
 from inlay.runtime.power import MODES, Setting, checked_mode, governor_of
 from inlay.tasklib.networks.reporting import network_bench, time_each_graph
 from inlay.tasklib.registry import task_of
@@ -46,7 +56,7 @@ def bench(
         # The task first runs the prompts, which shows a bad file long before the compiler would have finished.
         estimate = functools.cache(functools.partial(_estimate, bundle))
         details = tools.bench_prompts(loader, Path(prompts), estimate)
-        return _bench_result(bundle, estimate(), details)
+        return _bench_result(bundle, estimate(), on_chip(bundle, may_compile=True), details)
 
     if on != "auto" or place == "device":
         return _measure(loader, place, modes, runs)
@@ -55,16 +65,17 @@ def bench(
             "with no device here, there is only an estimate.", "leave out --power and --runs, or add --on cpu"
         )
     estimates = _estimate(bundle)
+    speed = on_chip(bundle, may_compile=True)
     if isinstance(tools, DescribesCosts):
-        return _bench_result(bundle, estimates, tools.bench_details(bundle, estimates))
-    return _bench_result(bundle, estimates, network_bench(estimates))
+        return _bench_result(bundle, estimates, speed, tools.bench_details(bundle, estimates, speed))
+    return _bench_result(bundle, estimates, speed, network_bench(estimates))
 
 
 def _estimate(bundle: Bundle) -> Estimates:
     return toolchain_for(chip_of(bundle)).estimate(bundle)
 
 
-def _bench_result(bundle: Bundle, estimates: Estimates, details: object) -> BenchResult:
+def _bench_result(bundle: Bundle, estimates: Estimates, speed: OnChip | None, details: object) -> BenchResult:
     memory, may_not_load = device_memory(bundle)
     return BenchResult(
         ran_on="not run",
@@ -72,7 +83,7 @@ def _bench_result(bundle: Bundle, estimates: Estimates, details: object) -> Benc
         files=estimates.files,
         note=estimates.note,
         memory=memory,
-        on_chip=on_chip(bundle, may_compile=True),
+        on_chip=speed,
         warnings=(*estimates.warnings, *may_not_load),
         details=details,
     )

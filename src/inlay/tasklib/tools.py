@@ -18,7 +18,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.bundle.pending import PendingBundle
 from inlay.load.recipe import Recipe
-from inlay.results import Place, RunResult, SampleRun, StateUse, Timing
+from inlay.results import OnChip, Place, RunResult, SampleRun, StateUse, Timing
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score, VerifyOptions
@@ -80,7 +80,7 @@ class DescribesBuilds(ABC):
 
 class DescribesCosts(ABC):
     @abstractmethod
-    def bench_details(self, bundle: Bundle, estimates: Estimates) -> object:
+    def bench_details(self, bundle: Bundle, estimates: Estimates, on_chip: OnChip | None) -> object:
         """The task's section of the result of `bench`."""
 
     @abstractmethod

@@ -206,7 +206,9 @@ def test_bench_gives_the_real_time_factor(bundles):
     window, token = report["graphs"].values()
     speech = report["speech"]
     assert (speech["window_cycles"], speech["token_cycles"]) == (window["cycles"], token["cycles"])
-    seconds = (window["ms"] + token["ms"] * speech["tokens_a_second"] * speech["seconds_a_window"]) / 1000
+    window_ms = report["on_chip"]["milliseconds"]["value"]
+    token_ms = report["on_chip"]["others"][0]["milliseconds"]["value"]
+    seconds = (window_ms + token_ms * speech["tokens_a_second"] * speech["seconds_a_window"]) / 1000
     assert speech["real_time_factor"] == pytest.approx(seconds / speech["seconds_a_window"], rel=0.02)
 
 

@@ -11,12 +11,11 @@ from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.errors import InputError
-from inlay.graph.arrays import Floats
 from inlay.load.models.pretrained import Pretrained, find_pretrained
 from inlay.load.recipe import Recipe
-from inlay.models.whisper.features import RATE, features
+from inlay.models.whisper.features import features
 from inlay.models.whisper.interface import DECODER, ENCODER, FEATURES, POSITION, TOKEN
-from inlay.results import Place, RunResult, SampleRun, Timing
+from inlay.results import OnChip, Place, RunResult, SampleRun, Timing
 from inlay.task_results import NetworkBuild, SpeechBench, SpeechEstimate, TaskScore
 from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.networks.reporting import network_build, time_each_graph
@@ -32,6 +31,7 @@ from inlay.tasklib.tools import (
     TimesItself,
 )
 from inlay.tasks.speech.calibration import speech_windows
+from inlay.tasks.speech.hum import hum_in_syllables
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
 from inlay.tasks.speech.settings import settings_of
@@ -78,13 +78,13 @@ class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesIt
     def build_details(self, manifest: Manifest, sample_run: SampleRun | None) -> NetworkBuild:
         return network_build(manifest, sample_run, TaskScore(self._task_name, METRIC, manifest.judgement.value))
 
-    def bench_details(self, bundle: Bundle, estimates: Estimates) -> SpeechBench:
+    def bench_details(self, bundle: Bundle, estimates: Estimates, on_chip: OnChip | None) -> SpeechBench:
         window = estimates.components[ENCODER]
         token = estimates.components[DECODER]
         seconds = _FILLED * settings_of(bundle).window_seconds
         real_time_factor = None
-        if window.ms is not None and token.ms is not None:
-            real_time_factor = round((window.ms / seconds + _TOKENS_A_SECOND * token.ms) / 1000, 6)
+        if on_chip:
+            real_time_factor = _real_time_factor(on_chip, seconds)
         speech = SpeechEstimate(window.cycles, token.cycles, seconds, _TOKENS_A_SECOND, real_time_factor)
         return SpeechBench(window, estimates.components, speech)
 
@@ -102,7 +102,7 @@ class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesIt
         if sample:
             sound = speech_windows([sample], settings.window, str(sample))[0]
         else:
-            sound = _hum(settings.window)
+            sound = hum_in_syllables(settings.window)
 
         def trials() -> list[TrialInputs]:
             inputs = {
@@ -116,8 +116,12 @@ class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesIt
         return Handover("inlay.Session", usage_notes(settings), trials, is_users_sample=sample is not None)
 
 
-def _hum(length: int) -> Floats:
-    """A square wave has a voice's overtones."""
-    seconds = np.arange(length) / RATE
-    hum: Floats = (np.sin(2 * np.pi * seconds) * np.sign(np.sin(2 * np.pi * 140 * seconds)) / 10).astype(np.float32)
-    return hum
+def _real_time_factor(on_chip: OnChip, seconds_a_window: float) -> float | None:
+    milliseconds = {}
+    for graph in (on_chip, *on_chip.others):
+        if graph.milliseconds:
+            milliseconds[graph.of] = graph.milliseconds.value
+    if ENCODER not in milliseconds or DECODER not in milliseconds:
+        return None
+    for_a_second = milliseconds[ENCODER] / seconds_a_window + _TOKENS_A_SECOND * milliseconds[DECODER]
+    return round(for_a_second / 1000, 6)

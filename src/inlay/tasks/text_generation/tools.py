@@ -17,7 +17,7 @@ from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.load.models.source import GENAI_CONFIG
 from inlay.load.recipe import Recipe
-from inlay.results import Place, Placement, SampleRun, Timing
+from inlay.results import OnChip, Place, Placement, SampleRun, Timing
 from inlay.task_results import DecoderBench, DecoderBuild
 from inlay.tasklib.decoders.corpus import read_prompts
 from inlay.tasklib.decoders.program import decoder_program, open_source
@@ -84,7 +84,7 @@ class TextTools(
             repairs=manifest.changes.repairs,
         )
 
-    def bench_details(self, bundle: Bundle, estimates: Estimates) -> DecoderBench:
+    def bench_details(self, bundle: Bundle, estimates: Estimates, on_chip: OnChip | None) -> DecoderBench:
         return decoder_bench(bundle, estimates)
 
     def decoder_work(self, bundle: Bundle) -> list[DecoderWork]:
