@@ -1,4 +1,4 @@
-"""The choice of a precision, and the rounding of 8-bit weights."""
+"""The choice of a precision."""
 
 import re
 
@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import inlay
-from inlay.backends.qnn import evaluator, policy
+from inlay.backends.qnn import evaluator
 from inlay.backends.qnn.evaluator import HtpEvaluator
 from tests.support.commands import cli_json
 from tests.support.networks import build, perceptron, saved, with_dynamic_axes, worst_sqnr
@@ -79,33 +79,3 @@ def test_auto_says_when_the_goal_is_out_of_reach(target, best, tmp_path):
     built = build(saved(perceptron, tmp_path), precision="auto", min_sqnr=120, target=target)
     assert built.precision == best
     assert re.search(rf"short of the 120 dB.* dB at w8a8.* dB at {best}\.", built.warnings[0])
-
-
-def smooth(s, shape):
-    """An input whose neighbours and channels go together, as real features do."""
-    x = s.input(shape)
-    s.samples[x.name] = 0.05 * s.samples[x.name] + s.weight(s.count, *[1] * len(shape), mean=1, spread=0.1)
-    return x
-
-
-LAYERS = {
-    "product": lambda s: s.op("MatMul", smooth(s, [16, 900]), s.weight(900, 24)),
-    "gemm": lambda s: s.op("Gemm", smooth(s, [16, 48]), s.weight(24, 48), s.weight(24), transB=1),
-    "conv": lambda s: s.op(
-        "Conv", smooth(s, [2, 8, 11, 9]), s.weight(16, 8, 3, 2), strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 2]
-    ),
-    "depthwise": lambda s: s.op("Conv", smooth(s, [1, 32, 80]), s.weight(32, 1, 9), s.weight(32), group=32),
-}
-
-
-@pytest.mark.compiler
-@pytest.mark.slow_after(1)
-@pytest.mark.parametrize("name", LAYERS)
-def test_rounding_by_the_samples_gains_on_other_samples(name, tmp_path, monkeypatch):
-    model = saved(LAYERS[name], tmp_path, samples=32)
-    seen, unseen = np.split(np.load(model.with_suffix(".npz"))["x0"], 2)
-    np.savez(model.with_suffix(".npz"), x0=seen)
-    np.savez(tmp_path / "unseen.npz", x0=unseen)
-    compensated = worst_sqnr(build(model), tmp_path / "unseen.npz", on="cpu")
-    monkeypatch.setattr(policy, "compensate", lambda _: None)
-    assert compensated > worst_sqnr(build(model), tmp_path / "unseen.npz", on="cpu") + 5

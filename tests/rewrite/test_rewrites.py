@@ -56,6 +56,7 @@ REPAIRS = {
     "stft": "STFT",
     "three_axes": "batched_product",
     "trilu": "Trilu",
+    "unit_rows": "embedding_lookup",
     "variadic": "Sum Mean",
 }
 FUSED = {

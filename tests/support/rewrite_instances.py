@@ -342,6 +342,14 @@ def key_mask(s, _kind):
     return s.op("Softmax", s.op("Add", mask, first), axis=-1)
 
 
+@makes("embedding_lookup")
+def embedding_lookup(s, _kind):
+    rows = s.number(3, 9)
+    table = s.weight(rows, s.number(2, 5))
+    table[0] = 0
+    return s.op("Gather", table, s.input([1, 12], np.int64, low=-rows, high=rows), axis=s.pick(0, -2))
+
+
 @makes("late_clamp")
 def late_clamp(s, _kind):
     x = s.input([1, 3, 5, 5])

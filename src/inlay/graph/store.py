@@ -22,6 +22,19 @@ def content_digest(array: Array) -> str:
     return digest.hexdigest()
 
 
+def graph_digest(graph: ir.Graph) -> str:
+    """A hash of the graph's inputs, weights and nodes, with their names."""
+    digest = hashlib.sha256()
+    for value in graph.inputs:
+        digest.update(f"{value.name}{value.dtype}{value.shape}".encode())
+    for name, value in graph.initializers.items():
+        assert value.const_value is not None
+        digest.update(f"{name}{content_digest(value.const_value.numpy())}".encode())
+    for node in graph:
+        digest.update(ir.serde.serialize_node(node).SerializeToString())
+    return digest.hexdigest()
+
+
 class WeightStore:
     """Tensors go to the file as they are added, so memory never holds more than the one in hand."""
 

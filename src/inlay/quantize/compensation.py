@@ -5,36 +5,34 @@ The float weights stay as they are. The results are left in the graph, for the b
 
 from __future__ import annotations
 
-import itertools
-import math
+import functools
+import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
-from numpy.lib.stride_tricks import sliding_window_view
 from threadpoolctl import threadpool_limits
 
-from inlay import progress
-from inlay.graph.arrays import Floats
+from inlay import cache, progress, resources
+from inlay.graph.arrays import Array, Floats
 from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import ancestors, extract
-from inlay.graph.operators import windows
 from inlay.graph.quantized import QuantizedWeight
-from inlay.graph.store import content_digest
+from inlay.graph.store import content_digest, graph_digest
 from inlay.graph.values import attribute, dims, name_of, operand, weights
+from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.encodings import ACTIVATION_BITS
 from inlay.quantize.gptq import Gptq
+from inlay.quantize.input_statistics import InputStatistics, drawn_rows
 from inlay.quantize.rounding import round_weight
 from inlay.rewrite.patterns import free_weight
 
 # The results are kept under these keys, in a weight's `meta` and in a node's.
-_INTEGERS = "compensated_integers"
+_ROUNDED = "compensated_weight"
 _BIAS_SHIFT = "bias_shift"
-# Columns make up for each other within blocks, so that the moments take less memory than the weights.
-_BLOCK = 768
 # So many rows of a layer's input are observed, over all the samples.
 _ROWS = 4096
 _DAMPING = 0.01
@@ -43,47 +41,102 @@ _MULTIPLY_ADDS = 1.5e11
 _SAMPLE_COUNTS = range(8, 65)
 
 
+@dataclass
+class _Matrix:
+    """A matrix of weights, with the layers of all the graphs that have it."""
+
+    layers: list[tuple[Plan, ir.Node]] = field(default_factory=list)
+
+    @property
+    def node(self) -> ir.Node:
+        return self.layers[0][1]
+
+    @property
+    def step(self) -> str:
+        """Its name in the build cache, whose entry is for these very graphs."""
+        names = [(plan.component.name, name_of(node)) for plan, node in self.layers]
+        return hashlib.sha256(repr(names).encode()).hexdigest()[:24]
+
+    @property
+    def inputs(self) -> Hashable:
+        """What its rows are drawn from. The patches of a convolution are its own."""
+        sources = []
+        for plan, node in self.layers:
+            sources.append((plan, node if node.op_type == "Conv" else operand(node)))
+        return tuple(sources)
+
+
+class _Readers:
+    """Matrices that read the same rows, as the query's, the key's and the value's do."""
+
+    def __init__(self, matrices: Sequence[_Matrix]) -> None:
+        self.matrices = matrices
+        first = matrices[0].node
+        self._groups = attribute(first, "group", 1)
+        self._statistics = InputStatistics(_matrix(first).shape[1], self._groups)
+
+    def observe(self, plan: Plan, tensors: Mapping[str, Array], most_rows: int, seed: int) -> None:
+        for node in self.nodes_in(plan):
+            x = tensors[name_of(operand(node))].reshape(dims(operand(node)))
+            self._statistics.add(drawn_rows(node, x, most_rows, seed))
+
+    def nodes_in(self, plan: Plan) -> list[ir.Node]:
+        return [node for its_plan, node in self.matrices[0].layers if its_plan is plan]
+
+    def round(self) -> list[dict[str, Array]]:
+        """For each matrix, its integers as [outputs, inputs], their scales, and the shift of its bias."""
+        floats = [_matrix(matrix.node) for matrix in self.matrices]
+        rounded = [round_weight(matrix, 0) for matrix in floats]
+        for block, moments in self._statistics.take_moments():
+            if not np.isfinite(moments).all():
+                continue
+            gptq = Gptq(moments, _DAMPING)
+            for matrix, weight in zip(floats, rounded, strict=True):
+                codes, _ = gptq.round(matrix[:, block], weight.scale[:, None], -127, 127)
+                weight.integers[:, block] = codes
+
+        mean_by_group = self._statistics.mean.reshape(self._groups, -1)
+        results = []
+        for matrix, weight in zip(floats, rounded, strict=True):
+            errors = matrix - weight.integers * weight.scale[:, None]
+            errors_by_group = errors.reshape(self._groups, -1, matrix.shape[1])
+            bias_shift = np.einsum("goi,gi->go", errors_by_group, mean_by_group).ravel()
+            results.append({"integers": weight.integers, "scale": weight.scale, "bias_shift": bias_shift})
+        return results
+
+
 def compensate(plans: Sequence[Plan]) -> None:
-    """Layers that have equal weights pool what they read, so that the graphs of a bundle can still share them."""
-    layers = {plan: _layers(plan) for plan in plans if plan.component.samples}
-    if not any(layers.values()):
+    """Layers that have equal weights pool what they read, so that the graphs of a bundle can still share them.
+
+    No matrix's result depends on which others are rounded, so a build with another recipe can reuse it.
+    """
+    matrices = _matrices(plans)
+    if not matrices:
         return
+    samples = {}
+    for plan in plans:
+        if plan.component.samples:
+            samples[plan] = plan.affordable_samples(plan.component.samples, _MULTIPLY_ADDS, _SAMPLE_COUNTS)
 
-    by_weight: dict[Hashable, _Statistics] = {}
-    by_node: dict[ir.Node, _Statistics] = {}
-    for nodes in layers.values():
-        for node in nodes:
-            key = (content_digest(_matrix(node)), attribute(node, "group", 1))
-            if key not in by_weight:
-                by_weight[key] = _Statistics(node)
-            by_node[node] = by_weight[key]
-
-    # BLAS sums in an order that depends on its number of threads. One last bit can flip a code, and GPTQ hands that on
-    # to the later columns, so with more threads the weights would depend on the machine's cores.
-    with progress.step("round the weights", len(by_weight)) as advance, threadpool_limits(1, user_api="blas"):
-        for plan, nodes in layers.items():
-            _observe(plan, {node: by_node[node] for node in nodes})
-        for statistics in by_weight.values():
-            statistics.round()
-            advance(1)
-
-    for node, statistics in by_node.items():
-        weight = operand(node, 1)
-        if _is_by_columns(node):
-            weight.meta[_INTEGERS] = statistics.integers.T
-        else:
-            weight.meta[_INTEGERS] = statistics.integers.reshape(dims(weight))
-        node.meta[_BIAS_SHIFT] = statistics.bias_shift
+    with cache.entry(*[_ingredients(plan, samples[plan]) for plan in samples]) as entry:
+        missing = [matrix for matrix in matrices if not entry.has(matrix.step)]
+        if missing:
+            _round(missing, samples, entry)
+        for matrix in matrices:
+            _leave_in_the_graphs(matrix, entry.load(matrix.step))
 
 
-def compensated_weight(weight: ir.Value, nearest: QuantizedWeight) -> QuantizedWeight:
-    """`nearest` with the compensated integers, in each channel that still has the scale that they were rounded for."""
-    integers = weight.meta.get(_INTEGERS)
-    if integers is None or nearest.axis is None:
+def compensated_weight(weight: ir.Value, axis: int | None, least_scale: Floats) -> QuantizedWeight:
+    """The weight in 8 bits. A channel whose scale must be raised to `least_scale` is rounded to the nearest."""
+    compensated: QuantizedWeight | None = weight.meta.get(_ROUNDED)
+    if compensated is not None and compensated.axis == axis and compensated.scale.min() >= least_scale.max():
+        return compensated
+    nearest = round_weight(weights(weight), axis, least_scale)
+    if compensated is None or axis is None:
         return nearest
-    others = tuple(axis for axis in range(nearest.integers.ndim) if axis != nearest.axis)
+    others = tuple(other for other in range(nearest.integers.ndim) if other != axis)
     is_unscaled = np.abs(nearest.integers).max(axis=others, keepdims=True) == 127
-    return replace(nearest, integers=np.where(is_unscaled, integers, nearest.integers))
+    return replace(nearest, integers=np.where(is_unscaled, compensated.integers, nearest.integers))
 
 
 def corrected_bias(node: ir.Node, bias: Floats) -> Floats:
@@ -94,53 +147,59 @@ def corrected_bias(node: ir.Node, bias: Floats) -> Floats:
     return corrected
 
 
-class _Statistics:
-    """The mean and the second moments of the rows that one matrix of weights is multiplied with."""
+def _matrices(plans: Sequence[Plan]) -> list[_Matrix]:
+    by_content: dict[Hashable, _Matrix] = {}
+    for plan in plans:
+        if not plan.component.samples:
+            continue
+        for node in _layers(plan):
+            key = (content_digest(_matrix(node)), attribute(node, "group", 1))
+            by_content.setdefault(key, _Matrix()).layers.append((plan, node))
+    return list(by_content.values())
 
-    def __init__(self, node: ir.Node) -> None:
-        self._matrix = _matrix(node)
-        self._groups = attribute(node, "group", 1)
-        self._count = 0
-        columns = self._matrix.shape[1]
-        self._sum = np.zeros(columns * self._groups)
-        self._blocks: list[slice] = []
-        self._moments: list[Floats] = []
-        # Each group of a grouped convolution reads other columns, and has too few to make up for each other.
-        if self._groups == 1:
-            block_count = math.ceil(columns / _BLOCK)
-            edges = np.linspace(0, columns, block_count + 1).astype(int)
-            for start, end in itertools.pairwise(edges):
-                self._blocks.append(slice(start, end))
-                self._moments.append(np.zeros((), np.float32))
 
-    def add(self, rows: Floats) -> None:
-        self._count += len(rows)
-        self._sum += rows.sum(axis=0)
-        for index, block in enumerate(self._blocks):
-            part = np.ascontiguousarray(rows[:, block])
-            self._moments[index] = part.T @ part + self._moments[index]
+def _ingredients(plan: Plan, samples: Sequence[Sample]) -> object:
+    """All that decides what the graph's layers read. The source's hash stands for any operator that is opaque."""
+    component = plan.component
+    digests = []
+    for arrays in (component.fixed, *samples):
+        digests.append({name: content_digest(array) for name, array in arrays.items()})
+    return component.name, component.source.sha256, component.source.revision, graph_digest(plan.graph), digests
 
-    def round(self) -> None:
-        """Set `integers` and `bias_shift`. The moments are freed block by block."""
-        nearest = round_weight(self._matrix, 0)
-        scales = nearest.scale[:, None]
-        mean = (self._sum / self._count).astype(np.float32)
-        self.integers = nearest.integers
-        for block in self._blocks:
-            moments = self._moments.pop(0) / self._count
-            # Few rows show correlations that are not there. The mean and each column's power are surer.
-            prior = np.outer(mean[block], mean[block])
-            np.fill_diagonal(prior, moments.diagonal())
-            shrinkage = len(moments) / (len(moments) + self._count)
-            shrunk = (1 - shrinkage) * moments + shrinkage * prior
-            if np.isfinite(shrunk).all():
-                codes, _ = Gptq(shrunk, _DAMPING).round(self._matrix[:, block], scales, -127, 127)
-                self.integers[:, block] = codes
 
-        errors = self._matrix - self.integers * scales
-        errors_by_group = errors.reshape(self._groups, -1, self._matrix.shape[1])
-        mean_by_group = mean.reshape(self._groups, -1)
-        self.bias_shift = np.einsum("goi,gi->go", errors_by_group, mean_by_group).ravel()
+def _round(matrices: Sequence[_Matrix], samples: Mapping[Plan, Sequence[Sample]], entry: cache.Entry) -> None:
+    by_inputs: dict[Hashable, list[_Matrix]] = {}
+    for matrix in matrices:
+        by_inputs.setdefault(matrix.inputs, []).append(matrix)
+    all_readers = [_Readers(sharing) for sharing in by_inputs.values()]
+
+    # BLAS sums in an order that depends on its number of threads. One last bit can flip a code, and GPTQ hands that on
+    # to the later columns, so with more threads the weights would depend on the machine's cores.
+    with (
+        progress.step("round the weights", len(matrices)) as advance,
+        threadpool_limits(1, user_api="blas"),
+        ThreadPoolExecutor(resources.cores()) as pool,
+    ):
+        for plan, its_samples in samples.items():
+            _observe(plan, its_samples, all_readers, pool)
+        for readers in all_readers:
+            for matrix, arrays in zip(readers.matrices, readers.round(), strict=True):
+                entry.save(matrix.step, arrays)
+                advance(1)
+
+
+def _leave_in_the_graphs(matrix: _Matrix, arrays: Mapping[str, Array]) -> None:
+    by_rows = np.ascontiguousarray(arrays["integers"])
+    by_columns = None
+    for _, node in matrix.layers:
+        weight = operand(node, 1)
+        if _is_by_columns(node):
+            if by_columns is None:
+                by_columns = np.ascontiguousarray(by_rows.T)
+            weight.meta[_ROUNDED] = QuantizedWeight.symmetric(by_columns, arrays["scale"], 1)
+        else:
+            weight.meta[_ROUNDED] = QuantizedWeight.symmetric(by_rows.reshape(dims(weight)), arrays["scale"], 0)
+        node.meta[_BIAS_SHIFT] = arrays["bias_shift"]
 
 
 def _layers(plan: Plan) -> list[ir.Node]:
@@ -165,22 +224,23 @@ def _has_own_matrix(node: ir.Node) -> bool:
     return len(readings) == 1
 
 
-def _observe(plan: Plan, by_node: Mapping[ir.Node, _Statistics]) -> None:
-    """Run the float graph, and add what each of these nodes reads to its statistics."""
-    assert plan.component.samples is not None
-    if not by_node:
+def _observe(plan: Plan, samples: Sequence[Sample], all_readers: Sequence[_Readers], pool: Executor) -> None:
+    """Run the float graph, and add what its layers read to their statistics."""
+    tensor_names: set[str] = set()
+    for readers in all_readers:
+        tensor_names.update(name_of(operand(node)) for node in readers.nodes_in(plan))
+    if not tensor_names:
         return
-    samples = plan.affordable_samples(plan.component.samples, _MULTIPLY_ADDS, _SAMPLE_COUNTS)
     whole, complete = plan.component.runnable(plan.component.model)
-    model = _model_computing(whole.graph, {name_of(operand(node)) for node in by_node}, plan.component.name)
-    random = np.random.default_rng(0)
-    for sample in samples:
+    model = _model_computing(whole.graph, tensor_names, plan.component.name)
+    for number, sample in enumerate(samples):
         tensors = dict(sample)
         if model:
             tensors.update(model.run(complete(sample)))
-        for node, statistics in by_node.items():
-            x = tensors[name_of(operand(node))].reshape(dims(operand(node)))
-            statistics.add(_rows(node, x, _ROWS // len(samples), random))
+        observe = functools.partial(
+            _Readers.observe, plan=plan, tensors=tensors, most_rows=_ROWS // len(samples), seed=number
+        )
+        list(pool.map(observe, all_readers))
 
 
 def _model_computing(graph: ir.Graph, tensor_names: Collection[str], name: str) -> CpuModel | None:
@@ -207,30 +267,3 @@ def _matrix(node: ir.Node) -> Floats:
     if _is_by_columns(node):
         return weight.T
     return weight.reshape(len(weight), -1)
-
-
-def _rows(node: ir.Node, x: Floats, most: int, random: np.random.Generator) -> Floats:
-    """Some of the rows that the node multiplies with its matrix. Those of a convolution are its input's patches."""
-    if node.op_type != "Conv":
-        rows = x.reshape(-1, x.shape[-1])
-        return rows[random.permutation(len(rows))[:most]]
-    axes = windows(node)
-    padding = [(0, 0), (0, 0)]
-    spans = []
-    patch_counts = [len(x)]
-    for axis in axes:
-        padding.append((axis.before, axis.needed_after))
-        spans.append(axis.span)
-        patch_counts.append(axis.output)
-    patches = sliding_window_view(np.pad(x, padding), spans, tuple(range(2, x.ndim)))
-
-    drawn = random.permutation(math.prod(patch_counts))[:most]
-    batch, *positions = np.unravel_index(drawn, patch_counts)
-    starts = []
-    taps = []
-    for position, axis in zip(positions, axes, strict=True):
-        starts.append(position * axis.stride)
-        taps.append(slice(None, None, axis.dilation))
-    index: tuple[Any, ...] = (batch, slice(None), *starts, *taps)
-    chosen: Floats = patches[index]
-    return chosen.reshape(len(batch), -1)

@@ -116,7 +116,8 @@ class Editor:
         self._added: list[ir.Node] = []
         self._constants: list[ir.Value] = []
 
-    def constant(self, array: Array) -> ir.Value:
+    def constant(self, array: Array | ir.TensorProtocol) -> ir.Value:
+        """A tensor is taken as it is, so several graphs can share it."""
         name = unique_name(self.graph, f"{self._node.name}/constant")
         value = ir.val(name, const_value=ir.tensor(array))
         self.graph.register_initializer(value)

@@ -57,10 +57,12 @@ def round_layer(
     weight = kept_weight(node)
     if weight is None:
         least_scale = _least_weight_scale(node, bias, input_scale, output_scale, bits)
-        weight = round_weight(array, _scale_axis(node, bits), least_scale)
+        axis = _scale_axis(node, bits)
         if bits == 16:  # The weights' rounding is then nearly all of the error.
-            weight = compensated_weight(operand(node, 1), weight)
+            weight = compensated_weight(operand(node, 1), axis, least_scale)
             bias = corrected_bias(node, bias)
+        else:
+            weight = round_weight(array, axis, least_scale)
     return weight, _rounded_bias(node, bias, np.float32(input_scale) * weight.scale, bits)
 
 

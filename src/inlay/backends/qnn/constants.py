@@ -10,9 +10,10 @@ from inlay.graph.arrays import Floats
 from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MULTIPLIES
 from inlay.graph.quantized import QuantizedWeight
-from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, optional, origin
+from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, optional, origin, weights
 from inlay.quantize.compensation import compensated_weight, corrected_bias
-from inlay.quantize.rounding import least_scale_for_bias, round_bias, round_weight
+from inlay.quantize.rounding import least_scale_for_bias, round_bias
+from inlay.rewrite.lower.unit_rows import has_unit_rows
 
 NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
 
@@ -38,8 +39,7 @@ def round_constant(
     if index == 1 and node.op_type in MULTIPLIES:
         least_for_bias = _least_scale(node, input_scales[0])
         least_for_htp = least_weight_scale(input_scales[0].min(), output_scale)
-        nearest = round_weight(array, _channel_axis(node, array), np.maximum(least_for_bias, least_for_htp))
-        return compensated_weight(value, nearest)
+        return compensated_weight(value, _channel_axis(node, array), np.maximum(least_for_bias, least_for_htp))
     if index == 1 and node.op_type in (*NORMS, "RMSNormalization"):
         if not wide_scales:
             bits = 8
@@ -48,6 +48,27 @@ def round_constant(
     # The HTP fails on 16-bit slopes for each channel.
     if node.op_type == "PRelu" and index == 1 and array.size > 1:
         bits = 8
+    if node.op_type == "Gather":
+        return _round_table(node, value, bits)
+    return _round_whole(node, value, bits)
+
+
+def _round_table(node: ir.Node, table: ir.Value, bits: int) -> QuantizedWeight:
+    """A table can be most of a model, and the search for a precision asks for it dozens of times, so it is kept."""
+    tensor = table.const_value
+    assert tensor is not None
+    if has_unit_rows(table):
+        bits = 8
+    key = f"in {bits} bits"
+    if key not in tensor.meta:
+        tensor.meta[key] = _round_whole(node, table, bits)
+    rounded: QuantizedWeight = tensor.meta[key]
+    return rounded
+
+
+def _round_whole(node: ir.Node, value: ir.Value, bits: int) -> QuantizedWeight:
+    """Round a constant with one scale, which holds a single number or whole numbers exactly."""
+    array = weights(value)
     if array.size == 1 and 0 < abs(array.item()) < np.inf:
         return _in_encoding(array, _exact_encoding(array.item(), bits))
     low = float(array.min())

@@ -1,16 +1,19 @@
-"""Padding, scattering and sorting."""
+"""Padding, gathering, scattering and sorting."""
 
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
 from inlay.graph.operators import pad_amounts
 from inlay.graph.tensors import spelled
-from inlay.graph.values import attribute, axis_of, dims, is_float, operand, rank
+from inlay.graph.values import GIVEN_WEIGHT, attribute, axis_of, dims, is_float, operand, rank
 from inlay.results import Precision
+from inlay.rewrite.lower.unit_rows import has_unit_rows
 from inlay.targets.rule import rule
 from inlay.targets.seen import pad_numbers
 
 _BY_CONCAT = "use Concat"
+# In a table of fewer weights, the bytes saved are not worth the added noise and the two more operators.
+LARGE_TABLE = 2**25
 
 
 @rule("Pad", 'There is no "wrap" mode, and with 5 axes only "constant".', _BY_CONCAT, repair="pad")
@@ -91,3 +94,20 @@ def constant_indices(node: ir.Node, target: Hexagon, precision: Precision) -> st
     if indices.const_value is None:
         return None
     return f"they have shape {spelled(dims(indices))}"
+
+
+@rule(
+    "Gather",
+    "A table has one scale, so it needs two bytes a weight unless its rows are alike in size.",
+    "give each row a scale of its own",
+    effect="slow",
+    repair="unit_rows",
+)
+def large_table(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    table = operand(node)
+    if precision == "fp16" or table.const_value is None or table.const_value.size < LARGE_TABLE:
+        return None
+    is_lookup_of_rows = rank(table) == 2 and axis_of(node, 0) == 0 and is_float(table)
+    if not is_lookup_of_rows or has_unit_rows(table) or table.meta.get(GIVEN_WEIGHT):
+        return None
+    return f"it has the shape {spelled(dims(table))}"
