@@ -39,6 +39,7 @@ REPAIRS = {
     "gather_nd": "constant_coordinates",
     "gemm": "Gemm",
     "keep_axes": "dropped_axes",
+    "masked_heads": "padded_attention",
     "max_pool": "MaxPool",
     "moved_norm": "near_norm",
     "norm_axes": "LayerNormalization RMSNormalization GroupNormalization InstanceNormalization",

@@ -342,6 +342,45 @@ def key_mask(s, _kind):
     return s.op("Softmax", s.op("Add", mask, first), axis=-1)
 
 
+def additive_mask(s, flags, form):
+    """What exporters add to the scores, for `flags` [1, tokens] that are 0 at the padding."""
+    tokens = flags.shape[1]
+    keys = s.op("Reshape", flags, [1, 1, 1, tokens])
+    if form == "product":
+        return s.op("Mul", s.op("Sub", 1.0, s.op("Cast", keys, to=ir.DataType.FLOAT)), -1e4)
+    if form == "choice":
+        is_open = s.op("And", np.ones((1, 1, tokens, 1), bool), s.op("Cast", keys, to=ir.DataType.BOOL))
+        return s.op("Where", is_open, 0.0, -3e38)
+    spread = s.op("Expand", keys, [1, 1, tokens, tokens])
+    is_hidden = s.op("Sub", 1.0, s.op("Cast", spread, to=ir.DataType.FLOAT))
+    return s.op("Where", s.op("Cast", is_hidden, to=ir.DataType.BOOL), -3e38, is_hidden)
+
+
+def attention_layer(s, x, mask, heads, *, guards_nan=False):
+    _, tokens, width = x.shape
+
+    def in_heads(order):
+        projected = s.op("MatMul", x, s.weight(width, width, spread=0.5 / width**0.5))
+        return s.op("Transpose", s.op("Reshape", projected, [1, tokens, heads, width // heads]), perm=order)
+
+    scores = s.op("MatMul", in_heads([0, 2, 1, 3]), in_heads([0, 2, 3, 1]))
+    probabilities = s.op("Softmax", s.op("Add", scores, mask), axis=-1)
+    if guards_nan:
+        probabilities = s.op("Where", s.op("IsNaN", probabilities), 0.0, probabilities)
+    mixed = s.op("Transpose", s.op("MatMul", probabilities, in_heads([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    return s.op("Reshape", mixed, [1, tokens, width])
+
+
+@makes("padded_attention")
+def padded_attention(s, _kind):
+    tokens, heads = s.number(2, 6), s.number(1, 3)
+    x = s.input([1, tokens, heads * s.number(2, 4)])
+    flags = s.input([1, tokens], np.int64, low=0, high=2)
+    s.samples[flags.name][..., 0] = 1
+    mask = additive_mask(s, flags, s.pick("product", "choice", "fill"))
+    return attention_layer(s, attention_layer(s, x, mask, heads), mask, heads)
+
+
 @makes("embedding_lookup")
 def embedding_lookup(s, _kind):
     rows = s.number(3, 9)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from inlay import progress
 from inlay.graph.cpu import CpuModel
 from inlay.graph.operators import MOVES_DATA
-from inlay.graph.values import name_of, operand
+from inlay.graph.values import name_of, operand, origin
 from inlay.load.samples.dataset import Sample
 from inlay.measures import Measure, Tally
 from inlay.place.plan import Plan
@@ -124,10 +124,19 @@ def _options(plan: Plan) -> _Options:
 
 
 def _widths_like(first: Plan, options: _Options) -> dict[str, Precision]:
-    """Give another graph's nodes the widths of their namesakes in the first, where their `options` allow it."""
+    """Give another graph's nodes the widths of their namesakes in the first, where their `options` allow it.
+
+    A node that a rewrite made only at this graph's shapes has no namesake, and follows the user's node that it is from.
+    """
+    by_origin: dict[str, Precision] = {}
+    for node in first.graph:
+        width = first.widths.get(name_of(node))
+        if width is not None:
+            by_origin[origin(node)] = max(width, by_origin.get(origin(node), width), key=_PRECISIONS.index)
+
     widths = {}
     for node, precisions in options.items():
-        width = first.widths.get(name_of(node))
+        width = first.widths.get(name_of(node), by_origin.get(origin(node)))
         if width is not None and width in precisions:
             widths[name_of(node)] = width
     return widths

@@ -15,7 +15,7 @@ from inlay.graph.opaque import opaque_results
 from inlay.graph.ranges import Range
 from inlay.graph.values import is_float, name_of, results
 from inlay.place.plan import Plan
-from inlay.quantize.mask_depth import fit_masks
+from inlay.quantize.mask_depth import fit_masks, make_room_for_floors
 from inlay.quantize.score_ranges import make_room_for_scores
 from inlay.rewrite.masks import TAME_DEPTH
 
@@ -118,6 +118,7 @@ def calibrate(plans: Sequence[Plan]) -> None:
                     ranges[name] = ranges[name].union(span)
         plan.ranges = ranges
         make_room_for_scores(plan.graph, plan.component.operators, ranges)
+        make_room_for_floors(plan.graph, ranges)
         plan.exact_ranges = fit_masks(plan.history.masks, ranges)
 
 

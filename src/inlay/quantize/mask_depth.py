@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from inlay.graph.ranges import Range
-from inlay.graph.values import name_of
+from inlay.graph.values import made_by, name_of, operand
 from inlay.quantize.encodings import MASK_MARGIN, with_headroom
 from inlay.rewrite.masks import Mask
 
@@ -23,6 +23,21 @@ def fit_masks(masks: Sequence[Mask], ranges: dict[str, Range]) -> dict[str, Rang
             ranges[name_of(value)] = ranges[name_of(value)].union(Range(-1, 1))
     ranges.update(exact)
     return exact
+
+
+def make_room_for_floors(graph: ir.Graph, ranges: dict[str, Range]) -> None:
+    """A softmax may read scores of which a Where has put the hidden ones below their row's least.
+
+    That floor must be within range even if the samples hide nothing.
+    """
+    for node in graph:
+        if node.op_type != "Where" or not _holds_scores(node.outputs[0]):
+            continue
+        floor = operand(node, 2)
+        addition = made_by(floor, "Add")
+        if addition is not None and made_by(operand(addition), "ReduceMin") and floor.name in ranges:
+            name = name_of(node.outputs[0])
+            ranges[name] = ranges[name].union(ranges[name_of(floor)])
 
 
 def _fit_mask(mask: Mask, ranges: Mapping[str, Range]) -> dict[str, Range]:

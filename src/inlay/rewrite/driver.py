@@ -13,7 +13,7 @@ from inlay.results import Precision, RepairCost
 from inlay.rewrite.channels import CHANNEL_MULTIPLE
 from inlay.rewrite.editor import Change, Rewrite, apply, work_added
 from inlay.rewrite.flat_edges import flatten_edges
-from inlay.rewrite.masks import Mask, tame_masks
+from inlay.rewrite.masks import Mask, remaining_masks, tame_masks
 from inlay.targets.rule import RuleSet
 
 FUSIONS = (
@@ -90,6 +90,7 @@ def rewrite_graph(graph: ir.Graph, rules: RuleSet, wanted: WantedPrecisions, *, 
     if history.masks:
         history.counts["masks"] = len(history.masks)
     fuse_and_repair(graph, rules, wanted, history, rounds=1, sparingly=sparingly)
+    history.masks = remaining_masks(history.masks)
     return history
 
 

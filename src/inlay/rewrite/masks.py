@@ -1,7 +1,8 @@
 """Tame attention masks. Exporters mask with the float minimum, which leaves the scores beside it no bits at all."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -31,7 +32,7 @@ from inlay.rewrite.patterns import free_weight
 
 # This is deep enough for any scores, and within fp16. Quantization then makes it only as deep as the scores are wide.
 TAME_DEPTH = 1e4
-_LEAST_MASK_DEPTH = 0.99 * TAME_DEPTH
+LEAST_MASK_DEPTH = 0.99 * TAME_DEPTH
 # A constant this large swallows the score that it is added to, so a row with no open position comes out uniform.
 _SWALLOWS = 1e8
 _CARRY_MASKS = MOVES_DATA | {"Add", "Sub", "Where", "Min", "Max", "Clip", "Concat", "Cast"}
@@ -92,6 +93,16 @@ def tame_masks(graph: ir.Graph) -> list[Mask]:
     return masks
 
 
+def remaining_masks(masks: Sequence[Mask]) -> list[Mask]:
+    """The masks without the tensors that a later rewrite has removed, and without those that it left no softmax."""
+    remaining = []
+    for mask in masks:
+        gains = {value: gain for value, gain in mask.gains.items() if value.graph is not None}
+        if gains:
+            remaining.append(replace(mask, gains=gains))
+    return remaining
+
+
 def _find_masks(graph: ir.Graph) -> list[Mask]:
     masks = []
     for node in graph:
@@ -109,14 +120,14 @@ def _as_mask(node: ir.Node, index: int) -> Mask | None:
     if array is None or not array.size:
         return None
     depth = max(-array.min(), array.max())
-    if depth < _LEAST_MASK_DEPTH:
+    if depth < LEAST_MASK_DEPTH:
         return None
     if node.op_type == "Mul" and not _is_switch(operand(node, 1 - index)):
         return None
     gains = _gains_to_softmax(node.outputs[0])
     if gains is None:
         return None
-    is_masked = np.abs(array) >= _LEAST_MASK_DEPTH
+    is_masked = np.abs(array) >= LEAST_MASK_DEPTH
     pattern = np.asarray(np.sign(array) * is_masked, np.float32)
     return Mask(node, index, gains, bool(depth > _SWALLOWS), pattern)
 
