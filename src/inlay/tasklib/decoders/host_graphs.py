@@ -123,7 +123,8 @@ def _add_masks(
             mask = graph.op("Tile", name, of_a_head, graph.ints(1, 1, group_size, 1))
         else:
             mask = graph.op("Where", name, is_visible, opened, closed)
-        graph.output(mask, [1, 1, "queries", "keys"])
+        # ONNX Runtime takes axes of one name for equal, and the masks differ in size.
+        graph.output(mask, [1, 1, f"queries{number}", f"keys{number}"])
 
 
 def _held_positions(graph: GraphBuilder, name: str, rows: int, start: ir.Value, never: int) -> ir.Value:
