@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from inlay.graph.arrays import Array
 from inlay.graph.operators import MOVES_DATA, data_inputs
 from inlay.graph.values import constant, is_float, name_of, operands
 
@@ -47,8 +48,13 @@ def _gives_whole_numbers(node: ir.Node, whole: set[str]) -> bool:
 def _is_whole(value: ir.Value, whole: set[str]) -> bool:
     array = constant(value)
     if array is not None and is_float(value):
-        is_small = np.abs(array).max(initial=0) < 2**11
-        return bool(is_small and (array == np.rint(array)).all())
+        # The first few values settle it for a table of weights, which can have millions.
+        return _are_small_and_whole(array.flat[:64]) and _are_small_and_whole(array)
     if value.name in whole:
         return True
     return value.dtype is not None and not value.dtype.is_floating_point()
+
+
+def _are_small_and_whole(array: Array) -> bool:
+    is_small = np.abs(array).max(initial=0) < 2**11
+    return bool(is_small and (array == np.rint(array)).all())

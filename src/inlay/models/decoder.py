@@ -125,7 +125,7 @@ class DecoderBuilder:
             number = self.config.mask_number(spec)
             if number is None or number in self._masks:
                 continue
-            shape: Shape = [1, 1, "queries", "keys"]
+            shape: Shape = [1, 1, f"queries{number}", f"keys{number}"]
             if isinstance(self._tokens, int):
                 rows = self._tokens
                 if self.repeats_masks:

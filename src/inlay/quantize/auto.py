@@ -31,6 +31,9 @@ _SAMPLE_COUNTS = range(4, 33)
 # Most items are easy, so a task's loss varies more among them, and needs more samples.
 _MULTIPLY_ADDS_FOR_A_TASK = 1e11
 _SAMPLE_COUNTS_FOR_A_TASK = range(8, 33)
+# Where fp16 has so many times the integers' cycles on a model's first graph, it is not estimated on the others.
+# It falls further behind on longer inputs: in text encoders, from 1.25 times at 32 tokens to about twice at 512.
+_FP16_FAR_SLOWER = 1.15
 _LEAST_LOSS = 1e-20
 # The narrowest comes first.
 _PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -160,15 +163,21 @@ def _fastest(
     """
     if len(candidates) == 1:
         return candidates[0]
-    models = []
-    for candidate in candidates:
-        graphs = [candidate.plan]
-        for other in others:
-            graphs.append(replace(other, widths=_widths_like(candidate.plan, options[other])))
-        models.append(graphs)
-    cycles = evaluator.cycles(models)
+    cycles = evaluator.cycles([[candidate.plan] for candidate in candidates])
     if not cycles:
         return candidates[0]
+
+    # Each estimate is a compilation, and the other graphs are mostly the larger ones.
+    if candidates[-1].precisions == ("fp16",) and cycles[-1] > _FP16_FAR_SLOWER * cycles[-2]:
+        candidates = candidates[:-1]
+        cycles = cycles[:-1]
+
+    if others and len(candidates) > 1:
+        models = []
+        for candidate in candidates:
+            models.append([replace(other, widths=_widths_like(candidate.plan, options[other])) for other in others])
+        for index, other_cycles in enumerate(evaluator.cycles(models) or ()):
+            cycles[index] += other_cycles
     return candidates[cycles.index(min(cycles))]
 
 

@@ -77,7 +77,7 @@ def test_the_branches_take_fewer_cycles(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("branches_from_32_tokens")
 def test_the_branches_get_the_precision_that_auto_chose_on_a_shorter_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr(HtpEvaluator, "cycles", lambda *_: [3, 2, 1])
+    monkeypatch.setattr(HtpEvaluator, "cycles", lambda _, models: list(range(len(models), 0, -1)))
     model = ir.load(saved(encoder("product"), tmp_path))
     for node in model.graph:
         node.outputs[0].shape = None

@@ -22,6 +22,7 @@ from inlay.files import scratch_folder
 from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import extract
 from inlay.graph.store import WeightStore
+from inlay.graph.values import attribute, operand, privately_made_by, scalar
 from inlay.place.plan import Plan
 from inlay.progress import Advance
 from inlay.quantize.qdq import write_qdq
@@ -42,6 +43,7 @@ class HtpEvaluator:
         write_qdq(model, HtpScheme.of(self._chip, plan))
         # The graph has the CPU's stages too, whose integers keep their 64 bits.
         as_on_the_htp(model, narrows_integers=False)
+        _look_up_before_dequantizing(model.graph)
         return CpuModel(model)
 
     def cycles(self, models: Sequence[Sequence[Plan]]) -> list[int] | None:
@@ -68,6 +70,26 @@ class HtpEvaluator:
         write_qdq(model, HtpScheme.of(self._chip, stage.plan))
         WeightStore(file.with_suffix(".data")).take_weights(model.graph)
         ir.save(model, file)
+
+
+def _look_up_before_dequantizing(graph: ir.Graph) -> None:
+    """The result is the same, and a run no longer dequantizes a whole embedding table for a few of its rows."""
+    for lookup in list(graph):
+        if lookup.op_type != "Gather":
+            continue
+        dequantizer = privately_made_by(operand(lookup), "DequantizeLinear")
+        if dequantizer is None or operand(dequantizer).const_value is None or scalar(dequantizer.inputs[1]) is None:
+            continue
+        table, *parameters = dequantizer.inputs
+        integers = ir.Value(name=f"{lookup.name}/integers")
+        rows = ir.Value(name=lookup.outputs[0].name)
+        replacements = [
+            ir.node("Gather", [table, lookup.inputs[1]], {"axis": attribute(lookup, "axis", 0)}, outputs=[integers]),
+            ir.node("DequantizeLinear", [integers, *parameters], outputs=[rows]),
+        ]
+        ir.convenience.replace_nodes_and_values(
+            graph, lookup, [dequantizer, lookup], replacements, lookup.outputs, [rows]
+        )
 
 
 def _npu_stages(models: Sequence[Sequence[Plan]]) -> list[_NpuStage]:
