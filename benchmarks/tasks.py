@@ -205,6 +205,7 @@ MODELS = {
     "google/vit-base-patch16-224": top_1,
     "facebook/dinov2-small": image_features,
     "sentence-transformers/all-MiniLM-L6-v2": embeddings,
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": embeddings,
     "facebook/detr-resnet-50": boxes,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": labels,
     "dslim/bert-base-NER": entities,
