@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from inlay.graph.operators import RESHAPES
-from inlay.graph.values import axis_of, dims, is_private, operand, rank
+from inlay.graph.values import axis_of, dims, operand, privately_made_by, rank
 from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import inner
 
@@ -14,8 +14,8 @@ _MOST_AXES = 4
 def fuse(node: ir.Node, edit: Editor) -> Replacement:
     if node.op_type not in RESHAPES:
         return None
-    softmax = inner(operand(node), "Softmax")
-    if softmax is None or not is_private(operand(node)):
+    softmax = privately_made_by(operand(node), "Softmax")
+    if softmax is None:
         return None
     flat = operand(softmax)
     flattening = inner(flat, *RESHAPES)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.values import axis_of, operand
+from inlay.graph.values import axis_of, operand, weights
 from inlay.rewrite.editor import Editor, Replacement
 from inlay.rewrite.patterns import free_weight
 
@@ -13,13 +13,13 @@ _FACTORS = "unit_rows_and_peaks"
 
 
 def lower(node: ir.Node, edit: Editor) -> Replacement:
-    table = operand(node)
-    array = free_weight(table)
-    if array is None or array.ndim != 2 or axis_of(node, 0) != 0 or has_unit_rows(table):
+    if not looks_up_unscaled_rows(node):
         return None
+    table = operand(node)
     assert table.const_value is not None
     known = table.const_value.meta
     if _FACTORS not in known:
+        array = weights(table)
         peaks = np.maximum(array.max(axis=1, keepdims=True), -array.min(axis=1, keepdims=True))
         if not np.isfinite(peaks).all():
             return None
@@ -31,6 +31,13 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
     indices = operand(node, 1)
     rows = edit.op("Gather", edit.constant(unit_rows), indices)
     return edit.op("Mul", rows, edit.op("Gather", peaks, indices))
+
+
+def looks_up_unscaled_rows(node: ir.Node) -> bool:
+    """Whether the Gather takes rows of a float table that may be changed, and has not been yet."""
+    table = operand(node)
+    array = free_weight(table)
+    return array is not None and array.ndim == 2 and axis_of(node, 0) == 0 and not has_unit_rows(table)
 
 
 def has_unit_rows(table: ir.Value) -> bool:

@@ -295,12 +295,6 @@ def channel_slopes(node: ir.Node, target: Hexagon, precision: Precision) -> str 
     return None
 
 
-# From so many tokens, and so many values in all their keys, a branch for each head takes 13 to 21% fewer cycles.
-# With half as many values it takes 5% more.
-LEAST_TOKENS_FOR_BRANCHES = 256
-LEAST_VALUES_FOR_BRANCHES = 256 * 768
-
-
 @rule("Mod", "Only the integer remainder is taken.", "use Floor, Mul and Sub")
 def integer_remainder(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
     if attribute(node, "fmod", 0):
@@ -328,6 +322,12 @@ def mask_of_one_row(node: ir.Node, target: Hexagon, precision: Precision) -> str
     return None
 
 
+# From so many tokens, and so many values in all their keys, a branch for each head takes 13 to 21% fewer cycles.
+# With half as many values it takes 5% more.
+LEAST_TOKENS_FOR_BRANCHES = 256
+LEAST_VALUES_FOR_BRANCHES = 256 * 768
+
+
 @rule(
     "Transpose",
     "Over many tokens, attention is faster with a branch for each head, whose softmax is masked in one kernel.",
@@ -336,8 +336,10 @@ def mask_of_one_row(node: ir.Node, target: Hexagon, precision: Precision) -> str
     repair="masked_heads",
 )
 def long_masked_attention(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    if precision != "w8a16":
+        return None
     attention = padded_attention(node)
-    if precision != "w8a16" or attention is None:
+    if attention is None:
         return None
     _, queries, heads, _ = dims(operand(attention.queries))
     _, keys, _, size = dims(operand(attention.keys))

@@ -5,9 +5,9 @@ import onnx_ir as ir
 from inlay.backends.qnn.spec import Hexagon
 from inlay.graph.operators import pad_amounts
 from inlay.graph.tensors import spelled
-from inlay.graph.values import GIVEN_WEIGHT, attribute, axis_of, dims, is_float, operand, rank
+from inlay.graph.values import attribute, axis_of, dims, is_float, operand, rank
 from inlay.results import Precision
-from inlay.rewrite.lower.unit_rows import has_unit_rows
+from inlay.rewrite.lower.unit_rows import looks_up_unscaled_rows
 from inlay.targets.rule import rule
 from inlay.targets.seen import pad_numbers
 
@@ -107,7 +107,6 @@ def large_table(node: ir.Node, target: Hexagon, precision: Precision) -> str | N
     table = operand(node)
     if precision == "fp16" or table.const_value is None or table.const_value.size < LARGE_TABLE:
         return None
-    is_lookup_of_rows = rank(table) == 2 and axis_of(node, 0) == 0 and is_float(table)
-    if not is_lookup_of_rows or has_unit_rows(table) or table.meta.get(GIVEN_WEIGHT):
+    if not looks_up_unscaled_rows(node):
         return None
     return f"it has the shape {spelled(dims(table))}"
