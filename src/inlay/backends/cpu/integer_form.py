@@ -56,7 +56,7 @@ def compute_in_integers(graph: ir.Graph, matrices: dict[str, UnsignedMatrix], *,
     writer = _ProductWriter(graph)
     for node in list(graph):
         if node.op_type in _MOVING:
-            _move_integers(node)
+            move_integers(node)
         elif node.op_type == "Softmax" and with_cache:
             writer.softmax(node)
         elif node.op_type == "MatMul":
@@ -84,7 +84,7 @@ def _remove_unused(graph: ir.Graph) -> None:
             del graph.initializers[name]
 
 
-def _move_integers(node: ir.Node) -> None:
+def move_integers(node: ir.Node) -> None:
     """Let a node that only moves values, from one encoding to the same, move their integers."""
     if node.op_type == "Concat":
         moved = node.inputs

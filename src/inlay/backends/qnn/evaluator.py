@@ -11,6 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from inlay import progress
+from inlay.backends.cpu.integer_form import move_integers
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compiler_room import compilers_at_once
 from inlay.backends.qnn.estimate import estimate_graph
@@ -22,10 +23,11 @@ from inlay.files import scratch_folder
 from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import extract
 from inlay.graph.store import WeightStore
-from inlay.graph.values import attribute, operand, privately_made_by, scalar
+from inlay.graph.values import made_by, operand
 from inlay.place.plan import Plan
 from inlay.progress import Advance
 from inlay.quantize.qdq import write_qdq
+from inlay.rewrite.editor import remove_dead
 
 
 class _NpuStage(NamedTuple):
@@ -74,22 +76,12 @@ class HtpEvaluator:
 
 def _look_up_before_dequantizing(graph: ir.Graph) -> None:
     """The result is the same, and a run no longer dequantizes a whole embedding table for a few of its rows."""
-    for lookup in list(graph):
-        if lookup.op_type != "Gather":
-            continue
-        dequantizer = privately_made_by(operand(lookup), "DequantizeLinear")
-        if dequantizer is None or operand(dequantizer).const_value is None or scalar(dequantizer.inputs[1]) is None:
-            continue
-        table, *parameters = dequantizer.inputs
-        integers = ir.Value(name=f"{lookup.name}/integers")
-        rows = ir.Value(name=lookup.outputs[0].name)
-        replacements = [
-            ir.node("Gather", [table, lookup.inputs[1]], {"axis": attribute(lookup, "axis", 0)}, outputs=[integers]),
-            ir.node("DequantizeLinear", [integers, *parameters], outputs=[rows]),
-        ]
-        ir.convenience.replace_nodes_and_values(
-            graph, lookup, [dequantizer, lookup], replacements, lookup.outputs, [rows]
-        )
+    lookups = [node for node in graph if node.op_type == "Gather"]
+    for lookup in lookups:
+        dequantizer = made_by(operand(lookup), "DequantizeLinear")
+        if dequantizer is not None:
+            move_integers(lookup)
+            remove_dead(graph, [dequantizer])
 
 
 def _npu_stages(models: Sequence[Sequence[Plan]]) -> list[_NpuStage]:
