@@ -105,6 +105,10 @@ class Component:
             tensor = tensor.changed(highest=high)
         return tensor
 
+    def shaped(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs among what one of its graphs has given, each in its own shape."""
+        return {spec.name: spec.shaped(arrays[spec.name]) for spec in self.outputs}
+
     def open_reference(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         """What runs the model as the user gave it."""
         assert self.reference is not None, "a decoder's graphs are judged together, and have no reference of their own"

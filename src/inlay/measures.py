@@ -28,13 +28,15 @@ class Outcome:
 class Measure(ABC):
     """How a task compares two models' answers.
 
-    A value of at least `good` is good, and one below `wrong` is wrong. The precision `auto` may spend `allowed_loss`.
+    A value of at least `good` is good, and one below `wrong` is wrong. The precision `auto` may spend `allowed_loss`,
+    with which unseen items should be good too. Items can agree by luck, but not with more than `doubtful_loss`.
     """
 
     metric: ClassVar[str]
     good: ClassVar[float]
     wrong: ClassVar[float]
     allowed_loss: ClassVar[float]
+    doubtful_loss: ClassVar[float]
 
     @abstractmethod
     def read(self, inputs: Arrays, outputs: Arrays) -> Any:
@@ -43,6 +45,14 @@ class Measure(ABC):
     @abstractmethod
     def compare(self, ours: Sequence[Any], expected: Sequence[Any]) -> list[Outcome]:
         """Each item's outcome, from its two readings."""
+
+    def loss_to_spend(self, items: int) -> float:
+        """What `auto` may lose, if it judges by so many items."""
+        return self.allowed_loss
+
+    def is_luck(self, ours: Sequence[Any], expected: Sequence[Any]) -> bool:
+        """Whether errors of this size would change too many answers among other items, though they kept these."""
+        return False
 
     def without_noise(self, ours: Arrays, expected: Arrays) -> Arrays:
         """Our outputs, with the expected values wherever the least rounding moves them far and no answer reads them."""

@@ -219,6 +219,22 @@ class GraphEstimate:
 
 
 @dataclass(frozen=True)
+class PrecisionTried:
+    """A precision that `auto` has tried, on the reference CPU."""
+
+    graph: str
+    precision: str
+    metric: str
+    value: float
+    # This is the task's smooth loss, or else the worst output's ratio of noise to signal.
+    loss: float
+    # This is the compiler's estimate, where it has one.
+    cycles: int | None
+    enough: bool
+    chosen: bool
+
+
+@dataclass(frozen=True)
 class RepairCost:
     """What a repair adds to each run, and to the model."""
 

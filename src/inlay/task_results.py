@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from inlay.errors import InlayError
-from inlay.results import ONLY_ON_A_PAGE, GraphEstimate, OutputScore, Place, Placement, RepairCost, SampleRun
+from inlay.results import (
+    ONLY_ON_A_PAGE,
+    GraphEstimate,
+    OutputScore,
+    Place,
+    Placement,
+    PrecisionTried,
+    RepairCost,
+    SampleRun,
+)
 
 # The sections of networks
 
@@ -44,6 +53,8 @@ class NetworkBuild:
     estimate: GraphEstimate | None
     # Plain tensors have none.
     task: TaskScore | None
+    # These are the precisions among which `auto` chose.
+    candidates: tuple[PrecisionTried, ...]
 
 
 @dataclass(frozen=True)

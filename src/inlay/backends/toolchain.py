@@ -25,6 +25,7 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.quantize.decoder.policy import DecoderPolicy
+from inlay.quantize.evaluator import Evaluator
 from inlay.quantize.policy import QuantPolicy
 from inlay.results import Ability, BuildResult, DeviceMemory, GraphEstimate, LayerCost, Place
 from inlay.targets.rule import RuleSet
@@ -107,6 +108,10 @@ class Toolchain(ABC):
     @abstractmethod
     def write(self, plans: Sequence[Plan], pending: PendingBundle, data_files: DataFiles) -> dict[str, Written]:
         """Write each planned component, quantized, as the compiler reads it."""
+
+    def evaluator(self) -> Evaluator | None:
+        """What tries the precisions among which `auto` chooses, where the chip has several."""
+        return None
 
     def decoder_policy(self, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
         """The chip's form of a decoder, which may have come quantized. A toolchain that supports decoders has one."""

@@ -204,6 +204,17 @@ class StoredRepairCost(Record):
     weights: int
 
 
+class StoredCandidate(Record):
+    graph: str
+    precision: str
+    metric: str
+    value: float
+    loss: float
+    cycles: int | None
+    enough: bool
+    chosen: bool
+
+
 class Changes(Record):
     """What the build did to the user's graphs."""
 
@@ -214,6 +225,8 @@ class Changes(Record):
     repair_costs: dict[str, StoredRepairCost] = {}
     # Each repair of a decoder is a sentence that gives its cost.
     repairs: tuple[str, ...] = ()
+    # These are the precisions among which `auto` chose.
+    candidates: tuple[StoredCandidate, ...] = ()
 
 
 class StoredMemory(Record):

@@ -1,6 +1,6 @@
 """Run a graph that is in memory on ONNX Runtime's CPU provider."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -8,6 +8,7 @@ import onnxruntime as ort
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.graph.extract import ancestors, extract
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import name_of
 
@@ -73,3 +74,17 @@ class CpuModel:
 
     def _failure(self, action: str, error: Exception, next_step: str) -> InputError:
         return InputError(f"ONNX Runtime cannot {action} {self._name}: {str(error).strip()[:400]}", next_step)
+
+
+def model_computing(graph: ir.Graph, tensor_names: Collection[str], name: str) -> CpuModel | None:
+    """The part of the graph that computes these tensors, or None if they are all inputs."""
+    outputs = []
+    for node in graph:
+        for value in node.outputs:
+            if value.name in tensor_names:
+                outputs.append(value)
+    if not outputs:
+        return None
+    needed = ancestors(outputs)
+    nodes = [node for node in graph if node in needed]
+    return CpuModel(extract(nodes, name, outputs))

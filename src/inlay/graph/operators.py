@@ -11,10 +11,12 @@ from inlay.graph.arrays import Array
 from inlay.graph.values import (
     MULTIPLY_ADDS,
     attribute,
+    both_ways,
     constant,
     dims,
     integers,
     is_static,
+    made_by,
     operand,
     operands,
     optional,
@@ -99,6 +101,20 @@ def data_tensors(node: ir.Node) -> list[ir.Value]:
 
 def has_static_shapes(node: ir.Node) -> bool:
     return all(map(is_static, operands(node) + results(node)))
+
+
+def silu_input(node: ir.Node) -> ir.Value | None:
+    """The x of x * Sigmoid(x), if the node is the Sigmoid or the Mul of such a pair."""
+    if node.op_type == "Sigmoid":
+        readers = node.outputs[0].consumers()
+        if readers and all(reader.op_type == "Mul" and operand(node) in reader.inputs for reader in readers):
+            return operand(node)
+    if node.op_type == "Mul":
+        for x, gate in both_ways(node):
+            sigmoid = made_by(gate, "Sigmoid")
+            if sigmoid is not None and operand(sigmoid) is x:
+                return x
+    return None
 
 
 def unsaturated_range(value: ir.Value) -> tuple[float, float]:
@@ -292,6 +308,11 @@ def needed_pads(axes: Sequence[Window]) -> list[int]:
     befores = [window.before for window in axes]
     afters = [window.needed_after for window in axes]
     return befores + afters
+
+
+def has_weights(node: ir.Node) -> bool:
+    """Whether the node is a layer: a convolution or a matrix product with a constant."""
+    return node.op_type in MULTIPLIES and operand(node, 1).const_value is not None
 
 
 def is_depthwise(node: ir.Node) -> bool:

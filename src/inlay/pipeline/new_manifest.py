@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from inlay.bundle.manifest import (
     Changes,
     Manifest,
+    StoredCandidate,
     StoredChip,
     StoredComponent,
     StoredFallback,
@@ -46,7 +47,9 @@ def _added_up(changes_of_models: Iterable[Changes]) -> Changes:
     fallbacks: list[StoredFallback] = []
     rewrites: Counter[str] = Counter()
     costs: dict[str, RepairCost] = {}
+    candidates: list[StoredCandidate] = []
     for changes in changes_of_models:
+        candidates += changes.candidates
         operators.update(changes.operators)
         fallbacks += changes.fallbacks
         rewrites.update(changes.rewrites)
@@ -57,4 +60,5 @@ def _added_up(changes_of_models: Iterable[Changes]) -> Changes:
         fallbacks=tuple(fallbacks),
         rewrites=rewrites,
         repair_costs={name: StoredRepairCost.of(cost) for name, cost in costs.items()},
+        candidates=tuple(candidates),
     )

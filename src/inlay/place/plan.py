@@ -1,10 +1,11 @@
 """What has been decided about one rewritten component: each node's place and precision, and each tensor's range."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import get_args
+from dataclasses import dataclass, field, replace
+from typing import Self, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -35,6 +36,8 @@ class Plan:
     requests: PrecisionRequests
     history: History
     ranges: dict[str, Range] = field(default_factory=dict)
+    # At 8 bits these take the place of the tensors' whole ranges.
+    clipped_ranges: dict[str, Range] = field(default_factory=dict)
     # These ranges get no headroom, so their tensors may saturate.
     exact_ranges: dict[str, Range] = field(default_factory=dict)
     # These are the precisions that `auto` chose, by the name of the node.
@@ -46,6 +49,25 @@ class Plan:
     @property
     def graph(self) -> ir.Graph:
         return self.component.model.graph
+
+    def with_own_graph(self) -> Self:
+        """A copy that can be rewritten and calibrated by itself."""
+        component = replace(self.component, model=self.component.model.clone())
+        plan = replace(self, component=component, history=copy.deepcopy(self.history), refusals=dict(self.refusals))
+        plan.decide()
+        return plan
+
+    def become(self, other: Self) -> None:
+        """Take over all that a copy has decided, and its graph."""
+        component = self.component
+        component.model = other.component.model
+        vars(self).update(vars(other), component=component)
+
+    def ranges_for(self, bits: int) -> dict[str, Range]:
+        """What activations of this width hold of each tensor."""
+        if bits == 8:
+            return self.ranges | self.clipped_ranges
+        return self.ranges
 
     def decide(self) -> None:
         self.decisions = decide_all(self.graph, self.rules, self.requests, self.refusals)

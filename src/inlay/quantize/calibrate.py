@@ -1,7 +1,9 @@
 """Measure the range of every tensor of a float graph."""
 
+import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +15,9 @@ from inlay.graph.builder import constant_value
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import opaque_results
 from inlay.graph.ranges import Range
-from inlay.graph.values import is_float, name_of, results
+from inlay.graph.values import dims, is_float, name_of, results
 from inlay.place.plan import Plan
+from inlay.quantize.clipping import Tails, block_count, clippable_tensors, clipped_ranges
 from inlay.quantize.mask_depth import fit_masks, make_room_for_floors
 from inlay.quantize.score_ranges import make_room_for_scores
 from inlay.rewrite.masks import TAME_DEPTH
@@ -33,15 +36,22 @@ def _zeroing_nodes(graph: ir.Graph, value: ir.Value, limit: float) -> list[ir.No
     return nodes
 
 
-def _add_extremes_as_outputs(graph: ir.Graph, value: ir.Value, ignored_beyond: float | None) -> None:
+def _add_extremes_as_outputs(graph: ir.Graph, value: ir.Value, ignored_beyond: float | None, blocks: int) -> None:
+    """A block has every `blocks`-th element, as large values tend to be neighbours."""
     nodes = []
     observed = value
     if ignored_beyond:
         nodes = _zeroing_nodes(graph, value, ignored_beyond)
         observed = nodes[-1].outputs[0]
+    reduced = [observed]
+    if blocks > 1:
+        shape = constant_value(graph, f"blocks/{blocks}", np.array([-1, blocks]))
+        columns = ir.val(f"{value.name}/blocks", ir.DataType.FLOAT)
+        nodes.append(ir.node("Reshape", [observed, shape], outputs=[columns]))
+        reduced = [columns, constant_value(graph, "blocks/axis", np.array([0]))]
     for op_type in ("ReduceMin", "ReduceMax"):
-        extreme = ir.val(f"{value.name}/extreme/{op_type}", ir.DataType.FLOAT, [])
-        nodes.append(ir.node(op_type, [observed], {"keepdims": 0}, outputs=[extreme]))
+        extreme = ir.val(f"{value.name}/extreme/{op_type}", ir.DataType.FLOAT)
+        nodes.append(ir.node(op_type, reduced, {"keepdims": 0}, outputs=[extreme]))
         graph.outputs.append(extreme)
     graph.insert_after(value.producer() or graph[0], nodes)
 
@@ -49,7 +59,7 @@ def _add_extremes_as_outputs(graph: ir.Graph, value: ir.Value, ignored_beyond: f
 class RangeObserver:
     """Runs a graph on samples and keeps only each tensor's extremes, so memory does not grow with their number.
 
-    It takes `model` over and changes it.
+    It takes `model` over and changes it. Of the tensors that are `with_tails`, it keeps more than one at each end.
     """
 
     def __init__(
@@ -59,6 +69,7 @@ class RangeObserver:
         only: Collection[str] | None = None,
         ignored_beyond: Mapping[str, float] | None = None,
         threads: int = 0,
+        with_tails: Collection[str] = (),
     ) -> None:
         graph = model.graph
         self._outputs = [str(value.name) for value in graph.outputs]
@@ -69,8 +80,16 @@ class RangeObserver:
             watched = [value for value in (*graph.inputs, *watched) if value.name in only]
         self._watched = [str(value.name) for value in watched]
         limits = ignored_beyond or {}
-        for value in watched:
-            _add_extremes_as_outputs(graph, value, limits.get(str(value.name)))
+        self.tails: dict[str, Tails] = {}
+        self._sizes: dict[str, int] = {}
+        for name, value in zip(self._watched, watched, strict=True):
+            blocks = None
+            if name in with_tails:
+                blocks = block_count(value)
+            if blocks:
+                self.tails[name] = Tails()
+                self._sizes[name] = math.prod(dims(value))
+            _add_extremes_as_outputs(graph, value, limits.get(name), blocks or 1)
         self._model = CpuModel(model, weights, threads=threads)
         self._updating = threading.Lock()
         self._low = np.full(len(watched), np.inf)
@@ -78,7 +97,11 @@ class RangeObserver:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         results = list(self._model.run(feeds).values())
-        extremes = np.array(results[len(self._outputs) :]).reshape(-1, 2)
+        minima = results[len(self._outputs) :: 2]
+        maxima = results[len(self._outputs) + 1 :: 2]
+        extremes = np.empty((len(self._watched), 2))
+        extremes[:, 0] = [lowest.min() for lowest in minima]
+        extremes[:, 1] = [highest.max() for highest in maxima]
         # Only an empty tensor has a minimum above its maximum.
         is_empty = extremes[:, 0] > extremes[:, 1]
         extremes[is_empty] = 0
@@ -91,12 +114,20 @@ class RangeObserver:
         with self._updating:
             self._low = np.minimum(self._low, extremes[:, 0])
             self._high = np.maximum(self._high, extremes[:, 1])
+            for name, lowest, highest in zip(self._watched, minima, maxima, strict=True):
+                if name in self.tails:
+                    self.tails[name].add(Tails(lowest.ravel(), highest.ravel(), self._sizes[name]))
         return dict(zip(self._outputs, results, strict=False))
 
     @property
     def ranges(self) -> dict[str, Range]:
         extremes = zip(self._watched, self._low, self._high, strict=True)
         return {name: Range(float(low), float(high)) for name, low, high in extremes}
+
+
+class _Measured(NamedTuple):
+    ranges: Mapping[str, Range]
+    tails: Mapping[str, Tails]
 
 
 def calibrate(plans: Sequence[Plan]) -> None:
@@ -106,23 +137,36 @@ def calibrate(plans: Sequence[Plan]) -> None:
         if plan.component.samples:
             sample_count += plan.component.samples.count
     with progress.step("calibrate", sample_count) as advance:
-        measured = {plan: _measure_ranges(plan, advance) for plan in plans}
+        measured = {plan: _measure(plan, advance) for plan in plans}
 
     for plan in plans:
-        ranges = dict(measured[plan])
-        for other in plans:
-            if other.component.source != plan.component.source:
-                continue
-            for name, span in measured[other].items():
-                if name in ranges:
-                    ranges[name] = ranges[name].union(span)
-        plan.ranges = ranges
-        make_room_for_scores(plan.graph, plan.component.operators, ranges)
-        make_room_for_floors(plan.graph, ranges)
-        plan.exact_ranges = fit_masks(plan.history.masks, ranges)
+        of_its_model = [measured[other] for other in plans if other.component.source == plan.component.source]
+        ranges, tails = _pooled(measured[plan], of_its_model)
+        plan.ranges = dict(ranges)
+        make_room_for_scores(plan.graph, plan.component.operators, plan.ranges)
+        make_room_for_floors(plan.graph, plan.ranges)
+        plan.exact_ranges = fit_masks(plan.history.masks, plan.ranges)
+        # A tensor that has been given room beyond its samples is not to be clipped to them.
+        as_measured = {name: seen for name, seen in tails.items() if plan.ranges[name] == ranges[name]}
+        free = {name: span for name, span in plan.ranges.items() if name not in plan.exact_ranges}
+        plan.clipped_ranges = clipped_ranges(plan.graph, free, as_measured)
 
 
-def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
+def _pooled(own: _Measured, of_its_model: Sequence[_Measured]) -> _Measured:
+    """What all of a model's graphs have measured of the tensors that one of them has."""
+    ranges = dict(own.ranges)
+    tails = {name: Tails() for name in own.tails}
+    for measured in of_its_model:
+        for name, span in measured.ranges.items():
+            if name in ranges:
+                ranges[name] = ranges[name].union(span)
+        for name, seen in measured.tails.items():
+            if name in tails:
+                tails[name].add(seen)
+    return _Measured(ranges, tails)
+
+
+def _measure(plan: Plan, advance: progress.Advance) -> _Measured:
     """The range of every float tensor. Of one that carries a mask, only the open positions count."""
     tensors = list(plan.graph.inputs)
     for node in plan.graph:
@@ -140,8 +184,11 @@ def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
     model, complete = component.runnable(component.model)
     is_all_passed_through = len(model.graph) == 0 and opaque_results(plan.graph)
     if is_all_passed_through:
-        return {}
-    observer = RangeObserver(model, {}, floats, ignored_beyond=mask_limits)
+        return _Measured({}, {})
+    clippable: set[str] = set()
+    if "w8a8" in plan.requests.mentioned:
+        clippable = clippable_tensors(plan.graph) - set(mask_limits) - set(component.encodings)
+    observer = RangeObserver(model, {}, floats, ignored_beyond=mask_limits, with_tails=clippable)
     samples = component.samples or ()
     # The samples run in their order, as any state is carried from one to the next.
     for sample in samples:
@@ -152,4 +199,4 @@ def _measure_ranges(plan: Plan, advance: progress.Advance) -> dict[str, Range]:
         for sample in samples:
             complete.reset()
             observer.run(complete(sample))
-    return observer.ranges
+    return _Measured(observer.ranges, observer.tails)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -17,8 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from inlay import cache, progress, resources
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.cpu import CpuModel
-from inlay.graph.extract import ancestors, extract
+from inlay.graph.cpu import model_computing
 from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.store import content_digest, graph_digest
 from inlay.graph.values import attribute, dims, name_of, operand, weights
@@ -232,7 +231,7 @@ def _observe(plan: Plan, samples: Sequence[Sample], all_readers: Sequence[_Reade
     if not tensor_names:
         return
     whole, complete = plan.component.runnable(plan.component.model)
-    model = _model_computing(whole.graph, tensor_names, plan.component.name)
+    model = model_computing(whole.graph, tensor_names, plan.component.name)
     for number, sample in enumerate(samples):
         tensors = dict(sample)
         if model:
@@ -241,20 +240,6 @@ def _observe(plan: Plan, samples: Sequence[Sample], all_readers: Sequence[_Reade
             _Readers.observe, plan=plan, tensors=tensors, most_rows=_ROWS // len(samples), seed=number
         )
         list(pool.map(observe, all_readers))
-
-
-def _model_computing(graph: ir.Graph, tensor_names: Collection[str], name: str) -> CpuModel | None:
-    """The part of the graph that computes these tensors, or None if they are all inputs."""
-    outputs = []
-    for node in graph:
-        for value in node.outputs:
-            if value.name in tensor_names:
-                outputs.append(value)
-    if not outputs:
-        return None
-    needed = ancestors(outputs)
-    nodes = [node for node in graph if node in needed]
-    return CpuModel(extract(nodes, name, outputs))
 
 
 def _is_by_columns(node: ir.Node) -> bool:

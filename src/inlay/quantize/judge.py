@@ -16,8 +16,6 @@ SQNR = "SQNR in dB"
 RANDOM = "The model draws random numbers, so no two runs agree. Turn its noise off, with --set if it has such an input."
 _SHAPE_ADVICE = "Its size follows from values that the NPU rounds; a recipe can keep their nodes on the CPU."
 _NOT_FINITE_DB = -150.0
-# Items can agree by luck, as when nearly all have one label. So many times the loss that `auto` allows is no luck.
-_DOUBTFUL_LOSS = 25
 _PLACES = {"device": "on the device", "emulator": "on the emulator", "cpu": "on the reference CPU"}
 
 
@@ -67,7 +65,7 @@ def _by_measure(tally: Tally, place: Place, advice: str) -> Judgement:
     if without_ties < measure.good:
         verdict = _fault(without_ties, measure.wrong)
         reason = f"{found}; {measure.spelled(measure.good)} would be good. {advice}"
-    elif measure.loss(outcomes) > _DOUBTFUL_LOSS * measure.allowed_loss:
+    elif measure.loss(outcomes) > measure.doubtful_loss:
         verdict = "doubtful"
         reason = f"{found}, but the scores behind it are far from float's. {advice}"
     else:

@@ -1,100 +1,95 @@
-"""Find the runs of nodes that can have the narrower of two precisions, within a budget of noise."""
+"""Give the wider of two precisions to the few nodes that need it."""
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 import onnx_ir as ir
 
 from inlay import progress
 from inlay.graph.operators import multiply_adds
 from inlay.graph.values import dims, is_float, results
+from inlay.place.plan import Plan
+from inlay.quantize.harm import Harm
+from inlay.quantize.trials import Trials, WidthTrial
 
-RANKING_SAMPLES = 2
-# Each split runs the whole model twice, so a large model gets few.
-_FEWEST_SPLITS = 3
-_MOST_SPLITS = 24
-_MULTIPLY_ADDS = 1e10
-_MOST_TRIES = 3
-# Each change of precision costs a conversion, which narrowing less of the work does not repay.
-_LEAST_SHARE = 0.1
+_MOST_TRIES = 5
+# Each change of precision costs a conversion, which a mixture with more of its work wide does not repay.
+_MOST_WIDE = 0.9
+# A try aims at this share of the loss that is allowed, as the harms add up only roughly.
+_AIM = 0.9
 
 Nodes = Collection[ir.Node]
 
 
-class _Span(NamedTuple):
-    """A run of nodes by its indices. The noise is negated, so that a heap gives the noisiest run first."""
-
-    negated_noise: float
-    start: int
-    end: int
-
-
-class _Group(NamedTuple):
-    """A run of nodes, and the noise that narrowing them adds."""
-
-    noise: float
-    nodes: Sequence[ir.Node]
-
-
 def narrowest_mixture(
-    nodes: Sequence[ir.Node], noise: Callable[[Nodes], float], is_enough: Callable[[Nodes], bool], budget: float
-) -> set[ir.Node]:
-    """The nodes to narrow, if that is worth it. `noise` is what narrowing some adds, on a few samples."""
-    model_multiply_adds = sum(multiply_adds(node) for node in nodes)
-    affordable_splits = int(_MULTIPLY_ADDS / max(model_multiply_adds, 1))
-    splits = min(max(affordable_splits, _FEWEST_SPLITS), _MOST_SPLITS)
-    with progress.step("find the layers that need more bits", splits) as advance:
-        groups = _rank(nodes, noise, budget, splits, advance)
-        # The groups' noises nearly add up, so the sum picks how many to narrow, and a run has the last word.
+    harms: Sequence[Harm],
+    widened: Callable[[Nodes], Plan],
+    trials: Trials,
+    narrow: WidthTrial,
+    wide: WidthTrial,
+) -> WidthTrial | None:
+    """The mixture with the least wide work that is accurate enough, if one is worth it.
+
+    The harms that are cheapest to avoid come first. Their sum says how many to avoid, and a run has the last word.
+    """
+    in_order = sorted(harms, key=lambda harm: harm.loss / _total_work(harm.nodes), reverse=True)
+    most_work = _MOST_WIDE * _total_work(narrow.plan.graph)
+    # So many harms are known to be too few to avoid, and so many to be enough or too costly.
+    too_few = 0
+    enough = len(in_order)
+    while enough and _total_work(_nodes_of(in_order[: enough - 1])) > most_work:
+        enough -= 1
+
+    best = None
+    count = 0
+    last = narrow
+    with progress.step("try mixtures", _MOST_TRIES) as advance:
         for _ in range(_MOST_TRIES):
-            narrowed: set[ir.Node] = set()
-            spent = 0.0
-            for group in groups:
-                if spent + group.noise <= budget:
-                    narrowed.update(group.nodes)
-                    spent += group.noise
-            if _total_work(narrowed) < _LEAST_SHARE * _total_work(nodes):
+            if enough - too_few < 2:
                 break
-            if is_enough(narrowed):
-                return narrowed
-            budget = spent / 2
-    return set()
-
-
-def _rank(
-    nodes: Sequence[ir.Node], noise: Callable[[Nodes], float], budget: float, splits: int, advance: progress.Advance
-) -> list[_Group]:
-    """Runs of nodes with their noises, cheapest for the work that they save first. The noisiest run is split first."""
-    splittable = [_Span(-math.inf, 0, len(nodes))]
-    single_nodes = []
-    for _ in range(splits):
-        if not splittable:
-            break
-        largest_noise = -splittable[0].negated_noise
-        if largest_noise < budget / splits:
-            break
-        noisiest = heapq.heappop(splittable)
-        middle = (noisiest.start + noisiest.end) // 2
-        for start, end in ((noisiest.start, middle), (middle, noisiest.end)):
-            if start == end:
-                continue
-            half = _Span(-noise(set(nodes[start:end])), start, end)
-            if end - start > 1:
-                heapq.heappush(splittable, half)
+            count = _count_to_avoid(in_order, _remaining(in_order, count) * _scope(last, wide, trials.allowed_loss))
+            if best is None and count >= enough:
+                break
+            count = min(max(count, too_few + 1), enough - 1)
+            last = trials.run(widened(_nodes_of(in_order[:count])))
+            if last.is_enough:
+                best = last
+                enough = count
             else:
-                single_nodes.append(half)
-        advance(1)
+                too_few = count
+            advance(1)
+    return best
 
-    groups = [_Group(-span.negated_noise, nodes[span.start : span.end]) for span in splittable + single_nodes]
-    return sorted(groups, key=lambda group: group.noise / _total_work(group.nodes))
+
+def _scope(last: WidthTrial, wide: WidthTrial, most_loss: float) -> float:
+    """The factor by which the next try may lose more than the last, or must lose less."""
+    if not last.is_enough and last.loss <= most_loss:  # Its verdict was at fault, and not its loss.
+        return 0.75
+    return _AIM * (most_loss - wide.loss) / max(last.loss - wide.loss, wide.loss)
+
+
+def _remaining(in_order: Sequence[Harm], avoided: int) -> float:
+    return sum(harm.loss for harm in in_order[avoided:])
+
+
+def _count_to_avoid(in_order: Sequence[Harm], allowed: float) -> int:
+    count = 0
+    while count < len(in_order) and _remaining(in_order, count) > allowed:
+        count += 1
+    return count
+
+
+def _nodes_of(harms: Sequence[Harm]) -> set[ir.Node]:
+    nodes: set[ir.Node] = set()
+    for harm in harms:
+        nodes.update(harm.nodes)
+    return nodes
 
 
 def _total_work(nodes: Nodes) -> float:
-    return sum(_work(node) for node in nodes)
+    return max(math.fsum(_work(node) for node in nodes), 1)
 
 
 def _work(node: ir.Node) -> float:

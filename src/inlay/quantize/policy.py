@@ -37,6 +37,5 @@ class QuantPolicy(ABC):
         """What the chip asks of encodings, and these do not keep to."""
         return iter(())
 
-    def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
-        """Fit the weights to the samples, and choose where a node could have several precisions. Returns warnings."""
-        return []
+    def fit_weights(self, plans: Sequence[Plan]) -> None:  # noqa: B027
+        """Round the weights by what their layers read of the samples."""

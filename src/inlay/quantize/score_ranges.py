@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from inlay.graph.arrays import Array
 from inlay.graph.infer import permutation
-from inlay.graph.operators import MOVES_DATA, MULTIPLIES, RESHAPES, has_static_shapes, slice_spans
+from inlay.graph.operators import MOVES_DATA, MULTIPLIES, RESHAPES, has_static_shapes, silu_input, slice_spans
 from inlay.graph.parts import parts_of
 from inlay.graph.ranges import Range
 from inlay.graph.values import axis_of, constant, dims, is_float, is_static, name_of, operand, operands, origin, results
@@ -42,7 +42,7 @@ def _widen_around_sigmoids(graph: ir.Graph, operators: Mapping[str, str], ranges
     # These bounds hold for any input. They are those of the scores, and of what is made of them.
     bounds: dict[ir.Value, Range] = {}
     for node in graph:
-        if node in feeds_a_layer or _is_of_a_silu(node):
+        if node in feeds_a_layer or silu_input(node):
             continue
         if node.op_type == "Sigmoid":
             _widen_logits(operand(node), _LARGEST_LOGIT, ranges)
@@ -85,12 +85,6 @@ def _nodes_before_a_layer(graph: ir.Graph) -> set[ir.Node]:
                 if reader.op_type in MULTIPLIES or reader in found:
                     found.add(node)
     return found
-
-
-def _is_of_a_silu(node: ir.Node) -> bool:
-    if node.op_type != "Sigmoid":
-        return False
-    return any(reader.op_type == "Mul" and operand(node) in reader.inputs for reader in node.outputs[0].consumers())
 
 
 def _bounds_of_result(node: ir.Node, bounds: Mapping[ir.Value, Range]) -> Range | None:

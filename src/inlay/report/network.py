@@ -22,7 +22,7 @@ from inlay.report.terminal import (
     verdict_row,
     within,
 )
-from inlay.results import BenchResult, BuildResult, OutputScore, RunResult, VerifyResult
+from inlay.results import BenchResult, BuildResult, OutputScore, PrecisionTried, RunResult, VerifyResult
 from inlay.task_results import (
     Difference,
     GraphSummary,
@@ -76,7 +76,29 @@ def build_summary(details: NetworkBuild, result: BuildResult) -> str:
         ("log", result.log),
         ("next", command("inlay", "verify", result.output, "--input", "SAMPLES")),
     ]
-    return paragraphs([*reasons(placement.fallbacks), *repair_costs(details.repair_costs), table(rows)])
+    parts = [*reasons(placement.fallbacks), *repair_costs(details.repair_costs)]
+    if details.candidates:
+        parts.append(_candidates(details.candidates))
+    return paragraphs([*parts, table(rows)])
+
+
+def _candidates(candidates: Sequence[PrecisionTried]) -> str:
+    has_several_graphs = len({candidate.graph for candidate in candidates}) > 1
+    rows: list[Row] = [("auto tried", "on the reference CPU", "loss", "estimated cycles", "")]
+    for candidate in candidates:
+        name = candidate.precision
+        if has_several_graphs:
+            name = f"{candidate.graph}: {name}"
+        cycles = "-"
+        if candidate.cycles is not None:
+            cycles = f"{candidate.cycles:,}"
+        remark = ""
+        if candidate.chosen:
+            remark = "chosen"
+        elif not candidate.enough:
+            remark = "not accurate enough"
+        rows.append((name, measured(candidate.metric, candidate.value), f"{candidate.loss:.2g}", cycles, remark))
+    return table(rows)
 
 
 def _task_row(task: TaskScore) -> Row:

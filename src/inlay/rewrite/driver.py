@@ -1,5 +1,6 @@
 """Apply the fusions everywhere, and each repair where a rule of the target asks for it."""
 
+import functools
 import importlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -121,15 +122,7 @@ def fuse_and_repair(
             return {}
         return all_fusions
 
-    def repairs_for(node: ir.Node) -> dict[str, Rewrite]:
-        # Given a choice, a node can always take the highest precision.
-        precision = wanted(node)[-1]
-        repairs = {}
-        for objection in rules.objections(node, precision):
-            rule = objection.rule
-            if rule.repair and (not sparingly or rule.effect == "unwritable"):
-                repairs[rule.repair] = repair(rule.repair)
-        return repairs
+    repairs_for = functools.partial(_repairs_for, rules=rules, wanted=wanted, sparingly=sparingly)
 
     def batch_norm_repairs_for(node: ir.Node) -> dict[str, Rewrite]:
         if node.op_type != "BatchNormalization":
@@ -141,6 +134,22 @@ def fuse_and_repair(
     for _ in range(rounds):
         _sweep(graph, wanted, history, fusions_for)
         _sweep(graph, wanted, history, repairs_for)
+
+
+def repair_again(graph: ir.Graph, rules: RuleSet, wanted: WantedPrecisions, history: History) -> None:
+    """Repair the nodes that were added after the rewriting. A fusion might take those apart again."""
+    _sweep(graph, wanted, history, functools.partial(_repairs_for, rules=rules, wanted=wanted, sparingly=False))
+
+
+def _repairs_for(node: ir.Node, rules: RuleSet, wanted: WantedPrecisions, *, sparingly: bool) -> dict[str, Rewrite]:
+    # Given a choice, a node can always take the highest precision.
+    precision = wanted(node)[-1]
+    repairs = {}
+    for objection in rules.objections(node, precision):
+        rule = objection.rule
+        if rule.repair and (not sparingly or rule.effect == "unwritable"):
+            repairs[rule.repair] = repair(rule.repair)
+    return repairs
 
 
 def _sweep(

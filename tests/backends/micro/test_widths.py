@@ -33,7 +33,7 @@ def test_auto_takes_16_bits_only_where_8_give_a_poor_verdict_or_miss_the_goal(tm
     assert build(model, "w8a8").verdict in ("doubtful", "wrong")
     built = build(model)
     assert (built.precision, built.verdict, built.placement.fallbacks) == ("w8a16", "good", ())
-    assert "Firmware must feed it int16" in built.warnings[0]
+    assert 'Firmware must take "x0", "MatMul3_0" as int16' in built.warnings[0]
     assert networks.worst_sqnr(built, on="cpu") > 35
     plain = saved(classifier, tmp_path)
     assert [build(plain, min_sqnr=goal).precision for goal in (None, 50)] == ["w8a8", "w8a16"]

@@ -77,7 +77,7 @@ def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: As
     partitions = count_partitions(plan.stages())
     placement = Placement(len(on_npu), len(placed.fallbacks), partitions, tuple(placed.fallbacks))
 
-    warnings = [*_changed_edges(plan, file), *_own_operators(file)]
+    warnings = [*_changed_edges(plan, file), *_wide_edges(plan, file), *_own_operators(file)]
     if not placed.is_kept:
         warnings += _rounded_again(plan, file)
     return Int8File(layout, placement, precisions, warnings, activation_encodings(file.inputs))
@@ -183,6 +183,13 @@ def _changed_edges(plan: Plan, file: Flatbuffer) -> Iterator[str]:
         source_type = source_types.get(tensor.name, tensor.dtype)
         if source_type != tensor.dtype:
             yield f'"{tensor.name}" was {source_type}, and firmware must now take it as {tensor.dtype}.'
+
+
+def _wide_edges(plan: Plan, file: Flatbuffer) -> Iterator[str]:
+    """A warning where it was `auto` that gave an input or an output 16 bits."""
+    wide = [f'"{tensor.name}"' for tensor in (*file.inputs, *file.outputs) if tensor.dtype == "int16"]
+    if wide and plan.widths:
+        yield f"Firmware must take {', '.join(wide)} as int16, as 8 bits lose too much; --precision w8a8 keeps to 8."
 
 
 def _own_operators(file: Flatbuffer) -> Iterator[str]:

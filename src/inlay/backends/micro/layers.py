@@ -58,7 +58,7 @@ def round_layer(
     if weight is None:
         least_scale = _least_weight_scale(node, bias, input_scale, output_scale, bits)
         axis = _scale_axis(node, bits)
-        if bits == 16:  # The weights' rounding is then nearly all of the error.
+        if axis is not None:  # GPTQ has worked with a scale for each channel.
             weight = compensated_weight(operand(node, 1), axis, least_scale)
             bias = corrected_bias(node, bias)
         else:

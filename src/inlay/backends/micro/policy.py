@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from inlay import progress
 from inlay.backends.micro.encodings import (
     Constraints,
     NoRangeError,
@@ -18,44 +16,25 @@ from inlay.backends.micro.encodings import (
 )
 from inlay.backends.micro.layers import is_layer, round_layer
 from inlay.backends.micro.widths import node_widths, variables_of
-from inlay.backends.tflite_runtimes.choice import open_tflite
-from inlay.backends.tflite_runtimes.session import MissingKernelError
 from inlay.component import Component
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
 from inlay.graph.layout import is_fully_connected
 from inlay.graph.parts import joining_nodes
 from inlay.graph.quantized import Int8Parameters
-from inlay.graph.tensors import fed_as
 from inlay.graph.values import is_passed_through, name_of, operand, operands, origin
 from inlay.load.recipe import Recipe
-from inlay.measures import Tally
-from inlay.place.plan import ON_THE_CPU, Plan
-from inlay.quantize.compare import Scorer
+from inlay.place.plan import Plan
 from inlay.quantize.compensation import compensate
-from inlay.quantize.judge import judge
 from inlay.quantize.policy import GIVE_DATA, QuantPolicy
 from inlay.quantize.wide_ranges import ONE_SCALE, joins_of_unlike_parts
 from inlay.results import Precision
 from inlay.targets.rule import Objection
 from inlay.targets.spec import Chip
-from inlay.tflite.flatbuffer import to_bytes
-from inlay.tflite.for_tflm import for_tflm
 from inlay.tflite.kept import has_integers, is_quantized_throughout, layer_types
 from inlay.tflite.state import Variable
 from inlay.tflite.write import WrittenTflite, write_tflite
 from inlay.tflite.writer import IN_FLOAT
-
-# Activations of 16 bits must gain this much, as they cost about twice the cycles and the SRAM.
-_WORTH_16_BITS_DB = 3.0
-
-
-class _Quality(NamedTuple):
-    """How a planned file does on the samples that will close the build."""
-
-    is_poor: bool
-    # This is the SQNR of its worst output.
-    sqnr_db: float
 
 
 @dataclass(frozen=True)
@@ -83,13 +62,13 @@ class Int8Policy(QuantPolicy):
                 'leave [[nodes]] and the cut\'s "at" out of the recipe',
             )
         if recipe.precision == "auto" and self.with_16_bits:
-            return ("w8a16", "w8a8")  # The last holds, unless `choose_widths` finds it too coarse.
+            return ("w8a16", "w8a8")  # The last holds, for any node to which `auto` gives no other.
         if recipe.precision == "w8a16":
             return ("w8a16",)
         return ("w8a8",)
 
     def has_higher_precision(self, used: Collection[str]) -> bool:
-        # A model gets 16 bits as a whole, so any node that still has 8 can have no more.
+        # Where any node has 16 bits, those that still have 8 need no more, or can have no more.
         return bool(self.with_16_bits) and "w8a16" not in used
 
     def types_for(self, plan: Plan) -> frozenset[str]:
@@ -136,70 +115,8 @@ class Int8Policy(QuantPolicy):
             elif self.centres_products and _multiplies_activations(node) and _has_an_uncentred_side(node, given):
                 yield "both sides of a product of two activations need a zero point of 0"
 
-    def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
-        """Take 16 bits where 8 give a poor verdict, or miss the goal, and 16 do clearly better."""
-        compensate([plan for plan in plans if plan.requests.default == ("w8a16",)])
-        warnings = []
-        for plan in plans:
-            has_a_choice = len(plan.requests.default) > 1 and not plan.component.encodings
-            if has_a_choice and plan.component.samples:
-                with progress.step("try each precision"):
-                    warnings += self._choose_width(plan, goal_db)
-        return warnings
-
-    def _choose_width(self, plan: Plan, goal_db: float | None) -> list[str]:
-        """Give the plan 16 bits if they are worth it. Returns warnings."""
-        name = plan.component.name
-        try:
-            quality = self._measure(plan, goal_db)
-        except MissingKernelError:  # Nothing here can run the file, which the verdict says.
-            return []
-
-        warnings = []
-        if quality.is_poor:
-            wide_plan = replace(plan, widths={name_of(node): "w8a16" for node in plan.graph})
-            compensate([wide_plan])
-            wide_quality = self._measure(wide_plan, goal_db)
-            if wide_quality.sqnr_db >= quality.sqnr_db + _WORTH_16_BITS_DB:
-                plan.widths = wide_plan.widths
-                warnings.append(
-                    f"{name} has 16-bit activations, at {wide_quality.sqnr_db:.1f} dB, as 8 bits gave only "
-                    f"{quality.sqnr_db:.1f} dB. Firmware must feed it int16; --precision w8a8 keeps to 8 bits."
-                )
-                quality = wide_quality
-        if goal_db is not None and quality.sqnr_db < goal_db:
-            warnings.append(f"{name} falls short of the {goal_db:g} dB wanted: it has {quality.sqnr_db:.1f} dB.")
-        return warnings
-
-    def _measure(self, plan: Plan, goal_db: float | None) -> _Quality:
-        """Write the planned file, and run it beside the float model."""
-        component = plan.component
-        assert component.samples is not None
-        assert component.survey is not None
-        run_reference = component.open_reference()
-        written = self.quantized(plan)
-        content = to_bytes(for_tflm(written.file))
-        session = open_tflite(component.name, content, written.channels_last, component.outputs)
-
-        scorer = Scorer(component)
-        tally = None
-        if component.measure:
-            tally = Tally(component.measure)
-        samples = plan.affordable_samples(component.samples, *ON_THE_CPU)
-        for sample in samples:
-            expected = run_reference(sample)
-            results = session.run(fed_as(session.input_shapes, sample))
-            outputs = {spec.name: spec.shaped(results[spec.name]) for spec in component.outputs}
-            scorer.add(sample, outputs, expected)
-            if tally:
-                tally.add(sample, outputs, expected)
-
-        scores = scorer.scores()
-        sqnr_db = min(score.sqnr_db for score in scores)
-        if goal_db is not None:
-            return _Quality(sqnr_db < goal_db, sqnr_db)
-        judgement = judge(scores, "cpu", len(samples), component.survey, "", tally)
-        return _Quality(judgement.is_a_fault, sqnr_db)
+    def fit_weights(self, plans: Sequence[Plan]) -> None:
+        compensate(plans)
 
     def quantized(self, plan: Plan) -> WrittenTflite:
         return write_tflite(plan.graph, self._parameters(plan), plan.component.tflite)
@@ -218,7 +135,7 @@ class Int8Policy(QuantPolicy):
         encodings = {}
         try:
             for bits in {8, *widths.values()} - {IN_FLOAT}:
-                encodings[bits] = choose_encodings(plan.graph, plan.ranges, constraints, bits)
+                encodings[bits] = choose_encodings(plan.graph, plan.ranges_for(bits), constraints, bits)
         except NoRangeError as error:
             raise NoRangeError(f"{self.chip.name} computes in int8, and {error.cause}", GIVE_DATA) from None
 

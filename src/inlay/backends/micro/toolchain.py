@@ -17,6 +17,7 @@ from inlay.backends.micro.compiled_file import (
     left_on_the_cpu,
     load_compiled,
 )
+from inlay.backends.micro.evaluator import MicroEvaluator
 from inlay.backends.micro.int8_file import NoKernelError, activation_encodings, refuse_without_kernel, write_int8_file
 from inlay.backends.micro.linked_file import LinkedFile
 from inlay.backends.micro.loader import Int8Layout
@@ -96,6 +97,9 @@ class MicroToolchain(Toolchain):
 
     def require_compiler(self, manifest: Manifest, build_again: str) -> None:
         self.require_installed()
+
+    def evaluator(self) -> MicroEvaluator:
+        return MicroEvaluator(self.policy, self.run_compiler)
 
     def to_pass_through(self, component: Component) -> set[str]:
         """The operators of a TFLite file that could not be written again.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +23,12 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.extract import extract
 from inlay.graph.store import WeightStore
 from inlay.graph.values import made_by, operand
+from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
+from inlay.place.verdicts import decide
 from inlay.progress import Advance
+from inlay.quantize.evaluator import FAILED_TO_COMPILE, Evaluator, Options
+from inlay.quantize.policy import EITHER_WIDTH
 from inlay.quantize.qdq import write_qdq
 from inlay.rewrite.editor import remove_dead
 
@@ -36,11 +39,30 @@ class _NpuStage(NamedTuple):
     nodes: Sequence[ir.Node]
 
 
-class HtpEvaluator:
+class HtpEvaluator(Evaluator):
+    goal_db = 30.0
+    slack_db = 1.0
+
     def __init__(self, chip: Hexagon) -> None:
         self._chip = chip
 
-    def on_cpu(self, plan: Plan) -> CpuModel:
+    def options(self, plan: Plan) -> Options:
+        options = {}
+        for node, decision in plan.decisions.items():
+            if not decision.precisions or plan.requests(node) != EITHER_WIDTH:
+                continue
+            precisions = list(decision.precisions)
+            for precision in decide(node, plan.rules, ["fp16"], plan.refusals).precisions:
+                if precision not in precisions:
+                    precisions.append(precision)
+            options[node] = precisions
+        return options
+
+    def outputs(self, plan: Plan, samples: Sequence[Sample]) -> list[Sample]:
+        model = self._on_cpu(plan)
+        return [plan.component.shaped(model.run(sample)) for sample in samples]
+
+    def _on_cpu(self, plan: Plan) -> CpuModel:
         model = plan.component.model.clone()
         write_qdq(model, HtpScheme.of(self._chip, plan))
         # The graph has the CPU's stages too, whose integers keep their 64 bits.
@@ -95,8 +117,7 @@ def _npu_stages(models: Sequence[Sequence[Plan]]) -> list[_NpuStage]:
 
 
 def _cycles(file: Path, chip: Hexagon, advance: Advance) -> int:
-    """A graph that the compiler fails on counts as slower than any that it takes."""
     try:
         return estimate_graph(file, chip, advance).cycles or 0
     except VendorError:
-        return sys.maxsize
+        return FAILED_TO_COMPILE

@@ -6,7 +6,6 @@ from typing import get_args
 
 import onnx_ir as ir
 
-from inlay.backends.qnn.evaluator import HtpEvaluator
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
@@ -20,7 +19,6 @@ from inlay.place.plan import Plan
 from inlay.place.rounding import round_whole_numbers
 from inlay.place.sizes import leave_sizes_to_the_cpu
 from inlay.place.verdicts import decide
-from inlay.quantize.auto import choose_widths
 from inlay.quantize.compensation import compensate
 from inlay.quantize.encodings import HEADROOM
 from inlay.quantize.given import implied_encodings, settled_precision, unencoded
@@ -132,9 +130,8 @@ class HtpPolicy(QuantPolicy):
                 raised[name_of(node)] = "w8a16"
         return raised
 
-    def choose_widths(self, plans: Sequence[Plan], goal_db: float | None) -> list[str]:
+    def fit_weights(self, plans: Sequence[Plan]) -> None:
         compensate(plans)
-        return choose_widths(plans, HtpEvaluator(self._chip), goal_db)
 
 
 def _counts_beyond_8_bits(node: ir.Node, whole_numbers: Collection[str], plan: Plan) -> bool:

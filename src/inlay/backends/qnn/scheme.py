@@ -40,11 +40,14 @@ class HtpScheme(Scheme):
     exact_ranges: Mapping[str, Range] = field(default_factory=dict)
     # These tensors hold counts, positions or masks, which must come through exactly.
     whole_numbers: Collection[str] = ()
+    # At 8 bits these take the place of the `ranges`.
+    clipped_ranges: Mapping[str, Range] = field(default_factory=dict)
 
     @classmethod
     def of(cls, target: Hexagon, plan: Plan) -> HtpScheme:
         whole = whole_number_tensors(plan.graph)
-        return cls(target, plan.precisions(), plan.ranges, plan.component.encodings, plan.exact_ranges, whole)
+        given = plan.component.encodings
+        return cls(target, plan.precisions(), plan.ranges, given, plan.exact_ranges, whole, plan.clipped_ranges)
 
     def forms(self, node: ir.Node, clamp: ir.Node | None, made_in: Mapping[ir.Value, Form]) -> NodeForms:
         precision = self.precisions.get(name_of(node))
@@ -143,6 +146,8 @@ class HtpScheme(Scheme):
                 return exact
         if bits == 16:
             span = with_headroom(span)
+        else:
+            span = self.clipped_ranges.get(name, span)
         clamp_low, clamp_high = clamp_limits(producer) or (-np.inf, np.inf)
         # The HTP spreads a function's table over its input's range, so a narrower range is also a finer table.
         unsaturated_low, unsaturated_high = unsaturated_range(value)

@@ -17,6 +17,7 @@ from inlay.backends.qnn.application.self_test import write_self_test
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle, network_stages
+from inlay.backends.qnn.evaluator import HtpEvaluator
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
 from inlay.backends.qnn.memory import load_warnings, memory_needed, read_memory, reused_io_options
@@ -62,6 +63,9 @@ class QnnToolchain(OnnxToolchain):
 
     def decoder_policy(self, recipe: Recipe, is_quantized: bool) -> DecoderPolicy:
         return decoder_policy(self.chip, recipe, is_quantized)
+
+    def evaluator(self) -> HtpEvaluator:
+        return HtpEvaluator(self.chip)
 
     def scheme(self, plan: Plan) -> Scheme:
         return HtpScheme.of(self.chip, plan)

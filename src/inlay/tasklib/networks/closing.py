@@ -22,9 +22,9 @@ from inlay.place.beyond_fp16 import leave_extremes_to_the_cpu
 from inlay.place.plan import ON_THE_CPU, Plan
 from inlay.quantize.compare import CLOSE_DB, Scorer
 from inlay.quantize.judge import GOOD_DB, RANDOM, SQNR, WRONG_DB, judge, judge_chip, named
+from inlay.quantize.originals import OriginalOutputs
 from inlay.results import OutputScore, SampleRun
 from inlay.tasklib.networks.advice import remedy
-from inlay.tasklib.networks.originals import OriginalOutputs
 from inlay.verdicts import Judgement, worst
 
 # These multiply-adds and counts give the emulator as many samples as a second allows.
@@ -219,8 +219,7 @@ class ComponentCheck:
     def _runs_in_float(self) -> Iterator[Sample]:
         model = CpuModel(self._component.model.clone())
         for sample in self.for_emulator:
-            arrays = model.run(sample)
-            yield {spec.name: spec.shaped(arrays[spec.name]) for spec in self._component.outputs}
+            yield self._component.shaped(model.run(sample))
 
     def _scorer(self, outputs: Iterable[Sample]) -> Scorer:
         return Scorer(self._component, made_up=self.data.is_made_up).add_all(self._inputs, outputs, self._original)

@@ -8,7 +8,7 @@ from inlay import progress, resources
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Emulated, Toolchain
 from inlay.bundle import layout
-from inlay.bundle.manifest import Changes, StoredFallback, StoredModel, StoredRepairCost
+from inlay.bundle.manifest import Changes, StoredCandidate, StoredFallback, StoredModel, StoredRepairCost
 from inlay.component import Component
 from inlay.graph.values import dims, is_static, origin
 from inlay.load.recipe import Recipe
@@ -16,11 +16,13 @@ from inlay.load.samples.dataset import Sample
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.place.repair import repair_miscomputed
 from inlay.place.verdicts import PrecisionRequests
+from inlay.quantize.auto import Choice, choose_widths
 from inlay.quantize.calibrate import calibrate
+from inlay.quantize.equalization import equalize_channels
+from inlay.quantize.originals import OriginalOutputs
 from inlay.results import RepairCost
 from inlay.rewrite.driver import rewrite_graph
 from inlay.tasklib.networks.closing import ClosingCheck
-from inlay.tasklib.networks.originals import OriginalOutputs
 from inlay.tasklib.program import Build, Model, ModelOutcome, WrittenModel
 from inlay.verdicts import Judgement
 
@@ -37,6 +39,7 @@ class Network(Model):
         self._plans: list[Plan] = []
         self._check: ClosingCheck | None = None
         self._originals = OriginalOutputs()
+        self._choice = Choice()
         self._retries = 0
 
     def judge_answers(self, loader: Loader) -> Judgement | None:
@@ -64,8 +67,17 @@ class Network(Model):
             plan.refuse_unwritable()
             self._plans.append(plan)
 
-        self._settle_ranges(toolchain)
-        build.program.warnings += toolchain.policy.choose_widths(self._plans, recipe.min_sqnr)
+        equalize_channels(self._plans)
+
+        def calibrate_and_round(plans: Sequence[Plan]) -> None:
+            _settle_ranges(plans, toolchain)
+            toolchain.policy.fit_weights(plans)
+
+        calibrate_and_round(self._plans)
+        evaluator = toolchain.evaluator()
+        if evaluator is not None:
+            self._choice = choose_widths(self._plans, evaluator, self._originals, recipe.min_sqnr, calibrate_and_round)
+            build.program.warnings += self._choice.warnings
         if recipe.precision == "auto" and any(plan.requests.default == ("fp16",) for plan in self._plans):
             build.program.warnings.append(_NO_DATA)
 
@@ -101,7 +113,7 @@ class Network(Model):
     def mend(self, build: Build) -> bool:
         if not self._may_retry or not self._last_check.leave_extremes_to_the_cpu():
             return False
-        self._settle_ranges(build.toolchain)
+        _settle_ranges(self._plans, build.toolchain)
         self._count_retry()
         return True
 
@@ -135,7 +147,7 @@ class Network(Model):
                 repairs.append(repair_miscomputed(check.plan, node))
         if not repairs:
             return False
-        self._settle_ranges(build.toolchain)
+        _settle_ranges(self._plans, build.toolchain)
         build.program.warnings += repairs
         self._count_retry()
         return True
@@ -158,12 +170,6 @@ class Network(Model):
         # On Windows, the files that the check has mapped could not be removed.
         self._check = None
 
-    def _settle_ranges(self, toolchain: Toolchain) -> None:
-        if any(plan.component.samples and toolchain.policy.needs_ranges(plan) for plan in self._plans):
-            calibrate(self._plans)
-        for plan in self._plans:
-            toolchain.policy.settle(plan, has_data=plan.component.samples is not None)
-
     def _changes(self, operators: Mapping[str, int]) -> Changes:
         fallbacks = []
         rewrites: Counter[str] = Counter()
@@ -178,6 +184,7 @@ class Network(Model):
             fallbacks=tuple(StoredFallback.of(node) for node in dict.fromkeys(fallbacks)),
             rewrites=rewrites,
             repair_costs={name: StoredRepairCost.of(cost) for name, cost in costs.items()},
+            candidates=tuple(StoredCandidate.of(candidate) for candidate in self._choice.candidates),
         )
 
 
@@ -194,6 +201,13 @@ def rewrite_and_place(component: Component, toolchain: Toolchain, requests: Prec
     plan = Plan(component, toolchain.rules, requests, history)
     plan.decide()
     return plan
+
+
+def _settle_ranges(plans: Sequence[Plan], toolchain: Toolchain) -> None:
+    if any(plan.component.samples and toolchain.policy.needs_ranges(plan) for plan in plans):
+        calibrate(plans)
+    for plan in plans:
+        toolchain.policy.settle(plan, has_data=plan.component.samples is not None)
 
 
 def _count_weights(components: Sequence[Component]) -> int:

@@ -12,7 +12,7 @@ from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
 from inlay.load.samples.dataset import Sample, made_up_sample
-from inlay.results import GraphEstimate, NodeVerdict, Placement, RepairCost, SampleRun, Timing
+from inlay.results import GraphEstimate, NodeVerdict, Placement, PrecisionTried, RepairCost, SampleRun, Timing
 from inlay.task_results import GraphSummary, NetworkBench, NetworkBuild, TaskScore
 from inlay.tasklib.latency import percentiles
 
@@ -40,6 +40,7 @@ def network_build(manifest: Manifest, sample_run: SampleRun | None, task: TaskSc
         sample=sample_run,
         estimate=estimate,
         task=task,
+        candidates=tuple(candidate.to(PrecisionTried) for candidate in changes.candidates),
     )
 
 

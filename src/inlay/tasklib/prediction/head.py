@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
 
 # Two probabilities are nearly a tie if the lower is at least this fraction of the higher.
-_NEAR_TIE = 0.85
+NEAR_TIE = 0.85
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
 
 
@@ -105,5 +105,5 @@ def divergence(ours: Array, expected: Array) -> Array:
 def is_near_tie(expected: Array, choice: Array | np.intp) -> Array:
     """Whether the float model gives our choice nearly the probability of its own."""
     chosen = np.take_along_axis(expected, np.expand_dims(choice, -1), -1)[..., 0]
-    is_near: Array = chosen >= _NEAR_TIE * expected.max(axis=-1)
+    is_near: Array = chosen >= NEAR_TIE * expected.max(axis=-1)
     return is_near

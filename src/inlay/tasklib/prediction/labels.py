@@ -1,6 +1,7 @@
 """A label for a whole photo or text, judged by how often it is float's."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -9,11 +10,24 @@ import numpy as np
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
 from inlay.tasklib.modalities.encoder import Item
-from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, divergence, is_near_tie, sigmoid, softmax
+from inlay.tasklib.prediction.head import (
+    LABELS_ARE,
+    NEAR_TIE,
+    Described,
+    Head,
+    divergence,
+    is_near_tie,
+    sigmoid,
+    softmax,
+)
 
 _RUNNERS_UP = 5
 # Two scores are the same if they differ by at most this fraction of float's, or of 1 if that is more.
 _SAME_SCORE = 0.05
+# With so many items `is_luck` can tell what a loss does to the labels, so more of it may be spent. ImageNet's
+# classifiers keep about 98% of their labels at this loss.
+_ENOUGH_ITEMS = 32
+_LOSS_WITH_ENOUGH_ITEMS = 0.015
 
 
 class Labels(Head):
@@ -21,6 +35,7 @@ class Labels(Head):
     good = 0.98
     wrong = 0.8
     allowed_loss = 0.002
+    doubtful_loss = 0.05
 
     output: str
     labels: tuple[str, ...]
@@ -62,6 +77,27 @@ class Labels(Head):
     def compare(self, ours: Sequence[Array], expected: Sequence[Array]) -> list[Outcome]:
         return [self._outcome(mine, theirs) for mine, theirs in zip(ours, expected, strict=True)]
 
+    def loss_to_spend(self, items: int) -> float:
+        if self.activation == "softmax" and items >= _ENOUGH_ITEMS:
+            return _LOSS_WITH_ENOUGH_ITEMS
+        return self.allowed_loss
+
+    def is_luck(self, ours: Sequence[Array], expected: Sequence[Array]) -> bool:
+        """Each item's error in the lead of its best label is held to the lead of every other item."""
+        if self.activation != "softmax" or len(self.labels) < 2:
+            return False
+        leads = []
+        errors = []
+        for mine, theirs in zip(ours, expected, strict=True):
+            pair = np.argsort(theirs)[-2:]
+            lead = _lead(theirs[pair])
+            leads.append(lead)
+            errors.append(abs(_lead(mine[pair]) - lead))
+        is_clear = np.array(leads) > -math.log(NEAR_TIE)
+        # An error goes against the best label half of the time.
+        changed = np.mean((np.array(errors)[:, None] > leads) & is_clear) / 2
+        return bool(changed > 1 - self.good)
+
     def _outcome(self, ours: Array, expected: Array) -> Outcome:
         if self.activation == "softmax":
             is_same = ours.argmax() == expected.argmax()
@@ -76,3 +112,9 @@ class Labels(Head):
             is_same = ((ours > 0.5) == (expected > 0.5)).all()
         is_tie = is_close and not is_same
         return Outcome(int(is_same), 1, int(is_tie), float(2 * np.square(gaps).max()))
+
+
+def _lead(pair: Array) -> float:
+    """The logarithm of the ratio of the second probability to the first."""
+    second_best, best = np.log(np.maximum(pair, 1e-9))
+    return float(best - second_best)

@@ -16,6 +16,7 @@ class Vectors(Head):
     good = 0.99
     wrong = 0.9
     allowed_loss = 0.0015  # The worst of many unseen items is two or three times as far as the worst of a few.
+    doubtful_loss = 0.0375
 
     def answer(self, item: Item, reading: Array) -> dict[str, Any]:
         return {"embedding": reading.astype(np.float32).tolist()}

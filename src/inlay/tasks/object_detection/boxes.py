@@ -40,6 +40,7 @@ class Boxes(Head):
     good = 0.9
     wrong = 0.6
     allowed_loss = 0.005
+    doubtful_loss = 0.125
 
     logits: str
     boxes: str

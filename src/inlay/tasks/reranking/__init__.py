@@ -31,6 +31,7 @@ class Ranks(Head):
     good = 0.98
     wrong = 0.8
     allowed_loss = 0.005
+    doubtful_loss = 0.125
 
     output: str
     # The score is then the logit's sigmoid, as in sentence-transformers unless the model says otherwise.

@@ -30,6 +30,7 @@ class Entities(Head):
     good = 0.98
     wrong = 0.8
     allowed_loss = 0.002
+    doubtful_loss = 0.05
     needs_words = True
 
     output: str

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inlay import resources
-from inlay.tasklib.networks.originals import OriginalOutputs
+from inlay.quantize.originals import OriginalOutputs
 
 
 class Counting:

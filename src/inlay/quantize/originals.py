@@ -1,6 +1,6 @@
-"""The outputs of the user's own model, to which a build's check holds the bundle."""
+"""The outputs of the user's own model, to which `auto` and a build's check hold the bundle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from inlay import resources
 from inlay.component import Component
 from inlay.load.samples.dataset import Sample
+
+Run = Callable[[Sample], Sample]
 
 
 class OriginalOutputs:
@@ -32,11 +34,18 @@ def _are_equal(earlier: Sequence[Sample], samples: Sequence[Sample]) -> bool:
 
 
 def _run(component: Component, samples: Sequence[Sample]) -> list[Sample]:
+    if component.tflite:
+        return run_side_by_side(component, component.open_reference, samples)
+    run = component.open_reference()
+    return [run(sample) for sample in samples]
+
+
+def run_side_by_side(component: Component, open_run: Callable[[], Run], samples: Sequence[Sample]) -> list[Sample]:
     """LiteRT's reference kernels use one core, so samples that no state links are shared out among several sessions."""
     sessions = 1
-    if component.tflite and not component.state:
+    if not component.state:
         sessions = min(resources.cores(), len(samples))
-    runs = [component.open_reference() for _ in range(sessions)]
+    runs = [open_run() for _ in range(sessions)]
     if sessions == 1:
         return [runs[0](sample) for sample in samples]
 
