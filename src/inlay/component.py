@@ -36,6 +36,8 @@ class Component:
     outputs: tuple[TensorSpec, ...] = ()
     # The encodings of a model that came quantized, by tensor.
     encodings: dict[str, Encoding] = field(default_factory=dict)
+    # Of those tensors, these only hold a photo's bytes, and say nothing of how the model was made.
+    byte_tensors: set[str] = field(default_factory=set)
     # The precision or place that the recipe asks for, by node.
     choices: dict[str, Precision | Literal["cpu"]] = field(default_factory=dict)
     # The tensors at which the recipe starts a new stage.
@@ -52,7 +54,7 @@ class Component:
     typical_input: dict[str, Array] | None = None
     # For each output that joins several tensors, this says where they lie in it.
     parts: dict[str, dict[str, Array]] = field(default_factory=dict)
-    # The outputs that a Sigmoid or a Tanh keeps within 1.
+    # The outputs, and the parts of outputs, that a Sigmoid or a Tanh keeps within 1.
     bounded: Collection[str] = ()
     # The inputs that have become constants.
     fixed: dict[str, Array] = field(default_factory=dict)
@@ -60,6 +62,8 @@ class Component:
     tflite: Flatbuffer | None = None
     # It was not cut, and has all its inputs.
     is_whole: bool = True
+    # Where it takes a camera's frames, this is the input that the user's model has.
+    input_before_frames: TensorSpec | None = None
     # The kind of state that it keeps from run to run, if it keeps any.
     state: NetworkStateKind | None = None
 
@@ -68,16 +72,33 @@ class Component:
         return Path(self.source.name).name
 
     @property
+    def came_quantized(self) -> bool:
+        return not self.byte_tensors.issuperset(self.encodings)
+
+    def add_byte_encodings(self, encodings: Mapping[str, Encoding]) -> None:
+        self.byte_tensors.update(encodings.keys() - self.encodings.keys())
+        self.encodings = {**encodings, **self.encodings}
+
+    @property
     def fixed_values(self) -> dict[str, list[float]]:
         return {name: array.ravel().tolist() for name, array in self.fixed.items()}
 
-    def stored(self, stages: Sequence[StoredStage], encodings: Mapping[str, Encoding] | None = None) -> StoredComponent:
+    def stored(
+        self,
+        stages: Sequence[StoredStage],
+        encodings: Mapping[str, Encoding] | None = None,
+        held_as_integers: Collection[str] = (),
+    ) -> StoredComponent:
         """The component's record in the manifest. `encodings` are those in which the NPU holds its inputs."""
         encodings = encodings or {}
+        inputs = []
+        for spec in self.inputs:
+            tensor = self._stored_input(spec, encodings.get(spec.name))
+            inputs.append(tensor.changed(is_held_as_integers=spec.name in held_as_integers))
         return StoredComponent(
             source=self.source,
             stages=tuple(stages),
-            inputs=tuple(self._stored_input(spec, encodings.get(spec.name)) for spec in self.inputs),
+            inputs=tuple(inputs),
             outputs=tuple(StoredTensor.of(spec) for spec in self.outputs),
             fixed=self.fixed_values,
             state=self.state,
@@ -90,7 +111,7 @@ class Component:
         tensor = StoredTensor.of(spec).changed(calibrated=calibrated)
         graph_inputs = {value.name: value for value in self.model.graph.inputs}
         value = graph_inputs.get(spec.name)
-        if encoding is None or value is None:
+        if encoding is None or value is None or spec.dtype != "float32":
             return tensor
 
         # An end is no limit where the model itself clamps the input, or where the build meant it to saturate, as a mask

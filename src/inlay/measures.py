@@ -46,6 +46,10 @@ class Measure(ABC):
     def compare(self, ours: Sequence[Any], expected: Sequence[Any]) -> list[Outcome]:
         """Each item's outcome, from its two readings."""
 
+    def to_keep(self, reading: Any) -> Any:
+        """As much of a reading as `compare` needs, as a tally keeps that of every item."""
+        return reading
+
     def loss_to_spend(self, items: int) -> float:
         """What `auto` may lose, if it judges by so many items."""
         return self.allowed_loss
@@ -86,13 +90,17 @@ class Tally:
         self.expected: list[Any] = []
 
     def add(self, inputs: Arrays, ours: Arrays, expected: Arrays) -> None:
-        # An output that is not finite is reported from its decibels. Here it only has to differ.
-        finite = {name: np.nan_to_num(array, posinf=1e4, neginf=-1e4) for name, array in ours.items()}
-        self.ours.append(self.measure.read(inputs, finite))
-        self.expected.append(self.measure.read(inputs, expected))
+        measure = self.measure
+        self.ours.append(measure.to_keep(measure.read(inputs, finite(ours))))
+        self.expected.append(measure.to_keep(measure.read(inputs, expected)))
 
     def outcomes(self) -> list[Outcome]:
         return self.measure.compare(self.ours, self.expected)
+
+
+def finite(outputs: Arrays) -> Arrays:
+    """An output that is not finite is reported from its decibels. For a measure it only has to differ."""
+    return {name: np.nan_to_num(array, posinf=1e4, neginf=-1e4) for name, array in outputs.items()}
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -81,8 +81,19 @@ class Difference:
     ours: str
     expected: str
     agreement: float | None
-    # A small JPEG of the item.
-    picture: bytes | None = field(default=None, repr=False, metadata={ONLY_ON_A_PAGE: True})
+    # Small JPEGs of a photo, with each answer drawn on it.
+    our_picture: bytes | None = field(default=None, repr=False, metadata={ONLY_ON_A_PAGE: True})
+    expected_picture: bytes | None = field(default=None, repr=False, metadata={ONLY_ON_A_PAGE: True})
+
+
+@dataclass(frozen=True)
+class LabelledScore:
+    """The bundle and its float model, against the user's labels. There are no values if those have nothing to find."""
+
+    metric: str
+    value: float | None
+    float_value: float | None
+    photos: int
 
 
 @dataclass(frozen=True)
@@ -98,6 +109,7 @@ class NetworkScores:
     task: TaskScore | None = None
     # The largest comes first.
     differences: tuple[Difference, ...] = ()
+    labelled: LabelledScore | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +147,8 @@ class ItemResults:
     # Each is what `Session.predict` gives for an item, with its `input`.
     results: tuple[dict[str, Any], ...]
     failures: tuple[Failure, ...]
+    # The answers were drawn in this folder.
+    pictures: str | None = field(default=None, kw_only=True)
 
 
 # The sections of decoders

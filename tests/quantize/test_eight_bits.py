@@ -109,6 +109,19 @@ def test_auto_gives_16_bits_to_the_few_nodes_that_need_them_and_shows_its_choice
     assert worst_sqnr(built, on="cpu") == pytest.approx(mixture.value, abs=0.1)
 
 
+@pytest.mark.compiler
+def test_a_mixture_is_found_beside_tensors_whose_size_depends_on_the_data(tmp_path):
+    def with_a_selection(s):
+        y = one_fragile_tensor(s)
+        flat = s.op("Reshape", y, np.array([-1]))
+        positive = s.op("Compress", flat, s.op("Greater", flat, np.float32(0)))
+        return s.op("Add", y, s.op("ReduceMean", s.op("Sqrt", positive)))
+
+    built = build(saved(with_a_selection, tmp_path, samples=4), precision="auto", min_sqnr=25, target="qcs6490")
+    assert [each.precision for each in built.candidates if each.chosen] == ["w8a8+w8a16"]
+    assert built.verdict == "good"
+
+
 def test_labels_that_agree_are_luck_if_their_errors_would_change_closer_ones():
     head = Labels(output="y", labels=("a", "b"), activation="softmax")
 

@@ -22,6 +22,7 @@ DRAWS = 12
 REPAIRS = {
     "activations": "rare_activation Elu Erf HardSigmoid HardSwish LeakyRelu PRelu Reciprocal Selu Softplus Tan Clip "
     "quotient",
+    "arg_max_axis": "ArgMax",
     "as_2d": "window_1d",
     "attention": "Attention cached_attention packed_attention MultiHeadAttention",
     "average_pool": "AveragePool LpPool",
@@ -63,6 +64,7 @@ REPAIRS = {
 FUSED = {
     "affine": "scaled_layer",
     "clamp_upstream": "late_clamp",
+    "colours_into_conv": "mixed_colours",
     "equalize": "outlier_channel",
     "flat_softmax": "flattened_softmax",
     "gelu": "spelled_gelu",

@@ -395,3 +395,10 @@ def late_clamp(s, _kind):
     y = s.op("Concat", *(s.op("Conv", x, s.weight(2, 3, 2, 2)) for _ in range(s.number(1, 3))), axis=s.pick(1, 2))
     y = s.op("Reshape", y, [2, -1]) if s.pick(0, 1) else y
     return s.op("Relu", y) if s.pick(0, 1) else s.op("Clip", y, s.pick(None, -1.0), 0.5)
+
+
+@makes("mixed_colours")
+def mixed_colours(s, _kind):
+    mixed = s.pick(1, 3)
+    colours = s.op("Conv", s.input([1, 3, 9, 8]), s.weight(mixed, 3, 1, 1), s.pick(None, None, None, s.weight(mixed)))
+    return s.op("Conv", colours, s.weight(5, mixed, 3, 3), s.weight(5), pads=[1] * 4, strides=[s.pick(1, 2)] * 2)

@@ -12,8 +12,17 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
-from inlay.graph.tensors import fed_as
+from inlay.graph.tensors import Integers, fed_as
 from inlay.results import On, Place
+
+
+def as_held(component: StoredComponent, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs as the stages take them. A model that came with an input of bytes keeps it."""
+    tensors = dict(inputs)
+    for tensor in component.inputs:
+        if tensor.is_held_as_integers and tensor.integers and tensors[tensor.name].dtype.kind == "f":
+            tensors[tensor.name] = tensor.integers.to(Integers).rounded(tensors[tensor.name])
+    return tensors
 
 
 class LoadedComponent:
@@ -30,7 +39,7 @@ class LoadedComponent:
 
     def run_stages(self, inputs: Mapping[str, Array], first_stage: int = 0) -> dict[str, Array]:
         """The inputs, and every tensor that the stages from that one on hand over."""
-        tensors = dict(inputs)
+        tensors = as_held(self.stored, inputs)
         for stage in self.stages[first_stage:]:
             tensors |= stage.run(fed_as(stage.input_shapes, tensors))
         return tensors

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.backends.cpu.onnx_session import GraphSession, open_on_cpu
+from inlay.backends.loader import as_held
 from inlay.backends.toolchain import Probed, Toolchain, Written
 from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
@@ -23,7 +24,7 @@ from inlay.graph.tensors import fed_as
 from inlay.graph.values import constant, made_by, name_of, node_outputs, optional, origin, scalar
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
-from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, write_qdq
+from inlay.quantize.qdq import Scheme, is_inside_an_integer_operator, restore_real_values, take_integers, write_qdq
 from inlay.results import Place
 
 # A stored node's metadata has under these keys the node of the user's that it came from, and that one's operator.
@@ -75,6 +76,7 @@ class OnnxToolchain(Toolchain):
 
         stored = []
         input_encodings: dict[str, Encoding] = {}
+        held_as_integers: set[str] = set()
         for number, stage in enumerate(stages):
             if stage.on_npu:
                 name = f"npu_{plan.component.name}"
@@ -86,16 +88,20 @@ class OnnxToolchain(Toolchain):
                 name += f".{number}"
             model = self.quantized(plan, stage.nodes, name)
             input_encodings |= _input_encodings(model.graph)
+            for value in _inputs_of_bytes(model.graph, plan, stage.nodes):
+                take_integers(model.graph, value)
+                held_as_integers.add(name_of(value))
             weights.take_weights(model.graph)
             stored.append(self.write_graph(model, name, pending, "npu", on_host=not stage.on_npu))
         operators_by_precision: Counter[str] = Counter(plan.precisions().values())
-        return Written(plan.component.stored(stored, input_encodings), operators_by_precision)
+        return Written(plan.component.stored(stored, input_encodings, held_as_integers), operators_by_precision)
 
     def probe(
         self, bundle: Bundle, component: Component, wanted: Collection[str], sample: Sample, place: Place
     ) -> Probed:
-        probed = Probed(dict(sample), {}, {})
-        for stage in bundle.manifest.components[component.name].stages:
+        stored = bundle.manifest.components[component.name]
+        probed = Probed(as_held(stored, sample), {}, {})
+        for stage in stored.stages:
             model = ir.load(bundle.folder / stage.portable)
             _show_as_outputs(model.graph, wanted, probed)
             with scratch_folder() as scratch:
@@ -109,6 +115,21 @@ class OnnxToolchain(Toolchain):
             inputs = fed_as(session.input_shapes, probed.tensors)
             probed.tensors.update(session.run(inputs))
         return probed
+
+
+def _inputs_of_bytes(stage: ir.Graph, plan: Plan, nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    """The stage's inputs that the user's file takes as uint8, and that only this stage reads, as those very bytes."""
+    in_the_stage = {value.name: value for value in stage.inputs}
+    found = []
+    for spec, value in zip(plan.component.inputs, plan.graph.inputs, strict=False):
+        if spec.integers is None or spec.integers.dtype != "uint8" or spec.name not in in_the_stage:
+            continue
+        own = Encoding.of_numbers(spec.integers.scale, spec.integers.zero_point, 8)
+        readers = in_the_stage[spec.name].consumers()
+        is_only_rounded = all(reader.op_type == "QuantizeLinear" and _encoding_of(reader) == own for reader in readers)
+        if is_only_rounded and set(value.consumers()) <= set(nodes):
+            found.append(in_the_stage[spec.name])
+    return found
 
 
 def _show_as_outputs(graph: ir.Graph, wanted: Collection[str], probed: Probed) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from inlay.backends.loader import LoadedComponent
+from inlay.backends.loader import LoadedComponent, as_held
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.graph.operators import multiply_adds
@@ -40,7 +40,7 @@ def plausible_sample(component: StoredComponent) -> Sample:
 
 
 def stage_runs(component: LoadedComponent, sample: Sample) -> Iterator[StageRun]:
-    tensors = dict(sample)
+    tensors = as_held(component.stored, sample)
     for stage, session in zip(component.stored.stages, component.stages, strict=True):
         inputs = fed_as(session.input_shapes, tensors)
         outputs = session.run(inputs)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar, get_ar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, model_validator
 
-from inlay.graph.tensors import TensorSpec
+from inlay.graph.tensors import FrameFormat, TensorSpec
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -103,6 +103,10 @@ class StoredTensor(Record):
     shape: tuple[int | None, ...] | None
     # An input may also be given in this form.
     integers: StoredIntegerForm | None = None
+    # The stages take the input in that form only.
+    is_held_as_integers: bool = False
+    # The input is a camera's frame in this format.
+    frame: FrameFormat | None = None
     # This is the range of an input in the calibration samples.
     calibrated: tuple[float, float] | None = None
     # The NPU clips an input's values to these limits.

@@ -159,6 +159,13 @@ def verify(
         int | None, typer.Option(metavar="N", help="Tokens to score.  [default: 2048; two windows on the emulator]")
     ] = None,
     samples: InputPath = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="The photos' true labels: a folder for each class, a CSV, COCO's JSON, YOLO's text files, or masks.",
+        ),
+    ] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The float model, if not the one that the bundle names.")
     ] = None,
@@ -190,6 +197,7 @@ def verify(
                 text=text,
                 tokens=tokens,
                 input=samples,
+                labels=labels,
                 reference=reference,
                 on=on,
                 max_kl=max_kl,

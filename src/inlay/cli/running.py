@@ -69,6 +69,9 @@ def run(
             "-o", "--output", metavar="FILE", help="Arrays as .npz, or a transcript as .srt, .vtt, .txt or .json."
         ),
     ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each photo there, with its boxes, masks or label.")
+    ] = None,
     language: Annotated[
         str | None, typer.Option(metavar="CODE", help="The recordings' language, such as de.  [default: detected]")
     ] = None,
@@ -120,7 +123,7 @@ def run(
             chat_template_kwargs=template_variables,
         )
         item = ItemOptions(prompt_name, "auto" if truncate else None, track)
-        asks_for_files = item != ItemOptions() or _any_is_given(samples, output, graph, language, state)
+        asks_for_files = item != ItemOptions() or _any_is_given(samples, output, draw, graph, language, state)
         asks_for_text = _any_is_given(prompt, system, drafts, *options.values())
         if not asks_for_files:
             from inlay.cli.chat import talk
@@ -136,7 +139,7 @@ def run(
 
             # The result has these warnings, with their final counts.
             warnings.simplefilter("ignore", RangeWarning)
-            result = run_input(bundle, samples, output, on, graph, power, language, state, item, show_line)
+            result = run_input(bundle, samples, output, on, graph, power, language, state, item, show_line, draw)
             show(result, as_json)
             exit_on_failures(getattr(result, "failures", ()))
         else:

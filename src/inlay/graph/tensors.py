@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 
 MAX_ELEMENTS = 2**31 - 1
+FrameFormat = Literal["rgb8", "bgr8", "nv12"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class Integers:
     dtype: str
     scale: float
     zero_point: int
+
+    def rounded(self, real: Array) -> Array:
+        limits = np.iinfo(self.dtype)
+        steps = np.rint(real / np.float32(self.scale)) + self.zero_point
+        return np.asarray(steps.clip(limits.min, limits.max), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class TensorSpec:
     shape: tuple[int | None, ...] | None
     # The tensor may also be given as these integers.
     integers: Integers | None = field(default=None, compare=False)
+    # It holds a camera's frame in this format.
+    frame: FrameFormat | None = None
 
     def __str__(self) -> str:
         return f'"{self.name}" {self.dtype}{spelled(self.shape)}'

@@ -26,6 +26,10 @@ ORIGINAL_OPERATOR = "users_operator"
 # An opaque node has here the operator of a TFLite file that it stands for, and that operator's multiply-adds.
 PASSED_THROUGH = "passed_through"
 MULTIPLY_ADDS = "multiply_adds"
+# A node with this key is part of an operator that decodes and suppresses boxes, which only a CPU does well.
+POSTPROCESSES = "postprocesses"
+# An input with this key lies in memory as its shape says, as a camera's frame must.
+HELD_AS_DECLARED = "held_as_declared"
 
 
 def constant(value: ir.Value | None) -> Array | None:

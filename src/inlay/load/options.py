@@ -8,8 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, StrictBool, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
 
+from inlay.graph.tensors import FrameFormat
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.results import Precision
 
@@ -88,6 +99,24 @@ class Cut(Table):
     shapes: _Assignments = ()
 
 
+DetectorLayout = Literal["yolov5", "yolov8", "end-to-end"]
+_Share = Annotated[FiniteFloat, Field(gt=0, le=1)]
+
+
+class Detector(Table):
+    """How a YOLO's output is read. What is left out comes from its file, its shape, or Ultralytics' predictor."""
+
+    layout: DetectorLayout | None = None
+    units: Literal["pixels", "fractions"] | None = None
+    # These are the count of the keypoints, and of the numbers that each has.
+    keypoints: tuple[PositiveInt, Literal[2, 3]] | None = None
+    # An answer has the boxes from this score up.
+    score: _Share | None = None
+    # A box is dropped if its IoU with a better one of its label is over this.
+    iou: _Share | None = None
+    most_boxes: Annotated[StrictInt, Field(gt=0, le=10_000)] | None = None
+
+
 _PRECISION = Flag(
     str,
     "NAME",
@@ -103,6 +132,7 @@ _CALIBRATION = Flag(
 _MIN_SQNR = Flag(float, "DB", "The SQNR that --precision auto must reach.  [default: the task's measure, or 30]")
 _SHAPE = Flag(list[str], "NAME=1,3,224,224", "The shape of a dynamic input, or the size of a named dimension.")
 _SET = Flag(list[str], "INPUT=VALUE", "Fix an input, which becomes a constant.")
+_PIXELS = Flag(FrameFormat, None, "Take a camera's bytes, channels last, and let the NPU convert and normalize them.")
 _CONTEXT_LENGTH = Flag(
     list[int],
     "N",
@@ -142,7 +172,19 @@ class NetworkOptions(NodeOptions):
     shape: Annotated[_Assignments, _SHAPE] = ()
     set: Annotated[_Assignments, _SET] = ()
     images: Annotated[Preprocessing | None, BeforeValidator(_as_viewed)] = None
+    pixels: Annotated[FrameFormat | None, _PIXELS] = None
     cut: Cut = Cut()
+
+
+class LabelOptions(NetworkOptions):
+    """For a model of photos whose answers have labels."""
+
+    # These are the labels in the model's order, or the name of a file that has one on each line.
+    labels: tuple[str, ...] | str = ()
+
+
+class DetectorOptions(LabelOptions):
+    detector: Detector | None = None
 
 
 class LengthOptions(TaskOptions):

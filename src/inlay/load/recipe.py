@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.files import read_toml
-from inlay.load.options import DecoderOptions, NetworkOptions, OneOrMoreStrings, Table
+from inlay.load.options import DecoderOptions, DetectorOptions, OneOrMoreStrings, Table
 
 # A new model or adapter makes the recipe's pinned commit of the old one meaningless.
 _PINNED_BY = {"model": "revision", "adapter": "adapter_revision"}
@@ -25,7 +25,7 @@ class BuildSubject(Table):
     task: str | None = None
 
 
-class Recipe(DecoderOptions, NetworkOptions, BuildSubject):
+class Recipe(DecoderOptions, DetectorOptions, BuildSubject):
     """It has the options that shared code reads. `tasklib/recipes.py` adds any that only one task has."""
 
     @classmethod
@@ -43,6 +43,8 @@ class Recipe(DecoderOptions, NetworkOptions, BuildSubject):
             "model": tuple(_model_from(folder, name) for name in recipe.model),
             "calibration": tuple(_path_from(folder, name) for name in recipe.calibration),
         }
+        if isinstance(recipe.labels, str):
+            located["labels"] = _path_from(folder, recipe.labels)
         if recipe.adapter:
             located["adapter"] = _model_from(folder, recipe.adapter)
         if isinstance(recipe.target, str) and recipe.target.lower().endswith(".toml"):

@@ -46,8 +46,8 @@ def build(
         recipe: A TOML file, which gives any of the arguments that the call leaves out.
         example_inputs: The inputs with which an `nn.Module` is exported.
         **options: The task's options, as `inlay build --help` lists them, with underscores for dashes. Every task takes
-            `precision` and `calibration`. A network takes `shape`, `set` and `min_sqnr`, and one that reads text
-            `context_length`. A language model takes `context_length`, `one_context`, `prefill_length`,
+            `precision` and `calibration`. A network takes `shape`, `set`, `pixels` and `min_sqnr`, and one that reads
+            text `context_length`. A language model takes `context_length`, `one_context`, `prefill_length`,
             `draft_length`, `bits_per_weight`, `adapter` and `backend`.
 
     Returns:

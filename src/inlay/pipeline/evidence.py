@@ -46,7 +46,7 @@ def within_findings(manifest: Manifest) -> Manifest:
 
 def samples_of_verify(bundle: Bundle, options: VerifyOptions, count: int) -> StoredSamples | None:
     """What `verify` has run, or None for a made-up sample."""
-    given = options.input or options.text
+    given = options.input or options.text or options.labels
     if given:
         return _samples_in([given], count)
     if task_of(bundle).takes.has_built_in_items:

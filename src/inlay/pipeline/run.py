@@ -27,6 +27,7 @@ def run_input(
     state: StateUse | None,
     item: ItemOptions,
     show_line: Callable[[str], None],
+    draw: Path | None = None,
 ) -> RunResult:
     bundle = Bundle.open(folder)
     task = task_of(bundle)
@@ -37,9 +38,11 @@ def run_input(
     tools = task.tools()
     if not isinstance(tools, RunsFiles):
         raise task.misused()
+    if draw and not tools.draws:
+        raise InputError(f"{folder} is of {task.subject}, which gives nothing to draw on a photo.", "leave out --draw")
 
     loader = loader_for(bundle)
     place = loader.choose_place(on)
     open_session = functools.partial(Session, folder, on=place, power=power)
-    options = RunOptions(data, output, graph, open_session, language, show_line, state, item)
+    options = RunOptions(data, output, graph, open_session, language, show_line, state, item, draw)
     return tools.run(loader, place, options)

@@ -26,6 +26,7 @@ def verify(
     text: PathLike | None = None,
     tokens: int | None = None,
     input: PathLike | None = None,
+    labels: PathLike | None = None,
     reference: PathLike | TorchModule | None = None,
     on: On = "auto",
     max_kl: float | None = None,
@@ -40,6 +41,8 @@ def verify(
         text: A file of text for a language model to predict, or the true transcripts of the recordings.
         tokens: How many tokens of that text to score.
         input: Samples for any other model: photos, texts, recordings or arrays. By default they are the calibration's.
+        labels: The true labels of those photos: a folder for each class, a CSV file, COCO's JSON, or a folder of YOLO's
+            text files or of masks. The result's `labelled` then has the top-1, mAP or mIoU.
         reference: The float model, if it is not the one that the bundle names.
         on: Where to run. "auto" takes the bundle's hardware if it is here, and else the reference CPU.
         max_kl: The result has not `passed` if a language model's KL is above this.
@@ -54,7 +57,7 @@ def verify(
         stored = Bundle.open(bundle)  # No other command can change it from here on.
         check_state_option(stored, state)
         with as_file(reference, example_inputs) as source:
-            return _verify(stored, on, VerifyOptions(source, input, text, tokens, max_kl, min_sqnr, state))
+            return _verify(stored, on, VerifyOptions(source, input, text, tokens, max_kl, min_sqnr, state, labels))
 
 
 def _verify(bundle: Bundle, on: On, options: VerifyOptions) -> VerifyResult:

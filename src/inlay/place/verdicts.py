@@ -7,12 +7,15 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from inlay.graph.operators import MULTIPLIES, has_static_shapes, multiply_adds
-from inlay.graph.values import HOST_WORK, name_of, operand, operands, origin, subgraphs
+from inlay.graph.values import HOST_WORK, POSTPROCESSES, name_of, operand, operands, origin, subgraphs
 from inlay.results import NodeVerdict, Precision
 from inlay.targets.rule import Objection, Rule, RuleSet
 
 _PRODUCTS = (*MULTIPLIES, "Attention", "Einsum", "GRU", "LSTM", "RNN", "FusedConv", "FusedGemm", "FusedMatMul")
 _CHOSEN = Rule("recipe", "The recipe keeps it on the CPU.", "remove its [[nodes]] entry to let it run on the NPU")
+_POSTPROCESSING = Rule(
+    "postprocessing", "It decodes boxes, and suppresses them one by one.", "nothing, as it is little work"
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class PrecisionRequests:
         return {request for request in (*self.default, *self.by_node.values()) if request != "cpu"}
 
     def __call__(self, node: ir.Node) -> tuple[Precision, ...]:
+        if node.meta.get(POSTPROCESSES):
+            return ()
         request = self.by_node.get(origin(node)) or self.pinned.get(name_of(node))
         if request is None:
             return self.default
@@ -65,6 +70,8 @@ def decide(node: ir.Node, rules: RuleSet, wanted: Sequence[Precision], refusals:
     gives_a_constant = node.op_type == "Identity" and operand(node).const_value is not None
     if node.meta.get(HOST_WORK) or gives_a_constant:
         return Decision(())
+    if node.meta.get(POSTPROCESSES):
+        return Decision((), (Objection(_POSTPROCESSING, ""),))
     if not wanted:
         return Decision((), (Objection(_CHOSEN, ""),))
 

@@ -28,7 +28,7 @@ from inlay.rewrite.gated_pairs import ONLY_FOR_8_BITS
 _FP16_FAR_SLOWER = 1.15
 # A mixture pays for its conversions, so none is sought unless the narrower precision has at most this share of the
 # wider one's cycles.
-_WORTH_MIXING = 0.9
+_WORTH_MIXING = 0.92
 # A loss that is at most so many times the allowed one has just missed it.
 _NEAR_MISS = 2
 # The narrowest comes first.
@@ -147,7 +147,8 @@ def _try_with_gates_equalized(
     narrow = _Tried(("w8a8",), trial, cycles, has_gates_equalized=True)
 
     plain_mixture = by_precisions.get(("w8a8", "w8a16"))
-    if trial.is_enough or (plain_mixture and not _is_worth_mixing(narrow, plain_mixture)):
+    is_beaten = plain_mixture and plain_mixture.cycles and cycles and plain_mixture.cycles < cycles
+    if trial.is_enough or is_beaten:
         return [narrow]
     mixture = _mixture(narrow, wide, options, trials)
     if mixture is None:

@@ -129,7 +129,10 @@ class Scorer:
             least = 1.0
         else:
             least = _USUAL_ZERO**2
-        return {part: medians.get(part, least) for part in self._powers[name]}
+        usual = {part: medians.get(part, least) for part in self._powers[name]}
+        if self._is_made_up:
+            usual |= {part: _USUAL_BOUNDED**2 for part in usual if part in self._component.bounded}
+        return usual
 
 
 def _sqnr_db(noise_ratio: SupportsFloat) -> float:

@@ -12,7 +12,7 @@ from inlay.graph.arrays import Floats
 from inlay.graph.cpu import model_computing
 from inlay.graph.opaque import opaque_results
 from inlay.graph.probe import Probe
-from inlay.graph.values import name_of, operand
+from inlay.graph.values import is_private, name_of, operand
 from inlay.place.plan import Plan
 from inlay.quantize.compare import Scorer
 from inlay.rewrite.driver import repair_again
@@ -62,7 +62,9 @@ def with_gates_equalized(plan: Plan) -> Plan | None:
     # The masks are known by their tensors, which the copy would not have.
     if plan.history.masks:
         return None
-    harmful = _harmful([pair for pair in _pairs(plan) if isinstance(pair, GatedPair)], plan)
+    # Where a residual reads the activation too, a second layer must undo the factors, and 16 bits cost less than that.
+    pairs = [pair for pair in _pairs(plan) if isinstance(pair, GatedPair) and is_private(operand(pair.reader))]
+    harmful = _harmful(pairs, plan)
     if not harmful:
         return None
     copy = plan.with_own_graph()
@@ -76,7 +78,7 @@ def _pairs(plan: Plan) -> list[LayerPair | GatedPair]:
 
     A fully connected layer may have one scale for all its weights, which would lose what its activations gain.
     """
-    if not plan.component.samples or plan.component.encodings:
+    if not plan.component.samples or plan.component.came_quantized:
         return []
     pairs = []
     for node in plan.graph:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.graph.operators import multiply_adds
-from inlay.graph.values import dims, is_float, results
+from inlay.graph.values import dims, is_float, is_static, results
 from inlay.place.plan import Plan
 from inlay.quantize.harm import Harm
 from inlay.quantize.trials import Trials, WidthTrial
@@ -96,6 +96,6 @@ def _work(node: ir.Node) -> float:
     """A node's work, roughly in elements: an NPU does some hundreds of multiply-adds in the time that it writes one."""
     written = 0
     for value in results(node):
-        if is_float(value):
+        if is_float(value) and is_static(value):  # What has no fixed size is the CPU's.
             written += math.prod(dims(value))
     return 1 + multiply_adds(node) / 256 + written

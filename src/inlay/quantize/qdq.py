@@ -55,14 +55,19 @@ def write_qdq(model: ir.Model, scheme: Scheme) -> None:
     _Writer(model.graph, scheme).run()
 
 
+def take_integers(graph: ir.Graph, value: ir.Value) -> None:
+    """After `write_qdq`, let an input be the integers that it would be rounded to."""
+    quantizers = [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]
+    for quantizer in quantizers:
+        value.type = operand(quantizer, 2).type
+        quantizer.outputs[0].replace_all_uses_with(value)
+        graph.remove(quantizer, safe=True)
+
+
 def use_integer_edges(graph: ir.Graph, keep_float: Collection[str] = ()) -> None:
     """After `write_qdq`, let the graph take and give the integers themselves, under the same names."""
     for value in graph.inputs:
-        quantizers = [reader for reader in value.consumers() if reader.op_type == "QuantizeLinear"]
-        for quantizer in quantizers:
-            value.type = operand(quantizer, 2).type
-            quantizer.outputs[0].replace_all_uses_with(value)
-            graph.remove(quantizer, safe=True)
+        take_integers(graph, value)
     for index, value in enumerate(list(graph.outputs)):
         dequantizer = made_by(value, "DequantizeLinear")
         if dequantizer is None or value.name in keep_float:

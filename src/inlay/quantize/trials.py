@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from inlay import progress
 from inlay.load.samples.dataset import Sample
 from inlay.measures import Tally
 from inlay.place.plan import ON_THE_CPU, Plan
@@ -54,7 +55,8 @@ class Trials:
         if self.measure:
             counts = range(_LEAST_FOR_A_TASK, counts.stop)
         self.samples = plan.affordable_samples(component.samples, most_multiply_adds, counts)
-        self._expected = originals.of(component, self.samples)
+        with progress.step("run the reference"):
+            self._expected = originals.of(component, self.samples)
 
         # Where the float model finds nothing, as a detector may, only its decibels tell anything.
         tally = self._tally(self.samples, self._expected, self._expected)

@@ -26,6 +26,7 @@ from inlay.results import BenchResult, BuildResult, OutputScore, PrecisionTried,
 from inlay.task_results import (
     Difference,
     GraphSummary,
+    LabelledScore,
     NetworkBench,
     NetworkBuild,
     NetworkScores,
@@ -141,7 +142,16 @@ def _what_ran(details: NetworkScores | SpeechScores, result: VerifyResult) -> st
     ]
     if details.task:
         rows.append(_task_row(details.task))
+    if isinstance(details, NetworkScores) and details.labelled:
+        rows.append(("labels", against_labels(details.labelled)))
     return table(rows)
+
+
+def against_labels(score: LabelledScore) -> str:
+    photos = counted(score.photos, "photo")
+    if score.value is None or score.float_value is None:
+        return f"no {score.metric}, as the {photos} have nothing to find"
+    return f"{score.metric} {score.value:.1%}, and in float {score.float_value:.1%}, over {photos}"
 
 
 def _outputs(scores: Sequence[OutputScore]) -> str:

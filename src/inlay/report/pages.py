@@ -63,11 +63,12 @@ def page(result: object) -> str:
     verify_page = templates.get_template("verify.html")
     if isinstance(details, NetworkScores):
         plots = _plots(details.layers)
+        labelled = details.labelled and network.against_labels(details.labelled)
         return verify_page.render(
-            result=result, outputs=details.outputs, layers=details.layers, plots=plots, size=_PLOT
+            result=result, outputs=details.outputs, layers=details.layers, plots=plots, size=_PLOT, labelled=labelled
         )
     if isinstance(details, SpeechScores):
-        return verify_page.render(result=result, outputs=(), layers=(), plots=())
+        return verify_page.render(result=result, outputs=(), layers=(), plots=(), labelled=None)
     return templates.get_template("page.html").render(text=summary(result))
 
 

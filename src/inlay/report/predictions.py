@@ -20,6 +20,8 @@ def caption(answer: Mapping[str, Any]) -> str:
             corners = [round(edge) for edge in box["box"]]
             boxes.append(f"{box['label']} {box['score']:.2f} at {corners}")
         return "; ".join(boxes) or "no boxes"
+    if "segments" in answer:
+        return "; ".join(f"{segment['label']} {segment['share']:.1%}" for segment in answer["segments"])
     if "entities" in answer:
         return "; ".join(f"{entity['text']} ({entity['label']})" for entity in answer["entities"]) or "no entities"
     return f"{answer.get('label', 'score')}  {answer['score']:.3f}"
@@ -30,6 +32,8 @@ def prediction_summary(details: ItemResults, result: RunResult) -> str:
     closing = f"Ran {result.ran}: {counted(len(rows), 'item')}{within(result.seconds)}."
     if any("embedding" in answer for answer in details.results):
         closing += " `--json` has the whole vectors."
+    if details.pictures:
+        closing += f" Drew them in {printable(details.pictures)}."
     return paragraphs([table(rows), closing])
 
 

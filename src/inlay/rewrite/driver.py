@@ -25,6 +25,7 @@ FUSIONS = (
     "norms",
     "gelu",
     "pad_into_conv",
+    "colours_into_conv",
     "affine",
     "scale_upstream",
     "clamp_upstream",

@@ -166,7 +166,8 @@ class Session:
     ) -> dict[str, Any]:
         """The task's result for one photo, text, pair of texts or recording, with the model's own preprocessing.
 
-        A photo is a path, a file's bytes, a Pillow image, or an array of height x width x RGB bytes.
+        A photo is a path, a file's bytes, a Pillow image, or an array of height x width x RGB bytes. For a bundle that
+        was built with `pixels`, an array is a frame in that format.
 
         `prompt_name` chooses one of an embedder's own prompts, such as "query". A text of which the bundle would read
         less than the model's library does is refused, unless `truncation="auto"` asks for it to be cut. `track`

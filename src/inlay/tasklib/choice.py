@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
+from inlay.load.models.network import find_network, names_a_file
 from inlay.load.models.pretrained import find_pretrained
+from inlay.load.models.stated_task import stated_task
 from inlay.load.options import Cut
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import holds_arrays
+from inlay.rewrite.shapes import parse_shapes
 from inlay.tasklib.registry import tasks
 from inlay.tasklib.task import Task
 
@@ -42,6 +45,8 @@ def match_task(recipe: Recipe) -> Match:
 def _named_by_its_files(recipe: Recipe) -> str | None:
     if len(recipe.model) != 1:
         return None
+    if names_a_file(recipe.model[0], recipe.revision_of(0)):
+        return _named_by_a_lone_file(recipe)
     model = find_pretrained(recipe.model[0], recipe.revision_of(0))
     if model is None:
         return None
@@ -55,3 +60,15 @@ def _named_by_its_files(recipe: Recipe) -> str | None:
         if task.suits(model):
             return task.name
     return None
+
+
+def _named_by_a_lone_file(recipe: Recipe) -> str | None:
+    """Whoever cuts it, fixes its inputs, or builds it for several photos or shapes, has a use for its tensors."""
+    shapes, *other_sets = parse_shapes(recipe.shape)
+    has_a_batch = any(shape[0] != 1 for name, shape in shapes.items() if len(shape) == 4 or name == "batch")
+    if recipe.cut != Cut() or recipe.set or other_sets or has_a_batch:
+        return None
+    file = find_network(recipe.model[0], recipe.revision_of(0))
+    if file is None:
+        return None
+    return stated_task(file).task

@@ -29,6 +29,7 @@ class VerifyOptions:
     max_kl: float | None = None
     min_sqnr: float | None = None
     state: StateUse | None = None
+    labels: PathLike | None = None
 
     def check_limits(self) -> None:
         if self.tokens is not None and not (isinstance(self.tokens, int) and 1 <= self.tokens <= MAX_TOKENS):

@@ -64,9 +64,14 @@ class RunOptions:
     show_line: Callable[[str], None]
     state: StateUse | None = None
     item: ItemOptions = field(default_factory=ItemOptions)
+    # Each photo is written to this folder, with its answer drawn on it.
+    draw: Path | None = None
 
 
 class RunsFiles(ABC):
+    # Its answers can be drawn on their items.
+    draws = False
+
     @abstractmethod
     def run(self, loader: Loader, place: Place, options: RunOptions) -> RunResult:
         """What `inlay run --input` does."""

@@ -51,7 +51,10 @@ def for_the_compiler(file: Flatbuffer) -> Flatbuffer:
 
 
 def _with_int8_edges(file: Flatbuffer) -> Flatbuffer:
-    """Take out the operators that only turn a float or uint8 input into integers, or those into such an output."""
+    """Take out the operators that only turn a float input into integers, or those into a float or uint8 output.
+
+    A uint8 input stays, as that is what a camera gives.
+    """
     reads: Counter[Tensor] = Counter()
     for operator in file.operators:
         reads.update(operator.given_inputs)
@@ -79,7 +82,7 @@ def _converted_edge(operator: Operator, file: Flatbuffer, reads: Counter[Tensor]
     if operator.code not in ("QUANTIZE", "DEQUANTIZE") or len(operator.activations) != 2:
         return None
     x, result = operator.activations
-    if x in file.inputs and reads[x] == 1 and result not in file.outputs:
+    if x in file.inputs and x.dtype != "uint8" and reads[x] == 1 and result not in file.outputs:
         return x, result
     if result in file.outputs and reads[result] == 0 and x not in file.inputs and x not in file.outputs:
         return result, x

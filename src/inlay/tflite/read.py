@@ -3,9 +3,8 @@
 An operator that has no translation becomes an opaque node that carries it, so that it can be written out untouched.
 """
 
-import importlib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +13,12 @@ import onnx_ir as ir
 from inlay.errors import InputError
 from inlay.graph.tensors import Integers
 from inlay.graph.values import HAS_EFFECT, MULTIPLY_ADDS, PASSED_THROUGH, constant
+from inlay.tflite.detection import DetectionOptions, is_detection
 from inlay.tflite.flatbuffer import CONVERT_AGAIN, load
 from inlay.tflite.from_tflite import TRANSLATIONS
+from inlay.tflite.from_tflite.detection import detection
 from inlay.tflite.objects import NPU_OPERATORS, PACKED, RESOURCE, Flatbuffer, Operator, Tensor
-from inlay.tflite.reader import DOMAIN, Reader, real_type
+from inlay.tflite.reader import DOMAIN, Reader, Translated, real_type
 from inlay.tflite.state import has_state, time_steps
 from inlay.tflite.vocabulary import DETECTION
 
@@ -25,8 +26,6 @@ from inlay.tflite.vocabulary import DETECTION
 INTEGERS = "integers"
 # The key in the model's meta for the file, less its arithmetic on shapes.
 SOURCE_FILE = "source_file"
-
-_MOST_DETECTIONS = 2**20
 
 
 def read_tflite(path: Path, untouched: Collection[str] = ()) -> ir.Model:
@@ -80,7 +79,7 @@ def load_source(path: Path) -> Flatbuffer:
     file = load(path)
     _refuse_unusable(file, path)
     for operator in file.operators:
-        if operator.is_custom and operator.code == DETECTION:
+        if is_detection(operator):
             _size_detections(operator, path)
     return file
 
@@ -106,15 +105,12 @@ def _refuse_unusable(file: Flatbuffer, path: Path) -> None:
 
 def _size_detections(operator: Operator, path: Path) -> None:
     """TensorFlow's exporter leaves these outputs with no shape. LiteRT then works them out, and firmware does not."""
-    if len(operator.outputs) != 4 or all(tensor.shape for tensor in operator.outputs):
+    options = DetectionOptions.of(operator)
+    if options is None:
+        raise InputError(f"{path} is damaged: its {DETECTION} lacks an option, or has a wrong one.", CONVERT_AGAIN)
+    if all(tensor.shape for tensor in operator.outputs):
         return
-    try:
-        options = importlib.import_module("flatbuffers.flexbuffers").Loads(operator.custom_options)
-        count = int(options["max_detections"]) * int(options["max_classes_per_detection"])
-    except Exception:  # The decoder raises whatever a stray byte leads it to.
-        count = 0
-    if not 0 < count <= _MOST_DETECTIONS:
-        raise InputError(f"{path} is damaged: its {DETECTION} has no number of detections.", CONVERT_AGAIN)
+    count = options.rows
     boxes, classes, scores, number_found = operator.outputs
     boxes.shape = (1, count, 4)
     classes.shape = (1, count)
@@ -137,10 +133,15 @@ def is_translated(operator: Operator) -> bool:
 
 def _try_to_translate(operator: Operator, reader: Reader) -> bool:
     """Add the operator's nodes, and say whether it has any."""
-    if not is_translated(operator):
+    translate: Callable[[Reader], Translated]
+    if is_detection(operator):
+        translate = detection
+    elif is_translated(operator):
+        translate = TRANSLATIONS[operator.code]
+    else:
         return False
     try:
-        translated = TRANSLATIONS[operator.code](reader)
+        translated = translate(reader)
     except NotImplementedError:
         return False
     for tensor, value in zip(operator.outputs, translated.results, strict=True):

@@ -1,14 +1,16 @@
 """A float graph and its quantization become a channels-last TFLite file, with int8 weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.errors import InputError
 from inlay.graph.infer import working_on
 from inlay.graph.layout import Order, held_shape, is_fused_clamp, order_of, plain
 from inlay.graph.quantized import Int8Parameters
-from inlay.graph.values import is_float, is_passed_through, name_of, rank
+from inlay.graph.values import HELD_AS_DECLARED, is_float, is_passed_through, name_of, rank
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 from inlay.tflite.to_tflite import TRANSLATIONS
 from inlay.tflite.write_untouched import UntouchedWriter
@@ -62,8 +64,24 @@ class _GraphWriter:
         order = self._edge_order(value)
         tensor = self._input_tensor(value, held_shape(value, order))
         self._writer.held[value] = tensor, order
+        if self._is_of_bytes(value) and tensor.dtype != "uint8" and tensor.encoding:
+            tensor = self._bytes_before(value, tensor.shape, order)
         self._name_after(value, tensor, order)
         return tensor
+
+    def _is_of_bytes(self, value: ir.Value) -> bool:
+        original = self._source_input(value)
+        is_uint8 = value.dtype == ir.DataType.UINT8 or (original is not None and original.dtype == "uint8")
+        return is_uint8 and bool(value.uses())
+
+    def _bytes_before(self, value: ir.Value, shape: Sequence[int], order: Order) -> Tensor:
+        """An input of uint8 stays that, as a camera gives it so. One operator moves it to int8, and loses nothing."""
+        writer = self._writer
+        writer.node = value.consumers()[0]
+        scale, zero_point = writer.quantization.encodings[8][name_of(_after_dequantizing(value))]
+        given = writer.tensor(shape, (scale, np.uint8(int(zero_point) + 128)))
+        writer.held[value] = writer.encoded(given, (scale, zero_point)), order
+        return given
 
     def _input_tensor(self, value: ir.Value, shape: list[int]) -> Tensor:
         """An input is as wide as its widest reader, and float only if no reader computes in integers."""
@@ -131,7 +149,7 @@ class _GraphWriter:
 
     def _edge_order(self, value: ir.Value) -> Order:
         """The order of the axes of an input or an output."""
-        if self._source is not None:
+        if self._source is not None or value.meta.get(HELD_AS_DECLARED):
             return plain(rank(value))
         return order_of(value)
 

@@ -214,7 +214,9 @@ def test_a_quantized_file_does_no_worse_than_with_vela_alone(make, precision, tm
 def test_a_uint8_file_that_the_npu_does_not_take_whole_becomes_int8(last, target, tmp_path):
     model = saved(lambda d: files.uint8_network(d, last), tmp_path)
     built = build(model, target, calibration=None)
-    assert {tensor.dtype for tensor in load(int8_file(model)).tensors} == {"int8", "int32"}
+    file = load(int8_file(model))
+    assert [tensor.dtype for tensor in file.inputs] == ["uint8"]
+    assert {tensor.dtype for tensor in file.tensors if tensor not in file.inputs} == {"int8", "int32"}
     assert any("were rounded again" in warning for warning in built.warnings)
     assert inlay.verify(built.output, input=tmp_path / "model.npz").outputs[0].sqnr_db > 25
 

@@ -16,9 +16,10 @@ from inlay.load.models.unstated_preprocessing import unstated_preprocessing
 from inlay.pipeline.export import export
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
-from inlay.tasklib.prediction.head import Described
+from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.labels import Labels
-from inlay.tasks.object_detection.boxes import Boxes, Detections
+from inlay.tasks.object_detection.detections import Detections
+from inlay.tasks.object_detection.queries import Queries
 from tests.support import onnx_vision
 from tests.support import published_models as models
 from tests.support.commands import cli_json
@@ -194,7 +195,7 @@ def test_a_detector_gives_its_librarys_boxes(name, labels):
     random = np.random.default_rng(0)
     outputs = {"logits": random.normal(0, 3, (1, 30, classes)), "pred_boxes": random.random((1, 30, 4))}
     files = SimpleNamespace(name="it", config={}, image_processor={"image_processor_type": f"{name}ImageProcessor"})
-    head = Boxes.of(Described(files, {key: array.shape for key, array in outputs.items()}, known, [], {}))
+    head = Queries.of(Described("it", files, {key: array.shape for key, array in outputs.items()}, known, [], {}))
     ours = head.answer(Item("graph", {}, region=(0, 0, 640, 480)), head.read({}, outputs))["boxes"]
 
     tensors = SimpleNamespace(**{key: torch.from_numpy(array) for key, array in outputs.items()})
@@ -214,7 +215,7 @@ def test_a_detector_gets_a_photo_of_another_shape_between_black_borders():
     assert item.arrays["x"][0, 0, 0].round().tolist() == [0] * 8 + [1] * 16 + [0] * 8
     inside, spilling, in_the_border = [0.25, 0, 0.5, 0.5], [0.5, 0.5, 0.9, 1], [0, 0, 0.2, 1]
     reading = Detections(np.zeros(3, int), np.array([0.9, 0.8, 0.7]), np.array([inside, spilling, in_the_border]))
-    answer = Boxes(logits="a", boxes="b", labels=("cat",), has_no_object=True).answer(item, reading)
+    answer = Queries(logits="a", boxes="b", labels=("cat",), has_no_object=True).answer(item, reading)
     assert [box["box"] for box in answer["boxes"]] == [[0, 0, 80, 120], [80, 120, 160, 240]]
     # The library makes this one 24 x 32 too, though 32.9 is nearer to its shape.
     assert encoder.encode(np.full((240, 329, 3), 255, np.uint8)).arrays["x"].min() > 0.99
@@ -223,7 +224,7 @@ def test_a_detector_gets_a_photo_of_another_shape_between_black_borders():
 @pytest.mark.parametrize(("config", "classes"), [({}, 3), ({"num_labels": 5}, 6), ({}, 2)])
 def test_the_heads_width_tells_for_a_processor_of_an_unknown_class(config, classes):
     files = SimpleNamespace(name="it", config=config, image_processor={"image_processor_type": "Other"})
-    head = Boxes.of(Described(files, {"logits": (1, 9, classes), "pred_boxes": (1, 9, 4)}, {}, [], {}))
+    head = Queries.of(Described("it", files, {"logits": (1, 9, classes), "pred_boxes": (1, 9, 4)}, {}, [], {}))
     assert head.has_no_object == (classes != 2)
 
 
@@ -233,7 +234,9 @@ def test_the_heads_width_tells_for_a_processor_of_an_unknown_class(config, class
 def test_a_classifier_gives_its_librarys_scores(problem, count):
     torch, transformers = models.libraries()
     logits = np.random.default_rng(0).normal(0, 2, (1, count))
-    head = Labels.of(Described(SimpleNamespace(config={"problem_type": problem}), {"logits": (1, count)}, {}, [], {}))
+    head = Labels.of(
+        Described("it", SimpleNamespace(config={"problem_type": problem}), {"logits": (1, count)}, {}, [], {})
+    )
     ours = head.answer(Item("graph", {}), head.read({}, {"logits": logits}))["top"]
 
     config = transformers.ViTConfig(num_labels=count)

@@ -15,7 +15,7 @@ from inlay.pipeline.export import export
 from inlay.quantize.compare import unmasked_values
 from inlay.tasklib.networks import closing
 from inlay.tasklib.networks.inputs import RangeWarning
-from inlay.tasks.object_detection.boxes import Boxes
+from inlay.tasks.object_detection.queries import Queries
 from tests.support import networks, tiny
 from tests.support.commands import cli, cli_json
 from tests.support.networks import (
@@ -213,7 +213,7 @@ def test_masked_positions_are_left_out(tmp_path):
 
 
 def test_only_a_few_boxes_of_idle_queries_are_noise():
-    head = Boxes(logits="logits", boxes="boxes", labels=("cat",), has_no_object=True)
+    head = Queries(logits="logits", boxes="boxes", labels=("cat",), has_no_object=True)
     logits = np.tile(np.float32([0, 9]), (1, 100, 1))
     logits[0, 0] = 9, 0
     expected = {"logits": logits, "boxes": np.full((1, 100, 4), 0.5, np.float32)}

@@ -16,7 +16,7 @@ from inlay.load.media.preprocessing import Preprocessing
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.tasklib.modalities.text.encoder import TextEncoder
-from inlay.tasks.object_detection.boxes import Boxes
+from inlay.tasks.object_detection.queries import Queries
 from inlay.tasks.text_embedding.pooling import Pooling
 from inlay.tasks.token_classification import Entities
 from tests.support import onnx_vision, tiny
@@ -210,7 +210,7 @@ def test_a_fixed_size_that_loses_no_box_is_good(detector, nearly_alike, tmp_path
 
 @pytest.mark.slow
 def test_no_object_taken_for_a_label_is_found(detector, nearly_alike, monkeypatch, tmp_path):
-    alter_head(monkeypatch, Boxes, lambda head: {"has_no_object": False, "labels": (*head.labels, "LABEL_2")})
+    alter_head(monkeypatch, Queries, lambda head: {"has_no_object": False, "labels": (*head.labels, "LABEL_2")})
     result = build(detector, tmp_path, calibration=nearly_alike)
     assert result.verdict == "wrong"
     assert "The pixels are those of transformers, but the answer differs" in result.verdict_reason

@@ -9,7 +9,7 @@ from inlay.quantize.judge import judge
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.prediction.labels import Labels
 from inlay.tasks.image_features import Features
-from inlay.tasks.object_detection.boxes import Boxes
+from inlay.tasks.object_detection.queries import Queries
 from inlay.tasks.reranking import Ranks
 from inlay.tasks.token_classification import Entities
 
@@ -75,7 +75,7 @@ def test_boxes_are_matched_in_any_order_and_given_in_the_photos_pixels():
     def detected(*queries):
         return {"logits": [9 * np.eye(3)[label] for label, _ in queries], "boxes": [box for _, box in queries]}
 
-    head = Boxes(logits="logits", boxes="boxes", labels=("cat", "dog"), has_no_object=True)
+    head = Queries(logits="logits", boxes="boxes", labels=("cat", "dog"), has_no_object=True)
     cat, dog, nothing = (0, [0.25, 0.5, 0.2, 0.4]), (1, [0.7, 0.5, 0.2, 0.2]), (2, [0.5] * 4)
     assert judged(head, [(detected(dog, nothing, cat), detected(cat, dog, nothing))]) == ("good", 1)
     assert judged(head, [(detected(cat, (1, [0.75, 0.5, 0.2, 0.2])), detected(cat, dog))]) == ("wrong", 0.5)

@@ -115,7 +115,7 @@ def test_verify_gives_the_measure_and_its_page_shows_the_photos(classifier, unse
     report = cli_json("verify", classifier[0]["output"], "--input", unseen, "--html", tmp_path / "page.html")
     assert (report["verdict"], report["task"]["value"], report["samples"]) == ("good", 1, 11)
     assert set(report["differences"][0]) == {"input", "ours", "expected", "agreement"}
-    assert (tmp_path / "page.html").read_text().count('<img src="data:image/jpeg;base64,') == 8
+    assert (tmp_path / "page.html").read_text().count('<img src="data:image/jpeg;base64,') == 16
 
 
 @pytest.mark.slow

@@ -136,7 +136,12 @@ def mean_axes(node: ir.Node, target: EthosU, precision: Precision) -> str | None
     return f"it is over axes {axes} of {spelled(dims(x))}"
 
 
-@rule("ArgMax", "On U55 and U65, it must be over the last axis, of 127 at most.", "leave it to the CPU")
+@rule(
+    "ArgMax",
+    "On U55 and U65, it must be over the last axis, of 127 at most.",
+    "leave it to the CPU",
+    repair="arg_max_axis",
+)
 def arg_max_axis(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
     if not _is_u55_or_u65(target):
         return None

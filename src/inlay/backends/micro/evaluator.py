@@ -35,7 +35,7 @@ class MicroEvaluator(Evaluator):
 
     def options(self, plan: Plan) -> Options:
         component = plan.component
-        if len(plan.requests.default) == 1 or component.encodings or not component.samples:
+        if len(plan.requests.default) == 1 or component.came_quantized or not component.samples:
             return {}
         try:
             runtime_for(component.name, to_bytes(self._policy.quantized(plan).file))

@@ -132,7 +132,21 @@ def _placed(plan: Plan, policy: Int8Policy, ask_compiler: AskCompiler | None) ->
     for operator, node in written.nodes.items():
         if not plan.decisions[node].precisions:
             on_cpu.add(operator)
-    return _Placed(written.file, on_cpu, plan.fallbacks(), written.channels_last)
+    fallbacks = plan.fallbacks()
+    for operator in written.file.operators:
+        if operator not in on_cpu and "uint8" not in policy.layer_types and _reads_bytes(operator):
+            on_cpu.add(operator)
+            fallbacks.append(_lacked_type_verdict(operator, "uint8"))
+    return _Placed(written.file, on_cpu, fallbacks, written.channels_last)
+
+
+def _reads_bytes(operator: Operator) -> bool:
+    return any(tensor.dtype == "uint8" for tensor in operator.computed_inputs)
+
+
+def _lacked_type_verdict(operator: Operator, dtype: str) -> NodeVerdict:
+    reason = f"The NPU does not compute in {dtype}."
+    return NodeVerdict(operator.origin, operator.code, "cpu", reason, "quantize it to int8", "tensor_type")
 
 
 def _kept(plan: Plan, policy: Int8Policy) -> _Placed:
@@ -141,9 +155,7 @@ def _kept(plan: Plan, policy: Int8Policy) -> _Placed:
     fallbacks = {verdict.name: verdict for verdict in plan.fallbacks()}
     for operator in file.operators:
         if dtype := _type_that_the_npu_lacks(operator, policy):
-            reason = f"The NPU does not compute in {dtype}."
-            verdict = NodeVerdict(operator.origin, operator.code, "cpu", reason, "quantize it to int8", "tensor_type")
-            fallbacks.setdefault(operator.origin, verdict)
+            fallbacks.setdefault(operator.origin, _lacked_type_verdict(operator, dtype))
     on_cpu = {operator for operator in file.operators if operator.origin in fallbacks}
     return _Placed(file, on_cpu, list(fallbacks.values()), is_kept=True)
 

@@ -152,7 +152,7 @@ class Int8Policy(QuantPolicy):
         for bits, by_tensor in encodings.items():
             parameters[bits] = {name: encoding.parameters for name, encoding in by_tensor.items()}
         operand_copies = {}
-        if not given:
+        if not plan.component.came_quantized:
             operand_copies = centred_copies(centred, encodings[8])
         return Int8Parameters(bits_by_node, parameters, layers, operand_copies)
 

@@ -350,4 +350,4 @@ class MicroToolchain(Toolchain):
 
 
 def _has_scales_or_operators_of_the_user(plan: Plan) -> bool:
-    return bool(plan.component.encodings or opaque_results(plan.graph))
+    return plan.component.came_quantized or bool(opaque_results(plan.graph))

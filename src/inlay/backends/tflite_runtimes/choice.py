@@ -53,10 +53,15 @@ def runtime_for(name: str, content: bytes) -> str:
 
 
 def open_tflite(
-    name: str, content: bytes, channels_last: Collection[str] = (), outputs: Collection[TensorSpec] = ()
+    name: str,
+    content: bytes,
+    channels_last: Collection[str] = (),
+    outputs: Collection[TensorSpec] = (),
+    *,
+    is_in_float: bool = False,
 ) -> TfliteSession:
     if runtime_for(name, content) == LiteRtSession.runtime:
-        return LiteRtSession(name, content, channels_last, outputs)
+        return LiteRtSession(name, content, channels_last, outputs, is_in_float=is_in_float)
     from inlay.backends.tflite_runtimes.tflm_session import TflmSession
     from inlay.tflite.flatbuffer import from_bytes
 

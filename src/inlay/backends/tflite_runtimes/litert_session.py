@@ -13,7 +13,10 @@ from inlay.graph.tensors import TensorSpec
 
 
 class LiteRtSession(TfliteSession):
-    """If it is `probed`, a run gives every quantized activation."""
+    """If it is `probed`, a run gives every quantized activation.
+
+    A file that `is_in_float` takes the faster kernels, which differ from the others only by float's own rounding.
+    """
 
     runtime = "LiteRT"
 
@@ -25,6 +28,7 @@ class LiteRtSession(TfliteSession):
         outputs: Collection[TensorSpec] = (),
         *,
         probed: bool = False,
+        is_in_float: bool = False,
     ) -> None:
         try:
             self._litert = importlib.import_module("ai_edge_litert.interpreter")
@@ -32,12 +36,15 @@ class LiteRtSession(TfliteSession):
             raise needs_micro_extra("running a TFLite file needs LiteRT") from None
         self._content = content
         self._is_probed = probed
+        self._kernels = self._litert.OpResolverType.BUILTIN_REF
+        if is_in_float:
+            self._kernels = self._litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         super().__init__(name, channels_last, outputs)
 
     def _start(self) -> tuple[list[Edge], list[Edge]]:
         self._interpreter: Any = self._litert.Interpreter(
             model_content=self._content,
-            experimental_op_resolver_type=self._litert.OpResolverType.BUILTIN_REF,
+            experimental_op_resolver_type=self._kernels,
             experimental_preserve_all_tensors=self._is_probed,
         )
         self._interpreter.allocate_tensors()

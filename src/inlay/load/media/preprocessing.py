@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
+from inlay.load.media.frames import to_frame
 from inlay.load.media.library_size import LibrarySize, Pixels
 
 # The filters are in the order of Pillow's numbers for them.
@@ -75,6 +76,9 @@ class Preprocessing(BaseModel):
     def fits(self, spec: TensorSpec) -> bool:
         return spec.dtype in ("float32", "uint8") and _channel_axis(spec) is not None
 
+    def takes_one_photo(self, spec: TensorSpec) -> bool:
+        return self.fits(spec) and len(spec.shape or ()) == 4 and image_sizes(spec).batch == 1
+
     def describe(self, spec: TensorSpec) -> str:
         _, colours, height, width = image_sizes(spec)
         if self.resize == "pad":
@@ -83,7 +87,7 @@ class Preprocessing(BaseModel):
             fitted = "stretched"
         else:
             fitted = "scaled and cropped at the centre"
-        text = f"{self._colours(colours)}, {fitted} to {width}x{height}"
+        text = f"{self._colours(spec)}, {fitted} to {width}x{height}"
         if spec.dtype != "uint8":
             mean = _listed(colours, self.mean)
             std = _listed(colours, self.std)
@@ -96,12 +100,15 @@ class Preprocessing(BaseModel):
         """All that `array` does, for whoever must do the same in another language."""
         colours = image_sizes(spec).colours
         steps = self._steps_to_size(spec)
-        steps.append(f"take its pixels as {self._colours(colours)} from 0 to 255")
+        if spec.frame == "nv12":
+            steps.append("take it as NV12, with BT.601's colours in the limited range")
+        else:
+            steps.append(f"take its pixels as {self._colours(spec)} from 0 to 255")
         if spec.dtype != "uint8":
             steps.append(f"multiply by {self.scale:.8g}")
             steps.append(f"subtract ({_listed(colours, self.mean)})")
             steps.append(f"divide by ({_listed(colours, self.std)})")
-        layout = "first" if _channel_axis(spec) == -3 else "last"
+        layout = "last" if has_channels_last(spec) else "first"
         subject = f"{json.dumps(spec.name)} is a photo, with its channels {layout}"
         if self.basis == "guess":
             return (
@@ -142,11 +149,16 @@ class Preprocessing(BaseModel):
 
     def array(self, photo: Image.Image, spec: TensorSpec) -> Array:
         """One photo of 8 bits a channel, in the input's layout and with no axis for the batch."""
-        colours = image_sizes(spec).colours
-        mode = "RGB" if colours == 3 else "L"
+        mode = "RGB" if image_sizes(spec).colours == 3 else "L"
         if photo.mode != mode:
             photo = photo.convert(mode)
-        array = self._at_input_size(photo, spec)
+        return self.of_levels(self._at_input_size(photo, spec), spec)
+
+    def of_levels(self, array: Array, spec: TensorSpec) -> Array:
+        """The same for levels from 0 to 255, by row, column and colour, that have the input's size already."""
+        if spec.frame:
+            return to_frame(array, spec.frame)
+        colours = image_sizes(spec).colours
         if self.channels == "bgr":
             array = array[..., ::-1]
         if spec.dtype == "uint8":
@@ -297,15 +309,23 @@ class Preprocessing(BaseModel):
             steps.append(f"crop the centre to {width}x{height}")
         return steps
 
-    def _colours(self, colours: int) -> str:
-        if colours == 3:
+    def _colours(self, spec: TensorSpec) -> str:
+        if spec.frame:
+            return spec.frame.removesuffix("8").upper()
+        if image_sizes(spec).colours == 3:
             return self.channels.upper()
         return "grey"
+
+
+def has_channels_last(spec: TensorSpec) -> bool:
+    return _channel_axis(spec) == -1
 
 
 def image_sizes(spec: TensorSpec) -> ImageSizes:
     sizes = [size or 1 for size in spec.shape or ()]
     batch = sizes[-4] if len(sizes) > 3 else 1
+    if spec.frame == "nv12":
+        return ImageSizes(batch, 3, sizes[1] * 2 // 3, sizes[2])
     if _channel_axis(spec) == -3:
         colours, height, width = sizes[-3:]
     else:
@@ -315,6 +335,8 @@ def image_sizes(spec: TensorSpec) -> ImageSizes:
 
 def _channel_axis(spec: TensorSpec) -> int | None:
     shape = spec.shape or ()
+    if spec.frame:
+        return -1
     if len(shape) not in (3, 4):
         return None
     for colours in (3, 1):

@@ -11,6 +11,7 @@ from inlay.load.models.image_processors import stated_images
 from inlay.load.models.network import DATA_FILES, NetworkFile, open_network, readable_name
 from inlay.load.models.other_formats import refuse_by_files
 from inlay.load.models.pretrained import Pretrained
+from inlay.load.options import Detector
 from inlay.load.pytorch.export import exported, require_packages
 from inlay.load.pytorch.messages import ExportKind, ExportReply, Request, Wanted
 
@@ -23,6 +24,8 @@ class Opened:
     model: ir.Model
     # This has what a published model's other files say.
     about: ExportReply = field(default_factory=ExportReply)
+    # This is what a detector's own file says of its outputs.
+    detector: Detector | None = None
 
 
 def open_model(found: Found, wanted: Wanted) -> Opened:

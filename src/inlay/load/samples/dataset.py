@@ -108,6 +108,8 @@ def made_up_sample(inputs: Sequence[TensorSpec], typical: Sample | None = None) 
     for spec in inputs:
         if spec.dtype == "float32":
             sample[spec.name] = np.asarray(random.random(shape_of(spec)), spec.dtype)
+        elif spec.frame:
+            sample[spec.name] = random.integers(0, 256, shape_of(spec), np.uint8)
         else:
             sample[spec.name] = np.ones(shape_of(spec), spec.dtype)
     return Samples("a made-up sample, as no data was given", 1, lambda: iter([typical or sample]), is_made_up=True)

@@ -24,6 +24,8 @@ class Item:
     facts: dict[str, Any] = field(default_factory=dict)
     # This is the part of a photo that the model sees.
     region: Region = (0, 0, 1, 1)
+    # These are a photo's width and height.
+    size: tuple[int, int] | None = None
     text: str = ""
     # Where the task needs them, these are the start and the end of each word of the text.
     words: Sequence[tuple[int, int]] = ()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
+from PIL import Image
+
 from inlay.errors import InputError
 from inlay.load.samples.dataset import Sample, Samples
 from inlay.tasklib.modalities.encoder import ItemEncoder
@@ -29,8 +31,8 @@ class Items(ABC, Generic[_Source]):
     def name_of(self, source: _Source) -> str:
         """What a report calls the item."""
 
-    def thumbnail(self, source: _Source) -> bytes | None:
-        """A small JPEG of the item, if it can be shown."""
+    def photo(self, source: _Source) -> Image.Image | None:
+        """The item as a viewer shows it, if it is a photo."""
         return None
 
 

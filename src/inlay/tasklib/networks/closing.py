@@ -50,7 +50,7 @@ class ComponentCheck:
         """The `tally` is of the task's own measure, and is shared by all the components."""
         self._tally = tally
         self._close_db = close_db
-        step = remedy(loader.bundle, came_quantized=bool(plan.component.encodings))
+        step = remedy(loader.bundle, came_quantized=plan.component.came_quantized)
         self._advice = f"`inlay verify` names the layers where the error enters. {step}"
         self._keeps_integers = keeps_integers
         self.plan = plan
@@ -176,7 +176,7 @@ class ComponentCheck:
 
     def _rounded_again(self) -> list[OutputScore]:
         """The outputs that differ from a quantized file's own, on a chip that keeps its integers where it can."""
-        if not (self._keeps_integers and self._component.encodings and self._component.tflite):
+        if not (self._keeps_integers and self._component.came_quantized and self._component.tflite):
             return []
         return [score for score in self.on_cpu() if score.sqnr_db < EXACT_DB]
 
@@ -212,7 +212,7 @@ class ComponentCheck:
     def _score_rewritten(self) -> list[OutputScore]:
         component = self._component
         # A quantized original rounds where the rewritten float graph does not, and opaque nodes have no float form.
-        if component.encodings or self._is_random or opaque_results(component.model.graph):
+        if component.came_quantized or self._is_random or opaque_results(component.model.graph):
             return []
         return self._scorer(self._runs_in_float()).scores(self._on_cpu)
 

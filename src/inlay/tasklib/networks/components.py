@@ -27,6 +27,7 @@ from inlay.load.recipe import Recipe
 from inlay.results import Precision
 from inlay.rewrite.fixed_inputs import fixed_arrays, parse_values
 from inlay.rewrite.fold import compute_in_float32
+from inlay.rewrite.frames import dequantize_cast_photos
 from inlay.rewrite.given_encodings import lift_encodings
 from inlay.rewrite.normalize import cut, normalize
 from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
@@ -119,8 +120,9 @@ def _open(
     else:
         reference = Reference(reference_model)
 
+    byte_encodings = dequantize_cast_photos(graph)
     operators = original_operators(original.graph)
-    return Component(
+    component = Component(
         name,
         model,
         source,
@@ -132,12 +134,14 @@ def _open(
         operators=operators,
         reference=reference,
         parts=_output_parts(graph),
-        bounded={name_of(value) for value in graph.outputs if is_bounded(value)},
+        bounded=_bounded_outputs(graph),
         fixed=fixed,
         tflite=original.meta.get(SOURCE_FILE),
         is_whole=not is_cut and not fixed,
         state=state_kind(passed_through),
     )
+    component.add_byte_encodings(byte_encodings)
+    return component
 
 
 def _choices(graph: ir.Graph, operators: dict[str, str], recipe: Recipe) -> dict[str, Precision | Literal["cpu"]]:
@@ -156,6 +160,13 @@ def _output_parts(graph: ir.Graph) -> dict[str, dict[str, Array]]:
     for output in graph.outputs:
         parts[name_of(output)] = {name_of(part): places for part, places in parts_of(output).items()}
     return parts
+
+
+def _bounded_outputs(graph: ir.Graph) -> set[str]:
+    names: set[str] = set()
+    for output in graph.outputs:
+        names.update(name_of(value) for value in (output, *parts_of(output)) if is_bounded(value))
+    return names
 
 
 def spec_of(value: ir.Value) -> TensorSpec:

@@ -191,12 +191,12 @@ class Network(Model):
 def precision_requests(
     component: Component, toolchain: Toolchain, recipe: Recipe, *, has_data: bool
 ) -> PrecisionRequests:
-    has_ranges = has_data or bool(component.encodings)
+    has_ranges = has_data or component.came_quantized
     return PrecisionRequests(toolchain.policy.precisions(recipe, has_ranges=has_ranges), component.choices)
 
 
 def rewrite_and_place(component: Component, toolchain: Toolchain, requests: PrecisionRequests) -> Plan:
-    sparingly = toolchain.policy.keeps_given_integers and bool(component.encodings)
+    sparingly = toolchain.policy.keeps_given_integers and component.came_quantized
     history = rewrite_graph(component.model.graph, toolchain.rules, requests, sparingly=sparingly)
     plan = Plan(component, toolchain.rules, requests, history)
     plan.decide()

@@ -13,9 +13,10 @@ from inlay.load.media.library_size import Size
 from inlay.load.media.photo_files import is_image
 from inlay.load.media.preprocessing import Preprocessing, image_sizes
 from inlay.load.models.image_processors import stated_images
-from inlay.load.models.network import find_network
+from inlay.load.models.network import NetworkFile, find_network
 from inlay.load.models.pretrained import pretrained_beside
 from inlay.load.models.stated_images import StatedImages
+from inlay.load.models.stated_task import stated_task
 from inlay.load.models.unstated_preprocessing import unstated_preprocessing
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Samples
@@ -54,12 +55,24 @@ def preprocessing_to_build(component: Component, recipe: Recipe) -> Preprocessin
         return recipe.images
     if not _takes_a_photo(component.inputs):
         return Preprocessing()
-    (spec,) = component.inputs
-    if component.is_whole and _calibration_photos(recipe):
-        stated = _stated_beside(component)
-        if stated is not None:
-            return stated.at(image_sizes(spec)[2:])
+    if _calibration_photos(recipe):
+        return preprocessing_of_the_model(component)
+    return preprocessing_of_the_input(component)
 
+
+def preprocessing_of_the_model(component: Component) -> Preprocessing:
+    """What the model's file, or the config files beside it, say. Failing that, what the input itself tells."""
+    file = None
+    if component.is_whole:
+        file = find_network(component.source.name, component.source.revision)
+    stated = None
+    if file is not None:
+        stated = _stated_beside(file, component.inputs[0]) or _stated_within(file)
+    return stated or preprocessing_of_the_input(component)
+
+
+def preprocessing_of_the_input(component: Component) -> Preprocessing:
+    (spec,) = component.inputs
     encoding = component.encodings.get(spec.name)
     if spec.integers is None and encoding is not None:
         integers = Integers(encoding.zero_point.dtype.name, float(encoding.scale), int(encoding.zero_point))
@@ -69,15 +82,21 @@ def preprocessing_to_build(component: Component, recipe: Recipe) -> Preprocessin
     return unstated_preprocessing(spec)
 
 
-def _stated_beside(component: Component) -> StatedImages | None:
-    """What the config files beside the component's ONNX file say of photos, if there are such files."""
-    file = find_network(component.source.name, component.source.revision)
-    if file is None or file.path.suffix.lower() != ".onnx":
+def _stated_beside(file: NetworkFile, spec: TensorSpec) -> Preprocessing | None:
+    """What the config files beside an ONNX file say of photos, if there are such files."""
+    if file.path.suffix.lower() != ".onnx":
         return None
     model = pretrained_beside(file)
     if model is None or not model.takes_images:
         return None
-    return stated_images(model.config, model.image_processor, model.name)
+    return stated_images(model.config, model.image_processor, model.name).at(image_sizes(spec)[2:])
+
+
+def _stated_within(file: NetworkFile) -> Preprocessing | None:
+    try:
+        return stated_task(file).images
+    except InputError:  # Plain tensors are the way round such metadata. The verdict says that the rest is a guess.
+        return None
 
 
 def preprocessing_to_run(bundle: Bundle, graph: str) -> Preprocessing:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from inlay.errors import InputError
-from inlay.graph.values import name_of
+from inlay.graph.values import known_sizes, name_of
+from inlay.load.media.library_size import Size
 from inlay.load.models.image_processors import stated_images
 from inlay.load.models.opened import Opened
 from inlay.load.models.pretrained import IMAGE_PROCESSORS, Pretrained
@@ -83,6 +84,19 @@ def with_own_images(opened: Opened, recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"images": images})
 
 
+def with_stated_size(opened: Opened, size: Size | None, recipe: Recipe) -> Recipe:
+    """The recipe with a shape for one photo, where a lone file leaves that open and the user has given none."""
+    pixels = opened.model.graph.inputs[0]
+    sizes = known_sizes(pixels)
+    if recipe.shape or sizes is None or len(sizes) != 4 or None not in sizes:
+        return recipe
+    usual = [1, 3, *(size or (None, None))]
+    shape = [fixed or other for fixed, other in zip(sizes, usual, strict=True)]
+    if None in shape:
+        return recipe
+    return recipe.model_copy(update={"shape": (_spelled(pixels, shape),)})
+
+
 def _usual_shape(pixels: ir.Value, stated: StatedImages, recipe: Recipe) -> tuple[int, ...]:
     """The sizes that the graph fixes, and for the others those of one typical photo."""
     shape = [1, 3, *typical_size(stated, recipe)]
@@ -137,5 +151,5 @@ def _sampling_rate(model: Pretrained) -> int | None:
     return rate
 
 
-def _spelled(value: ir.Value, shape: Sequence[int]) -> str:
+def _spelled(value: ir.Value, shape: Sequence[int | None]) -> str:
     return f"{value.name}={','.join(map(str, shape))}"

@@ -17,6 +17,7 @@ from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import Completer, fed_name, opaque_results, with_results_as_inputs
 from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of
 from inlay.tflite.flatbuffer import to_bytes
+from inlay.tflite.kept import has_integers
 from inlay.tflite.objects import RESOURCE, Flatbuffer
 from inlay.tflite.read import as_reference, load_source
 from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_quantizable_layer
@@ -62,7 +63,7 @@ class TfliteReference(Reference):
 
     def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         if self.is_whole:
-            return open_tflite(self.path.name, self._content).run
+            return open_tflite(self.path.name, self._content, is_in_float=self._is_plain_float).run
         model, complete = self.runnable(self.model, {}, with_outputs=True)
         run = CpuModel(model).run
         return lambda sample: run(complete(sample))
@@ -89,6 +90,11 @@ class TfliteReference(Reference):
     @functools.cached_property
     def _file(self) -> Flatbuffer:
         return as_reference(load_source(self.path))
+
+    @property
+    def _is_plain_float(self) -> bool:
+        """An operator that Inlay has not checked is run on the kernels with which it passed its trial."""
+        return not has_integers(self._file) and not self.needs_a_trial
 
     @functools.cached_property
     def _content(self) -> bytes:

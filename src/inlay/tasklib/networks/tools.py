@@ -29,6 +29,7 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.results import Place, Precision, RunResult
 from inlay.tasklib.networks.components import open_components
+from inlay.tasklib.networks.frames import with_frames
 from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.published import wanted_of, with_duration, with_lengths, with_own_images
 from inlay.tasklib.networks.reporting import trial_of_each_graph
@@ -104,7 +105,9 @@ class TensorTools(TaskTools, ReadsSamples, RunsFiles, HandsOver):
             recipe = with_duration(first, opened[0], recipe)
         if wanted.takes == "text":
             recipe = with_lengths(opened[0], recipe)
-        return program_of(opened, recipe)
+        program = program_of(opened, recipe)
+        with_frames(program)
+        return program
 
     def add_samples(self, program: Program) -> None:
         for component in program.components:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -18,7 +18,7 @@ from inlay.files import PathLike
 from inlay.graph.ranges import Range
 from inlay.load.models.opened import Found
 from inlay.load.recipe import Recipe
-from inlay.load.samples.dataset import Samples, made_up_sample
+from inlay.load.samples.dataset import Sample, Samples, made_up_sample
 from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
 from inlay.quantize.compare import Scorer
@@ -37,6 +37,9 @@ from inlay.verdicts import Judgement, worst
 
 _MADE_UP = "There is no --input, so a made-up sample was used; only real ones give a fair figure."
 
+# It is shown the bundle's outputs and the float model's, for each sample.
+_Watch = Callable[[Sample, Sample], None]
+
 
 class SourceReader(Protocol):
     """The part of a task's tools that reads the float model."""
@@ -53,6 +56,7 @@ def score_outputs(
     reader: SourceReader,
     samples: Mapping[str, Samples],
     warnings: Sequence[str],
+    watch: _Watch | None = None,
 ) -> tuple[Score, Tally | None]:
     """Run each graph's `samples`. A task with a measure of its own also gets the tally, in their order."""
     bundle = loader.bundle
@@ -65,7 +69,7 @@ def score_outputs(
     scores = {}
     for name, data in samples.items():
         scores[name] = _score(
-            loaded.components[name], sources[name], data, tally, clears_state=options.state == "clear"
+            loaded.components[name], sources[name], data, tally, watch, clears_state=options.state == "clear"
         )
 
     findings = _Findings(loader, place, tally, warnings)
@@ -175,7 +179,7 @@ def _inputs_out_of_range(component: StoredComponent, samples: Samples) -> list[s
 
 
 def _advice_by_layer(bundle: Bundle, source: Component, layers: Sequence[LayerScore]) -> str:
-    came_quantized = bool(source.encodings)
+    came_quantized = source.came_quantized
     if layers:
         worst_layer = min(layers, key=_worst_first)
         if worst_layer.cause == "clipping":
@@ -240,6 +244,7 @@ def _score(
     source: Component,
     samples: Samples,
     tally: Tally | None = None,
+    watch: _Watch | None = None,
     *,
     clears_state: bool = False,
 ) -> list[OutputScore]:
@@ -255,5 +260,7 @@ def _score(
             scorer.add(sample, ours, expected)
             if tally:
                 tally.add(sample, ours, expected)
+            if watch:
+                watch(ours, expected)
             advance(1)
     return scorer.scores()

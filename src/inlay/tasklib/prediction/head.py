@@ -4,50 +4,20 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.measures import Measure
 from inlay.tasklib.modalities.encoder import Item
-
-if TYPE_CHECKING:
-    from inlay.load.models.pretrained import Pretrained
+from inlay.tasklib.prediction.described import Described
 
 # Two probabilities are nearly a tie if the lower is at least this fraction of the higher.
 NEAR_TIE = 0.85
+LabelledMetric = Literal["top-1", "mAP", "mIoU"]
 LABELS_ARE = 'The labels are in inlay.json, under "task" and "labels".'
-
-
-@dataclass(frozen=True)
-class Described:
-    """A model that is being built."""
-
-    files: Pretrained
-    # Each output has its shape.
-    outputs: Mapping[str, tuple[int | None, ...]]
-    known_labels: Mapping[int, str]
-    warnings: list[str]
-    # A head adds its own files to these.
-    bundle_files: dict[str, bytes]
-
-    def output(self, names: Sequence[str], *ranks: int) -> str:
-        """The first of these outputs that the model has, or else its first output, if that has such a rank."""
-        present = [name for name in names if name in self.outputs]
-        if not present:
-            present = list(self.outputs)
-        name = present[0]
-        shape = self.outputs[name]
-        if len(shape) not in ranks or None in shape:
-            raise InputError(f'{self.files.name} gives no "{names[0]}" that the task can read.', "name another --task")
-        return name
-
-    def labels(self, count: int | None) -> tuple[str, ...]:
-        return tuple(self.known_labels.get(index, f"LABEL_{index}") for index in range(count or 0))
 
 
 class Head(BaseModel, Measure):
@@ -55,10 +25,29 @@ class Head(BaseModel, Measure):
 
     model_config = ConfigDict(frozen=True)
     needs_words: ClassVar[bool] = False
+    # This is what `verify --labels` gives, where it serves the task.
+    labelled_metric: ClassVar[LabelledMetric | None] = None
 
     @classmethod
     @abstractmethod
-    def of(cls, model: Described) -> Self: ...
+    def of(cls, model: Described) -> Head: ...
+
+    @classmethod
+    def stored_kind(cls, settings: Mapping[str, Any]) -> type[Head]:
+        """The class of the head that has these settings in a manifest."""
+        return cls
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        return getattr(self, "labels", ())
+
+    @property
+    def gives_keypoints(self) -> bool:
+        return False
+
+    def for_labels(self) -> Self:
+        """The head whose answers are held to the user's labels."""
+        return self
 
     @abstractmethod
     def answer(self, item: Item, reading: Any) -> dict[str, Any]:

@@ -10,22 +10,14 @@ import numpy as np
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
 from inlay.tasklib.modalities.encoder import Item
-from inlay.tasklib.prediction.head import (
-    LABELS_ARE,
-    NEAR_TIE,
-    Described,
-    Head,
-    divergence,
-    is_near_tie,
-    sigmoid,
-    softmax,
-)
+from inlay.tasklib.prediction.described import Described
+from inlay.tasklib.prediction.head import LABELS_ARE, NEAR_TIE, Head, divergence, is_near_tie, sigmoid, softmax
 
 _RUNNERS_UP = 5
 # Two scores are the same if they differ by at most this fraction of float's, or of 1 if that is more.
 _SAME_SCORE = 0.05
 # With so many items `is_luck` can tell what a loss does to the labels, so more of it may be spent. ImageNet's
-# classifiers keep about 98% of their labels at this loss.
+# classifiers keep 97 or 98% of their labels at this loss.
 _ENOUGH_ITEMS = 32
 _LOSS_WITH_ENOUGH_ITEMS = 0.015
 
@@ -36,15 +28,30 @@ class Labels(Head):
     wrong = 0.8
     allowed_loss = 0.002
     doubtful_loss = 0.05
+    labelled_metric = "top-1"
 
     output: str
     labels: tuple[str, ...]
     activation: Literal["softmax", "sigmoid", "none"]
+    # The graph ends in its softmax, so the output holds probabilities already.
+    is_activated: bool = False
 
     @classmethod
     def of(cls, model: Described) -> Self:
         output = model.output(["logits"], 2)
-        count = model.outputs[output][-1]
+        count = model.shape(output)[-1]
+        if model.published is None:
+            model.require_real_numbers(output)
+            last_step = model.graph.last_steps[output].op_type
+            is_activated = last_step in ("Sigmoid", "Softmax")
+            is_independent = last_step == "Sigmoid" or count == 1
+            return cls(
+                output=output,
+                labels=model.labels_of_a_file(count),
+                activation="sigmoid" if is_independent else "softmax",
+                is_activated=is_activated,
+            )
+
         problem = model.files.config.get("problem_type")
         if problem == "regression":
             activation = "none"
@@ -56,6 +63,8 @@ class Labels(Head):
 
     def read(self, inputs: Arrays, outputs: Arrays) -> Array:
         logits: Array = outputs[self.output][0]
+        if self.is_activated:
+            return logits.astype(np.float64).clip(0, 1)
         if self.activation == "softmax":
             return softmax(logits)
         if self.activation == "sigmoid":
@@ -68,7 +77,7 @@ class Labels(Head):
         return {**top[0], "top": top}
 
     def instructions(self) -> str:
-        if self.activation == "none":
+        if self.activation == "none" or self.is_activated:
             scores = "are the scores"
         else:
             scores = f"become scores by a {self.activation}"

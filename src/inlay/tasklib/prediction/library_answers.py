@@ -1,6 +1,7 @@
 """Hold Inlay's answer for an item to that of the model's library: to rounding, and by the task's own measure."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from inlay.verdicts import Judgement, Verdict
 _ROUNDING = 2e-3
 # The libraries' pipelines give a box from this score up.
 _LEAST_GIVEN_SCORE = 0.5
+# This share of a photo may lie on edges where a third label wins, which only the library enlarges.
+_SEGMENT_EDGES = 0.02
 ItemAnswer = dict[str, Any]
 
 
@@ -37,6 +40,11 @@ def answer_difference(item: Answered) -> str | None:
         return _vector_difference(np.array(item.ours["embedding"]), np.array(item.expected["embedding"]))
     if "boxes" in item.expected:
         return _box_difference(item.ours["boxes"], item.expected["boxes"])
+    if "shares" in item.expected:
+        common = _common_share(item)
+        if common < 1 - _SEGMENT_EDGES:
+            return f"the labels cover the same shares of only {common:.1%} of the photo"
+        return None
     if "words" in item.expected:
         for difference in _word_differences(item):
             if difference:
@@ -51,6 +59,8 @@ def agreement(head: Head, items: Sequence[Answered], *, forgives_ties: bool = Fa
     """The value of the task's own measure, or None if there is nothing to agree on."""
     if not items:
         return None
+    if "shares" in items[0].expected:
+        return min(_common_share(item) for item in items)
     if "words" in items[0].expected:
         outcomes = []
         for item in items:
@@ -96,6 +106,13 @@ def _detections(reading: Any, boxes: Sequence[ItemAnswer]) -> Any:
         scores=np.array([box["score"] for box in boxes]),
         corners=np.array([box["box"] for box in boxes]).reshape(-1, 4),
     )
+
+
+def _common_share(item: Answered) -> float:
+    ours: Counter[str] = Counter()
+    for segment in item.ours["segments"]:
+        ours[segment["label"]] += segment["share"]
+    return float(sum(min(ours[label], share) for label, share in item.expected["shares"].items()))
 
 
 def _is_close(ours: Any, expected: Any) -> bool:

@@ -26,11 +26,13 @@ from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import holds_arrays
 from inlay.measures import Arrays
 from inlay.tasklib.modalities.encoder import Item, ItemEncoder
+from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.networks.photos import FIXED_SIZE
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
 from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.prediction.model_reader import graphs_of
 from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement, Verdict
 
@@ -49,7 +51,7 @@ _EXIF_QUARTER_TURN = 6
 @dataclass(frozen=True)
 class _Photo:
     name: str
-    is_real: bool
+    source: bytes | Path | None
     item: Item
     # The library gives the photo this width and height.
     library_size: tuple[int, int]
@@ -57,6 +59,10 @@ class _Photo:
     levels_apart: float | None
     # This is the library's answer, if it gave one.
     expected: dict[str, Any] | None
+
+    @property
+    def is_real(self) -> bool:
+        return isinstance(self.source, Path)
 
     def is_within(self, levels: float) -> bool:
         return self.levels_apart is not None and self.levels_apart <= levels
@@ -110,7 +116,7 @@ class PhotoComparison(LibraryCheck):
 
         # The model got the same pixels on both sides for these, so the rest of the way must be the same too.
         same = [photo for photo in photos if photo.is_within(_SAME_LEVELS)]
-        given = _Photo(_MADE_UP, False, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
+        given = _Photo(_MADE_UP, None, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
         answered = self._answered([*same, given], run_float)
         for item in answered:
             if how := answer_difference(item):
@@ -153,7 +159,7 @@ class PhotoComparison(LibraryCheck):
     def _given_item(self, program: Program) -> Item:
         """Pixels that the library's model gets as they are, as if they were the whole photo."""
         item = self._encoder_of(program).encode(next(iter(self._made_up.values())))
-        return replace(item, region=(0, 0, *_size(program)))
+        return replace(item, region=(0, 0, *_size(program)), size=_size(program))
 
     def _photos(self, program: Program, replied: Sequence[dict[str, Any]], grids: Arrays) -> list[_Photo]:
         """The photos that the library could open and preprocess."""
@@ -177,8 +183,7 @@ class PhotoComparison(LibraryCheck):
             if isinstance(source, Path):
                 name = source.name.encode(errors="replace").decode()
             height, width = found["shape"][-2:]
-            is_real = isinstance(source, Path)
-            photos.append(_Photo(name, is_real, item, (width, height), levels_apart, found.get("answer")))
+            photos.append(_Photo(name, source, item, (width, height), levels_apart, found.get("answer")))
         return photos
 
     def _input_difference(self, program: Program, photos: Sequence[_Photo]) -> str | None:
@@ -212,6 +217,8 @@ class PhotoComparison(LibraryCheck):
             return None
         (component,) = loader.load("cpu").components.values()
         head = self.head
+        if program.components[0].input_before_frames:
+            photos = _as_frames(program, photos)
         value = agreement(head, self._answered(photos, component.run), forgives_ties=True)
         if value is None:
             return None
@@ -234,6 +241,12 @@ class PhotoComparison(LibraryCheck):
             verdict = "wrong"
         reason = f"{measured}; {head.spelled(head.good)} would be good. {advice}"
         return Judgement(verdict, reason, "cpu", head.metric, round(value, 6))
+
+
+def _as_frames(program: Program, photos: Sequence[_Photo]) -> list[_Photo]:
+    assert program.recipe.images is not None
+    encoder = PhotoEncoder(graphs_of(program), program.recipe.images)
+    return [replace(photo, item=encoder.encode(photo.source)) for photo in photos]
 
 
 def _has_fixed_size(program: Program) -> bool:

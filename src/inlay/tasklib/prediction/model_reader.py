@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from inlay.load.models.opened import Opened
+from inlay.load.models.opened import Found, Opened
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.recipe import Recipe
 from inlay.tasklib.modalities.encoder import InputsByGraph, ItemEncoder
@@ -15,6 +15,8 @@ AS_TENSORS = "build it as plain arrays, with --task tensors"
 class ModelReader(ABC):
     # An error names this as what the model must have beside its config.json.
     needed_file: str
+    # It also reads a model that is one file, with no config beside it.
+    takes_lone_files = False
 
     @abstractmethod
     def accepts(self, model: Pretrained) -> bool:
@@ -24,7 +26,7 @@ class ModelReader(ABC):
         """Refuse options that contradict each other."""
 
     @abstractmethod
-    def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+    def read(self, model: Found, recipe: Recipe) -> tuple[Opened, Program]:
         """The program has the settings and the files that the modality's encoder needs."""
 
     @abstractmethod

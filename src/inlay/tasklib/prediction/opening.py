@@ -14,7 +14,7 @@ def open_encoder_and_head(
     bundle: Bundle, modality: EncodedModality[Any], head_class: type[Head]
 ) -> tuple[ItemEncoder, Head]:
     settings = bundle.manifest.task.model_dump()
-    head = bundle.parse(head_class, settings)
+    head = bundle.parse(head_class.stored_kind(settings), settings)
     files = {}
     with explain_os_errors(bundle.folder):
         for name in (*head.file_names, *modality.file_names):

@@ -10,6 +10,7 @@ from inlay.errors import InlayError, InputError
 from inlay.results import Place, RunResult
 from inlay.task_results import Failure, ItemResults
 from inlay.tasklib.modalities.reader import ItemReader
+from inlay.tasklib.prediction.pictures import Pictures
 from inlay.tasklib.tools import RunOptions
 
 
@@ -18,6 +19,9 @@ def run_items(reader: ItemReader[Any, Any], loader: Loader, place: Place, option
     if options.output or options.graph:
         raise InputError("--output and --graph are for arrays.", "leave them out; `--json > FILE` saves the results")
     items = reader.read(options.input)
+    pictures = None
+    if options.draw:
+        pictures = Pictures(options.draw, options.input, [items.name_of(source) for source in items.sources])
     results = []
     errors: list[tuple[str, InlayError]] = []
     with options.open_session() as session, progress.step("run", len(items.sources)) as advance:
@@ -28,6 +32,9 @@ def run_items(reader: ItemReader[Any, Any], loader: Loader, place: Place, option
                 results.append({"input": name, **session.predict(source, **dataclasses.asdict(options.item))})
             except InlayError as error:
                 errors.append((name, error))
+            else:
+                if pictures:
+                    pictures.add(name, source, results[-1])
             advance(1)
         seconds = round(time.perf_counter() - started, 2)
         notes = [*items.notes, *session.clipping]
@@ -37,5 +44,7 @@ def run_items(reader: ItemReader[Any, Any], loader: Loader, place: Place, option
     if cut:
         notes.append(f"{len(cut):,} of the texts had to be cut, to {cut[0]['tokens']:,} tokens.")
     failures = tuple(Failure.of(name, error) for name, error in errors)
-    details = ItemResults(loader.manifest.task.name, tuple(results), failures)
+    details = ItemResults(
+        loader.manifest.task.name, tuple(results), failures, pictures=str(options.draw) if pictures else None
+    )
     return RunResult(place, loader.describe(place), seconds, tuple(notes), details=details)

@@ -81,11 +81,13 @@ class PredictionTask(Task):
 class PhotoTask(PredictionTask):
     takes: Photos = Photos()
     options = NetworkOptions
+    # Its answers say where things are.
+    sees_whole_photo = False
 
     def model_reader(self) -> ModelReader:
         from inlay.tasklib.prediction.photo_model import PhotoModelReader
 
-        return PhotoModelReader(self.name, self.outputs)
+        return PhotoModelReader(self.name, self.outputs, self.sees_whole_photo)
 
 
 class TextTask(PredictionTask):

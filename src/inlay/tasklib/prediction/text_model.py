@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inlay.errors import InputError
-from inlay.load.models.opened import Opened, open_model
+from inlay.load.models.opened import Found, Opened, open_model
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.sentence_modules import ModelType, SentenceModel, read_sentence_model
 from inlay.load.pytorch.messages import Wanted
@@ -58,7 +58,8 @@ class TextModelReader(ModelReader):
         if recipe.context_length and recipe.shape:
             raise InputError("both --context-length and --shape give the lengths of text.", "leave out --shape")
 
-    def read(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
+    def read(self, model: Found, recipe: Recipe) -> tuple[Opened, Program]:
+        assert isinstance(model, Pretrained)
         saved = read_sentence_model(model, self.sentence_model_type)
         lengths = text_lengths(model, saved, recipe)
         opened = open_model(model, Wanted(takes="text", outputs=self.outputs))

@@ -14,17 +14,22 @@ from inlay.files import PathLike
 from inlay.load.models.network import NetworkFile, find_network, names_a_file
 from inlay.load.models.opened import Found
 from inlay.load.models.pretrained import Pretrained, find_pretrained, pretrained_beside
+from inlay.load.models.stated_task import stated_task
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample, holds_arrays
 from inlay.results import Place, RunResult, SampleRun
 from inlay.task_results import NetworkBuild, TaskScore
+from inlay.tasklib.labelled.scoring import LabelScorer
 from inlay.tasklib.modalities.modality import EncodedModality
+from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.modalities.reader import Items, as_samples
+from inlay.tasklib.networks.frames import with_frames
 from inlay.tasklib.networks.reporting import network_build, trial_of_each_graph
 from inlay.tasklib.networks.tools import TensorTools, first_arrays
 from inlay.tasklib.networks.verify import score_outputs, stored_samples
+from inlay.tasklib.prediction.describing import describe
 from inlay.tasklib.prediction.differences import largest_differences
-from inlay.tasklib.prediction.head import Described, Head
+from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.model_reader import ModelReader
 from inlay.tasklib.prediction.opening import open_encoder_and_head
 from inlay.tasklib.prediction.run import run_items
@@ -47,6 +52,9 @@ class PredictionTools(TensorTools, DescribesBuilds):
         self._item_reader = modality.reader()
         if self._item_reader.takes_text_option:
             self.verify_options += ("text",)
+        if head_class.labelled_metric and isinstance(self._item_reader, PhotoReader):
+            self.verify_options += ("labels",)
+            self.draws = True
 
     def match(self, recipe: Recipe) -> Sequence[Found] | None:
         if recipe.task != self._task_name:
@@ -59,6 +67,10 @@ class PredictionTools(TensorTools, DescribesBuilds):
         if names_a_file(name, revision):
             file = find_network(name, revision)
         model = pretrained_beside(file) if file else find_pretrained(name, revision)
+        if file and self._model_reader.takes_lone_files:
+            has_a_config = model is not None and self._model_reader.accepts(model)
+            if not has_a_config or stated_task(file).images:
+                return [file]
         if model is None or not self._model_reader.accepts(model):
             raise InputError(
                 f"{name} is not a model for {self._task_name} with a config.json and {self._model_reader.needed_file}.",
@@ -78,16 +90,15 @@ class PredictionTools(TensorTools, DescribesBuilds):
 
     def read(self, found: Sequence[Found], recipe: Recipe) -> Program:
         (model,) = found
-        assert isinstance(model, Pretrained)
         opened, program = self._model_reader.read(model, recipe)
-        outputs = {spec.name: spec.shape or () for spec in program.components[0].outputs}
-        labels = model.labels or opened.about.labels
-        head = self._head_class.of(Described(model, outputs, labels, program.warnings, program.files))
+        head = self._head_class.of(describe(model, opened, program))
         head.load_files(program.files)
         program.settings |= head.model_dump(mode="json")
         for component in program.components:
             component.measure = head
-        program.comparison = self._model_reader.comparison(model, opened, head, recipe)
+        if isinstance(model, Pretrained):
+            program.comparison = self._model_reader.comparison(model, opened, head, recipe)
+        with_frames(program)
         return program
 
     def add_calibration(self, program: Program) -> None:
@@ -102,6 +113,10 @@ class PredictionTools(TensorTools, DescribesBuilds):
             raise InputError("both --text and --input give the texts to verify on.", "leave out --text")
         data = options.input or options.text
         encoder, head = open_encoder_and_head(bundle, self._modality, self._head_class)
+        if options.labels and not data:
+            if not Path(options.labels).expanduser().is_dir() or head.labelled_metric != "top-1":
+                raise InputError("--labels are of photos, and none are given.", "add --input with their folder")
+            data = options.labels
         items = self._items_to_verify(bundle, data)
         if items is None:
             samples, notes = stored_samples(bundle, data)
@@ -109,7 +124,13 @@ class PredictionTools(TensorTools, DescribesBuilds):
             batches = self._item_reader.batches(encoder, items.sources, _LEAST_TO_VERIFY)
             samples = {graph: as_samples(items.name, encoder, graph, batch) for graph, batch in batches.items()}
             notes = list(items.notes)
-        score, tally = score_outputs(loader, place, options, self, samples, notes)
+        scorer = None
+        if options.labels:
+            if items is None:
+                raise InputError(f"--labels are of photos, and {data} holds arrays.", "give the photos as --input")
+            scorer = LabelScorer(Path(options.labels).expanduser(), items, encoder, head)
+            notes += scorer.notes
+        score, tally = score_outputs(loader, place, options, self, samples, notes, scorer.add if scorer else None)
         assert tally is not None
 
         value = None
@@ -117,6 +138,8 @@ class PredictionTools(TensorTools, DescribesBuilds):
             value = head.value(tally.outcomes())
         rounded = None if value is None else round(value, 6)
         details = replace(score.details, task=self._task_score(rounded))
+        if scorer:
+            details = replace(details, labelled=scorer.score())
         if items:
             details = replace(details, differences=largest_differences(tally, items, batches, encoder, head))
         return replace(
@@ -128,6 +151,10 @@ class PredictionTools(TensorTools, DescribesBuilds):
 
     def run(self, loader: Loader, place: Place, options: RunOptions) -> RunResult:
         if holds_arrays(options.input.expanduser()) or (options.output and self._item_reader.reads_as_tensors):
+            if options.draw:
+                raise InputError(
+                    "--draw is for the answers to photos, and not for arrays.", "leave it out, or --output"
+                )
             return super().run(loader, place, options)
         return run_items(self._item_reader, loader, place, options)
 

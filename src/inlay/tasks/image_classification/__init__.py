@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from inlay.load.options import LabelOptions
 from inlay.tasklib.prediction.labels import Labels
 from inlay.tasklib.prediction.task import PhotoTask
 
@@ -15,6 +16,7 @@ class ImageClassification(PhotoTask):
     name = "image-classification"
     subject = "an image classifier"
     head = Labels
+    options = LabelOptions
     outputs = ("logits",)
 
     def suits(self, model: Pretrained) -> bool:

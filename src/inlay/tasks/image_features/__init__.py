@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from inlay.graph.arrays import Array
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
-from inlay.tasklib.prediction.head import Described
+from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.task import PhotoTask
 from inlay.tasklib.prediction.vectors import Vectors
 

@@ -14,7 +14,8 @@ from inlay.load.models.sentence_modules import read_sentence_model, torch_class
 from inlay.measures import Arrays, Outcome
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.text import Text
-from inlay.tasklib.prediction.head import Described, Head, sigmoid
+from inlay.tasklib.prediction.described import Described
+from inlay.tasklib.prediction.head import Head, sigmoid
 from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:

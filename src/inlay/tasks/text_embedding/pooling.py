@@ -24,7 +24,8 @@ from inlay.load.models.sentence_modules import (
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
 from inlay.tasklib.modalities.text.encoder import IS_POOLED
-from inlay.tasklib.prediction.head import Described, sigmoid
+from inlay.tasklib.prediction.described import Described
+from inlay.tasklib.prediction.head import sigmoid
 from inlay.tasklib.prediction.vectors import Vectors, unit
 
 _WEIGHTS = "dense.safetensors"

@@ -13,7 +13,8 @@ from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.text.encoder import STARTS_A_WORD
-from inlay.tasklib.prediction.head import LABELS_ARE, Described, Head, divergence, is_near_tie, softmax
+from inlay.tasklib.prediction.described import Described
+from inlay.tasklib.prediction.head import LABELS_ARE, Head, divergence, is_near_tie, softmax
 from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:

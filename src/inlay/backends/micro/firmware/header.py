@@ -34,6 +34,8 @@ class HeaderEdge:
     tensor: Tensor
     calibrated: tuple[float, float] | None = None
     photo: PhotoInput | None = None
+    # This says what the bytes of a camera's frame are.
+    frame: str | None = None
 
     @property
     def c_type(self) -> str:
@@ -58,21 +60,24 @@ def edges_of(file: Flatbuffer, component: StoredComponent, photos: Preprocessing
     edges = []
     inputs = zip(file.inputs, component.inputs, component.input_specs, strict=True)
     for index, (tensor, stored, spec) in enumerate(inputs):
-        edges.append(HeaderEdge("input", index, tensor, stored.calibrated, _photo_input(tensor, spec, photos)))
+        frame = None
+        if photos and spec.frame:
+            frame = photos.describe(spec)
+        edges.append(HeaderEdge("input", index, tensor, stored.calibrated, _photo_input(tensor, spec, photos), frame))
     for index, tensor in enumerate(file.outputs):
         edges.append(HeaderEdge("output", index, tensor))
     return edges
 
 
 def _photo_input(tensor: Tensor, spec: TensorSpec, photos: Preprocessing | None) -> PhotoInput | None:
-    if photos is None or not photos.fits(spec) or tensor.encoding is None:
+    if photos is None or not photos.fits(spec) or tensor.encoding is None or spec.frame:
         return None
     _, _, height, width = image_sizes(spec)
     gains, offsets = photos.per_channel(spec)
-    if spec.dtype == "uint8":  # The model takes the pixels as its own integers, which int8 holds less 128.
+    if spec.dtype == "uint8":  # The model takes the pixels as its own integers.
         scale, zero_point = tensor.encoding
         gains = gains * scale
-        offsets = offsets - (int(zero_point) + 128) * scale
+        offsets = offsets - (int(zero_point) - np.iinfo(tensor.dtype).min) * scale
     return PhotoInput(photos.describe(spec), width, height, gains.tolist(), offsets.tolist())
 
 

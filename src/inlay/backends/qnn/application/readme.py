@@ -77,14 +77,17 @@ def _tensor_lines(side: str, tensors: Sequence[StoredTensor], values: Sequence[i
     for tensor in tensors:
         if tensor.name not in held_shapes:
             continue
-        line = f"{side} {json.dumps(tensor.name)} {tensor.dtype} {spelled(tensor.shape)}"
+        dtype = tensor.dtype
+        if tensor.is_held_as_integers and tensor.integers:
+            dtype = tensor.integers.dtype
+        line = f"{side} {json.dumps(tensor.name)} {dtype} {spelled(tensor.shape)}"
         held_shape = held_shapes[tensor.name]
         if held_shape and tensor.shape and len(held_shape) < len(tensor.shape):
             sizes = [str(size) for size in held_shape]
             line += f", held as {spelled(sizes)} with the same bytes"
-        if tensor.integers and tensor.integers.dtype == tensor.dtype:
+        if tensor.integers and tensor.integers.dtype == dtype:
             line += f", scale {tensor.integers.scale:.9g}, zero point {tensor.integers.zero_point}"
-        if tensor.calibrated and tensor.dtype.startswith("float"):
+        if tensor.calibrated and dtype.startswith("float"):
             low, high = tensor.calibrated
             line += f", calibrated from {low:.4g} to {high:.4g}"
         lines.append(line)

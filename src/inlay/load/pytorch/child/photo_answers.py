@@ -49,6 +49,8 @@ def answer(question: LibraryQuestion) -> LibraryReply:
         pixels = inputs["pixel_values"].numpy()
         stride = details["stride"]
         arrays[str(len(items))] = pixels[..., ::stride, ::stride].copy()
+        if details["task"] == "semantic-segmentation":  # The library lays the mask of a crop over the whole photo.
+            return {"shape": pixels.shape}
         return {"shape": pixels.shape, **attempt(predict, inputs, photo.size)}
 
     for file in details["photos"]:
@@ -100,6 +102,8 @@ class _Transformers:
             return self._classify(inputs)
         if self._task == "object-detection":
             return self._detect(inputs, size)
+        if self._task == "semantic-segmentation":
+            return self._segment(inputs, size)
         return self._embed(inputs)
 
     def _classify(self, inputs: Inputs) -> dict[str, Any]:
@@ -119,6 +123,14 @@ class _Transformers:
         for label, score, box in zip(found["labels"], found["scores"], found["boxes"], strict=True):
             boxes.append({"label": self._labels[label], "score": score.item(), "box": box.tolist()})
         return {"boxes": boxes}
+
+    def _segment(self, inputs: Inputs, size: tuple[int, int]) -> dict[str, Any]:
+        width, height = size
+        (labels,) = self.processor.post_process_semantic_segmentation(self._model(**inputs), [(height, width)])
+        shares: dict[str, float] = {}
+        for index, area in enumerate(labels.flatten().bincount().tolist()):
+            shares[self._labels[index]] = shares.get(self._labels[index], 0) + area / labels.numel()
+        return {"shares": shares}
 
     def _embed(self, inputs: Inputs) -> dict[str, Any]:
         run = getattr(self._model, "get_image_features", self._model.base_model)

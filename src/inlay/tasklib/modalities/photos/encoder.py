@@ -2,7 +2,6 @@
 
 import io
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,20 +9,11 @@ from PIL import Image
 
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
+from inlay.graph.tensors import FrameFormat
+from inlay.load.media.frames import to_rgb
 from inlay.load.media.images import open_photo, upright_rgb
-from inlay.load.media.preprocessing import Preprocessing
+from inlay.load.media.preprocessing import Preprocessing, image_sizes
 from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
-
-# A region that passes the photo's edge by less than this part of a pixel does so only by rounding.
-_ROUNDING = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class PaddedPhoto(Item):
-    """A photo that fills only part of the input, so that its `region` reaches beyond its `size`, which is its width
-    and height."""
-
-    size: tuple[int, int]
 
 
 class PhotoEncoder(ItemEncoder):
@@ -33,14 +23,18 @@ class PhotoEncoder(ItemEncoder):
         self._preprocessing = preprocessing
 
     def encode(self, item: object, graph: str | None = None) -> Item:
+        spec = self._input
+        if spec.frame and isinstance(item, np.ndarray):
+            frame = _as_frame(item, spec.frame)
+            if frame.shape == (spec.shape or ())[1:]:
+                _, _, height, width = image_sizes(spec)
+                return Item(
+                    self.graph, {spec.name: frame[np.newaxis]}, region=(0, 0, width, height), size=(width, height)
+                )
+            item = to_rgb(frame, spec.frame)
         photo = as_photo(item, self._preprocessing)
-        pixels = self._preprocessing.array(photo, self._input)
-        arrays = {self._input.name: pixels[np.newaxis]}
-        region = self._preprocessing.region(photo, self._input)
-        left, top, right, bottom = region
-        if right - left > photo.width + _ROUNDING or bottom - top > photo.height + _ROUNDING:
-            return PaddedPhoto(self.graph, arrays, region=region, size=photo.size)
-        return Item(self.graph, arrays, region=region)
+        arrays = {spec.name: self._preprocessing.array(photo, spec)[np.newaxis]}
+        return Item(self.graph, arrays, region=self._preprocessing.region(photo, spec), size=photo.size)
 
     def instructions(self) -> str:
         return self._preprocessing.instructions(self._input)
@@ -48,6 +42,23 @@ class PhotoEncoder(ItemEncoder):
     @property
     def photo_preprocessing(self) -> Preprocessing:
         return self._preprocessing
+
+
+def _as_frame(array: Array, frame_format: FrameFormat) -> Array:
+    """For a bundle that takes frames, an array is a frame in that format, of any size."""
+    if frame_format == "nv12" and array.ndim == 2:
+        array = array[..., np.newaxis]
+    if array.dtype == np.uint8 and array.ndim == 3 and array.size:
+        rows, columns, channels = array.shape
+        if frame_format != "nv12" and channels == 3:
+            return array
+        if frame_format == "nv12" and channels == 1 and rows % 3 == 0 and columns % 2 == 0:
+            return array
+    wanted = "3/2 of the height x width" if frame_format == "nv12" else "height x width x 3"
+    raise InputError(
+        f"the array is {array.dtype}{list(array.shape)}, and the bundle takes frames of {frame_format}.",
+        f"pass uint8 of {wanted}; or a path, a file's bytes or a Pillow image",
+    )
 
 
 def as_photo(item: object, preprocessing: Preprocessing) -> Image.Image:

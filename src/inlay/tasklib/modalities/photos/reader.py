@@ -1,6 +1,5 @@
 """The user's photos, in a file or a folder."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,16 +12,10 @@ from inlay.load.samples.sample_files import files_under
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
 from inlay.tasklib.modalities.reader import FileItems, ItemReader, check_item_count
 
-_THUMBNAIL_SIZE = (160, 160)
-
 
 class PhotoFiles(FileItems):
-    def thumbnail(self, source: Path) -> bytes:
-        photo = open_photo(source)
-        photo.thumbnail(_THUMBNAIL_SIZE)
-        content = io.BytesIO()
-        photo.save(content, "JPEG")
-        return content.getvalue()
+    def photo(self, source: Path) -> Image.Image:
+        return open_photo(source)
 
 
 class PhotoReader(ItemReader[Path, PhotoEncoder]):
