@@ -20,8 +20,9 @@ from PIL import Image
 from inlay import Session
 from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.report.terminal import table
-from inlay.tasks.object_detection.boxes import CONFIDENT, GIVEN, LEAST_IOU, iou
+from inlay.tasks.object_detection.detections import CONFIDENT, LIKELY
 from measure import inlay
+from zoo_photos import is_among
 
 TARGET = "snapdragon-x-elite"
 TEXTS = 200
@@ -142,7 +143,7 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
 
     def detected(photo: Image.Image) -> list[dict]:
         outputs = model(**processor(photo, return_tensors="pt"))
-        (answer,) = processor.post_process_object_detection(outputs, GIVEN, [photo.size[::-1]])
+        (answer,) = processor.post_process_object_detection(outputs, LIKELY, [photo.size[::-1]])
         given = []
         for label, score, box in zip(answer["labels"], answer["scores"], answer["boxes"], strict=True):
             given.append({"label": model.config.id2label[label.item()], "score": score.item(), "box": box.tolist()})
@@ -153,13 +154,8 @@ def boxes(name: str, predict: Callable, data: Data) -> str:
         photo = picture(file)
         shape = "in 4:3 photos" if abs(photo.width / photo.height - 4 / 3) < 0.01 else "in the others"
         ours = predict(file)["boxes"]
-        found[shape] += [_is_among(box, ours) for box in detected(photo) if box["score"] > CONFIDENT]
+        found[shape] += [is_among(box, ours) for box in detected(photo) if box["score"] > CONFIDENT]
     return "; ".join(f"{np.mean(hits):.1%} of {len(hits)} boxes {how}" for how, hits in found.items())
-
-
-def _is_among(wanted: dict, given: list[dict]) -> bool:
-    alike = [other["box"] for other in given if other["label"] == wanted["label"]]
-    return bool(alike) and iou(np.array([wanted["box"]]), np.array(alike)).max() >= LEAST_IOU
 
 
 def _has_a_confident_box(answer: dict) -> bool:
@@ -200,9 +196,7 @@ def best_passages(name: str, predict: Callable, data: Data) -> str:
 
 
 MODELS = {
-    "microsoft/resnet-50": top_1,
     "timm/resnet18.a1_in1k": top_1,
-    "google/vit-base-patch16-224": top_1,
     "facebook/dinov2-small": image_features,
     "sentence-transformers/all-MiniLM-L6-v2": embeddings,
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": embeddings,

@@ -1,10 +1,11 @@
 """Build real models by name, score each bundle against the model's own library, and print one Markdown table.
 
-python benchmarks/zoo.py WORK [ROW...] --text FILE [--measure NAME]... [--again]
+python benchmarks/zoo.py WORK [ROW...] [--text FILE] [--photos FOLDER] [--models FOLDER] [--measure NAME]... [--again]
 python benchmarks/zoo.py WORK [ROW...] --table
 
-The rows are in zoo.toml, and FILE is WikiText-2's validation text. Each finished measurement is saved in WORK, so a
-rerun goes on where the last one stopped. WORK knows nothing of Inlay's code: after a change to that, add --again.
+The rows are in zoo.toml, and FILE is WikiText-2's validation text. The folder of photos has "calibration" and
+"test", of ImageNet. Each finished measurement is saved in WORK, so a rerun goes on where the last one stopped. WORK
+knows nothing of Inlay's code: after a change to that, add --again.
 """
 
 import argparse
@@ -16,17 +17,19 @@ import tempfile
 import tomllib
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 from inlay.bundle.folder import Bundle
 from measure import in_child_process, run_inlay
+from zoo_photos import PhotoScorer
 from zoo_text import TextScorer
 
 ROWS_FILE = Path(__file__).with_name("zoo.toml")
 MEASUREMENTS = ("build", "loss", "cycles", "emulator")
 _NEED_DATA = ("loss", "emulator")
+PHOTO_TASKS = ("image-classification", "object-detection", "semantic-segmentation")
 NOT_RUN = "not run"
 COLUMNS = ("Row", "Model", "Target", "Precision", "Verdict", "Loss", "Emulator", "Cycles", "Size", "Build", "Memory")
 
@@ -72,8 +75,19 @@ def read_rows(path: Path = ROWS_FILE) -> dict[str, Row]:
     return {name: Row(name, **settings) for name, settings in tables.items()}
 
 
-def make_scorers(work: Path, text: Path | None) -> dict[str, Scorer]:
-    return {"text-generation": TextScorer(work / "logits", text)}
+def make_scorers(work: Path, text: Path | None, photos: Path | None = None) -> dict[str, Scorer]:
+    scorers: dict[str, Scorer] = dict.fromkeys(PHOTO_TASKS, PhotoScorer(work / "answers", photos))
+    return scorers | {"text-generation": TextScorer(work / "logits", text)}
+
+
+def with_its_files(row: Row, photos: Path | None, models: Path) -> Row:
+    """A vision model's row, with its calibration photos and with the whole path of its file, if it is one."""
+    if row.task not in PHOTO_TASKS or photos is None:
+        return row
+    model = row.model
+    if model.endswith((".onnx", ".tflite")):
+        model = str(models.absolute() / model)
+    return replace(row, model=model, options=(*row.options, "--calibration", str(photos.absolute() / "calibration")))
 
 
 class Zoo:
@@ -191,6 +205,8 @@ def table_cells(zoo: Zoo, row: Row) -> dict[str, str]:
         cells["Target"] += f", {build['backend'].upper()}"
     cells["Precision"] = build["precision"]
     cells["Verdict"] = build["verdict"]
+    if build.get("task") and build["placement"]["cpu_nodes"]:
+        cells["Target"] += f", {build['placement']['cpu_nodes']} on the CPU"
     if build.get("kl") is not None:
         cells["Verdict"] += f", KL {build['kl']:.4f}"
     cells["Size"] = f"{build['bytes']['device'] / 1e6:,.1f} MB"
@@ -238,6 +254,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("rows", nargs="*", help=f"all by default: {', '.join(read_rows())}")
     parser.add_argument("--text", type=Path, help="what language models are scored on")
+    parser.add_argument("--photos", type=Path, help="what vision models are calibrated and scored on")
+    parser.add_argument("--models", type=Path, default=Path(), help="the folder of the models that are files")
     parser.add_argument("--measure", choices=MEASUREMENTS, action="append", help="only this one; it may be repeated")
     parser.add_argument("--again", action="store_true", help="measure even what is saved")
     parser.add_argument("--table", action="store_true", help="measure nothing, and print what is saved")
@@ -250,19 +268,19 @@ def main() -> None:
             parser.error(f"there is no row {name}; the rows are {', '.join(known)}")
     if arguments.text and not arguments.text.is_file():
         parser.error(f"there is no file {arguments.text}")
-    rows = [known[name] for name in arguments.rows or known]
+    rows = [with_its_files(known[name], arguments.photos, arguments.models) for name in arguments.rows or known]
     measurements = []
     if not arguments.table:
         measurements = [name for name in MEASUREMENTS if name in (arguments.measure or MEASUREMENTS)]
 
     work = arguments.work.absolute()
-    zoo = Zoo(work, make_scorers(work, arguments.text))
+    zoo = Zoo(work, make_scorers(work, arguments.text, arguments.photos))
     needs_data = any(name in _NEED_DATA for name in measurements)
     for row in rows:
         if row.task not in zoo.scorers:
             parser.error(f"the row {row.name} is of the task {row.task}, which has no scorer")
         if needs_data and zoo.scorers[row.task].data_digest() is None:
-            parser.error(f"the row {row.name} has no data to be scored on; a language model needs --text")
+            parser.error(f"the row {row.name} has no data to be scored on; give --text or --photos")
 
     failures = measure_rows(zoo, rows, measurements, again=arguments.again)
     print_table(zoo, rows, failures)
