@@ -22,7 +22,7 @@ DRAWS = 12
 REPAIRS = {
     "activations": "rare_activation Elu Erf HardSigmoid HardSwish LeakyRelu PRelu Reciprocal Selu Softplus Tan Clip "
     "quotient",
-    "arg_max_axis": "ArgMax",
+    "arg_max_axis": "inner_arg_max",
     "as_2d": "window_1d",
     "attention": "Attention cached_attention packed_attention MultiHeadAttention",
     "average_pool": "AveragePool LpPool",

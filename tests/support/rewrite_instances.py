@@ -400,5 +400,14 @@ def late_clamp(s, _kind):
 @makes("mixed_colours")
 def mixed_colours(s, _kind):
     mixed = s.pick(1, 3)
-    colours = s.op("Conv", s.input([1, 3, 9, 8]), s.weight(mixed, 3, 1, 1), s.pick(None, None, None, s.weight(mixed)))
+    # A bias would reach the padding, so with one the pair must stay as it is.
+    bias = s.weight(mixed) if s.number(1, 10) == 1 else None
+    colours = s.op("Conv", s.input([1, 3, 9, 8]), s.weight(mixed, 3, 1, 1), bias)
     return s.op("Conv", colours, s.weight(5, mixed, 3, 3), s.weight(5), pads=[1] * 4, strides=[s.pick(1, 2)] * 2)
+
+
+@makes("inner_arg_max")
+def inner_arg_max(s, _kind):
+    x = s.input(s.shape(least=2))
+    axis = s.number(0, len(x.shape) - 2) - s.pick(0, len(x.shape))
+    return s.op(s.pick("ArgMax", "ArgMin"), x, axis=axis, keepdims=s.pick(0, 1), select_last_index=s.pick(0, 1))
