@@ -11,7 +11,7 @@ from inlay.backends.ethos_u import compile as vela
 from inlay.backends.micro import layers
 from inlay.backends.tflite_runtimes.choice import open_tflite
 from inlay.graph.closeness import sqnr_db
-from inlay.quantize.rounding import round_weight
+from inlay.quantize.compensation import compensated_weight
 from inlay.tflite.flatbuffer import load, to_bytes
 from inlay.tflite.objects import Tensor
 from tests.support import untouched_files as files
@@ -222,10 +222,11 @@ def test_a_uint8_file_that_the_npu_does_not_take_whole_becomes_int8(last, target
 
 
 @pytest.mark.slow
-def test_a_channel_that_fits_in_int8_keeps_its_very_weights(tmp_path):
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_a_channel_that_fits_in_int8_keeps_its_very_weights(calibrates, tmp_path):
     model = saved(files.uint8_network, tmp_path)
-    build(model, "imxrt700", calibration=None)
-    before, after = (load(file).operators[0].inputs[1] for file in (model, int8_file(model)))
+    build(model, "imxrt700", calibration=tmp_path / "model.npz" if calibrates else None)
+    before, after = (load(file).operators[-1].inputs[1] for file in (model, int8_file(model)))
     centred = before.data.astype(int) - before.zero_point
     fits = np.abs(centred).max(axis=(1, 2, 3)) <= 127
     assert fits.any()
@@ -236,7 +237,9 @@ def test_a_channel_that_fits_in_int8_keeps_its_very_weights(tmp_path):
 def test_what_rounding_a_file_again_costs_is_judged_without_samples(tmp_path, monkeypatch):
     model = saved(files.uint8_network, tmp_path)
     assert build(model, "imxrt700", calibration=None).verdict == "unchecked"
-    monkeypatch.setattr(layers, "round_weight", lambda array, axis, least: round_weight(array, axis, 40 * least))
+    monkeypatch.setattr(
+        layers, "compensated_weight", lambda weight, axis, least: compensated_weight(weight, axis, 40 * least)
+    )
     built = build(model, "imxrt700", calibration=None)
     assert (built.verdict, "rounded again" in built.verdict_reason) == ("doubtful", True)
     verified = inlay.verify(built.output, input=tmp_path / "model.npz")
