@@ -164,7 +164,7 @@ def test_check_and_bench_use_the_models_own_layer_names(classifier, tmp_path):
         ("convnext", "image-classification", "logits"),
         ("swin", "image-classification", "logits"),
         ("mobilevit", "image-classification", "logits"),
-        ("segformer", None, "logits"),
+        ("segformer", "semantic-segmentation", "logits"),
         ("clip", "image-features", "features"),
         ("detr", "object-detection", "pred_boxes"),
         ("rt-detr", "object-detection", "pred_boxes"),
@@ -178,7 +178,7 @@ def test_other_architectures_match_pytorch(name, task, output, calibration, tmp_
     if name == "rt-detr":
         calibration = photos_with_clear_queries(model, processor, tmp_path / "clear")
     result = build(tmp_path / "model", tmp_path / "bundle", calibration=calibration, precision="fp16")
-    assert (result.task and result.task.name) == task
+    assert result.task.name == task
     assert result.verdict == "good", result.verdict_reason
     assert result.placement.cpu_nodes == 0
     picture = photo(200, (61, 47) if name == "detr" else (90, 75))
