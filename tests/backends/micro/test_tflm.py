@@ -146,7 +146,8 @@ def test_flash_is_the_size_of_the_linked_file_in_check_too(tmp_path):
     built = networks.build(model, target=U55, precision="w8a8")
     size = (tmp_path / "bundle/npu_model.tflite").stat().st_size
     assert built.estimate.flash_bytes == size
-    assert inlay.check(model, target=U55).after_build.estimate.flash_bytes == pytest.approx(size, rel=0.05)
+    # Gates whose ranges are clipped alike share one table, which only samples can show.
+    assert 0.95 * size <= inlay.check(model, target=U55).after_build.estimate.flash_bytes <= 1.07 * size
     small = inlay.Target.load(U55).model_copy(update={"flash_kb": size // 1024 - 4})
     assert "too large" in inlay.check(model, target=small).warnings[0]
 
