@@ -123,7 +123,8 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
         task = added_since | json.loads(manifest.task.model_dump_json())
         task["contexts"] = {length: {"draft": []} | each for length, each in task.get("contexts", {}).items()}
         task["states"] = [{"window": None} | state for state in task.get("states", [])]
-        return task, components, manifest.models, manifest.changes, roles
+        changes = manifest.changes.model_dump(exclude={"candidates"})  # Format 1 did not record them.
+        return task, components, manifest.models, changes, roles
 
     # Which stages share a binary is settled on compiling.
     compile_bundle(again := shutil.copytree(stored.folder, tmp_path / "again"))

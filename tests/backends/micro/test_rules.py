@@ -4,7 +4,7 @@ import pytest
 
 import inlay
 from inlay.tflite.flatbuffer import load
-from tests.support import networks
+from tests.support import networks, rewrite_instances  # noqa: F401 - It registers the kinds of instance.
 from tests.support.differential import describe
 from tests.support.instances import Sketch, instance
 from tests.support.micro_differential import both_verdicts, written
