@@ -88,7 +88,8 @@ def test_the_header_preprocesses_a_photo_as_the_build_did(dtype, tmp_path):
             putchar(model_model_input_0_from_pixel((uint8_t)getchar(), i % 3));
         }""")
     subprocess.run(["gcc", "-std=c99", "-Wall", "-Wextra", "-Werror", "main.c"], cwd=kit, check=True)
-    ours = np.frombuffer(subprocess.check_output([kit / "a.out"], input=pixels.tobytes()), np.int8)
+    stored_type = np.uint8 if dtype == np.uint8 else np.int8
+    ours = np.frombuffer(subprocess.check_output([kit / "a.out"], input=pixels.tobytes()), stored_type)
     session = LiteRtSession("model", (kit / "portable/model.tflite").read_bytes(), ["x0"])
     spec = TensorSpec("x0", np.dtype(dtype).name, (1, 3, 16, 16))
     (expected,) = session.stored_inputs({"x0": Preprocessing().array(Image.fromarray(pixels), spec)[None]})
