@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import inlay
+from inlay.errors import InputError
 from inlay.graph.cpu import CpuModel
 from inlay.tasks.object_detection.ssd import Ssd
 from inlay.tflite.objects import Tensor
@@ -87,3 +88,14 @@ def test_it_is_a_detector_by_its_file_and_is_judged_by_its_boxes(target, photos,
         boxes = session.predict(photo())["boxes"]
     assert boxes
     assert {box["label"] for box in boxes} <= {"cat", "dog", "bird"}
+
+
+@pytest.mark.compiler
+def test_arrays_need_no_guess_so_the_verdict_stands_and_photos_are_refused(tmp_path):
+    model = saved(ssd(), tmp_path)
+    built = inlay.build(model, target="ethos-u55-128", calibration=tmp_path / "model.npz", output=tmp_path / "b")
+    assert (built.task.name, built.verdict) == ("object-detection", "good")
+    assert not any("guess" in warning for warning in built.warnings)
+    assert inlay.verify(built.output, input=tmp_path / "model.npz").verdict == "good"
+    with inlay.Session(built.output) as session, pytest.raises(InputError, match="nothing says how a photo"):
+        session.predict(photo())

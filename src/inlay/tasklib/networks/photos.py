@@ -134,6 +134,13 @@ def sample_findings(bundle: Bundle, samples: Mapping[str, Samples]) -> list[Judg
     return []
 
 
+def is_guess_unused(recipe: Recipe) -> bool:
+    """Whether the preprocessing is a guess that the build does not need, as its samples are arrays."""
+    if recipe.images is None or recipe.images.basis != "guess" or recipe.pixels:
+        return False
+    return bool(recipe.calibration) and not _calibration_photos(recipe)
+
+
 def build_findings(program: Program, read_as_photos: Mapping[str, Preprocessing]) -> list[Judgement]:
     """`read_as_photos` has the preprocessing of each component whose samples are photos."""
     findings = []
@@ -141,7 +148,7 @@ def build_findings(program: Program, read_as_photos: Mapping[str, Preprocessing]
         preprocessing = read_as_photos.get(component.name, program.recipe.images)
         if preprocessing is None or not _takes_a_photo(component.inputs):
             continue
-        if preprocessing.basis == "guess":
+        if preprocessing.basis == "guess" and not program.settings.get("refuses_photos"):
             findings.append(_GUESSED)
 
         photos = []

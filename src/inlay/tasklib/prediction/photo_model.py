@@ -15,7 +15,7 @@ from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.tasklib.modalities.photos import PhotoSection
 from inlay.tasklib.modalities.photos.encoder import PhotoEncoder
-from inlay.tasklib.networks.photos import SET_OTHER_IMAGES, preprocessing_of_the_input
+from inlay.tasklib.networks.photos import SET_OTHER_IMAGES, is_guess_unused, preprocessing_of_the_input
 from inlay.tasklib.networks.published import wanted_photos, with_own_images, with_stated_size
 from inlay.tasklib.networks.samples import add_calibration_samples
 from inlay.tasklib.networks.tools import program_of
@@ -50,6 +50,8 @@ class PhotoModelReader(ModelReader):
         preprocessing = program.recipe.images or self._unstated(program)
         program.recipe = program.recipe.model_copy(update={"images": preprocessing})
         program.settings["images"] = preprocessing.model_dump(mode="json")
+        if is_guess_unused(program.recipe):
+            program.settings["refuses_photos"] = True
         return opened, program
 
     def _read_published(self, model: Pretrained, recipe: Recipe) -> tuple[Opened, Program]:
@@ -79,9 +81,9 @@ class PhotoModelReader(ModelReader):
             return LETTERBOX
         if self.sees_whole_photo:
             preprocessing = preprocessing.model_copy(update={"resize": "stretch"})
-        program.warnings.append(
-            f"Images are read as {preprocessing.describe(program.components[0].inputs[0])}. {SET_OTHER_IMAGES}"
-        )
+        if not is_guess_unused(program.recipe.model_copy(update={"images": preprocessing})):
+            steps = preprocessing.describe(program.components[0].inputs[0])
+            program.warnings.append(f"Images are read as {steps}. {SET_OTHER_IMAGES}")
         return preprocessing
 
     def encoder(self, program: Program) -> PhotoEncoder:

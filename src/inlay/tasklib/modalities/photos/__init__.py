@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 class PhotoSection(BaseModel):
     images: Preprocessing = Preprocessing()
+    # The verdict rests on arrays that the user prepared, and `images` is only a guess at how.
+    refuses_photos: bool = False
 
 
 class Photos(EncodedModality[PhotoSection]):
@@ -29,7 +31,7 @@ class Photos(EncodedModality[PhotoSection]):
     def encoder(
         self, graphs: InputsByGraph, settings: PhotoSection, files: Mapping[str, bytes], *, finds_words: bool = False
     ) -> PhotoEncoder:
-        return PhotoEncoder(graphs, settings.images)
+        return PhotoEncoder(graphs, settings.images, refuses_photos=settings.refuses_photos)
 
     def reader(self) -> PhotoReader:
         from inlay.tasklib.modalities.photos.reader import PhotoReader

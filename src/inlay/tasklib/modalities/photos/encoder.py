@@ -17,13 +17,19 @@ from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
 
 
 class PhotoEncoder(ItemEncoder):
-    def __init__(self, graphs: InputsByGraph, preprocessing: Preprocessing) -> None:
+    def __init__(self, graphs: InputsByGraph, preprocessing: Preprocessing, *, refuses_photos: bool = False) -> None:
         (self.graph,) = graphs
         (self._input,) = graphs[self.graph]
         self._preprocessing = preprocessing
+        self._refuses_photos = refuses_photos
 
     def encode(self, item: object, graph: str | None = None) -> Item:
         spec = self._input
+        if self._refuses_photos:
+            raise InputError(
+                f'nothing says how a photo becomes "{spec.name}", which was calibrated on arrays.',
+                "give arrays that are prepared so, or build again with the steps under [images] in a --recipe",
+            )
         if spec.frame and isinstance(item, np.ndarray):
             frame = _as_frame(item, spec.frame)
             if frame.shape == (spec.shape or ())[1:]:
