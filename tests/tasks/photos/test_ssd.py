@@ -8,6 +8,7 @@ import pytest
 import inlay
 from inlay.errors import InputError
 from inlay.graph.cpu import CpuModel
+from inlay.pipeline.export import export
 from inlay.tasks.object_detection.ssd import Ssd
 from inlay.tflite.objects import Tensor
 from inlay.tflite.read import read_tflite
@@ -97,5 +98,7 @@ def test_arrays_need_no_guess_so_the_verdict_stands_and_photos_are_refused(tmp_p
     assert (built.task.name, built.verdict) == ("object-detection", "good")
     assert not any("guess" in warning for warning in built.warnings)
     assert inlay.verify(built.output, input=tmp_path / "model.npz").verdict == "good"
+    export(built.output, tmp_path / "kit", "device")
+    assert "which is a guess" in (tmp_path / "kit/model_model.h").read_text()
     with inlay.Session(built.output) as session, pytest.raises(InputError, match="nothing says how a photo"):
         session.predict(photo())

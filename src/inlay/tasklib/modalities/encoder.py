@@ -52,6 +52,11 @@ class ItemEncoder(ABC):
         return {}
 
     @property
+    def takes_only_arrays(self) -> bool:
+        """Whether it refuses every item, as nothing says how one becomes the graph's input."""
+        return False
+
+    @property
     def photo_preprocessing(self) -> Preprocessing | None:
         """The steps that make a photo into an input, which an export writes out as code."""
         return None

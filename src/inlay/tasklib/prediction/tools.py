@@ -160,6 +160,8 @@ class PredictionTools(TensorTools, DescribesBuilds):
 
     def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
         encoder, head = open_encoder_and_head(bundle, self._modality, self._head_class)
+        if encoder.takes_only_arrays:
+            return super().handover(bundle, sample)
 
         def encoded(item: object) -> dict[str, Sample]:
             return {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}

@@ -46,6 +46,10 @@ class PhotoEncoder(ItemEncoder):
         return self._preprocessing.instructions(self._input)
 
     @property
+    def takes_only_arrays(self) -> bool:
+        return self._refuses_photos
+
+    @property
     def photo_preprocessing(self) -> Preprocessing:
         return self._preprocessing
 
