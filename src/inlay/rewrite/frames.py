@@ -13,7 +13,7 @@ from inlay.graph.arrays import Floats
 from inlay.graph.encodings import Encoding
 from inlay.graph.operators import RESHAPES
 from inlay.graph.tensors import FrameFormat, TensorSpec
-from inlay.graph.values import HELD_AS_DECLARED, KEPT, attribute, attributes, dims, name_of, operand
+from inlay.graph.values import HELD_AS_DECLARED, KEPT, attribute, attributes, dims, known_sizes, name_of, operand
 from inlay.load.media.frames import BLACK_IN_YUV, LUMA, YUV_TO_RGB
 from inlay.load.media.preprocessing import Preprocessing, has_channels_last, image_sizes
 from inlay.rewrite.editor import Editor, apply
@@ -163,7 +163,7 @@ def dequantize_cast_photos(graph: ir.Graph) -> dict[str, Encoding]:
     """
     encodings = {}
     for photo in graph.inputs:
-        shape = tuple(size if isinstance(size, int) else None for size in photo.shape or ())
+        shape = tuple(known_sizes(photo) or ())
         if photo.dtype != ir.DataType.UINT8 or not Preprocessing().fits(TensorSpec("", "uint8", shape)):
             continue
         path = _path_to_a_cast(photo)

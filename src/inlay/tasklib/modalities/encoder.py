@@ -34,6 +34,9 @@ class Item:
 class ItemEncoder(ABC):
     """The model's own preprocessing."""
 
+    # It refuses every item, as nothing says how one becomes the graph's input.
+    takes_only_arrays = False
+
     @abstractmethod
     def encode(self, item: object, graph: str | None = None) -> Item:
         """The item as `graph` takes it, or else as the graph that suits it best does."""
@@ -50,11 +53,6 @@ class ItemEncoder(ABC):
     def prompts(self) -> dict[str, str]:
         """What may go before an item, by name."""
         return {}
-
-    @property
-    def takes_only_arrays(self) -> bool:
-        """Whether it refuses every item, as nothing says how one becomes the graph's input."""
-        return False
 
     @property
     def photo_preprocessing(self) -> Preprocessing | None:

@@ -21,11 +21,11 @@ class PhotoEncoder(ItemEncoder):
         (self.graph,) = graphs
         (self._input,) = graphs[self.graph]
         self._preprocessing = preprocessing
-        self._refuses_photos = refuses_photos
+        self.takes_only_arrays = refuses_photos
 
     def encode(self, item: object, graph: str | None = None) -> Item:
         spec = self._input
-        if self._refuses_photos:
+        if self.takes_only_arrays:
             raise InputError(
                 f'nothing says how a photo becomes "{spec.name}", which was calibrated on arrays.',
                 "give arrays that are prepared so, or build again with the steps under [images] in a --recipe",
@@ -44,10 +44,6 @@ class PhotoEncoder(ItemEncoder):
 
     def instructions(self) -> str:
         return self._preprocessing.instructions(self._input)
-
-    @property
-    def takes_only_arrays(self) -> bool:
-        return self._refuses_photos
 
     @property
     def photo_preprocessing(self) -> Preprocessing:
