@@ -45,6 +45,8 @@ class Component:
     # The operator of each node of the user's file, by the node's name.
     operators: dict[str, str] = field(default_factory=dict)
     reference: Reference | None = None
+    # A dynamically quantized file is here as it came. Its `reference` has the same weights, and rounds no activation.
+    as_published: Reference | None = None
     # The task's own measure. With none, the outputs are judged by their decibels.
     measure: Measure | None = None
     # The calibration samples, and what a look through them has shown.

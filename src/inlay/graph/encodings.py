@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.quantized import Parameters
+from inlay.graph.quantized import Parameters, as_unsigned
 from inlay.graph.ranges import Range
 
 _NARROWEST_RANGE = 1e-6
@@ -72,6 +72,10 @@ class Encoding:
     @classmethod
     def of_numbers(cls, scale: float, zero_point: int, bits: int) -> Encoding:
         return cls(np.float32(scale), np.dtype(f"uint{bits}").type(zero_point))
+
+    def as_unsigned(self) -> Encoding:
+        """The same real numbers, in unsigned integers."""
+        return Encoding(self.scale, as_unsigned(np.asarray(self.zero_point))[()])
 
     @property
     def numbers(self) -> tuple[float, int, int]:

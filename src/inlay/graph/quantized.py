@@ -16,6 +16,14 @@ from inlay.graph.values import attribute, axis_of, constant, operands, optional,
 Parameters = tuple[np.float32, np.integer[Any]]
 
 
+def as_unsigned(integers: Array) -> Array:
+    """Signed integers, each raised by half of their type's range."""
+    if integers.dtype.kind == "u":
+        return integers
+    limits = np.iinfo(integers.dtype)
+    return np.asarray(integers.astype(np.int64) - limits.min, f"uint{limits.bits}")
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
     integers: Array
@@ -39,6 +47,22 @@ class QuantizedWeight:
             shape[self.axis] = -1
         steps = self.integers.astype(np.float32) - self.zero_point.astype(np.float32).reshape(shape)
         return np.asarray(steps * self.scale.reshape(shape), np.float32)
+
+    def unsigned(self) -> QuantizedWeight:
+        """The same real numbers, in unsigned integers."""
+        return replace(self, integers=as_unsigned(self.integers), zero_point=as_unsigned(self.zero_point))
+
+    def as_symmetric_int8(self) -> QuantizedWeight | None:
+        """The same real numbers with zero points of 0, if int8 can hold them so."""
+        if self.integers.itemsize > 1:
+            return None
+        shape = [1] * self.integers.ndim
+        if self.axis is not None:
+            shape[self.axis] = -1
+        steps = self.integers.astype(np.int16) - self.zero_point.astype(np.int16).reshape(shape)
+        if steps.min(initial=0) < -128 or steps.max(initial=0) > 127:
+            return None
+        return self.symmetric(steps.astype(np.int8), self.scale, self.axis)
 
     def transposed(self, permutation: list[int]) -> QuantizedWeight:
         axis = self.axis

@@ -33,6 +33,10 @@ class QuantPolicy(ABC):
     def settle(self, plan: Plan, *, has_data: bool) -> None:  # noqa: B027
         """Adjust the plan, once its ranges are known."""
 
+    def open_to_samples(self, plan: Plan) -> list[ir.Node]:
+        """The nodes on the NPU that `settle` would move to the CPU for some ranges."""
+        return []
+
     def unmet_by(self, graph: ir.Graph, given: Mapping[str, Encoding]) -> Iterator[str]:
         """What the chip asks of encodings, and these do not keep to."""
         return iter(())

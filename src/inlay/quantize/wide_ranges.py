@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.operators import MOVES_DATA, RESHAPES, data_inputs, data_tensors
+from inlay.graph.parts import joining_nodes
 from inlay.graph.ranges import Range
 from inlay.graph.values import constant, is_float, made_by, name_of, operand, scalar
+from inlay.place.plan import Plan
 from inlay.targets.rule import Rule
 
 ONE_SCALE = Rule(
@@ -42,6 +44,17 @@ def joins_of_unlike_parts(graph: ir.Graph, ranges: Mapping[str, Range], on_cpu: 
         if is_end or any(reader in needed or reader in on_cpu for reader in readers):
             needed.append(node)
     return needed
+
+
+def joins_open_to_samples(plan: Plan) -> list[ir.Node]:
+    """The nodes on the NPU that join an output's parts, whose sizes only samples can compare."""
+    nodes = []
+    for output in plan.graph.outputs:
+        for node in joining_nodes(output):
+            result = node.outputs[0]
+            if plan.decisions[node].precisions and is_float(result) and result.name not in plan.component.encodings:
+                nodes.append(node)
+    return nodes
 
 
 def _are_unlike(parts: Iterable[ir.Value], ranges: Mapping[str, Range]) -> bool:

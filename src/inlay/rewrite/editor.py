@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Array
+from inlay.graph.builder import CONTRIB_DOMAIN
 from inlay.graph.infer import evaluate, infer_types, permutation, working_on
 from inlay.graph.operators import RESHAPES, multiply_adds
+from inlay.graph.quantized import QuantizedWeight, quantized_weight
 from inlay.graph.values import (
     GIVEN_WEIGHT,
     KEPT,
@@ -124,17 +126,32 @@ class Editor:
         self._constants.append(value)
         return value
 
+    def given_weight(self, weight: QuantizedWeight) -> ir.Value:
+        """A constant of real numbers that keeps the integers in which it came."""
+        value = self.constant(weight.real())
+        value.meta[GIVEN_WEIGHT] = weight
+        return value
+
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Python floats become float32 constants, and ints and lists of them int64 ones."""
         return self.multi_op(op_type, 1, *inputs, **attributes)[0]
 
     def multi_op(self, op_type: str, count: int, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
         """Add a node with `count` outputs. An attribute that is None is left out."""
+        return self._add("", op_type, count, inputs, attributes)
+
+    def contrib_op(self, op_type: str, count: int, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
+        """The same for one of ONNX Runtime's own operators, in the place of another of those."""
+        return self._add(CONTRIB_DOMAIN, op_type, count, inputs, attributes)
+
+    def _add(
+        self, domain: str, op_type: str, count: int, inputs: Sequence[Operand], attributes: dict[str, Any]
+    ) -> Sequence[ir.Value]:
         name = unique_name(self.graph, f"{origin(self._node)}/{op_type}")
         outputs = [ir.Value(name=unique_name(self.graph, f"{name}/out")) for _ in range(count)]
         values = [self._as_value(given) for given in inputs]
         attributes = {key: value for key, value in attributes.items() if value is not None}
-        node = ir.node(op_type, values, attributes, outputs=outputs, name=name)
+        node = ir.node(op_type, values, attributes, outputs=outputs, name=name, domain=domain)
         self.adopt(node)
         constants = self.folded(node)
         if constants:
@@ -150,6 +167,9 @@ class Editor:
 
     def folded(self, node: ir.Node) -> list[ir.Value] | None:
         """Constants for the node's results, if they are the same at every run."""
+        weight = quantized_weight(node)
+        if weight is not None:
+            return [self.given_weight(weight)]
         arrays = evaluate(node)
         if arrays is None:
             return None

@@ -1,4 +1,4 @@
-"""Give every tensor its shape, and compute whatever does not depend on the inputs' values."""
+"""Give every tensor its shape, compute what does not depend on the inputs' values, and settle each node's form."""
 
 import math
 
@@ -8,10 +8,8 @@ import onnx_ir as ir
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.infer import infer_types
-from inlay.graph.quantized import quantized_weight
 from inlay.graph.tensors import MAX_ELEMENTS, spelled
 from inlay.graph.values import (
-    GIVEN_WEIGHT,
     ORIGIN,
     attribute,
     constant,
@@ -24,6 +22,8 @@ from inlay.graph.values import (
     origin,
     scalar,
 )
+from inlay.rewrite.conform import conform
+from inlay.rewrite.dequantize import dequantize
 from inlay.rewrite.editor import Editor, Replacement, apply, unique_name
 from inlay.rewrite.shapes import Shapes, fits_shape
 
@@ -36,6 +36,8 @@ def fold_constants(graph: ir.Graph, given_shapes: Shapes) -> None:
         if node.op_type == "If" and scalar(node.inputs[0]) is not None:
             _take_branch(graph, node)
             continue
+        if conform(node):
+            continue
         infer_types(node)
         for value in node.outputs:
             if value.name in given_shapes:
@@ -43,8 +45,8 @@ def fold_constants(graph: ir.Graph, given_shapes: Shapes) -> None:
         _refuse_impossible_sizes(node)
         # A constant that is an output of the graph needs this node to give it.
         gives_an_output = node.op_type == "Identity" and node.outputs[0].is_graph_output()
-        if not gives_an_output:
-            apply(_fold, node)
+        if not gives_an_output and apply(_fold, node) is None:
+            dequantize(node)
 
 
 def _give_shape(value: ir.Value, shape: tuple[int, ...]) -> None:
@@ -73,12 +75,6 @@ def _refuse_impossible_sizes(node: ir.Node) -> None:
 
 
 def _fold(node: ir.Node, edit: Editor) -> Replacement:
-    weight = quantized_weight(node)
-    if weight is not None:
-        value = edit.constant(weight.real())
-        value.meta[GIVEN_WEIGHT] = weight
-        return value
-
     constants = edit.folded(node)
     if constants is None:
         return None

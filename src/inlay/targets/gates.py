@@ -22,14 +22,17 @@ _REPAIRS = {
     "attention": "Attention",
     "average_pool": "LpPool",
     "batch_norm": "BatchNormalization",
+    "col2im": "Col2Im",
     "cumsum": "CumSum",
     "einsum": "Einsum",
     "gather_nd": "GatherND",
     "norm_axes": "GroupNormalization InstanceNormalization",
+    "pixel_shuffle": "DepthToSpace SpaceToDepth",
     "rank": "Expand",
     "recurrence": "GRU LSTM RNN",
     "reductions": "GlobalLpPool LogSoftmax LpNormalization ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp "
     "ReduceProd ReduceSumSquare",
+    "scatter": "ScatterElements ScatterND",
     "spelled_norm": "LayerNormalization RMSNormalization",
     "stft": "STFT",
     "trilu": "Trilu",
@@ -44,7 +47,8 @@ _OTHER_FORMS = {
 }
 _FUSED = (
     "BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu FusedConv FusedGemm FusedMatMul Gelu QuickGelu "
-    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization"
+    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization "
+    "ExpandDims GridSample TransposeMatMul"
 )
 IN_OTHERS = "write it with supported operators before exporting, or cut the model there"
 
@@ -89,7 +93,7 @@ def dynamic_shape(node: ir.Node, target: Chip, precision: Precision) -> str | No
 
 @rule(_FUSED, "ONNX Runtime fused this operator for CPUs and GPUs.", "export without its optimizer", repair="fused")
 def fused_operator(node: ir.Node, target: Chip, precision: Precision) -> str | None:
-    if node.op_type == "Gelu" and is_standard(node):
+    if node.op_type in ("Gelu", "GridSample") and is_standard(node):
         return None
     return f"it is {node.op_type}"
 
@@ -99,6 +103,11 @@ def fused_attention(node: ir.Node, target: Chip, precision: Precision) -> str | 
     if is_standard(node):
         return None
     return f"it is {node.op_type}"
+
+
+@rule("RotaryEmbedding", fused_operator.sentence, fused_operator.advice, repair="rotary")
+def fused_rotary(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return fused_attention.test(node, target, precision)
 
 
 @rule((), f"Inlay knows this operator as opset {OPSET} defines it.", f"export the model with opset {OPSET}")
@@ -158,6 +167,7 @@ def gates(supported: Set[str], sentence: str, untried: Sequence[Rule] = ()) -> l
         dynamic_shape,
         fused_operator,
         fused_attention,
+        fused_rotary,
         *untried,
         *by_repair(missing_operator),
         composite_operator,

@@ -83,12 +83,16 @@ class Writer:
         """A new int32 constant, such as a shape or a list of axes."""
         return Tensor.constant(self.fresh_name("setting"), np.array(numbers, np.int32))
 
-    def rounded(self, array: Floats, encoding: Parameters) -> Tensor:
-        """A new constant that holds the array in that encoding."""
+    def rounded(self, array: Floats, encoding: Parameters | None) -> Tensor:
+        """A new constant that holds the array in that encoding, or with none in float."""
+        if encoding is None:
+            return Tensor.constant(self.fresh_name("constant"), array.reshape(_with_an_axis(array.shape)))
         return Tensor.encoded(self.fresh_name("constant"), _with_an_axis(array.shape), encoding, array)
 
     def weight(self, weight: QuantizedWeight, label: str) -> Tensor:
         tensor = Tensor.constant(self.fresh_name(label), weight.integers)
+        if self.bits == IN_FLOAT:
+            return tensor
         return replace(tensor, scale=weight.scale, zero_point=weight.zero_point, axis=weight.axis or 0)
 
     def op(self, code: str, inputs: Sequence[Tensor | None], result: Tensor, kind: str = "", **options: Any) -> Tensor:
@@ -126,10 +130,8 @@ class Writer:
 
         array = array.transpose(order)
         encoding = encoding or self.encoding(value)
-        if encoding:
+        if encoding or is_float(value):
             return self.rounded(array, encoding)
-        if is_float(value):
-            return Tensor.constant(self.fresh_name("constant"), array)
         return self.integers(array)
 
     def at_width(self, value: ir.Value, encoding: Parameters | None = None) -> tuple[Tensor, Order]:

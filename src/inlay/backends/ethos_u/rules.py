@@ -17,7 +17,6 @@ from inlay.targets.seen import is_dilated, resize_numbers, window_numbers
 from inlay.tflite.objects import Operator
 from inlay.tflite.state import READS_AND_ASSIGNMENTS, is_plain_lstm
 
-_NEVER = {"DepthToSpace", "SpaceToDepth"}
 # All of these but Div are written as a Gather from a table, and only the U85 gathers.
 _ONLY_ON_U85 = {"Ceil", "Cos", "Div", "Floor", "Round", "Sin", "Sqrt"}
 # These can be written in int16 for both Vela and LiteRT. Any other node keeps 8 bits in a 16-bit model.
@@ -42,12 +41,16 @@ def _longest_stride(node: ir.Node) -> int:
     return max(axis.stride for axis in windows(node))
 
 
-@rule(_NEVER | _ONLY_ON_U85, "This Ethos-U has no such operator.", IN_OTHERS)
+@rule(_ONLY_ON_U85, "This Ethos-U has no such operator.", IN_OTHERS)
 def ethos_operator(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    is_missing = node.op_type in _NEVER or _is_u55_or_u65(target)
-    if is_missing:
+    if _is_u55_or_u65(target):
         return f"it is {node.op_type}, and the core is {target.core}"
     return None
+
+
+@rule("DepthToSpace SpaceToDepth", "No Ethos-U has this operator.", "use slices", repair="pixel_shuffle")
+def no_blocks(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
+    return f"it is {node.op_type}"
 
 
 @rule(

@@ -31,18 +31,17 @@ def output_axis(node: ir.Node) -> int:
 def kept_weight(node: ir.Node) -> QuantizedWeight | None:
     """The model's own integers, if TFLite can hold them."""
     given: QuantizedWeight | None = operand(node, 1).meta.get(GIVEN_WEIGHT)
-    if given is None or given.axis not in (None, output_axis(node)):
+    if given is None or given.axis not in (None, output_axis(node)) or (given.scale <= 0).any():
         return None
-    if given.integers.dtype == np.int8:
-        centre = 0
-    elif given.integers.dtype == np.uint8:
-        centre = 128
-    else:
-        return None
-    if (given.zero_point != centre).any() or (given.scale == 0).any():
-        return None
-    integers = (given.integers.astype(np.int16) - centre).astype(np.int8)
-    return QuantizedWeight.symmetric(integers, given.scale, given.axis)
+    return given.as_symmetric_int8()
+
+
+def float_layer(node: ir.Node) -> tuple[QuantizedWeight, QuantizedWeight]:
+    """The weights and the bias of a layer that stays in float, as they are, with a scale of 1."""
+    array = weights(node.inputs[1])
+    bias = _float_bias(node, array.shape[output_axis(node)])
+    one = np.ones((), np.float32)
+    return QuantizedWeight.symmetric(array, one, None), QuantizedWeight.symmetric(bias, one, None)
 
 
 def round_layer(

@@ -14,7 +14,7 @@ from inlay.backends.micro.encodings import (
     centred_copies,
     choose_encodings,
 )
-from inlay.backends.micro.layers import is_layer, round_layer
+from inlay.backends.micro.layers import float_layer, is_layer, round_layer
 from inlay.backends.micro.widths import node_widths, variables_of
 from inlay.component import Component
 from inlay.errors import InputError
@@ -24,10 +24,11 @@ from inlay.graph.parts import joining_nodes
 from inlay.graph.quantized import Int8Parameters
 from inlay.graph.values import is_passed_through, name_of, operand, operands, origin
 from inlay.load.recipe import Recipe
+from inlay.place.logarithms import leave_wide_logarithms_to_the_cpu, logarithms_open_to_samples
 from inlay.place.plan import Plan
 from inlay.quantize.compensation import compensate
 from inlay.quantize.policy import GIVE_DATA, QuantPolicy
-from inlay.quantize.wide_ranges import ONE_SCALE, joins_of_unlike_parts
+from inlay.quantize.wide_ranges import ONE_SCALE, joins_of_unlike_parts, joins_open_to_samples
 from inlay.results import Precision
 from inlay.targets.rule import Objection
 from inlay.targets.spec import Chip
@@ -94,6 +95,8 @@ class Int8Policy(QuantPolicy):
 
     def settle(self, plan: Plan, *, has_data: bool) -> None:
         """An output that joins unlike parts is joined in float, so that each part keeps a scale of its own."""
+        if self.needs_ranges(plan):
+            leave_wide_logarithms_to_the_cpu(plan)
         joins: set[ir.Node] = set()
         for output in plan.graph.outputs:
             joins.update(joining_nodes(output))
@@ -102,6 +105,11 @@ class Int8Policy(QuantPolicy):
         if without_encodings:
             plan.keep_on_the_cpu(without_encodings, Objection(ONE_SCALE, ""))
             plan.decide()
+
+    def open_to_samples(self, plan: Plan) -> list[ir.Node]:
+        if not self.needs_ranges(plan):
+            return []
+        return logarithms_open_to_samples(plan) + joins_open_to_samples(plan)
 
     def unmet_by(self, graph: ir.Graph, given: Mapping[str, Encoding]) -> Iterator[str]:
         for node in graph:
@@ -141,7 +149,9 @@ class Int8Policy(QuantPolicy):
 
         layers = {}
         for node in plan.graph:
-            if is_layer(node):
+            if is_layer(node) and node in in_float:
+                layers[name_of(node)] = float_layer(node)
+            elif is_layer(node):
                 bits = widths[node]
                 input_scale = float(encodings[bits][name_of(operand(node))].scale)
                 output_scale = float(encodings[bits][name_of(node.outputs[0])].scale)

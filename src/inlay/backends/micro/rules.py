@@ -91,7 +91,7 @@ def _type_name(value: ir.Value) -> str:
     return str(value.dtype).lower()
 
 
-@rule(_WINDOWS, "Convolutions and pools are 2-D.", "add an axis of size 1", repair="as_2d")
+@rule(_WINDOWS, "Convolutions and pools are 2-D.", "use constant weights, and fewer frames", repair="as_2d")
 def two_dimensions(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     if len(windows(node)) == 2:
         return None
@@ -246,10 +246,15 @@ def resize_recipe(node: ir.Node, target: Chip, precision: Precision) -> str | No
     return resize_numbers(node)
 
 
-@rule("ArgMax DepthToSpace", 'The first index wins a tie, and blocks are in "DCR" order.', IN_OTHERS)
-def fixed_attributes(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+@rule("ArgMax", "The first index wins a tie.", IN_OTHERS)
+def first_index(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     if attribute(node, "select_last_index", 0):
         return "select_last_index is 1"
+    return None
+
+
+@rule("DepthToSpace", 'Blocks are in "DCR" order.', "reorder the channels before it", repair="pixel_shuffle")
+def block_order(node: ir.Node, target: Chip, precision: Precision) -> str | None:
     if attribute(node, "mode") == "CRD":
         return 'the mode is "CRD"'
     return None

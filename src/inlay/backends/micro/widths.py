@@ -7,6 +7,7 @@ import onnx_ir as ir
 from inlay.graph.layout import is_fully_connected
 from inlay.graph.operators import RESHAPES
 from inlay.graph.values import PASSED_THROUGH, attribute, is_passed_through, name_of, operand
+from inlay.place.logarithms import LOG_RANGE
 from inlay.place.plan import Plan
 from inlay.quantize.given import implied_encodings, settled_precision
 from inlay.quantize.wide_ranges import ONE_SCALE
@@ -27,7 +28,7 @@ def node_widths(plan: Plan, with_16_bits: Collection[str]) -> dict[ir.Node, int]
 
         if is_passed_through(node):
             widths[node] = _passed_through_width(node, wanted_bits, variables)
-        elif any(objection.rule is ONE_SCALE for objection in plan.decisions[node].objections):
+        elif any(objection.rule in (ONE_SCALE, LOG_RANGE) for objection in plan.decisions[node].objections):
             widths[node] = IN_FLOAT
         elif inherited := _inherited_width(node, widths, known):
             widths[node] = inherited

@@ -10,7 +10,7 @@ from inlay.graph.arrays import Floats
 from inlay.graph.encodings import Encoding
 from inlay.graph.operators import MULTIPLIES
 from inlay.graph.quantized import QuantizedWeight
-from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, optional, origin, weights
+from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, operand, optional, origin, weights
 from inlay.quantize.compensation import compensated_weight, corrected_bias
 from inlay.quantize.rounding import least_scale_for_bias, round_bias
 from inlay.rewrite.lower.unit_rows import has_unit_rows
@@ -31,9 +31,9 @@ def round_constant(
     array = constant(value)
     assert value is not None
     assert array is not None
-    given: QuantizedWeight | None = value.meta.get(GIVEN_WEIGHT)
-    if given is not None:
-        return given
+    kept = _kept_integers(node, index, input_scales)
+    if kept is not None:
+        return kept
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
         return round_bias(corrected_bias(node, array), input_scales[0] * input_scales[1])
     if index == 1 and node.op_type in MULTIPLIES:
@@ -51,6 +51,28 @@ def round_constant(
     if node.op_type == "Gather":
         return _round_table(node, value, bits)
     return _round_whole(node, value, bits)
+
+
+def _kept_integers(node: ir.Node, index: int, input_scales: list[Floats]) -> QuantizedWeight | None:
+    """The integers in which the constant came, if the HTP can use them in this role."""
+    given: QuantizedWeight | None = operand(node, index).meta.get(GIVEN_WEIGHT)
+    if given is None or (given.scale <= 0).any():
+        return None
+    if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
+        # A bias counts in steps of the product of its layer's two scales, and either of those may have changed.
+        steps = input_scales[0] * input_scales[1]
+        fits = given.scale.size == steps.size and np.allclose(given.scale.ravel(), steps.ravel(), rtol=1e-3, atol=0)
+        return given if fits and given.integers.dtype == np.int32 else None
+    if given.integers.itemsize > 2:
+        return None
+    if index != 1 or node.op_type not in MULTIPLIES:
+        # Any other constant is an operand like an activation, and those are unsigned.
+        return given.unsigned() if given.axis is None else None
+    if given.axis is None:
+        return given
+    if given.axis != _channel_axis(node, given.integers):
+        return None
+    return given.as_symmetric_int8()
 
 
 def _round_table(node: ir.Node, table: ir.Value, bits: int) -> QuantizedWeight:

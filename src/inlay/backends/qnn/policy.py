@@ -13,8 +13,8 @@ from inlay.graph.parts import joining_nodes
 from inlay.graph.values import name_of, origin, results
 from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.load.recipe import Recipe
-from inlay.place.beyond_fp16 import leave_tiny_floors_to_the_cpu
 from inlay.place.islands import leave_islands_to_the_cpu
+from inlay.place.logarithms import leave_wide_logarithms_to_the_cpu, logarithms_open_to_samples
 from inlay.place.plan import Plan
 from inlay.place.rounding import round_whole_numbers
 from inlay.place.sizes import leave_sizes_to_the_cpu
@@ -24,7 +24,13 @@ from inlay.quantize.encodings import HEADROOM
 from inlay.quantize.given import implied_encodings, settled_precision, unencoded
 from inlay.quantize.policy import EITHER_WIDTH, GIVE_DATA, QuantPolicy
 from inlay.quantize.qdq import LARGEST_HALF
-from inlay.quantize.wide_ranges import ONE_SCALE, joins_of_unlike_parts, largest_value, roots_of_squares
+from inlay.quantize.wide_ranges import (
+    ONE_SCALE,
+    joins_of_unlike_parts,
+    joins_open_to_samples,
+    largest_value,
+    roots_of_squares,
+)
 from inlay.results import Precision
 from inlay.targets.rule import Objection
 
@@ -67,10 +73,16 @@ class HtpPolicy(QuantPolicy):
         pinned = self._for_given_encodings(plan, known, has_data=has_data)
         plan.requests = replace(plan.requests, pinned=self._for_wide_ranges(plan, known) | pinned)
         plan.decide()
-        leave_tiny_floors_to_the_cpu(plan)
+        leave_wide_logarithms_to_the_cpu(plan)
         leave_sizes_to_the_cpu(plan)
         leave_islands_to_the_cpu(plan)
         round_whole_numbers(plan)
+
+    def open_to_samples(self, plan: Plan) -> list[ir.Node]:
+        nodes = logarithms_open_to_samples(plan)
+        if not self._chip.fp16:
+            nodes += joins_open_to_samples(plan)
+        return nodes
 
     def _for_given_encodings(
         self, plan: Plan, known: Mapping[str, Encoding], *, has_data: bool

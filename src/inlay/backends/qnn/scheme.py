@@ -46,7 +46,8 @@ class HtpScheme(Scheme):
     @classmethod
     def of(cls, target: Hexagon, plan: Plan) -> HtpScheme:
         whole = whole_number_tensors(plan.graph)
-        given = plan.component.encodings
+        # The HTP takes no operator that has both signed and unsigned activations, and Inlay's own are unsigned.
+        given = {name: encoding.as_unsigned() for name, encoding in plan.component.encodings.items()}
         return cls(target, plan.precisions(), plan.ranges, given, plan.exact_ranges, whole, plan.clipped_ranges)
 
     def forms(self, node: ir.Node, clamp: ir.Node | None, made_in: Mapping[ir.Value, Form]) -> NodeForms:

@@ -37,7 +37,7 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
             half = dims(x)[2] // 2
             left, right = edit.split(_sum([x, bias], edit), 2, [half, half])
             return edit.op("Mul", left, edit.op("Gelu", right))
-        case "FusedMatMul":
+        case "FusedMatMul" | "TransposeMatMul":
             return _matmul(node, edit)
         case "FusedConv" | "FusedGemm":
             return _layer_with_activation(node, edit)
@@ -49,6 +49,11 @@ def lower(node: ir.Node, edit: Editor) -> Replacement:
             return _skip_norm(node, edit)
         case "EmbedLayerNormalization":
             return _embedding(node, edit)
+        case "ExpandDims":
+            return edit.reshape(x, dims(node.outputs[0]))
+        case "GridSample":
+            mode = attribute(node, "mode", "bilinear").removeprefix("bi")
+            return edit.op("GridSample", *node.inputs, **attributes(node) | {"mode": mode})
     return None
 
 

@@ -130,6 +130,15 @@ def _elementwise(node: ir.Node, edit: Editor) -> ir.Value:
     values = [value for _, value in data_inputs(node)]
     shapes = [_aligned(value, len(output_shape)) for value in values]
 
+    settings = node.inputs[len(values) :]
+
+    # In the shape that its operands were made in, the node keeps their layout, and can fuse with a layer.
+    source = inner(values[0], *RESHAPES)
+    is_broadcast = any(shape != list(output_shape) for shape in shapes)
+    if source is not None and not is_broadcast and 0 < rank(operand(source)) <= MOST_AXES < len(output_shape):
+        inputs = [edit.reshape(value, dims(operand(source))) for value in values]
+        return edit.op(node.op_type, *inputs, *settings, **attributes(node))
+
     # Neighbouring axes can be merged if the same operands are broadcast along them.
     broadcast_operands = []
     for axis in range(len(output_shape)):
@@ -145,7 +154,6 @@ def _elementwise(node: ir.Node, edit: Editor) -> ir.Value:
             # The operands broadcast in too many directions, so each is repeated to the full size first.
             full = _repeated(value, output_shape, edit)
             inputs.append(edit.reshape(full, [math.prod(output_shape)]))
-    settings = node.inputs[len(values) :]
     return edit.op(node.op_type, *inputs, *settings, **attributes(node))
 
 

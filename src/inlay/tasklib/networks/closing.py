@@ -82,6 +82,7 @@ class ComponentCheck:
         self._tensors = [loaded.run_stages(sample) for sample in self.for_emulator]
         self._is_random = component.is_random(self._inputs[0])
         self._rewritten = self._score_rewritten()
+        self._published = self._score_published()
 
     def feeds(self) -> dict[str, list[Sample]]:
         """What each stage of the chip's gets from the reference CPU, by its compiled file."""
@@ -137,7 +138,7 @@ class ComponentCheck:
         if found is None:
             advice = self._survey.odd_sample or self._advice
             found = judge(self.on_cpu(), "cpu", len(self._inputs), self._survey, advice, self._tally)
-        found = worst([found, *self._rewriting_faults(), *self._rounding_faults()])
+        found = worst([found, *self._rewriting_faults(), *self._rounding_faults(), *self._published_faults()])
         if not emulated:
             return found
 
@@ -159,6 +160,12 @@ class ComponentCheck:
     def warnings(self) -> Iterator[str]:
         for score in self._rounded_again():
             yield f'"{score.name}" is {score.sqnr_db:.1f} dB from the quantized original, and not bit for bit.'
+        if self._published:
+            yield (
+                f"{self._component.file_name} rounds its activations to new scales in each run, which no NPU does. "
+                "The verdict is against its weights without that rounding, from which the file itself is "
+                f"{self._published.sqnr_db:.1f} dB."
+            )
 
     def leave_extremes_to_the_cpu(self) -> bool:
         """Move the nodes whose tensors are beyond fp16 to the CPU. Returns whether the plan has changed.
@@ -196,6 +203,23 @@ class ComponentCheck:
                     SQNR,
                     score.sqnr_db,
                 )
+
+    def _published_faults(self) -> Iterator[Judgement]:
+        """The reference of a dynamically quantized file is of Inlay's making, so it is held to the file in turn."""
+        if self._published and self._published.sqnr_db < WRONG_DB:
+            reason = (
+                f"{named(self._published)} of the file is only {self._published.sqnr_db:.1f} dB from what its own "
+                "weights give in float, so its answers depend on how it rounds. Build from the float model."
+            )
+            yield Judgement("doubtful", reason, "cpu")
+
+    def _score_published(self) -> OutputScore | None:
+        component = self._component
+        if component.as_published is None or self._is_random:
+            return None
+        run = component.as_published.open()
+        runs = (run(component.fixed | sample) for sample in self.for_emulator)
+        return _lowest(self._scorer(runs).scores(self._on_cpu))
 
     def _rewriting_faults(self) -> Iterator[Judgement]:
         """Any sample can show that the rewritten graph, still in float, is not the user's model."""

@@ -25,6 +25,7 @@ from inlay.graph.values import (
 from inlay.load.models.network import NetworkFile
 from inlay.load.recipe import Recipe
 from inlay.results import Precision
+from inlay.rewrite.dequantize import ROUNDED_AT_RUN_TIME
 from inlay.rewrite.fixed_inputs import fixed_arrays, parse_values
 from inlay.rewrite.fold import compute_in_float32
 from inlay.rewrite.frames import dequantize_cast_photos
@@ -101,6 +102,11 @@ def _open(
     else:
         reference_model = original.clone()
     compute_in_float32(reference_model)
+    as_published = None
+    if model.graph.meta.get(ROUNDED_AT_RUN_TIME) and not is_cut:
+        # That rounding is noise which no other runtime repeats, so a bundle is held to the file without it.
+        as_published = Reference(reference_model)
+        reference_model = model.clone()
     encodings = {tensor: Encoding(*parameters) for tensor, parameters in lift_encodings(model.graph).items()}
     if is_cut:
         model = cut(model, starts, ends)
@@ -133,6 +139,7 @@ def _open(
         cut_at=recipe.cut.at,
         operators=operators,
         reference=reference,
+        as_published=as_published,
         parts=_output_parts(graph),
         bounded=_bounded_outputs(graph),
         fixed=fixed,

@@ -63,14 +63,12 @@ def write_keeping_encoding(
 
 def padded(writer: Writer, x: Tensor, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
     """`amounts` has the padding before and after each axis."""
-    encoding = x.encoding
-    assert encoding is not None
     shape = []
     for size, (before, after) in zip(x.shape, amounts, strict=True):
         shape.append(before + size + after)
     result = writer.like(x, shape)
-    filler = writer.rounded(np.asarray(fill, np.float32), encoding)
-    _, zero_point = encoding
-    if filler.data == zero_point:
+    filler = writer.rounded(np.asarray(fill, np.float32), x.encoding)
+    zero = writer.rounded(np.zeros((), np.float32), x.encoding)
+    if filler.data == zero.data:
         return writer.op("PAD", [x, writer.integers(amounts)], result, "Pad")
     return writer.op("PADV2", [x, writer.integers(amounts), filler], result, "PadV2")

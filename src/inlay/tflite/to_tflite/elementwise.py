@@ -36,8 +36,7 @@ def unary(node: ir.Node, writer: Writer) -> None:
             alpha = attribute(node, "alpha", 0.01)
             write_requantizing(node, writer, order, "LEAKY_RELU", [x], "LeakyRelu", alpha=alpha)
         case "Neg":
-            encoding = writer.quantization.encodings[writer.bits][name_of(operand(node))]
-            zero = writer.rounded(np.zeros(1, np.float32), encoding)
+            zero = writer.rounded(np.zeros(1, np.float32), writer.encoding(operand(node)))
             write_requantizing(node, writer, order, "SUB", [zero, x], "Sub")
         case "Pow":  # The rules let no other power through.
             write_requantizing(node, writer, order, "RSQRT", [x])
@@ -86,7 +85,7 @@ def clamp(node: ir.Node, writer: Writer) -> None:
 
 
 def _limited(writer: Writer, code: str, x: Tensor, limit: float) -> Tensor:
-    if not math.isfinite(limit) or x.encoding is None:
+    if not math.isfinite(limit) or x.holds_indices:
         return x
     bound = writer.rounded(np.array([limit], np.float32), x.encoding)
     return writer.op(code, [x, bound], writer.like(x, x.shape), "MaximumMinimum")

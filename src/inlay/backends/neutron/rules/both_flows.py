@@ -1,5 +1,6 @@
 """What both of the Neutron converter's flows have in common."""
 
+import math
 import sys
 
 import onnx_ir as ir
@@ -7,7 +8,7 @@ import onnx_ir as ir
 from inlay.backends.neutron.spec import Neutron
 from inlay.graph.layout import held_shape, is_fully_connected
 from inlay.graph.operators import RESHAPES, data_tensors, is_depthwise, slice_spans, windows
-from inlay.graph.resize import resize_axes
+from inlay.graph.resize import resize_axes, tensorflow_recipe
 from inlay.graph.tensors import spelled
 from inlay.graph.values import attribute, dims, operands, rank
 from inlay.results import Precision
@@ -43,17 +44,30 @@ def channels(value: ir.Value) -> int:
 
 
 def scales(node: ir.Node) -> list[float]:
-    """How many times a Resize grows the height and the width."""
-    return [output / size for size, output, _ in resize_axes(node)[2:]]
+    """How many times a Resize grows the height and the width, or with its corners aligned, the gaps between pixels."""
+    factors = []
+    for size, output, _ in resize_axes(node)[2:]:
+        if tensorflow_recipe(node) != "align_corners":
+            factors.append(output / size)
+        elif size > 1:
+            factors.append((output - 1) / (size - 1))
+        else:
+            factors.append(math.inf)
+    return factors
 
 
 @rule((), "Neutron has no such operator in this flow of the converter.", IN_OTHERS)
 def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
     if node.op_type in IN_BOTH or (target.has_new_flow and node.op_type in ONLY_IN_THE_NEW):
         return None
-    if node.op_type in no_gather.operators:  # It has a rule of its own, which names a repair.
+    if node.op_type in no_gather.operators | no_blocks.operators:  # These have rules that name a repair.
         return None
     return f"it is {node.op_type}, and the converter is {target.converter_version}"
+
+
+@rule("DepthToSpace SpaceToDepth", "Neutron has no such operator.", "use slices", repair="pixel_shuffle")
+def no_blocks(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
+    return f"it is {node.op_type}"
 
 
 @rule("Gather", "Neutron does not gather.", "use slices", repair="gather")

@@ -97,6 +97,17 @@ def constant_indices(node: ir.Node, target: Hexagon, precision: Precision) -> st
 
 
 @rule(
+    "ScatterElements ScatterND",
+    "With constant indices it is slices that are joined, or a Gather.",
+    "use those",
+    effect="slow",
+    repair="scatter",
+)
+def constant_places(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    return constant_indices.test(node, target, precision)
+
+
+@rule(
     "Gather",
     "A table has one scale, so it needs two bytes a weight unless its rows are alike in size.",
     "give each row a scale of its own",
