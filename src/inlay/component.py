@@ -62,6 +62,8 @@ class Component:
     fixed: dict[str, Array] = field(default_factory=dict)
     # The file that it was read from, whose inputs and outputs keep their layout.
     tflite: Flatbuffer | None = None
+    # Of that file's several signatures, this is the one that it is.
+    signature: str | None = None
     # It was not cut, and has all its inputs.
     is_whole: bool = True
     # Where it takes a camera's frames, this is the input that the user's model has.
@@ -72,6 +74,10 @@ class Component:
     @property
     def file_name(self) -> str:
         return Path(self.source.name).name
+
+    def is_same_model_as(self, other: Component) -> bool:
+        """Whether the two differ only in their shapes."""
+        return (self.source, self.signature) == (other.source, other.signature)
 
     @property
     def came_quantized(self) -> bool:

@@ -267,6 +267,10 @@ class Outlook:
     rewrites: dict[str, int]
     repair_costs: dict[str, RepairCost]
     estimate: GraphEstimate | None
+    # This is why `build` will refuse the model, if it will.
+    refusal: str | None = None
+    # These nodes are on the NPU unless the samples' values are too far apart for it. With samples, there are none.
+    depends_on_samples: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,8 @@ class StoredTensor(Record):
     is_held_as_integers: bool = False
     # The input is a camera's frame in this format.
     frame: FrameFormat | None = None
+    # This is what the signature of a TFLite file calls it.
+    signature_name: str | None = None
     # This is the range of an input in the calibration samples.
     calibrated: tuple[float, float] | None = None
     # The NPU clips an input's values to these limits.

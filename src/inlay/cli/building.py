@@ -57,10 +57,18 @@ def check(
     shape: ShapeTexts = None,
     fixed: FixedTexts = None,
     precision: Annotated[str | None, typer.Option(metavar="NAME", help="auto, w8a8, w8a16 or fp16.")] = None,
+    calibration: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH", help="The samples for `build`, which give shapes and settle what depends on values."
+        ),
+    ] = None,
+    signature: Annotated[str | None, typer.Option(metavar="NAME", help="One of a TFLite file's signatures.")] = None,
     recipe: RecipeFile = None,
     html: Html = None,
     require_npu: Annotated[
-        bool, typer.Option("--require-npu", help="Exit with status 1 if `build` would leave a node on the CPU.")
+        bool,
+        typer.Option("--require-npu", help="Exit with status 1 if `build` would leave a node on the CPU, or refuse."),
     ] = False,
     ask_compiler: Annotated[
         bool, typer.Option("--ask-compiler", help="Also compile the repaired graph, and name any node that fails it.")
@@ -87,6 +95,8 @@ def check(
                 shape=shape,
                 set=fixed,
                 precision=precision,
+                calibration=calibration,
+                signature=signature,
                 recipe=recipe,
                 require_npu=require_npu,
                 ask_compiler=ask_compiler,

@@ -75,7 +75,7 @@ class Encoding:
 
     def as_unsigned(self) -> Encoding:
         """The same real numbers, in unsigned integers."""
-        return Encoding(self.scale, as_unsigned(np.asarray(self.zero_point))[()])
+        return Encoding(self.scale, as_unsigned(np.array([self.zero_point]))[0])
 
     @property
     def numbers(self) -> tuple[float, int, int]:

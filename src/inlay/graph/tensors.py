@@ -38,9 +38,15 @@ class TensorSpec:
     integers: Integers | None = field(default=None, compare=False)
     # It holds a camera's frame in this format.
     frame: FrameFormat | None = None
+    # A TFLite file's signature has a name of its own for the tensor, and users may go by either.
+    signature_name: str | None = field(default=None, compare=False)
+
+    @property
+    def public_name(self) -> str:
+        return self.signature_name or self.name
 
     def __str__(self) -> str:
-        return f'"{self.name}" {self.dtype}{spelled(self.shape)}'
+        return f'"{self.public_name}" {self.dtype}{spelled(self.shape)}'
 
     def check_type(self, dtype: np.dtype[np.generic], where: str) -> None:
         """Floats of any width stand for each other, and so do integers. Booleans stand for 0 and 1 of any type."""

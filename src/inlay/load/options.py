@@ -132,6 +132,7 @@ _CALIBRATION = Flag(
 _MIN_SQNR = Flag(float, "DB", "The SQNR that --precision auto must reach.  [default: the task's measure, or 30]")
 _SHAPE = Flag(list[str], "NAME=1,3,224,224", "The shape of a dynamic input, or the size of a named dimension.")
 _SET = Flag(list[str], "INPUT=VALUE", "Fix an input, which becomes a constant.")
+_SIGNATURE = Flag(list[str], "NAME", "Of a TFLite file's signatures, one to build.  [default: all]")
 _PIXELS = Flag(FrameFormat, None, "Take a camera's bytes, channels last, and let the NPU convert and normalize them.")
 _CONTEXT_LENGTH = Flag(
     list[int],
@@ -171,6 +172,7 @@ class NetworkOptions(NodeOptions):
     min_sqnr: Annotated[FiniteFloat | None, _MIN_SQNR] = None
     shape: Annotated[_Assignments, _SHAPE] = ()
     set: Annotated[_Assignments, _SET] = ()
+    signature: Annotated[OneOrMoreStrings, _SIGNATURE] = ()
     images: Annotated[Preprocessing | None, BeforeValidator(_as_viewed)] = None
     pixels: Annotated[FrameFormat | None, _PIXELS] = None
     cut: Cut = Cut()

@@ -46,8 +46,8 @@ def build(
         recipe: A TOML file, which gives any of the arguments that the call leaves out.
         example_inputs: The inputs with which an `nn.Module` is exported.
         **options: The task's options, as `inlay build --help` lists them, with underscores for dashes. Every task takes
-            `precision` and `calibration`. A network takes `shape`, `set`, `pixels` and `min_sqnr`, and one that reads
-            text `context_length`. A language model takes `context_length`, `one_context`, `prefill_length`,
+            `precision` and `calibration`. A network takes `shape`, `set`, `signature`, `pixels` and `min_sqnr`, and one
+            that reads text `context_length`. A language model takes `context_length`, `one_context`, `prefill_length`,
             `draft_length`, `bits_per_weight`, `adapter` and `backend`.
 
     Returns:
@@ -80,6 +80,7 @@ def _build(settings: Recipe, recipe_file: PathLike | None) -> BuildResult:
         for model in program.models:
             model.require_room(build)
         if isinstance(tools, ReadsSamples):
+            tools.refuse_unbuildable(program)
             tools.add_samples(program)
 
         with compared_with_library(program) as compare:

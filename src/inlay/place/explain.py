@@ -24,6 +24,10 @@ class Forecast:
     placement: Placement | None = None
     estimate: GraphEstimate | None = None
     warnings: Sequence[str] = ()
+    # This says why a build will refuse the model.
+    refusal: str | None = None
+    # Samples may yet move these nodes from the NPU to the CPU.
+    open_to_samples: Sequence[ir.Node] = ()
 
 
 class Explanation:
@@ -52,7 +56,7 @@ class Explanation:
         edges = [(numbers[producer], numbers[reader]) for producer, reader in self._links]
         passed = None
         if require_npu:
-            passed = not outlook.fallbacks
+            passed = not outlook.fallbacks and not outlook.refusal
 
         return CheckResult(
             model=plan.component.source.name,
@@ -67,7 +71,7 @@ class Explanation:
             reasons=_reasons(verdicts, self._broken_rules),
             after_build=outlook,
             passed=passed,
-            warnings=tuple(forecast.warnings),
+            warnings=(*_caveats(outlook), *forecast.warnings),
         )
 
 
@@ -124,7 +128,23 @@ def _outlook(plan: Plan, forecast: Forecast) -> Outlook:
         rewrites=dict(plan.history.counts),
         repair_costs=plan.history.costs,
         estimate=forecast.estimate,
+        refusal=forecast.refusal,
+        depends_on_samples=tuple(dict.fromkeys(origin(node) for node in forecast.open_to_samples if node in on_npu)),
     )
+
+
+def _caveats(outlook: Outlook) -> list[str]:
+    caveats = []
+    if outlook.refusal:
+        caveats.append(f"`build` will refuse the model: {outlook.refusal}")
+    elif outlook.depends_on_samples:
+        first, *others = outlook.depends_on_samples
+        nodes = f'"{first}" and {len(others):,} more' if others else f'"{first}"'
+        caveats.append(
+            f"The place of {nodes} depends on the samples: values that are too far apart for the NPU's numbers stay in "
+            "float, on the CPU. With --calibration, `check` settles it."
+        )
+    return caveats
 
 
 def _overruled(verdicts: Sequence[NodeVerdict], plan: Plan, staying: Mapping[str, NodeVerdict]) -> list[NodeVerdict]:

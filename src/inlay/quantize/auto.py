@@ -76,7 +76,7 @@ def choose_widths(
     options = {plan: evaluator.options(plan) for plan in plans}
     choice = Choice()
     for plan in plans:
-        first, *others = [other for other in plans if other.component.source == plan.component.source]
+        first, *others = [other for other in plans if other.component.is_same_model_as(plan.component)]
         if first is not plan:
             plan.widths = _widths_like(first, options[plan])
             continue

@@ -140,7 +140,7 @@ def calibrate(plans: Sequence[Plan]) -> None:
         measured = {plan: _measure(plan, advance) for plan in plans}
 
     for plan in plans:
-        of_its_model = [measured[other] for other in plans if other.component.source == plan.component.source]
+        of_its_model = [measured[other] for other in plans if other.component.is_same_model_as(plan.component)]
         ranges, tails = _pooled(measured[plan], of_its_model)
         plan.ranges = dict(ranges)
         make_room_for_scores(plan.graph, plan.component.operators, plan.ranges)

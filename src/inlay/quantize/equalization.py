@@ -50,7 +50,7 @@ def equalize_channels(plans: Sequence[Plan]) -> None:
         measured[plan] = _measure_peaks([*pairs, *_harmful(gated, plan)], plan)
 
     for plan in plans:
-        of_its_model = [measured[other] for other in plans if other.component.source == plan.component.source]
+        of_its_model = [measured[other] for other in plans if other.component.is_same_model_as(plan.component)]
         pooled = {}
         for result in measured[plan]:
             pooled[result] = np.max([peaks[result] for peaks in of_its_model if result in peaks], axis=0)

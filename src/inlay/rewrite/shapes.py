@@ -56,7 +56,7 @@ def shape_names(graph: ir.Graph) -> list[str]:
     """The names for which a shape can be given: the inputs', and those of their dynamic dimensions."""
     names = [name_of(value) for value in graph.inputs]
     for value in graph.inputs:
-        for size in _declared(value) or ():
+        for size in declared_shape(value) or ():
             if isinstance(size, str):
                 names.append(size)
     return list(dict.fromkeys(names))
@@ -98,7 +98,7 @@ def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
                 f"if the exporter meant any size, add {_example_option(value)}",
             )
         sizes = []
-        for size in _declared(value) or ():
+        for size in declared_shape(value) or ():
             if isinstance(size, str) and size in dimensions:
                 size = dimensions[size]
             sizes.append(size)
@@ -111,7 +111,7 @@ def fix_shapes(graph: ir.Graph, shapes: Shapes) -> None:
 def _give_shape(graph: ir.Graph, value: ir.Value, given: tuple[int, ...]) -> dict[str, int]:
     """Give an input its shape, and return the sizes that this settles for its named dimensions."""
     settled = {}
-    declared = _declared(value)
+    declared = declared_shape(value)
     if declared is not None:
         if not fits_shape(declared, given):
             raise InputError(
@@ -133,7 +133,8 @@ def _refuse_open_shapes(graph: ir.Graph) -> None:
     first = unsettled[0]
     options = " ".join(_example_option(value) for value in unsettled[:4])
     raise InputError(
-        f'input "{first.name}" of {graph.name} has shape {spelled(_declared(first))}, and the NPU needs fixed sizes.',
+        f'input "{first.name}" of {graph.name} has shape {spelled(declared_shape(first))}, '
+        "and the NPU needs fixed sizes.",
         f"add {options}, with the sizes that you will use",
     )
 
@@ -148,7 +149,7 @@ def _refuse_huge_inputs(graph: ir.Graph) -> None:
             )
 
 
-def _declared(value: ir.Value) -> DeclaredShape | None:
+def declared_shape(value: ir.Value) -> DeclaredShape | None:
     if value.shape is None:
         return None
     sizes: list[int | str | None] = []
@@ -165,7 +166,7 @@ def _declared(value: ir.Value) -> DeclaredShape | None:
 
 def _example_option(value: ir.Value) -> str:
     """A --shape for the input, with 1 for an open batch size and N for any other open size."""
-    declared = _declared(value) or [1, None]
+    declared = declared_shape(value) or [1, None]
     sizes = []
     for axis, size in enumerate(declared):
         if isinstance(size, int):

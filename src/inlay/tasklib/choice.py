@@ -8,6 +8,7 @@ from typing import Any
 from inlay.errors import InputError
 from inlay.load.models.network import find_network, names_a_file
 from inlay.load.models.pretrained import find_pretrained
+from inlay.load.models.signatures import by_signature
 from inlay.load.models.stated_task import stated_task
 from inlay.load.options import Cut
 from inlay.load.recipe import Recipe
@@ -70,5 +71,8 @@ def _named_by_a_lone_file(recipe: Recipe) -> str | None:
         return None
     file = find_network(recipe.model[0], recipe.revision_of(0))
     if file is None:
+        return None
+    file, *other_signatures = by_signature([file], recipe.signature)
+    if other_signatures:
         return None
     return stated_task(file).task

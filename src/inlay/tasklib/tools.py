@@ -46,7 +46,10 @@ class TaskTools(ABC):
 class ReadsSamples(ABC):
     @abstractmethod
     def add_samples(self, program: Program) -> None:
-        """Give the components their calibration samples. A build calls this, and `inlay check` does not."""
+        """Give the components their calibration samples."""
+
+    def refuse_unbuildable(self, program: Program) -> None:  # noqa: B027
+        """Raise InputError for what no build could get past. `inlay check` tells of it, and explains the rest."""
 
 
 @dataclass(frozen=True)

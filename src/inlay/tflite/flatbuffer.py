@@ -1,6 +1,8 @@
 """From a TFLite file's bytes to plain objects, and back."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from inlay.errors import InputError, explain_os_errors
 from inlay.files import refuse_lfs_pointer
 from inlay.graph.arrays import Array
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
-from inlay.tflite.parse import DamagedFlatbufferError, parse
+from inlay.tflite.parse import DamagedFlatbufferError, parse, signatures_in
 from inlay.tflite.schema import IDENTIFIER, AlignedBuffer, code_entry, packed, schema
 
 MAX_BYTES = 2**31 - 1
@@ -29,21 +31,37 @@ def is_tflite(path: Path) -> bool:
         return path.suffix.lower() == ".tflite" or file.read(8)[4:] == IDENTIFIER
 
 
-def load(path: Path) -> Flatbuffer:
+def load(path: Path, signature: str | None = None) -> Flatbuffer:
+    return from_bytes(_content(path), str(path), signature)
+
+
+def signature_names(path: Path) -> list[str]:
+    content = _content(path)
+    with _explain_damage(content, str(path)):
+        return list(dict.fromkeys(signature.name for signature in signatures_in(content)))
+
+
+def from_bytes(content: bytes, name: str, signature: str | None = None) -> Flatbuffer:
+    """The signature's subgraph, or else the first, and those that it calls. Every index, size and scale is checked."""
+    with _explain_damage(content, name):
+        return parse(content, signature)
+
+
+def _content(path: Path) -> bytes:
     with explain_os_errors(path):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of 2 GiB for a TFLite file.", "use a smaller model")
         content = path.read_bytes()
     refuse_lfs_pointer(path, content[:64])
-    return from_bytes(content, str(path))
+    return content
 
 
-def from_bytes(content: bytes, name: str) -> Flatbuffer:
-    """The file's first subgraph, and the others if it calls any, with every index, size and scale checked."""
+@contextlib.contextmanager
+def _explain_damage(content: bytes, name: str) -> Iterator[None]:
     if content[4:8] != IDENTIFIER:
         raise InputError(f"{name} is not a TFLite file; it is {_what_it_is(content)}.", CONVERT_AGAIN)
     try:
-        return parse(content)
+        yield
     except DamagedFlatbufferError as error:
         raise InputError(f"{name} is truncated or damaged: {error}.", CONVERT_AGAIN) from None
     except _ACCESSOR_ERRORS:

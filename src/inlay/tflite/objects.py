@@ -36,6 +36,8 @@ class Tensor:
     open_axes: tuple[int, ...] = ()
     # A variable keeps its values from run to run, as an LSTM's state does.
     is_variable: bool = False
+    # This is what the file's signature calls an input or an output.
+    signature_name: str | None = None
 
     @classmethod
     def constant(cls, name: str, array: Array) -> Tensor:
@@ -137,8 +139,13 @@ class Operator:
         return [*self.computed_inputs, *self.outputs]
 
     @property
+    def subgraph_options(self) -> list[str]:
+        """The names of the options that hold the index of a subgraph."""
+        return [name for name in self.options if name.endswith("SubgraphIndex")]
+
+    @property
     def called_subgraphs(self) -> list[int]:
-        return [index for name, index in self.options.items() if name.endswith("SubgraphIndex")]
+        return [self.options[name] for name in self.subgraph_options]
 
     @property
     def has_side_effects(self) -> bool:
@@ -161,7 +168,7 @@ class Operator:
 
 @dataclass
 class Flatbuffer:
-    """A file's first subgraph, which holds the others, or one of those others."""
+    """A file's main subgraph, which holds those that it calls, or one of those."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]

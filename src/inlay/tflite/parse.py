@@ -4,6 +4,7 @@ A tensor of a type that Inlay cannot hold raises NotImplementedError.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from inlay.graph.arrays import Array
 from inlay.graph.tensors import MAX_ELEMENTS
 from inlay.tflite.objects import PACKED, RESOURCE, Flatbuffer, Operator, Tensor
 from inlay.tflite.schema import code_of, names_in, schema
+from inlay.tflite.signatures import Signature, stored_signatures
+from inlay.tflite.sparse import MAX_DENSE_BYTES, densified
 
 MAX_OPERATORS = 50_000
 MAX_SUBGRAPHS = 256
@@ -25,37 +28,49 @@ class DamagedFlatbufferError(Exception):
     """Its message says what is wrong, in words that can follow a colon."""
 
 
-def parse(content: bytes) -> Flatbuffer:
-    """The first subgraph, and the others if it calls any."""
+def signatures_in(content: bytes) -> list[Signature]:
+    return stored_signatures(schema().Model.GetRootAs(content, 0), _MOST_OPERANDS)
+
+
+def parse(content: bytes, signature_name: str | None = None) -> Flatbuffer:
+    """The subgraph of that signature, or else the first, with those that it calls."""
     model = schema().Model.GetRootAs(content, 0)
-    file = _GraphParser(content, model, 0).parse(MAX_OPERATORS)
+    signature = Signature("", 0, {})
+    for candidate in reversed(signatures_in(content)):
+        if candidate.name == signature_name or (signature_name is None and candidate.subgraph == 0):
+            signature = candidate
+    parser = _GraphParser(content, model, signature.subgraph, signature.tensor_names)
+    file = parser.parse(MAX_OPERATORS)
     if not file.inputs or not file.outputs or not file.operators:
         raise DamagedFlatbufferError("it has no inputs, outputs or operators")
-    if not any(operator.called_subgraphs for operator in file.operators):
-        return file
 
-    count = model.SubgraphsLength()
-    if count > MAX_SUBGRAPHS:
-        raise DamagedFlatbufferError(f"it claims {count:,} subgraphs, and the limit is {MAX_SUBGRAPHS}")
-    operators_left = MAX_OPERATORS - len(file.operators)
-    for index in range(1, count):
-        subgraph = _GraphParser(content, model, index).parse(operators_left)
-        file.subgraphs.append(subgraph)
-        operators_left -= len(subgraph.operators)
-    for operator in file.all_operators():
-        for index in operator.called_subgraphs:
-            if not 0 < index < count:
+    # The subgraphs are numbered anew, as those of other signatures are left out. The list grows as it is read.
+    indices = [signature.subgraph]
+    waiting = list(file.operators)
+    for operator in waiting:
+        for option in operator.subgraph_options:
+            index = operator.options[option]
+            if index == signature.subgraph or not 0 <= index < model.SubgraphsLength():
                 raise DamagedFlatbufferError("an operator calls a subgraph that it does not have")
+            if index not in indices:
+                if len(indices) == MAX_SUBGRAPHS:
+                    raise DamagedFlatbufferError(f"it calls more subgraphs than the limit of {MAX_SUBGRAPHS}")
+                indices.append(index)
+                file.subgraphs.append(_GraphParser(content, model, index, {}).parse(MAX_OPERATORS - len(waiting)))
+                waiting += file.subgraphs[-1].operators
+            operator.options[option] = indices.index(index)
     return file
 
 
 class _GraphParser:
-    def __init__(self, content: bytes, model: Any, index: int) -> None:
+    def __init__(self, content: bytes, model: Any, index: int, signature_names: Mapping[int, str]) -> None:
         self._content = content
         self._model = model
         self._graph = _entry(model, "Subgraphs", index)
         self._parsed_tensors: dict[int, Tensor] = {}
         self._taken_names: set[str] = set()
+        self._signature_names = signature_names
+        self._densified_bytes = 0
 
     def parse(self, most_operators: int) -> Flatbuffer:
         count = self._graph.OperatorsLength()
@@ -114,8 +129,6 @@ class _GraphParser:
         dtype = names_in("TensorType").get(stored.Type(), "of an unknown type").lower()
         if dtype not in _TYPES:
             raise NotImplementedError(f'tensor "{name}" is {dtype}')
-        if stored.Sparsity():
-            raise NotImplementedError(f'tensor "{name}" is sparse')
         shape = tuple(_numbers(stored.ShapeAsNumpy()))
         if not _is_possible_shape(shape):
             raise DamagedFlatbufferError(f'tensor "{name}" has an impossible shape')
@@ -123,9 +136,12 @@ class _GraphParser:
         open_axes = tuple(axis for axis, size in enumerate(signature) if size < 0)
 
         tensor = Tensor(name, dtype, shape, open_axes=open_axes, is_variable=bool(stored.IsVariable()))
+        tensor.signature_name = self._signature_names.get(index)
+        if stored.Sparsity():
+            self._read_sparse_data(tensor, stored)
+        elif dtype != RESOURCE and not tensor.is_variable:
+            self._read_data(tensor, stored.Buffer())
         if dtype != RESOURCE:
-            if not tensor.is_variable:
-                self._read_data(tensor, stored.Buffer())
             _read_scales(tensor, stored.Quantization())
         self._parsed_tensors[index] = tensor
         return tensor
@@ -155,6 +171,19 @@ class _GraphParser:
             tensor.data = raw.copy()
         else:
             tensor.data = np.frombuffer(raw.tobytes(), tensor.dtype).reshape(tensor.shape)
+
+    def _read_sparse_data(self, tensor: Tensor, stored: Any) -> None:
+        self._densified_bytes += tensor.bytes
+        if self._densified_bytes > MAX_DENSE_BYTES:
+            raise DamagedFlatbufferError(f"its sparse tensors claim more than the limit of {MAX_DENSE_BYTES >> 30} GiB")
+        if tensor.dtype in (PACKED, RESOURCE):
+            raise NotImplementedError(f'tensor "{tensor.name}" is sparse, and {tensor.dtype}')
+        raw = self._buffer(stored.Buffer())
+        values = np.frombuffer(b"" if raw is None else raw.tobytes(), tensor.dtype)
+        try:
+            tensor.data = densified(values, tensor.shape, schema().SparsityParametersT.InitFromObj(stored.Sparsity()))
+        except (ValueError, IndexError):
+            raise DamagedFlatbufferError(f'the indices of the sparse tensor "{tensor.name}" do not fit it') from None
 
     def _buffer(self, index: int) -> Array | None:
         buffer = _entry(self._model, "Buffers", index)

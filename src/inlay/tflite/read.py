@@ -14,9 +14,11 @@ from inlay.errors import InputError
 from inlay.graph.tensors import Integers
 from inlay.graph.values import HAS_EFFECT, MULTIPLY_ADDS, PASSED_THROUGH, constant
 from inlay.tflite.detection import DetectionOptions, is_detection
+from inlay.tflite.dilation import with_dilated_convolutions
 from inlay.tflite.flatbuffer import CONVERT_AGAIN, load
-from inlay.tflite.from_tflite import TRANSLATIONS
+from inlay.tflite.from_tflite import READ_ONLY, TRANSLATIONS
 from inlay.tflite.from_tflite.detection import detection
+from inlay.tflite.mediapipe import with_builtin_operators
 from inlay.tflite.objects import NPU_OPERATORS, PACKED, RESOURCE, Flatbuffer, Operator, Tensor
 from inlay.tflite.reader import DOMAIN, Reader, Translated, real_type
 from inlay.tflite.state import has_state, time_steps
@@ -28,9 +30,9 @@ INTEGERS = "integers"
 SOURCE_FILE = "source_file"
 
 
-def read_tflite(path: Path, untouched: Collection[str] = ()) -> ir.Model:
+def read_tflite(path: Path, untouched: Collection[str] = (), signature: str | None = None) -> ir.Model:
     """The operators named as `untouched` become opaque nodes even if they have a translation."""
-    file = load_source(path)
+    file = with_dilated_convolutions(load_source(path, signature))
     reader = Reader(path.name, file.tensors)
     try:
         _read_graph(file, reader, untouched)
@@ -74,14 +76,29 @@ def _is_folded(operator: Operator) -> bool:
     return bool(operator.outputs) and all(tensor.data is not None for tensor in operator.outputs)
 
 
-def load_source(path: Path) -> Flatbuffer:
-    """A user's file, which no NPU's compiler has worked on yet."""
-    file = load(path)
+def load_source(path: Path, signature: str | None = None) -> Flatbuffer:
+    """A user's file, which no NPU's compiler has worked on yet, in operators that LiteRT's own kernels run."""
+    file = load(path, signature)
     _refuse_unusable(file, path)
+    file = with_builtin_operators(_without_densify(file))
     for operator in file.operators:
         if is_detection(operator):
             _size_detections(operator, path)
     return file
+
+
+def _without_densify(file: Flatbuffer) -> Flatbuffer:
+    """Sparse constants are dense once they are parsed, so the operator that would make them so only copies."""
+    dense: dict[Tensor, Tensor] = {}
+    operators = []
+    for operator in file.operators:
+        sources = operator.given_inputs
+        is_densify = operator.code == "DENSIFY" and len(sources) == len(operator.outputs) == 1
+        if is_densify and sources[0].data is not None and operator.outputs[0] not in file.outputs:
+            dense[operator.outputs[0]] = sources[0]
+        else:
+            operators.append(operator.substituted(dense))
+    return replace(file, operators=operators)
 
 
 def _refuse_unusable(file: Flatbuffer, path: Path) -> None:
@@ -119,7 +136,11 @@ def _size_detections(operator: Operator, path: Path) -> None:
 
 
 def is_translated(operator: Operator) -> bool:
-    """Whether the operator and its types have a form in ONNX. Its options may yet have none."""
+    """Whether Inlay reads the operator and can write it again. Its options may yet have no form in ONNX."""
+    return operator.code not in READ_ONLY and _has_a_translation(operator)
+
+
+def _has_a_translation(operator: Operator) -> bool:
     if operator.is_custom or operator.code not in TRANSLATIONS or not operator.outputs:
         return False
     for tensor in (*operator.given_inputs, *operator.outputs):
@@ -136,7 +157,7 @@ def _try_to_translate(operator: Operator, reader: Reader) -> bool:
     translate: Callable[[Reader], Translated]
     if is_detection(operator):
         translate = detection
-    elif is_translated(operator):
+    elif _has_a_translation(operator):
         translate = TRANSLATIONS[operator.code]
     else:
         return False

@@ -20,6 +20,8 @@ class EthosU(Target):
     memory_mode: str = Field(pattern=r"^\w{1,64}$")
     sram_kb: Kibibytes
     flash_kb: Kibibytes
+    # The operators that stay on the CPU then run on LiteRT. In firmware they run on TensorFlow Lite Micro.
+    runs_linux: bool = Field(default=False, strict=True)
 
     @model_validator(mode="after")
     def _has_a_size_that_arm_offers(self) -> Self:

@@ -25,7 +25,7 @@ class VelaToolchain(MicroToolchain):
     def __init__(self, chip: EthosU) -> None:
         super().__init__(chip, rules_in(rules), untouched_rules(rules.takes_untouched), "Vela")
         types = frozenset({"int8", "int16", "uint8"})
-        self.policy = Int8Policy(chip, with_16_bits=rules.WITH_16_BITS, layer_types=types)
+        self.policy = Int8Policy(chip, with_16_bits=rules.WITH_16_BITS, layer_types=types, runs_linux=chip.runs_linux)
         self.npu_registration = {"ethos-u": "AddEthosU()"}
 
     def compiler_version(self) -> dict[str, str]:

@@ -9,6 +9,8 @@ from inlay.backends.micro.encodings import NoRangeError
 from inlay.backends.micro.layers import is_layer, kept_weight
 from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
+from inlay.backends.tflite_runtimes.choice import is_not_in_litert
+from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
 from inlay.backends.tflite_runtimes.session import TFLM
 from inlay.errors import InputError
 from inlay.graph.encodings import Encoding
@@ -59,9 +61,11 @@ def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: As
     on_cpu = _operators_on_the_cpu(placed, ask_compiler)
     on_npu = set(placed.file.operators) - on_cpu
     as_tables = {operator for operator in on_npu if operator.code in _ON_NO_NPU}
-    file = for_tflm(placed.file, on_cpu | as_tables)
-    needing_kernels = [operator for operator in file.operators if operator not in on_npu]
-    refuse_without_kernel(needing_kernels, plan.component.file_name)
+    # LiteRT has a kernel for whatever its converter wrote, but lacks some of the int8 ones that Inlay writes.
+    file = for_tflm(placed.file, as_tables if policy.runs_linux and placed.is_kept else on_cpu | as_tables)
+    if not policy.runs_linux:
+        needing_kernels = [operator for operator in file.operators if operator not in on_npu]
+        refuse_without_kernel(needing_kernels, plan.component.file_name)
     path.write_bytes(to_bytes(file))
 
     origins = {}
@@ -77,7 +81,7 @@ def write_int8_file(plan: Plan, policy: Int8Policy, path: Path, ask_compiler: As
     partitions = count_partitions(plan.stages())
     placement = Placement(len(on_npu), len(placed.fallbacks), partitions, tuple(placed.fallbacks))
 
-    warnings = [*_changed_edges(plan, file), *_wide_edges(plan, file), *_own_operators(file)]
+    warnings = [*_changed_edges(plan, file), *_wide_edges(plan, file), *_own_operators(file, policy)]
     if not placed.is_kept:
         warnings += _rounded_again(plan, file)
     return Int8File(layout, placement, precisions, warnings, activation_encodings(file.inputs))
@@ -116,7 +120,7 @@ def _placed(plan: Plan, policy: Int8Policy, ask_compiler: AskCompiler | None) ->
     is_quantized_already = policy.keeps(plan.component, types)
     if is_quantized_already:
         kept = _kept(plan, policy)
-        if "uint8" not in layer_types(kept.file):
+        if "uint8" not in layer_types(kept.file) or policy.runs_linux:
             return kept
         if ask_compiler is not None and _needs_no_uint8_kernel(kept.file, ask_compiler):
             return kept
@@ -204,10 +208,13 @@ def _wide_edges(plan: Plan, file: Flatbuffer) -> Iterator[str]:
         yield f"Firmware must take {', '.join(wide)} as int16, as 8 bits lose too much; --precision w8a8 keeps to 8."
 
 
-def _own_operators(file: Flatbuffer) -> Iterator[str]:
-    codes = [operator.code for operator in file.all_operators() if is_users_own(operator)]
+def _own_operators(file: Flatbuffer, policy: Int8Policy) -> Iterator[str]:
+    runtime, program, is_lacking = TFLM, "firmware", is_users_own
+    if policy.runs_linux:
+        runtime, program, is_lacking = LiteRtSession.runtime, "application", is_not_in_litert
+    codes = [operator.code for operator in file.all_operators() if is_lacking(operator)]
     for code in dict.fromkeys(codes):
-        yield f'{TFLM} has no kernel for the custom operator "{code}"; the firmware must bring one.'
+        yield f'{runtime} has no kernel for the operator "{code}"; the {program} must bring one.'
 
 
 def _rounded_again(plan: Plan, file: Flatbuffer) -> Iterator[str]:

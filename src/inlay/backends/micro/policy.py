@@ -51,6 +51,8 @@ class Int8Policy(QuantPolicy):
     with_16_bits: frozenset[str] = frozenset()
     # The NPU takes the layers of a quantized file in these types.
     layer_types: frozenset[str] = frozenset({"int8"})
+    # The operators on the CPU then run on LiteRT, and not on TensorFlow Lite Micro, which has far fewer kernels.
+    runs_linux: bool = False
 
     def precisions(self, recipe: Recipe, *, has_ranges: bool) -> tuple[Precision, ...]:
         if not self.with_16_bits and (recipe.precision not in ("auto", "w8a8") or recipe.min_sqnr is not None):

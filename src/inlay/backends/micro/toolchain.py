@@ -49,6 +49,7 @@ from inlay.results import Ability, BuildResult, GraphEstimate, NodeVerdict, Plac
 from inlay.targets.rule import Rule, RuleSet
 from inlay.targets.spec import Chip
 from inlay.tflite.flatbuffer import to_bytes
+from inlay.tflite.from_tflite import READ_ONLY
 from inlay.tflite.objects import Flatbuffer
 from inlay.tflite.schema import has_litert, require_litert
 from inlay.verdicts import worst
@@ -109,7 +110,11 @@ class MicroToolchain(Toolchain):
         if component.tflite is None:
             return set()
         is_kept = self.policy.keeps(component, self.policy.layer_types)
-        origins = set()
+        as_they_came = set(READ_ONLY)
+        if is_kept:
+            # The rules would judge the reshapes that stand for these, and the compiler gets the operators themselves.
+            as_they_came |= {"BATCH_TO_SPACE_ND", "SPACE_TO_BATCH_ND"}
+        origins = {operator.origin for operator in component.tflite.operators if operator.code in as_they_came}
         for node in component.model.graph:
             for objection in self.rules.objections(node, "w8a8"):
                 can_be_repaired = objection.rule.repair is not None and not is_kept
@@ -163,7 +168,7 @@ class MicroToolchain(Toolchain):
                 if tools:
                     destination = pending.add(str(stage.compiled), "compiled")
                 files[name] = self.compile_file(source, destination, int8_layout, component.placement.to(Placement))
-                if has_tflm():
+                if has_tflm() and not self.policy.runs_linux:
                     samples = feeds.get(str(stage.compiled)) or [plausible_sample(component)]
                     int8_file, on_cpu = files[name].with_cpu_part(source, int8_layout)
                     checks.append(TflmCheck.prepare(name, int8_file, on_cpu, samples, int8_layout.channels_last))
@@ -203,7 +208,7 @@ class MicroToolchain(Toolchain):
             npu_nodes += file.placement.npu_nodes
             cpu_verdicts += file.placement.fallbacks
         fallbacks = tuple(StoredFallback.of(verdict) for verdict in dict.fromkeys(cpu_verdicts))
-        if fallbacks and not has_tflm():
+        if fallbacks and not has_tflm() and not self.policy.runs_linux:
             warnings.append(f"The operators on the CPU were not tried on {TFLM}: {WHERE_TFLM_INSTALLS}.")
 
         compilation = None
@@ -232,7 +237,8 @@ class MicroToolchain(Toolchain):
         file = load_compiled(destination)
         int8_layout.name_origins(file)
         build_again = f"build it from its source for {self.chip.name}, and if that fails too, end it before that node"
-        refuse_without_kernel(file.all_operators(), source.stem, build_again)
+        if not self.policy.runs_linux:
+            refuse_without_kernel(file.all_operators(), source.stem, build_again)
         placement = compilers_placement(file, int8_layout, by_rules.fallbacks, self.rules.compiler, reasons)
         return LinkedFile(file, destination.read_bytes(), placement, estimate)
 
@@ -240,8 +246,7 @@ class MicroToolchain(Toolchain):
         if ask_compiler:
             require_litert()
         if unwritable := len(plan.fallbacks("unwritable")):
-            warning = f"Int8 TFLite cannot hold {unwritable:,} of the nodes, so `build` will refuse the model."
-            return Forecast(False, warnings=[warning])
+            return Forecast(False, refusal=f"Int8 TFLite cannot hold {unwritable:,} of the nodes.")
         if not has_litert():
             warning = 'Without the "micro" extra there is only the rules\' word, and no estimate.'
             return Forecast(False, warnings=[warning])
@@ -255,21 +260,21 @@ class MicroToolchain(Toolchain):
             try:
                 file = self._build_in_scratch(plan, compiles=compiles)
             except NoKernelError as error:
-                return Forecast(False, warnings=[f"`build` will refuse the model: {error.cause}"])
+                return Forecast(False, refusal=error.cause)
             allocated = None
             # Without a compiler the arena would be that of another file than the one that will be linked.
             if compiles and has_tflm():
                 (allocated,) = run_on_tflm([file.arena_job()])
             estimate = file.estimate(allocated)
 
-        warnings = []
-        for excess in excesses(estimate, self.chip):
-            warnings.append(f"The model is too large, so `build` will refuse it: it {excess}.")
+        refusal = None
+        if found := excesses(estimate, self.chip):
+            refusal = f"It is too large for the chip, as it {', and '.join(found)}."
         if compiles:
-            warnings += self._cpu_warnings(len(file.placement.fallbacks), estimate)
+            warnings = self._cpu_warnings(len(file.placement.fallbacks), estimate)
         else:
-            warnings += self.uncompiled_warnings(in_check=True)
-        return Forecast(compiles, file.placement, estimate, warnings)
+            warnings = self.uncompiled_warnings(in_check=True)
+        return Forecast(compiles, file.placement, estimate, warnings, refusal)
 
     def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> LinkedFile:
         with scratch_folder() as scratch:
@@ -326,9 +331,10 @@ class MicroToolchain(Toolchain):
             warnings.append(
                 "The bundle is not compiled, so firmware would run all of it on the CPU; see `inlay compile`."
             )
-        return Shipped(
-            "link the .c file; its _test.cc shows how to run it, and checks it on the board", warnings, operators
-        )
+        next_step = "link the .c file; its _test.cc shows how to run it, and checks it on the board"
+        if self.policy.runs_linux:
+            next_step = f"on Linux, load the .tflite file with LiteRT and the NPU's delegate; in firmware, {next_step}"
+        return Shipped(next_step, warnings, operators)
 
     def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         try:

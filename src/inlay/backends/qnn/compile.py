@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | 
     cpu_nodes = 0
     info = None
     try:
-        with contextlib.closing(events(job, log or vendor_log())) as answers:
+        with _detour(job), contextlib.closing(events(job, log or vendor_log())) as answers:
             for event in answers:
                 if event.graph:
                     npu_nodes += event.graph.npu_nodes
@@ -58,6 +59,20 @@ def compile_job(job: CompileJob, target: Hexagon, advance: Advance, log: Path | 
     if info:
         _check_metadata(job, info, target)
     return CompiledBinary(Placement(npu_nodes, cpu_nodes), info)
+
+
+@contextlib.contextmanager
+def _detour(job: CompileJob) -> Iterator[None]:
+    """The empty folder through which the job's paths lead. A compiler that crashes could not remove it itself."""
+    if not job.fingerprint:
+        yield
+        return
+    folder = job.folder / job.fingerprint
+    folder.mkdir()
+    try:
+        yield
+    finally:
+        folder.rmdir()
 
 
 def compile_apart(graph: Path, folder: Path, target: Hexagon, advance: Advance) -> Path:

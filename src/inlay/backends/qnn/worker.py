@@ -37,7 +37,6 @@ def run(job: CompileJob) -> Iterator[Event]:
     detour = ""
     if job.fingerprint:
         detour = f"{job.fingerprint}/../"
-        Path(job.fingerprint).mkdir()
     if job.verbose:
         # The severity reaches QNN's libraries only if it is set before the provider is registered.
         ort.set_default_logger_severity(0)
@@ -60,8 +59,6 @@ def run(job: CompileJob) -> Iterator[Event]:
             _run_samples(sessions[index], job.runs[wrapper])
     sessions.clear()
 
-    if job.fingerprint:
-        Path(job.fingerprint).rmdir()
     Path(provisional_wrapper).replace(wrappers[0])
     _check_only_one_binary(job)
     # The records that say most are the HTP's own.

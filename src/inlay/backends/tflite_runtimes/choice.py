@@ -35,7 +35,7 @@ def runtime_for(name: str, content: bytes) -> str:
     from inlay.tflite.tflm_kernels import is_users_own
 
     operators = list(from_bytes(content, name).all_operators())
-    lacking = [operator for operator in operators if _is_not_in_litert(operator)]
+    lacking = [operator for operator in operators if is_not_in_litert(operator)]
     if not lacking:
         return LiteRtSession.runtime
     for operator in operators:
@@ -68,7 +68,7 @@ def open_tflite(
     return TflmSession(name, from_bytes(content, name), channels_last, outputs)
 
 
-def _is_not_in_litert(operator: Operator) -> bool:
+def is_not_in_litert(operator: Operator) -> bool:
     """LiteRT takes the state of a quantized SVDF for int16, whatever it is, and crashes on one of int8."""
     if operator.is_custom:
         return operator.code not in _CUSTOM_IN_LITERT

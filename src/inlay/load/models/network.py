@@ -40,6 +40,8 @@ class NetworkFile:
     hub: Source | None = None
     # These operators of a TFLite file are to be passed through.
     untouched: frozenset[str] = frozenset()
+    # Of a TFLite file that has several signatures, this is the one that is meant.
+    signature: str | None = None
 
     @functools.cached_property
     def is_tflite(self) -> bool:
@@ -140,7 +142,7 @@ def open_network(file: NetworkFile) -> ir.Model:
     """The model as its file has it, but with its functions inlined, and its nodes named and in order."""
     path = file.path
     if file.is_tflite:
-        return read_tflite(path, file.untouched)
+        return read_tflite(path, file.untouched, file.signature)
     with explain_os_errors(path):
         resources.require_memory(2 * path.stat().st_size, f"reading {path.name}", "its weights as external data")
     model = _read_onnx(path)

@@ -82,7 +82,7 @@ def _takes_one_photo(inputs: _Shapes) -> bool:
 
 def _of_tflite(file: NetworkFile) -> StatedTask:
     try:
-        content = load(file.path)
+        content = load(file.path, file.signature)
     except InputError:
         return StatedTask()
     inputs = [tensor.shape for tensor in content.inputs]

@@ -128,7 +128,7 @@ def _refuse_if_none_fits(matched: MatchedArrays, inputs: Sequence[TensorSpec]) -
 def _in_archives(
     names: Mapping[Path, str], inputs: Sequence[TensorSpec], fixed: Collection[str], results: ResultNames
 ) -> MatchedArrays:
-    input_names = {spec.name for spec in inputs}
+    input_names = {name for spec in inputs for name in (spec.name, spec.public_name)}
     matched = MatchedArrays()
     misfits = []
     for file, name in names.items():

@@ -19,7 +19,7 @@ from inlay.load.media.photo_files import is_image
 from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.samples.array_files import find_in_file, find_in_folder
 from inlay.load.samples.arrays import MisfitError, StoredArray, shape_of
-from inlay.load.samples.matching import MatchedArrays
+from inlay.load.samples.matching import MatchedArrays, input_named_by
 from inlay.load.samples.sample_files import files_under, is_array_file, listed
 
 Sample = dict[str, Array]
@@ -47,6 +47,8 @@ class Samples:
     # The arrays have other names than the inputs.
     is_renamed: bool = False
     is_made_up: bool = False
+    # The arrays are named after the inputs' tensors, and not as a signature names those.
+    has_tensor_names: bool = False
 
     def __iter__(self) -> Iterator[Sample]:
         return self.read()
@@ -148,7 +150,16 @@ def _of_arrays(
 
     notes = list(dict.fromkeys(matched.notes[:3]))
     notes += left_out_note(path, matched.left_out)
-    return Samples(path.name, count, read, notes=notes, is_stacked=is_stacked, is_renamed=matched.is_renamed)
+    has_tensor_names = any(input_named_by(matched.arrays[spec.name][0], [spec.name]) for spec in inputs)
+    return Samples(
+        path.name,
+        count,
+        read,
+        notes=notes,
+        is_stacked=is_stacked,
+        is_renamed=matched.is_renamed,
+        has_tensor_names=has_tensor_names,
+    )
 
 
 def _sample_count(path: Path, matched: MatchedArrays, inputs: Sequence[TensorSpec]) -> int:

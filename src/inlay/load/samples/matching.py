@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from inlay.errors import InputError
@@ -51,12 +51,12 @@ def match_arrays(
     results: ResultNames,
 ) -> MatchedArrays:
     """By name where that can be done: NAME, NAME_7, NAME/7 or 7/NAME. The others go by order, or by shape and type."""
-    input_names = {spec.name for spec in inputs}.union(fixed)
+    input_names = _tensors_by_any_name(inputs) | {name: name for name in fixed}
     matched = MatchedArrays()
     spare = []
     for array in arrays:
-        if name := _input_named_by(array, input_names):
-            matched.arrays.setdefault(name, []).append(array)
+        if name := input_named_by(array, input_names):
+            matched.arrays.setdefault(input_names[name], []).append(array)
         else:
             spare.append(array)
 
@@ -104,6 +104,8 @@ def match_one_sample(
 ) -> MatchedArrays:
     """By name, or else by order, for a format in which names are optional."""
     input_names = [spec.name for spec in inputs]
+    tensors = _tensors_by_any_name(inputs)
+    arrays = [replace(array, name=tensors.get(array.name, array.name)) for array in arrays]
     array_names = {array.name for array in arrays}
     matched = MatchedArrays()
     if array_names.issuperset(input_names):
@@ -131,7 +133,11 @@ def match_one_sample(
     return matched
 
 
-def _input_named_by(array: StoredArray, input_names: Collection[str]) -> str | None:
+def _tensors_by_any_name(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    return {spec.public_name: spec.name for spec in inputs} | {spec.name: spec.name for spec in inputs}
+
+
+def input_named_by(array: StoredArray, input_names: Collection[str]) -> str | None:
     folder, _, stem = array.name.rpartition("/")
     without_number = _NUMBERED.sub("", array.name)
     for guess in (array.name, folder, without_number, stem):

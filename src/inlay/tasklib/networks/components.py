@@ -1,6 +1,7 @@
 """Open each model at each set of shapes, as one component."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -33,6 +34,7 @@ from inlay.rewrite.given_encodings import lift_encodings
 from inlay.rewrite.normalize import cut, normalize
 from inlay.rewrite.shapes import Shapes, parse_shapes, refuse_unknown_names, shape_names
 from inlay.tasklib.networks.tflite_reference import TfliteReference
+from inlay.tflite.objects import Flatbuffer
 from inlay.tflite.read import INTEGERS, SOURCE_FILE
 from inlay.tflite.state import VARIABLE_OPERATORS, state_kind
 
@@ -56,7 +58,7 @@ def open_components(files: Sequence[NetworkFile], originals: Sequence[ir.Model],
     for file, original in zip(files, originals, strict=True):
         source = Origin(name=file.name, revision=file.revision, sha256=file.sha256(original))
         for shapes in _own_shape_sets(original.graph, shape_sets):
-            name = graph_name(file.path.stem, [component.name for component in components])
+            name = graph_name(file.signature or file.path.stem, [component.name for component in components])
             fixed = fixed_arrays(original.graph, values, shapes)
             components.append(_open(name, file, source, original, shapes, fixed, recipe))
     return components
@@ -122,7 +124,7 @@ def _open(
     reference: Reference
     if file.is_tflite:
         needs_a_trial = bool(encodings or passed_through)
-        reference = TfliteReference(reference_model, file.path, is_whole=not is_cut, needs_a_trial=needs_a_trial)
+        reference = TfliteReference(reference_model, file, is_whole=not is_cut, needs_a_trial=needs_a_trial)
     else:
         reference = Reference(reference_model)
 
@@ -132,8 +134,8 @@ def _open(
         name,
         model,
         source,
-        inputs=tuple(map(spec_of, graph.inputs)),
-        outputs=tuple(map(spec_of, graph.outputs)),
+        inputs=_specs(graph.inputs, original),
+        outputs=_specs(graph.outputs, original),
         encodings=encodings,
         choices=_choices(graph, operators, recipe),
         cut_at=recipe.cut.at,
@@ -144,6 +146,7 @@ def _open(
         bounded=_bounded_outputs(graph),
         fixed=fixed,
         tflite=original.meta.get(SOURCE_FILE),
+        signature=file.signature,
         is_whole=not is_cut and not fixed,
         state=state_kind(passed_through),
     )
@@ -173,6 +176,26 @@ def _bounded_outputs(graph: ir.Graph) -> set[str]:
     names: set[str] = set()
     for output in graph.outputs:
         names.update(name_of(value) for value in (output, *parts_of(output)) if is_bounded(value))
+    return names
+
+
+def _specs(values: Iterable[ir.Value], original: ir.Model) -> tuple[TensorSpec, ...]:
+    names = signature_names(original)
+    return tuple(replace(spec_of(value), signature_name=names.get(name_of(value))) for value in values)
+
+
+def signature_names(model: ir.Model) -> dict[str, str]:
+    """What the signature of a TFLite file calls the model's inputs and outputs, by their tensors' names."""
+    file: Flatbuffer | None = model.meta.get(SOURCE_FILE)
+    if file is None:
+        return {}
+    names: dict[str, str] = {}
+    for tensors in (file.inputs, file.outputs):
+        own = {tensor.name: tensor.signature_name or tensor.name for tensor in tensors}
+        # Names that are repeated, or that are those of other tensors, would say nothing for sure.
+        is_clear = len(set(own.values())) == len(own) and all(own.get(name, name) == name for name in own.values())
+        if is_clear:
+            names |= {tensor: name for tensor, name in own.items() if name != tensor}
     return names
 
 

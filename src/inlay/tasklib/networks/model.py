@@ -70,7 +70,7 @@ class Network(Model):
         equalize_channels(self._plans)
 
         def calibrate_and_round(plans: Sequence[Plan]) -> None:
-            _settle_ranges(plans, toolchain)
+            settle_ranges(plans, toolchain)
             toolchain.policy.fit_weights(plans)
 
         calibrate_and_round(self._plans)
@@ -113,7 +113,7 @@ class Network(Model):
     def mend(self, build: Build) -> bool:
         if not self._may_retry or not self._last_check.leave_extremes_to_the_cpu():
             return False
-        _settle_ranges(self._plans, build.toolchain)
+        settle_ranges(self._plans, build.toolchain)
         self._count_retry()
         return True
 
@@ -147,7 +147,7 @@ class Network(Model):
                 repairs.append(repair_miscomputed(check.plan, node))
         if not repairs:
             return False
-        _settle_ranges(self._plans, build.toolchain)
+        settle_ranges(self._plans, build.toolchain)
         build.program.warnings += repairs
         self._count_retry()
         return True
@@ -203,7 +203,7 @@ def rewrite_and_place(component: Component, toolchain: Toolchain, requests: Prec
     return plan
 
 
-def _settle_ranges(plans: Sequence[Plan], toolchain: Toolchain) -> None:
+def settle_ranges(plans: Sequence[Plan], toolchain: Toolchain) -> None:
     if any(plan.component.samples and toolchain.policy.needs_ranges(plan) for plan in plans):
         calibrate(plans)
     for plan in plans:

@@ -32,6 +32,10 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> RunResult:
     is_cleared_unasked = options.state is None and loader.manifest.components[graph].state == "sequence"
     clears_state = options.state == "clear" or is_cleared_unasked
 
+    # The outputs are named in the way that the inputs are.
+    names = {}
+    if not samples.has_tensor_names:
+        names = {spec.name: spec.public_name for spec in loader.manifest.components[graph].input_specs}
     with written_whole(options.output, unless_it_is=options.input) as file, options.open_session() as session:
         started = time.perf_counter()
         runs: list[Sample] = []
@@ -39,7 +43,7 @@ def run_to_npz(loader: Loader, place: Place, options: RunOptions) -> RunResult:
             for sample in samples:
                 if clears_state and runs:
                     session.reset()
-                runs.append(session.run(sample, graph=graph))
+                runs.append(session.run({names.get(name, name): array for name, array in sample.items()}, graph=graph))
                 advance(1)
         seconds = round(time.perf_counter() - started, 2)
         arrays, on_padding = _stacked(runs)

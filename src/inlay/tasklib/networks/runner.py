@@ -25,16 +25,33 @@ class TensorRunner(Runner, RunsArrays):
         for name, component in loaded.components.items():
             self._guards[name] = InputGuard(component)
             self._fixed.update(component.stored.fixed)
-            shapes = frozenset((spec.name, spec.shape) for spec in component.inputs)
-            self._by_shapes.setdefault(shapes, []).append(component)
+            by_tensors = frozenset((spec.name, spec.shape) for spec in component.inputs)
+            by_signature = frozenset((spec.public_name, spec.shape) for spec in component.inputs)
+            for shapes in {by_tensors, by_signature}:
+                self._by_shapes.setdefault(shapes, []).append(component)
 
     def prepare_run(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
+        """The outputs have the names of a TFLite file's signature, unless the inputs had those of its tensors."""
+        arrays = self._free_arrays(inputs)
+        component = self._component_for(arrays, graph)
+        if not all(spec.public_name in arrays for spec in component.inputs):
+            return self._prepared(component, arrays)
+        run = self._prepared(component, {spec.name: arrays[spec.public_name] for spec in component.inputs})
+        names = {spec.name: spec.public_name for spec in component.outputs}
+        return lambda: {names.get(name, name): array for name, array in run().items()}
+
+    def prepare_by_tensors(self, inputs: Mapping[str, ArrayLike], graph: str | None) -> Callable[[], dict[str, Array]]:
+        arrays = self._free_arrays(inputs)
+        return self._prepared(self._component_for(arrays, graph), arrays)
+
+    def _free_arrays(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         arrays = self._as_arrays(inputs)
         for name, value in self._fixed.items():
             if name in arrays:
                 refuse_another_value(name, value, arrays.pop(name), "the inputs")
+        return arrays
 
-        component = self._component_for(arrays, graph)
+    def _prepared(self, component: LoadedComponent, arrays: dict[str, Array]) -> Callable[[], dict[str, Array]]:
         guard = self._guards[component.name]
         for spec in component.inputs:
             arrays[spec.name] = spec.converted(arrays[spec.name], "the inputs")
@@ -52,7 +69,7 @@ class TensorRunner(Runner, RunsArrays):
             return {name: np.asarray(value) for name, value in inputs.items()}
         except (AttributeError, TypeError, ValueError):
             first_component = next(iter(self._components.values()))
-            example = ", ".join(f'"{spec.name}": array' for spec in first_component.inputs)
+            example = ", ".join(f'"{spec.public_name}": array' for spec in first_component.inputs)
             raise InputError("the inputs are not arrays by name.", f"pass them as {{{example}}}") from None
 
     def _component_for(self, arrays: Mapping[str, Array], graph: str | None) -> LoadedComponent:

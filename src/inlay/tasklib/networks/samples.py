@@ -52,7 +52,7 @@ def add_calibration_samples(program: Program) -> None:
         for component in program.components:
             lender = _lender(component, program.components, found)
             if lender is None:
-                raise misfits[component.name]
+                raise _without_samples(component, misfits[component.name])
             samples = _joined(found[lender])
             images = graphs[lender].images
             if samples.preprocessing:
@@ -68,12 +68,21 @@ def add_calibration_samples(program: Program) -> None:
     program.calibration = calibration_record(program.components)
 
 
+def _without_samples(component: Component, misfit: MisfitError) -> MisfitError:
+    if component.signature is None:
+        return misfit
+    return MisfitError(
+        f'no samples fit the signature "{component.signature}": {misfit.cause}',
+        "add a --calibration for it, or choose the others with --signature",
+    )
+
+
 def _lender(component: Component, components: Sequence[Component], with_samples: Collection[str]) -> str | None:
     """The name of the component whose samples this one gets: itself, or else the same model at another shape."""
     if component.name in with_samples:
         return component.name
     for other in components:
-        if other.source == component.source and other.name in with_samples:
+        if other.is_same_model_as(component) and other.name in with_samples:
             return other.name
     return None
 

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -16,6 +15,7 @@ from inlay.graph.arrays import Array
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opaque import Completer, fed_name, opaque_results, with_results_as_inputs
 from inlay.graph.values import PASSED_THROUGH, is_passed_through, name_of
+from inlay.load.models.network import NetworkFile
 from inlay.tflite.flatbuffer import to_bytes
 from inlay.tflite.kept import has_integers
 from inlay.tflite.objects import RESOURCE, Flatbuffer
@@ -55,7 +55,7 @@ class TfliteReference(Reference):
     through.
     """
 
-    path: Path
+    source: NetworkFile
     is_whole: bool
     # A file needs a trial run if it has scales or operators that Inlay has not checked.
     needs_a_trial: bool
@@ -63,7 +63,7 @@ class TfliteReference(Reference):
 
     def open(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
         if self.is_whole:
-            return open_tflite(self.path.name, self._content, is_in_float=self._is_plain_float).run
+            return open_tflite(self.source.path.name, self._content, is_in_float=self._is_plain_float).run
         model, complete = self.runnable(self.model, {}, with_outputs=True)
         run = CpuModel(model).run
         return lambda sample: run(complete(sample))
@@ -83,13 +83,13 @@ class TfliteReference(Reference):
 
         complete = Completer()
         if fed:
-            session = open_tflite(self.path.name, self._tried(part))
+            session = open_tflite(self.source.path.name, self._tried(part))
             complete = _FromTheFile(session, fixed)
         return with_results_as_inputs(model, fed), complete
 
     @functools.cached_property
     def _file(self) -> Flatbuffer:
-        return as_reference(load_source(self.path))
+        return as_reference(load_source(self.source.path, self.source.signature))
 
     @property
     def _is_plain_float(self) -> bool:
@@ -108,7 +108,7 @@ class TfliteReference(Reference):
         """The file's bytes, once they are known to run. A trial starts a process, so none is repeated."""
         content = to_bytes(file)
         if self.needs_a_trial and content not in self._passed_a_trial:
-            require_runnable(self.path.name, content)
+            require_runnable(self.source.path.name, content)
             self._passed_a_trial.add(content)
         return content
 

@@ -24,16 +24,18 @@ from inlay.load.media.preprocessing import Preprocessing
 from inlay.load.models.network import NetworkFile, find_network
 from inlay.load.models.opened import Found, Opened, open_model
 from inlay.load.models.pretrained import Pretrained, find_pretrained
+from inlay.load.models.signatures import by_signature
 from inlay.load.pytorch.messages import Wanted
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample
 from inlay.results import Place, Precision, RunResult
-from inlay.tasklib.networks.components import open_components
+from inlay.tasklib.networks.components import input_names, open_components, signature_names
 from inlay.tasklib.networks.frames import with_frames
 from inlay.tasklib.networks.model import Network
 from inlay.tasklib.networks.published import wanted_of, with_duration, with_lengths, with_own_images
 from inlay.tasklib.networks.reporting import trial_of_each_graph
 from inlay.tasklib.networks.run import run_to_npz
+from inlay.tasklib.networks.sample_shapes import with_shapes_of_samples
 from inlay.tasklib.networks.samples import add_calibration_samples, fitting_samples
 from inlay.tasklib.networks.switches import fix_switches
 from inlay.tasklib.networks.verify import score_outputs, stored_samples
@@ -54,6 +56,7 @@ class TensorTools(TaskTools, ReadsSamples, RunsFiles, HandsOver):
                 files.append(file)
             elif len(recipe.model) > 1:
                 raise InputError(f"{name} is not an ONNX or TFLite model.", "build it by itself")
+        files = by_signature(files, recipe.signature)
         if files:
             return files
         published = find_pretrained(recipe.model[0], recipe.revision_of(0))
@@ -100,20 +103,23 @@ class TensorTools(TaskTools, ReadsSamples, RunsFiles, HandsOver):
             wanted = wanted_of(first, recipe)
         opened = [open_model(model, wanted) for model in found]
 
+        recipe, on_shapes = with_shapes_of_samples([model.model for model in opened], recipe)
         recipe = with_own_images(opened[0], recipe)
         if isinstance(first, Pretrained):
             recipe = with_duration(first, opened[0], recipe)
         if wanted.takes == "text":
             recipe = with_lengths(opened[0], recipe)
-        program = program_of(opened, recipe)
+        program = program_of(opened, recipe, on_shapes)
         with_frames(program)
         return program
 
-    def add_samples(self, program: Program) -> None:
+    def refuse_unbuildable(self, program: Program) -> None:
         for component in program.components:
             if not (component.tflite and program.passes_operators_through):
                 _refuse_unknown_operators(component)
             _refuse_newer_opset(component, program.recipe)
+
+    def add_samples(self, program: Program) -> None:
         with progress.step("read the samples"):
             self.add_calibration(program)
 
@@ -146,12 +152,32 @@ def first_arrays(bundle: Bundle, path: Path) -> dict[str, Sample]:
 def program_of(opened: Sequence[Opened], recipe: Recipe, warnings: Sequence[str] = ()) -> Program:
     files = [model.file for model in opened]
     originals = [model.model for model in opened]
+    signatures = tuple(file.signature for file in files if file.signature)
+    recipe = _by_tensor_names(recipe, originals).model_copy(update={"signature": signatures})
     with progress.step("fix the shapes"):
         recipe, on_switches = fix_switches(originals, recipe)
         components = open_components(files, originals, recipe)
     by_name = {component.source.name: component.source for component in components}
-    sources = [by_name[file.name] for file in files]
+    # A file is one source, however many of its signatures are built.
+    names = [file.name for file in files]
+    sources = [by_name[name] for name in (dict.fromkeys(names) if signatures else names)]
     return Program([Network(components)], sources, recipe, warnings=[*warnings, *on_switches])
+
+
+def _by_tensor_names(recipe: Recipe, originals: Sequence[ir.Model]) -> Recipe:
+    """The recipe in which `shape` and `set` name each input by its tensor, where they went by a signature."""
+    tensors: dict[str, str] = {}
+    for model in originals:
+        inputs = input_names([model])
+        tensors |= {name: tensor for tensor, name in signature_names(model).items() if tensor in inputs}
+
+    def renamed(assignment: str) -> str:
+        name, sign, numbers = assignment.rpartition("=")
+        return tensors.get(name.strip(), name) + sign + numbers
+
+    return recipe.model_copy(
+        update={"shape": tuple(map(renamed, recipe.shape)), "set": tuple(map(renamed, recipe.set))}
+    )
 
 
 def _usage_notes(bundle: Bundle, photos: Preprocessing | None) -> list[str]:

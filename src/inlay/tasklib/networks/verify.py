@@ -17,6 +17,7 @@ from inlay.errors import InputError
 from inlay.files import PathLike
 from inlay.graph.ranges import Range
 from inlay.load.models.opened import Found
+from inlay.load.models.signatures import with_first_signatures
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample, Samples, made_up_sample
 from inlay.load.samples.survey import Survey
@@ -213,7 +214,7 @@ def _open_sources(bundle: Bundle, reference: PathLike | None, reader: SourceRead
         recipe = recipe.overridden(model=os.fspath(reference))
 
     # The samples have fixed the inputs that they could, and may be gone.
-    recipe = recipe.model_copy(update={"nodes": (), "calibration": ()})
+    recipe = with_first_signatures(recipe).model_copy(update={"nodes": (), "calibration": ()})
     found = reader.match(recipe)
     if found is None:
         raise InputError(f"{recipe.model[0]} is not an ONNX model.", NAME_THE_REFERENCE)

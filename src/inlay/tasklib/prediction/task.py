@@ -43,7 +43,7 @@ class PredictionRunner(TensorRunner, Predicts):
         runs = []
         for window in windows:
             inputs = {spec.name: window.arrays[spec.name] for spec in self._components[window.graph].inputs}
-            runs.append(self.prepare_run(inputs, window.graph))
+            runs.append(self.prepare_by_tensors(inputs, window.graph))
 
         def predict() -> dict[str, Any]:
             readings = []

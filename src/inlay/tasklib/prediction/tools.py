@@ -14,6 +14,7 @@ from inlay.files import PathLike
 from inlay.load.models.network import NetworkFile, find_network, names_a_file
 from inlay.load.models.opened import Found
 from inlay.load.models.pretrained import Pretrained, find_pretrained, pretrained_beside
+from inlay.load.models.signatures import by_signature
 from inlay.load.models.stated_task import stated_task
 from inlay.load.recipe import Recipe
 from inlay.load.samples.dataset import Sample, holds_arrays
@@ -66,6 +67,14 @@ class PredictionTools(TensorTools, DescribesBuilds):
         file = None
         if names_a_file(name, revision):
             file = find_network(name, revision)
+        if file:
+            file, *others = by_signature([file], recipe.signature)
+            if others:
+                names = ", ".join(str(other.signature) for other in (file, *others))
+                raise InputError(
+                    f"a bundle for {self._task_name} holds one model, and {name} has the signatures {names}.",
+                    "choose one with --signature",
+                )
         model = pretrained_beside(file) if file else find_pretrained(name, revision)
         if file and self._model_reader.takes_lone_files:
             has_a_config = model is not None and self._model_reader.accepts(model)

@@ -30,6 +30,17 @@ def convolution(reader: Reader) -> Translated:
     return Translated([with_fused_activation(reader, result)], channels_first=True)
 
 
+def convolution_3d(reader: Reader) -> Translated:
+    kernel = reader.weights(reader.operator.inputs[1], [4, 3, 0, 1, 2])
+    output_channels, input_channels, *kernel_shape = dims(kernel)
+    if input_channels != reader.shape()[4]:
+        raise ValueError("its weights do not fit its input")
+    x = reader.op("Transpose", reader.operand(0), perm=[0, 4, 1, 2, 3])
+    bias = _optional_bias(reader, 2, output_channels)
+    result = reader.op("Conv", x, kernel, *bias, **_window_attributes(reader, kernel_shape))
+    return Translated([reader.op("Transpose", with_fused_activation(reader, result), perm=[0, 2, 3, 4, 1])])
+
+
 def transposed_convolution(reader: Reader) -> Translated:
     """Its operands are the shape of its result, the weights, the image and the bias."""
     kernel = reader.weights(reader.operator.inputs[1], [3, 0, 1, 2])
@@ -103,14 +114,15 @@ def _matrices(reader: Reader, index: int, *, is_transposed: bool) -> ir.Value:
 
 
 def _window_attributes(reader: Reader, kernel_shape: Sequence[int]) -> dict[str, Any]:
-    strides = [reader.option("strideH"), reader.option("strideW")]
-    dilations = [reader.option("dilationHFactor", 1), reader.option("dilationWFactor", 1)]
+    letters = "DHW"[-len(kernel_shape) :]
+    strides = [reader.option(f"stride{letter}") for letter in letters]
+    dilations = [reader.option(f"dilation{letter}Factor", 1) for letter in letters]
     if min(*kernel_shape, *strides, *dilations) < 1 or reader.option("padding") not in (SAME, VALID):
         raise ValueError("its window is impossible")
 
     pads_before = []
     pads_after = []
-    for size, kernel_size, stride, dilation in zip(reader.shape()[1:3], kernel_shape, strides, dilations, strict=True):
+    for size, kernel_size, stride, dilation in zip(reader.shape()[1:-1], kernel_shape, strides, dilations, strict=True):
         dilated_size = (kernel_size - 1) * dilation + 1
         total = _total_padding(reader, size, dilated_size, stride)
         pads_before.append(total // 2)
