@@ -24,6 +24,9 @@ from inlay.measures import Measure
 from inlay.results import NetworkStateKind, Precision
 from inlay.tflite.objects import Flatbuffer
 
+# These are the powers of noise against those of signal, by output and then by part. An output of one piece has None.
+NoiseRatios = Mapping[str, Mapping[str | None, float]]
+
 
 @dataclass(eq=False)
 class Component:
@@ -47,6 +50,8 @@ class Component:
     reference: Reference | None = None
     # A dynamically quantized file is here as it came. Its `reference` has the same weights, and rounds no activation.
     as_published: Reference | None = None
+    # For a model that came quantized, this measures how far its own rounding moves its outputs.
+    own_noise: Callable[[], NoiseRatios] | None = None
     # The task's own measure. With none, the outputs are judged by their decibels.
     measure: Measure | None = None
     # The calibration samples, and what a look through them has shown.

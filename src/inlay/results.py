@@ -322,6 +322,8 @@ class OutputScore:
     worst_sample: int
     # For so many samples the output has another shape than the original's. Each counts as 0 dB.
     misshapen_samples: int
+    # It is set where the source came quantized, and its own rounding noise, which is this SQNR, explains the error.
+    own_noise_db: float | None = None
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ _TINY_FLOOR = 16 * float(np.finfo(np.float16).smallest_subnormal)
 _SPAN_OF_16_BITS = math.log(2**16)
 # These may lie between a spectrum's squares and its logarithm, for their sum, a root and the mel bands.
 _KEEPS_A_POWER = MOVES_DATA | {"Add", "Concat", "Div", "Mul", "ReduceMean", "ReduceSum", "Sqrt", *MULTIPLIES}
-_FILTERS = _KEEPS_A_POWER - {"Sqrt"} | {"AveragePool", "Cast", "Neg", "Pad", "STFT", "Sub"}
+# A front end has only such operators, and none of a network's activation functions.
+_FILTERS = _KEEPS_A_POWER | {"AveragePool", "Cast", "Neg", "Pad", "Pow", "ReduceL2", "STFT", "Sub"}
 _LONGEST_CHAIN = 12
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self, SupportsFloat
 
 import numpy as np
 
-from inlay.component import Component
+from inlay.component import Component, NoiseRatios
 from inlay.graph.arrays import Array
 from inlay.graph.closeness import Closeness, decibels
 from inlay.load.samples.dataset import Sample
@@ -19,6 +19,9 @@ from inlay.results import OutputScore
 # An emulator differs from the reference CPU when it is this much further from float, and is not close anyway.
 MARGIN_DB = 8.0
 CLOSE_DB = 30.0
+# An error that is this near to the source's own noise is that noise, unless so little is left that nothing is proved.
+_SAME_NOISE_DB = 3.0
+_ONLY_NOISE_DB = 3.0
 # This stands for the size of a bounded output, such as a probability, when the samples are made up.
 _USUAL_BOUNDED = 0.5
 # This stands for the size of an output that is zero for every real sample.
@@ -33,6 +36,8 @@ class _Powers(NamedTuple):
 
 
 def differs_from_reference(emulated: OutputScore, reference: OutputScore, close_db: float | None) -> bool:
+    if emulated.own_noise_db is not None:
+        return False
     return emulated.sqnr_db < min(reference.sqnr_db - MARGIN_DB, close_db or CLOSE_DB)
 
 
@@ -70,6 +75,13 @@ class Scorer:
             scores.append(self._score(name, usual_powers))
         return scores
 
+    def mean_noise_ratios(self) -> NoiseRatios:
+        means = {}
+        for name in self._pooled:
+            noise_ratios = self._noise_ratios(name, self._usual_powers(name))
+            means[name] = {part: float(ratios.mean()) for part, ratios in noise_ratios.items()}
+        return means
+
     def _add_output(self, name: str, inputs: Sample, ours: Array, expected: Array) -> None:
         parts: Mapping[str | None, Array | bool] = self._component.parts.get(name) or {None: True}  # type: ignore[assignment]
         pooled = self._pooled[name]
@@ -93,10 +105,7 @@ class Scorer:
 
     def _score(self, name: str, usual_powers: Mapping[str | None, float]) -> OutputScore:
         """The output is scored by its worst part."""
-        noise_ratios = {}
-        for part, powers in self._powers[name].items():
-            signal, noise = np.transpose(powers)
-            noise_ratios[part] = np.nan_to_num(noise / np.maximum(signal, usual_powers[part]), nan=1.0)
+        noise_ratios = self._noise_ratios(name, usual_powers)
         worst_part = max(noise_ratios, key=lambda part: noise_ratios[part].mean())
         ratios = noise_ratios[worst_part]
         return OutputScore(
@@ -110,7 +119,32 @@ class Scorer:
             worst_sample_db=_sqnr_db(np.max(ratios)),
             worst_sample=int(ratios.argmax()),
             misshapen_samples=self._misshapen[name],
+            own_noise_db=self._own_noise_db(name, noise_ratios, worst_part),
         )
+
+    def _noise_ratios(self, name: str, usual_powers: Mapping[str | None, float]) -> dict[str | None, Array]:
+        """For each part, a ratio for each sample."""
+        noise_ratios = {}
+        for part, powers in self._powers[name].items():
+            signal, noise = np.transpose(powers)
+            noise_ratios[part] = np.nan_to_num(noise / np.maximum(signal, usual_powers[part]), nan=1.0)
+        return noise_ratios
+
+    def _own_noise_db(
+        self, name: str, noise_ratios: Mapping[str | None, Array], worst_part: str | None
+    ) -> float | None:
+        """The SQNR that the source's own rounding leaves of the worst part, if it explains the error of every part."""
+        measure_own_noise = self._component.own_noise
+        poor = {part: ratios for part, ratios in noise_ratios.items() if _sqnr_db(ratios.mean()) < CLOSE_DB}
+        if measure_own_noise is None or not poor or self._misshapen[name]:
+            return None
+        own = measure_own_noise()[name]
+        for part, ratios in poor.items():
+            # A few samples are a rougher measure than many.
+            allowed = _sqnr_db(own[part]) - _SAME_NOISE_DB * (1 + 1 / len(ratios))
+            if _sqnr_db(ratios.mean()) < max(allowed, _ONLY_NOISE_DB):
+                return None
+        return _sqnr_db(own[worst_part])
 
     def _usual_powers(self, name: str) -> dict[str | None, float]:
         """Each part's median power, where it is not zero. A part that is always zero takes the least of the others'."""

@@ -77,6 +77,9 @@ def _by_measure(tally: Tally, place: Place, advice: str) -> Judgement:
 def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice: str) -> Judgement:
     """Look for a fault in a typical sample, then in the worst sample, and then in the mean."""
     where = _PLACES[place]
+    explained = [score for score in scores if score.own_noise_db is not None and _is_poor(score)]
+    if explained:
+        return _by_own_noise(explained, [score for score in scores if score not in explained], place, samples, advice)
     typical = min(scores, key=lambda score: score.median_sample_db)
     if typical.misshapen_samples:
         count = typical.misshapen_samples
@@ -95,6 +98,25 @@ def _by_scores(scores: Sequence[OutputScore], place: Place, samples: int, advice
     if least.sqnr_db < GOOD_DB:
         return Judgement("doubtful", f"{named(least)} has only {least.sqnr_db:.1f} dB {where}. {advice}", place)
     reason = f"Every output has {least.sqnr_db:.1f} dB or more {where}, over {samples:,} samples."
+    return Judgement("good", reason, place)
+
+
+def _is_poor(score: OutputScore) -> bool:
+    return score.sqnr_db < GOOD_DB or score.worst_sample_db < WRONG_DB
+
+
+def _by_own_noise(
+    explained: Sequence[OutputScore], others: Sequence[OutputScore], place: Place, samples: int, advice: str
+) -> Judgement:
+    """The source's own rounding accounts for the errors of the `explained` outputs, so the others decide."""
+    if others and (found := _by_scores(others, place, samples, advice)).is_a_fault:
+        return found
+    least = min(explained, key=lambda score: score.sqnr_db)
+    reason = (
+        f"The bundle is as close to its quantized source as that is to itself, over {samples:,} samples. "
+        f"{named(least)} has {least.sqnr_db:.1f} dB {_PLACES[place]}, and {least.own_noise_db:.1f} dB in the source "
+        "once its inputs move by half a step."
+    )
     return Judgement("good", reason, place)
 
 

@@ -83,6 +83,9 @@ class Trials:
             loss = max(tally.measure.loss(outcomes), _LEAST_LOSS)
 
         is_enough = loss <= self.allowed_loss
+        if not tally and self._needs_a_good_verdict:
+            # No width brings a bundle closer to a quantized source than that source's own noise.
+            is_enough = all(score.sqnr_db >= self.goal_db or score.own_noise_db is not None for score in scores)
         if is_enough and tally:
             is_enough = not tally.measure.is_luck(tally.ours, tally.expected)
         if is_enough and self._needs_a_good_verdict:

@@ -22,12 +22,22 @@ def has_integers(file: Flatbuffer) -> bool:
 
 def is_quantized_throughout(file: Flatbuffer) -> bool:
     """Whether it computes in integers, but for operators that Inlay could not quantize either."""
-    return has_integers(file) and not any(_could_be_quantized(operator) for operator in file.operators)
+    if not has_integers(file):
+        return False
+    # What follows a choice decodes the answer. It is little work, and rounding it anew would change the choices.
+    decoded: set[Tensor] = set()
+    for operator in file.operators:
+        follows_a_choice = operator.code in ("ARG_MAX", "ARG_MIN") or not decoded.isdisjoint(operator.given_inputs)
+        if follows_a_choice and operator.code not in LAYERS:
+            decoded.update(operator.outputs)
+        elif _could_be_quantized(operator):
+            return False
+    return True
 
 
 def _could_be_quantized(operator: Operator) -> bool:
     gives_floats = any(tensor.dtype == "float32" for tensor in operator.outputs)
-    if not gives_floats or operator.code == "DEQUANTIZE":
+    if not gives_floats or operator.code in ("CAST", "DEQUANTIZE"):
         return False
     return is_translated(operator) or is_quantizable_layer(operator)
 
@@ -43,11 +53,29 @@ def layer_types(file: Flatbuffer) -> set[str]:
 
 
 def for_the_compiler(file: Flatbuffer) -> Flatbuffer:
-    file = _with_int8_edges(file)
+    file = _with_int8_edges(_without_casts_of_bytes(file))
     operators = []
     for operator in file.operators:
         operators += _with_explicit_padding(_without_scalars(operator))
     return replace(file, operators=operators)
+
+
+def _without_casts_of_bytes(file: Flatbuffer) -> Flatbuffer:
+    """An input of bytes that is cast to float only to be quantized is in steps of 1 already, which the NPU can read."""
+    for cast in file.operators:
+        if cast.code != "CAST" or len(cast.activations) != 2:
+            continue
+        photo, real = cast.activations
+        is_plain_bytes = photo in file.inputs and photo.dtype == "uint8" and photo.scale is None
+        readers = [operator for operator in file.operators if {photo, real}.intersection(operator.given_inputs)]
+        readers.remove(cast)
+        is_only_quantized = all(operator.code == "QUANTIZE" and photo not in operator.inputs for operator in readers)
+        if is_plain_bytes and is_only_quantized and {photo, real}.isdisjoint(file.outputs):
+            in_steps = Tensor.encoded(photo.name, photo.shape, (np.float32(1), np.uint8(0)))
+            inputs = [in_steps if tensor is photo else tensor for tensor in file.inputs]
+            operators = [operator.substituted({real: in_steps}) for operator in file.operators if operator is not cast]
+            return _without_casts_of_bytes(replace(file, inputs=inputs, operators=operators))
+    return file
 
 
 def _with_int8_edges(file: Flatbuffer) -> Flatbuffer:

@@ -31,7 +31,7 @@ def round_constant(
     array = constant(value)
     assert value is not None
     assert array is not None
-    kept = _kept_integers(node, index, input_scales)
+    kept = _kept_integers(node, index, bits, input_scales)
     if kept is not None:
         return kept
     if index == 2 and node.op_type in (*MULTIPLIES, *NORMS):
@@ -53,7 +53,7 @@ def round_constant(
     return _round_whole(node, value, bits)
 
 
-def _kept_integers(node: ir.Node, index: int, input_scales: list[Floats]) -> QuantizedWeight | None:
+def _kept_integers(node: ir.Node, index: int, bits: int, input_scales: list[Floats]) -> QuantizedWeight | None:
     """The integers in which the constant came, if the HTP can use them in this role."""
     given: QuantizedWeight | None = operand(node, index).meta.get(GIVEN_WEIGHT)
     if given is None or (given.scale <= 0).any():
@@ -66,8 +66,9 @@ def _kept_integers(node: ir.Node, index: int, input_scales: list[Floats]) -> Qua
     if given.integers.itemsize > 2:
         return None
     if index != 1 or node.op_type not in MULTIPLIES:
-        # Any other constant is an operand like an activation, and those are unsigned.
-        return given.unsigned() if given.axis is None else None
+        # Any other constant is an operand like an activation, and so is unsigned. Only a table may be narrower.
+        fits = 8 * given.integers.itemsize == bits or node.op_type == "Gather"
+        return given.unsigned() if fits and given.axis is None else None
     if given.axis is None:
         return given
     if given.axis != _channel_axis(node, given.integers):

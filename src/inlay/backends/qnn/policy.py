@@ -13,7 +13,7 @@ from inlay.graph.parts import joining_nodes
 from inlay.graph.values import name_of, origin, results
 from inlay.graph.whole_numbers import whole_number_tensors
 from inlay.load.recipe import Recipe
-from inlay.place.islands import leave_islands_to_the_cpu
+from inlay.place.islands import leave_decoding_to_the_cpu, leave_islands_to_the_cpu
 from inlay.place.logarithms import leave_wide_logarithms_to_the_cpu, logarithms_open_to_samples
 from inlay.place.plan import Plan
 from inlay.place.rounding import round_whole_numbers
@@ -75,6 +75,7 @@ class HtpPolicy(QuantPolicy):
         plan.decide()
         leave_wide_logarithms_to_the_cpu(plan)
         leave_sizes_to_the_cpu(plan)
+        leave_decoding_to_the_cpu(plan)
         leave_islands_to_the_cpu(plan)
         round_whole_numbers(plan)
 

@@ -93,6 +93,9 @@ def score_layers(bundle: Bundle, source: Component, sample: Sample, place: Place
     for name in _most_suspect(layers)[: _affordable_runs(source.model.graph)]:
         disturbed = probe.with_noise(sample, {name: errors[name]})
         disturbed[name] = exact[name] + errors[name]
+        if not all(np.isfinite(disturbed[output]).all() for output in outputs if np.isfinite(exact[output]).all()):
+            # Alone, an error can take a root's operand below 0, which in the bundle it never is.
+            continue
         # The outputs are scored as the verdict scores them.
         scores = Scorer(source, outputs).add_all([sample], [disturbed], [exact]).scores()
         layers[name] = replace(layers[name], output_db=min(output.sqnr_db for output in scores))

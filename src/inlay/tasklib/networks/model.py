@@ -12,7 +12,7 @@ from inlay.bundle.manifest import Changes, StoredCandidate, StoredFallback, Stor
 from inlay.component import Component
 from inlay.graph.values import dims, is_static, origin
 from inlay.load.recipe import Recipe
-from inlay.load.samples.dataset import Sample
+from inlay.load.samples.dataset import Sample, made_up_sample
 from inlay.place.plan import MOST_COMPILER_ROUNDS, Plan
 from inlay.place.repair import repair_miscomputed
 from inlay.place.verdicts import PrecisionRequests
@@ -20,6 +20,7 @@ from inlay.quantize.auto import Choice, choose_widths
 from inlay.quantize.calibrate import calibrate
 from inlay.quantize.equalization import equalize_channels
 from inlay.quantize.originals import OriginalOutputs
+from inlay.quantize.own_noise import allow_own_noise
 from inlay.results import RepairCost
 from inlay.rewrite.driver import rewrite_graph
 from inlay.tasklib.networks.closing import ClosingCheck
@@ -61,6 +62,10 @@ class Network(Model):
         recipe = build.program.recipe
         toolchain = build.toolchain
         for component in self.components:
+            if component.came_quantized:
+                allow_own_noise(
+                    component, component.samples or made_up_sample(component.inputs, component.typical_input)
+                )
             requests = precision_requests(component, toolchain, recipe, has_data=component.samples is not None)
             with progress.step("rewrite"):
                 plan = rewrite_and_place(component, toolchain, requests)

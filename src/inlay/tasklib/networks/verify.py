@@ -24,6 +24,7 @@ from inlay.load.samples.survey import Survey
 from inlay.measures import Tally
 from inlay.quantize.compare import Scorer
 from inlay.quantize.judge import RANDOM, SQNR, judge, judge_chip
+from inlay.quantize.own_noise import allow_own_noise
 from inlay.results import OutputScore, Place
 from inlay.task_results import LayerScore, NetworkScores
 from inlay.tasklib.networks.advice import remedy, remedy_for_clipping
@@ -69,6 +70,7 @@ def score_outputs(
     # The tally must be whole before any graph is judged by it.
     scores = {}
     for name, data in samples.items():
+        allow_own_noise(sources[name], data)
         scores[name] = _score(
             loaded.components[name], sources[name], data, tally, watch, clears_state=options.state == "clear"
         )

@@ -12,6 +12,7 @@ from inlay.targets.rule import rule
 from inlay.targets.seen import pad_numbers
 
 _BY_CONCAT = "use Concat"
+_TILE_CHANNELS = 32
 # In a table of fewer weights, the bytes saved are not worth the added noise and the two more operators.
 LARGE_TABLE = 2**25
 
@@ -44,6 +45,25 @@ def pad_at_the_ends(node: ir.Node, target: Hexagon, precision: Precision) -> str
         innermost.append(amounts[1])
     for before, after in innermost:
         if before <= 0 < after:
+            return pad_numbers(node)
+    return None
+
+
+@rule(
+    "Pad",
+    "Before v73, padding only the end of the channels leaves wrong values in the rest of their last tile.",
+    _BY_CONCAT,
+    effect="wrong",
+    repair="pad",
+)
+def pad_within_a_tile(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    amounts = pad_amounts(node) or []
+    if target.htp_arch >= 73 or attribute(node, "mode", "constant") != "constant" or len(amounts) < 3:
+        return None
+    # Next to a convolution the provider moves the channels last, so either axis can be the innermost.
+    for axis in (1, -1):
+        before, after = amounts[axis]
+        if before <= 0 < after and dims(operand(node))[axis] % _TILE_CHANNELS:
             return pad_numbers(node)
     return None
 

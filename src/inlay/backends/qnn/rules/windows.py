@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay.backends.qnn.spec import Hexagon
 from inlay.graph.operators import windows
 from inlay.graph.tensors import spelled
-from inlay.graph.values import attribute, dims, is_used, operand, rank
+from inlay.graph.values import GIVEN_WEIGHT, attribute, constant, dims, is_used, operand, rank
 from inlay.results import Precision
 from inlay.targets.rule import rule
 from inlay.targets.seen import is_dilated, window_numbers
@@ -15,6 +16,8 @@ from inlay.targets.seen import is_dilated, window_numbers
 _POOLS = "AveragePool LpPool"
 _AS_CONV = "use a depthwise Conv"
 _TILE_ROWS = 8
+# One scale for channels that are this far apart costs the quiet one two of its eight bits.
+_UNLIKE_CHANNELS = 4
 
 
 def _drops_a_window(node: ir.Node) -> bool:
@@ -144,6 +147,26 @@ def given_output_shape(node: ir.Node, target: Hexagon, precision: Precision) -> 
     shape = attribute(node, "output_shape")
     if shape:
         return f"it is {list(shape)}"
+    return None
+
+
+@rule(
+    "ConvTranspose",
+    "With groups, all its weights have one scale, which loses those of the quiet channels.",
+    transpose_in_3d.advice,
+    effect="slow",
+    repair="conv_transpose",
+)
+def unlike_groups(node: ir.Node, target: Hexagon, precision: Precision) -> str | None:
+    groups = attribute(node, "group", 1)
+    weight = constant(node.inputs[1])
+    if precision == "fp16" or groups == 1 or weight is None or GIVEN_WEIGHT in operand(node, 1).meta:
+        return None
+    by_output = np.abs(weight).reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    peaks = by_output.max(axis=(1, 3))
+    spread = peaks.max() / peaks[peaks > 0].min(initial=np.inf)
+    if spread > _UNLIKE_CHANNELS:
+        return f"the loudest has {spread:,.0f} times the weights of the quietest"
     return None
 
 
