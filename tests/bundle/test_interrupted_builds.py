@@ -41,6 +41,13 @@ def earlier(bundle):
     assert list(bundle.parent.iterdir()) == [bundle]
 
 
+def is_a_worker(child):
+    try:
+        return "-m" in child.cmdline()[:3]
+    except psutil.NoSuchProcess:  # It was another child, which has just ended.
+        return False
+
+
 @pytest.fixture
 def compiling(model, earlier):
     """A real `inlay build` over the earlier bundle, and its compiler process, once that has started."""
@@ -51,7 +58,7 @@ def compiling(model, earlier):
     signal.signal(signal.SIGINT, handler)
     with parent:
         assert any(line.startswith("compile") for line in parent.stderr)
-        while not (workers := [child for child in parent.children() if "-m" in child.cmdline()[:3]]):
+        while not (workers := [child for child in parent.children() if is_a_worker(child)]):
             assert parent.poll() is None
         while not workers[0].cwd().endswith(".inlay-new"):  # It goes there once it has its job.
             assert parent.poll() is None

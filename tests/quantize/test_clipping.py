@@ -163,7 +163,7 @@ def log_of_a_power(s):
 def test_a_floor_that_fp16_cannot_hold_is_seen_without_samples(tmp_path):
     model = saved(log_of_a_power, tmp_path)
     built = build(model, calibration=None, precision="auto")
-    assert {node.op for node in built.placement.fallbacks} == {"Mul", "Add", "Log"}
+    assert {node.op for node in built.placement.fallbacks} == {"Conv", "Mul", "Add", "Log"}
     assert "the floor is 1e-10" in built.placement.fallbacks[0].reason
     forecast = inlay.check(model, target="x-elite", precision="fp16").after_build
     assert forecast.fallbacks == built.placement.fallbacks

@@ -411,3 +411,97 @@ def inner_arg_max(s, _kind):
     x = s.input(s.shape(least=2))
     axis = s.number(0, len(x.shape) - 2) - s.pick(0, len(x.shape))
     return s.op(s.pick("ArgMax", "ArgMin"), x, axis=axis, keepdims=s.pick(0, 1), select_last_index=s.pick(0, 1))
+
+
+@makes("window_3d")
+def window_3d(s, _kind):
+    x = s.input([s.pick(1, 2), 4, s.number(3, 5), 6, 7])
+    kernel = [s.number(1, 3) for _ in range(3)]
+    window = {"strides": [s.number(1, 2) for _ in range(3)], "pads": [s.number(0, size - 1) for size in kernel * 2]}
+    kind = s.pick("Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool")
+    if kind.endswith("Pool"):
+        return s.op(kind, x, kernel_shape=kernel, **window)
+    groups = s.pick(1, 2, 4)
+    weights = s.weight(4, 4 // groups, *kernel), s.pick(None, s.weight(4))
+    return s.op(kind, x, *weights, group=groups, dilations=[s.number(1, 2), 1, 1], **window)
+
+
+@makes("Col2Im")
+def col2im(s, kind):
+    count = s.pick(1, 2, 2, 3)
+    block, strides, dilations = ([s.number(1, most) for _ in range(count)] for most in (3, 3, 2))
+    if count != 2:  # There ONNX Runtime, the judge, dilates otherwise than the standard's own reference does.
+        dilations = [1] * count
+    pads = [s.number(0, 1) for _ in range(2 * count)]
+    image = [s.number(5, 8) for _ in range(count)]
+    blocks = 1
+    for i in range(count):
+        blocks *= (image[i] + pads[i] + pads[i + count] - (block[i] - 1) * dilations[i] - 1) // strides[i] + 1
+    x = s.input([s.pick(1, 2), s.pick(1, 3, 33) * math.prod(block), blocks])
+    return s.op(kind, x, image, block, strides=strides, dilations=dilations, pads=pads)
+
+
+@makes("shuffled_pixels")
+def shuffled_pixels(s, _kind):
+    block = s.number(2, 4)
+    channels = s.number(1, 3) * block * block
+    x = s.input([s.pick(1, 2), channels, 2 * block, 3 * block])
+    if s.number(0, 3) == 0:
+        return s.op("SpaceToDepth", x, blocksize=block)
+    if s.pick(0, 1):
+        x = s.op("Conv", x, s.weight(channels, channels, 1, 1), s.pick(None, s.weight(channels)))
+    if s.pick(0, 1):
+        x = s.op("Clip", x, -1.0, 2.0)
+    return s.op("DepthToSpace", x, blocksize=block, mode=s.pick("CRD", "CRD", "DCR"))
+
+
+@makes("fused_rotary")
+def fused_rotary(s, _kind):
+    batch, heads, length, half = s.pick(1, 2), s.number(1, 3), s.number(2, 5), s.pick(2, 4)
+    unturned = s.pick(0, 4)
+    shape = s.pick([batch, length, heads * (2 * half + unturned)], [batch, heads, length, 2 * half + unturned])
+    positions = s.pick(
+        lambda: [3],
+        lambda: s.rng.integers(0, 9, (batch, length)),
+        lambda: s.input([batch, length], np.int64, high=9),
+    )()
+    sizes = {"num_heads": heads, "rotary_embedding_dim": 2 * half} if unturned else {}
+    tables = s.weight(9, half), s.weight(9, half)
+    return s.op("RotaryEmbedding", s.input(shape), positions, *tables, interleaved=s.pick(0, 1), domain=MS, **sizes)
+
+
+@makes("other_contrib")
+def other_contrib(s, _kind):
+    return s.pick(
+        lambda: s.op("ExpandDims", s.input([3, 4]), np.int32(1), domain=MS),
+        lambda: s.op("TransposeMatMul", s.input([4, 3]), s.input([4, 5]), transA=1, domain=MS),
+        lambda: s.op(
+            "GridSample", s.input([1, 2, 4, 4]), s.input([1, 3, 3, 2]), mode=s.pick(None, "nearest"), domain=MS
+        ),
+    )()
+
+
+@makes("constant_places")
+def constant_places(s, _kind):
+    shape = s.shape(1, 2, 3, 4, least=2)
+    x = s.input(shape)
+    reduction = s.pick(None, None, "add", "mul", "max")
+    if s.pick(0, 1):
+        along = axis(s, x)
+        order = s.rng.random(shape).argsort(axis=along)
+        indices = np.take(order, range(s.number(1, 2)), axis=along) - s.pick(0, shape[along])
+        return s.op("ScatterElements", x, indices, s.input(indices.shape), axis=along, reduction=reduction)
+    depth = s.number(1, len(shape))
+    rows = s.rng.permutation(math.prod(shape[:depth]))[: s.number(1, 4)]
+    indices = np.stack(np.unravel_index(rows, shape[:depth]), axis=-1)
+    return s.op("ScatterND", x, indices, s.input([len(rows), *shape[depth:]]), reduction=reduction)
+
+
+@makes("assigned_box")
+def assigned_box(s, _kind):
+    """This is how PyTorch exports `x[1:3, :, 2] = y`."""
+    shape = s.shape(2, 3, 4, 5)
+    starts = [s.number(0, size - 1) for size in shape]
+    box = [np.arange(start, s.number(start + 1, size)) for start, size in zip(starts, shape, strict=True)]
+    indices = np.stack(np.meshgrid(*box, indexing="ij"), axis=-1)
+    return s.op("ScatterND", s.input(shape), indices, s.input(indices.shape[:-1]), reduction=s.pick(None, None, "add"))

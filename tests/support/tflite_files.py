@@ -90,6 +90,11 @@ def transposed(d, stride, size, padding, output):
     return d.op("TRANSPOSE_CONV", [1, *output, 2], d.weight(2, size, size, 4), d.image(), d.weight(2), **options)
 
 
+def quotient(d):
+    """No U55 or U65 divides."""
+    return d.op("DIV", d.image(), d.input(1, 6, 8, 4, low=0.5), kind="Div")
+
+
 def resized(d, code, size, **options):
     return d.op(code, d.image(), size, kind=code.title().replace("_", ""), **options)
 

@@ -112,6 +112,7 @@ def uint8_network(d, last=None):
     d.input(1, 4, 4, 3)
     d.file.inputs = [tensor("in0", (1, 4, 4, 3), 1 / 128, 128)]
     weights = tensor("weights", (8, 3, 3, 3), 0.01, 110, d.weight(8, 3, 3, 3))
+    weights.data[0, 0, 0, 0] = 250  # Symmetric int8 cannot hold this in the same steps.
     bias = Tensor.encoded("bias", [8], (np.float32(0.01 / 128), np.int32(0)), d.weight(8))
     options = {"strideH": 1, "strideW": 1}
     y = added(

@@ -91,7 +91,7 @@ def choose_widths(
         plan.become(best.trial.plan)
         choice.candidates += [_reported(candidate, trials, is_chosen=candidate is best) for candidate in tried]
         # A task's own verdict reports a shortfall in its measure.
-        if best.trial.loss > trials.allowed_loss and not trials.measure:
+        if best.trial.loss > trials.allowed_loss and not best.trial.is_enough and not trials.measure:
             choice.warnings.append(_shortfall_warning(plan, tried, trials.goal_db))
     return choice
 

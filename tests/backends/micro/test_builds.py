@@ -17,7 +17,7 @@ from tests.support import networks, neutron_stand_in
 from tests.support.commands import cli, cli_json
 from tests.support.folders import snapshot
 from tests.support.places import ROOT, SHARED
-from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.tflite_files import DRAFTS, classifier, quotient, saved
 from tests.support.vendors import needs_micro
 
 pytestmark = needs_micro
@@ -91,13 +91,9 @@ def test_an_int8_model_takes_its_integers_or_real_numbers_on_any_chip(model, tmp
 
 @pytest.mark.slow
 def test_an_operator_on_the_cpu_is_named_and_its_missing_cycles_are_said(tmp_path):
-    built = build(saved(DRAFTS["to space"], tmp_path), "ethos-u55-128")
+    built = build(saved(quotient, tmp_path), "ethos-u55-128")
     (fallback,) = built.placement.fallbacks
-    assert (fallback.name, fallback.op, fallback.rule) == (
-        "model/depth_to_space_1:0",
-        "DEPTH_TO_SPACE",
-        "ethos_operator",
-    )
+    assert (fallback.name, fallback.op, fallback.rule) == ("model/div_1:0", "DIV", "ethos_operator")
     for warnings in (built.warnings, cli_json("bench", built.output)["warnings"]):
         assert any("as 0 cycles" in warning for warning in warnings)
 
@@ -140,14 +136,14 @@ def test_chips_side_by_side(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_the_exported_array_compiles_and_is_the_file(tmp_path):
-    model, out = saved(DRAFTS["to space"], tmp_path, "8 bit"), tmp_path / "out"
+    model, out = saved(quotient, tmp_path, "8 bit"), tmp_path / "out"
     exported = cli_json("export", build(model, "imx93").output, "-o", out, "--for", "device")
-    assert exported["operators"] == ["DEPTH_TO_SPACE", "ethos-u"]
+    assert exported["operators"] == ["DIV", "ethos-u"]
     (out / "main.cc").write_text("""
         #include <cstdint>
         #include <cstdio>
         #include "m8_bit_model.h"
-        struct { int count = 0; void AddEthosU() { ++count; } void AddDepthToSpace() { ++count; } } resolver;
+        struct { int count = 0; void AddEthosU() { ++count; } void AddDiv() { ++count; } } resolver;
         int main() {
           M8_BIT_MODEL_REGISTER(resolver);
           fwrite(m8_bit_model, 1, m8_bit_model_len, stdout);

@@ -29,6 +29,11 @@ def pool(s, x=None, kind="MaxPool", **options):
     return s.op(kind, x or image(s), kernel_shape=[3, 3], **options)
 
 
+def with_corners_aligned(s, size):
+    options = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    return s.op("Resize", image(s, size=8), None, None, [1, 8, size, size], **options)
+
+
 def doubled(s, factor):
     return s.op("Resize", image(s), None, [1.0, 1.0, factor, factor])
 
@@ -68,6 +73,9 @@ FORMS = [
     (lambda s: s.op("Slice", conv(s, 16), [0], [16], [1], [2]), "unit_steps", "unit_steps"),
     (lambda s: doubled(s, 8.0), "resize_factors", ""),
     (lambda s: doubled(s, 3.0), "resize_factors", "resize_factors"),
+    (lambda s: with_corners_aligned(s, 15), "", ""),
+    (lambda s: with_corners_aligned(s, 16), "resize_factors", "resize_factors"),
+    (lambda s: s.op("SpaceToDepth", image(s), blocksize=2), "no_blocks", "no_blocks"),
     (lambda s: s.op("PRelu", conv(s, size=65), s.weight(8, 1, 1)), "prelu_size", ""),
     (lambda s: s.op("Reshape", s.input([256]), [2] * 8), "reshape_axes", "reshape_axes"),
     (lambda s: s.op("Relu", s.input([1, 5])), "lone_clamp", ""),

@@ -19,7 +19,13 @@ from tests.support.places import ROOT, SHARED
 from tests.support.vendors import needs_micro, needs_tflm
 
 FOLDER = Path(os.environ.get("INLAY_CASES", SHARED / "cases"))
-MORE = json.loads((FOLDER / "more/cases.json").read_text()) if FOLDER.is_dir() else {}
+FOR_MICRO = {
+    f"{folder}/{name}": case
+    for folder in ("more", "third")
+    if FOLDER.is_dir()
+    for name, case in json.loads((FOLDER / folder / "cases.json").read_text()).items()
+    if case.get("target", "qcs6490") != "qcs6490"
+}
 
 pytestmark = [
     needs_micro,
@@ -53,10 +59,10 @@ def in_any_order(outputs):
     }
 
 
-@pytest.mark.parametrize("name", [name for name, case in MORE.items() if "target" in case])
+@pytest.mark.parametrize("name", FOR_MICRO)
 def test_a_case(name, tmp_path):
-    case, data = MORE[name], FOLDER / f"more/{name}.npz"
-    (model,) = set(data.parent.glob(f"{name}.*")) - {data}
+    case, data = FOR_MICRO[name], FOLDER / f"{name}.npz"
+    (model,) = set(FOLDER.glob(f"{name}.*")) - {data}
     built = inlay.build(model, target=case["target"], calibration=data, output=tmp_path / "bundle")
     assert (built.verdict, bool(built.placement.fallbacks)) == ("good", case["expect"] == "explained")
     assert all(node.reason for node in built.placement.fallbacks)

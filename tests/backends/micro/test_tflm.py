@@ -19,11 +19,12 @@ from inlay.tflite.for_tflm import for_tflm
 from inlay.tflite.objects import Flatbuffer, Operator, Tensor
 from inlay.tflite.schema import names_in
 from tests.support import networks, operator_instances, untouched_files
+from tests.support.commands import cli_json
 from tests.support.cortex_m55 import RESOLVER_HEADER, needs_source
 from tests.support.differential import describe
 from tests.support.instances import instance
 from tests.support.micro_differential import TflmTrials, one_by_one, written
-from tests.support.tflite_files import DRAFTS, classifier, saved
+from tests.support.tflite_files import DRAFTS, classifier, quotient, saved
 from tests.support.vendors import MOST_STEPS, needs_micro, needs_tflm
 
 pytestmark = [needs_micro, needs_tflm]
@@ -35,7 +36,7 @@ U55 = "ethos-u55-128"
     ("target", "precision", "count"),
     [
         ("imxrt700", "w8a8", 1),
-        pytest.param("imx93", "w8a8", 4, marks=pytest.mark.slow),
+        pytest.param("ethos-u65-256", "w8a8", 4, marks=pytest.mark.slow),
         pytest.param(U55, "w8a16", 4, marks=pytest.mark.slow),
     ],
 )
@@ -121,7 +122,7 @@ def test_what_vela_leaves_against_the_rules_is_rewritten_too(monkeypatch, tmp_pa
 
 @pytest.mark.slow
 def test_a_kernel_that_computes_otherwise_is_in_the_verdict(monkeypatch, tmp_path):
-    model = saved(DRAFTS["to space"], tmp_path)
+    model = saved(quotient, tmp_path)
     assert networks.build(model, target=U55, precision=None).verdict_reason.endswith("whole file, as LiteRT does.")
 
     def reversed_outputs(jobs):
@@ -164,3 +165,15 @@ def test_the_arena_is_the_least_that_will_do(make, tmp_path):
     assert [each.outputs is not None for each in results] == [True, False]
     assert arena <= estimated_arena(load(tmp_path / "bundle/portable/model.tflite")) <= 2 * arena
     assert inlay.check(tmp_path / "model.tflite", target="imxrt700").after_build.estimate.arena_measured is False
+
+
+@pytest.mark.compiler
+def test_a_chip_that_runs_linux_needs_only_litert_s_kernels(tmp_path):
+    model = saved(lambda d: d.op("SIGN", d.image()), tmp_path)
+    assert "has no SIGN" in inlay.check(model, target="ethos-u65-256").after_build.refusal
+    built = networks.build(model, target="imx93", precision="w8a8")
+    assert [node.op for node in built.placement.fallbacks] == ["SIGN"]
+    assert "TensorFlow Lite Micro" not in built.verdict_reason + " ".join(built.warnings)
+    exported = cli_json("export", built.output, "-o", tmp_path / "out", "--for", "device")
+    assert "no kernel for SIGN; the firmware must bring one" in exported["warnings"][-1]
+    assert exported["next"].startswith("on Linux, load the .tflite file with LiteRT")

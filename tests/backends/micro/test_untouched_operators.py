@@ -10,14 +10,14 @@ import inlay
 from inlay.backends.ethos_u import compile as vela
 from inlay.backends.micro import layers
 from inlay.backends.tflite_runtimes.choice import open_tflite
-from inlay.graph.closeness import sqnr_db
+from inlay.graph.closeness import EXACT_DB, sqnr_db
 from inlay.quantize.compensation import compensated_weight
 from inlay.tflite.flatbuffer import load, to_bytes
-from inlay.tflite.objects import Tensor
+from inlay.tflite.objects import Operator, Tensor
 from tests.support import untouched_files as files
 from tests.support.commands import cli, cli_json
 from tests.support.networks import all_samples
-from tests.support.tflite_files import DRAFTS, classifier, keras_flatten, saved
+from tests.support.tflite_files import DRAFTS, FileSketch, classifier, keras_flatten, saved
 from tests.support.vendors import needs_micro, needs_tflm
 
 pytestmark = needs_micro
@@ -294,3 +294,37 @@ def test_a_file_that_would_crash_litert_runs_on_tflm(monkeypatch, tmp_path):
     built = build(model)
     assert (built.verdict, built.estimate.arena_measured) == ("unchecked", False)
     assert any("were not tried on TensorFlow Lite Micro" in warning for warning in built.warnings)
+
+
+def picking_from_bytes(folder):
+    """As MoveNet is: bytes that are cast and quantized, a layer, and a decoding that the converter left in float."""
+    d = FileSketch()
+    photo = Tensor("photo", "uint8", (1, 6, 6, 3))
+    d.file.inputs = [photo]
+    d.samples = {"photo": d.rng.integers(0, 256, (8, *photo.shape), np.uint8)}
+
+    def add(code, inputs, dtype, shape, encoding=None, kind=None, **options):
+        name = f"{code.lower()}_{len(d.file.operators)}"
+        result = Tensor(name, dtype, shape)
+        if encoding:
+            result = Tensor.encoded(name, shape, (np.float32(encoding[0]), np.int8(encoding[1])))
+        d.file.operators.append(Operator(code, inputs, [result], kind and f"{kind}Options", options))
+        d.file.outputs = [result]
+        return result
+
+    x = add("QUANTIZE", [add("CAST", [photo], "float32", photo.shape)], "int8", photo.shape, (1, -128))
+    weights = Tensor.encoded("weights", (4, 1, 1, 3), (np.float32(0.01), np.int8(0)), d.weight(4, 1, 1, 3))
+    bias = Tensor.encoded("bias", [4], (np.float32(0.01), np.int32(0)), d.weight(4))
+    heat = add("CONV_2D", [x, weights, bias], "int8", (1, 6, 6, 4), (3, 0), "Conv2D", strideH=1, strideW=1)
+    rows = add("RESHAPE", [heat, Tensor.constant("shape", np.array([36, 4], np.int32))], "int8", (36, 4), (3, 0))
+    axis = Tensor.constant("axis", np.array(0, np.int32))
+    places = add("ARG_MAX", [rows, axis], "int32", (4,), None, "ArgMax", outputType=2)
+    add("SQRT", [add("CAST", [places], "float32", (4,))], "float32", (4,))
+    return d.save(folder / "model.tflite")
+
+
+@pytest.mark.compiler
+def test_a_file_whose_decoding_is_in_float_is_kept_and_its_bytes_go_straight_to_the_npu(tmp_path):
+    built = build(picking_from_bytes(tmp_path), "imx93")
+    assert [node.op for node in built.placement.fallbacks] == ["ARG_MAX", "CAST", "SQRT"]
+    assert inlay.verify(built.output).outputs[0].sqnr_db == EXACT_DB

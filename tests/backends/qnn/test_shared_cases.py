@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime as ort
@@ -12,13 +14,21 @@ from inlay.graph.closeness import sqnr_db
 from tests.support.commands import cli_json
 from tests.support.networks import all_samples, build, worst_sqnr
 from tests.support.places import CASES_FOLDER
-from tests.support.vendors import needs_emulator
+from tests.support.vendors import needs_emulator, needs_micro
 
 CASES = json.loads((CASES_FOLDER / "cases.json").read_text()) if CASES_FOLDER.is_dir() else {}
 MORE = json.loads((CASES_FOLDER / "more/cases.json").read_text()) if CASES_FOLDER.is_dir() else {}
 FOR_HEXAGON = [
     (name, each) for name, case in MORE.items() if "target" not in case for each in ("w8a16", case.get("also")) if each
 ]
+THIRD = json.loads((CASES_FOLDER / "third/cases.json").read_text()) if CASES_FOLDER.is_dir() else {}
+THIRD_FOR_HEXAGON = [
+    (name, precision)
+    for name, case in THIRD.items()
+    for precision in ("auto" if "target" in case else "w8a16", case.get("also"))
+    if precision and case.get("target", "qcs6490") == "qcs6490"
+]
+FIELD = CASES_FOLDER.parent / "data/field"
 VERDICTS = CASES_FOLDER / "verdicts"
 PUBLISHED = CASES_FOLDER.parent / "data/published"
 
@@ -107,3 +117,47 @@ def test_silero(name, with_samples, tmp_path):
     built = build(model, output=tmp_path / "bundle", precision="auto", shape=shapes, **options)
     assert (built.graphs[0].stages, built.verdict) == (("npu",), "good" if with_samples else "unchecked")
     assert min(sqnr_db(*pair) for pair in on_the_emulator(built, model).values()) >= 35
+
+
+@pytest.mark.parametrize(("name", "precision"), THIRD_FOR_HEXAGON)
+def test_a_third_case(name, precision, tmp_path):
+    case = THIRD[name]
+    (model,) = (path for path in CASES_FOLDER.glob(f"third/{name}.*") if path.suffix != ".npz")
+    options = {"calibration": None} if precision == "fp16" else {}
+    built = build(
+        model, output=tmp_path / "bundle", target=case.get("target", "x-elite"), precision=precision, **options
+    )
+    assert (built.placement.partitions, bool(built.placement.fallbacks)) == (1, case["expect"] == "explained")
+    assert not any("compiler refused" in warning for warning in built.warnings)
+    if model.suffix == ".onnx":
+        assert min(sqnr_db(*pair) for pair in on_the_emulator(built, model).values()) >= 30
+    else:
+        assert worst_sqnr(built) >= 30
+
+
+@needs_micro
+def test_the_third_cases_that_are_folders():
+    pytest.importorskip("transformers")
+    folder = CASES_FOLDER / "third"
+    done = subprocess.run([sys.executable, folder / "check_others.py", folder], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@needs_micro
+@pytest.mark.parametrize("target", ["qcs6490", "imx93"])
+@pytest.mark.parametrize("name", ["face_landmark", "selfie_segmentation", "movenet_single_pose_lightning_ptq"])
+def test_a_model_from_the_field(name, target, tmp_path):
+    is_movenet = name.startswith("movenet")
+    options = {} if is_movenet else {"images": {"resize": "stretch", "mean": 0, "std": 1}}
+    photos = FIELD.parent / "photos/calibration"
+    built = inlay.build(FIELD / f"{name}.tflite", target=target, calibration=photos, output=tmp_path / "b", **options)
+    assert built.verdict == "good"
+    if is_movenet:
+        assert not {node.op for node in built.placement.fallbacks} & {"CONV_2D", "DEPTHWISE_CONV_2D", "LOGISTIC"}
+    else:
+        assert (built.placement.partitions, built.placement.fallbacks) == (1, ())
+
+
+def test_models_of_sound_from_the_field(tmp_path):
+    assert inlay.check(FIELD / "gtcrn_simple.onnx", target="qcs6490", require_npu=True).passed
+    assert worst_sqnr(build(FIELD / "nmp.onnx", output=tmp_path / "bundle", target="qcs6490", precision="auto")) >= 30

@@ -8,6 +8,7 @@ import pytest
 import inlay
 from inlay.errors import InputError
 from inlay.graph.cpu import CpuModel
+from inlay.load.models.network import NetworkFile
 from inlay.pipeline.export import export
 from inlay.tasks.object_detection.ssd import Ssd
 from inlay.tflite.objects import Tensor
@@ -47,7 +48,7 @@ def test_the_operator_in_onnx_gives_litert_s_boxes(is_regular, least_score, tmp_
     path = saved(ssd(is_regular=is_regular, least_score=least_score), tmp_path)
     model = read_tflite(path)
     assert "NonMaxSuppression" in {node.op_type for node in model.graph}
-    litert = TfliteReference(model, path, is_whole=True, needs_a_trial=False).open()
+    litert = TfliteReference(model, NetworkFile(path.name, path), is_whole=True, needs_a_trial=False).open()
     ours = CpuModel(model.clone())
     for sample in np.load(path.with_suffix(".npz"))["in0"]:
         found, expected = ours.run({"in0": sample}), litert({"in0": sample})

@@ -15,6 +15,8 @@ _TO_FIRST = [0, 3, 1, 2]
 def lower(node: ir.Node, edit: Editor) -> Replacement:
     x = operand(node)
     block = attribute(node, "blocksize")
+    if block is None:
+        return None
     is_crd = attribute(node, "mode") == "CRD"
     if node.op_type == "SpaceToDepth":
         # Only an opset that Inlay leaves on the CPU gives this operator a mode.

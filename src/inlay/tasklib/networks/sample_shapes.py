@@ -14,7 +14,7 @@ from inlay.load.samples.arrays import StoredArray, stored_arrays
 from inlay.load.samples.dataset import holds_arrays
 from inlay.load.samples.matching import input_named_by
 from inlay.load.samples.sample_files import files_under
-from inlay.rewrite.shapes import DeclaredShape, declared_shape, fits_shape, parse_shapes
+from inlay.rewrite.shapes import DeclaredShape, Shapes, declared_shape, fits_shape, parse_shapes
 
 # Raw bytes have no shape.
 _WITH_SHAPES = (".npy", ".npz", ".pb")
@@ -24,17 +24,9 @@ def with_shapes_of_samples(models: Sequence[ir.Model], recipe: Recipe) -> tuple[
     """The recipe with a shape for each open input on which all samples agree, and a warning that says so."""
     given = parse_shapes(recipe.shape)[0]
     fixed = {text.rpartition("=")[0].strip() for text in recipe.set}
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for model in models:
-        inputs = {name_of(value): declared_shape(value) for value in model.graph.inputs}
-        open_inputs = {name: shape for name, shape in inputs.items() if shape and _is_open(shape, given.keys())}
-        if not open_inputs:
-            continue
-        arrays = _arrays_by_input(recipe.calibration, list(inputs))
-        for name, declared in open_inputs.items():
-            shape = _common_shape(arrays.get(name, []), declared)
-            if shape and name not in given and name not in fixed:
-                shapes[name] = shape
+        shapes |= _missing_shapes(model.graph, given, fixed, recipe.calibration)
     if not shapes:
         return recipe, []
     texts = [f"{name}={','.join(map(str, shape))}" for name, shape in shapes.items()]
@@ -44,8 +36,31 @@ def with_shapes_of_samples(models: Sequence[ir.Model], recipe: Recipe) -> tuple[
     return recipe.model_copy(update={"shape": (*recipe.shape, *texts)}), [warning]
 
 
-def _is_open(shape: DeclaredShape, given: Collection[str]) -> bool:
-    return any(not isinstance(size, int) and size not in given for size in shape)
+def _missing_shapes(graph: ir.Graph, given: Shapes, fixed: Collection[str], sources: Sequence[str]) -> Shapes:
+    declared = {name_of(value): declared_shape(value) or () for value in graph.inputs}
+    dimensions: dict[int | str | None, int] = {name: shape[0] for name, shape in given.items() if len(shape) == 1}
+
+    def settle(name: str, shape: Sequence[int]) -> None:
+        for declared_size, size in zip(declared[name], shape, strict=False):
+            if isinstance(declared_size, str):
+                dimensions[declared_size] = size
+
+    for name in declared.keys() & given.keys():
+        settle(name, given[name])
+    arrays = None
+    shapes = {}
+    # An input of many axes goes first, as it shows which dimension is the batch, and a vector does not.
+    for name in sorted(declared, key=lambda name: -len(declared[name])):
+        sizes = [dimensions.get(size, size) for size in declared[name]]
+        if name in given or name in fixed or all(isinstance(size, int) for size in sizes):
+            continue
+        if arrays is None:
+            arrays = _arrays_by_input(sources, list(declared))
+        shape = _common_shape(arrays.get(name, []), sizes)
+        if shape:
+            shapes[name] = shape
+            settle(name, shape)
+    return shapes
 
 
 def _arrays_by_input(sources: Sequence[str], inputs: Sequence[str]) -> dict[str, list[StoredArray]]:
