@@ -31,11 +31,12 @@ def quantized(tmp_path):
 
 def test_the_source_s_own_noise_is_no_fault_and_another_model_is(quantized, tmp_path):
     built = build(quantized, precision="auto", output=tmp_path / "npu")
-    (score,) = inlay.verify(built.output, on="emulator").outputs
+    verified = inlay.verify(built.output, on="emulator")
+    (score,) = verified.outputs
     assert score.sqnr_db < 20
     assert score.own_noise_db < score.sqnr_db + 4
-    assert (built.verdict, built.warnings) == ("good", ())
-    assert "as close to its quantized source as that is to itself" in built.verdict_reason
+    assert (built.verdict, built.warnings, verified.verdict) == ("good", (), "good")
+    assert "as close to its quantized source as that is to itself" in verified.verdict_reason
 
     other = load(quantized)
     last_layer = [operator for operator in other.operators if operator.code == "CONV_2D"][-1]

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from inlay.graph.operators import MOVES_DATA, RESHAPES, data_inputs, data_tensors
 from inlay.graph.parts import joining_nodes
 from inlay.graph.ranges import Range
-from inlay.graph.values import constant, is_float, made_by, name_of, operand, scalar
+from inlay.graph.values import HOST_WORK, constant, is_float, made_by, name_of, operand, operands, scalar
 from inlay.place.plan import Plan
 from inlay.targets.rule import Rule
 
@@ -50,6 +50,9 @@ def joins_open_to_samples(plan: Plan) -> list[ir.Node]:
     """The nodes on the NPU that join an output's parts, whose sizes only samples can compare."""
     nodes = []
     for output in plan.graph.outputs:
+        # The host may round an output's whole numbers after the join.
+        while (last := output.producer()) and last.meta.get(HOST_WORK):
+            output = operands(last)[-1]
         for node in joining_nodes(output):
             result = node.outputs[0]
             if plan.decisions[node].precisions and is_float(result) and result.name not in plan.component.encodings:

@@ -24,7 +24,6 @@ from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
 from inlay.backends.micro.rules import GATES, MOST_AXES
 from inlay.backends.micro.tflm_check import TflmCheck, run_checks
-from inlay.backends.micro.tflm_runs import run_on_tflm
 from inlay.backends.stored_runs import plausible_sample
 from inlay.backends.tflite_runtimes.choice import runtime_for
 from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
@@ -42,7 +41,7 @@ from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import unsaturated_range
 from inlay.graph.tensors import fed_as
 from inlay.graph.values import name_of, origin
-from inlay.load.samples.dataset import Sample
+from inlay.load.samples.dataset import Sample, made_up_sample
 from inlay.place.explain import Forecast
 from inlay.place.plan import Plan
 from inlay.results import Ability, BuildResult, GraphEstimate, NodeVerdict, Place, Placement
@@ -168,10 +167,9 @@ class MicroToolchain(Toolchain):
                 if tools:
                     destination = pending.add(str(stage.compiled), "compiled")
                 files[name] = self.compile_file(source, destination, int8_layout, component.placement.to(Placement))
-                if has_tflm() and not self.policy.runs_linux:
+                if self._asks_tflm:
                     samples = feeds.get(str(stage.compiled)) or [plausible_sample(component)]
-                    int8_file, on_cpu = files[name].with_cpu_part(source, int8_layout)
-                    checks.append(TflmCheck.prepare(name, int8_file, on_cpu, samples, int8_layout.channels_last))
+                    checks.append(_tflm_check(name, files[name], source, int8_layout, samples))
 
         with progress.step(f"run {TFLM}"):
             arena_jobs = {}
@@ -258,14 +256,9 @@ class MicroToolchain(Toolchain):
         step = "ask the compiler" if compiles else "check the sizes"
         with progress.step(step):
             try:
-                file = self._build_in_scratch(plan, compiles=compiles)
+                file, estimate = self._build_in_scratch(plan, compiles=compiles)
             except NoKernelError as error:
                 return Forecast(False, refusal=error.cause)
-            allocated = None
-            # Without a compiler the arena would be that of another file than the one that will be linked.
-            if compiles and has_tflm():
-                (allocated,) = run_on_tflm([file.arena_job()])
-            estimate = file.estimate(allocated)
 
         refusal = None
         if found := excesses(estimate, self.chip):
@@ -276,7 +269,8 @@ class MicroToolchain(Toolchain):
             warnings = self.uncompiled_warnings(in_check=True)
         return Forecast(compiles, file.placement, estimate, warnings, refusal)
 
-    def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> LinkedFile:
+    def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> tuple[LinkedFile, GraphEstimate]:
+        """Raises NoKernelError as a build would."""
         with scratch_folder() as scratch:
             source = scratch / "model.tflite"
             ask_compiler = None
@@ -285,7 +279,21 @@ class MicroToolchain(Toolchain):
                 ask_compiler = self._ask_compiler
                 destination = scratch / "compiled.tflite"
             written = write_int8_file(plan, self.policy, source, ask_compiler)
-            return self.compile_file(source, destination, written.layout, written.placement)
+            file = self.compile_file(source, destination, written.layout, written.placement)
+            checks = []
+            if file.placement.fallbacks and self._asks_tflm:
+                samples = list(made_up_sample(plan.component.inputs))
+                check = _tflm_check(plan.component.name, file, source, written.layout, samples)
+                checks.append(replace(check, whole=None))
+        # Without a compiler the arena would be that of another file than the one that will be linked.
+        arena_jobs = [file.arena_job()] if compiles and has_tflm() else []
+        _, allocated = run_checks(checks, arena_jobs)
+        return file, file.estimate(*allocated)
+
+    @property
+    def _asks_tflm(self) -> bool:
+        """Whether TensorFlow Lite Micro runs the operators on the CPU, and is here to try them."""
+        return has_tflm() and not self.policy.runs_linux
 
     def estimate(self, bundle: Bundle) -> Estimates:
         """The estimates that were recorded when the files were compiled."""
@@ -353,6 +361,13 @@ class MicroToolchain(Toolchain):
             return []
         compiler = self.rules.compiler
         return [f"{compiler} counts the nodes on the CPU ({fallbacks:,}) as 0 cycles, so its estimate is too low."]
+
+
+def _tflm_check(
+    name: str, file: LinkedFile, source: Path, int8_layout: Int8Layout, samples: Sequence[Sample]
+) -> TflmCheck:
+    int8_file, on_cpu = file.with_cpu_part(source, int8_layout)
+    return TflmCheck.prepare(name, int8_file, on_cpu, samples, int8_layout.channels_last)
 
 
 def _has_scales_or_operators_of_the_user(plan: Plan) -> bool:

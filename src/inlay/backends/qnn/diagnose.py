@@ -23,12 +23,15 @@ from inlay.graph.values import dims, name_of
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
+from inlay.quantize.judge import GOOD_DB
 from inlay.quantize.qdq import OWNER
 
 # It makes a quantized model of some nodes, under a name.
 _Quantize = Callable[[Sequence[ir.Node], str], ir.Model]
 # Inside a model a small fault may still grow, so closeness to float is no excuse until it is far closer.
 _HARMLESS_DB = CLOSE_DB + 2 * MARGIN_DB
+# A fault of a node's own shows again when only so many run, on exact inputs.
+_NEARBY_NODES = 4
 
 
 def refused_nodes(plan: Plan, quantized: _Quantize, chip: Hexagon) -> dict[ir.Node, str]:
@@ -52,16 +55,27 @@ def miscomputed_node(plan: Plan, quantized: _Quantize, chip: Hexagon, sample: Sa
     return None
 
 
-def _first_miscomputed(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample) -> ir.Node:
-    """All the nodes together are known to differ."""
+def _first_miscomputed(
+    nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample
+) -> ir.Node | None:
+    """All the nodes together are known to differ. None is to blame where small errors only add up along them."""
 
     def differs_up_to(last: int) -> bool:
         return _emulator_differs(nodes[: last + 1], quantized, chip, tensors)
 
-    return nodes[bisect.bisect_left(range(len(nodes) - 1), True, key=differs_up_to)]
+    last = bisect.bisect_left(range(len(nodes) - 1), True, key=differs_up_to)
+    first = last + 1 - _NEARBY_NODES
+    if first <= 0 or _emulator_differs(nodes[: last + 1], quantized, chip, tensors, GOOD_DB):
+        return nodes[last]
+    exact = {**tensors, **CpuModel(extract(nodes[:first], "trial")).run(tensors)}
+    if _emulator_differs(nodes[first : last + 1], quantized, chip, exact):
+        return nodes[last]
+    return None
 
 
-def _emulator_differs(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample) -> bool:
+def _emulator_differs(
+    nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexagon, tensors: Sample, harmless_db: float = _HARMLESS_DB
+) -> bool:
     """Whether the emulator is clearly further from float than the reference CPU is, for any result of the nodes."""
     model = quantized(nodes, "trial")
     input_shapes = {name_of(value): dims(value) for value in model.graph.inputs}
@@ -76,7 +90,7 @@ def _emulator_differs(nodes: Sequence[ir.Node], quantized: _Quantize, chip: Hexa
     for emulated_output, cpu_output, float_output in zip(emulated, on_cpu, in_float, strict=True):
         emulated_db = sqnr_db(emulated_output, float_output)
         cpu_db = sqnr_db(cpu_output, float_output)
-        if emulated_db < min(cpu_db - MARGIN_DB, _HARMLESS_DB):
+        if emulated_db < min(cpu_db - MARGIN_DB, harmless_db):
             return True
     return False
 
