@@ -23,7 +23,7 @@ from inlay.graph.values import dims, name_of
 from inlay.load.samples.dataset import Sample
 from inlay.place.plan import Plan
 from inlay.quantize.compare import CLOSE_DB, MARGIN_DB
-from inlay.quantize.judge import GOOD_DB
+from inlay.quantize.judge import WRONG_DB
 from inlay.quantize.qdq import OWNER
 
 # It makes a quantized model of some nodes, under a name.
@@ -65,7 +65,7 @@ def _first_miscomputed(
 
     last = bisect.bisect_left(range(len(nodes) - 1), True, key=differs_up_to)
     first = last + 1 - _NEARBY_NODES
-    if first <= 0 or _emulator_differs(nodes[: last + 1], quantized, chip, tensors, GOOD_DB):
+    if first <= 0 or _emulator_differs(nodes[: last + 1], quantized, chip, tensors, WRONG_DB):
         return nodes[last]
     exact = {**tensors, **CpuModel(extract(nodes[:first], "trial")).run(tensors)}
     if _emulator_differs(nodes[first : last + 1], quantized, chip, exact):
