@@ -1,11 +1,11 @@
-"""The compiler's estimate for two layers, and for the head, of models that people ship, beside their limit.
+"""The compiler's estimate for a few layers, and for the head, of models that people ship, beside their limit.
 
     python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads] [--timeline]
 
 The weights are random, as the estimate does not depend on their values. They go through the build's own calibration
-and graphs. The limit is the cost of reading the weights and the cache once, or if that is more, the matrix unit's time
-for all the products, at the rate that it has on one large product. With --timeline, each estimate is followed by how
-busy each unit is, and by the kernels and the nodes that take the most cycles.
+and graphs. The limit is the cost of reading the weights and the states once, and of writing a recurrent state. If
+that is more, it is the matrix unit's time for all the products, at the rate that it has on one large product. With
+--timeline, each estimate is followed by how busy each unit is, and by the kernels and the nodes that take the most.
 """
 
 import argparse
@@ -32,7 +32,9 @@ from inlay.models.config import DecoderConfig
 from inlay.models.config_json import parse_config
 from inlay.models.decoder import Part
 from inlay.models.folding import FoldedWeights
-from inlay.models.layer import Layer
+from inlay.models.states import cached_rows, total_bytes
+from inlay.models.weights import CheckpointWeights, expected_shapes
+from inlay.quantize.decoder.layer_encodings import NPU_STATES
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 from inlay.quantize.decoder.table import DecoderTable
 from timeline import print_timeline
@@ -49,72 +51,93 @@ SHAPES = {
     "smollm2-1.7b": (("llama", 2048, 8192, 32, 32, 64), 49152),
     "smollm2-135m": (("llama", 576, 1536, 9, 3, 64), 49152),
 }
+# A slice of a model with several kinds of layer has each kind, in about the model's own proportions.
+HYBRIDS = {
+    "lfm2-1.2b": (
+        (("lfm2", 2048, 12288, 32, 8, 64), 65536),
+        {"layer_types": ["conv", "conv", "full_attention"]},
+    ),
+    "qwen3.5-2b": (
+        (("qwen3_5_text", 2048, 6144, 8, 2, 256), 248320),
+        {"layer_types": [*["linear_attention"] * 3, "full_attention"], "linear_num_value_heads": 16},
+    ),
+    "gemma-4-e2b": (
+        (("gemma4_text", 1536, 6144, 8, 1, 256), 262144),
+        {
+            "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"],
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+        },
+    ),
+}
+SHAPES |= {name: shape for name, (shape, _) in HYBRIDS.items()}
 _CALIBRATION_TOKENS = 32
 _PRODUCT_KERNEL = "q::ConvLayer_s1"
 
 
-class RandomWeights:
+class RandomCheckpoint:
+    """Its tables have a row only for each token that calibration reads."""
+
     def __init__(self, config: DecoderConfig) -> None:
-        self.config = config
+        self.shapes = expected_shapes(config)
         self._random = np.random.default_rng(0)
 
-    def embedding(self) -> np.ndarray:
-        return self._matrix(_CALIBRATION_TOKENS, self.config.hidden_size)
+    def read(self, name: str) -> np.ndarray:
+        shape = self.shapes[name]
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        if name.startswith("embed_tokens"):
+            shape = (_CALIBRATION_TOKENS, *shape[1:])
+        tensor = self._random.random(shape, np.float32)
+        tensor -= 0.5
+        tensor *= 3 * shape[-1] ** -0.5
+        return tensor
 
-    def layer(self, index: int) -> Layer:
-        spec = self.config.specs[index]
-        matrices = {name: self._matrix(*shape) for name, shape in spec.projection_shapes().items()}
-        return Layer(matrices, {}, {name: np.ones(size, np.float32) for name, size in spec.norms().values()})
-
-    def final_norm(self) -> np.ndarray:
-        return np.ones(self.config.hidden_size, np.float32)
-
-    def head(self) -> np.ndarray:
-        return self._matrix(self.config.vocab_size, self.config.hidden_size)
-
-    def _matrix(self, outputs: int, inputs: int) -> np.ndarray:
-        matrix = self._random.random((outputs, inputs), np.float32)
-        matrix -= 0.5
-        matrix *= 3 * inputs**-0.5
-        return matrix
+    def read_columns(self, name: str, columns: slice) -> np.ndarray:
+        return self.read(name)[:, columns]
 
 
 class Slice:
-    """Two layers of a model, or its head alone, calibrated and stored in `folder`."""
+    """Some layers of a model, or its head alone, calibrated and stored in `folder`."""
 
     def __init__(self, name: str, context: int, bits: int, folder: Path, *, is_head: bool = False) -> None:
         self.config = config = _config(name, context)
-        first_layer = LAYERS if is_head else 0
-        self.part = Part(range(first_layer, LAYERS), has_head=is_head)
+        first_layer = config.layers if is_head else 0
+        self.part = Part(range(first_layer, config.layers), has_head=is_head)
         self.context = context
         self.folder = folder
-        weights = FoldedWeights(RandomWeights(config))
+        weights = FoldedWeights(CheckpointWeights(config, RandomCheckpoint(config), name, str))
         quantizer = HtpQuantizer(weights, [range(_CALIBRATION_TOKENS)], context, None, CHIP)
         self.table = table = DecoderTable(config, WeightStore(folder / "weights"))
         quantizer.add_own_weights(table)
         table.encodings |= QuantizedLayer.from_arrays(quantizer.embedding()).encodings
-        table.encodings[interface.stream(LAYERS)] = table.encodings[interface.stream(0)]
+        table.encodings[interface.stream(config.layers)] = table.encodings[interface.stream(0)]
         table.spend(bits + 1 if bits == 8 else bits, _NoLosses())
         if is_head:
             steps = [quantizer.head()]
         else:
-            steps = (quantizer.layer(index) for index in range(LAYERS))
+            steps = (quantizer.layer(index) for index in range(config.layers))
         for arrays in steps:
             layer = QuantizedLayer.from_arrays(arrays)
             for matrix, wide in layer.wide.items():
                 layer.narrow[matrix] = dataclasses.replace(wide, integers=wide.integers >> 4, scale=wide.scale * 16)
             table.add(layer)
-        cache = 2 * len(self.part.layers) * config.specs[0].kv_heads * config.specs[0].head_size * context
-        self._reading = CYCLES_A_BYTE * ((folder / "weights").stat().st_size + cache)
+        states = [] if is_head else config.states(NPU_STATES)
+        written = [state for state in states if state.kind == "recurrent"]
+        moved = (folder / "weights").stat().st_size + total_bytes([*states, *written], context)
+        self._reading = CYCLES_A_BYTE * moved
         self._bits = bits
 
     def limit(self, tokens: int) -> float:
         """The units work side by side, so the busier of the two sets the limit. The cache has 8 bits."""
         if tokens == 1:
             return self._reading
-        spec = self.config.specs[0]
         with_weights = tokens * self.part.weights(self.config)
-        with_cache = tokens * len(self.part.layers) * 2 * spec.heads * spec.head_size * (self.context + tokens)
+        with_cache = 0
+        for spec in self.config.specs[self.part.layers.start :]:
+            if spec.mixer.attends:
+                keys = cached_rows(spec.window, self.context) + tokens
+                with_cache += tokens * 2 * spec.heads * spec.head_size * keys
         multiplying = with_weights / multiply_adds_a_cycle(self._bits) + with_cache / multiply_adds_a_cycle(8)
         return max(self._reading, multiplying)
 
@@ -153,6 +176,9 @@ def multiply_adds_a_cycle(bits: int) -> float:
 def _config(name: str, context: int) -> DecoderConfig:
     sizes, vocabulary = SHAPES[name]
     settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
+    if name in HYBRIDS:
+        _, own = HYBRIDS[name]
+        settings |= own | {"num_hidden_layers": len(own["layer_types"])}
     return parse_config(settings | {"max_position_embeddings": context}, name)
 
 

@@ -21,7 +21,7 @@ from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
 from inlay.models.reference_blocks import REFERENCE_BLOCKS
-from inlay.quantize.decoder.layerwise import positions_of
+from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.tasklib.generation.sequence import TokenSequence
 from tests.support import tiny
 from tests.support.language_models import CONTEXT, PREFILL, build, load_model
@@ -228,7 +228,7 @@ def test_its_gradients_equal_the_float_models_slope(hybrid):
     config = weights.config
     stream, direction, nudge = np.random.default_rng(0).normal(size=(3, 16, config.hidden_size))
     nudge *= 1e-6
-    forward = LayerPass(FoldedWeights(weights).layer(1), config.specs[1], stream, positions_of(config, [], 1, 16))
+    forward = LayerPass(FoldedWeights(weights).layer(1), config.specs[1], stream, side_inputs(config, [], 1, 16))
     at_input, _ = forward.backward(direction)
 
     def loss(rows):

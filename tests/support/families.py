@@ -78,7 +78,21 @@ NEWER = {
 }
 COMPILED |= NEWER
 COMPILED["granite4 no positions"] = NEWER["granite4"] | {"position_embedding_type": "nope"}
+HYBRIDS = {name: tiny.config(name) for name in ("lfm2", "qwen3_5_text", "gemma4_text")}
+COMPILED |= HYBRIDS
 FLOAT_ONLY = {
+    "lfm2 biased and untied": tiny.config("lfm2", conv_bias=True, conv_L_cache=4, tie_word_embeddings=False),
+    "qwen3_5 biased and tied": tiny.config(
+        "qwen3_5_text", attention_bias=True, tie_word_embeddings=True, linear_num_key_heads=4, rms_norm_eps=1e-2
+    ),
+    "gemma4 keys as values": tiny.config(
+        "gemma4_text",
+        attention_k_eq_v=True,
+        attention_bias=True,
+        num_global_key_value_heads=1,
+        num_kv_shared_layers=0,
+        hidden_size_per_layer_input=0,
+    ),
     "llama": tiny.config("llama"),
     "linear": tiny.config("llama", rope_scaling={"type": "linear", "factor": 3.0}),
     "dynamic": tiny.config("llama", rope_scaling={"type": "dynamic", "factor": 3.0}),

@@ -7,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from inlay.models.families import FAMILIES
+from tests.support import hybrids
 
 BOS, EOS = 256, 257
 TEMPLATE = (
@@ -48,6 +49,7 @@ def config(model_type="llama", **settings):
         "model_type": model_type,
         "architectures": [FAMILIES[model_type].architecture],
         **sizes,
+        **hybrids.SETTINGS.get(model_type, {}),
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": EOS,
@@ -79,6 +81,8 @@ def tensors(settings, seed=0):
     random = np.random.default_rng(seed)
     if settings["model_type"] == "gpt2":
         return gpt2_tensors(settings, random)
+    if settings["model_type"] in hybrids.SETTINGS:
+        return hybrids.tensors(settings, random)
     family, hidden, inner = settings["model_type"], settings["hidden_size"], settings["intermediate_size"]
     size = settings.get("head_dim", 128 if family == "qwen3" else hidden // settings["num_attention_heads"])
     queries, keys = settings["num_attention_heads"] * size, settings["num_key_value_heads"] * size

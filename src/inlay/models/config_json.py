@@ -4,19 +4,18 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from inlay.errors import InputError, describe_invalid
 from inlay.models.blocks.block import Block
 from inlay.models.config import DecoderConfig
+from inlay.models.dialects import BY_LAYER, MOST_LAYERS, Size
 from inlay.models.families import FAMILIES, Family
 from inlay.models.layer_spec import LayerSpec
 from inlay.models.missing_parts import MissingPart, missing_parts
 from inlay.models.rope import SCALINGS, Rope, RopeSettings
-
-_Size = Annotated[int, Field(ge=1, le=2**24)]
 
 # These are for training, generation and bookkeeping. None of them changes what a forward pass computes.
 _HARMLESS = re.compile(
@@ -37,13 +36,13 @@ _EVERY_FAMILY_READS = ("rope_scaling", "rope_parameters", "rope_theta", "partial
 class _Settings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size | None
-    num_hidden_layers: int = Field(ge=1, le=512)
-    num_attention_heads: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size | None
+    num_hidden_layers: int = Field(ge=1, le=MOST_LAYERS)
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
     hidden_act: str | None = None
     max_position_embeddings: int = Field(2048, ge=2)
     original_max_position_embeddings: int | None = None
@@ -117,16 +116,23 @@ class _Variations(BaseModel):
 def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
     family = _family(whole, where)
     raw = _decoder_section(whole, family, where)
-    given = {**family.defaults, **raw}
     try:
+        restated = {}
+        if family.dialect:
+            restated = dict(family.dialect({**family.defaults, **raw}))
+        given = {**family.defaults, **raw, **restated}
         settings = _Settings.model_validate(given)
-        layer_types = _layer_types(given, family, settings.num_hidden_layers)
+        layers = settings.num_hidden_layers
+        layer_types = _layer_types(given, family, layers)
         variations = _variations(raw, family, layer_types, where)
-        ropes = [_rope(source, family, settings, where) for source in _rope_sources(given, family, variations)]
-        blocks = _blocks_of_layers(given, family, layer_types, settings.num_hidden_layers)
+        _check_lists(variations, layers, where)
+        specs = []
+        for index, own in enumerate(restated.get(BY_LAYER) or [{}] * layers):
+            blocks = _blocks(given | own, family, layer_types, index)
+            specs.append(_layer_spec(index, given | own, blocks, family, variations, where))
     except ValidationError as error:
         raise _unsupported(where, describe_invalid(error)) from None
-    _check(settings, variations, family, where)
+    lenders = {spec.cache_of for spec in specs}
 
     embedding_scale = variations.embedding_multiplier
     if family.scales_embeddings:
@@ -138,7 +144,7 @@ def parse_config(whole: Mapping[str, Any], where: str) -> DecoderConfig:
         max_positions=settings.max_position_embeddings,
         norm_epsilon=settings.rms_norm_eps,
         tied_embeddings=settings.tie_word_embeddings,
-        specs=_layer_specs(settings, variations, blocks, ropes, _biased(given, family)),
+        specs=tuple(replace(spec, lends_cache=spec.index in lenders) for spec in specs),
         logit_cap=variations.final_logit_softcapping,
         embedding_scale=embedding_scale,
         residual_scale=variations.residual_multiplier,
@@ -158,53 +164,52 @@ def _decoder_section(whole: Mapping[str, Any], family: Family, where: str) -> di
     for key, value in section.items():
         if key not in family.ignored:
             raw[family.aliases.get(key, key)] = value
+    if whole.get("tie_word_embeddings") is True:
+        raw["tie_word_embeddings"] = True
     return raw
 
 
-def _check(settings: _Settings, variations: _Variations, family: Family, where: str) -> None:
-    if settings.hidden_act not in (None, *family.activation_names):
-        raise _unsupported(where, f'"hidden_act" is "{settings.hidden_act}", not "{family.activation_names[0]}"')
-    if settings.num_attention_heads % settings.kv_heads:
-        raise _unsupported(where, f'"num_key_value_heads" ({settings.kv_heads}) does not divide "num_attention_heads"')
-    layers = settings.num_hidden_layers
+def _check_lists(variations: _Variations, layers: int, where: str) -> None:
     listed = {"no_rope_layers": variations.rotates(layers)[:layers], "layer_types": variations.slides(layers)}
     for key, flags in listed.items():
         if len(flags) != layers:
             raise _unsupported(where, f'"{key}" names {len(flags)} of {layers} layers')
 
 
-def _layer_specs(
-    settings: _Settings,
-    variations: _Variations,
-    blocks: Sequence[tuple[Block, ...]],
-    ropes: Sequence[Rope],
-    biased: frozenset[str],
-) -> tuple[LayerSpec, ...]:
-    layers = settings.num_hidden_layers
-    rotates = variations.rotates(layers)
-    slides = variations.slides(layers)
-    specs = []
-    for index in range(layers):
-        spec = LayerSpec(
-            index=index,
-            blocks=blocks[index],
-            hidden_size=settings.hidden_size,
-            intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
-            norm_epsilon=settings.rms_norm_eps,
-            biased=biased,
-            heads=settings.num_attention_heads,
-            kv_heads=settings.kv_heads,
-            head_size=settings.head_size,
-            attention_scale=variations.attention_scale(settings.head_size),
-            score_cap=variations.attn_logit_softcapping,
-        )
-        if spec.mixer.attends and ropes and rotates[index]:
-            rope = ropes[-1] if slides[index] else ropes[0]
-            spec = replace(spec, rope=rope)
-        if spec.mixer.attends and slides[index] and variations.use_sliding_window:
-            spec = replace(spec, window=variations.sliding_window)
-        specs.append(spec)
-    return tuple(specs)
+def _layer_spec(
+    index: int, given: Mapping[str, Any], blocks: tuple[Block, ...], family: Family, variations: _Variations, where: str
+) -> LayerSpec:
+    """`given` has the layer's own settings in the place of the others'."""
+    settings = _Settings.model_validate(given)
+    if settings.hidden_act not in (None, *family.activation_names):
+        raise _unsupported(where, f'"hidden_act" is "{settings.hidden_act}", not "{family.activation_names[0]}"')
+    if settings.num_attention_heads % settings.kv_heads:
+        raise _unsupported(where, f'"num_key_value_heads" ({settings.kv_heads}) does not divide "num_attention_heads"')
+    spec = LayerSpec(
+        index=index,
+        blocks=blocks,
+        hidden_size=settings.hidden_size,
+        intermediate_size=settings.intermediate_size or 4 * settings.hidden_size,
+        norm_epsilon=settings.rms_norm_eps,
+        biased=_biased(given, family),
+        heads=settings.num_attention_heads,
+        kv_heads=settings.kv_heads,
+        head_size=settings.head_size,
+        attention_scale=variations.attention_scale(settings.head_size),
+        score_cap=variations.attn_logit_softcapping,
+        scales_stream=family.names.stream_gain is not None,
+    )
+    if not spec.mixer.attends:
+        return spec
+
+    if "k" not in spec.mixer.readers:
+        spec = replace(spec, cache_of=given["cache_of"])
+    slides = variations.slides(settings.num_hidden_layers)[index]
+    if slides and variations.use_sliding_window:
+        spec = replace(spec, window=variations.sliding_window)
+    if not family.names.positions and variations.rotates(settings.num_hidden_layers)[index]:
+        spec = replace(spec, rope=_rope(_rope_source(given, variations, slides), family, settings, where))
+    return spec
 
 
 def _biased(given: Mapping[str, Any], family: Family) -> frozenset[str]:
@@ -225,16 +230,12 @@ def _layer_types(given: Mapping[str, Any], family: Family, layers: int) -> objec
     return layer_types
 
 
-def _blocks_of_layers(
-    given: Mapping[str, Any], family: Family, layer_types: object, layers: int
-) -> list[tuple[Block, ...]]:
-    if not isinstance(layer_types, list):
-        layer_types = ["full_attention"] * layers
-    of_layers = []
-    for layer_type in layer_types:
-        blocks = family.other_layer_types.get(layer_type, family.blocks)
-        of_layers.append(tuple(block.configured(given) for block in blocks))
-    return of_layers
+def _blocks(given: Mapping[str, Any], family: Family, layer_types: object, index: int) -> tuple[Block, ...]:
+    blocks = family.blocks
+    if isinstance(layer_types, list):
+        blocks = family.other_layer_types.get(layer_types[index], blocks)
+    configured = [block.configured(given) for block in blocks]
+    return tuple(block for block in configured if block)
 
 
 def _unsupported(where: str, fault: str) -> InputError:
@@ -303,18 +304,16 @@ def _rename_layer_types(given: dict[str, object], new_names: Mapping[str, str]) 
         given["layer_types"] = [new_names.get(str(kind), kind) for kind in layer_types]
 
 
-def _rope_sources(given: Mapping[str, Any], family: Family, variations: _Variations) -> list[Mapping[str, Any]]:
-    """The settings as each kind of layer reads them for its RoPE: one kind, or those with no window and those with."""
-    if family.names.positions:
-        return []
+def _rope_source(given: Mapping[str, Any], variations: _Variations, slides: bool) -> Mapping[str, Any]:
+    """The settings as a layer reads them for its RoPE, which may depend on whether it is of the kind with a window."""
     if variations.rope_local_base_freq is None:
-        return [given]
+        return given
     by_kind = given.get("rope_parameters")
     if not isinstance(by_kind, dict):
         by_kind = {}
-    full = {**given, "rope_parameters": by_kind.get("full_attention")}
-    sliding = {"rope_theta": variations.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
-    return [full, sliding]
+    if slides:
+        return {"rope_theta": variations.rope_local_base_freq, "rope_parameters": by_kind.get("sliding_attention")}
+    return {**given, "rope_parameters": by_kind.get("full_attention")}
 
 
 def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, where: str) -> Rope:
@@ -337,7 +336,7 @@ def _rope(given: Mapping[str, Any], family: Family, settings: _Settings, where: 
         raise _unsupported(where, f'"{key}" has the type "{rope_type}"; Inlay implements {", ".join(SCALINGS)}')
     parsed = RopeSettings.model_validate(_without_nulls(merged))
     rope = Rope(parsed, settings.head_size, settings.max_position_embeddings)
-    if parsed.partial_rotary_factor != 1 and not family.partial_rotary:
+    if rope.rotated_size != rope.head_size and not family.partial_rotary:
         raise _unsupported(where, f'"partial_rotary_factor" is not 1, which no {family.model_type} model has')
     if rope.rotated_size % 2 or not rope.rotated_size:
         raise _unsupported(where, f'"head_dim" leaves {rope.rotated_size} channels to rotate, and they go in pairs')

@@ -7,11 +7,12 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from inlay.graph.builder import GraphBuilder, Shape
+from inlay.graph.builder import Shape
 from inlay.models import interface
 from inlay.models.blocks.block import Block
-from inlay.models.blocks.builder import BlockBuilder, RopeRows, shared_input
+from inlay.models.blocks.builder import BlockBuilder, RopeRows, SharingBuilder
 from inlay.models.config import DecoderConfig
+from inlay.models.layer import STREAM_GAIN
 from inlay.models.layer_spec import LayerSpec
 from inlay.models.states import cached_rows
 
@@ -71,7 +72,7 @@ class DecoderBuilder:
     ) -> None:
         """`norms_have_scales` is false once the scales are folded into the matrices that follow the norms."""
         self.config = config
-        self.graph = GraphBuilder(name)
+        self.graph = SharingBuilder(name)
         self._tokens = tokens or "tokens"
         self._context_length = context_length
         self._norms_have_scales = norms_have_scales
@@ -96,7 +97,7 @@ class DecoderBuilder:
             rows = self._tokens
             if last_only:
                 rows = 1
-                last = shared_input(graph, interface.LAST, [1], ir.DataType.INT32)
+                last = graph.input(interface.LAST, [1], ir.DataType.INT32)
                 stream = graph.op("Gather", f"{stream.name}#last", stream, last, axis=1)
             logits = self._logits(logits_name, self.stream_norm("head", stream))
             graph.output(logits, [1, rows, config.vocab_size])
@@ -139,18 +140,23 @@ class DecoderBuilder:
             settings=spec,
             tokens=self._tokens,
             context_length=self._context_length,
-            states=spec.states(),
+            states=self.config.specs[spec.cache_layer].states(),
             projection_shapes=spec.projection_shapes(),
             rope=self._ropes.get(self.config.rope_number(spec)),
             mask=self._masks.get(self.config.mask_number(spec)),
         )
         for block, stream_name in zip(spec.blocks, spec.stream_tensors(), strict=True):
-            normed = self.stream_norm(spec.tensor(block.name), stream)
+            normed = stream
+            if block.norm_module:
+                normed = self.stream_norm(spec.tensor(block.name), stream)
             branch = self.block(block, builder, normed)
             if block.post_norm_module:
                 branch = self.stream_norm(spec.tensor(block.post), branch)
                 if not self._norms_have_scales:
                     branch = builder.project(block.post, branch)
+            kept = spec.kept_stream(block)
+            if kept:
+                stream = self.graph.op("Mul", kept, stream, self.graph.weight(spec.tensor(f"{STREAM_GAIN}.gain"), [1]))
             stream = self.graph.op("Add", stream_name, stream, branch)
         return stream
 

@@ -1,11 +1,17 @@
 """The model families. Each states only how it differs from Llama, in its blocks and its config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from inlay.models import dialects
 from inlay.models.blocks.attention import SelfAttention
+from inlay.models.blocks.attention_variants import GatedAttention, NormedAttention
 from inlay.models.blocks.block import Block
+from inlay.models.blocks.convolution import GatedConvolution
+from inlay.models.blocks.delta_net import GatedDeltaNet
 from inlay.models.blocks.mlp import GatedMlp, PlainMlp
+from inlay.models.blocks.token_gate import TokenGate
 
 _ATTENTION = ("q", "k", "v", "o")
 _MLP = ("gate", "up", "down")
@@ -22,6 +28,8 @@ class Names:
     positions: str | None = None
     layers: str = "layers"
     final_norm: str = "norm"
+    # Each layer may have a number by which it multiplies the stream.
+    stream_gain: str | None = None
     # Older checkpoints saved what follows from the config.
     unused: str = r".*rotary_emb\.inv_freq"
     # If this is set, a layer's matrices are [inputs, outputs].
@@ -45,6 +53,8 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Its checkpoints have these settings, and `transformers` reads them never, or only for parts that Inlay refuses.
     ignored: tuple[str, ...] = ()
+    # This works out the settings that follow from others.
+    dialect: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
     # Every layer is of this type where config.json lists no "layer_types".
     default_layer_type: str | None = None
     layer_type_aliases: Mapping[str, str] = field(default_factory=dict)
@@ -247,6 +257,111 @@ GPT2 = Family(
     has_layer_norms=True,
 )
 
+_LFM2_MLP = GatedMlp(
+    norm_module="ffn_norm", gate_module="feed_forward.w1", up_module="feed_forward.w3", writer_module="feed_forward.w2"
+)
+_LFM2_ATTENTION = SelfAttention(
+    norm_module="operator_norm",
+    writer_module="self_attn.out_proj",
+    qk_norm=True,
+    head_norm_module="self_attn.{}_layernorm",
+)
+LFM2 = Family(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    blocks=(_LFM2_ATTENTION, _LFM2_MLP),
+    other_layer_types={"conv": (GatedConvolution(norm_module="operator_norm"), _LFM2_MLP)},
+    names=Names(final_norm="embedding_norm"),
+    defaults={
+        "intermediate_size": 12288,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 128000,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "conv_L_cache": 3,
+        "conv_bias": False,
+    },
+    aliases={"norm_eps": "rms_norm_eps"},
+    ignored=(
+        *("block_dim", "block_norm_eps", "block_use_swiglu", "conv_dim", "conv_dim_out", "num_heads", "use_pos_enc"),
+        *("block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"),
+    ),
+    dialect=dialects.lfm2,
+    bias_settings={"conv_bias": (*GatedConvolution.readers, GatedConvolution.writer)},
+    settings=(
+        *("layer_types", "full_attn_idxs", "conv_L_cache", "tie_embedding"),
+        *("block_ff_dim", "block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
+    ),
+)
+
+_DELTA_NET_DEFAULTS = {
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+}
+QWEN3_5 = Family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    blocks=(GatedAttention(qk_norm=True), GatedMlp()),
+    other_layer_types={"linear_attention": (GatedDeltaNet(), GatedMlp())},
+    # The layers for multi-token prediction only make guesses.
+    names=Names(prefixes=r"(model\.|language_model\.)+", unused=r"(visual|mtp)\..*"),
+    defaults={
+        **_DELTA_NET_DEFAULTS,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "partial_rotary_factor": 0.25,
+    },
+    ignored=("mlp_only_layers", "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+    dialect=dialects.qwen3_5,
+    bias_settings={"attention_bias": (*_ATTENTION, "mix_gate")},
+    settings=("layer_types", "full_attention_interval", "attn_output_gate", "output_gate_type", *_DELTA_NET_DEFAULTS),
+    partial_rotary=True,
+    norm_offset=1.0,
+)
+QWEN3_5_WITH_VISION = replace(
+    QWEN3_5, model_type="qwen3_5", architecture="Qwen3_5ForConditionalGeneration", text_section="text_config"
+)
+
+GEMMA4 = Family(
+    "gemma4_text",
+    "Gemma4ForCausalLM",
+    blocks=(NormedAttention(post_norm_module="post_attention_layernorm"), _GEMMA_MLP, TokenGate()),
+    names=Names(
+        prefixes=r"(model\.|language_model\.)+",
+        stream_gain="layer_scalar",
+        unused=r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*",
+    ),
+    defaults={
+        "vocab_size": 262144,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "sliding_window": 512,
+        "attention_multiplier": 1.0,
+        "hidden_size_per_layer_input": 256,
+        "tie_word_embeddings": True,
+    },
+    aliases={"hidden_activation": "hidden_act"},
+    ignored=("hidden_act", "top_k_experts", "moe_intermediate_size", "expert_intermediate_size"),
+    dialect=dialects.gemma4,
+    bias_settings={"attention_bias": _ATTENTION},
+    settings=(
+        *("sliding_window", "layer_types", "final_logit_softcapping", "use_bidirectional_attention"),
+        *("per_layer_config", "global_head_dim", "num_global_key_value_heads", "attention_k_eq_v"),
+        *("num_kv_shared_layers", "use_double_wide_mlp", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+        *("enable_moe_block", "num_experts"),
+    ),
+    activation_names=_TANH_GELU,
+    scales_embeddings=True,
+)
+GEMMA4_WITH_OTHER_SENSES = replace(
+    GEMMA4, model_type="gemma4", architecture="Gemma4ForConditionalGeneration", text_section="text_config"
+)
+
 FAMILIES = {
     family.model_type: family
     for family in (
@@ -262,5 +377,10 @@ FAMILIES = {
         GRANITE,
         GRANITE4,
         GPT2,
+        LFM2,
+        QWEN3_5,
+        QWEN3_5_WITH_VISION,
+        GEMMA4,
+        GEMMA4_WITH_OTHER_SENSES,
     )
 }

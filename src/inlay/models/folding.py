@@ -4,12 +4,15 @@ If everything that is added to the stream has a mean of zero, a LayerNorm of it 
 moves into the matrices that read the norm.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from inlay.graph.arrays import Floats
 from inlay.graph.blocks import Matrix
+from inlay.models.blocks.arithmetic import RmsNorm
 from inlay.models.decoder import HEAD_BIAS, HEAD_CAP
-from inlay.models.layer import Layer
+from inlay.models.layer import STREAM_GAIN, Layer
 from inlay.models.weights import CheckpointWeights, DecoderWeights
 
 
@@ -45,8 +48,25 @@ class FoldedWeights:
             self._fold_into_writer(layer.matrices[block.writer])
             if block.writer in layer.biases:
                 self._fold_into_writer(layer.biases[block.writer])
+            if spec.kept_stream(block):
+                # The graph scales the stream before the block's result is added, and so that must be scaled too.
+                layer.norms[block.post] *= layer.gains[STREAM_GAIN]
             block.fold(layer, spec)
         return layer
+
+    def token_table(self, index: int, tokens: Sequence[int] | None = None) -> Floats:
+        """A layer's own embeddings, or these tokens' rows of them. They depend on nothing but the token."""
+        config = self.config
+        table, projection, norm_scale = self._checkpoint.token_table_parts(index)
+        embedding = self._checkpoint.embedding()
+        if tokens is not None:
+            table = table[list(tokens)]
+            embedding = embedding[list(tokens)]
+        projected = embedding @ (projection.T * config.embedding_scale * config.hidden_size**-0.5)
+        table *= table.shape[1] ** 0.5
+        table += RmsNorm(projected, norm_scale, config.norm_epsilon).output
+        table *= 0.5**0.5
+        return table
 
     def norms(self, index: int) -> dict[str, Floats]:
         """The scales of a layer's norms, for which none of its matrices is read."""

@@ -6,23 +6,25 @@ import numpy as np
 
 from inlay.graph.arrays import Floats
 from inlay.models.blocks.arithmetic import RmsNorm, softmax
-from inlay.models.blocks.block import Backward, Block, Positions, Traced
-from inlay.models.layer import Layer
+from inlay.models.blocks.block import Backward, Block, SideInputs, Traced
+from inlay.models.layer import STREAM_GAIN, Layer
 from inlay.models.layer_spec import LayerSpec
 
 
 class _BlockPass(NamedTuple):
     block: Block
-    norm: RmsNorm
+    norm: RmsNorm | None
     backward: Backward
     post_norm: RmsNorm | None
     stream_after: Floats
+    # So much of the stream before the block is in that.
+    kept: float
 
 
 class LayerPass:
     """One sequence through one layer's blocks, keeping what the backward pass needs."""
 
-    def __init__(self, layer: Layer, spec: LayerSpec, stream: Floats, positions: Positions) -> None:
+    def __init__(self, layer: Layer, spec: LayerSpec, stream: Floats, side: SideInputs) -> None:
         self._layer = layer
         self._passes: list[_BlockPass] = []
         # These are the results of the matrices that end a block.
@@ -33,10 +35,14 @@ class LayerPass:
         # `backward` puts the tensors here, by their names within a layer.
         self.tensors: dict[str, Traced] = {}
         for block in spec.blocks:
-            norm = RmsNorm(stream, layer.norms.get(block.name), spec.norm_epsilon)
+            norm = None
+            normed = stream
+            if block.norm_module:
+                norm = RmsNorm(stream, layer.norms.get(block.name), spec.norm_epsilon)
+                normed = norm.output
             for reader in block.readers:
-                self.inputs[reader] = norm.output
-            written, backward = block.forward(layer, spec, norm.output, positions)
+                self.inputs[reader] = normed
+            written, backward = block.forward(layer, spec, normed, side)
             branch = self._project(block.writer, written)
             post_norm = None
             if block.post_norm_module:
@@ -44,9 +50,12 @@ class LayerPass:
                 branch = post_norm.output
                 if block.post in layer.matrices:
                     branch = self._project(block.post, branch)
-            stream = stream + branch
+            kept = 1.0
+            if spec.kept_stream(block):
+                kept = layer.gains[STREAM_GAIN].item()
+            stream = kept * stream + branch
             self.streams.append(stream)
-            self._passes.append(_BlockPass(block, norm, backward, post_norm, stream))
+            self._passes.append(_BlockPass(block, norm, backward, post_norm, stream, kept))
 
     def _project(self, name: str, rows: Floats) -> Floats:
         self.inputs[name] = rows
@@ -56,13 +65,13 @@ class LayerPass:
     def backward(self, gradient: Floats) -> tuple[Floats, dict[str, Floats]]:
         """From the gradient at the layer's output, those at its input and at each matrix's output."""
         for block_pass in reversed(self._passes):
-            gradient = gradient + self._through_block(block_pass, gradient)
+            gradient = block_pass.kept * gradient + self._through_block(block_pass, gradient)
         at_outputs = {name: self.tensors[name].gradient for name in self._layer.matrices}
         return gradient, at_outputs
 
     def _through_block(self, block_pass: _BlockPass, gradient: Floats) -> Floats:
         """From the gradient at the stream after a block, what the block adds to the one at the stream before it."""
-        block, norm, backward, post_norm, stream_after = block_pass
+        block, norm, backward, post_norm, stream_after, _ = block_pass
         matrices = self._layer.matrices
         tensors = self.tensors
         tensors[f"after_{block.name}"] = Traced(stream_after, gradient)
@@ -79,6 +88,8 @@ class LayerPass:
         at_normed = tensors[first_reader].gradient @ matrices[first_reader]
         for reader in other_readers:
             at_normed = at_normed + tensors[reader].gradient @ matrices[reader]
+        if norm is None:
+            return at_normed
         tensors[f"{block.name}.input"] = Traced(norm.output, at_normed)
         return norm.backward(at_normed)
 

@@ -26,6 +26,7 @@ PREFILL = "prefill"
 
 # These are the weights of the graph that prepares a step's inputs.
 EMBEDDING_TABLE = "embedding"
+TOKEN_TABLE = "token_table"
 POSITION_TABLE = "position_table"
 COS_TABLE = "cos_table"
 SIN_TABLE = "sin_table"
@@ -57,6 +58,16 @@ def all_numbered(name: str, among: Iterable[str]) -> list[str]:
 def stream(layer: int) -> str:
     """The residual stream as it enters a layer, or the head after the last one."""
     return f"stream{layer}"
+
+
+def token_table(layer: int) -> str:
+    """The host's table of a layer that has embeddings of its own."""
+    return f"{TOKEN_TABLE}{layer}"
+
+
+def token_rows(layer: int) -> str:
+    """A step's rows of that table."""
+    return f"token_rows{layer}"
 
 
 @dataclass(frozen=True)

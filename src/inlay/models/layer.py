@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from inlay.graph.arrays import Floats
 from inlay.graph.blocks import BlockMatrix
 
+# This is the gain of a layer that scales the stream.
+STREAM_GAIN = "stream"
+
 
 @dataclass
 class Layer:

@@ -24,6 +24,16 @@ class LayerSettings:
     rope: Rope | TabledRope | None = None
     # A token sees this many positions, itself included, or all of them if there is no window.
     window: int | None = None
+    # A layer may read the keys and the values of this earlier one, and have none of its own.
+    cache_of: int | None = None
+    lends_cache: bool = False
+    # If this is set, the stream is multiplied by a number of the layer's own after its last block.
+    scales_stream: bool = False
+
+    @property
+    def cache_layer(self) -> int:
+        """The layer whose cache this one reads."""
+        return self.index if self.cache_of is None else self.cache_of
 
     @property
     def group_size(self) -> int:

@@ -34,6 +34,17 @@ class LayerSpec(LayerSettings):
         """Whether the layer has a window or a recurrent state, and so a graph only for a fixed number of tokens."""
         return any(state.kind in ("window", "recurrent") for state in self.states())
 
+    @property
+    def token_row_size(self) -> int:
+        """The width of the layer's table on the host, or 0 if it has none."""
+        return max(block.token_row_size for block in self.blocks)
+
+    def kept_stream(self, block: Block) -> str | None:
+        """The name of the scaled stream to which this block's result is added, if it is scaled there."""
+        if self.scales_stream and block is self.blocks[-1]:
+            return self.tensor("kept")
+        return None
+
     def modules(self) -> dict[str, tuple[str, ...]]:
         """Each linear module of a checkpoint's layer, and the projections that lie one below the other in it."""
         modules = {}

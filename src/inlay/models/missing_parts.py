@@ -11,8 +11,7 @@ from typing import Any
 
 _EXPERTS = "a mixture of experts"
 _MAMBA = "Mamba (state-space) layers"
-_LINEAR_ATTENTION = "linear attention"
-_CONVOLUTIONS = "short convolutions"
+_LINEAR_ATTENTION = "linear attention other than Gated DeltaNet"
 _RECURRENCE = "recurrent layers"
 _SPARSE_ATTENTION = "sparse attention"
 _ALIBI = "ALiBi"
@@ -23,7 +22,6 @@ _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
 _PART_OF_LAYER_TYPE = {
     "mamba": _MAMBA,
     "linear_attention": _LINEAR_ATTENTION,
-    "conv": _CONVOLUTIONS,
     "recurrent": _RECURRENCE,
     "moe": _EXPERTS,
     "chunked_attention": "chunked attention",
@@ -62,17 +60,14 @@ _SIGNS = (
     # The families that spell it so take one expert to mean a plain MLP.
     _Sign(_EXPERTS, ("num_experts",), least=2, switches=("enable_moe_block", "is_moe")),
     _Sign(_MAMBA, _MAMBA_SETTINGS, is_a_layer_type=True),
-    _Sign(_LINEAR_ATTENTION, ("linear_num_value_heads", "linear_num_heads"), is_a_layer_type=True),
-    _Sign(_CONVOLUTIONS, ("conv_L_cache",), is_a_layer_type=True),
-    _Sign(_CONVOLUTIONS, ("conv_kernel_size",)),
+    _Sign(_LINEAR_ATTENTION, ("linear_num_heads",), is_a_layer_type=True),
+    _Sign("convolutions beside attention", ("conv_kernel_size",)),
     _Sign(_RECURRENCE, ("lru_width",), is_a_layer_type=True),
     _Sign("multi-head latent attention", ("kv_lora_rank",)),
     _Sign(_SPARSE_ATTENTION, ("index_topk",)),
     _Sign(_ALIBI, ("alibi", "use_alibi")),
     _Sign("an encoder-decoder structure", ("is_encoder_decoder",)),
     _Sign("cross-attention", ("add_cross_attention", "cross_attention_layers")),
-    _Sign("key-value caches shared between layers", ("num_kv_shared_layers",)),
-    _Sign("per-layer embeddings", ("hidden_size_per_layer_input",)),
     _Sign("several residual streams", ("altup_num_inputs", "hc_mult"), least=2),
     _Sign("attention and MLP in parallel", ("parallel_attn", "use_parallel_residual")),
 )
@@ -109,6 +104,8 @@ def _shown_by_layer_types(section: Mapping[str, Any]) -> list[MissingPart]:
         # Newer releases of `transformers` write "linear_attention" for a Mamba layer too.
         if name == _LINEAR_ATTENTION and has_mamba_settings:
             name = _MAMBA
+        if name == _LINEAR_ATTENTION and section.get("linear_num_value_heads"):
+            continue
         if name:
             parts.append(MissingPart(name, key, f'has "{layer_type}"'))
     return parts

@@ -12,6 +12,8 @@ def rotate_by_position(heads: Floats, rope: Rope) -> Floats:
     """Rotate [heads, tokens, head size], taking each pair of channels as a complex number."""
     tokens = heads.shape[1]
     pairs = int(heads.shape[2] * rope.settings.partial_rotary_factor) // 2
+    if rope.settings.rope_type == "proportional":
+        pairs = heads.shape[2] // 2
     frequencies, gain = _frequencies(rope.settings, rope.max_positions, pairs, tokens)
     phases = gain * np.exp(1j * np.outer(np.arange(tokens), frequencies))
     rotated = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * phases
@@ -30,6 +32,9 @@ def _frequencies(settings: RopeSettings, max_positions: int, pairs: int, tokens:
             return base, 1.0
         case "linear":
             return base / factor, 1.0
+        case "proportional":
+            base[int(pairs * settings.partial_rotary_factor) :] = 0
+            return base / (settings.factor or 1), 1.0
         case "llama3":
             periods = trained * base / (2 * math.pi)
             kept = np.interp(periods, [settings.low_freq_factor, settings.high_freq_factor], [0, 1])

@@ -97,6 +97,8 @@ class Rope:
     @property
     def rotated_size(self) -> int:
         """How many of a head's channels are rotated. Channel i pairs with channel i + rotated_size / 2."""
+        if self.settings.rope_type == "proportional":
+            return self.head_size
         return int(self.head_size * self.settings.partial_rotary_factor)
 
     @property
@@ -124,6 +126,12 @@ def _unscaled(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Flo
 
 def _linear(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
     return frequencies / rope.stretch, 1.0
+
+
+def _proportional(rope: Rope, frequencies: Floats, context_length: int) -> tuple[Floats, float]:
+    """The channels are paired as if all were rotated, and the slowest pairs then stand still."""
+    turning = int(rope.settings.partial_rotary_factor * rope.head_size) // 2
+    return np.where(np.arange(len(frequencies)) < turning, frequencies / (rope.settings.factor or 1), 0), 1.0
 
 
 def _blend(frequencies: Floats, stretch: float, stretched_share: Floats) -> Floats:
@@ -178,6 +186,7 @@ SCALINGS: dict[str, Callable[[Rope, Floats, int], tuple[Floats, float]]] = {
     # Dynamic scaling starts beyond max_position_embeddings, and a context that long is refused.
     "dynamic": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,10 +11,22 @@ from inlay.graph.arrays import Floats
 from inlay.graph.blocks import Matrix
 from inlay.models.config import DecoderConfig
 from inlay.models.families import Names
-from inlay.models.layer import Layer
+from inlay.models.layer import STREAM_GAIN, Layer
 from inlay.models.layer_spec import LayerSpec
 
 HEAD = "lm_head.weight"
+# Each of these holds the per-layer embeddings' weights of all the layers.
+_TOKEN_TABLES = "embed_tokens_per_layer.weight"
+_TOKEN_PROJECTIONS = "per_layer_model_projection.weight"
+_TOKEN_NORM = "per_layer_projection_norm.weight"
+
+
+class TokenTableParts(NamedTuple):
+    """A layer's row for a token is made of its row in `table`, and of a normalized projection of its embedding."""
+
+    table: Floats
+    projection: Floats
+    norm: Floats
 
 
 class Checkpoint(Protocol):
@@ -23,6 +35,9 @@ class Checkpoint(Protocol):
 
     def read(self, name: str) -> Floats:
         """A float32 copy that the caller may change."""
+
+    def read_columns(self, name: str, columns: slice) -> Floats:
+        """The same for a part of a matrix that may be too large to hold."""
 
 
 class DecoderWeights(Protocol):
@@ -65,6 +80,9 @@ class PlainlyNamed:
     def read(self, name: str) -> Floats:
         return self._checkpoint.read(self._saved_as[name])
 
+    def read_columns(self, name: str, columns: slice) -> Floats:
+        return self._checkpoint.read_columns(self._saved_as[name], columns)
+
     def as_saved(self, name: str) -> str:
         """The name that the tensor has in the files, or would have."""
         if name in self._saved_as:
@@ -106,6 +124,13 @@ class CheckpointWeights:
     def head(self) -> Floats:
         return self._checkpoint.read(HEAD)
 
+    def token_table_parts(self, index: int) -> TokenTableParts:
+        size = self.config.specs[index].token_row_size
+        own = slice(index * size, (index + 1) * size)
+        checkpoint = self._checkpoint
+        table = checkpoint.read_columns(_TOKEN_TABLES, own)
+        return TokenTableParts(table, checkpoint.read(_TOKEN_PROJECTIONS)[own], checkpoint.read(_TOKEN_NORM))
+
     def norms(self, index: int) -> dict[str, Floats]:
         """The scales of a layer's norms."""
         scales = {}
@@ -131,50 +156,17 @@ class CheckpointWeights:
                 layer.biases.update(zip(projections, np.split(bias, cuts), strict=True))
         for tensor, parameter in spec.parameters().items():
             layer.parameters[parameter.name] = self._read_in_layer(index, tensor)
+        if self._names.stream_gain:
+            layer.gains[STREAM_GAIN] = self._read_in_layer(index, self._names.stream_gain)
+        for block in spec.blocks:
+            block.unpack(layer, spec)
         return layer
 
     def _read_in_layer(self, index: int, name: str) -> Floats:
         return self._checkpoint.read(f"{self._names.layers}.{index}.{name}")
 
-    def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
-        config = self.config
-        table = (config.vocab_size, config.hidden_size)
-        expected: dict[str, tuple[int, ...]] = {f"{self._names.embedding}.weight": table}
-        if self._names.positions:
-            expected[f"{self._names.positions}.weight"] = (config.max_positions, config.hidden_size)
-        for spec in config.specs:
-            for name, shape in self._shapes_in_layer(spec).items():
-                expected[f"{self._names.layers}.{spec.index}.{name}"] = shape
-        expected.update(self._shapes_of_norm(self._names.final_norm, config.hidden_size))
-        expected[HEAD] = table
-        return expected
-
-    def _shapes_in_layer(self, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
-        expected = {}
-        for module, norm in spec.norms().items():
-            expected.update(self._shapes_of_norm(module, norm.size))
-        shapes = spec.projection_shapes()
-        for module, projections in spec.modules().items():
-            outputs = sum(shapes[name][0] for name in projections)
-            inputs = shapes[projections[0]][1]
-            if self._names.transposed:
-                expected[f"{module}.weight"] = (inputs, outputs)
-            else:
-                expected[f"{module}.weight"] = (outputs, inputs)
-            if projections[0] in spec.biased:
-                expected[f"{module}.bias"] = (outputs,)
-        for tensor, parameter in spec.parameters().items():
-            expected[tensor] = parameter.shape
-        return expected
-
-    def _shapes_of_norm(self, module: str, size: int) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": (size,)}
-        if self.config.family.has_layer_norms:
-            shapes[f"{module}.bias"] = (size,)
-        return shapes
-
     def _check(self, where: str, as_saved: Callable[[str], str]) -> None:
-        expected = self._expected_shapes()
+        expected = expected_shapes(self.config)
         found = self._checkpoint.shapes
         next_step = "check that config.json and the weights come from the same model"
         for name, shape in expected.items():
@@ -186,6 +178,58 @@ class CheckpointWeights:
                     f"its config gives {list(shape)}.",
                     next_step,
                 )
+        unused = []
+        for spec in self.config.specs:
+            unused += [f"{self._names.layers}.{spec.index}.{module}." for module in spec.mixer.unused_modules]
         for name in found:
-            if name not in expected:
+            if name not in expected and not name.startswith(tuple(unused)):
                 raise InputError(f'{where} has a tensor "{as_saved(name)}" that its config has no use for.', next_step)
+
+
+def expected_shapes(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor of a plainly named checkpoint."""
+    names = config.family.names
+    table = (config.vocab_size, config.hidden_size)
+    expected: dict[str, tuple[int, ...]] = {f"{names.embedding}.weight": table}
+    if names.positions:
+        expected[f"{names.positions}.weight"] = (config.max_positions, config.hidden_size)
+    for spec in config.specs:
+        for name, shape in _shapes_in_layer(config, spec).items():
+            expected[f"{names.layers}.{spec.index}.{name}"] = shape
+    expected.update(_shapes_of_norm(config, names.final_norm, config.hidden_size))
+    expected[HEAD] = table
+    size = config.specs[0].token_row_size
+    if size:
+        expected[_TOKEN_TABLES] = (config.vocab_size, config.layers * size)
+        expected[_TOKEN_PROJECTIONS] = (config.layers * size, config.hidden_size)
+        expected[_TOKEN_NORM] = (size,)
+    return expected
+
+
+def _shapes_in_layer(config: DecoderConfig, spec: LayerSpec) -> dict[str, tuple[int, ...]]:
+    names = config.family.names
+    expected = {}
+    for module, norm in spec.norms().items():
+        expected.update(_shapes_of_norm(config, module, norm.size))
+    shapes = spec.projection_shapes()
+    for module, projections in spec.modules().items():
+        outputs = sum(shapes[name][0] for name in projections)
+        inputs = shapes[projections[0]][1]
+        if names.transposed:
+            expected[f"{module}.weight"] = (inputs, outputs)
+        else:
+            expected[f"{module}.weight"] = (outputs, inputs)
+        if projections[0] in spec.biased:
+            expected[f"{module}.bias"] = (outputs,)
+    for tensor, parameter in spec.parameters().items():
+        expected[tensor] = parameter.shape
+    if names.stream_gain:
+        expected[names.stream_gain] = (1,)
+    return expected
+
+
+def _shapes_of_norm(config: DecoderConfig, module: str, size: int) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {f"{module}.weight": (size,)}
+    if config.family.has_layer_norms:
+        shapes[f"{module}.bias"] = (size,)
+    return shapes

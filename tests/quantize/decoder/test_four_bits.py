@@ -13,7 +13,7 @@ from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
 from inlay.models.rotation import Rotation
 from inlay.quantize.decoder.budget import Candidate, widened
-from inlay.quantize.decoder.layerwise import LayerwiseRun
+from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.quantize.gptq import Gptq, round_blocks, round_rows
 from tests.support import tiny
 from tests.support.families import COMPILED
@@ -107,8 +107,8 @@ def test_gradients_equal_the_float_models_slope(name, tmp_path):
     folded = FoldedWeights(weights).layer(0)
     spec = config.specs[0]
     spec.mixer.fold_query_scale(folded, spec)
-    run = LayerwiseRun(config, [rope.tables(16) for rope, _ in config.ropes], [[0]], norms_have_scales=True)
-    done = LayerPass(folded, spec, stream, run.positions(0, 16))
+    side = side_inputs(config, [rope.tables(16) for rope, _ in config.ropes], 0, 16)
+    done = LayerPass(folded, spec, stream, side)
     at_input, at_outputs = done.backward(direction)
 
     def loss(state, change):
@@ -129,7 +129,7 @@ def test_gradients_equal_the_float_models_slope(name, tmp_path):
     rotation = Rotation(config.hidden_size)
     for block in spec.blocks:
         block.rotate(folded, rotation)
-    rotated, _ = LayerPass(folded, spec, rotation(stream), run.positions(0, 16)).backward(rotation(direction))
+    rotated, _ = LayerPass(folded, spec, rotation(stream), side).backward(rotation(direction))
     np.testing.assert_allclose(rotated, rotation(at_input), atol=1e-3)
 
 

@@ -89,7 +89,7 @@ class Echo(Block):
         earlier = builder.op("Add", "earlier", terms[0], terms[1])
         return builder.op("Add", "heard", earlier, terms[2])
 
-    def forward(self, layer, settings, normed, positions):
+    def forward(self, layer, settings, normed, side):
         tokens = len(normed)
         taps = [layer.parameters[f"tap{tap}"] for tap in range(TAPS)]
         sound = layer.project("sound", normed)

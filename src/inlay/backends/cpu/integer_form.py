@@ -224,6 +224,8 @@ class _ProductWriter:
         """Joining a step's new rows to the cache would copy all of it, so each gets a product of its own."""
 
         def product(rows: ir.Value, columns: ir.Value) -> ir.Value:
+            # The digits have one more axis than the operand had, so any heads must move up by one to meet theirs.
+            columns = self._add(node, "Unsqueeze", columns, self._constant(np.array([-3])))
             return self._add(node, "MatMulInteger", rows, columns, *zero_points)
 
         join = made_by(cache, "Concat")

@@ -33,13 +33,12 @@ class HtpDecoderBuilder(DecoderBuilder):
     def __init__(self, config: DecoderConfig, tokens: int, context_length: int, name: str, chip: Hexagon) -> None:
         super().__init__(config, tokens, context_length, name, norms_have_scales=False)
         self._chip = chip
-        self._masks_made = _Masks(self.graph)
 
     def block(self, block: Block, builder: BlockBuilder, normed: ir.Value) -> ir.Value:
         if isinstance(block, SelfAttention):
             if builder.tokens == 1:
-                return _TokenAttention(block, builder, self._masks_made, self._chip).graph(normed)
-            return _WindowAttention(block, builder, self._masks_made).graph(normed)
+                return _TokenAttention(block, builder, self._chip).graph(normed)
+            return _WindowAttention(block, builder).graph(normed)
         return super().block(block, builder, normed)
 
     def stream_norm(self, name: str, stream: ir.Value) -> ir.Value:
@@ -55,34 +54,6 @@ class HtpDecoderBuilder(DecoderBuilder):
         return normed
 
 
-class _Masks:
-    """The forms of a graph's masks. Each is made once, and all the layers share it."""
-
-    def __init__(self, graph: GraphBuilder) -> None:
-        self._graph = graph
-        self._made: dict[str, ir.Value] = {}
-
-    def repeated(self, mask: ir.Value, rows: int) -> ir.Value:
-        """A single token's mask, for so many rows of scores."""
-        if rows == 1:
-            return mask
-        name = f"{mask.name}#rows{rows}"
-        if name not in self._made:
-            self._made[name] = _join(self._graph, name, [mask] * rows, axis=2)
-        return self._made[name]
-
-    def is_open(self, mask: ir.Value) -> ir.Value:
-        name = f"is_open.{mask.name}"
-        if name not in self._made:
-            zero = self._graph.constant(f"{mask.name}#open", np.float32(0))
-            self._made[name] = self._graph.op("Equal", name, mask, zero)
-        return self._made[name]
-
-    def depth(self, mask: ir.Value) -> ir.Value:
-        """What the mask adds to the score of a position that may not be seen."""
-        return self._graph.constant(f"{mask.name}#closed", _FAR_BELOW)
-
-
 class _Attention(ABC):
     """One layer's attention, in branches that the HTP's units can work on side by side. The cache is split by head
     before anything else is done to it, as the whole of a layer's would spill from the fast memory.
@@ -91,7 +62,7 @@ class _Attention(ABC):
     transposing them all at every step, and onnxruntime-genai wants one shape for both.
     """
 
-    def __init__(self, block: SelfAttention, builder: BlockBuilder, masks: _Masks) -> None:
+    def __init__(self, block: SelfAttention, builder: BlockBuilder) -> None:
         assert builder.mask is not None
         self._block = block
         self._builder = builder
@@ -99,19 +70,14 @@ class _Attention(ABC):
         self._settings = builder.settings
         self._key_cache, self._value_cache = builder.states
         self._mask = builder.mask
-        self._masks = masks
 
     def graph(self, normed: ir.Value) -> ir.Value:
         builder = self._builder
         graph = self._graph
         settings = self._settings
         queries = self._heads_with_rope("q", normed)
-        keys = []
-        for head, rows in enumerate(self._heads_with_rope("k", normed)):
-            keys.append(graph.op("Identity", f"{self._key_cache.output}#{head}", rows))
-        new_keys = builder.state_output(self._key_cache, _join(graph, self._key_cache.output, keys, axis=1))
+        new_keys, new_values = self._new_rows(normed)
         past_keys = builder.state_input(self._key_cache)
-        new_values = builder.state_output(self._value_cache, self._block.heads(builder, "v", normed))
         past_values = builder.state_input(self._value_cache)
 
         probabilities = self._probabilities(queries, past_keys, new_keys)
@@ -119,7 +85,19 @@ class _Attention(ABC):
         new_heads = _split(graph, f"{new_values.name}#", new_values, settings.kv_heads, axis=1)
         mixed = self._mixed(probabilities, past_heads, new_heads)
         merged = builder.reshape("merged", mixed, 1, -1, settings.heads * settings.head_size)
-        return builder.project("o", merged)
+        return self._block.written(builder, normed, merged)
+
+    def _new_rows(self, normed: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """The step's keys and values, in the cache's encoding."""
+        builder = self._builder
+        key_cache, value_cache = builder.states
+        if self._settings.cache_of is not None:
+            return builder.lent_rows(key_cache), builder.lent_rows(value_cache)
+        keys = []
+        for head, rows in enumerate(self._heads_with_rope("k", normed)):
+            keys.append(self._graph.op("Identity", f"{key_cache.output}#{head}", rows))
+        new_keys = builder.state_output(key_cache, _join(self._graph, key_cache.output, keys, axis=1))
+        return new_keys, builder.state_output(value_cache, self._block.heads(builder, "v", normed))
 
     @abstractmethod
     def _probabilities(self, queries: Sequence[ir.Value], past: ir.Value, new: ir.Value) -> list[ir.Value]:
@@ -136,7 +114,7 @@ class _Attention(ABC):
         count = head_count(settings, projection)
         name = f"{projection}.tokens"
         rows = builder.project(projection, normed)
-        if self._block.qk_norm:
+        if projection in self._block.normed_heads:
             # A reshape must follow: at some shapes the HTP miscomputes a norm that feeds a broadcast Mul.
             heads = builder.reshape(name, rows, 1, -1, count, settings.head_size)
             rows = builder.norm(projection, heads, settings.head_size)
@@ -165,9 +143,12 @@ class _Attention(ABC):
         The floor saturates, so where the nodes run one by one, no hidden position has any effect on the result.
         """
         builder = self._builder
-        least = builder.op("ReduceMin", f"scores#least{branch}", scores, self._graph.ints(-1), keepdims=1)
-        floor = builder.op("Add", f"masked#floor{branch}", least, self._masks.depth(self._mask))
-        masked = builder.op("Where", f"masked#{branch}", self._masks.is_open(mask), scores, floor)
+        graph = self._graph
+        least = builder.op("ReduceMin", f"scores#least{branch}", scores, graph.ints(-1), keepdims=1)
+        depth = graph.constant(f"{self._mask.name}#closed", _FAR_BELOW)
+        floor = builder.op("Add", f"masked#floor{branch}", least, depth)
+        is_open = graph.op("Equal", f"is_open.{mask.name}", mask, graph.constant(f"{mask.name}#open", np.float32(0)))
+        masked = builder.op("Where", f"masked#{branch}", is_open, scores, floor)
         return builder.op("Softmax", f"attention#{branch}", masked, axis=-1)
 
     def _all_values(self, past: ir.Value, new: ir.Value) -> ir.Value:
@@ -199,8 +180,8 @@ class _WindowAttention(_Attention):
 class _TokenAttention(_Attention):
     """The form for one token. The query heads that share a key head are the rows of one branch."""
 
-    def __init__(self, block: SelfAttention, builder: BlockBuilder, masks: _Masks, chip: Hexagon) -> None:
-        super().__init__(block, builder, masks)
+    def __init__(self, block: SelfAttention, builder: BlockBuilder, chip: Hexagon) -> None:
+        super().__init__(block, builder)
         settings = builder.settings
         # The vector units take nearly as long over one row of scores as over four. So where a key head has only one,
         # several heads' keys stand as one matrix, and each query is zero beside the others' keys.
@@ -221,7 +202,9 @@ class _TokenAttention(_Attention):
         channels = self._stacked * self._settings.head_size
         new = graph.op("Reshape", f"{self._key_cache.output}#columns", new, graph.ints(1, branches, channels, 1))
         queries_in_a_branch = len(queries) // branches
-        mask = self._masks.repeated(self._mask, queries_in_a_branch)
+        mask = self._mask
+        if queries_in_a_branch > 1:
+            mask = _join(graph, f"{mask.name}#rows{queries_in_a_branch}", [mask] * queries_in_a_branch, axis=2)
 
         probabilities: list[ir.Value] = []
         for branch, keys in enumerate(self._all_keys(past, new, branches)):

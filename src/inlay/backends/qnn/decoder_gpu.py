@@ -18,6 +18,7 @@ from inlay.models import interface
 from inlay.models.decoder import HEAD_WEIGHT
 from inlay.models.folding import FoldedWeights
 from inlay.models.layer import matrix_name
+from inlay.quantize.decoder.host_tables import table_arrays
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.layerwise import LayerwiseRun, MeasuredLayer
 from inlay.quantize.decoder.mending import Mends
@@ -56,24 +57,25 @@ class GpuQuantizer(LayerQuantizer):
         table = self._weights.embedding()
         positions = self._weights.positions(self._context_length)
         self.run.embed(as_floats(table), positions)
-        arrays = self._stored_embedding(table)
+        arrays = self._stored_table(interface.EMBEDDING_TABLE, table)
         if positions is not None:
             arrays[interface.POSITION_TABLE] = positions
         return arrays
 
-    def _stored_embedding(self, table: Matrix) -> dict[str, Array]:
-        name = interface.EMBEDDING_TABLE
+    def _stored_table(self, name: str, table: Matrix) -> dict[str, Array]:
         if isinstance(table, BlockMatrix) and not gpu_form.why_not_for_gpu(table):
             return {name: pack_nibbles(table.codes).reshape(self._config.vocab_size, -1), f"{name}/scale": table.scales}
         if self._uses_gptq:
-            rounded = round_weight(as_floats(table), axis=0)
-            return {name: rounded.integers, f"{name}/scale": rounded.scale[:, None]}
+            return table_arrays(name, round_weight(as_floats(table), axis=0))
         return gpu_form.stored_arrays(name, as_floats(table))
 
     def layer(self, index: int) -> dict[str, Array]:
         spec = self._config.specs[index]
         layer = self._weights.layer(index, None)
-        measured = self.run.measure_layer(index, layer.graph_weights(index), keep_inputs=self._uses_gptq)
+        token_table = None
+        if spec.token_row_size:
+            token_table = self._weights.folded.token_table(index)
+        measured = self.run.measure_layer(index, layer.graph_weights(index), token_table, keep_inputs=self._uses_gptq)
         if spec.mixer.scores:
             # This range holds the float mask, whose depth is not the GPU's.
             del measured.ranges[spec.tensor(spec.mixer.scores.masked)]
@@ -92,6 +94,8 @@ class GpuQuantizer(LayerQuantizer):
         blocks = {matrix_name(index, name): matrix for name, matrix in layer.quantized.items()}
         arrays = self._round(layer.graph_weights(index), blocks, measured)
         arrays[_FACTORS] = np.array([divisor])
+        if token_table is not None:
+            arrays |= self._stored_table(interface.token_table(index), token_table)
         return arrays
 
     def head(self) -> dict[str, Array]:
@@ -118,6 +122,9 @@ class GpuQuantizer(LayerQuantizer):
                     factors.append(of_the_layer.tolist())
                 self._give_more_bits(index, arrays, of_the_layer, mends)
                 for name, array in arrays.items():
+                    if name.startswith(interface.TOKEN_TABLE):
+                        tables.add(name, array)
+                        continue
                     weights.add(name, array)
                     # An export's own blocks have no float weights to go back to.
                     if array.dtype == np.uint8 and self._uses_gptq:

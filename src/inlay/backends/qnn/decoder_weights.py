@@ -45,6 +45,9 @@ class GpuWeights(ConditionedWeights):
                 block.fold_query_scale(layer, spec)
             if block.post_norm_module:
                 layer.norms[block.post] *= self.stream_scale
+            if block.unnormed:
+                for reader in block.readers:
+                    _scale_matrix(layer, reader, 1 / self.stream_scale)
         if factors is not None:
             divide_neurons(layer, spec, float(factors[0]))
         return layer

@@ -220,6 +220,12 @@ class MergedCheckpoint:
             matrix *= gains[:, None]
         return tensor
 
+    def read_columns(self, name: str, columns: slice) -> Floats:
+        module, _, _ = name.rpartition(".")
+        if name in self._saved or module in self._updates:
+            return self.read(name)[:, columns]
+        return self._base.read_columns(name, columns)
+
     def _add_tensor(self, name: str) -> None:
         """Note which of the base model's tensors this one of the adapter's replaces or updates."""
         found = _TENSOR_NAME.fullmatch(name)

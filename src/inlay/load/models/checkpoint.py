@@ -68,7 +68,14 @@ class SafetensorsCheckpoint:
         return tensor
 
     def read(self, name: str) -> Floats:
-        tensor = self.stored(name).astype(np.float32)
+        return self._as_floats(name, self.stored(name))
+
+    def read_columns(self, name: str, columns: slice) -> Floats:
+        with _opened(self._paths[name]) as file:
+            return self._as_floats(name, file.get_slice(name)[:, columns])
+
+    def _as_floats(self, name: str, stored: Array) -> Floats:
+        tensor = stored.astype(np.float32)
         if not np.isfinite(tensor).all():
             raise InputError(f'tensor "{name}" in {self._paths[name]} holds NaN or infinity.', "save the model again")
         return tensor

@@ -96,6 +96,11 @@ class PackedCheckpoint:
         weights = (codes.astype(np.float32) - zero_points[groups]) * scales[groups]
         return np.ascontiguousarray(weights.T)
 
+    def read_columns(self, name: str, columns: slice) -> Floats:
+        if name in self._stored.shapes:
+            return self._stored.read_columns(name, columns)
+        return self.read(name)[:, columns]
+
     def _group_of_inputs(self, module: str, inputs: int, group_count: int) -> Array:
         """The group whose scale and zero point each input has. Groups are runs of inputs unless `g_idx` says others."""
         if f"{module}.g_idx" not in self._stored.shapes:

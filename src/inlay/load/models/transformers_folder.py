@@ -102,8 +102,10 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
         tokenizer_folder = adapter.source.folder
     tokenizer = Tokenizer.from_model(tokenizer_folder, config.vocab_size)
 
-    # Chat models often name their end-of-turn token in only one of the three.
+    # Chat models often name their end-of-turn token in only one of these places.
     stated_ends = [generation.get("eos_token_id"), raw.get("eos_token_id"), tokenizer.end_token]
+    if config.family.text_section:
+        stated_ends.append(raw[config.family.text_section].get("eos_token_id"))
     end_tokens = _end_tokens(stated_ends, config.vocab_size, source.name)
     generation_config = read_generation_config(generation, generation_file, source.name, config.vocab_size)
     return TransformersFolder(source, config, tokenizer, end_tokens, generation_config, packing, adapter)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -63,11 +63,36 @@ class ScoreNames(NamedTuple):
     masked: str
 
 
-class Positions(NamedTuple):
-    """What a sequence's positions give attention: the rows of the RoPE's cosines and sines, and the additive mask."""
+class Unnormed(NamedTuple):
+    """How a block that reads the stream with no norm follows a token that has been scaled down."""
 
+    # These tensors are in proportion to the stream, so they carry the token's gain.
+    proportional: tuple[str, ...]
+    # This node is not. Its operand is divided by the gain, and its result, the second operand of `sum`, multiplied.
+    bend: str
+    sum: str
+
+
+@dataclass
+class LentCache:
+    """A layer's keys and values, and the gradients that the layers which borrow them have added up."""
+
+    keys: Floats
+    values: Floats
+    at_keys: Floats
+    at_values: Floats
+
+
+class SideInputs(NamedTuple):
+    """What a layer reads of one sequence beside the stream."""
+
+    # These are the rows of the RoPE's cosines and sines, and the additive mask.
     rope: tuple[Floats, Floats] | None
     mask: Floats
+    # The sequence's layers share this. Each that lends its cache puts it here, under its index.
+    lent_caches: dict[int, LentCache]
+    # These are the tokens' rows of the layer's own table.
+    token_rows: Floats | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +109,16 @@ class Block(ABC):
     neurons: ClassVar[Neurons | None] = None
     # A block that names its scores is given the layer's mask and RoPE.
     scores: ClassVar[ScoreNames | None] = None
+    # A block with no input norm must give this, and have a norm after its writer.
+    unnormed: ClassVar[Unnormed | None] = None
+    # A checkpoint may hold these modules too, which nothing reads.
+    unused_modules: ClassVar[tuple[str, ...]] = ()
 
     # These are the names in a checkpoint of the input norm, and of any norm after the writer.
-    norm_module: str
+    norm_module: str | None
     post_norm_module: str | None = None
+    # If this is not 0, the host has a table for the layer, with a row of this size for each token of the vocabulary.
+    token_row_size: int = 0
 
     @property
     def post(self) -> str:
@@ -100,8 +131,9 @@ class Block(ABC):
 
     # Its weights and its states.
 
-    def configured(self, config_json: Mapping[str, Any]) -> Self:
-        """The block with any settings of its own, which its family lists. It may raise pydantic's ValidationError."""
+    def configured(self, config_json: Mapping[str, Any]) -> "Block | None":
+        """The block as one layer's settings ask for it, or None if they leave it out. Its family lists any that are the
+        block's own. It may raise pydantic's ValidationError."""
         return self
 
     @abstractmethod
@@ -114,7 +146,9 @@ class Block(ABC):
 
     def norms(self, settings: LayerSettings) -> dict[str, Norm]:
         """Each norm, by its module in a checkpoint's layer."""
-        norms = {self.norm_module: Norm(self.name, settings.hidden_size)}
+        norms = {}
+        if self.norm_module:
+            norms[self.norm_module] = Norm(self.name, settings.hidden_size)
         if self.post_norm_module:
             norms[self.post_norm_module] = Norm(self.post, settings.hidden_size)
         return norms
@@ -122,6 +156,9 @@ class Block(ABC):
     def parameters(self, settings: LayerSettings) -> dict[str, Parameter]:
         """Each other weight, by its tensor in a checkpoint's layer."""
         return {}
+
+    def unpack(self, layer: Layer, settings: LayerSettings) -> None:  # noqa: B027
+        """Put the weights in order, where a checkpoint does not simply hold its projections one below the other."""
 
     def states(self, settings: LayerSettings, storage: StateStorage) -> tuple[StateSpec, ...]:
         """What the block carries from one step to the next."""
@@ -138,7 +175,7 @@ class Block(ABC):
 
     @abstractmethod
     def forward(
-        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+        self, layer: Layer, settings: LayerSettings, normed: Floats, side: SideInputs
     ) -> tuple[Floats, Backward]:
         """Compute the input of the `writer` in NumPy, for a sequence that starts a context, as the graph does. Return
         it with the backward pass."""
@@ -152,7 +189,7 @@ class Block(ABC):
     def rotate(self, layer: Layer, rotation: Rotation) -> None:
         """Read and write the stream in a rotated basis. The norm's scale moves into the readers, as only an RMS norm
         with no scale is the same in every basis."""
-        scale = layer.norms.pop(self.name)
+        scale = layer.norms.pop(self.name, np.ones(1, np.float32))
         for name in self.readers:
             layer.matrices[name] = rotation.fold_into_reader(layer.matrices[name], scale)
         if self.post_norm_module:

@@ -20,8 +20,10 @@ def rotate_values(layer: Layer, head_size: int) -> None:
     def within_heads(array: Floats) -> Floats:
         return rotation(array.reshape(-1, head_size)).reshape(array.shape)
 
-    layer.matrices["v"] = within_heads(layer.matrices["v"].T).T
     layer.matrices["o"] = within_heads(layer.matrices["o"])
+    # A layer that borrows its values has them rotated by their lender.
+    if "v" in layer.matrices:
+        layer.matrices["v"] = within_heads(layer.matrices["v"].T).T
     if "v" in layer.biases:
         layer.biases["v"] = within_heads(layer.biases["v"])
 
@@ -33,20 +35,23 @@ def cache_peaks(layer: Layer, settings: LayerSettings, stream: Floats) -> Floats
     """
     normed = RmsNorm(stream, None, settings.norm_epsilon).output
     of_keys = _key_peaks(_heads(layer, settings, "k", normed), settings.rotated_size)
-    if "k" in layer.norms:
-        # One norm serves every head, so they must share their peaks.
-        of_keys = np.broadcast_to(of_keys.max(axis=0), of_keys.shape)
     of_values = _peaks(_heads(layer, settings, "v", normed))
-    return np.stack([of_keys, of_values])
+    peaks = np.stack([of_keys, of_values])
+    for projection, of_heads in zip("kv", peaks, strict=True):
+        if projection in layer.norms:
+            # One norm serves every head, so they must share their peaks.
+            of_heads[:] = of_heads.max(axis=0)
+    return peaks
 
 
 def balance_cache(layer: Layer, settings: LayerSettings, peaks: Floats) -> None:
     """Make every key and value channel peak near 1, so that one 8-bit scale serves them all. The queries and the
     output projection undo it."""
     of_keys, of_values = peaks.reshape(2, settings.kv_heads, settings.head_size)
-    layer.scale_outputs("k", 1 / of_keys)
+    if settings.cache_of is None:
+        layer.scale_outputs("k", 1 / of_keys)
+        layer.scale_outputs("v", 1 / of_values)
     layer.scale_outputs("q", np.repeat(of_keys, settings.group_size, axis=0))
-    layer.scale_outputs("v", 1 / of_values)
     layer.matrices["o"] = layer.matrices["o"] * np.repeat(of_values, settings.group_size, axis=0).ravel()
 
 

@@ -6,13 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.models.blocks.block import Backward, Block, Neurons, Positions, Traced
+from inlay.models.blocks.arithmetic import gelu, silu
+from inlay.models.blocks.block import Backward, Block, Neurons, SideInputs, Traced
 from inlay.models.blocks.builder import BlockBuilder
 from inlay.models.layer import Layer
 from inlay.models.layer_settings import LayerSettings
-
-_GELU_SLOPE = (2 / np.pi) ** 0.5
-_GELU_CUBE = 0.044715
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +23,8 @@ class GatedMlp(Block):
     norm_module: str = "post_attention_layernorm"
     # A checkpoint may hold the readers as one matrix, in this module.
     fused_module: str | None = None
+    gate_module: str = "mlp.gate_proj"
+    up_module: str = "mlp.up_proj"
     writer_module: str = "mlp.down_proj"
     # The gate's activation is SiLU, unless this is set.
     gelu: bool = False
@@ -32,7 +32,7 @@ class GatedMlp(Block):
     def modules(self) -> dict[str, tuple[str, ...]]:
         if self.fused_module:
             return {self.fused_module: self.readers, self.writer_module: ("down",)}
-        return {"mlp.gate_proj": ("gate",), "mlp.up_proj": ("up",), self.writer_module: ("down",)}
+        return {self.gate_module: ("gate",), self.up_module: ("up",), self.writer_module: ("down",)}
 
     def projection_shapes(self, settings: LayerSettings) -> dict[str, tuple[int, int]]:
         wide = settings.intermediate_size
@@ -51,16 +51,16 @@ class GatedMlp(Block):
         return builder.project("down", gated)
 
     def forward(
-        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+        self, layer: Layer, settings: LayerSettings, normed: Floats, side: SideInputs
     ) -> tuple[Floats, Backward]:
         gate = layer.project("gate", normed)
         up = layer.project("up", normed)
         if self.gelu:
             activation = "gelu"
-            activated, slope = _gelu(gate)
+            activated, slope = gelu(gate)
         else:
             activation = "silu"
-            activated, slope = _silu(gate)
+            activated, slope = silu(gate)
         gated = activated * up
 
         def backward(gradient: Floats) -> dict[str, Traced]:
@@ -99,10 +99,10 @@ class PlainMlp(Block):
         return builder.project("down", activated)
 
     def forward(
-        self, layer: Layer, settings: LayerSettings, normed: Floats, positions: Positions
+        self, layer: Layer, settings: LayerSettings, normed: Floats, side: SideInputs
     ) -> tuple[Floats, Backward]:
         up = layer.project("up", normed)
-        activated, slope = _gelu(up)
+        activated, slope = gelu(up)
 
         def backward(gradient: Floats) -> dict[str, Traced]:
             return {"up": Traced(up, gradient * slope), "gelu": Traced(activated, gradient)}
@@ -110,27 +110,11 @@ class PlainMlp(Block):
         return activated, backward
 
 
-def equalize_neurons(layer: Layer) -> None:
-    """Give every neuron of a gated MLP weights of about one size in `down`, where all of them share each step.
-    `up` undoes it, at no cost, as it has a step for each neuron."""
-    down = layer.matrices["down"]
-    squared_sizes = np.einsum("oi,oi->i", down, down)
+def equalize_neurons(layer: Layer, factor: str = "up", writer: str = "down") -> None:
+    """Give every neuron of a gated block weights of about one size in the `writer`, where all of them share each step.
+    The projection that is their `factor` undoes it, at no cost, as it has a step for each neuron."""
+    matrix = layer.matrices[writer]
+    squared_sizes = np.einsum("oi,oi->i", matrix, matrix)
     sizes = np.sqrt(squared_sizes / (squared_sizes.mean() + 1e-30) + 0.1)
-    layer.matrices["down"] = down / sizes
-    layer.scale_outputs("up", sizes)
-
-
-def _silu(x: Floats) -> tuple[Floats, Floats]:
-    return _times_a_sigmoid(x, 0.5 * x, 0.5)
-
-
-def _gelu(x: Floats) -> tuple[Floats, Floats]:
-    inner = _GELU_SLOPE * (x + _GELU_CUBE * x * x * x)
-    inner_slope = _GELU_SLOPE * (1 + 3 * _GELU_CUBE * x * x)
-    return _times_a_sigmoid(x, inner, inner_slope)
-
-
-def _times_a_sigmoid(x: Floats, inner: Floats, inner_slope: Floats | float) -> tuple[Floats, Floats]:
-    """The value and the derivative of x * sigmoid(2 * inner). The sigmoid's tanh form cannot overflow."""
-    sigmoid = 0.5 + 0.5 * np.tanh(inner)
-    return x * sigmoid, sigmoid * (1 + 2 * x * (1 - sigmoid) * inner_slope)
+    layer.matrices[writer] = matrix / sizes
+    layer.scale_outputs(factor, sizes)

@@ -16,11 +16,12 @@ from inlay.graph.blocks import as_floats
 from inlay.graph.closeness import EXACT_DB
 from inlay.models import interface
 from inlay.models.blocks.arithmetic import RmsNorm
+from inlay.models.blocks.block import LentCache
 from inlay.models.decoder import HEAD_BIAS, HEAD_NORM, HEAD_WEIGHT
 from inlay.models.gradients import HeadPass, LayerPass
 from inlay.models.layer import Layer, matrix_name
 from inlay.quantize.decoder.conditioned import ConditionedWeights
-from inlay.quantize.decoder.layerwise import positions_of
+from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.quantize.decoder.names import head_piece, head_ranges, step_names
 from inlay.quantize.decoder.stored_decoder import StoredDecoder
 from inlay.task_results import Cause, LayerLoss, TensorLoss
@@ -65,6 +66,9 @@ class _Blame:
         self._rope_tables = weights.rope_tables(self._longest)
         # For each sequence, these are its tokens' gains, by the gain's name.
         self._gains: list[dict[str, Floats]] = [{} for _ in sequences]
+        self._lent_caches: list[dict[int, LentCache]] = [{} for _ in sequences]
+        # For each layer that has embeddings of its own, these are each sequence's rows of them.
+        self._token_rows: dict[int, list[Floats]] = {}
         # These go by position: 0 is the embedding, N is layer N - 1, and the last is the head.
         self._tallies: dict[int, dict[tuple[str, Cause], _Tally]] = defaultdict(dict)
 
@@ -103,16 +107,26 @@ class _Blame:
             self._work_out_gains(number, {interface.stream(0): stream})
         return rows, streams
 
-    def _pass(self, index: int, layer: Layer, stream: Floats) -> LayerPass:
-        positions = positions_of(self._config, self._rope_tables, index, len(stream))
-        return LayerPass(layer, self._config.specs[index], stream, positions)
+    def _pass(self, index: int, layer: Layer, number: int, stream: Floats) -> LayerPass:
+        rows = None
+        if index in self._token_rows:
+            rows = self._token_rows[index][number]
+        side = side_inputs(self._config, self._rope_tables, index, len(stream), self._lent_caches[number], rows)
+        return LayerPass(layer, self._config.specs[index], stream, side)
+
+    def _by_sequence(self, rows: Floats) -> list[Floats]:
+        lengths = [len(sequence) for sequence in self._sequences]
+        return np.split(rows, np.cumsum(lengths[:-1], dtype=int))
 
     def _forward(self, index: int, streams: list[Floats]) -> list[Floats]:
         layer = self._weights.layer(index, self._stored.factors(index))
         spec = self._config.specs[index]
+        if spec.token_row_size:
+            tokens = np.concatenate(self._sequences).tolist()
+            self._token_rows[index] = self._by_sequence(self._weights.folded.token_table(index, tokens))
         outputs = []
         for number, stream in enumerate(streams):
-            done = self._pass(index, layer, stream)
+            done = self._pass(index, layer, number, stream)
             probes = dict(zip(spec.stream_tensors(), done.streams, strict=True))
             for block in spec.blocks:
                 if block.neurons:
@@ -141,7 +155,7 @@ class _Blame:
 
         earlier_gradients = []
         for number, stream in enumerate(streams):
-            done = self._pass(index, layer, stream)
+            done = self._pass(index, layer, number, stream)
             at_input, at_outputs = done.backward(gradients[number])
             earlier_gradients.append(at_input)
             for projection, at_output in at_outputs.items():
@@ -169,9 +183,7 @@ class _Blame:
             normed = norm.output[start : start + _ROWS_AT_ONCE]
             at_logits = self._price_logits(normed, weights, error, random)
             at_normed.append(at_logits @ weights[HEAD_WEIGHT].T)
-        gradient = norm.backward(np.concatenate(at_normed))
-        lengths = [len(sequence) for sequence in self._sequences]
-        return np.split(gradient, np.cumsum(lengths[:-1], dtype=int))
+        return self._by_sequence(norm.backward(np.concatenate(at_normed)))
 
     def _price_logits(
         self, normed: Floats, weights: dict[str, Floats], head_error: Floats, random: np.random.RandomState

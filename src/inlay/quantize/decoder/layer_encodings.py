@@ -6,6 +6,7 @@ from inlay.graph.values import constant, name_of, operand, operands
 from inlay.models.blocks.storage import StateStorage
 from inlay.models.layer_spec import LayerSpec
 from inlay.quantize.decoder.layerwise import MeasuredLayer
+from inlay.quantize.decoder.names import whole_of
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 from inlay.quantize.encodings import HEADROOM, MASK_MARGIN, with_headroom
 
@@ -46,13 +47,15 @@ def _centred(seen: Range) -> Encoding:
 
 def _of_constants(measured: MeasuredLayer) -> dict[str, Encoding]:
     """A block's graph may hold float constants beside its weights."""
-    encodings = {}
+    ranges: dict[str, Range] = {}
     for node in measured.nodes:
         for value in operands(node):
             array = constant(value)
             if array is not None and array.dtype.kind == "f":
-                encodings[name_of(value)] = Encoding.uint16(float(array.min()), float(array.max()))
-    return encodings
+                whole = whole_of(name_of(value))
+                seen = Range(float(array.min()), float(array.max()))
+                ranges[whole] = seen.union(ranges.get(whole, seen))
+    return {name: Encoding.uint16(*seen) for name, seen in ranges.items()}
 
 
 def _inputs_of_post_norms(spec: LayerSpec, measured: MeasuredLayer) -> list[str]:

@@ -32,7 +32,8 @@ class LayerSteps:
                 done += 1
             if 0 < done < len(names):
                 if entry.has(streams[done]):
-                    run.stream = entry.load(streams[done])["stream"]
+                    run.lent = entry.load(streams[done])
+                    run.stream = run.lent.pop("stream")
                 else:
                     done = 0
             self.reused = done
@@ -40,7 +41,7 @@ class LayerSteps:
             for number in range(done, len(names)):
                 arrays = work[number]()
                 if number + 1 < len(names):
-                    entry.save(streams[number + 1], {"stream": run.stream})
+                    entry.save(streams[number + 1], {"stream": run.stream, **run.lent})
                 elif run.predictions:
                     entry.save(_PREDICTIONS, run.predictions._asdict())
                 entry.save(names[number], arrays)
@@ -49,6 +50,7 @@ class LayerSteps:
                 advance(1)
         # No later step reads the stream, so its memory is freed.
         run.stream = run.stream[:0].copy()
+        run.lent = {}
 
     def embedding(self) -> dict[str, Array]:
         return self._entry.load(self._names[0])

@@ -11,7 +11,7 @@ from inlay import resources
 from inlay.graph.arrays import Array, Floats
 from inlay.graph.ranges import Range
 from inlay.models import interface
-from inlay.models.blocks.block import Positions
+from inlay.models.blocks.block import LentCache, SideInputs
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import UNIT_SCALE, DecoderBuilder, Part
 from inlay.models.layer_spec import LayerSpec
@@ -66,19 +66,25 @@ class _MeasuredSequence:
         return measured
 
 
-def positions_of(
-    config: DecoderConfig, rope_tables: Sequence[tuple[Floats, Floats]], layer: int, tokens: int
-) -> Positions:
-    """The positions of a sequence that starts a context."""
+def side_inputs(
+    config: DecoderConfig,
+    rope_tables: Sequence[tuple[Floats, Floats]],
+    layer: int,
+    tokens: int,
+    lent_caches: dict[int, LentCache] | None = None,
+    token_rows: Floats | None = None,
+) -> SideInputs:
+    """Those of a sequence that starts a context."""
     spec = config.specs[layer]
     distance = np.arange(tokens)[:, None] - np.arange(tokens)
     window = spec.window or tokens
     mask = np.where((distance >= 0) & (distance < window), np.float32(0), _MASKED)
     number = config.rope_number(spec)
-    if number is None:
-        return Positions(None, mask)
-    cos, sin = rope_tables[number]
-    return Positions((cos[:tokens], sin[:tokens]), mask)
+    rope = None
+    if number is not None:
+        cos, sin = rope_tables[number]
+        rope = cos[:tokens], sin[:tokens]
+    return SideInputs(rope, mask, {} if lent_caches is None else lent_caches, token_rows)
 
 
 class LayerwiseRun:
@@ -98,6 +104,8 @@ class LayerwiseRun:
         self.lengths = [len(sequence) for sequence in sequences]
         # This is what the next layer reads.
         self.stream: Floats = np.empty((0, config.hidden_size), np.float32)
+        # Later layers read these of earlier ones, by name. The rows of a lent cache are [1, heads, tokens, head size].
+        self.lent: dict[str, Floats] = {}
         # Measuring the head sets these, for each token.
         self.predictions: Predictions | None = None
         self._norms_have_scales = norms_have_scales
@@ -105,18 +113,26 @@ class LayerwiseRun:
         self._at_once = min(resources.cores(), _SEQUENCES_AT_ONCE)
 
     def sequences(self) -> list[Floats]:
-        return np.split(self.stream, np.cumsum(self.lengths[:-1], dtype=int))
+        return [self.stream[span] for span in self.spans()]
+
+    def spans(self) -> list[slice]:
+        """Where each sequence lies among the tokens."""
+        ends = np.cumsum(self.lengths).tolist()
+        return [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
 
     def embed(self, table: Floats, positions: Floats | None) -> None:
         self.stream = table[self.tokens]
         if positions is not None:
             self.stream += np.concatenate([positions[:length] for length in self.lengths])
 
-    def positions(self, layer: int, tokens: int) -> Positions:
-        return positions_of(self.config, self.rope_tables, layer, tokens)
-
     def measure_layer(
-        self, index: int, weights: Mapping[str, Floats], *, keep_inputs: bool, watched: Sequence[str] = ()
+        self,
+        index: int,
+        weights: Mapping[str, Floats],
+        token_table: Floats | None,
+        *,
+        keep_inputs: bool,
+        watched: Sequence[str] = (),
     ) -> MeasuredLayer:
         """Run a layer, and move the stream past it."""
         spec = self.config.specs[index]
@@ -128,21 +144,27 @@ class LayerwiseRun:
         graph = self._graph(part, step_length, weights, keep_inputs=keep_inputs, watched=watched)
         wanted = list(dict.fromkeys([output, *graph.kept_inputs, *watched]))
 
-        def observe(stream: Floats) -> tuple[Floats, _MeasuredSequence]:
+        passed_on = [output]
+        if spec.lends_cache:
+            passed_on += [state.output for state in spec.states()]
+
+        def observe(span: slice) -> tuple[list[Floats], _MeasuredSequence]:
             if step_length:
-                results = run_in_steps(graph, spec, stream, step_length, wanted)
+                results = run_in_steps(graph, spec, self.stream[span], step_length, wanted)
             else:
-                results = graph.observer.run(self._feeds(spec, stream))
-            return results[output][0], _MeasuredSequence.of(results, graph.kept_inputs, watched)
+                results = graph.observer.run(self._feeds(spec, span, token_table))
+            return [results[name] for name in passed_on], _MeasuredSequence.of(results, graph.kept_inputs, watched)
 
         with ThreadPoolExecutor(self._at_once) as pool:
-            observed = list(pool.map(observe, self.sequences()))
+            observed = list(pool.map(observe, self.spans()))
         measured = _joined(graph, [sequence for _, sequence in observed])
         if step_length:
             decoding = self._graph(part, 1, weights)
             self._decode_some(decoding, spec)
             measured.nodes, measured.ranges = merge_forms([graph, decoding])
-        self.stream = np.concatenate([stream for stream, _ in observed])
+        for place, name in enumerate(passed_on):
+            self.lent[name] = np.concatenate([tensors[place] for tensors, _ in observed], axis=-2)
+        self.stream = self.lent.pop(output)[0]
         return measured
 
     def measure_head(self, weights: Mapping[str, Floats], *, keep_inputs: bool) -> MeasuredLayer:
@@ -183,19 +205,23 @@ class LayerwiseRun:
             if room <= 0:
                 break
 
-    def _feeds(self, spec: LayerSpec, stream: Floats) -> dict[str, Array]:
-        feeds: dict[str, Array] = {interface.stream(spec.index): stream[None]}
-        positions = self.positions(spec.index, len(stream))
+    def _feeds(self, spec: LayerSpec, span: slice, token_table: Floats | None) -> dict[str, Array]:
+        feeds: dict[str, Array] = {interface.stream(spec.index): self.stream[None, span]}
+        if token_table is not None:
+            feeds[interface.token_rows(spec.index)] = token_table[self.tokens[None, span]]
+        side = side_inputs(self.config, self.rope_tables, spec.index, span.stop - span.start)
         rope_number = self.config.rope_number(spec)
-        if positions.rope and rope_number is not None:
-            cos, sin = positions.rope
+        if side.rope and rope_number is not None:
+            cos, sin = side.rope
             feeds[interface.numbered(interface.COS, rope_number)] = cos[None, None]
             feeds[interface.numbered(interface.SIN, rope_number)] = sin[None, None]
         mask_number = self.config.mask_number(spec)
         if mask_number is not None:
-            feeds[interface.numbered(interface.MASK, mask_number)] = np.tile(positions.mask, (1, 1, spec.group_size, 1))
-        for state in spec.states():
+            feeds[interface.numbered(interface.MASK, mask_number)] = np.tile(side.mask, (1, 1, spec.group_size, 1))
+        for state in self.config.specs[spec.cache_layer].states():
             feeds[state.input] = np.zeros(state.input_shape(0), np.float32)
+            if spec.cache_of is not None:
+                feeds[state.output] = np.ascontiguousarray(self.lent[state.output][:, :, span])
         return feeds
 
 

@@ -28,7 +28,11 @@ def apply_leveling(graph: ir.Graph, leveling: Leveling) -> None:
             factor = writer.spread(scaling.gain, scaling.channels)
         else:
             factor = writer.gain(scaling.gain)
-        scaled = writer.builder.op("Mul", scaling.name, operand(node, scaling.operand), factor)
+        unscaled = operand(node, scaling.operand)
+        name = scaling.name
+        if name not in leveling.encodings:
+            name = f"{unscaled.name}#scaled"
+        scaled = writer.builder.op("Div" if scaling.divides else "Mul", name, unscaled, factor)
         node.replace_input_with(scaling.operand, scaled)
 
     read_later = set()

@@ -15,7 +15,7 @@ import numpy as np
 from inlay.graph.arrays import Floats
 from inlay.graph.encodings import Encoding
 from inlay.models import interface
-from inlay.models.blocks.block import Block
+from inlay.models.blocks.block import Block, Unnormed
 from inlay.models.config import DecoderConfig
 from inlay.models.layer import matrix_name
 from inlay.models.layer_spec import LayerSpec
@@ -72,9 +72,12 @@ class Scaling:
     gain: str
     # Where many operands of one width take the same gain, it is spread over them once.
     channels: int | None = None
+    # If this is set, the operand is divided by the gain instead.
+    divides: bool = False
 
     @property
     def name(self) -> str:
+        """The result's. If the plan has no encoding for it, it keeps the operand's."""
         return f"{self.node}.scaled{self.operand}"
 
 
@@ -118,6 +121,10 @@ def watched_tensors(spec: LayerSpec) -> list[str]:
         if block.neurons:
             names += [spec.tensor(block.neurons.name), spec.result(block.neurons.factor)]
             names += _writer_results(spec, block)
+        if block.unnormed:
+            names += [spec.tensor(name) for name in block.unnormed.proportional]
+        if kept := spec.kept_stream(block):
+            names.append(kept)
     return list(dict.fromkeys(names))
 
 
@@ -156,6 +163,11 @@ class _Planner:
 
     def block(self, spec: LayerSpec, block: Block, before: str, after: str) -> None:
         """Plan a block, which lies between these two tensors of the stream."""
+        if kept := spec.kept_stream(block):
+            self._hold(kept, self._carried, least_peak=self._embedding_peak)
+            before = kept
+        if self._carried and block.unnormed:
+            self._follow_the_gain(spec, block.unnormed, self._carried)
         carries_the_gain = self._level_neurons(spec, block, before, after)
         if self._carried and not carries_the_gain:
             scaling = Scaling(after, 1, self._carried, spec.hidden_size)
@@ -165,6 +177,13 @@ class _Planner:
             self._carried = self._measure(after, self._carried, is_stream=True).name
         # A token that calibration never saw brings its embedding into every layer.
         self._hold(after, self._carried, least_peak=self._embedding_peak)
+
+    def _follow_the_gain(self, spec: LayerSpec, unnormed: Unnormed, gain: str) -> None:
+        """Let a block with no input norm compute the gain times what it would. The norm after it undoes that."""
+        for name in unnormed.proportional:
+            self._hold(spec.tensor(name), gain)
+        self.leveling.scalings.append(Scaling(spec.tensor(unnormed.bend), 0, gain, divides=True))
+        self.leveling.scalings.append(Scaling(spec.tensor(unnormed.sum), 1, gain))
 
     def _level_neurons(self, spec: LayerSpec, block: Block, before: str, after: str) -> bool:
         """Scale the block's neurons if they are loud. Returns whether its result then carries the stream's gain."""

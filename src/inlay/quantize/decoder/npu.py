@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -14,9 +15,12 @@ from inlay.graph.quantized import QuantizedWeight
 from inlay.graph.store import WeightStore
 from inlay.models import interface
 from inlay.models.folding import FoldedWeights
+from inlay.models.layer import Layer
+from inlay.models.layer_spec import LayerSpec
 from inlay.quantize.decoder import head_basis, leveling
 from inlay.quantize.decoder.coarse_products import equalize_products
 from inlay.quantize.decoder.conditioned import NpuWeights
+from inlay.quantize.decoder.host_tables import table_arrays
 from inlay.quantize.decoder.layer_encodings import settle_encodings
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.layerwise import LayerwiseRun, MeasuredLayer
@@ -69,11 +73,11 @@ class NpuQuantizer(LayerQuantizer):
 
     def embedding(self) -> dict[str, Array]:
         table = self._weights.embedding()
-        quantized = QuantizedLayer(wide={interface.EMBEDDING_TABLE: round_weight(table, axis=0)})
+        quantized = QuantizedLayer(tables=table_arrays(interface.EMBEDDING_TABLE, round_weight(table, axis=0)))
         peak = float(max(table.max(), -table.min()))
         positions = self._weights.positions(self._context_length)
         if positions is not None:
-            quantized.vectors[interface.POSITION_TABLE] = positions
+            quantized.tables[interface.POSITION_TABLE] = positions
             peak += float(np.abs(positions).max())
         self.run.embed(table, positions)
         quantized.token_peaks[interface.stream(0)] = np.abs(self.run.stream).max(axis=1)
@@ -89,7 +93,7 @@ class NpuQuantizer(LayerQuantizer):
         spec = self._config.specs[index]
         quantized = self._with_a_sample()
         layer = self._weights.layer(index, None)
-        quantized.state_peaks = spec.mixer.state_peaks(layer, spec, self.run.stream)
+        quantized.state_peaks = self._state_peaks(layer, spec)
         spec.mixer.balance_states(layer, spec, quantized.state_peaks)
         weights = layer.graph_weights(index)
 
@@ -98,7 +102,8 @@ class NpuQuantizer(LayerQuantizer):
             if block.neurons:
                 neuron_products += [spec.tensor(reader) for reader in block.readers]
         watched = list(dict.fromkeys([*leveling.watched_tensors(spec), *neuron_products]))
-        measured = self.run.measure_layer(index, weights, keep_inputs=True, watched=watched)
+        token_table = self._token_table(quantized, spec)
+        measured = self.run.measure_layer(index, weights, token_table, keep_inputs=True, watched=watched)
         quantized.channel_peaks = {name: measured.channel_peaks[name] for name in neuron_products}
 
         rope_gain = 1.0
@@ -107,6 +112,26 @@ class NpuQuantizer(LayerQuantizer):
             rope_gain = self._rope_gains[rope_number]
         settle_encodings(quantized, spec, measured, rope_gain)
         return self._round(quantized, weights, measured)
+
+    def _state_peaks(self, layer: Layer, spec: LayerSpec) -> Floats:
+        """A layer that borrows a cache must undo what balanced it."""
+        name = f"peaks{spec.cache_layer}"
+        if spec.cache_of is not None:
+            return self.run.lent[name]
+        peaks = spec.mixer.state_peaks(layer, spec, self.run.stream)
+        if spec.lends_cache:
+            self.run.lent[name] = peaks
+        return peaks
+
+    def _token_table(self, quantized: QuantizedLayer, spec: LayerSpec) -> Floats | None:
+        """Round the layer's own embeddings, if it has any, and return them in floats."""
+        if not spec.token_row_size:
+            return None
+        table = self._weights.folded.token_table(spec.index)
+        quantized.tables = table_arrays(interface.token_table(spec.index), round_weight(table, axis=0))
+        peak = float(max(table.max(), -table.min()))
+        quantized.encodings[interface.token_rows(spec.index)] = Encoding.centred_uint16(peak)
+        return table
 
     def head(self) -> dict[str, Array]:
         quantized = self._with_a_sample()
@@ -162,7 +187,7 @@ class NpuQuantizer(LayerQuantizer):
         factors = []
         equalized: list[str] = []
         with progress.step("store the weights"):
-            table.encodings |= _store_embedding(QuantizedLayer.from_arrays(steps.embedding()), tables)
+            table.encodings |= _store_tables(QuantizedLayer.from_arrays(steps.embedding()), tables).encodings
             thorough = self._level(steps, mends)
             # A loud token's stream is little but a row or two of these, and all later tokens attend to it. So their
             # rounding is repeated all through a text. Beside 4-bit matrices, that would not be worth the bytes.
@@ -171,7 +196,7 @@ class NpuQuantizer(LayerQuantizer):
                 exact = table.leveling.writers
             table.raise_bits(mends.more_bits + Counter(exact))
             for index in range(config.layers + 1):
-                layer = QuantizedLayer.from_arrays(steps.layer(index))
+                layer = _store_tables(QuantizedLayer.from_arrays(steps.layer(index)), tables)
                 layer.encodings |= table.leveling.encodings
                 if self.chip_with_coarse_products:
                     equalized += equalize_products(layer)
@@ -248,14 +273,11 @@ class NpuQuantizer(LayerQuantizer):
         self._table.quantize_graph(model, keep_float=[interface.LOGITS])
 
 
-def _store_embedding(quantized: QuantizedLayer, tables: WeightStore) -> dict[str, Encoding]:
-    """Returns the encodings of what the host gives the NPU."""
-    embedding = quantized.wide[interface.EMBEDDING_TABLE]
-    tables.add(interface.EMBEDDING_TABLE, embedding.integers)
-    tables.add(f"{interface.EMBEDDING_TABLE}/scale", embedding.scale[:, None])
-    for name, floats in quantized.vectors.items():
-        tables.add(name, floats)
-    return quantized.encodings
+def _store_tables(step: QuantizedLayer, tables: WeightStore) -> QuantizedLayer:
+    """Move the step's tables to the host's store, and return the rest of it."""
+    for name, array in step.tables.items():
+        tables.add(name, array)
+    return replace(step, tables={})
 
 
 def _with_scales_of_at_least(least: float, matrix: QuantizedWeight) -> QuantizedWeight:

@@ -24,6 +24,8 @@ class QuantizedLayer:
     narrow: dict[str, QuantizedWeight] = field(default_factory=dict)
     # These are all the other weights, which are still floats.
     vectors: dict[str, Floats] = field(default_factory=dict)
+    # These are the arrays of the layer's table on the host, by their names in the store.
+    tables: dict[str, Array] = field(default_factory=dict)
     # This is some of the stream that the layer reads.
     sample: Floats = field(default_factory=lambda: np.empty(0, np.float32))
     mask_depth: float = 0.0
@@ -51,6 +53,8 @@ class QuantizedLayer:
             arrays[f"narrow_scales {name}"] = weight.scale
         for name, vector in self.vectors.items():
             arrays[f"vector {name}"] = vector
+        for name, table in self.tables.items():
+            arrays[f"table {name}"] = table
         return arrays
 
     @classmethod
@@ -59,6 +63,7 @@ class QuantizedLayer:
         layer = cls(
             encodings={name: Encoding.of_numbers(*numbers) for name, numbers in encodings.items()},
             vectors=_of_kind(arrays, "vector"),
+            tables=_of_kind(arrays, "table"),
             sample=arrays["sample"],
             mask_depth=mask_depth,
             products={name: tuple(tensors) for name, tensors in products.items()},

@@ -16,6 +16,10 @@ def require_memory(config: DecoderConfig, policy: DecoderPolicy, calibration_tok
     in_a_layer = 2.5 * config.weights_in_the_largest_layer + 4 * calibration_tokens * hidden
     if policy.precision != "fp16":
         in_a_layer += calibration_tokens * (3 * hidden + 2 * inner) + 5 * inner**2
+    row_size = max(spec.token_row_size for spec in config.specs)
+    if row_size:
+        # A layer's table is made of all the embeddings.
+        in_a_layer += config.vocab_size * (1.5 * hidden + 4 * row_size)
     in_the_head = config.vocab_size * (2.3 * hidden + 1024)
     resources.require_memory(int(_FLOAT_BYTES * max(in_a_layer, in_the_head)), "quantizing this model")
 
@@ -25,7 +29,7 @@ def require_disk(config: DecoderConfig, policy: DecoderPolicy, pending: PendingB
     weights = config.weight_count
     bytes_a_weight = {"fp16": 2, "w8a16": 1, "w4a16": (policy.budget or 4.5) / 8}
     in_graphs = weights * bytes_a_weight[policy.precision]
-    embedding = config.weights_in_the_head
+    embedding = config.weights_in_the_head + config.vocab_size * sum(spec.token_row_size for spec in config.specs)
     if policy.precision == "fp16":
         embedding *= 2
     compiled = 0.0

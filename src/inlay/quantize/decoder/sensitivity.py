@@ -5,19 +5,22 @@ predictions move with it (the Fisher information). The 8-bit weights stand for t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from inlay import progress
 from inlay.graph.arrays import Floats
+from inlay.models import interface
 from inlay.models.blocks.arithmetic import RmsNorm
+from inlay.models.blocks.block import LentCache
 from inlay.models.config import DecoderConfig
 from inlay.models.decoder import HEAD_BASIS, HEAD_BIAS, HEAD_WEIGHT
 from inlay.models.gradients import HeadPass, LayerPass
 from inlay.models.layer import Layer, matrix_name
+from inlay.models.layer_spec import LayerSpec
 from inlay.quantize.decoder.layer_steps import LayerSteps
-from inlay.quantize.decoder.layerwise import LayerwiseRun
+from inlay.quantize.decoder.layerwise import LayerwiseRun, side_inputs
 from inlay.quantize.decoder.names import head_piece, head_ranges
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 
@@ -33,22 +36,48 @@ def sampled_lengths(lengths: Sequence[int]) -> dict[int, int]:
     return {number: usable[number] for number in range(0, len(usable), stride)}
 
 
+class _Samples:
+    """The starts of the sequences that the backward pass uses."""
+
+    def __init__(self, run: LayerwiseRun) -> None:
+        self._run = run
+        spans = run.spans()
+        lengths = sampled_lengths(run.lengths)
+        self._tokens = [run.tokens[spans[number]][:length] for number, length in lengths.items()]
+        self._lent_caches: list[dict[int, LentCache]] = [{} for _ in lengths]
+        self.cuts = np.cumsum(list(lengths.values()))[:-1]
+
+    def passes(self, spec: LayerSpec, quantized: QuantizedLayer) -> Iterator[LayerPass]:
+        """Take each through the layer, from the stream that its step has kept."""
+        run = self._run
+        weights = {name: weight.real() for name, weight in quantized.wide.items()}
+        layer = Layer.from_graph_weights(weights | quantized.vectors, spec.index)
+        streams = np.split(quantized.sample, self.cuts)
+        table = interface.token_table(spec.index)
+        for stream, tokens, lent_caches in zip(streams, self._tokens, self._lent_caches, strict=True):
+            rows = None
+            if spec.token_row_size:
+                rows = quantized.tables[table][tokens] * quantized.tables[f"{table}/scale"][tokens]
+            side = side_inputs(run.config, run.rope_tables, spec.index, len(stream), lent_caches, rows)
+            yield LayerPass(layer, spec, stream, side)
+
+
 def losses_at_4_bits(run: LayerwiseRun, steps: LayerSteps) -> dict[str, float]:
     """The KL divergence that each matrix adds, and for the head that each of its ranges adds."""
     config = run.config
-    lengths = list(sampled_lengths(run.lengths).values())
-    cuts = np.cumsum(lengths)[:-1]
+    samples = _Samples(run)
     with progress.step("weigh the matrices", config.layers + 1) as advance:
         gradient, losses = _head(config, QuantizedLayer.from_arrays(steps.layer(config.layers)))
-        gradients = np.split(gradient, cuts)
+        gradients = np.split(gradient, samples.cuts)
         advance(1)
+        for spec in config.specs:
+            if spec.lends_cache:
+                # Its borrowers come before it on the way back, and need its keys and values.
+                list(samples.passes(spec, QuantizedLayer.from_arrays(steps.layer(spec.index))))
         for spec in reversed(config.specs):
             quantized = QuantizedLayer.from_arrays(steps.layer(spec.index))
-            weights = {name: weight.real() for name, weight in quantized.wide.items()}
-            layer = Layer.from_graph_weights(weights | quantized.vectors, spec.index)
-            errors = {name: weight.real() - weights[name] for name, weight in quantized.narrow.items()}
-            for number, stream in enumerate(np.split(quantized.sample, cuts)):
-                forward = LayerPass(layer, spec, stream, run.positions(spec.index, len(stream)))
+            errors = {name: weight.real() - quantized.wide[name].real() for name, weight in quantized.narrow.items()}
+            for number, forward in enumerate(samples.passes(spec, quantized)):
                 gradients[number], at_outputs = forward.backward(gradients[number])
                 for projection, at_output in at_outputs.items():
                     name = matrix_name(spec.index, projection)

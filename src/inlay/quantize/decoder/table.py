@@ -28,6 +28,7 @@ from inlay.quantize.decoder.names import (
     whole_of,
 )
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
+from inlay.quantize.decoder.wide_operands import split_wide_operands
 from inlay.quantize.qdq import Form, NodeForms, Scheme, StoredIntegers, use_integer_edges, write_qdq
 
 
@@ -140,6 +141,7 @@ class DecoderTable(Scheme):
         """Quantize every tensor that the table has. Inputs and outputs become integers, as converting them at the edge
         of every graph would cost more than some of the layers do."""
         apply_leveling(model.graph, self.leveling)
+        split_wide_operands(model.graph, self.encodings)
         for name in list(model.graph.initializers):
             if output_factors(name) in self.encodings:
                 _multiply_outputs(GraphBuilder(model.graph), name)

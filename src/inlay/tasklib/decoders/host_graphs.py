@@ -45,6 +45,11 @@ def build_prepare(
 
     graph.output(_embedded(graph, config, context_length, ids, slots), [1, _TOKENS, config.hidden_size])
     _add_rope_rows(graph, config, context_length, slot_grid)
+    for spec in config.specs:
+        if spec.token_row_size:
+            table = graph.weight(interface.token_table(spec.index), [config.vocab_size, spec.token_row_size])
+            rows = graph.op("Gather", interface.token_rows(spec.index), table, ids)
+            graph.output(rows, [1, _TOKENS, spec.token_row_size])
     if config.masks:
         _add_masks(graph, config, context_length, start, positions, repeats_masks=repeats_masks)
     if config.has_recurrent_states:
