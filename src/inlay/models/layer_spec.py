@@ -32,7 +32,7 @@ class LayerSpec(LayerSettings):
     @property
     def has_fixed_size_states(self) -> bool:
         """Whether the layer has a window or a recurrent state, and so a graph only for a fixed number of tokens."""
-        return any(state.kind in ("window", "recurrent") for state in self.states())
+        return any(state.has_fixed_size for state in self.states())
 
     @property
     def token_row_size(self) -> int:

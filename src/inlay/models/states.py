@@ -1,7 +1,7 @@
 """What a decoder's layers carry from one step to the next. A block declares it, and the manifest records it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -12,6 +12,9 @@ from inlay.models.interface import CacheTensor
 StateKind = Literal["full_cache", "sliding_cache", "window", "recurrent", "cross_attention"]
 StateLayout = Literal["rows", "columns", "columns_declared_as_rows"]
 StateType = Literal["uint8", "uint16", "float16", "float32"]
+
+# For prefix reuse, the host keeps the states of a fixed size as they were before so many of the last prefill windows.
+MOST_SNAPSHOTS = 4
 
 
 class StateSpec(BaseModel):
@@ -63,6 +66,11 @@ class StateSpec(BaseModel):
     def is_cache(self) -> bool:
         """Whether it holds keys or values by their positions, of which a mask says which are seen."""
         return self.kind in ("full_cache", "sliding_cache")
+
+    @property
+    def has_fixed_size(self) -> bool:
+        """Whether tokens change it, and it keeps nothing by their positions."""
+        return self.kind in ("window", "recurrent")
 
     @property
     def token_axis(self) -> int:
@@ -128,7 +136,8 @@ def total_bytes(states: Iterable[StateSpec], context_length: int) -> int:
     return sum(state.size_in_bytes(context_length) for state in states)
 
 
-def history_bytes(states: Iterable[StateSpec], context_length: int) -> int:
-    """The memory in which the host keeps the rows that sliding caches have dropped, so that they can be rewound."""
+def history_bytes(states: Sequence[StateSpec], context_length: int) -> int:
+    """The memory that lets the host rewind: the rows that sliding caches have dropped, and the others' snapshots."""
     sliding = [state.unwindowed() for state in states if state.kind == "sliding_cache"]
-    return total_bytes(sliding, context_length)
+    fixed = [state for state in states if state.has_fixed_size]
+    return total_bytes(sliding, context_length) + MOST_SNAPSHOTS * total_bytes(fixed, context_length)

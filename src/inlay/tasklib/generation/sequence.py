@@ -119,11 +119,13 @@ class TokenSequence:
         if self._has_short_factors != self._model.uses_short_factors(len(prompt)):
             return 0
         length = common_prefix_length(self._items, prompt[:-1])
+        step = 1
         if whole_windows:
+            step = self._model.prefill_length
             length = min(length, self._prefilled)
-            length -= length % self._model.prefill_length
-        if not self._states.can_rewind(length):
-            return 0
+            length -= length % step
+        while not self._states.can_rewind(length):
+            length -= step
         return length
 
     def rewind(self, length: int) -> None:
@@ -189,6 +191,7 @@ class TokenSequence:
         window = self._model.prefill_length
         for start in range(0, len(items), window):
             is_aligned = self._prefilled == self.length and self.length % window == 0
+            self._states.take_snapshot(self.length)
             in_window = items[start : start + window]
             context = self._context_for(len(in_window))
             parts = self._model.contexts[context].prefill

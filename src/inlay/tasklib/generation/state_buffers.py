@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from inlay.graph.arrays import Array, Zeros
-from inlay.models.states import StateKind, StateSpec, cached_rows
+from inlay.models.states import MOST_SNAPSHOTS, StateKind, StateSpec, cached_rows
 
 
 class State(ABC):
@@ -33,6 +33,13 @@ class State(ABC):
 
     def resize(self, context_length: int) -> None:  # noqa: B027
         """Take the shape that the graphs of this context length read. Only a cache's depends on it."""
+
+    def snapshot(self) -> Array:
+        return self._memory.copy()
+
+    def restore(self, snapshot: Array, length: int) -> None:
+        np.copyto(self._memory, snapshot)
+        self._length = length
 
     def _allocate(self, context_length: int) -> None:
         # The graphs are fed `tensor` itself, as only that object says that a device can read its memory in place.
@@ -192,6 +199,8 @@ class States:
 
     def __init__(self, specs: Sequence[StateSpec], context_length: int, zeros: Zeros = np.zeros) -> None:
         self._states = [_CLASSES[spec.kind](spec, context_length, zeros) for spec in specs]
+        # A state of a fixed size cannot take tokens back. So it is copied now and then, here by the count of tokens.
+        self._snapshots: dict[int, dict[State, Array]] = {}
 
     @property
     def tensors(self) -> dict[str, Array]:
@@ -211,11 +220,23 @@ class States:
         for state in self._states:
             state.write(outputs, start, taken)
 
+    def take_snapshot(self, length: int) -> None:
+        """Make it possible to come back to the states as they are now, after so many tokens."""
+        copies = {state: state.snapshot() for state in self._states if state.spec.has_fixed_size}
+        self._snapshots[length] = copies
+        if len(self._snapshots) > MOST_SNAPSHOTS:
+            del self._snapshots[min(self._snapshots)]
+
     def can_rewind(self, length: int) -> bool:
-        return all(state.can_rewind(length) for state in self._states)
+        return length in self._snapshots or all(state.can_rewind(length) for state in self._states)
 
     def rewind(self, length: int) -> None:
         if not self.can_rewind(length):
             raise ValueError(f"the states cannot go back to what they were after {length} tokens")
+        self._snapshots = {taken: copies for taken, copies in self._snapshots.items() if taken <= length}
+        copies = self._snapshots.get(length, {})
         for state in self._states:
-            state.rewind(length)
+            if state in copies:
+                state.restore(copies[state], length)
+            else:
+                state.rewind(length)
