@@ -35,7 +35,7 @@ from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Compilation, Manifest, StoredEstimate, StoredFallback, StoredPlacement, StoredStage
 from inlay.bundle.pending import PendingBundle
 from inlay.component import Component
-from inlay.errors import InlayError, InputError
+from inlay.errors import InlayError, InputError, VendorError
 from inlay.files import scratch_folder
 from inlay.graph.opaque import opaque_results
 from inlay.graph.operators import unsaturated_range
@@ -256,7 +256,7 @@ class MicroToolchain(Toolchain):
         step = "ask the compiler" if compiles else "check the sizes"
         with progress.step(step):
             try:
-                file, estimate = self._build_in_scratch(plan, compiles=compiles)
+                file, estimate, warnings = self._build_in_scratch(plan, compiles=compiles)
             except NoKernelError as error:
                 return Forecast(False, refusal=error.cause)
 
@@ -264,13 +264,13 @@ class MicroToolchain(Toolchain):
         if found := excesses(estimate, self.chip):
             refusal = f"It is too large for the chip, as it {', and '.join(found)}."
         if compiles:
-            warnings = self._cpu_warnings(len(file.placement.fallbacks), estimate)
+            warnings += self._cpu_warnings(len(file.placement.fallbacks), estimate)
         else:
-            warnings = self.uncompiled_warnings(in_check=True)
+            warnings += self.uncompiled_warnings(in_check=True)
         return Forecast(compiles, file.placement, estimate, warnings, refusal)
 
-    def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> tuple[LinkedFile, GraphEstimate]:
-        """Raises NoKernelError as a build would."""
+    def _build_in_scratch(self, plan: Plan, *, compiles: bool) -> tuple[LinkedFile, GraphEstimate, list[str]]:
+        """Raises NoKernelError as a build would. The list has warnings."""
         with scratch_folder() as scratch:
             source = scratch / "model.tflite"
             ask_compiler = None
@@ -281,14 +281,19 @@ class MicroToolchain(Toolchain):
             written = write_int8_file(plan, self.policy, source, ask_compiler)
             file = self.compile_file(source, destination, written.layout, written.placement)
             checks = []
+            warnings = []
             if file.placement.fallbacks and self._asks_tflm:
                 samples = list(made_up_sample(plan.component.inputs))
-                check = _tflm_check(plan.component.name, file, source, written.layout, samples)
-                checks.append(replace(check, whole=None))
+                try:
+                    check = _tflm_check(plan.component.name, file, source, written.layout, samples)
+                    checks.append(replace(check, whole=None))
+                except VendorError as error:
+                    # Assumed ranges may be so far from the weights' that no runtime takes the scales.
+                    warnings.append(f"The operators on the CPU could not be tried, as {error.cause}")
         # Without a compiler the arena would be that of another file than the one that will be linked.
         arena_jobs = [file.arena_job()] if compiles and has_tflm() else []
         _, allocated = run_checks(checks, arena_jobs)
-        return file, file.estimate(*allocated)
+        return file, file.estimate(*allocated), warnings
 
     @property
     def _asks_tflm(self) -> bool:
