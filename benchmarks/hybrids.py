@@ -17,7 +17,6 @@ import tokenizers
 import inlay
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
-from inlay.load.pytorch.child.torchvision_import import import_torchvision
 from inlay.tasklib.decoders.corpus import read_plain_text
 from inlay.tasklib.decoders.scoring import compare
 from inlay.tasklib.decoders.verify import load_for_scoring
@@ -25,6 +24,7 @@ from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
 from inlay.tasklib.generation.settings import settings_of
 from measure import in_child_process
+from zoo_text import import_transformers
 
 TOKENS = 1024
 STEPS = 400
@@ -80,7 +80,7 @@ _WARM_UP_STEPS = 20
 def train(family: str, text: str, folder: Path, steps: int) -> None:
     import torch
 
-    transformers = _import_transformers()
+    transformers = import_transformers()
     torch.manual_seed(0)
     tokenizer = _trained_tokenizer(text)
     tokens = torch.tensor(tokenizer.encode(text, add_special_tokens=False).ids)
@@ -184,7 +184,7 @@ def library_logits(folder: Path, tokens: list[int]) -> tuple[np.ndarray, float]:
     """The logits, and how many times the median token's peak the loudest token has, in the layer where that is most."""
     import torch
 
-    model = _import_transformers().AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = import_transformers().AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     with torch.inference_mode():
         outputs = model(torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
     peaks = [stream[0].abs().amax(dim=1) for stream in outputs.hidden_states]
@@ -229,15 +229,6 @@ def report(folder: Path, text: str, bundle_folder: Path, arguments: argparse.Nam
         kls = np.array([compare(*position).kl for position in zip(logits, expected, following, strict=False)])
         quarters = ", ".join(f"{quarter.mean():.4f}" for quarter in np.split(kls, 4))
         print(f"  {name}, {count:,} tokens, {place}: KL {kls.mean():.4f}; by quarter {quarters}", flush=True)
-
-
-def _import_transformers():
-    import_torchvision()
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    return transformers
 
 
 def main() -> None:

@@ -21,9 +21,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from hybrids import trained_model
 from inlay.bundle.folder import Bundle
 from measure import in_child_process, run_inlay
 from zoo_photos import PhotoScorer
+from zoo_questions import QuestionScorer
 from zoo_text import TextScorer
 
 ROWS_FILE = Path(__file__).with_name("zoo.toml")
@@ -42,6 +44,8 @@ class Row:
     target: str = "snapdragon-x-elite"
     options: Sequence[str] = ()
     emulator: bool = False
+    # If this is set, `model` is a family, of which hybrids.py trains a small model.
+    trained_here: bool = False
 
     @property
     def build_arguments(self) -> list[str]:
@@ -77,6 +81,7 @@ def read_rows(path: Path = ROWS_FILE) -> dict[str, Row]:
 
 def make_scorers(work: Path, text: Path | None, photos: Path | None = None) -> dict[str, Scorer]:
     scorers: dict[str, Scorer] = dict.fromkeys(PHOTO_TASKS, PhotoScorer(work / "answers", photos))
+    scorers["questions"] = QuestionScorer(photos)
     return scorers | {"text-generation": TextScorer(work / "logits", text)}
 
 
@@ -88,6 +93,12 @@ def with_its_files(row: Row, photos: Path | None, models: Path) -> Row:
     if model.endswith((".onnx", ".tflite")):
         model = str(models.absolute() / model)
     return replace(row, model=model, options=(*row.options, "--calibration", str(photos.absolute() / "calibration")))
+
+
+def with_its_training(row: Row, text: Path | None, work: Path) -> Row:
+    if not row.trained_here or text is None:
+        return row
+    return replace(row, model=str(trained_model(row.model, text, work.absolute() / "trained")))
 
 
 class Zoo:
@@ -269,6 +280,7 @@ def main() -> None:
     if arguments.text and not arguments.text.is_file():
         parser.error(f"there is no file {arguments.text}")
     rows = [with_its_files(known[name], arguments.photos, arguments.models) for name in arguments.rows or known]
+    rows = [with_its_training(row, arguments.text, arguments.work) for row in rows]
     measurements = []
     if not arguments.table:
         measurements = [name for name in MEASUREMENTS if name in (arguments.measure or MEASUREMENTS)]

@@ -128,7 +128,7 @@ class TextScorer:
 
 class LibraryTokenizer:
     def __init__(self, source: Origin) -> None:
-        self._tokenizer = _import_transformers().AutoTokenizer.from_pretrained(source.name, revision=source.revision)
+        self._tokenizer = import_transformers().AutoTokenizer.from_pretrained(source.name, revision=source.revision)
         self.has_chat_template = bool(self._tokenizer.chat_template)
 
     def encode(self, text: str) -> list[int]:
@@ -178,7 +178,7 @@ def _write_logits(source: Origin, sequences: dict[Path, list[int]]) -> None:
     import torch
 
     # Only the eager form of attention applies a cap to the scores, where a model has one.
-    model = _import_transformers().AutoModelForCausalLM.from_pretrained(
+    model = import_transformers().AutoModelForCausalLM.from_pretrained(
         source.name, revision=source.revision, dtype=torch.float32, attn_implementation="eager"
     )
     for path, tokens in sequences.items():
@@ -190,7 +190,7 @@ def _write_logits(source: Origin, sequences: dict[Path, list[int]]) -> None:
         unfinished.replace(path)
 
 
-def _import_transformers():
+def import_transformers():
     """The import is late so that the driver, which lives beside every timed build, never holds PyTorch."""
     from inlay.load.pytorch.child.torchvision_import import import_torchvision
 
@@ -198,6 +198,7 @@ def _import_transformers():
     import transformers
 
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     return transformers
 
 

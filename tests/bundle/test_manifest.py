@@ -107,7 +107,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
                 each.stages,
                 each.input_specs,
                 [spec.integers for spec in each.input_specs],
-                [output for output in each.outputs if output.name != "stream0"],  # Only format 3 records it.
+                each.outputs,
                 each.vendor,
             )
             for key, each in manifest.components.items()
@@ -118,6 +118,7 @@ def test_a_migrated_manifest_is_the_one_that_a_build_writes_today(name, tmp_path
             "draft_length": 0,
             "short_factors_end": None,
             "adapter_sha256": None,
+            "photos": None,
             "sampling": SamplingDefaults().model_dump(mode="json"),
         }
         task = added_since | json.loads(manifest.task.model_dump_json())

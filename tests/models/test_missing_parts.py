@@ -14,8 +14,6 @@ from tests.support.families import COMPILED, FLOAT_ONLY
 
 EXPERTS = "a mixture of experts"
 MAMBA = "Mamba (state-space) layers"
-PER_LAYER = "per-layer embeddings"
-SHARED_CACHES = "key-value caches shared between layers"
 PARALLEL = "attention and MLP in parallel"
 
 
@@ -47,14 +45,9 @@ def refusal(config):
         ("jamba", {"num_experts": 1}, {MAMBA: "mamba_d_state"}),
         ("nemotron_h", {}, {MAMBA: "layers_block_type", EXPERTS: "layers_block_type"}),
         ("recurrent_gemma", {}, {"recurrent layers": "block_types"}),
-        ("lfm2", {"full_attn_idxs": [2, 5]}, {"short convolutions": "layer_types"}),
-        ("qwen3_5", {}, {"linear attention": "text_config.layer_types"}),
-        ("gemma4", {}, {PER_LAYER: "text_config.hidden_size_per_layer_input"}),
-        (
-            "gemma4_text",
-            {"num_kv_shared_layers": 10},
-            {PER_LAYER: "hidden_size_per_layer_input", SHARED_CACHES: "num_kv_shared_layers"},
-        ),
+        ("minimax", {}, {"linear attention other than Gated DeltaNet": "layer_types", EXPERTS: "num_local_experts"}),
+        ("qwen3_5_moe", {}, {EXPERTS: "text_config.num_experts"}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 8}, {EXPERTS: "num_experts"}),
         ("falcon", {}, {PARALLEL: "parallel_attn"}),
         ("falcon", {"alibi": True, "parallel_attn": False}, {"ALiBi": "alibi"}),
         ("mpt", {}, {"ALiBi": "attn_config.alibi"}),
@@ -70,9 +63,9 @@ def test_each_missing_part_is_named_with_its_setting(model_type, settings, expec
         assert f'{name} ("{setting}" ' in cause
 
 
-# By default LFM2 lists only attention layers, and Doge's experts are switched off.
+# By default Doge's experts are switched off.
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["olmo2", "gemma", "starcoder2", "bloom", "lfm2", "doge"])
+@pytest.mark.parametrize("model_type", ["olmo2", "gemma", "starcoder2", "bloom", "doge"])
 def test_a_config_that_shows_no_missing_part_is_not_said_to(model_type):
     error = refusal(saved_config(model_type))
     assert "shows no part that Inlay is known to lack" in error.cause
@@ -81,9 +74,9 @@ def test_a_config_that_shows_no_missing_part_is_not_said_to(model_type):
 
 
 def test_the_parts_follow_from_the_settings_and_not_from_the_name():
-    error = refusal({"model_type": "brand_new", "conv_L_cache": 3, "text_config": {"num_experts": 4}})
+    error = refusal({"model_type": "brand_new", "lru_width": 3, "text_config": {"num_experts": 4}})
     assert error.cause.endswith(
-        'lacks: short convolutions ("conv_L_cache" is 3); a mixture of experts ("text_config.num_experts" is 4).'
+        'lacks: recurrent layers ("lru_width" is 3); a mixture of experts ("text_config.num_experts" is 4).'
     )
 
 

@@ -63,7 +63,10 @@ def _task_parameters() -> list[inspect.Parameter]:
         flag = flag_of(field)
         if flag is None:
             continue
-        option = typer.Option(flag_name(name), metavar=flag.metavar, help=flag.help)
+        spelled = flag_name(name)
+        if flag.has_opposite:
+            spelled += f"/{flag_name(f'no_{name}')}"
+        option = typer.Option(spelled, metavar=flag.metavar, help=flag.help)
         annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
         parameters.append(
             inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from inlay import progress
@@ -15,14 +16,18 @@ from inlay.runtime.session import Session
 from inlay.task_results import GeneratedText
 from inlay.tasklib.chat.answers import Generation, NonFiniteLogitsError
 from inlay.tasklib.chat.conversation import Conversation
+from inlay.tasklib.chat.photo_prompts import user_message
+from inlay.tasklib.chat.prompts import Prompt
 from inlay.tasklib.generation.options import GenerationOptions
 
-_HELP = "/reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+_IMAGE = "/image "
+_HELP = "/image FILE adds a photo, /reset starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
 
 
 def talk(
     bundle: Path,
     prompt: str | None,
+    images: Sequence[Path],
     system: str | None,
     options: GenerationOptions,
     on: On,
@@ -32,21 +37,24 @@ def talk(
 ) -> None:
     if prompt is None and as_json:
         raise InputError("a chat is not one JSON document.", "add --prompt TEXT, or --input PATH --output FILE.npz")
-    ran = preview(bundle, on, prompt, options)
+    asked: Prompt | None = prompt
+    if images:
+        asked = [user_message(prompt or "", images)]
+    ran = preview(bundle, on, asked, options)
     warn_if_slow(on)
     with Session(bundle, on=on, power=power, drafts=drafts) as session:
         print(f"running {ran}", file=sys.stderr)
         if prompt is None:
-            _chat(session, system, options)
+            _chat(session, images, system, options)
             return
         started = time.perf_counter()
-        answer = session.conversation(system).generate(prompt, **options)
+        answer = session.conversation(system).generate(prompt, images, **options)
         if as_json:
             "".join(answer)
         else:
             _print_as_it_comes(answer)
 
-    warnings = []
+    warnings = _on_fewer_tiles(answer)
     if answer.stop_reason == "context_full":
         warnings.append("The answer stops here because the context is full; build with a larger --context-length.")
     if as_json:
@@ -56,6 +64,14 @@ def talk(
         )
         print(to_json(RunResult(session.on, ran, seconds, tuple(warnings), details=details)))
     warn(warnings)
+
+
+def _on_fewer_tiles(answer: Generation) -> list[str]:
+    given = sum(tiles.given for tiles in answer.photo_tiles)
+    wanted = sum(tiles.wanted for tiles in answer.photo_tiles)
+    if given == wanted:
+        return []
+    return [f"The context has room for {given} of {wanted} tiles, so the model sees less detail than it could."]
 
 
 def _print_as_it_comes(answer: Generation) -> None:
@@ -73,22 +89,26 @@ def _print_as_it_comes(answer: Generation) -> None:
         print(flush=True)
 
 
-def _chat(session: Session, system: str | None, options: GenerationOptions) -> None:
-    """Questions come from stdin, a line each. Only the answers go to stdout."""
+def _chat(session: Session, images: Sequence[Path], system: str | None, options: GenerationOptions) -> None:
+    """Questions come from stdin, a line each. Only the answers go to stdout. The photos go with the first."""
     conversation = session.conversation(system)
     is_typed = sys.stdin.isatty()
     if is_typed:
         print(_HELP, file=sys.stderr)
     unanswered = 0
+    waiting = list(images)
     while True:
         line = _next_line(is_typed=is_typed)
         if line in (None, "/exit", "/quit"):
             break
         if line == "/reset":
             conversation = session.conversation(system)
+        elif line and line.startswith(_IMAGE):
+            waiting.append(Path(line.removeprefix(_IMAGE).strip()))
         elif line:
+            photos, waiting = waiting, []
             try:
-                _answer(conversation, line, options)
+                _answer(conversation, line, photos, options)
             except InputError as error:
                 warn([error.cause])
                 if not is_typed:
@@ -100,15 +120,18 @@ def _chat(session: Session, system: str | None, options: GenerationOptions) -> N
             except KeyboardInterrupt as stop:
                 if isinstance(stop, Terminated) or not is_typed:
                     raise
+    if waiting:
+        warn([f"No question came after {waiting[-1]}, so the model has not seen it."])
     if unanswered:
         raise InputError(f"{unanswered:,} of the lines got no answer.", "see the warnings above, and give those again")
 
 
-def _answer(conversation: Conversation, question: str, options: GenerationOptions) -> None:
+def _answer(conversation: Conversation, question: str, images: Sequence[Path], options: GenerationOptions) -> None:
     with progress.silenced():
-        answer = conversation.generate(question, **(options | {"truncation": "auto"}))
+        answer = conversation.generate(question, images, **(options | {"truncation": "auto"}))
         if answer.dropped_messages:
             warn([f"The context is full, so the oldest {answer.dropped_messages} messages are dropped."])
+        warn(_on_fewer_tiles(answer))
         _print_as_it_comes(answer)
     if answer.stop_reason == "context_full":
         warn(["The answer stops here because the context is full."])

@@ -27,6 +27,9 @@ def run(
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="What to ask. With no prompt and no samples, a chat starts.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A photo to ask about. Repeat it for several.")
+    ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to put first.")] = None,
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Stop after this many.  [default: when the model ends]")
@@ -124,11 +127,11 @@ def run(
         )
         item = ItemOptions(prompt_name, "auto" if truncate else None, track)
         asks_for_files = item != ItemOptions() or _any_is_given(samples, output, draw, graph, language, state)
-        asks_for_text = _any_is_given(prompt, system, drafts, *options.values())
+        asks_for_text = _any_is_given(prompt, image or None, system, drafts, *options.values())
         if not asks_for_files:
             from inlay.cli.chat import talk
 
-            talk(bundle, prompt, system, options, on, power, drafts, as_json)
+            talk(bundle, prompt, image or [], system, options, on, power, drafts, as_json)
         elif samples and not asks_for_text:
             from inlay.pipeline.run import run_input
             from inlay.tasklib.networks.inputs import RangeWarning

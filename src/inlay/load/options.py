@@ -32,6 +32,8 @@ class Flag:
     type: Any
     metavar: str | None
     help: str
+    # A switch whose default depends on the model can be turned off too.
+    has_opposite: bool = False
 
 
 def _as_list(given: object) -> object:
@@ -145,6 +147,9 @@ _BACKEND = Flag(Literal["npu", "gpu"], None, "Which of the chip's processors run
 _BITS_PER_WEIGHT = Flag(float, "X", "The average for w4a16 on the NPU, from 4 to 8.  [default: 4.6]")
 _PREFILL_LENGTH = Flag(int, "N", "Tokens of the prompt read at a time.  [default: 64 to 256, by size]")
 _DRAFT_LENGTH = Flag(int, "N", "Guessed tokens checked in one step; 0 for none.  [default: 32 on the NPU]")
+_PHOTOS = Flag(
+    bool, None, "Whether a model that sees photos gets its encoder.  [default: yes, but for Gemma 3]", has_opposite=True
+)
 _ONE_CONTEXT = Flag(bool, None, "Add no shorter, faster contexts to a language model's long --context-length.")
 
 
@@ -207,3 +212,4 @@ class DecoderOptions(LengthOptions):
     prefill_length: Annotated[StrictInt | None, _PREFILL_LENGTH] = None
     draft_length: Annotated[StrictInt | None, _DRAFT_LENGTH] = None
     one_context: Annotated[StrictBool, _ONE_CONTEXT] = False
+    photos: Annotated[StrictBool | None, _PHOTOS] = None

@@ -1,10 +1,14 @@
 """Change an attention's weights so that 8 bits hold its keys and values well. Its result stays the same."""
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
+import onnx_ir as ir
 
 from inlay.graph.arrays import Array, Floats
+from inlay.graph.cpu import CpuModel
 
-# A few recordings do not show a channel's extremes, so its range is also judged from its spread.
+# A few samples do not show a channel's extremes, so its range is also judged from its spread.
 _DEVIATIONS = 4.5
 _HEADROOM = 1.1
 
@@ -39,6 +43,25 @@ class ChannelStatistics:
             least = 1
         half_range = np.maximum(half_range, least)
         return ((low + high) / 2).astype(np.float32), half_range.astype(np.float32)
+
+
+def watching(
+    model: ir.Model, seen: Mapping[str, ChannelStatistics]
+) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+    """The model as a graph that adds each of these tensors to its statistics."""
+    for node in model.graph:
+        for value in node.outputs:
+            if value.name in seen:
+                model.graph.outputs.append(value)
+    session = CpuModel(model)
+
+    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = dict(session.run(inputs))
+        for name in seen.keys() & outputs.keys():
+            seen[name].add(outputs.pop(name))
+        return outputs
+
+    return run
 
 
 def condition(weights: dict[str, Floats], module: str, keys: ChannelStatistics, values: ChannelStatistics) -> None:

@@ -67,15 +67,15 @@ class ChatTemplate:
             ) from None
 
 
-def checked_messages(messages: object, where: str) -> Messages:
-    if isinstance(messages, list | tuple) and messages and all(_is_message(message) for message in messages):
+def checked_messages(messages: object, where: str, contents: tuple[type, ...] = (str,)) -> Messages:
+    if isinstance(messages, list | tuple) and messages and all(_is_message(each, contents) for each in messages):
         return messages
     raise InputError(
         f"{where} is not a list of chat messages.", 'give each as {"role": "user", "content": "some text"}'
     )
 
 
-def _is_message(message: object) -> bool:
+def _is_message(message: object, contents: tuple[type, ...]) -> bool:
     if not isinstance(message, Mapping):
         return False
-    return isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
+    return isinstance(message.get("role"), str) and isinstance(message.get("content"), contents)

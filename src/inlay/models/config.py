@@ -41,6 +41,8 @@ class DecoderConfig:
     # This scales what each block adds to the stream.
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    # If this is set, the rows that take the place of some embeddings, as a photo's do, may attend to later ones.
+    rows_attend_both_ways: bool = False
     unread_settings: tuple[str, ...] = ()
 
     @property

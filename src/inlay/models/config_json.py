@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 from inlay.errors import InputError, describe_invalid
 from inlay.models.blocks.block import Block
 from inlay.models.config import DecoderConfig
-from inlay.models.dialects import BY_LAYER, MOST_LAYERS, Size
+from inlay.models.dialects import BY_LAYER, MOST_LAYERS, Dimension
 from inlay.models.families import FAMILIES, Family
 from inlay.models.layer_spec import LayerSpec
 from inlay.models.missing_parts import MissingPart, missing_parts
@@ -36,13 +36,13 @@ _EVERY_FAMILY_READS = ("rope_scaling", "rope_parameters", "rope_theta", "partial
 class _Settings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size | None
+    vocab_size: Dimension
+    hidden_size: Dimension
+    intermediate_size: Dimension | None
     num_hidden_layers: int = Field(ge=1, le=MOST_LAYERS)
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    num_attention_heads: Dimension
+    num_key_value_heads: Dimension | None = None
+    head_dim: Dimension | None = None
     hidden_act: str | None = None
     max_position_embeddings: int = Field(2048, ge=2)
     original_max_position_embeddings: int | None = None

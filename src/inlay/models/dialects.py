@@ -14,7 +14,7 @@ MOST_LAYERS = 512
 # This has a dict for each layer, with the settings in which that layer differs from the others.
 BY_LAYER = "settings_by_layer"
 
-Size = Annotated[int, Field(ge=1, le=2**24)]
+Dimension = Annotated[int, Field(ge=1, le=2**24)]
 
 
 class _Layers(BaseModel):
@@ -27,14 +27,24 @@ class _Layers(BaseModel):
         return [others if (index + 1) % period else "full_attention" for index in range(self.num_hidden_layers)]
 
 
+class _Llama(BaseModel):
+    model_type: Literal["llama"] = "llama"
+
+
+def llama_within(given: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model whose class takes a decoder of any family."""
+    _Llama.model_validate(given)
+    return {}
+
+
 class _Lfm2(_Layers):
     layer_types: list[Literal["full_attention", "conv"]] | None = None
     full_attn_idxs: list[int] | None = None
-    intermediate_size: Size
-    block_ff_dim: Size | None = None
+    intermediate_size: Dimension
+    block_ff_dim: Dimension | None = None
     block_auto_adjust_ff_dim: bool = True
     block_ffn_dim_multiplier: PositiveFloat | None = 1.0
-    block_multiple_of: Size = 256
+    block_multiple_of: Dimension = 256
     tie_word_embeddings: bool = True
     tie_embedding: bool | None = None
 
@@ -81,8 +91,8 @@ def qwen3_5(given: Mapping[str, Any]) -> dict[str, Any]:
 class _Gemma4Layer(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    head_dim: Size | None = None
-    num_key_value_heads: Size | None = None
+    head_dim: Dimension | None = None
+    num_key_value_heads: Dimension | None = None
 
 
 _Gemma4Type = Literal["full_attention", "sliding_attention"]
@@ -95,16 +105,16 @@ _GEMMA4_ROPES: dict[_Gemma4Type, dict[str, Any]] = {
 class _Gemma4(_Layers):
     layer_types: list[_Gemma4Type] | None = Field(None, min_length=1)
     rope_parameters: dict[_Gemma4Type, dict[str, Any]] | None = None
-    vocab_size: Size
+    vocab_size: Dimension
     vocab_size_per_layer_input: NonNegativeInt = 262144
     hidden_size_per_layer_input: NonNegativeInt | None
-    intermediate_size: Size
+    intermediate_size: Dimension
     use_double_wide_mlp: bool = False
     num_kv_shared_layers: NonNegativeInt = 0
     attention_k_eq_v: bool = False
     # Older files have the first two where newer ones have the third.
-    global_head_dim: Size = 512
-    num_global_key_value_heads: Size | None = None
+    global_head_dim: Dimension = 512
+    num_global_key_value_heads: Dimension | None = None
     per_layer_config: dict[int, _Gemma4Layer] | None = None
     # With "vision", only the tokens of a photo see later ones.
     use_bidirectional_attention: Literal["vision"] | None = None

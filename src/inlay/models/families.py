@@ -32,6 +32,8 @@ class Names:
     stream_gain: str | None = None
     # Older checkpoints saved what follows from the config.
     unused: str = r".*rotary_emb\.inv_freq"
+    # These tensors see photos, and are no part of the decoder.
+    encoder: str = "(?!)"
     # If this is set, a layer's matrices are [inputs, outputs].
     transposed: bool = False
 
@@ -168,7 +170,7 @@ GEMMA3_WITH_VISION = replace(
     model_type="gemma3",
     architecture="Gemma3ForConditionalGeneration",
     text_section="text_config",
-    names=Names(prefixes=r"(model\.|language_model\.)+", unused=r"(vision_tower|multi_modal_projector)\..*"),
+    names=Names(prefixes=r"(model\.|language_model\.)+", encoder=r"(vision_tower|multi_modal_projector)\..*"),
 )
 SMOLLM3 = replace(
     LLAMA,
@@ -256,6 +258,18 @@ GPT2 = Family(
     activation_names=_TANH_GELU,
     has_layer_norms=True,
 )
+
+IDEFICS3 = replace(
+    LLAMA,
+    model_type="idefics3",
+    architecture="Idefics3ForConditionalGeneration",
+    text_section="text_config",
+    names=Names(prefixes=r"(model\.|text_model\.)+", encoder=r"(vision_model|connector)\..*"),
+    # These are left from training.
+    ignored=("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha"),
+    dialect=dialects.llama_within,
+)
+SMOLVLM = replace(IDEFICS3, model_type="smolvlm", architecture="SmolVLMForConditionalGeneration")
 
 _LFM2_MLP = GatedMlp(
     norm_module="ffn_norm", gate_module="feed_forward.w1", up_module="feed_forward.w3", writer_module="feed_forward.w2"
@@ -377,6 +391,8 @@ FAMILIES = {
         GRANITE,
         GRANITE4,
         GPT2,
+        IDEFICS3,
+        SMOLVLM,
         LFM2,
         QWEN3_5,
         QWEN3_5_WITH_VISION,

@@ -8,6 +8,11 @@ START = "start"
 NEXT_START = "next_start"
 # This is how far each token's learned position lies from its place in the window, as in a tree of guesses.
 SHIFTS = "shifts"
+# These take the place of the embeddings wherever the flag is 1, as the rows of a photo do.
+GIVEN_ROWS = "given_rows"
+IS_GIVEN = "is_given"
+# This is how many later positions each token attends to, as the rows of a photo may.
+REACH = "reach"
 # The RoPE tables' rows start at 0, or for LongRoPE's short factors at the context's length.
 FIRST_ROPE_ROW = "first_rope_row"
 COS = "cos"

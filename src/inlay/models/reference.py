@@ -9,6 +9,7 @@ from inlay import progress
 from inlay.graph.arrays import Floats
 from inlay.models.layer import STREAM_GAIN, Layer
 from inlay.models.reference_blocks import REFERENCE_BLOCKS, ReferenceLayer, ReferenceText, capped, normalized
+from inlay.models.spliced import SplicedRows
 from inlay.models.weights import CheckpointWeights, TokenTableParts
 
 _ROWS_AT_ONCE = 256
@@ -19,13 +20,14 @@ class FloatModel:
         self._weights = weights
         self._config = weights.config
 
-    def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
+    def logits(self, sequences: Sequence[Sequence[int]], spliced: SplicedRows | None = None) -> Iterator[Floats]:
         """The logits after every token. The layers run before this returns, and the head as the rows are read."""
         weights = self._weights
         config = self._config
-        streams = self._embed(sequences)
+        spliced = spliced or SplicedRows(config.vocab_size)
+        streams = self._embed(sequences, spliced)
         embedded = streams
-        texts = [ReferenceText() for _ in sequences]
+        texts = [ReferenceText(reach=spliced.reach(tokens)) for tokens in sequences]
         with progress.step("run the float model", config.layers) as advance:
             for index in range(config.layers):
                 layer = weights.layer(index)
@@ -40,9 +42,9 @@ class FloatModel:
             final += weights.final_bias()
         return self._head(final, weights.head())
 
-    def _embed(self, sequences: Sequence[Sequence[int]]) -> list[Floats]:
+    def _embed(self, sequences: Sequence[Sequence[int]], spliced: SplicedRows) -> list[Floats]:
         embedding = self._weights.embedding()
-        streams = [embedding[list(tokens)] * self._config.embedding_scale for tokens in sequences]
+        streams = [spliced.embedded(embedding, tokens, self._config.embedding_scale) for tokens in sequences]
         if self._config.family.names.positions:
             positions = self._weights.positions()
             streams = [stream + positions[: len(stream)] for stream in streams]

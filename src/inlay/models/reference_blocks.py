@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inlay.graph.arrays import Floats
+from inlay.graph.arrays import Array, Floats
 from inlay.models.config import DecoderConfig
 from inlay.models.layer import Layer
 from inlay.models.layer_spec import LayerSpec
@@ -24,6 +24,8 @@ class ReferenceText:
     caches: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
     # These are the current layer's own embeddings of the tokens.
     token_rows: Floats | None = None
+    # Each token attends to so many later ones too.
+    reach: Array | int = 0
 
 
 @dataclass(frozen=True)
@@ -81,23 +83,27 @@ def _attention(layer: ReferenceLayer, normed: Floats) -> Floats:
     if settings.lends_cache:
         layer.text.caches[settings.index] = keys, values
     queries = rotated("q") * settings.attention_scale
-    mixed = _attend(queries, keys, values, settings.window or tokens, settings.score_cap)
+    mixed = _attend(queries, keys, values, settings.window or tokens, settings.score_cap, layer.text.reach)
     if "mix_gate" in layer.weights.matrices:
         mixed = mixed * _sigmoid(layer.linear("mix_gate", normed))
     return layer.linear("o", mixed)
 
 
-def _attend(queries: Floats, keys: Floats, values: Floats, window: int, cap: float | None) -> Floats:
+def _attend(
+    queries: Floats, keys: Floats, values: Floats, window: int, cap: float | None, reach: Array | int
+) -> Floats:
     kv_heads, tokens, size = keys.shape
     grouped = queries.reshape(kv_heads, -1, tokens, size)
     pieces = []
     for start in range(0, tokens, _QUERIES_AT_ONCE):
         end = min(start + _QUERIES_AT_ONCE, tokens)
-        distance = np.arange(start, end)[:, None] - np.arange(end)
-        scores = capped(grouped[:, :, start:end] @ keys[:, None, :end].swapaxes(-1, -2), cap)
-        scores = np.where((distance >= 0) & (distance < window), scores, -np.inf)
+        ahead = np.broadcast_to(reach, tokens)[start:end, None]
+        seen = min(end + int(ahead.max()), tokens)
+        distance = np.arange(start, end)[:, None] - np.arange(seen)
+        scores = capped(grouped[:, :, start:end] @ keys[:, None, :seen].swapaxes(-1, -2), cap)
+        scores = np.where((distance >= -ahead) & (distance < window), scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        pieces.append(weights @ values[:, None, :end] / weights.sum(axis=-1, keepdims=True))
+        pieces.append(weights @ values[:, None, :seen] / weights.sum(axis=-1, keepdims=True))
     heads = np.concatenate(pieces, axis=2).reshape(-1, tokens, size)
     return heads.swapaxes(0, 1).reshape(tokens, -1)
 

@@ -182,7 +182,8 @@ class CheckpointWeights:
         for spec in self.config.specs:
             unused += [f"{self._names.layers}.{spec.index}.{module}." for module in spec.mixer.unused_modules]
         for name in found:
-            if name not in expected and not name.startswith(tuple(unused)):
+            is_known = name in expected or re.fullmatch(self._names.encoder, name)
+            if not is_known and not name.startswith(tuple(unused)):
                 raise InputError(f'{where} has a tensor "{as_saved(name)}" that its config has no use for.', next_step)
 
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from numpy.typing import ArrayLike
@@ -20,6 +20,7 @@ from inlay.runtime.gate import Gate
 from inlay.runtime.power import PowerState, Setting, checked_latency, checked_mode, governor_of
 from inlay.tasklib.chat.answers import Generation
 from inlay.tasklib.chat.conversation import Conversation
+from inlay.tasklib.chat.photo_prompts import user_message
 from inlay.tasklib.chat.prompts import PlainText, Prompt
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.modalities.options import ItemOptions, ItemTruncation
@@ -92,6 +93,11 @@ class Session:
     def cache(self) -> CacheState:
         """Whether the NPU reads a decoder's cache in place, and if not, why. The NPU can refuse as late as in a run."""
         return self._memory.state
+
+    @property
+    def takes_photos(self) -> bool:
+        """Whether it is a language model whose prompts may have photos."""
+        return isinstance(self._runner, Generates) and self._runner.takes_photos
 
     @property
     def sampling_defaults(self) -> GenerationOptions:
@@ -203,13 +209,20 @@ class Session:
             raise self._task.misused()
         return self._runner.transcribe(recording, ItemOptions(track=track), language, power, rpc_latency)
 
-    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
+    def generate(
+        self, prompt: Prompt, images: Sequence[object] = (), **options: Unpack[GenerationOptions]
+    ) -> Generation:
         """Stream the answer to a text, or to a list of chat messages.
 
+        A text may come with `images`: paths, files' bytes, Pillow images or arrays. Messages hold theirs as parts.
         An option that is left out, or is None, comes from `sampling_defaults`. `temperature=0` is greedy.
         """
         if not isinstance(self._runner, Generates):
             raise self._task.misused()
+        if not isinstance(images, list | tuple) or images:
+            if not isinstance(prompt, str):
+                raise InputError("images go with a text.", 'put each in a message, as {"type": "image", "image": ...}')
+            prompt = [user_message(prompt, images)]
         return self._runner.generate(prompt, options)
 
     def complete(self, text: str, **options: Unpack[GenerationOptions]) -> Generation:

@@ -53,6 +53,10 @@ class Generates(ABC):
     @abstractmethod
     def sampling_defaults(self) -> GenerationOptions: ...
 
+    @property
+    def takes_photos(self) -> bool:
+        return False
+
     @abstractmethod
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation: ...
 

@@ -70,7 +70,7 @@ async def leave_during_the_first_step(step, connect):
 @pytest.mark.parametrize("route", REQUESTS)
 def test_text_waits_for_its_turn(route):
     step = SlowStep()
-    session = types.SimpleNamespace(generate=step, predict=step, sampling_defaults={}, prompts={})
+    session = types.SimpleNamespace(generate=step, predict=step, sampling_defaults={}, prompts={}, takes_photos=False)
     path, document = REQUESTS[route]
 
     async def main():

@@ -106,15 +106,15 @@ def test_bad_spans_are_refused(built, rows, make_spans, words):
     assert words in f"{refusal.value.cause} {refusal.value.next_step}"
 
 
-def test_a_bundle_that_does_not_record_its_embeddings_encoding_refuses_rows():
+def test_a_bundle_whose_graph_takes_no_rows_refuses_them():
     decoder = load_model(STORED / "format-2/llm-npu-8-bits")
     with pytest.raises(inlay.InputError, match="takes only tokens"):
         logits_of(decoder, [EmbeddingSpan(np.ones((1, 32)))])
 
 
 @pytest.mark.slow
-def test_a_model_with_learned_positions_refuses_rows(tmp_path):
+def test_rows_get_their_learned_positions(tmp_path):
     source = tiny.write_model(tmp_path / "model", tiny.config("gpt2"))
     decoder = load_model(build(source, tmp_path / "bundle", backend="gpu").output)
-    with pytest.raises(inlay.InputError, match="takes only tokens"):
-        logits_of(decoder, [EmbeddingSpan(np.ones((1, tiny.SIZES["hidden_size"])))])
+    rows = table_of(source, GpuWeights)[TOKENS[11:21]]
+    assert worst_sqnr(logits_of(decoder, with_rows(rows)), logits_of(decoder, [TOKENS])) > 45

@@ -164,11 +164,20 @@ def test_a_state_refuses_to_go_back_to_what_it_has_lost(spec):
     tokens = random_tokens(9)
     list(sequence.prefill(tokens))
     assert sequence.reusable_length([*tokens, 1]) == 9
-    assert sequence.reusable_length([*tokens[:5], 1, 2]) == 0
+    assert sequence.reusable_length([*tokens[:5], 1, 2]) == 4  # There is a snapshot before each window.
     with pytest.raises(ValueError, match="cannot go back"):
         sequence.rewind(5)
+    sequence.rewind(4)
+    np.testing.assert_array_equal(sequence.decode(7)[0], expected_logits(spec, [*tokens[:4], 7]))
     sequence.rewind(0)
     np.testing.assert_array_equal(sequence.decode(7)[0], expected_logits(spec, [7]))
+
+
+def test_only_the_last_snapshots_are_kept(spec):
+    sequence = TokenSequence(toy_model(spec))
+    tokens = random_tokens(25)
+    list(sequence.prefill(tokens))
+    assert [sequence.reusable_length([*tokens[:length], 1, 2]) for length in (11, 13, 23)] == [0, 12, 20]
 
 
 def test_a_window_that_has_dropped_no_row_can_be_rewound():
@@ -180,7 +189,7 @@ def test_a_window_that_has_dropped_no_row_can_be_rewound():
     np.testing.assert_array_equal(sequence.decode(1)[0], expected_logits(RECENT, [*tokens[:3], 1]))
 
 
-def test_a_prefix_is_reused_only_where_the_state_stands_at_its_end(spec):
+def test_a_prefix_is_reused_where_the_state_stands_or_has_a_snapshot(spec):
     pool = CachePool(toy_model(spec))
     tokens = random_tokens(16)
     reused = []
@@ -189,7 +198,7 @@ def test_a_prefix_is_reused_only_where_the_state_stands_at_its_end(spec):
             reused.append(sequence.length)
             *_, logits = sequence.prefill(prompt[sequence.length :])
         np.testing.assert_array_equal(logits[0], expected_logits(spec, prompt))
-    assert reused == [0, 8, 0]
+    assert reused == [0, 8, 12]
 
 
 def test_a_change_of_longropes_factors_reads_the_text_into_an_empty_state(spec):
@@ -199,13 +208,13 @@ def test_a_change_of_longropes_factors_reads_the_text_into_an_empty_state(spec):
 
 
 def test_a_session_with_drafts_answers_as_plain_decoding_does_again_and_again(spec, session):
-    for _ in range(2):
+    for reused in (0, 8):
         answer = session.complete("abc abc abc", max_tokens=12)
         "".join(answer)
-        assert (answer.tokens, answer.cached_tokens) == (plain_answer(spec, answer.prompt_tokens, 12), 0)
+        assert (answer.tokens, answer.cached_tokens) == (plain_answer(spec, answer.prompt_tokens, 12), reused)
 
 
-def test_a_conversation_goes_on_from_its_state_and_starts_again_after_an_edit(spec, session):
+def test_a_conversation_goes_on_from_its_state_and_from_a_snapshot_after_an_edit(spec, session):
     chat = session.conversation()
 
     def reused_in_a_turn():
@@ -217,7 +226,7 @@ def test_a_conversation_goes_on_from_its_state_and_starts_again_after_an_edit(sp
     assert reused_in_a_turn() == 0
     assert reused_in_a_turn() > KEPT
     del chat.messages[2:]
-    assert reused_in_a_turn() == 0
+    assert reused_in_a_turn() == 17
 
 
 def test_cross_attention_is_written_once_and_outlasts_a_rewind():

@@ -1,6 +1,7 @@
 """Open a model in the `transformers` format. What is quick to check comes before what is slow to download."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,6 +36,11 @@ class TransformersFolder:
     is_quantized: bool = False
 
     def weights(self) -> CheckpointWeights:
+        checkpoint, as_saved = self.checkpoint()
+        return CheckpointWeights(self.config, checkpoint, self.source.name, as_saved)
+
+    def checkpoint(self) -> tuple[Checkpoint, Callable[[str], str]]:
+        """The tensors under plain names, with any adapter merged in, and what gives a name as it was saved."""
         source = self.source
         config = self.config
         names = config.family.names
@@ -42,7 +48,7 @@ class TransformersFolder:
         def may_be_integers(name: str) -> bool:
             if self.packing and packed_checkpoint.is_packed(name):
                 return True
-            return re.fullmatch(names.unused, plain_name(name, names)) is not None
+            return re.fullmatch(f"{names.unused}|{names.encoder}", plain_name(name, names)) is not None
 
         stored = SafetensorsCheckpoint(source.folder, self._shards(), source.name, may_be_integers)
         checkpoint: Checkpoint = stored
@@ -52,7 +58,7 @@ class TransformersFolder:
         checkpoint = plainly_named
         if self.adapter:
             checkpoint = MergedCheckpoint(plainly_named, self.adapter, names)
-        return CheckpointWeights(config, checkpoint, source.name, plainly_named.as_saved)
+        return checkpoint, plainly_named.as_saved
 
     def model_files(self) -> list[Path]:
         """The files that decide what the model computes."""
@@ -92,6 +98,10 @@ def open_transformers_folder(source: Source, adapter: Adapter | None) -> Transfo
         generation_file = CONFIG
         generation = {key: value for key, value in raw.items() if key in GENERATION_KEYS}
         architecture = {key: value for key, value in architecture.items() if key not in GENERATION_KEYS}
+    # Older releases of `transformers` wrote their defaults for generation into every section, where none reads them.
+    for name, section in architecture.items():
+        if name.endswith("_config") and isinstance(section, dict):
+            architecture[name] = {key: value for key, value in section.items() if key not in GENERATION_KEYS}
     config = parse_config(architecture, source.name)
     if adapter:
         config = replace(config, vocab_size=adapter.vocab_size(config.family.names) or config.vocab_size)

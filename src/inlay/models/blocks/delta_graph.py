@@ -43,7 +43,7 @@ def decay_rates(builder: BlockBuilder, steps: ir.Value, heads: int) -> ir.Value:
     """
     sizes = builder.op("Abs", "step_sizes", steps)
     small = builder.op("Exp", "small", builder.op("Neg", "log_small", sizes))
-    *lower, highest = _LOG1P_RATIO.tolist()
+    *lower, highest = _LOG1P_RATIO.astype(np.float32).tolist()
     ratio = _number(builder, "log1p_highest", highest)
     for power in reversed(range(len(lower))):
         ratio = builder.op("Mul", f"ratio_times{power}", small, ratio)

@@ -1,12 +1,12 @@
 """Whisper's two graphs, in float. Nodes are named after the checkpoint's modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from inlay.graph.arrays import Floats
-from inlay.graph.builder import GraphBuilder
+from inlay.models.encoder_layers import EncoderLayers
 from inlay.models.states import StateSpec
 from inlay.models.whisper import interface
 from inlay.models.whisper.config import WhisperConfig
@@ -18,41 +18,13 @@ _GELU_TAIL = (-0.0190034, -0.33891771, -0.79048032, -0.69314718)
 _END_OF_THE_TAIL = 5.0
 
 
-class _Layers:
-    """What the encoder and the decoder are both made of. The residual stream is [1, positions, width]."""
+class _Layers(EncoderLayers):
+    """What the encoder and the decoder are both made of."""
 
     def __init__(self, name: str, config: WhisperConfig, weights: Mapping[str, Floats], for_fp16: bool = False) -> None:
-        self.graph = GraphBuilder(name)
+        super().__init__(name, config.d_model, weights, epsilon=1e-5)
         self._for_fp16 = for_fp16
         self.config = config
-        self.weights = weights
-
-    def weight(self, name: str) -> ir.Value:
-        return self.graph.constant(name, self.weights[name])
-
-    def product(self, name: str, x: ir.Value, matrix: Floats, bias: Floats | None = None) -> ir.Value:
-        """Multiply by a matrix of [outputs, inputs], and add any bias."""
-        graph = self.graph
-        columns = graph.constant(f"{name}.weight", np.ascontiguousarray(matrix.T))
-        if bias is None:
-            return graph.op("MatMul", name, x, columns)
-        product = graph.op("MatMul", f"{name}.product", x, columns)
-        return graph.op("Add", name, product, graph.constant(f"{name}.bias", bias))
-
-    def linear(self, module: str, x: ir.Value) -> ir.Value:
-        return self.product(module, x, self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias"))
-
-    def queries(self, module: str, normed: ir.Value, heads: int) -> ir.Value:
-        """Project the queries, with the scale of the scores folded in."""
-        scale = (self.config.d_model // heads) ** -0.5
-        matrix = self.weights[f"{module}.q_proj.weight"] * scale
-        bias = self.weights[f"{module}.q_proj.bias"] * scale
-        return self.product(f"{module}.q_proj", normed, matrix, bias)
-
-    def norm(self, module: str, x: ir.Value) -> ir.Value:
-        scale = self.weight(f"{module}.weight")
-        bias = self.weight(f"{module}.bias")
-        return self.graph.op("LayerNormalization", module, x, scale, bias, axis=-1, epsilon=1e-5)
 
     def gelu(self, name: str, x: ir.Value) -> ir.Value:
         """For fp16, GELU's tail is computed from a polynomial.
@@ -73,22 +45,6 @@ class _Layers:
         tail = graph.op("Mul", f"{name}.tail", magnitude, graph.op("Exp", f"{name}.share", polynomial))
         return graph.op("Sub", name, graph.op("Relu", f"{name}.positive", x), tail)
 
-    def reshape(self, x: ir.Value, *shape: int, name: str | None = None) -> ir.Value:
-        return self.graph.op("Reshape", name or f"{x.name}.shaped", x, self.graph.ints(*shape))
-
-    def attend(self, at: str, q: ir.Value, k: ir.Value, v: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-        """Attention with no scale of its own, over keys that are columns."""
-        graph = self.graph
-        scores = graph.op("MatMul", f"{at}.scores", q, k)
-        if mask:
-            scores = graph.op("Add", f"{at}.masked", scores, mask)
-        probabilities = graph.op("Softmax", f"{at}.probabilities", scores, axis=-1)
-        return graph.op("MatMul", f"{at}.mixed", probabilities, v)
-
-    def add_attention(self, module: str, stream: ir.Value, mixed: ir.Value) -> ir.Value:
-        merged = self.reshape(mixed, 1, -1, self.config.d_model)
-        return self.graph.op("Add", f"{module}.stream", stream, self.linear(f"{module}.out_proj", merged))
-
     def add_mlp(self, layer: str, stream: ir.Value) -> ir.Value:
         normed = self.norm(f"{layer}.final_layer_norm", stream)
         wide = self.linear(f"{layer}.fc1", normed)
@@ -104,7 +60,8 @@ def encoder_graph(config: WhisperConfig, weights: Mapping[str, Floats]) -> ir.Mo
     stream = _stem(layers, features)
     for index in range(config.encoder_layers):
         layer = f"encoder.layers.{index}"
-        stream = _add_encoder_attention(layers, f"{layer}.self_attn", stream)
+        normed = layers.norm(f"{layer}.self_attn_layer_norm", stream)
+        stream = layers.add_self_attention(f"{layer}.self_attn", stream, normed, config.encoder_attention_heads)
         stream = layers.add_mlp(layer, stream)
     sound = layers.norm("encoder.layer_norm", stream)
     for index in range(config.decoder_layers):
@@ -151,28 +108,6 @@ def _stem(layers: _Layers, features: ir.Value) -> ir.Value:
     second = graph.op("Add", "encoder.conv2", from_own, from_earlier)
     sound = graph.op("Gelu", "encoder.conv2.gelu", second)
     return graph.op("Add", "encoder.embed_positions", sound, layers.weight("encoder.embed_positions.weight"))
-
-
-def _add_encoder_attention(layers: _Layers, module: str, stream: ir.Value) -> ir.Value:
-    """A branch for each head, as the scores of all of them at once would spill from an NPU's fast memory."""
-    graph = layers.graph
-    count = layers.config.encoder_attention_heads
-
-    def heads(x: ir.Value, axis: int) -> Sequence[ir.Value]:
-        return graph.multi_op("Split", [f"{x.name}.{i}" for i in range(count)], x, axis=axis, num_outputs=count)
-
-    normed = layers.norm(f"{module}_layer_norm", stream)
-    q = layers.queries(module, normed, count)
-    k = layers.linear(f"{module}.k_proj", normed)
-    v = layers.linear(f"{module}.v_proj", normed)
-    columns = graph.op("Transpose", f"{k.name}.columns", k, perm=[0, 2, 1])
-    q_heads = heads(q, 2)
-    k_heads = heads(columns, 1)
-    v_heads = heads(v, 2)
-    mixed = []
-    for head in range(count):
-        mixed.append(layers.attend(f"{module}.head{head}", q_heads[head], k_heads[head], v_heads[head]))
-    return layers.add_attention(module, stream, graph.op("Concat", f"{module}.merged", *mixed, axis=2))
 
 
 def decoder_graph(config: WhisperConfig, weights: Mapping[str, Floats], *, for_fp16: bool = False) -> ir.Model:

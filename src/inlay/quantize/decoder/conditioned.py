@@ -46,6 +46,11 @@ class NpuWeights(ConditionedWeights):
         super().__init__(folded)
         self._rotation = Rotation(self.config.hidden_size)
 
+    @staticmethod
+    def into_stream(rows: Floats) -> Floats:
+        """Take rows from the model's own space into that of the rotated stream."""
+        return Rotation(rows.shape[-1])(rows)
+
     def embedding(self) -> Floats:
         return self._rotation.in_place(as_floats(self.folded.embedding()))
 

@@ -1,8 +1,10 @@
 """Feed a decoder to a back end's quantizer a layer at a time, so that memory follows the layer and not the model."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from inlay import cache, progress
@@ -16,7 +18,8 @@ from inlay.graph.values import made_by, name_of, operand, weights
 from inlay.load.models.llm import LlmSource
 from inlay.models import interface
 from inlay.models.folding import FoldedWeights
-from inlay.models.predictions import NO_PREDICTIONS, write_predictions
+from inlay.models.predictions import NO_PREDICTIONS, Predictions, write_predictions
+from inlay.models.spliced import SplicedRows
 from inlay.quantize.decoder.host_tables import bind_tables, store_rope_tables
 from inlay.quantize.decoder.layer_steps import LayerSteps
 from inlay.quantize.decoder.mending import Mends
@@ -37,6 +40,8 @@ class DecoderFeed:
         *,
         text_for_drafts: Sequence[Sequence[int]],
     ) -> None:
+        self._with_photos: Sequence[Sequence[int]] = ()
+        self._spliced = SplicedRows(source.config.vocab_size)
         self._text_for_drafts = text_for_drafts
         self._source = source
         self._config = source.config
@@ -54,16 +59,24 @@ class DecoderFeed:
         self.first_weight_bytes = 0
         require_memory(self._config, policy, sum(len(sequence) for sequence in sequences))
 
+    def calibrate_on_photos(self, sequences: Sequence[Sequence[int]], spliced: SplicedRows) -> None:
+        """Add sequences in which some tokens stand for the `spliced` rows."""
+        self._with_photos = sequences
+        self._spliced = spliced
+
     def quantize(self, pending: PendingBundle) -> None:
         floats = FoldedWeights(self._source.weights())
         is_first_try = self.source_sha256 is None
         if is_first_try:
             with progress.step("hash the model"):
                 self.source_sha256 = sha256_of_all(self._source.model_files())
-        self._quantizer = self._policy.quantizer(floats, self.sequences, self._context_length)
+        sequences = [*self.sequences, *self._with_photos]
+        self._quantizer = self._policy.quantizer(floats, sequences, self._context_length)
+        self._quantizer.run.spliced = self._spliced
+        rows_sha256 = hashlib.sha256(np.array(self._spliced.rows).tobytes()).hexdigest()
         # The chip, the prefill length, the shorter contexts and the budget play no part until the steps are stored.
-        ingredients = (self.source_sha256, type(self._quantizer), self.precision, self._context_length, self.sequences)
-        with cache.entry(*ingredients) as entry:
+        ingredients = (self.source_sha256, type(self._quantizer), self.precision, self._context_length, sequences)
+        with cache.entry(*ingredients, rows_sha256) as entry:
             require_disk(self._config, self._policy, pending, entry)
             steps = self._finish_steps(entry)
             self._tables = pending.store(layout.TABLES_DATA, "host")
@@ -85,9 +98,8 @@ class DecoderFeed:
         if on_host:
             bind_tables(model.graph, self._tables, self.stored.mask_depth)
         self._quantizer.quantize_graph(model, on_host=on_host)
-        # The host reads a draft's logits, and may put other rows in the place of the embedding lookup's.
-        recorded = (interface.DRAFT_LOGITS, interface.stream(0))
-        component.outputs = tuple(_with_its_encoding(value) for value in model.graph.outputs if value.name in recorded)
+        read_by_the_host = [value for value in model.graph.outputs if value.name == interface.DRAFT_LOGITS]
+        component.outputs = tuple(_with_its_encoding(value) for value in read_by_the_host)
         return model
 
     def _finish_steps(self, entry: cache.Entry) -> LayerSteps:
@@ -105,7 +117,8 @@ class DecoderFeed:
         text = self._text_for_drafts
         predictions = NO_PREDICTIONS
         if text[: len(self.sequences)] == self.sequences:
-            predictions = steps.predictions()
+            count = sum(len(sequence) for sequence in self.sequences)
+            predictions = Predictions(*(array[:count] for array in steps.predictions()))
         write_predictions(pending.add(layout.PREDICTIONS, "host"), text, predictions)
 
 

@@ -16,6 +16,7 @@ from inlay.models.config import DecoderConfig
 from inlay.models.decoder import UNIT_SCALE, DecoderBuilder, Part
 from inlay.models.layer_spec import LayerSpec
 from inlay.models.predictions import Predictions, likeliest
+from inlay.models.spliced import SplicedRows
 from inlay.quantize.decoder.observed_graph import ObservedGraph, merge_forms, run_in_steps
 from inlay.quantize.gptq import Gptq
 
@@ -73,12 +74,13 @@ def side_inputs(
     tokens: int,
     lent_caches: dict[int, LentCache] | None = None,
     token_rows: Floats | None = None,
+    reach: Array | int = 0,
 ) -> SideInputs:
     """Those of a sequence that starts a context."""
     spec = config.specs[layer]
     distance = np.arange(tokens)[:, None] - np.arange(tokens)
     window = spec.window or tokens
-    mask = np.where((distance >= 0) & (distance < window), np.float32(0), _MASKED)
+    mask = np.where((distance >= -np.reshape(reach, (-1, 1))) & (distance < window), np.float32(0), _MASKED)
     number = config.rope_number(spec)
     rope = None
     if number is not None:
@@ -102,6 +104,8 @@ class LayerwiseRun:
         self.rope_tables = rope_tables
         self.tokens = np.concatenate(sequences)
         self.lengths = [len(sequence) for sequence in sequences]
+        # Some of the tokens may stand for these.
+        self.spliced = SplicedRows(config.vocab_size)
         # This is what the next layer reads.
         self.stream: Floats = np.empty((0, config.hidden_size), np.float32)
         # Later layers read these of earlier ones, by name. The rows of a lent cache are [1, heads, tokens, head size].
@@ -121,7 +125,7 @@ class LayerwiseRun:
         return [slice(end - length, end) for end, length in zip(ends, self.lengths, strict=True)]
 
     def embed(self, table: Floats, positions: Floats | None) -> None:
-        self.stream = table[self.tokens]
+        self.stream = self.spliced.embedded(table, self.tokens)
         if positions is not None:
             self.stream += np.concatenate([positions[:length] for length in self.lengths])
 
@@ -209,7 +213,8 @@ class LayerwiseRun:
         feeds: dict[str, Array] = {interface.stream(spec.index): self.stream[None, span]}
         if token_table is not None:
             feeds[interface.token_rows(spec.index)] = token_table[self.tokens[None, span]]
-        side = side_inputs(self.config, self.rope_tables, spec.index, span.stop - span.start)
+        reach = self.spliced.reach(self.tokens[span])
+        side = side_inputs(self.config, self.rope_tables, spec.index, len(reach), reach=reach)
         rope_number = self.config.rope_number(spec)
         if side.rope and rope_number is not None:
             cos, sin = side.rope

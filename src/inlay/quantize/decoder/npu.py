@@ -37,6 +37,8 @@ from inlay.quantize.rounding import round_weight
 
 # A residual's product is only the error of the first product, so it needs this share of that one's range.
 _RESIDUAL_RANGE = 1 / 4
+# Calibration sees every row of the embedding table, and those of only a few photos.
+_ROW_HEADROOM = 2.0
 
 
 class NpuQuantizer(LayerQuantizer):
@@ -80,6 +82,8 @@ class NpuQuantizer(LayerQuantizer):
             quantized.tables[interface.POSITION_TABLE] = positions
             peak += float(np.abs(positions).max())
         self.run.embed(table, positions)
+        if self.run.spliced.rows:
+            peak = max(peak, _ROW_HEADROOM * float(np.abs(self.run.spliced.rows).max()))
         quantized.token_peaks[interface.stream(0)] = np.abs(self.run.stream).max(axis=1)
         for number, gain in enumerate(self._rope_gains):
             for name in (interface.COS, interface.SIN):
@@ -225,11 +229,12 @@ class NpuQuantizer(LayerQuantizer):
         """Give the table its gains. Returns the plan for fairly loud tokens, whether or not that is the one."""
         table_peak = self._table.encodings[interface.stream(0)].span.high
         token_peaks = steps.token_peaks()
-        thorough = leveling.plan_leveling(self._config, token_peaks, table_peak, leveling.FAIRLY_LOUD)
+        plan = functools.partial(leveling.plan_leveling, self._config, token_peaks, table_peak)
+        thorough = plan(leveling.FAIRLY_LOUD)
         if mends.levels_more or self.chip_with_coarse_products:
             self._table.level(thorough)
         else:
-            self._table.level(leveling.plan_leveling(self._config, token_peaks, table_peak, leveling.LOUD))
+            self._table.level(plan(leveling.LOUD))
         return thorough
 
     def _notes(self, exact: Sequence[str], equalized: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import time
@@ -136,8 +137,15 @@ class _Answering(_Endpoint):
     kind: type[ChatRequest | CompletionRequest]
 
     async def _serve(self, request: Request, send: Send) -> None:
-        asked = parse_request(await read_body(request), self.kind)
-        with self.queue.place():
+        with contextlib.ExitStack() as held:
+            if self.session.takes_photos:
+                # The place is taken before the body is read, so that only so many uploads are ever in memory.
+                held.enter_context(self.queue.place())
+                limits = transcriptions.MAX_UPLOAD_BYTES, transcriptions.SECONDS_FOR_AN_UPLOAD
+                asked = await in_thread(functools.partial(parse_request, await read_body(request, *limits), self.kind))
+            else:
+                asked = parse_request(await read_body(request), self.kind)
+                held.enter_context(self.queue.place())
             await _unless_the_client_leaves(self._answer(asked, request, send), request.receive)
 
     def _start(self, asked: ChatRequest | CompletionRequest) -> Generation:

@@ -58,11 +58,24 @@ class _Part(_Strict):
     text: str
 
 
+class _ImageUrl(_Strict):
+    url: str
+    # The context's room decides how much detail the model gets.
+    detail: Literal["auto", "high"] | None = None
+
+
+class _ImagePart(_Strict):
+    """A request has no other form of a photo, so it cannot name a file of this machine."""
+
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
 class _Message(_Strict):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[Annotated[_Part | _ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
@@ -81,10 +94,7 @@ class _Message(_Strict):
         message = self.model_dump(exclude_none=True)
         if self.role == "developer":
             message["role"] = "system"
-        if isinstance(self.content, list):
-            message["content"] = "".join(part.text for part in self.content)
-        else:
-            message["content"] = self.content
+        message.setdefault("content", None)
         return message
 
 

@@ -13,7 +13,7 @@ from inlay.errors import VendorError
 from inlay.graph.arrays import Floats
 from inlay.tasklib.chat.call_formats import ToolCall
 from inlay.tasklib.chat.grammars import Constraint, Grammars
-from inlay.tasklib.chat.prompts import Question
+from inlay.tasklib.chat.prompts import PhotoTiles, Question
 from inlay.tasklib.chat.token_rules import under_the_models_rules
 from inlay.tasklib.generation.drafting import Drafter
 from inlay.tasklib.generation.ngrams import NgramTable
@@ -72,6 +72,11 @@ class Generation(Stream[str]):
     def dropped_messages(self) -> int:
         """How many of the oldest messages were left out, with `truncation="auto"`."""
         return len(self._answer.question.dropped)
+
+    @property
+    def photo_tiles(self) -> tuple[PhotoTiles, ...]:
+        """For each photo, the tiles that it was `given`, which are fewer than it `wanted` if the context is short."""
+        return self._answer.question.photo_tiles
 
     @property
     def tokens(self) -> list[int]:

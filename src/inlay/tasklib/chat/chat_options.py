@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, Valida
 from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
 from inlay.models.chat import Messages, checked_messages
+from inlay.tasklib.chat.photo_prompts import with_plain_content
 from inlay.tasklib.generation.options import Truncation
 
 MAX_TOOLS = 128
@@ -141,11 +142,11 @@ def for_templates(messages: object) -> Messages:
         prepared = []
         for message in messages:
             if isinstance(message, Mapping):
-                prepared.append(_with_reasoning(_with_plain_calls(message)))
+                prepared.append(_with_reasoning(_with_plain_calls(with_plain_content(message))))
             else:
                 prepared.append(message)
         messages = prepared
-    return checked_messages(messages, "the prompt")
+    return checked_messages(messages, "the prompt", (str, list))
 
 
 def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from inlay.errors import InputError
 from inlay.models.chat import Messages
 from inlay.tasklib.chat.answers import Answer, Generation
+from inlay.tasklib.chat.photo_prompts import user_message
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.spans import PromptItem
@@ -26,10 +27,10 @@ class Conversation:
         if system is not None:
             self.messages.append({"role": "system", "content": system})
 
-    def generate(self, text: str, **options: Unpack[GenerationOptions]) -> Generation:
+    def generate(self, text: str, images: Sequence[object] = (), **options: Unpack[GenerationOptions]) -> Generation:
         if not isinstance(text, str):
             raise InputError(f"a turn is a text, not a {type(text).__name__}.", "the conversation keeps the messages")
-        return self._continue([{"role": "user", "content": text}], options)
+        return self._continue([user_message(text, images)], options)
 
     def give_results(self, results: Mapping[str, str], **options: Unpack[GenerationOptions]) -> Generation:
         """Go on from the last answer's tool calls, with each one's result by its id."""

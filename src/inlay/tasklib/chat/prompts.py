@@ -5,13 +5,14 @@ import functools
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from inlay.errors import InputError
 from inlay.models.chat import THINKING, Messages
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.chat.answer_parts import AnswerForm
 from inlay.tasklib.chat.chat_options import ChatOptions, for_templates
+from inlay.tasklib.chat.photo_prompts import MAX_PHOTOS, PhotoPrompts, count_photos, without_photos
 from inlay.tasklib.chat.tool_prompts import ToolPrompts
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.generation.sampling import Sampling
@@ -43,6 +44,13 @@ class SpanPrompt:
 Prompt = str | Messages | PlainText | SpanPrompt
 
 
+class PhotoTiles(NamedTuple):
+    """How many tiles a photo has in a prompt, and how many it would have with all the room that it needs."""
+
+    given: int
+    wanted: int
+
+
 @dataclass(frozen=True)
 class Question:
     prompt: tuple[PromptItem, ...]
@@ -52,6 +60,7 @@ class Question:
     # These messages were left out to make room.
     dropped: range
     defaults: SamplingDefaults = field(default_factory=SamplingDefaults)
+    photo_tiles: tuple[PhotoTiles, ...] = ()
 
     @functools.cached_property
     def tokens(self) -> tuple[int, ...]:
@@ -60,8 +69,14 @@ class Question:
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, context_length: int, defaults: SamplingDefaults | None = None
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        context_length: int,
+        defaults: SamplingDefaults | None = None,
+        photos: PhotoPrompts | None = None,
     ) -> None:
+        self._photos = photos
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context_length = context_length
@@ -71,7 +86,7 @@ class PromptEncoder:
     def _tool_prompts(self) -> ToolPrompts:
         return ToolPrompts(self._tokenizer)
 
-    def question(self, prompt: Prompt, given: Mapping[str, Any]) -> Question:
+    def question(self, prompt: Prompt, given: Mapping[str, Any], *, in_one_tile: bool = False) -> Question:
         unknown = given.keys() - GenerationOptions.__annotations__.keys()
         if unknown:
             raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
@@ -84,6 +99,7 @@ class PromptEncoder:
         items: Sequence[PromptItem]
         form = AnswerForm()
         dropped = range(0)
+        photo_tiles: tuple[PhotoTiles, ...] = ()
         if isinstance(prompt, PlainText):
             items = self._plain(prompt.text, options)
         elif isinstance(prompt, SpanPrompt):
@@ -93,12 +109,14 @@ class PromptEncoder:
         else:
             if isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
+            self._require_room_for(count_photos(prompt))
             messages = for_templates(prompt)
+            room = min(asked.max_tokens or self._context_length // 4, self._context_length // 2)
             if options.truncation == "auto":
-                dropped = self._oldest_to_drop(messages, options, asked.max_tokens)
-            items = self._chat([*messages[: dropped.start], *messages[dropped.stop :]], options)
-            form = self._form(items, messages, options)
-
+                dropped = self._oldest_to_drop(messages, options, room)
+            kept = [*messages[: dropped.start], *messages[dropped.stop :]]
+            items, photo_tiles = self._chat_with_photos(kept, options, self._context_length if in_one_tile else room)
+            form = self._form(token_ids(items), messages, options)
         if not items:
             raise InputError("the prompt is empty.", "give the model some text to continue")
         if len(items) > self._context_length:
@@ -109,7 +127,7 @@ class PromptEncoder:
             )
         if sampling.max_tokens is None and self._defaults.max_length is not None:
             sampling = self._within(self._defaults.max_length, len(items), sampling)
-        return Question(tuple(items), sampling, options, form, dropped, self._defaults)
+        return Question(tuple(items), sampling, options, form, dropped, self._defaults, photo_tiles)
 
     def _require_known_tokens(self, tokens: Iterable[int], where: str) -> None:
         for token in tokens:
@@ -133,8 +151,40 @@ class PromptEncoder:
         _refuse_chat_options(options)
         return self._tokenizer.opening + self._tokenizer.encode(text)
 
-    def _chat(self, messages: Messages, options: ChatOptions) -> list[int]:
+    def _require_room_for(self, photos: int) -> None:
+        if photos and self._photos is None:
+            raise InputError("this bundle takes no photos.", "build a vision-language model, such as SmolVLM")
+        if photos > MAX_PHOTOS:
+            raise InputError(f"the messages have {photos:,} photos.", f"give at most {MAX_PHOTOS}")
+
+    def _chat_with_photos(
+        self, messages: Messages, options: ChatOptions, room: int
+    ) -> tuple[Sequence[PromptItem], tuple[PhotoTiles, ...]]:
+        """The photos get as many tiles as leave this room for the answer, and each at least one."""
+        _, photos = without_photos(messages)
+        if not photos or self._photos is None:
+            return self._chat(messages, options), ()
+        layout = self._photos.layout
+        for edge in layout.edges():
+            tokens = self._chat(messages, options, edge)
+            if len(tokens) + room <= self._context_length:
+                break
+        if len(tokens) > self._context_length:
+            raise PromptTooLongError(
+                f"with each photo as one tile the prompt is {len(tokens):,} tokens long, "
+                f"and the bundle's context holds {self._context_length:,}.",
+                "give fewer photos or less text, or build again with a larger --context-length",
+            )
+        tiles = []
+        for photo in photos:
+            wanted = layout.grid(photo.size, layout.longest_edge)
+            tiles.append(PhotoTiles(layout.grid(photo.size, edge).tiles, wanted.tiles))
+        return self._photos.items(tokens, photos, edge), tuple(tiles)
+
+    def _chat(self, messages: Messages, options: ChatOptions, edge: int | None = None) -> list[int]:
+        """Any photos have this longest edge, or else the least. Their rows are only a token each."""
         tokenizer = self._tokenizer
+        messages, photos = without_photos(messages)
         messages, tools, own = tokenizer.guard.tagged([messages, options.tools_as_given, options.chat_template_kwargs])
         variables: dict[str, Any] = {}
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
@@ -143,10 +193,14 @@ class PromptEncoder:
             text = self._rendered_to_the_last_word(messages, own | variables)
         else:
             text = tokenizer.render(messages, open_answer=options.opens_an_answer, **own, **variables)
+        if photos and self._photos:
+            text = self._photos.marked_up(text, photos, edge or self._photos.layout.edges()[-1])
         return tokenizer.encode_guarded(text)
 
     def _rendered_to_the_last_word(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """The chat without whatever the template writes after the text of its last message."""
+        if not isinstance(messages[-1]["content"], str):
+            raise InputError("a message with a photo cannot be continued.", "leave out continue_final_message")
         # Digits pass through any filter of a template. The space after them shows whether it trims the message.
         mark = str(10**23 + secrets.randbelow(9 * 10**23))
         last = {**messages[-1], "content": f"{messages[-1]['content']}{mark} "}
@@ -161,9 +215,8 @@ class PromptEncoder:
             return text
         return text.rstrip()
 
-    def _oldest_to_drop(self, messages: Messages, options: ChatOptions, max_tokens: int | None) -> range:
+    def _oldest_to_drop(self, messages: Messages, options: ChatOptions, room: int) -> range:
         """Whole turns, after the system messages and before the last turn, until the answer has room."""
-        room = min(max_tokens or self._context_length // 4, self._context_length // 2)
         first = 0
         for index, message in enumerate(messages):
             if message["role"] != "system":

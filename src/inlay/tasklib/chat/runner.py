@@ -9,11 +9,14 @@ from typing import Any
 from inlay.backends.loader import Loaded
 from inlay.bundle import layout
 from inlay.bundle.folder import Bundle
+from inlay.graph.arrays import Floats
 from inlay.models.predictions import read_predictions
 from inlay.models.tokenizer import Tokenizer
+from inlay.models.vision.layout import ENCODER, PIXELS, ROWS
 from inlay.tasklib.chat.answers import Answer, Generation, Lease
 from inlay.tasklib.chat.conversation import Conversation
 from inlay.tasklib.chat.grammars import Grammars
+from inlay.tasklib.chat.photo_prompts import PhotoPrompts
 from inlay.tasklib.chat.prompts import Prompt, PromptEncoder
 from inlay.tasklib.generation.cache_pool import CachePool
 from inlay.tasklib.generation.loading import static_model
@@ -27,10 +30,19 @@ from inlay.tasklib.task import Runner, SessionScope, Task
 from inlay.tasklib.verbs import Generates
 
 
-def text_tools(bundle: Bundle) -> tuple[PromptEncoder, Grammars]:
+def text_tools(bundle: Bundle, loaded: Loaded | None = None) -> tuple[PromptEncoder, Grammars]:
+    """Without the `loaded` graphs, a prompt with photos can be made, and not read."""
     settings = settings_of(bundle)
     tokenizer = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
-    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length, settings.sampling)
+
+    def encode_tile(pixels: Floats) -> Floats:
+        assert loaded is not None
+        return loaded.components[ENCODER].run({PIXELS: pixels})[ROWS].squeeze(0)
+
+    photos = None
+    if settings.photos:
+        photos = PhotoPrompts(tokenizer, settings.photos, encode_tile)
+    encoder = PromptEncoder(tokenizer, settings.vocab_size, settings.context_length, settings.sampling, photos)
     return encoder, Grammars(tokenizer, settings.vocab_size, settings.end_tokens)
 
 
@@ -45,7 +57,7 @@ class TextRunner(Runner, Generates):
         self._settings = settings_of(bundle)
         self._scope = scope
         self._model = replace(static_model(self._settings, loaded), guard=scope.step)
-        self._encoder, self._grammars = text_tools(bundle)
+        self._encoder, self._grammars = text_tools(bundle, loaded)
         self._caches = CachePool(self._model)
         self._ngrams = None
         if scope.drafts and self._model.draft_length:
@@ -71,6 +83,10 @@ class TextRunner(Runner, Generates):
     @property
     def sampling_defaults(self) -> GenerationOptions:
         return self._settings.sampling.options()
+
+    @property
+    def takes_photos(self) -> bool:
+        return self._settings.photos is not None
 
     def generate(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
         return self._start(prompt, options, self._caches.lease)

@@ -81,6 +81,8 @@ class ToolPrompts:
         first = shown[0]
         if first["role"] == "system":
             first["content"] = first["content"] + "\n\n" + introduction
+        elif isinstance(first["content"], list):  # It has a photo.
+            first["content"] = [{"type": "text", "text": introduction + "\n\n"}, *first["content"]]
         else:
             first["content"] = introduction + "\n\n" + first["content"]
         return shown, {}

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from inlay.graph.arrays import Array
 from inlay.graph.builder import GraphBuilder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
@@ -64,9 +65,9 @@ def build_prepare(
     return graph.model()
 
 
-def _optional_input(graph: GraphBuilder, name: str) -> ir.Value:
+def _optional_input(graph: GraphBuilder, name: str, default: Array | None = None) -> ir.Value:
     """Add an input that is 0 unless it is fed."""
-    value = graph.constant(name, np.zeros(1, np.int64))
+    value = graph.constant(name, np.zeros(1, np.int64) if default is None else default)
     graph.graph.inputs.append(value)
     return value
 
@@ -77,14 +78,23 @@ def _embedded(
     # Padding reads the table's last row, as the negative index that it is.
     table = graph.weight(interface.EMBEDDING_TABLE, [config.vocab_size, config.hidden_size])
     if not config.family.names.positions:
-        return graph.op("Gather", interface.stream(0), table, ids)
+        return _with_given_rows(graph, interface.stream(0), graph.op("Gather", "token_rows", table, ids), config)
     shifts = _optional_input(graph, interface.SHIFTS)
     shifts.shape = ir.Shape(["shifted"])
     position_table = graph.weight(interface.POSITION_TABLE, [context_length, config.hidden_size])
     shifted_slots = graph.op("Add", "shifted_slots", slots, shifts)
     position_rows = graph.op("Gather", "learned_positions", position_table, shifted_slots)
-    token_rows = graph.op("Gather", "token_rows", table, ids)
-    return graph.op("Add", interface.stream(0), token_rows, position_rows)
+    rows = _with_given_rows(graph, "rows_read", graph.op("Gather", "token_rows", table, ids), config)
+    return graph.op("Add", interface.stream(0), rows, position_rows)
+
+
+def _with_given_rows(graph: GraphBuilder, name: str, looked_up: ir.Value, config: DecoderConfig) -> ir.Value:
+    """They enter here, and not on the way to the chip, so that a loud one is scaled down as a loud token is."""
+    given = _optional_input(graph, interface.GIVEN_ROWS, np.zeros((1, 1, config.hidden_size), np.float32))
+    given.shape = ir.Shape([1, "given", config.hidden_size])
+    flags = _optional_input(graph, interface.IS_GIVEN, np.zeros((1, 1, 1), np.int64))
+    flags.shape = ir.Shape([1, "given", 1])
+    return graph.op("Where", name, graph.op("Cast", "is_given_row", flags, to=ir.DataType.BOOL), given, looked_up)
 
 
 def _add_rope_rows(graph: GraphBuilder, config: DecoderConfig, context_length: int, slot_grid: ir.Value) -> None:
@@ -112,11 +122,16 @@ def _add_masks(
 ) -> None:
     """A mask's columns are the cache's rows and then the new tokens."""
     queries = graph.op("Unsqueeze", "query_positions", positions, graph.ints(0, 1, 3))
+    furthest = queries
+    if config.rows_attend_both_ways:
+        reach = _optional_input(graph, interface.REACH)
+        reach.shape = ir.Shape(["reaching"])
+        furthest = graph.op("Unsqueeze", "furthest", graph.op("Add", "reached", positions, reach), graph.ints(0, 1, 3))
     opened = graph.constant("open", np.float32(0))
     for number, (window, group_size) in enumerate(config.masks):
         held = _held_positions(graph, f"held{number}", cached_rows(window, context_length), start, 2 * context_length)
         keys = graph.op("Concat", f"key_positions{number}", held, positions, axis=0)
-        is_visible = graph.op("LessOrEqual", f"is_earlier{number}", keys, queries)
+        is_visible = graph.op("LessOrEqual", f"is_earlier{number}", keys, furthest)
         if window:
             last_forgotten = graph.op("Sub", f"last_forgotten{number}", queries, graph.ints(window))
             is_recent = graph.op("Greater", f"is_recent{number}", keys, last_forgotten)

@@ -49,7 +49,12 @@ def deciding_kl(scores: Scores) -> tuple[float, str]:
 
 
 def judge(
-    scores: Scores, passages: Sequence[Passage], place: Place, manifest: Manifest, layers: Sequence[LayerLoss] = ()
+    scores: Scores,
+    passages: Sequence[Passage],
+    place: Place,
+    manifest: Manifest,
+    layers: Sequence[LayerLoss] = (),
+    about: str = "text",
 ) -> Judgement:
     if not math.isfinite(scores.overall.kl):
         reason = "The bundle's logits hold NaN or infinity, most likely as a value went beyond fp16's 65,504."
@@ -58,7 +63,7 @@ def judge(
     decoder = manifest.model_of(PREPARE)
     limit = good_kl(decoder.precision)
     measure = "KL", round(scores.overall.kl, 6)
-    advice = f"{_culprit(layers, scores.overall.kl)}{_advice(decoder)}"
+    advice = f"{_culprit(layers, scores.overall.kl)}{_advice(decoder, about)}"
     if kl > _DOUBTFUL_KL:
         return Judgement("wrong", f"{found}: the bundle predicts other text than the model. {advice}", place, *measure)
     distinct_tokens: set[int] = set()
@@ -101,12 +106,12 @@ def _culprit(layers: Sequence[LayerLoss], kl: float) -> str:
     return f'{worst.name} causes the most, {share:.0%}, chiefly by {_CAUSES[tensor.cause]} "{tensor.name}". '
 
 
-def _advice(decoder: StoredModel) -> str:
+def _advice(decoder: StoredModel, about: str) -> str:
     """Only the options that could still be raised."""
     options = []
     if decoder.precision == "w4a16":
         options.append("a higher --precision")
     if decoder.bits_per_weight:
         options.append("more --bits-per-weight")
-    options.append("--calibration text like your own")
+    options.append(f"--calibration {about} like your own")
     return f"Try {', or '.join(options)}."

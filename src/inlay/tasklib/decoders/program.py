@@ -1,6 +1,7 @@
 """Read a language model into a program of one decoder, to which a task may add other models."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from inlay import progress
@@ -12,7 +13,9 @@ from inlay.load.models.genai_export import GenaiExport
 from inlay.load.models.llm import LlmSource, adapter_of, open_llm
 from inlay.load.models.transformers_folder import TransformersFolder
 from inlay.load.recipe import Recipe
+from inlay.models.spliced import SplicedRows
 from inlay.models.states import allow_drafts
+from inlay.models.vision.layout import PhotoLayout
 from inlay.quantize.decoder.feed import DecoderFeed
 from inlay.quantize.decoder.policy import DecoderPolicy
 from inlay.tasklib.decoders.corpus import calibration_record, calibration_sequences
@@ -38,11 +41,22 @@ def open_source(recipe: Recipe, toolchain: Toolchain) -> LlmSource:
     return open_llm(recipe.model[0], recipe.revision_of(0), recipe.adapter, recipe.adapter_revision)
 
 
-def decoder_program(source: LlmSource, recipe: Recipe, toolchain: Toolchain) -> Program:
+@dataclass(frozen=True)
+class WithPhotos:
+    """What a decoder needs of the encoder beside it."""
+
+    layout: PhotoLayout
+    sequences: Sequence[Sequence[int]]
+    spliced: SplicedRows
+
+
+def decoder_program(
+    source: LlmSource, recipe: Recipe, toolchain: Toolchain, photos: WithPhotos | None = None
+) -> Program:
     config = source.config
     policy = toolchain.decoder_policy(recipe, source.is_quantized)
     text = _calibration_file(recipe)
-    settings = _settings(source, policy, recipe)
+    settings = decoder_settings(source, policy, recipe, photos.layout if photos else None)
     context = settings.context_length
 
     sequences = calibration_sequences(text, source.tokenizer, context, for_rounding=policy.uses_gptq)
@@ -50,6 +64,8 @@ def decoder_program(source: LlmSource, recipe: Recipe, toolchain: Toolchain) -> 
     if settings.draft_length:
         text_for_drafts = calibration_sequences(None, source.tokenizer, context, for_rounding=True)
     feed = DecoderFeed(source, policy, sequences, context, text_for_drafts=text_for_drafts)
+    if photos:
+        feed.calibrate_on_photos(photos.sequences, photos.spliced)
     calibration = calibration_record(text.name if text else None, sequences)
     warnings = [
         *_check_adapter(source, recipe),
@@ -83,12 +99,22 @@ def _calibration_file(recipe: Recipe) -> Path | None:
     return Path(recipe.calibration[0]).expanduser()
 
 
-def _settings(source: LlmSource, policy: DecoderPolicy, recipe: Recipe) -> DecoderSettings:
+def decoder_settings(
+    source: LlmSource, policy: DecoderPolicy, recipe: Recipe, photos: PhotoLayout | None
+) -> DecoderSettings:
     config = source.config
     lengths = context_lengths(config, recipe.context_length, only_given=recipe.one_context)
     shortest = lengths[0]
     longest = lengths[-1]
-    window = prefill_length(recipe.prefill_length, policy.prefill_length(config, longest), shortest)
+    least_window = 1
+    if photos and photos.attends_both_ways:
+        least_window = photos.rows_per_tile
+    window = prefill_length(recipe.prefill_length, max(policy.prefill_length(config, longest), least_window), shortest)
+    if window < least_window:
+        raise InputError(
+            f"the prefill length is {window}, and this model reads a photo's {least_window} tokens in one step.",
+            f"give a --prefill-length and a --context-length of at least {least_window}",
+        )
     # A window of 1 asks for a single graph.
     usual_draft = policy.draft_length if window > 1 else 0
     draft = draft_length(recipe.draft_length, usual_draft, shortest)
@@ -107,6 +133,7 @@ def _settings(source: LlmSource, policy: DecoderPolicy, recipe: Recipe) -> Decod
         short_factors_end=config.factors_change_at(longest),
         sampling=SamplingDefaults.of(source.generation.sampling),
         adapter_sha256=adapter.sha256() if adapter else None,
+        photos=photos,
         contexts=name_graphs(config, policy, lengths, window, draft),
     )
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -76,7 +76,6 @@ def score(
     """Score each position. The graphs take turns, so that each reads states that the others wrote."""
     short = short_factors_end or model.context_length
     expected = _as_generated(reference, [passage.tokens for passage in passages], short)
-    overall = []
     by_graph: dict[str, list[PositionScore]] = {}
     by_passage = []
     with progress.step("score the bundle", sum(len(passage.tokens) for passage in passages)) as advance:
@@ -88,14 +87,18 @@ def score(
                 in_passage.append(position)
                 by_graph.setdefault(graph, []).append(position)
                 advance(1)
-            overall += in_passage
-            by_passage.append(_agreement(in_passage).kl)
+            by_passage.append(in_passage)
+    return summed_up(by_passage, by_graph)
+
+
+def summed_up(by_passage: Sequence[Sequence[PositionScore]], by_graph: Mapping[str, Sequence[PositionScore]]) -> Scores:
+    overall = list(itertools.chain.from_iterable(by_passage))
     return Scores(
         overall=_agreement(overall),
         by_graph={graph: _agreement(positions) for graph, positions in by_graph.items()},
         perplexity=_perplexity([position.loss for position in overall]),
         reference_perplexity=_perplexity([position.reference_loss for position in overall]),
-        by_passage=by_passage,
+        by_passage=[_agreement(positions).kl for positions in by_passage],
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from inlay.backends.handover import TrialInputs
 from inlay.bundle.folder import Bundle
@@ -10,6 +11,7 @@ from inlay.models import interface
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.decoders.corpus import read_plain_text
 from inlay.tasklib.generation.settings import PREPARE, settings_of
+from inlay.tasklib.generation.spans import given_rows
 from inlay.tasklib.generation.state_buffers import States
 
 
@@ -18,6 +20,9 @@ def decoder_trials(bundle: Bundle) -> list[TrialInputs]:
     settings = settings_of(bundle)
     graphs = settings.contexts[settings.context_length]
     text = Tokenizer.from_bundle(bundle.folder, settings.vocab_size).encode(read_plain_text(None))
+    (prepare,) = bundle.manifest.components[PREPARE].stages
+    given = ir.load(bundle.folder / prepare.portable).graph.initializers.get(interface.GIVEN_ROWS)
+    row_size = int(given.const_value.size) if given and given.const_value else None
     start = np.zeros(1, np.int64)
     empty = {
         interface.START: start,
@@ -28,7 +33,7 @@ def decoder_trials(bundle: Bundle) -> list[TrialInputs]:
 
     def trial(parts: Sequence[str], window: int) -> TrialInputs:
         ids = np.resize(np.array(text, np.int64), (1, window))
-        return TrialInputs([PREPARE, *parts], {interface.INPUT_IDS: ids, **empty})
+        return TrialInputs([PREPARE, *parts], {interface.INPUT_IDS: ids, **empty, **given_rows((), window, row_size)})
 
     if settings.prefill_length == 1:  # Decode's graphs read the prompt too.
         return [trial(graphs.decode, 1)]

@@ -1,6 +1,8 @@
 """Hold a decoder's predictions on a text to those of the float model that it came from."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from inlay import resources
@@ -13,10 +15,10 @@ from inlay.files import PathLike, sha256_of_all
 from inlay.load.models.llm import LlmSource, adapter_of, open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place
-from inlay.task_results import DecoderScores
+from inlay.task_results import DecoderScores, LayerLoss
 from inlay.tasklib.decoders.corpus import held_out_passages, passages_of
 from inlay.tasklib.decoders.judging import judge, rank_layers
-from inlay.tasklib.decoders.scoring import Passage, score
+from inlay.tasklib.decoders.scoring import Passage, Scores, score
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import WINDOW_HEAD, DecoderSettings, settings_of
 from inlay.tasklib.recipes import recipe_of
@@ -28,6 +30,7 @@ from inlay.tasklib.scores import (
     refuse_changed_source,
     require_source,
 )
+from inlay.verdicts import Judgement
 
 DEFAULT_TOKENS = 2048
 # A decoded token costs the emulator about a third of what a whole prefill window does.
@@ -37,7 +40,7 @@ _DECODED_ON_EMULATOR = 2
 
 def load_for_scoring(loader: Loader, place: Place) -> Loaded:
     """Open the graphs that generation needs, and the head for a whole window if there is one for this place."""
-    names = settings_of(loader.bundle).components_to_run(drafts=True)
+    names = settings_of(loader.bundle).components_to_run(drafts=True, photos=False)
     if WINDOW_HEAD in loader.manifest.components and place != "device":
         names.append(WINDOW_HEAD)
     return loader.load(place, names)
@@ -59,7 +62,7 @@ def score_predictions(loader: Loader, place: Place, options: VerifyOptions) -> S
     if not passages:
         raise InputError(f"{text} is too short to predict anything from.", "give a few pages of text")
 
-    source = _open_source(bundle, settings, options.reference)
+    source = open_reference(bundle, settings, options.reference)
     reference = source.reference()
     loaded = load_for_scoring(loader, place)
     decoded = decoded_per_window(settings, place)
@@ -76,30 +79,37 @@ def score_predictions(loader: Loader, place: Place, options: VerifyOptions) -> S
         warnings.append(f"The text gave {overall.tokens:,} of the {options.tokens:,} tokens asked for.")
     if text and bundle.manifest.calibration.file == text.name:
         warnings.append(f"The bundle was calibrated on a file named {text.name}; other text is a fairer test.")
+    judgement = judge(scores, passages, place, bundle.manifest, layers)
+    origin = Origin(name=source.source.name, revision=source.source.revision)
+    name = text.name if text else BUILT_IN_TEXT
+    return replace(decoder_score(name, scores, judgement, origin, files, options.max_kl, layers), warnings=warnings)
+
+
+def decoder_score(
+    text_name: str,
+    scores: Scores,
+    judgement: Judgement,
+    reference: Origin,
+    files: Sequence[str],
+    max_kl: float | None,
+    layers: Sequence[LayerLoss] = (),
+) -> Score:
+    overall = scores.overall
     passed = None
-    if options.max_kl is not None:
-        passed = overall.kl <= options.max_kl
+    if max_kl is not None:
+        passed = overall.kl <= max_kl
     details = DecoderScores(
-        text=text.name if text else BUILT_IN_TEXT,
+        text=text_name,
         tokens=overall.tokens,
         kl=overall.kl,
         top1=overall.top1,
         perplexity=scores.perplexity,
         reference_perplexity=scores.reference_perplexity,
         graphs=scores.by_graph,
-        max_kl=options.max_kl,
+        max_kl=max_kl,
         layers=tuple(layers),
     )
-    return Score(
-        judgement=judge(scores, passages, place, bundle.manifest, layers),
-        details=details,
-        references=[Origin(name=source.source.name, revision=source.source.revision)],
-        files=files,
-        count=overall.tokens,
-        recorded=_recorded(details),
-        passed=passed,
-        warnings=warnings,
-    )
+    return Score(judgement, details, [reference], files, overall.tokens, _recorded(details), passed)
 
 
 def _usual_tokens(settings: DecoderSettings, place: Place) -> int:
@@ -129,7 +139,7 @@ def _passages(text: Path | None, tokenizer: Tokenizer, context_length: int, want
     return passages + passages_of(text, tokenizer, context_length, wanted)
 
 
-def _open_source(bundle: Bundle, settings: DecoderSettings, reference: PathLike | None) -> LlmSource:
+def open_reference(bundle: Bundle, settings: DecoderSettings, reference: PathLike | None) -> LlmSource:
     if reference is None:
         source = _open_own_source(bundle, settings)
     else:

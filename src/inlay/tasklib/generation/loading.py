@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from inlay.backends.loader import Loaded, LoadedComponent
-from inlay.graph.tensors import TensorSpec
 from inlay.models import interface
 from inlay.tasklib.generation.sequence import Executor, Graphs, StaticModel
 from inlay.tasklib.generation.settings import PREPARE, WINDOW_HEAD, DecoderSettings
@@ -41,7 +40,7 @@ def static_model(settings: DecoderSettings, loaded: Loaded) -> StaticModel:
         draft_logits=draft_logits,
         zeros=loaded.memory.zeros,
         short_factors_end=settings.short_factors_end,
-        embeddings=_replaceable_embeddings(prepare),
+        row_size=_row_size(prepare),
     )
 
 
@@ -54,13 +53,9 @@ def _sessions(loaded: Loaded, names: Sequence[str]) -> list[Executor]:
     return sessions
 
 
-def _replaceable_embeddings(prepare: LoadedComponent) -> TensorSpec | None:
-    """The record of the lookup's result. Bundles of formats 1 and 2 have none."""
-    has_learned_positions = interface.SHIFTS in prepare.stages[0].input_shapes
-    if has_learned_positions:
-        # The graph gives only the sum of a token's row and its position's, so a row would lose its position.
+def _row_size(prepare: LoadedComponent) -> int | None:
+    """An older bundle's graph may take no rows."""
+    shape = prepare.stages[0].input_shapes.get(interface.GIVEN_ROWS)
+    if shape is None:
         return None
-    for output in prepare.outputs:
-        if output.name == interface.stream(0):
-            return output
-    return None
+    return int(shape[-1])

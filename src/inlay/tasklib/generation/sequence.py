@@ -7,13 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
-from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats, Zeros
-from inlay.graph.tensors import Integers, TensorSpec
+from inlay.graph.tensors import Integers
 from inlay.measures import common_prefix_length
 from inlay.models import interface
 from inlay.models.states import StateSpec, allow_drafts
-from inlay.tasklib.generation.spans import EmbeddingRow, PromptItem, token_ids
+from inlay.tasklib.generation.spans import EmbeddingRow, PromptItem, given_rows, rows_before, token_ids
 from inlay.tasklib.generation.state_buffers import States
 from inlay.tasklib.generation.token_tree import TokenTree, TreeAttention
 
@@ -53,8 +52,8 @@ class StaticModel:
     zeros: Zeros = np.zeros
     # This is the longest text for LongRoPE's short factors, if a longer one fits.
     short_factors_end: int | None = None
-    # This is the lookup's result, as the first part reads it. Without it no rows can take the lookup's place.
-    embeddings: TensorSpec | None = None
+    # This is the size of the rows that may take the place of embeddings, if any may.
+    row_size: int | None = None
 
     @property
     def context_length(self) -> int:
@@ -124,7 +123,7 @@ class TokenSequence:
             step = self._model.prefill_length
             length = min(length, self._prefilled)
             length -= length % step
-        while not self._states.can_rewind(length):
+        while not self._states.can_rewind(length) or rows_before(prompt, length):
             length -= step
         return length
 
@@ -189,10 +188,9 @@ class TokenSequence:
 
     def _read(self, items: Sequence[PromptItem], *, every_position: bool) -> Iterator[Floats]:
         window = self._model.prefill_length
-        for start in range(0, len(items), window):
-            is_aligned = self._prefilled == self.length and self.length % window == 0
+        is_aligned = self._prefilled == self.length and self.length % window == 0
+        for in_window in _windows(items, window):
             self._states.take_snapshot(self.length)
-            in_window = items[start : start + window]
             context = self._context_for(len(in_window))
             parts = self._model.contexts[context].prefill
             logits = self._step(in_window, parts, window, context, every_position=every_position)
@@ -250,12 +248,10 @@ class TokenSequence:
                 interface.INPUT_IDS: ids,
                 interface.START: np.array([self.length], np.int64),
                 interface.SHIFTS: shifts,
+                **given_rows(items, window, self._model.row_size),
                 interface.FIRST_ROPE_ROW: np.array([first_rope_row], np.int64),
             }
         )
-        for place, item in enumerate(items):
-            if isinstance(item, EmbeddingRow):
-                _replace_embedding(tensors, place, item.values, self._model.embeddings)
         for name in interface.all_numbered(interface.MASK, tensors):
             # A mask is made for the longest context, in which its cache may have more rows than in this one.
             cached_rows = tensors[name].shape[-1] - window
@@ -274,21 +270,16 @@ class TokenSequence:
         return np.concatenate(rows)
 
 
-def _replace_embedding(tensors: dict[str, Array], place: int, row: Floats, spec: TensorSpec | None) -> None:
-    """Put a row where the lookup put a token's, rounded as that is."""
-    if spec is None:
-        raise InputError(
-            "this bundle's decoder takes only tokens, and no embeddings.",
-            "build it again with this release, from a model that has no learned positions",
-        )
-    embeddings = tensors[spec.name]
-    if len(row) != embeddings.shape[-1]:
-        raise InputError(
-            f"a row of embeddings has {len(row):,} values, and the decoder takes {embeddings.shape[-1]:,}.",
-            "give rows of the model's hidden size",
-        )
-    if spec.integers:
-        limits = np.iinfo(embeddings.dtype)
-        steps = np.rint(row / np.float32(spec.integers.scale))
-        row = np.clip(steps + spec.integers.zero_point, limits.min, limits.max)
-    embeddings[0, place] = row
+def _windows(items: Sequence[PromptItem], window: int) -> Iterator[Sequence[PromptItem]]:
+    """A window ends at a multiple of its length, unless that would cut a span which attends both ways. Such a span
+    starts a window of its own, and the bundle's windows are long enough to hold it."""
+    start = 0
+    while start < len(items):
+        end = (start // window + 1) * window
+        end -= rows_before(items, end)
+        if end == start:
+            first = items[start]
+            assert isinstance(first, EmbeddingRow)
+            end = start + first.span.count
+        yield items[start:end]
+        start = end

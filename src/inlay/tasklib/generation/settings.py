@@ -9,6 +9,7 @@ from inlay.bundle.manifest import Manifest, Record
 from inlay.models import interface
 from inlay.models.sampling_options import MAX_LOGIT_BIAS, Probability, RepetitionPenalty, Temperature, TokenLimit, TopK
 from inlay.models.states import StateSpec, total_bytes
+from inlay.models.vision.layout import ENCODER, PhotoLayout
 from inlay.tasklib.generation.options import GenerationOptions
 
 # On the host, this turns token ids into embeddings, RoPE rows and masks.
@@ -88,6 +89,8 @@ class DecoderSettings(Record):
     sampling: SamplingDefaults = SamplingDefaults()
     # This is the hash of a merged adapter's files, which the source's own hash covers too.
     adapter_sha256: str | None = None
+    # A bundle that has this has an encoder for photos too.
+    photos: PhotoLayout | None = None
     # The longest context comes first.
     contexts: dict[PositiveInt, ContextGraphs] = Field(min_length=1)
 
@@ -121,8 +124,10 @@ class DecoderSettings(Record):
             return (READ, WRITE)
         return (WRITE,)
 
-    def components_to_run(self, *, drafts: bool) -> list[str]:
+    def components_to_run(self, *, drafts: bool, photos: bool = True) -> list[str]:
         names = [PREPARE]
+        if photos and self.photos:
+            names.append(ENCODER)
         for graphs in self.contexts.values():
             for name in graphs.names:
                 if drafts or name not in graphs.draft:

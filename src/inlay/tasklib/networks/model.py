@@ -43,6 +43,10 @@ class Network(Model):
         self._choice = Choice()
         self._retries = 0
 
+    def recipe(self, build: Build) -> Recipe:
+        """The options that are meant for this network."""
+        return build.program.recipe
+
     def judge_answers(self, loader: Loader) -> Judgement | None:
         """The verdict on components that give an answer only together. It stands for that on their outputs."""
         return None
@@ -59,7 +63,7 @@ class Network(Model):
         build.pending.require_space(2 * weights)
 
     def quantize(self, build: Build) -> None:
-        recipe = build.program.recipe
+        recipe = self.recipe(build)
         toolchain = build.toolchain
         for component in self.components:
             if component.came_quantized:

@@ -6,21 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from inlay import progress
 from inlay.errors import InputError
 from inlay.graph.arrays import Array, Floats
-from inlay.graph.cpu import CpuModel
 from inlay.load.media.audio import Recording, every_track
 from inlay.load.models.whisper import Whisper
 from inlay.load.samples.dataset import Sample, Samples, spread
+from inlay.models.attention_conditioning import ChannelStatistics, condition, watching
 from inlay.models.whisper import interface
-from inlay.models.whisper.conditioning import ChannelStatistics, condition
 from inlay.models.whisper.features import RATE
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.tasklib.generation.state_buffers import States
-from inlay.tasks.speech.decoding import Graph, SpeechModel
+from inlay.tasks.speech.decoding import SpeechModel
 from inlay.tasks.speech.float_model import speech_settings
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.windows import Windows, is_steady
@@ -93,30 +91,13 @@ def condition_on(whisper: Whisper, weights: dict[str, Floats], windows: Sequence
     for module in config.attention_modules():
         seen[f"{module}.k_proj"] = ChannelStatistics(config.d_model)
         seen[f"{module}.v_proj"] = ChannelStatistics(config.d_model)
-    encoder = _watching(encoder_graph(config, weights), seen)
-    decoder = _watching(decoder_graph(config, weights), seen)
+    encoder = watching(encoder_graph(config, weights), seen)
+    decoder = watching(decoder_graph(config, weights), seen)
     model = SpeechModel(speech_settings(whisper), whisper.tokenizer, encoder, decoder)
     texts = transcribed(model, windows, "transcribe in float")
     for module in config.attention_modules():
         condition(weights, module, seen[f"{module}.k_proj"], seen[f"{module}.v_proj"])
     return texts
-
-
-def _watching(model: ir.Model, seen: Mapping[str, ChannelStatistics]) -> Graph:
-    """The model as a graph that adds each of these tensors to its statistics."""
-    for node in model.graph:
-        for value in node.outputs:
-            if value.name in seen:
-                model.graph.outputs.append(value)
-    session = CpuModel(model)
-
-    def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = dict(session.run(inputs))
-        for name in seen.keys() & outputs.keys():
-            seen[name].add(outputs.pop(name))
-        return outputs
-
-    return run
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ from inlay.tasklib.tools import (
     TimesItself,
     WritesConfig,
 )
+from inlay.tasklib.vision_language.program import vision_language_program, vision_of
+from inlay.tasklib.vision_language.verify import score_answers
 from inlay.tasks.text_generation.costs import decoder_bench, decoder_work
 from inlay.tasks.text_generation.draft_count import StepCount, count_steps
 from inlay.tasks.text_generation.genai import genai_config
@@ -49,7 +51,7 @@ _HOST_STAGES = ("embedding lookup", "attention mask", "cache write")
 class TextTools(
     TaskTools, DescribesBuilds, DescribesCosts, DescribesSteps, TimesItself, BenchesPrompts, HandsOver, WritesConfig
 ):
-    verify_options = ("text", "tokens", "max_kl")
+    verify_options = ("text", "tokens", "max_kl", "input")
     why_no_check = "a language model needs no check, as `inlay build` writes its graphs for the NPU"
     timed_runs = 3
 
@@ -58,11 +60,17 @@ class TextTools(
 
     def program(self, found: Sequence[str], recipe: Recipe, toolchain: Toolchain) -> Program:
         source = open_source(recipe, toolchain)
-        program = decoder_program(source, recipe, toolchain)
+        vision = vision_of(source, recipe.photos)
+        if vision:
+            program = vision_language_program(vision, recipe, toolchain)
+        else:
+            program = decoder_program(source, recipe, toolchain)
         program.comparison = PromptComparison(source)
         return program
 
     def score(self, loader: Loader, place: Place, options: VerifyOptions) -> Score:
+        if options.input:
+            return score_answers(loader, place, Path(options.input), options)
         return score_predictions(loader, place, options)
 
     def build_details(self, manifest: Manifest, sample_run: SampleRun | None) -> DecoderBuild:
@@ -115,7 +123,7 @@ class TextTools(
         settings = settings_of(bundle)
         trials = functools.partial(decoder_trials, bundle)
         if settings.genai_can_drive:
-            return Handover("onnxruntime-genai", _notes_for_genai(settings), trials)
+            return Handover("onnxruntime-genai", _notes_for_genai(settings) + _notes_on_photos(settings), trials)
         return Handover("inlay.Session", _notes_for_a_session(settings), trials)
 
     def write_config(
@@ -138,8 +146,8 @@ class TextTools(
 
 def _notes_for_a_session(settings: DecoderSettings) -> list[str]:
     return [
-        "Stock onnxruntime-genai cannot drive this model, as it holds only keys and values of one shape, and "
-        "these layers have other states. Run it with `inlay.Session`.",
+        "Stock onnxruntime-genai cannot drive these graphs, as their states are not keys and values of one shape. "
+        "Run them with `inlay.Session`.",
         f"The context holds {settings.context_length:,} tokens. inlay.json lists the layers' states under "
         '"task" and "states".',
     ]
@@ -152,4 +160,13 @@ def _notes_for_genai(settings: DecoderSettings) -> list[str]:
         f"The context holds {settings.context_length:,} tokens. A prompt is padded to a multiple of "
         f"{settings.prefill_length} after its length is checked, so check that the padded length fits. "
         "A pipeline cannot rewind: make a new generator.",
+    ]
+
+
+def _notes_on_photos(settings: DecoderSettings) -> list[str]:
+    if settings.photos is None:
+        return []
+    return [
+        "The pipeline takes no photos. For a question about one, open this folder with `inlay.Session`, and call "
+        "`generate(text, images)`."
     ]

@@ -1,0 +1,1 @@
+"""Build and judge the encoder that gives a decoder photos."""
