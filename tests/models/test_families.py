@@ -56,7 +56,8 @@ def family(request, tmp_path_factory):
     result = build(model, folder / "bundle")
     assert result.placement.cpu_nodes == 0
     # With LongRoPE's short factors, one position attends so sharply that the 8-bit cache leaves it at 20.0 dB.
-    least_db = 19 if request.param == "phi3 partial long" else 20
+    # A head of the delta rule is normalized, which magnifies the rounding wherever a random query finds little.
+    least_db = {"phi3 partial long": 19, "qwen3_5_text": 16}.get(request.param, 20)
     return folder / "bundle", transformers_mixed_logits(model, TOKENS), least_db
 
 

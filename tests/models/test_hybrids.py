@@ -194,14 +194,6 @@ def test_at_4_bits_a_reused_prefix_and_drafts_give_the_answer_of_a_fresh_start(n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_on_the_gpu(name, tmp_path):
-    model = tiny.write_model(tmp_path / "model", HYBRIDS[name])
-    built = build(model, tmp_path / "bundle", backend="gpu")
-    assert worst_sqnr(bundle_logits(built.output, TOKENS), float_logits(model)) > 38
-
-
-@pytest.mark.slow
 def test_a_cache_is_lent_to_a_later_binary_and_to_a_build_that_goes_on(tmp_path, monkeypatch, empty_cache):
     model = tiny.write_model(tmp_path / "model", GEMMA4)
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))

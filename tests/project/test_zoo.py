@@ -59,7 +59,18 @@ def text(tmp_path):
 @pytest.mark.slow
 def test_an_empty_folder_gives_every_row_as_not_run(tmp_path):
     rows = table(zoo(tmp_path, "--table"))
-    emulated = ["smol135", "granite", "granite-6490", "yolo", "deeplab", "mobilenet", "efficientnet"]
+    emulated = [
+        "smol135",
+        "granite",
+        "granite-6490",
+        "lfm2",
+        "qwen3_5",
+        "gemma4",
+        "yolo",
+        "deeplab",
+        "mobilenet",
+        "efficientnet",
+    ]
     assert [name for name, cells in rows.items() if cells["Emulator"]] == emulated
     assert {cells[column] for cells in rows.values() for column in MEASURED_COLUMNS} == {"not run"}
 

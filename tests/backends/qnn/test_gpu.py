@@ -23,18 +23,26 @@ from tests.support.logits import bundle_logits, transformers_logits, transformer
 TOKENS = random_tokens(CONTEXT)
 # Each has a builder in the QNN provider that does not exclude the GPU, and a kernel in the GPU's op package.
 GPU_OPERATORS = {
+    "Abs",
     "Add",
     "Concat",
+    "Exp",
     "Gather",
     "Gelu",
     "MatMul",
     "MatMulNBits",
+    "Min",
     "Mul",
+    "Neg",
+    "ReduceSum",
+    "Relu",
     "Reshape",
     "RMSNormalization",
     "Sigmoid",
+    "Slice",
     "Softmax",
     "Split",
+    "Sub",
     "Tanh",
     "Transpose",
 }
@@ -57,7 +65,7 @@ def assert_the_gpu_takes(graph):
             assert (given["bits"], given["block_size"], given["K"] % 32) == (4, 32, 0)
             assert [tensor.dtype.name for tensor in constants] == ["UINT8", "FLOAT16"]  # no zero points, g_idx or bias
             assert constants[0].size * 2 == given["K"] * given["N"]
-        elif node.op_type not in ("Reshape", "Split"):
+        elif node.op_type not in ("ReduceSum", "Reshape", "Slice", "Split"):
             assert all(tensor.dtype == ir.DataType.FLOAT16 for tensor in constants)
         shapes = [value.shape for value in node.inputs if value.shape is not None]
         assert all(len(shape) <= 4 for shape in shapes)
@@ -70,7 +78,9 @@ def assert_the_gpu_takes(graph):
 def test_fp16_follows_transformers_closely_with_operators_that_the_gpu_takes(name, tmp_path):
     model = tiny.write_model(tmp_path / "model", COMPILED[name])
     build(model, tmp_path / "bundle", backend="gpu")
-    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_mixed_logits(model, TOKENS)) > 45
+    # The delta rule's state is rounded to fp16 at every step.
+    least_db = 40 if name == "qwen3_5_text" else 45
+    assert worst_sqnr(bundle_logits(tmp_path / "bundle", TOKENS), transformers_mixed_logits(model, TOKENS)) > least_db
     for graph in graphs(tmp_path / "bundle"):
         assert_the_gpu_takes(graph)
 

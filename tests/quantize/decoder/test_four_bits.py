@@ -16,7 +16,7 @@ from inlay.quantize.decoder.budget import Candidate, widened
 from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.quantize.gptq import Gptq, round_blocks, round_rows
 from tests.support import tiny
-from tests.support.families import COMPILED
+from tests.support.families import COMPILED, HYBRIDS
 from tests.support.language_models import CONTEXT, build, random_tokens
 from tests.support.logits import bundle_logits, transformers_logits, worst_sqnr
 from tests.support.vendors import needs_emulator
@@ -93,7 +93,8 @@ def test_a_budget_goes_to_the_most_loss_for_each_bit():
 
 
 @pytest.mark.slow_after(2)
-@pytest.mark.parametrize("name", COMPILED)
+# The hybrids have a test of their own, through all of their layers.
+@pytest.mark.parametrize("name", [name for name in COMPILED if name not in HYBRIDS])
 def test_gradients_equal_the_float_models_slope(name, tmp_path):
     weights = open_llm(tiny.write_model(tmp_path, COMPILED[name])).weights()
     config, random, reference = weights.config, np.random.default_rng(0), FloatModel(weights)
