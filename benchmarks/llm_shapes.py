@@ -1,6 +1,6 @@
 """The compiler's estimate for a few layers, and for the head, of models that people ship, beside their limit.
 
-    python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads] [--timeline]
+    python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads|--whole] [--timeline]
 
 The weights are random, as the estimate does not depend on their values. They go through the build's own calibration
 and graphs. The limit is the cost of reading the weights and the states once, and of writing a recurrent state. If
@@ -20,10 +20,13 @@ import onnx_ir as ir
 
 from inlay.backends.qnn.decoder_form import HtpDecoderBuilder
 from inlay.backends.qnn.decoder_npu import HtpQuantizer
+from inlay.backends.qnn.decoder_policy import DEFAULT_BITS_PER_WEIGHT
 from inlay.backends.qnn.estimate import estimate_graph
 from inlay.backends.qnn.spec import stand_in_for
+from inlay.backends.qnn.speeds import HtpSpeeds
 from inlay.backends.qnn.timeline import trace
 from inlay.backends.registry import Target
+from inlay.backends.speeds import DecoderWork
 from inlay.graph.builder import GraphBuilder
 from inlay.graph.encodings import Encoding
 from inlay.graph.store import WeightStore
@@ -68,6 +71,18 @@ HYBRIDS = {
             "num_kv_shared_layers": 3,
             "use_double_wide_mlp": True,
         },
+    ),
+}
+# These make the whole models of them, each with the chip on which Qualcomm has timed it under llama.cpp.
+WHOLE_MODELS = {
+    "lfm2-1.2b": (
+        "snapdragon-8-elite",
+        {"layer_types": ["full_attention" if index in (2, 5, 8, 10, 12, 14) else "conv" for index in range(16)]},
+    ),
+    "qwen3.5-2b": ("snapdragon-x-elite", {"layer_types": [*["linear_attention"] * 3, "full_attention"] * 6}),
+    "gemma-4-e2b": (
+        "snapdragon-x-elite",
+        {"layer_types": [*["sliding_attention"] * 4, "full_attention"] * 7, "num_kv_shared_layers": 20},
     ),
 }
 SHAPES |= {name: shape for name, (shape, _) in HYBRIDS.items()}
@@ -173,12 +188,31 @@ def multiply_adds_a_cycle(bits: int) -> float:
     return rows * inputs * outputs / busy
 
 
-def _config(name: str, context: int) -> DecoderConfig:
+def print_whole_speed(name: str, context: int) -> None:
+    """What `inlay bench` works out from a bundle's sizes, here from those that the default 4-bit build would have."""
+    chip, layers = WHOLE_MODELS[name]
+    config = _config(name, context, layers)
+    attending = [spec for spec in config.specs if spec.mixer.attends]
+    work = DecoderWork(
+        context_length=context,
+        prefill_length=128,
+        weight_bytes=int(config.weight_count * DEFAULT_BITS_PER_WEIGHT / 8),
+        cache_bytes=total_bytes(config.states(NPU_STATES), context),
+        layer_weights=config.weight_count - config.weights_in_the_head,
+        scores=sum(spec.heads * cached_rows(spec.window, context) for spec in attending),
+    )
+    print(
+        f"{name}, whole, on {chip}: {HtpSpeeds(Target.load(chip)).of_decoder(work).tokens_per_second} tokens a second"
+    )
+
+
+def _config(name: str, context: int, layers: dict | None = None) -> DecoderConfig:
     sizes, vocabulary = SHAPES[name]
     settings = dict(zip(SIZES, sizes, strict=True)) | {"num_hidden_layers": LAYERS, "vocab_size": vocabulary}
     if name in HYBRIDS:
         _, own = HYBRIDS[name]
-        settings |= own | {"num_hidden_layers": len(own["layer_types"])}
+        settings |= own | (layers or {})
+        settings["num_hidden_layers"] = len(settings["layer_types"])
     return parse_config(settings | {"max_position_embeddings": context}, name)
 
 
@@ -195,7 +229,12 @@ def main() -> None:
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--heads", action="store_true", help="the output heads, in place of the layers")
     parser.add_argument("--timeline", action="store_true")
+    parser.add_argument("--whole", action="store_true", help="the hybrids' estimated tokens a second, and no slices")
     arguments = parser.parse_args()
+    if arguments.whole:
+        for name in arguments.names or WHOLE_MODELS:
+            print_whole_speed(name, arguments.context)
+        return
     for name in arguments.names or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             piece = Slice(name, arguments.context, arguments.bits, Path(folder), is_head=arguments.heads)
