@@ -170,7 +170,11 @@ GEMMA3_WITH_VISION = replace(
     model_type="gemma3",
     architecture="Gemma3ForConditionalGeneration",
     text_section="text_config",
-    names=Names(prefixes=r"(model\.|language_model\.)+", encoder=r"(vision_tower|multi_modal_projector)\..*"),
+    # Releases of `transformers` differ in what stands before the tower's names, in an adapter too.
+    names=Names(
+        prefixes=r"(model\.|language_model\.|vision_tower\.|vision_model\.)+",
+        encoder=r"(embeddings|encoder|post_layernorm|head|multi_modal_projector)\..*",
+    ),
 )
 SMOLLM3 = replace(
     LLAMA,

@@ -9,12 +9,14 @@ import subprocess
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 
 import inlay
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.load.models.llm import open_llm
 from inlay.models.spliced import SplicedRows
+from inlay.tasklib.chat import photo_prompts
 from inlay.tasklib.chat.photo_prompts import MAX_PHOTOS, PhotoPrompts
 from inlay.tasklib.chat.prompts import PromptEncoder
 from inlay.tasklib.chat.runner import text_tools
@@ -203,6 +205,32 @@ def test_photos_get_the_tiles_that_fit_and_none_is_dropped(session):
         tiles(30)
     with pytest.raises(inlay.InputError, match="33 photos"):
         tiles(MAX_PHOTOS + 1)
+
+
+@pytest.mark.compiler
+def test_the_photos_of_all_the_messages_count_towards_the_limit_of_pixels(session, monkeypatch):
+    monkeypatch.setattr(photo_prompts, "MAX_PIXELS", 5000)
+    assert session.generate(CHAT[:1]).photo_tiles
+    with pytest.raises(inlay.InputError, match="over 5,000 pixels"):
+        session.generate(CHAT)
+
+
+@pytest.mark.parametrize("tower", ["vision_tower", "vision_tower.vision_model"])
+def test_an_adapter_of_the_tower_is_merged_under_either_name(tower, tmp_path):
+    model = write_gemma3(tmp_path / "model")
+    module = "encoder.layers.0.mlp.fc2"
+    down, up = np.ones((1, 64), np.float32), np.ones((vision_language.WIDTH, 1), np.float32)
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    saved_as = f"base_model.model.model.{tower}.{module}"
+    save_file(
+        {f"{saved_as}.lora_A.weight": down, f"{saved_as}.lora_B.weight": up}, adapter / "adapter_model.safetensors"
+    )
+    (adapter / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": 1, "lora_alpha": 2, "target_modules": ["fc2"]})
+    )
+    plain, tuned = (vision_of(open_llm(model, adapter=each), True).weights() for each in (None, str(adapter)))
+    np.testing.assert_allclose(tuned[f"{module}.weight"], plain[f"{module}.weight"] + 2)
 
 
 @pytest.mark.compiler

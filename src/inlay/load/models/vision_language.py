@@ -1,6 +1,5 @@
 """Open the part of a vision-language model that sees: its tower, its connector and its processor's settings."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -76,7 +75,7 @@ class Vision:
     def weights(self) -> dict[str, Floats]:
         """The tower's under its own names, and the connector's. Any adapter is merged in."""
         checkpoint, _ = self.source.checkpoint()
-        stored_as = {re.sub(f"^{self.family.tower}", "", name): name for name in checkpoint.shapes}
+        stored_as = {name.removeprefix(self.family.tower): name for name in checkpoint.shapes}
         patches = (self.tower.patches_across // self.rows_across) ** 2
         of_connector = self.family.connector.weight_shapes(
             self.tower.hidden_size, patches, self.source.config.hidden_size

@@ -11,7 +11,7 @@ from inlay.models.vision.siglip import Connector, NormedMean, PixelShuffle
 
 @dataclass(frozen=True)
 class VisionFamily:
-    # This is a pattern for what stands before the tower's own names in a checkpoint.
+    # This stands before the tower's own names, among a checkpoint's plain ones.
     tower: str
     connector: Connector
     markup: Markup
@@ -30,7 +30,7 @@ class VisionFamily:
 
 
 IDEFICS3 = VisionFamily(
-    tower=r"vision_model\.",
+    tower="vision_model.",
     connector=PixelShuffle("connector.modality_projection.proj.weight"),
     markup=Markup(
         marker="<image>",
@@ -52,7 +52,7 @@ IDEFICS3 = VisionFamily(
     rows_across=lambda scale_factor, patches: patches / scale_factor,
 )
 GEMMA3 = VisionFamily(
-    tower=r"vision_tower\.(vision_model\.)?",
+    tower="",
     connector=NormedMean(
         norm="multi_modal_projector.mm_soft_emb_norm.weight", matrix="multi_modal_projector.mm_input_projection_weight"
     ),

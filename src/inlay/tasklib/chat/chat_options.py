@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, StrictBool, ValidationError, model_validator
 
 from inlay.errors import InputError, describe_invalid
@@ -140,9 +141,10 @@ def for_templates(messages: object) -> Messages:
     """Check the messages. Templates want a text beside any tool calls, and the arguments as an object."""
     if isinstance(messages, list | tuple):
         prepared = []
+        photos: list[Image.Image] = []
         for message in messages:
             if isinstance(message, Mapping):
-                prepared.append(_with_reasoning(_with_plain_calls(with_plain_content(message))))
+                prepared.append(_with_reasoning(_with_plain_calls(with_plain_content(message, photos))))
             else:
                 prepared.append(message)
         messages = prepared

@@ -20,6 +20,8 @@ from inlay.tasklib.generation.spans import PromptItem, RowSpan, flatten
 from inlay.tasklib.modalities.photos.encoder import as_photo
 
 MAX_PHOTOS = 32
+# A small file can hold a huge photo, and all those of a prompt are in memory at once.
+MAX_PIXELS = 400_000_000
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,")
 # From a tile's pixels, this gives its rows.
 EncodeTile = Callable[[Floats], Floats]
@@ -83,12 +85,19 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
     return {"role": "user", "content": [*photos, {"type": "text", "text": text}]}
 
 
-def with_plain_content(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A message whose content may be a list of parts. It becomes a text, or texts and open photos if it has any."""
+def with_plain_content(message: Mapping[str, Any], opened: list[Image.Image]) -> Mapping[str, Any]:
+    """A message whose content may be a list of parts. It becomes a text, or texts and open photos if it has any.
+    Those are added to the photos that the prompt has `opened`."""
     content = message.get("content")
     if not isinstance(content, list | tuple):
         return message
-    parts = [_part(part) for part in content]
+    parts = []
+    for part in map(_part, content):
+        parts.append(part)
+        if isinstance(part, Image.Image):
+            opened.append(part)
+        if sum(photo.width * photo.height for photo in opened) > MAX_PIXELS:
+            raise InputError(f"the photos have over {MAX_PIXELS:,} pixels in all.", "give fewer, or scale them down")
     if all(isinstance(part, str) for part in parts):
         return {**message, "content": "".join(map(str, parts))}
     if message.get("role") != "user":
