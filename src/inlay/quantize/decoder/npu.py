@@ -229,12 +229,11 @@ class NpuQuantizer(LayerQuantizer):
         """Give the table its gains. Returns the plan for fairly loud tokens, whether or not that is the one."""
         table_peak = self._table.encodings[interface.stream(0)].span.high
         token_peaks = steps.token_peaks()
-        plan = functools.partial(leveling.plan_leveling, self._config, token_peaks, table_peak)
-        thorough = plan(leveling.FAIRLY_LOUD)
+        thorough = leveling.plan_leveling(self._config, token_peaks, table_peak, leveling.FAIRLY_LOUD)
         if mends.levels_more or self.chip_with_coarse_products:
             self._table.level(thorough)
         else:
-            self._table.level(plan(leveling.LOUD))
+            self._table.level(leveling.plan_leveling(self._config, token_peaks, table_peak, leveling.LOUD))
         return thorough
 
     def _notes(self, exact: Sequence[str], equalized: Sequence[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Photos in a chat's messages, and the rows of embeddings that take their places in a prompt."""
 
 import base64
-import binascii
 import functools
 import hashlib
 import re
@@ -161,5 +160,5 @@ def _bytes_of(url: str) -> bytes:
         raise InputError("Inlay fetches no photo from a URL.", as_data)
     try:
         return base64.b64decode(url[start.end() :])
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InputError("a photo's URL is not valid base64.", as_data) from None
