@@ -70,7 +70,9 @@ def pages() -> dict[Path, str]:
         MICRO + table(tflite_forms.GATES) + UNTOUCHED + table(untouched_rules()) + NEUTRON + table(both_flows.SHARED)
     )
     for name, rules in MICRO_RULES.items():
-        micro += f"\n## {name}\n" + table([rule for rule in rules if rule not in both_flows.SHARED])
+        if name.startswith("Neutron"):
+            rules = [rule for rule in rules if rule not in both_flows.SHARED]
+        micro += f"\n## {name}\n" + table(rules)
     return {
         DOCS / "operators.md": HEXAGON + table([*hexagon.GATES, *hexagon.RULES], hexagon.SUPPORTED),
         DOCS / "operators-micro.md": micro,

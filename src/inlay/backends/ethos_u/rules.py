@@ -5,6 +5,7 @@ import math
 import onnx_ir as ir
 
 from inlay.backends.ethos_u.spec import EthosU
+from inlay.backends.micro.rules import no_blocks  # noqa: F401  # `rules_in` finds it here.
 from inlay.graph.layout import held_shape, order_of, read_order
 from inlay.graph.operators import RESHAPES, is_depthwise, slice_spans, windows
 from inlay.graph.resize import resize_axes, resize_modes, tensorflow_recipe
@@ -46,11 +47,6 @@ def ethos_operator(node: ir.Node, target: EthosU, precision: Precision) -> str |
     if _is_u55_or_u65(target):
         return f"it is {node.op_type}, and the core is {target.core}"
     return None
-
-
-@rule("DepthToSpace SpaceToDepth", "No Ethos-U has this operator.", "use slices", repair="pixel_shuffle")
-def no_blocks(node: ir.Node, target: EthosU, precision: Precision) -> str | None:
-    return f"it is {node.op_type}"
 
 
 @rule(

@@ -263,3 +263,9 @@ def block_order(node: ir.Node, target: Chip, precision: Precision) -> str | None
 _ALL_RULES = [*gates(WRITTEN, "Int8 TFLite has no such operator."), *rules_in(sys.modules[__name__])]
 # A node that breaks any of them cannot be in the file at all, even for the CPU.
 GATES = [replace(gate, effect="unwritable") for gate in _ALL_RULES]
+
+
+# The rules from here on are no gates, as a file can hold what they refuse. Each vendor's rules import them.
+@rule("DepthToSpace SpaceToDepth", "The NPU has no such operator.", "use slices", repair="pixel_shuffle")
+def no_blocks(node: ir.Node, target: Chip, precision: Precision) -> str | None:
+    return f"it is {node.op_type}"

@@ -5,6 +5,7 @@ import sys
 
 import onnx_ir as ir
 
+from inlay.backends.micro.rules import no_blocks
 from inlay.backends.neutron.spec import Neutron
 from inlay.graph.layout import held_shape, is_fully_connected
 from inlay.graph.operators import RESHAPES, data_tensors, is_depthwise, slice_spans, windows
@@ -63,11 +64,6 @@ def neutron_operator(node: ir.Node, target: Neutron, precision: Precision) -> st
     if node.op_type in no_gather.operators | no_blocks.operators:  # These have rules that name a repair.
         return None
     return f"it is {node.op_type}, and the converter is {target.converter_version}"
-
-
-@rule("DepthToSpace SpaceToDepth", "Neutron has no such operator.", "use slices", repair="pixel_shuffle")
-def no_blocks(node: ir.Node, target: Neutron, precision: Precision) -> str | None:
-    return f"it is {node.op_type}"
 
 
 @rule("Gather", "Neutron does not gather.", "use slices", repair="gather")
