@@ -2,7 +2,7 @@
 
 That needs TensorFlow Lite Micro's source, which no package registry has: TFLITE_MICRO_SOURCE names a checkout in which
 its `third_party_downloads` have been made. Without one, a stand-in for its headers lets the kit be compiled. That shows
-that the kit is sound C++ for the core, and not that it fits the library.
+that the kit is sound C++ for the core, and not that it fits the library. Arm's driver always has a stand-in.
 """
 
 import os
@@ -36,7 +36,7 @@ _STAND_IN = """
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
-enum TfLiteStatus { kTfLiteOk };
+enum TfLiteStatus { kTfLiteOk, kTfLiteError };
 struct TfLiteTensor { union { void* data; uint8_t* uint8; } data; size_t bytes; };
 void MicroPrintf(const char* format, ...) __attribute__((format(printf, 1, 2)));
 namespace tflite {
@@ -53,6 +53,40 @@ struct MicroInterpreter {
 };
 }
 """
+_DRIVER_STAND_IN = """
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+struct ethosu_driver { uint64_t fast_memory; size_t fast_memory_size; };
+ethosu_driver* ethosu_reserve_driver();
+void ethosu_release_driver(ethosu_driver*);
+"""
+# With this the kit's test runs on this machine, as far as the allocation. The arguments are those of ethosu_init().
+_UP_TO_THE_ALLOCATION = """
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include "ethosu_driver.h"
+#include "tensorflow/lite/micro/micro_interpreter.h"
+static ethosu_driver driver;
+ethosu_driver* ethosu_reserve_driver() { return &driver; }
+void ethosu_release_driver(ethosu_driver*) {}
+void MicroPrintf(const char* format, ...) { va_list values; va_start(values, format); vprintf(format, values); }
+namespace tflite {
+const void* GetModel(const void* model) { return model; }
+MicroAllocator* MicroAllocator::Create(uint8_t*, size_t) { return nullptr; }
+TfLiteStatus MicroInterpreter::AllocateTensors() { return kTfLiteError; }
+TfLiteStatus MicroInterpreter::Invoke() { abort(); }
+TfLiteTensor* MicroInterpreter::input(size_t) { abort(); }
+TfLiteTensor* MicroInterpreter::output(size_t) { abort(); }
+size_t MicroInterpreter::arena_used_bytes() { abort(); }
+}
+extern "C" int model_model_test();
+int main(int, char** arguments) {
+  driver = {strtoul(arguments[1], nullptr, 0), strtoul(arguments[2], nullptr, 0)};
+  return model_model_test();
+}
+"""
 
 
 def _includes():
@@ -67,19 +101,35 @@ def _compile(source, output, *flags):
     return output
 
 
-def compile_kit(folder, methods=()):
+def _stand_in_for_tflm(folder, methods):
+    """Write the headers, and return the flag that finds them."""
+    headers = folder / "stand_in/tensorflow/lite/micro"
+    headers.mkdir(parents=True, exist_ok=True)
+    defined = " ".join(f"TfLiteStatus {method}() {{ return kTfLiteOk; }}" for method in methods)
+    (headers / "micro_interpreter.h").write_text(_STAND_IN.replace("METHODS", defined))
+    for name in ("micro_log.h", "micro_mutable_op_resolver.h", "system_setup.h"):
+        (headers / name).touch()
+    return f"-I{folder / 'stand_in'}"
+
+
+def compile_kit(folder, methods=(), flags=()):
     """Against the library's own headers, or if they are absent a stand-in whose resolver has those `methods`."""
+    (folder / "ethosu_driver.h").write_text(_DRIVER_STAND_IN)
     includes = _includes()
     if not MICRO.is_dir():
-        headers = folder / "stand_in/tensorflow/lite/micro"
-        headers.mkdir(parents=True)
-        declared = " ".join(f"TfLiteStatus {method}();" for method in methods)
-        (headers / "micro_interpreter.h").write_text(_STAND_IN.replace("METHODS", declared))
-        for name in ("micro_log.h", "micro_mutable_op_resolver.h", "system_setup.h"):
-            (headers / name).touch()
-        includes = [f"-I{folder / 'stand_in'}"]
+        includes = [_stand_in_for_tflm(folder, methods)]
     sources = [*folder.glob("*_model.c"), *folder.glob("*_test.cc")]
-    return [_compile(each, each.with_suffix(".o"), *_STRICT, *includes) for each in sources]
+    return [_compile(each, each.with_suffix(".o"), *_STRICT, *includes, *flags) for each in sources]
+
+
+def link_with_stand_ins(folder, flags):
+    """The kit's test as a program for this machine. It takes the address and the size of the driver's fast memory."""
+    (folder / "ethosu_driver.h").write_text(_DRIVER_STAND_IN)
+    (folder / "main.cc").write_text(_UP_TO_THE_ALLOCATION)
+    sources = ["main.cc", "model_model.c", "model_model_test.cc"]
+    include = _stand_in_for_tflm(folder, ["AddEthosU"])
+    subprocess.run(["g++", "-DINLAY_NO_MAIN", include, *flags, *sources, "-o", "program"], cwd=folder, check=True)
+    return folder / "program"
 
 
 def library():

@@ -15,7 +15,14 @@ from inlay.load.media.preprocessing import Preprocessing
 from inlay.pipeline.export import export
 from inlay.tflite.tflm_kernels import CUSTOM_METHODS, QUANTIZED_TYPES, resolver_method
 from tests.support import networks, untouched_files
-from tests.support.cortex_m55 import compile_kit, needs_arm_gcc, needs_qemu, needs_source, run_on_the_board
+from tests.support.cortex_m55 import (
+    compile_kit,
+    link_with_stand_ins,
+    needs_arm_gcc,
+    needs_qemu,
+    needs_source,
+    run_on_the_board,
+)
 from tests.support.tflite_files import DRAFTS, classifier, saved
 from tests.support.vendors import needs_micro
 
@@ -42,6 +49,34 @@ def test_the_kit_compiles_for_a_cortex_m55(make, precision, tmp_path):
     assert built.estimate.arena_bytes < arena < built.estimate.arena_bytes + 1100
     assert variables == (make is untouched_files.streaming)
     assert ("AddLess()" in header) == (make is untouched_files.loop)  # which is in a subgraph
+    assert "FAST_MEMORY" not in header
+
+
+@pytest.mark.compiler
+@pytest.mark.slow_after(1)
+@needs_arm_gcc
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("target", ["ethos-u85-256", "ethos-u65-256"])
+def test_with_too_little_fast_memory_the_kit_does_not_compile_and_its_test_fails(target, tmp_path, capfd):
+    built, kit = kit_of(classifier, target, tmp_path, "w8a8")
+    needed = int(re.search(r"#define MODEL_MODEL_FAST_MEMORY_BYTES (\d+)", (kit / "model_model.h").read_text())[1])
+    assert needed == built.estimate.sram_bytes  # That is from Vela's own summary.
+
+    for flags in ([], [f"-DETHOSU_FAST_MEMORY_SIZE={needed - 1}"]):
+        with pytest.raises(subprocess.CalledProcessError):
+            compile_kit(kit, METHODS, flags)
+        assert f"Too little fast memory: give ethosu_init() {needed} bytes" in capfd.readouterr().err
+    enough = [f"-DETHOSU_FAST_MEMORY_SIZE={needed}"]
+    compile_kit(kit, METHODS, enough)
+
+    # The macro is only a promise, so the test asks the driver.
+    program = link_with_stand_ins(kit, enough)
+    for address, size, given in ((0, 0, 0), (0, needed, 0), (4096, needed - 1, needed - 1)):
+        done = subprocess.run([program, str(address), str(size)], capture_output=True, text=True)
+        failure = f"FAIL: ethosu_init() was given {given} bytes of fast memory, and MODEL_MODEL_FAST_MEMORY_BYTES is"
+        assert (done.returncode, done.stdout) == (1, f"{failure} {needed}")
+    done = subprocess.run([program, "4096", str(needed)], capture_output=True, text=True)
+    assert done.stdout == "FAIL: the tensors could not be allocated"  # The stand-ins end there.
 
 
 @pytest.mark.slow

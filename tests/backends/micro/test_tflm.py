@@ -176,4 +176,4 @@ def test_a_chip_that_runs_linux_needs_only_litert_s_kernels(tmp_path):
     assert "TensorFlow Lite Micro" not in built.verdict_reason + " ".join(built.warnings)
     exported = cli_json("export", built.output, "-o", tmp_path / "out", "--for", "device")
     assert "no kernel for SIGN; the firmware must bring one" in exported["warnings"][-1]
-    assert exported["next"].startswith("on Linux, load the .tflite file with LiteRT")
+    assert exported["next"].startswith("follow README.md")

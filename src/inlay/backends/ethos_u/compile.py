@@ -15,6 +15,7 @@ from inlay.backends.ethos_u.workarounds import for_a_u55_or_u65, mended, with_es
 from inlay.errors import InputError, needs_micro_extra
 from inlay.files import scratch_folder
 from inlay.results import GraphEstimate
+from inlay.tflite.objects import Flatbuffer
 from inlay.tool import run_module
 
 PACKAGE = "ethos-u-vela"
@@ -81,6 +82,21 @@ def _estimate(summary: Mapping[str, str]) -> GraphEstimate:
         sram_bytes=round(1024 * float(summary["sram_memory_used"])),
         dram_bytes=dram_bytes,
     )
+
+
+def fast_memory_bytes(compiled: Flatbuffer) -> int:
+    """The size of the NPU's cache, if it has one apart from the arena, as it does with `Dedicated_Sram`.
+
+    Vela plans both at the arena's start. The driver moves the cache to its fast memory, but only if it was given any.
+    """
+    size = 0
+    for operator in compiled.all_operators():
+        if not operator.is_for_an_npu:
+            continue
+        _commands, _weights, scratch, fast_scratch = operator.given_inputs[:4]
+        if fast_scratch is not scratch:
+            size = max(size, fast_scratch.bytes)
+    return size
 
 
 def cycles_by_tensor(source: Path, target: EthosU, tensors: Collection[str]) -> Counter[str]:

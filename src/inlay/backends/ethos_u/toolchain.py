@@ -5,16 +5,19 @@ from pathlib import Path
 
 from inlay import resources
 from inlay.backends.ethos_u import compile as vela
-from inlay.backends.ethos_u import rules
+from inlay.backends.ethos_u import linux_export, rules
 from inlay.backends.ethos_u.spec import EthosU
+from inlay.backends.micro.firmware import Kit
 from inlay.backends.micro.loader import Int8Layout
 from inlay.backends.micro.policy import Int8Policy
 from inlay.backends.micro.toolchain import MicroToolchain
 from inlay.backends.micro.untouched_rules import untouched_rules
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
+from inlay.bundle.pending import PendingBundle
 from inlay.results import GraphEstimate, LayerCost
 from inlay.targets.rule import rules_in
+from inlay.tflite.objects import Flatbuffer
 
 
 class VelaToolchain(MicroToolchain):
@@ -43,6 +46,19 @@ class VelaToolchain(MicroToolchain):
 
     def run_compiler(self, source: Path, destination: Path) -> tuple[GraphEstimate, dict[str, str]]:
         return vela.compile_file(source, destination, self.chip)
+
+    def fast_memory_bytes(self, linked: Flatbuffer) -> int:
+        return vela.fast_memory_bytes(linked)
+
+    def finish_export(self, pending: PendingBundle, kit: Kit) -> str:
+        if self.chip.runs_linux:
+            linux_export.write(pending, kit, self.chip)
+            return "follow README.md, which loads the .tflite file on Linux through NXP's delegate"
+        next_step = super().finish_export(pending, kit)
+        fast_memory = max(model.fast_memory_bytes for model in kit.models)
+        if fast_memory:
+            return f"give ethosu_init() {fast_memory:,} bytes of fast memory, and {next_step}"
+        return next_step
 
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         self.require_installed()

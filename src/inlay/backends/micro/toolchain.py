@@ -92,6 +92,14 @@ class MicroToolchain(Toolchain):
         """What to say of a placement that the compiler has not seen."""
         return []
 
+    def fast_memory_bytes(self, linked: Flatbuffer) -> int:
+        """The memory that the NPU's driver must be given for this file, apart from the arena."""
+        return 0
+
+    def finish_export(self, pending: PendingBundle, kit: firmware.Kit) -> str:
+        """Add whatever the chip needs beside the firmware kit, and return the user's next step."""
+        return "link the .c file; its _test.cc shows how to run it, and checks it on the board"
+
     def require_tools(self, processor: str) -> None:
         require_litert()
 
@@ -339,15 +347,14 @@ class MicroToolchain(Toolchain):
     ) -> Shipped:
         if not for_device:
             return Shipped("load the folder with inlay.Session, or the .tflite file with LiteRT")
-        operators, warnings = firmware.write_kit(pending, manifest, self.npu_registration, handover, source)
+        kit = firmware.write_kit(pending, manifest, handover, source, self.npu_registration, self.fast_memory_bytes)
+        warnings = list(kit.warnings)
         if manifest.compiled is None:
             warnings.append(
                 "The bundle is not compiled, so firmware would run all of it on the CPU; see `inlay compile`."
             )
-        next_step = "link the .c file; its _test.cc shows how to run it, and checks it on the board"
-        if self.policy.runs_linux:
-            next_step = f"on Linux, load the .tflite file with LiteRT and the NPU's delegate; in firmware, {next_step}"
-        return Shipped(next_step, warnings, operators)
+        next_step = self.finish_export(pending, kit)
+        return Shipped(next_step, warnings, kit.operators)
 
     def abilities(self, build_tiny: Callable[[Chip], BuildResult]) -> Iterator[Ability]:
         try:
