@@ -33,10 +33,12 @@ SIZES = {
 }
 
 
-def write_model(folder, *, is_multilingual=True, suppressed=b"(", **sizes):
+def write_model(folder, *, is_multilingual=True, suppressed=b"(", takes_prompts=False, **sizes):
     tiny.write_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     special = {f"<|{name}|>": END + index for index, name in enumerate(SPECIAL)}
+    if takes_prompts:  # The mark takes the place of a language, so that no other token moves.
+        special["<|startofprev|>"] = special.pop("<|yue|>")
     tokenizer["added_tokens"] = [tokenizer["added_tokens"][0] | {"id": i, "content": t} for t, i in special.items()]
     tokenizer["model"]["vocab"] = {text: i for text, i in tokenizer["model"]["vocab"].items() if i < END} | special
     ids = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": END, "decoder_start_token_id": START}

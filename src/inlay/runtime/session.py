@@ -25,7 +25,7 @@ from inlay.tasklib.chat.prompts import PlainText, Prompt
 from inlay.tasklib.generation.options import GenerationOptions
 from inlay.tasklib.modalities.options import ItemOptions, ItemTruncation
 from inlay.tasklib.registry import task_of
-from inlay.tasklib.task import SessionScope, Task
+from inlay.tasklib.task import SessionScope
 from inlay.tasklib.verbs import Generates, Predicts, RunsArrays, Transcribes, Transcript
 
 
@@ -60,8 +60,11 @@ class Session:
         self._place = loader.choose_place(on)
         if drafts is None:
             drafts = self._place == "device"
-        elif drafts:
-            _require_drafts(task, opened)
+        elif drafts and not can_draft(opened):
+            raise InputError(
+                f"{opened.folder} has no graph for drafts.",
+                "run it without, or build a language model with --draft-length",
+            )
         judgement = opened.manifest.judgement
         if judgement.verdict == "wrong":
             warnings.warn(f"The verdict on {opened.folder} is wrong. {judgement.reason}", stacklevel=2)
@@ -197,17 +200,19 @@ class Session:
         recording: object,
         *,
         language: str | None = None,
+        prompt: str | None = None,
         track: int | None = None,
         power: str | None = None,
         rpc_latency: int | None = None,
     ) -> Transcript:
         """Stream a recording's segments. It is a path, a file's bytes, or a flat array of floats at 16 kHz.
 
-        `language` is a code such as "de", and is otherwise detected. `track` is as for `predict`.
+        `language` is a code such as "de", and is otherwise detected. `prompt` is a text whose spelling and style the
+        model follows, such as a list of names. `track` is as for `predict`.
         """
         if not isinstance(self._runner, Transcribes):
             raise self._task.misused()
-        return self._runner.transcribe(recording, ItemOptions(track=track), language, power, rpc_latency)
+        return self._runner.transcribe(recording, ItemOptions(track=track), language, prompt, power, rpc_latency)
 
     def generate(
         self, prompt: Prompt, images: Sequence[object] = (), **options: Unpack[GenerationOptions]
@@ -261,8 +266,6 @@ class Session:
         await asyncio.to_thread(self.close)
 
 
-def _require_drafts(task: Task, bundle: Bundle) -> None:
-    if not (issubclass(task.runner, Generates) and task.runner.can_draft(bundle)):
-        raise InputError(
-            f"{bundle.folder} has no graph for drafts.", "run it without, or build a language model with --draft-length"
-        )
+def can_draft(bundle: Bundle) -> bool:
+    runner = task_of(bundle).runner
+    return issubclass(runner, Generates) and runner.can_draft(bundle)

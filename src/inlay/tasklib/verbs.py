@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypedDict
 
 from numpy.typing import ArrayLike
 
@@ -39,6 +39,10 @@ class Embeds(Predicts):
     """Its items are texts, and each prediction has an "embedding", with "tokens" and "truncated"."""
 
 
+class Reranks(Predicts):
+    """Its items are a query and a passage, and each prediction has a "logit", with "tokens" and "truncated"."""
+
+
 class Generates(ABC):
     @classmethod
     @abstractmethod
@@ -64,12 +68,29 @@ class Generates(ABC):
     def conversation(self, system: str | None) -> Conversation: ...
 
 
+class SegmentDetails(TypedDict):
+    """How a segment was decoded, under Whisper's own names. All but the tokens are of the segment's whole window."""
+
+    tokens: list[int]
+    # This is the start of the window, in frames of 10 ms.
+    seek: int
+    temperature: float
+    avg_logprob: float
+    # This is how many times smaller zlib makes the text. A text that repeats itself has a high ratio.
+    compression_ratio: float
+    no_speech_prob: float
+
+
 class Transcript(Protocol):
     """Yields a recording's segments as they are done, to `for` or to `async for`."""
 
     @property
     def result(self) -> dict[str, Any]:
         """All that has been yielded so far, as `Session.predict` gives it."""
+
+    @property
+    def details(self) -> list[SegmentDetails]:
+        """These go with the segments of the `result`, one each."""
 
     def finish(self) -> dict[str, Any]:
         """Transcribe the rest, and return the `result`."""
@@ -90,5 +111,11 @@ class Transcript(Protocol):
 class Transcribes(ABC):
     @abstractmethod
     def transcribe(
-        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
+        self,
+        item: object,
+        options: ItemOptions,
+        language: str | None,
+        prompt: str | None,
+        power: str | None,
+        rpc_latency: int | None,
     ) -> Transcript: ...

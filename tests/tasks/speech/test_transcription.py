@@ -1,5 +1,6 @@
 """What becomes of the decoder's tokens. The decoder here follows a script, so nothing is proved of a model."""
 
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -69,6 +70,21 @@ def test_segments_have_times_and_the_language_is_detected_or_given(whisper):
 def test_what_the_model_leaves_unfinished_is_read_again_and_not_doubled(whisper, unfinished):
     model, _ = scripted(whisper, [0, " one", 1.5, *unfinished], [0, " two", 2])
     assert spans(transcript(model, babble(3.8))) == [(0, 1.5, " one"), (1.5, 3.5, " two")]
+
+
+def test_each_segment_says_how_its_window_was_decoded(whisper):
+    model, _ = scripted(whisper, [0, " one", 0.5, 0.5, " two", 1.5, 1.5], [0, " three", 2], no_speech=-2)
+    transcription = Transcription(model, Recording(babble(3.8), RATE), None)
+    transcription.finish()
+    details = transcription.details
+    assert [(bytes(entry["tokens"]), entry["seek"]) for entry in details] == [
+        (b" one", 0),
+        (b" two", 0),
+        (b" three", 150),
+    ]
+    assert details[0]["compression_ratio"] == len("one two") / len(zlib.compress(b"one two"))
+    assert details[0]["no_speech_prob"] == pytest.approx(np.exp(-2) / (1 + np.exp(-2)))
+    assert details[0]["temperature"] == 0
 
 
 def test_a_lone_unfinished_segment_is_kept(whisper):

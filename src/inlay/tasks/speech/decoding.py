@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inlay.errors import VendorError
+from inlay.errors import InputError, VendorError
 from inlay.graph.arrays import Array, Floats, Zeros
 from inlay.load.media.audio import CancelledError
 from inlay.models import interface as decoder_interface
@@ -29,6 +29,7 @@ _LEAST_LOOP_TOKENS = 24
 _SURELY_NO_SPEECH = 0.85
 _LIKELY_NO_SPEECH = 0.6
 _UNSURE_LOG_PROBABILITY = -1.0
+_PROMPT_MARK = "<|startofprev|>"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,28 @@ class SpeechModel:
             zeros=self.zeros,
         )
         return TokenSequence(decoder)
+
+    def prompt_tokens(self, prompt: object) -> list[int]:
+        """What `transformers` calls the `prompt_ids` of a caller's text. An empty text has none."""
+        if prompt is None:
+            return []
+        if not isinstance(prompt, str):
+            raise InputError(f"the prompt is a {type(prompt).__name__}.", "give a str")
+        if not prompt.strip():
+            return []
+        mark = self.tokenizer.id_of(_PROMPT_MARK)
+        if mark is None:
+            raise InputError(f"the model has no token {_PROMPT_MARK}, so it takes no prompt.", "leave the prompt out")
+        tokens = self.tokenizer.encode(f" {prompt.strip()}")
+        if max(tokens) >= self.settings.tokens.end:
+            special = self.tokenizer.decode([max(tokens)], with_special=True)
+            raise InputError(f"the prompt has the special token {special}.", "take it out")
+        if len(tokens) > self.settings.longest_prompt:
+            raise InputError(
+                f"the prompt is {len(tokens):,} tokens long, and the bundle takes {self.settings.longest_prompt}.",
+                "shorten it to the names and terms that matter",
+            )
+        return [mark, *tokens]
 
 
 class _TokenAndPosition:
@@ -92,16 +115,21 @@ class Hypothesis:
 
     language: str
     no_speech_probability: float
+    temperature: float = 0.0
     tokens: list[int] = field(default_factory=list)
-    # This is the sum over all the tokens, and over the end token too.
-    log_probability: float = 0.0
+    # Every token that was chosen has one: the end token too, and those of a loop that was then cut off.
+    log_probabilities: list[float] = field(default_factory=list)
     # It is finished if the model ended it, and not the end of the cache or a loop.
     is_finished: bool = False
     loops: bool = False
 
     @property
+    def mean_log_probability(self) -> float:
+        return sum(self.log_probabilities) / max(len(self.log_probabilities), 1)
+
+    @property
     def is_speech(self) -> bool:
-        is_unsure = self.log_probability / (len(self.tokens) + 1) < _UNSURE_LOG_PROBABILITY
+        is_unsure = self.mean_log_probability < _UNSURE_LOG_PROBABILITY
         if is_unsure or self.loops:
             return self.no_speech_probability < _LIKELY_NO_SPEECH
         return self.no_speech_probability < _SURELY_NO_SPEECH
@@ -113,8 +141,12 @@ def decode_window(
     samples: Floats,
     language: str | None,
     is_cancelled: Callable[[], bool] = lambda: False,
+    prompt: Sequence[int] = (),
 ) -> Hypothesis:
-    """With no language, it is detected. Once it is cancelled, it raises CancelledError before the next step."""
+    """With no language, it is detected. Once it is cancelled, it raises CancelledError before the next step.
+
+    The `prompt` is what `SpeechModel.prompt_tokens` gave.
+    """
     settings = model.settings
     special = settings.tokens
 
@@ -134,16 +166,19 @@ def decode_window(
     no_speech_probability = float(np.exp(_log_probability(logits, special.no_speech)))
     if not language:
         language = max(special.languages, key=lambda code: logits[special.languages[code]])
-    for token in special.prompt(language)[1:]:
+    if prompt:
+        # The language and the silence were judged from the sound alone, so that a prompt can sway neither.
+        sequence.rewind(0)
+    opening = [*prompt, *special.prompt(language)]
+    for token in opening[sequence.length :]:
         logits = feed(token)
     if no_speech_probability >= _SURELY_NO_SPEECH:
         return Hypothesis(language, no_speech_probability)
 
-    prompt_length = sequence.length
     looping = []
     for temperature in _TEMPERATURES:
-        sequence.rewind(prompt_length)
-        hypothesis = Hypothesis(language, no_speech_probability)
+        sequence.rewind(len(opening))
+        hypothesis = Hypothesis(language, no_speech_probability, temperature)
         _generate(hypothesis, model, sequence, logits, Sampling(temperature=temperature, seed=0), is_cancelled)
         if not hypothesis.loops:
             return hypothesis
@@ -166,7 +201,7 @@ def _generate(
     def choose(logits: Floats) -> int:
         allowed = special.allowed(logits, hypothesis.tokens)
         token = sample(allowed)
-        hypothesis.log_probability += _log_probability(allowed, token)
+        hypothesis.log_probabilities.append(_log_probability(allowed, token))
         return token
 
     for chosen in generate_tokens(sequence, first_logits, choose, [special.end]):

@@ -34,10 +34,17 @@ class SpeechRunner(Runner, Predicts, Transcribes):
         return Transcription(self._model, Recording(item, RATE, options.track), language).finish
 
     def transcribe(
-        self, item: object, options: ItemOptions, language: str | None, power: str | None, rpc_latency: int | None
+        self,
+        item: object,
+        options: ItemOptions,
+        language: str | None,
+        prompt: str | None,
+        power: str | None,
+        rpc_latency: int | None,
     ) -> Transcription:
         with self._scope.step:
             powered = self._scope.powered(power, rpc_latency)
         language = self._model.settings.tokens.checked_language(language)
+        prompt_tokens = self._model.prompt_tokens(prompt)
         recording = item if isinstance(item, Recording) else Recording(item, RATE, options.track)
-        return Transcription(replace(self._model, guard=self._scope.step), recording, language, powered)
+        return Transcription(replace(self._model, guard=self._scope.step), recording, language, powered, prompt_tokens)

@@ -31,6 +31,11 @@ class SpeechSettings(Record):
         return self.window / RATE
 
     @property
+    def longest_prompt(self) -> int:
+        """With the mark before it, a prompt may fill half of the cache. The window's own text needs the rest."""
+        return self.context_length // 2 - 1
+
+    @property
     def caches(self) -> list[StateSpec]:
         """The states of the decoder's own tokens, without those that the encoder gives."""
         return [state for state in self.states if state.kind != "cross_attention"]

@@ -1,6 +1,7 @@
 """A recording's transcript, streamed a segment at a time."""
 
 import contextlib
+import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple, TypedDict
 
 from inlay.graph.arrays import Floats
 from inlay.load.media.audio import CancelledError, Recording
-from inlay.models.whisper.features import RATE
+from inlay.models.whisper.features import HOP, RATE
 from inlay.tasklib.generation.stream import Stream
+from inlay.tasklib.verbs import SegmentDetails
 from inlay.tasks.speech.decoding import Hypothesis, SpeechModel, decode_window
 from inlay.tasks.speech.settings import SAMPLES_A_POSITION
 from inlay.tasks.speech.windows import Windows, silent_opening, steady_opening
@@ -39,7 +41,9 @@ class _TokenSegment(NamedTuple):
 @dataclass
 class _Transcript:
     language: str | None
+    prompt: Sequence[int]
     segments: list[Segment] = field(default_factory=list)
+    details: list[SegmentDetails] = field(default_factory=list)
     loops: list[float] = field(default_factory=list)
     is_cancelled: bool = False
 
@@ -53,9 +57,10 @@ class Transcription(Stream[Segment]):
         recording: Recording,
         language: str | None,
         power: AbstractContextManager[object] | None = None,
+        prompt: Sequence[int] = (),
     ) -> None:
         self._seconds = recording.seconds
-        self._transcript = _Transcript(language)
+        self._transcript = _Transcript(language, prompt)
         segments = _segments(self._transcript, model, recording, power or contextlib.nullcontext())
         super().__init__(segments, self._transcript)
 
@@ -70,6 +75,10 @@ class Transcription(Stream[Segment]):
             "segments": list(transcript.segments),
             "repeated_at": list(transcript.loops),
         }
+
+    @property
+    def details(self) -> list[SegmentDetails]:
+        return list(self._transcript.details)
 
     def finish(self) -> dict[str, Any]:
         for _ in self:
@@ -93,7 +102,9 @@ def _segments(
             if steady_samples:
                 windows.advance(steady_samples)
                 continue
-            hypothesis = decode_window(model, sequence, samples, transcript.language, lambda: transcript.is_cancelled)
+            hypothesis = decode_window(
+                model, sequence, samples, transcript.language, lambda: transcript.is_cancelled, transcript.prompt
+            )
             if not hypothesis.is_speech:
                 windows.advance(len(samples))
                 continue
@@ -107,23 +118,38 @@ def _segments(
                 continue
             if hypothesis.loops:
                 transcript.loops.append(_in_seconds(windows.start + taken))
-            for segment in _with_text(token_segments, model, samples, windows.start):
+            for segment, tokens in _with_text(token_segments, model, samples, windows.start):
                 transcript.segments.append(segment)
+                transcript.details.append(_details(tokens, hypothesis, model, windows.start))
                 yield segment
             windows.advance(taken)
 
 
 def _with_text(
     token_segments: Sequence[_TokenSegment], model: SpeechModel, samples: Floats, window_start: int
-) -> Iterator[Segment]:
-    """Those of a window's segments that have any text, with their times in the whole recording."""
+) -> Iterator[tuple[Segment, list[int]]]:
+    """Those of a window's segments that have any text, with their times in the whole recording, and their tokens."""
     for start, end, tokens in token_segments:
         text = model.tokenizer.decode(tokens)
         if not text.strip():
             continue
         # The model starts a segment in the silence before it, and its subtitle would be early.
         first_sound = start + silent_opening(samples[start:end])
-        yield Segment(start=_in_seconds(window_start + first_sound), end=_in_seconds(window_start + end), text=text)
+        segment = Segment(start=_in_seconds(window_start + first_sound), end=_in_seconds(window_start + end), text=text)
+        yield segment, tokens
+
+
+def _details(tokens: list[int], hypothesis: Hypothesis, model: SpeechModel, window_start: int) -> SegmentDetails:
+    text_tokens = [token for token in hypothesis.tokens if token < model.settings.tokens.end]
+    window_text = model.tokenizer.decode(text_tokens).strip().encode()
+    return SegmentDetails(
+        tokens=tokens,
+        seek=window_start // HOP,
+        temperature=hypothesis.temperature,
+        avg_logprob=hypothesis.mean_log_probability,
+        compression_ratio=len(window_text) / len(zlib.compress(window_text)),
+        no_speech_prob=hypothesis.no_speech_probability,
+    )
 
 
 def _in_seconds(samples: int) -> float:
