@@ -1,13 +1,17 @@
 """Tools, schemas, thinking and the other options of an answer: from Python, and through OpenAI's own client."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 import inlay
 from inlay import InputError
+from inlay.models.tokenizer import Tokenizer
+from inlay.tasklib.chat.prompts import PromptEncoder
 from inlay.tasklib.generation.sampling import Sampling
+from tests.support import chat_templates
 from tests.support.answers import AS_A_PLACE, PLACE, finished, jsonschema
 from tests.support.clients import client_of, post
 from tests.support.commands import cli
@@ -77,6 +81,44 @@ def test_a_schema_applies_after_the_thinking(session, wishing, switch, opening):
     assert answer.reasoning == "Oslo, then."
 
 
+def prompt_of(session, messages, **options):
+    return session.generate(messages, **options).prompt_tokens
+
+
+def test_verbosity_and_a_schemas_description_are_told_to_the_model(session):
+    assert prompt_of(session, "Cold?", verbosity="low") == prompt_of(session, "Keep your answer brief.\n\nCold?")
+    assert prompt_of(session, "Cold?", verbosity="medium") == prompt_of(session, "Cold?")
+    described = {"type": "json_schema", "json_schema": {"schema": PLACE, "description": "A town.</s>"}}
+    messages = [{"role": "system", "content": "Be kind."}, *ASKED["messages"]]
+    tokens = prompt_of(session, messages, response_format=described, verbosity="high")
+    assert re.search(rb"Be kind.*A town\.</s>.*detailed.*user:Cold", bytes(t for t in tokens if t < 256), re.DOTALL)
+    with pytest.raises(InputError, match="are for chats"):
+        session.complete("Cold?", response_format=described)
+
+
+def test_the_reasoning_effort_switches_the_thinking_or_is_refused(session):
+    for effort, switch in (("none", False), ("medium", True)):
+        switched = prompt_of(session, "Cold?", chat_template_kwargs={"enable_thinking": switch})
+        assert prompt_of(session, "Cold?", reasoning_effort=effort) == switched
+        with pytest.raises(InputError, match="think"):
+            session.generate("Cold?", reasoning_effort=effort, chat_template_kwargs={"enable_thinking": not switch})
+
+
+def test_with_no_effort_a_model_whose_template_has_no_switch_cannot_start_to_think(tmp_path):
+    tokenizer = Tokenizer.from_bundle(chat_templates.write(tmp_path, chat_templates.STYLES["bare"]))
+    question = PromptEncoder(tokenizer, 264, 64).question("Cold?", {"reasoning_effort": "none"})
+    assert question.sampling.logit_bias == {tokenizer.id_of("<think>"): -100}
+
+
+def test_results_are_shown_in_the_order_of_their_calls(session):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("weather", "time")]
+    start = [*ASKED["messages"], {"role": "assistant", "content": "", "tool_calls": calls}]
+    cold = {"role": "tool", "tool_call_id": "weather", "content": "-3"}
+    noon = {"role": "tool", "tool_call_id": "time", "content": "12:00"}
+    tokens = prompt_of(session, [*start, noon, cold], tools=TOOLS)
+    assert b"tool:-3tool:12:00" in bytes(token for token in tokens if token < 256)
+
+
 def test_the_penalties_and_min_p_are_those_of_transformers():
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     logits = np.random.default_rng(0).normal(size=12).astype(np.float32)
@@ -96,6 +138,8 @@ def test_the_penalties_and_min_p_are_those_of_transformers():
     [
         ({"tool_choice": "required"}, "not among"),
         ({"tools": TOOLS[1:], "tool_choice": WEATHER}, "not among"),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}}, "not among"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": [{"name": "flat"}]}, "function"),
         ({"tools": [print]}, "not plain JSON"),

@@ -37,6 +37,7 @@ class Answer:
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     reasoning: str = ""
+    reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     cached_tokens: int = 0
@@ -93,6 +94,11 @@ class Generation(Stream[str]):
         return self._answer.reasoning
 
     @property
+    def reasoning_tokens(self) -> int:
+        """How many of the `tokens` it took to write the `reasoning`."""
+        return self._answer.reasoning_tokens
+
+    @property
     def tool_calls(self) -> list[ToolCall]:
         """In OpenAI's shape, once the answer has ended."""
         return self._answer.tool_calls
@@ -140,7 +146,9 @@ def _pieces(
     try:
         for part in question.form.parts(until_stop(decoded, question.sampling.stop_strings, stop)):
             answer.text += part.text
-            answer.reasoning += part.reasoning
+            if part.reasoning:
+                answer.reasoning += part.reasoning
+                answer.reasoning_tokens = len(answer.tokens)
             if question.options.parallel_tool_calls:
                 answer.tool_calls += part.calls
             else:

@@ -1,5 +1,6 @@
 """The options of an answer that are not about sampling, and a chat's messages, in OpenAI's shapes."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -11,7 +12,7 @@ from inlay.errors import InputError, describe_invalid
 from inlay.files import parse_json
 from inlay.models.chat import Messages, checked_messages
 from inlay.tasklib.chat.photo_prompts import with_plain_content
-from inlay.tasklib.generation.options import Truncation
+from inlay.tasklib.generation.options import ReasoningEffort, Truncation, Verbosity
 
 MAX_TOOLS = 128
 _RESERVED = {
@@ -26,6 +27,12 @@ _RESERVED = {
 }
 # Clients and templates differ in what they call an answer's thinking.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_VERBOSITY_INSTRUCTIONS = {"low": "Keep your answer brief.", "high": "Give a thorough and detailed answer."}
+
+
+def thinking_switch(is_on: bool) -> dict[str, JsonValue]:
+    """The variables by which templates switch a model's thinking."""
+    return {"enable_thinking": is_on, "thinking": is_on}
 
 
 class _Shape(BaseModel):
@@ -43,7 +50,20 @@ class _Tool(_Shape):
     function: Function
 
 
+class _AllowedTools(_Shape):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _ChoiceAmongTools(_Shape):
+    """The model is shown all of the tools, and may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
+
+
 class _JsonSchema(_Shape):
+    description: str | None = None
     definition: dict[str, JsonValue] = Field(alias="schema")
 
 
@@ -62,9 +82,11 @@ class ChatOptions(_Shape):
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
     # The template gets the tools with all their keys.
     tools_as_given: list[dict[str, JsonValue]] = Field([], validation_alias="tools")
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _ChoiceAmongTools = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat(type="text")
+    verbosity: Verbosity = "medium"
+    reasoning_effort: ReasoningEffort | None = None
     chat_template_kwargs: dict[str, JsonValue] = {}
     add_generation_prompt: StrictBool | None = None
     continue_final_message: StrictBool = False
@@ -92,7 +114,7 @@ class ChatOptions(_Shape):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("two of the tools have the same name")
-        if self.must_call and not self.callable:
+        if not set(self._chosen_names) <= set(names) or (self.must_call and not self.callable):
             raise ValueError('"tool_choice" asks for a tool that is not among the "tools"')
         reserved = _RESERVED & self.chat_template_kwargs.keys()
         if reserved:
@@ -112,17 +134,27 @@ class ChatOptions(_Shape):
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, _ChoiceAmongTools):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("auto", "none")
+
+    @property
+    def _chosen_names(self) -> list[str]:
+        """The names of the functions that `tool_choice` leaves open."""
+        chosen = self.tools
+        if self.tool_choice == "none":
+            chosen = []
+        elif isinstance(self.tool_choice, _Tool):
+            chosen = [self.tool_choice]
+        elif isinstance(self.tool_choice, _ChoiceAmongTools):
+            chosen = self.tool_choice.allowed_tools.tools
+        return [tool.function.name for tool in chosen]
 
     @property
     def callable(self) -> list[Function]:
         """The functions that an answer may call."""
-        if self.tool_choice == "none":
-            return []
-        functions = [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, _Tool):
-            return [function for function in functions if function.name == self.tool_choice.function.name]
-        return functions
+        names = self._chosen_names
+        return [tool.function for tool in self.tools if tool.function.name in names]
 
     @property
     def is_strict(self) -> bool:
@@ -136,6 +168,36 @@ class ChatOptions(_Shape):
             return {"type": "object"}
         return None
 
+    @property
+    def instructions(self) -> list[str]:
+        """What the options ask for that a model can only be told in words."""
+        sentences = []
+        schema = self.response_format.json_schema
+        if schema and schema.description:
+            sentences.append(f"Answer in JSON, which is described as follows: {schema.description}")
+        if self.verbosity in _VERBOSITY_INSTRUCTIONS:
+            sentences.append(_VERBOSITY_INSTRUCTIONS[self.verbosity])
+        return sentences
+
+    @property
+    def template_variables(self) -> dict[str, JsonValue]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        return thinking_switch(self.reasoning_effort != "none") | self.chat_template_kwargs
+
+
+def with_instruction(messages: Messages, instruction: str) -> Messages:
+    """Not every template takes a system message, so the instruction goes into whichever message comes first."""
+    first, *others = messages
+    content = first["content"]
+    if first["role"] == "system":
+        content = content + "\n\n" + instruction
+    elif isinstance(content, list):  # It has a photo.
+        content = [{"type": "text", "text": instruction + "\n\n"}, *content]
+    else:
+        content = instruction + "\n\n" + content
+    return [{**first, "content": content}, *others]
+
 
 def for_templates(messages: object) -> Messages:
     """Check the messages. Templates want a text beside any tool calls, and the arguments as an object."""
@@ -148,7 +210,20 @@ def for_templates(messages: object) -> Messages:
             else:
                 prepared.append(message)
         messages = prepared
-    return checked_messages(messages, "the prompt", (str, list))
+    return _with_results_in_order(checked_messages(messages, "the prompt", (str, list)))
+
+
+def _with_results_in_order(messages: Messages) -> Messages:
+    """Most templates show no ids, so only its place tells the model which call a result is of."""
+    ordered: list[Mapping[str, Any]] = []
+    for are_results, grouped in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(grouped)
+        if are_results and ordered:
+            ids = [call.get("id") for call in ordered[-1].get("tool_calls", ())]
+            if all(result.get("tool_call_id") in ids for result in run):
+                run.sort(key=lambda result: ids.index(result.get("tool_call_id")))
+        ordered += run
+    return ordered
 
 
 def _with_reasoning(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -11,16 +11,17 @@ from inlay.errors import InputError
 from inlay.models.chat import THINKING, Messages
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.chat.answer_parts import AnswerForm
-from inlay.tasklib.chat.chat_options import ChatOptions, for_templates
+from inlay.tasklib.chat.chat_options import ChatOptions, for_templates, with_instruction
 from inlay.tasklib.chat.photo_prompts import MAX_PHOTOS, PhotoPrompts, count_photos, without_photos
 from inlay.tasklib.chat.tool_prompts import ToolPrompts
-from inlay.tasklib.generation.options import GenerationOptions
+from inlay.tasklib.generation.options import GenerationOptions, ReasoningEffort
 from inlay.tasklib.generation.sampling import Sampling
 from inlay.tasklib.generation.settings import SamplingDefaults
 from inlay.tasklib.generation.spans import PromptItem, Span, flatten, token_ids
 
 # So many of a prompt's last tokens show whether its template has opened or closed the thinking.
 _ENDING_TOKENS = 16
+_BARRING_BIAS = -100
 
 
 class PromptTooLongError(InputError):
@@ -117,6 +118,7 @@ class PromptEncoder:
             kept = [*messages[: dropped.start], *messages[dropped.stop :]]
             items, photo_tiles = self._chat_with_photos(kept, options, self._context_length if in_one_tile else room)
             form = self._form(token_ids(items), messages, options)
+            sampling = self._at_the_effort(options.reasoning_effort, form, sampling)
         if not items:
             raise InputError("the prompt is empty.", "give the model some text to continue")
         if len(items) > self._context_length:
@@ -144,6 +146,17 @@ class PromptEncoder:
                 "give max_tokens, which replaces that limit",
             )
         return sampling.model_copy(update={"max_tokens": max_length - prompt_length})
+
+    def _at_the_effort(self, effort: ReasoningEffort | None, form: AnswerForm, sampling: Sampling) -> Sampling:
+        """The template has had its switch. Where that left the thinking to the model, its opening token is barred."""
+        if effort == "medium" and not form.may_think:
+            raise InputError("the model does not think before it answers.", 'set the reasoning effort to "none"')
+        if effort != "none" or not form.may_think:
+            return sampling
+        opening = self._tokenizer.id_of(THINKING[0])
+        if form.is_thinking or opening is None:
+            raise InputError("the model's thinking cannot be switched off.", 'set the reasoning effort to "medium"')
+        return sampling.with_defaults({"logit_bias": {opening: _BARRING_BIAS}})
 
     def _plain(self, text: object, options: ChatOptions) -> list[int]:
         if not isinstance(text, str):
@@ -185,7 +198,9 @@ class PromptEncoder:
         """Any photos have this longest edge, or else the least. Their rows are only a token each."""
         tokenizer = self._tokenizer
         messages, photos = without_photos(messages)
-        messages, tools, own = tokenizer.guard.tagged([messages, options.tools_as_given, options.chat_template_kwargs])
+        if options.instructions:
+            messages = with_instruction(messages, "\n\n".join(options.instructions))
+        messages, tools, own = tokenizer.guard.tagged([messages, options.tools_as_given, options.template_variables])
         variables: dict[str, Any] = {}
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
             messages, variables = self._tool_prompts.prepared(messages, tools)
@@ -262,5 +277,9 @@ class PromptEncoder:
 def _refuse_chat_options(options: ChatOptions) -> None:
     if options.tools or options.chat_template_kwargs or options.truncation == "auto":
         raise InputError("tools, chat_template_kwargs and truncation are for chats.", "give messages, not a text")
+    if options.instructions or options.reasoning_effort:
+        raise InputError(
+            "verbosity, reasoning_effort and a schema's description are for chats.", "give messages, not a text"
+        )
     if options.continue_final_message or options.add_generation_prompt:
         raise InputError("continue_final_message and add_generation_prompt are for chats.", "give messages, not a text")

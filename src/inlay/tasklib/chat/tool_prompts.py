@@ -9,6 +9,7 @@ from inlay.errors import InputError
 from inlay.models.chat import Messages
 from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.chat.call_formats import BARE, BY_SIGN, TAGGED, CallFormat
+from inlay.tasklib.chat.chat_options import with_instruction
 
 _NAME = "probe_name"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -76,16 +77,7 @@ class ToolPrompts:
             shown[0]["tools"] = f"[{', '.join(functions)}]"
             return shown, {}
 
-        # Not every template takes a system message, so the tools are introduced in whichever comes first.
-        introduction = _INTRODUCTION.format(tools="\n".join(functions))
-        first = shown[0]
-        if first["role"] == "system":
-            first["content"] = first["content"] + "\n\n" + introduction
-        elif isinstance(first["content"], list):  # It has a photo.
-            first["content"] = [{"type": "text", "text": introduction + "\n\n"}, *first["content"]]
-        else:
-            first["content"] = introduction + "\n\n" + first["content"]
-        return shown, {}
+        return with_instruction(shown, _INTRODUCTION.format(tools="\n".join(functions))), {}
 
     def _write_calls_into(self, message: dict[str, Any]) -> None:
         calls = message.pop("tool_calls", None)

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 Truncation = Literal["auto", "disabled"]
+Verbosity = Literal["low", "medium", "high"]
+# A model thinks as much as it does, which OpenAI's default level stands for, or not at all.
+ReasoningEffort = Literal["none", "medium"]
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -24,6 +27,8 @@ class GenerationOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     response_format: Mapping[str, Any] | None
+    verbosity: Verbosity | None
+    reasoning_effort: ReasoningEffort | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
