@@ -1,7 +1,5 @@
 """A tiny model with a long context and a template that knows tools, as a bundle, a session and a server."""
 
-import contextlib
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ from inlay.models.tokenizer import Tokenizer
 from inlay.tasklib.generation.sampling import Sampling
 from tests.support import chat_templates, tiny
 from tests.support.chat_templates import STYLES
-from tests.support.commands import INLAY
+from tests.support.clients import serving
 from tests.support.language_models import build
 
 
@@ -54,7 +52,5 @@ def wishing(monkeypatch, bundle_of):
 
 @pytest.fixture(scope="module")
 def port(bundle_of):
-    command = [*INLAY, "serve", bundle_of("tagged"), "--port", "0", "--drafts"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, contextlib.ExitStack() as stack:
-        stack.callback(server.terminate)
-        yield int(server.stdout.readline().rpartition(":")[2].removesuffix("/v1\n"))
+    with serving(bundle_of("tagged"), "--drafts") as (port, _):
+        yield port

@@ -6,7 +6,9 @@ import pytest
 
 import inlay
 from inlay import InputError
-from inlay.runtime.server.requests import ApiError, ChatRequest, parse_request
+from inlay.runtime.server.completions.request import ChatRequest
+from inlay.runtime.server.errors import ApiError
+from inlay.runtime.server.requests import parse_request
 from tests.support import chat_templates, tiny
 from tests.support.answers import AS_A_PLACE, PLACE, finished, jsonschema
 from tests.support.chat_templates import STYLES, tokens_of
@@ -89,7 +91,7 @@ def test_a_field_that_is_not_followed_is_refused(field):
 
 
 def test_fields_that_ask_for_nothing_are_taken_and_a_messages_own_reach_the_template():
-    assert parsed(model="any", user="me", n=1, store=True, documents=None, functions=[]) == parsed()
+    assert parsed(model="any", user="me", n=1, store=True, documents=None, functions=[]) == parsed(model="any")
     assert parsed(messages=begun("a", reasoning="Hm.")).messages[1].plain()["reasoning"] == "Hm."
 
 

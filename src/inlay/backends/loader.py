@@ -13,7 +13,7 @@ from inlay.bundle.manifest import StoredComponent, StoredStage
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import Integers, fed_as
-from inlay.results import On, Place
+from inlay.results import DeviceMemory, On, Place
 
 
 def as_held(component: StoredComponent, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -119,6 +119,10 @@ class Loader(ABC):
                 loaded[name] = LoadedComponent(name, component, sessions)
             on_failure.pop_all()
         return Loaded(loaded, tuple(files), self.state_memory(place, chip_sessions))
+
+    def memory_needed(self) -> DeviceMemory | None:
+        """What the open bundle takes of its chip's memory, where bundles share a limit on that."""
+        return None
 
     def state_memory(self, place: Place, sessions: Sequence[GraphSession]) -> StateMemory:
         """The memory in which these graphs read their states most cheaply."""

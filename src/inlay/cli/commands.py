@@ -42,7 +42,7 @@ _EXAMPLES = {
     "run": ['run smol --prompt "Name three rivers."', "run bundle --input samples.npz -o results.npz"],
     "bench": ["bench bundle", "bench bundle --layers"],
     "export": ["export bundle -o app --for device"],
-    "serve": ["serve smol --port 8000"],
+    "serve": ["serve smol --port 8000", "serve smol embedder reranker ears"],
     "cache": ["cache --clear"],
     "doctor": ["doctor"],
 }

@@ -108,12 +108,13 @@ def run(
     A sampling option that is left out comes from the model's generation_config.json.
     """
     with working(as_json=as_json):
+        from inlay.tasklib.chat.chat_options import thinking_switch
         from inlay.tasklib.generation.options import GenerationOptions
         from inlay.tasklib.modalities.options import ItemOptions
 
         template_variables = None
         if thinking is not None:
-            template_variables = {"enable_thinking": thinking, "thinking": thinking}
+            template_variables = thinking_switch(thinking)
         options = GenerationOptions(
             max_tokens=max_tokens,
             temperature=temperature,
@@ -200,7 +201,9 @@ def bench(
 
 
 def serve(
-    bundle: BundleFolder,
+    bundles: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help='A request\'s "model" chooses among several, by folder name.')
+    ],
     port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="The port; 0 takes any free one.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any address but loopback needs an API key.")
@@ -208,8 +211,14 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="INLAY_API_KEY", help="The key that clients must send.")
     ] = None,
-    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Answers made at once.")] = 2,
-    queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait; more get 429.")] = 16,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A site whose pages may call, beside localhost. Repeat it for several."),
+    ] = None,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Answers that a bundle makes at once.")] = 2,
+    queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Requests that may wait for a bundle; more get 429.")
+    ] = 16,
     on: Where = "auto",
     power: Power = "balanced",
     idle_power: Annotated[
@@ -218,26 +227,30 @@ def serve(
     drafts: Drafts = None,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a bundle through OpenAI's API.
+    """Serve bundles on one port, through OpenAI's API.
 
-    The bundle is of a language model, of text embeddings, or of speech to text.
+    Each is of a language model, of text embeddings, of a reranker, or of speech to text.
     """
-
-    def announce(facts: dict[str, str]) -> None:
-        print(f"running {facts['ran']}", file=sys.stderr)
-        if as_json:
-            print(to_json(facts), flush=True)
-        else:
-            print(f"serving {facts['model']} at {facts['url']}", flush=True)
-
     with working(as_json=as_json):
-        from inlay.runtime.server.serve import serve
+        from inlay.runtime.server.serve import Serving, serve
+
+        def announce(serving: Serving) -> None:
+            for running in serving.models:
+                print(f"{running.model}: running {running.ran}", file=sys.stderr)
+            for sentence in serving.fit:
+                print(sentence, file=sys.stderr)
+            if as_json:
+                print(to_json(serving), flush=True)
+            else:
+                names = ", ".join(running.model for running in serving.models)
+                print(f"serving {names} at {serving.url}", flush=True)
 
         serve(
-            bundle,
+            bundles,
             host=host,
             port=port,
             api_key=api_key,
+            origins=allow_origin or (),
             parallel=parallel,
             waiting=queue,
             on=on,

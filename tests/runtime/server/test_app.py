@@ -13,6 +13,7 @@ import uvicorn
 
 import inlay
 from inlay.runtime.server.app import make_app
+from inlay.runtime.server.models import ServedModel
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.verbs import Generates
 from tests.support.clients import HELLO, client_of, openai, post
@@ -129,7 +130,7 @@ def held(built, monkeypatch):
         inlay.Session(built.output, power="burst", idle_power="power_saver") as session,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        app = make_app(session, Generates, "bundle", api_key="secret", parallel=1, waiting=1)
+        app = make_app([ServedModel("bundle", session, Generates, parallel=1, waiting=1)], api_key="secret")
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         yield listener.getsockname()[1], session, steps, decoded, server

@@ -57,7 +57,7 @@ def test_a_connection_that_sends_no_whole_request_is_closed(sent, monkeypatch):
         await send({"type": "http.response.body"})
 
     monkeypatch.setattr(lifetime, "SECONDS_FOR_HEADERS", 0.3)
-    server = lifetime.Server(app)
+    server = lifetime.Server(app, threads=1)
     server.config.timeout_keep_alive = 600
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -9,14 +9,17 @@ import pytest
 
 from inlay.load.media.audio import Recording
 from inlay.runtime.server.app import make_app
-from inlay.tasklib.verbs import Embeds, Generates, Transcribes
+from inlay.runtime.server.models import ServedModel
+from inlay.tasklib.verbs import Embeds, Generates, Reranks, Transcribes
 from tests.support.tiny_whisper import babble, write_wav
 
 REQUESTS = {
     "chat": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "hello"}]}),
     "embeddings": ("/v1/embeddings", {"input": ["one", "two"]}),
+    "responses": ("/v1/responses", {"input": "hello"}),
+    "rerank": ("/v1/rerank", {"query": "which", "documents": ["one", "two"]}),
 }
-VERBS = {"chat": Generates, "embeddings": Embeds}
+VERBS = {"chat": Generates, "embeddings": Embeds, "responses": Generates, "rerank": Reranks}
 PATIENCE = 20
 
 
@@ -74,7 +77,7 @@ def test_text_waits_for_its_turn(route):
     path, document = REQUESTS[route]
 
     async def main():
-        app = make_app(session, VERBS[route], "a", api_key=None, parallel=1, waiting=8)
+        app = make_app([ServedModel("a", session, VERBS[route], parallel=1, waiting=8)])
         body = json.dumps({"model": "a", **document}).encode()
         return await leave_during_the_first_step(step, lambda: Client(app, path, body))
 
@@ -88,7 +91,7 @@ def test_an_upload_is_decoded_in_its_turn_and_no_further_once_its_client_has_lef
     body = b'--x\r\ncontent-disposition: form-data; name="file"; filename="a.wav"\r\n\r\n' + sound + b"\r\n--x--\r\n"
 
     async def main():
-        app = make_app(None, Transcribes, "a", api_key=None, parallel=1, waiting=8)
+        app = make_app([ServedModel("a", None, Transcribes, parallel=1, waiting=8)])
         form = b"multipart/form-data; boundary=x"
         return await leave_during_the_first_step(step, lambda: Client(app, "/v1/audio/transcriptions", body, form))
 

@@ -14,6 +14,7 @@ from inlay import InputError
 from inlay.models.tokenizer import encoder as encoder_tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.runtime.server.app import make_app
+from inlay.runtime.server.models import ServedModel
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.verbs import Embeds
 from inlay.tasks import reranking
@@ -76,7 +77,7 @@ def test_run_takes_both_options(embedder, session, tmp_path):
 
 @pytest.mark.compiler
 def test_the_server_takes_them_as_other_services_do(session):
-    app = make_app(session, Embeds, "embedder", api_key=None, parallel=1, waiting=1)
+    app = make_app([ServedModel("embedder", session, Embeds, parallel=1, waiting=1)])
     with TestClient(app, base_url="http://127.0.0.1") as client:
 
         def answer(**request):

@@ -105,7 +105,7 @@ def test_openais_client_gets_embeddings(embedder):
             for words, asked in (
                 ("send text", {"input": [[1, 2]]}),
                 ("1 to 2,048", {"input": []}),
-                ("24 dim", {"input": "a", "dimensions": 8}),
+                ("24 dim", {"input": "a", "dimensions": 25}),
             ):
                 with pytest.raises(openai.BadRequestError, match=words):
                     client.embeddings.create(model="embedder", **asked)

@@ -17,7 +17,7 @@ from inlay.load.models.pretrained import find_pretrained
 from inlay.load.models.whisper import open_whisper
 from inlay.models.whisper.features import features
 from inlay.pipeline.export import export
-from inlay.runtime.server.transcriptions import MAX_UPLOAD_BYTES
+from inlay.runtime.server.limits import MAX_UPLOAD_BYTES
 from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.float_model import float_model
 from inlay.tasks.speech.runner import loaded_model

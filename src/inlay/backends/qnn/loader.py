@@ -7,7 +7,7 @@ from inlay import progress
 from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.loader import Loader
 from inlay.backends.qnn import execute, machine, provider
-from inlay.backends.qnn.memory import reused_io_options
+from inlay.backends.qnn.memory import memory_needed, memory_of_binaries, reused_io_options
 from inlay.backends.qnn.power import HtpSession
 from inlay.backends.qnn.shared_memory import WITH_ALLOCATOR, SharedMemory
 from inlay.backends.qnn.spec import Hexagon
@@ -15,7 +15,7 @@ from inlay.backends.state_memory import StateMemory
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import StoredModel, StoredStage
 from inlay.errors import InputError, VendorError
-from inlay.results import On, Place
+from inlay.results import DeviceMemory, On, Place
 
 
 class QnnLoader(Loader):
@@ -116,6 +116,12 @@ class QnnLoader(Loader):
         if self.manifest.compiled is None:
             return []
         return [self._device_paths(stages) for stages in self.manifest.binaries.values() if len(stages) > 1]
+
+    def memory_needed(self) -> DeviceMemory | None:
+        binaries = memory_of_binaries(self.bundle)
+        if not binaries:
+            return None
+        return memory_needed(binaries, cache_bytes=0, chip=self._chip)
 
     def state_memory(self, place: Place, sessions: Sequence[GraphSession]) -> StateMemory:
         if not self._wants_shared_memory(place) or not sessions:

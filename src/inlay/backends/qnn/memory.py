@@ -56,6 +56,14 @@ def memory_needed(binaries: Sequence[StoredMemory], cache_bytes: int, chip: Hexa
     )
 
 
+def memory_of_binaries(bundle: Bundle) -> list[StoredMemory]:
+    """What each of the bundle's binaries takes on the NPU. A bundle for the GPU has none."""
+    manifest = bundle.manifest
+    if manifest.compiled is None or manifest.backend != "npu" or not manifest.binaries:
+        return []
+    return list((manifest.compiled.memory or read_memory(bundle)).values())
+
+
 def read_memory(bundle: Bundle) -> dict[str, StoredMemory]:
     """Ask the binaries themselves, for a bundle whose manifest does not say."""
     provider.plugin()

@@ -20,7 +20,7 @@ from inlay.backends.qnn.estimate import estimate_bundle, network_stages
 from inlay.backends.qnn.evaluator import HtpEvaluator
 from inlay.backends.qnn.execute import open_on_emulator
 from inlay.backends.qnn.jobs import BINARY_SUFFIX
-from inlay.backends.qnn.memory import load_warnings, memory_needed, read_memory, reused_io_options
+from inlay.backends.qnn.memory import load_warnings, memory_needed, memory_of_binaries, reused_io_options
 from inlay.backends.qnn.policy import HtpPolicy
 from inlay.backends.qnn.reference import open_as_on_the_htp
 from inlay.backends.qnn.scheme import HtpScheme
@@ -136,11 +136,11 @@ class QnnToolchain(OnnxToolchain):
         return HtpSpeeds(self.chip)
 
     def device_memory(self, bundle: Bundle, cache_bytes: int) -> tuple[DeviceMemory | None, list[str]]:
-        manifest = bundle.manifest
-        if manifest.compiled is None or manifest.backend != "npu" or not manifest.binaries:
+        binaries = memory_of_binaries(bundle)
+        if not binaries:
             return None, []
-        binaries = list((manifest.compiled.memory or read_memory(bundle)).values())
-        return memory_needed(binaries, cache_bytes, self.chip), list(load_warnings(manifest, binaries, self.chip))
+        warnings = list(load_warnings(bundle.manifest, binaries, self.chip))
+        return memory_needed(binaries, cache_bytes, self.chip), warnings
 
     def estimate_layers(self, bundle: Bundle) -> tuple[Estimates, list[LayerCost]]:
         return estimate_layers(bundle, self.chip)

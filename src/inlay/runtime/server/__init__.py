@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server for the bundle of a language model, a text embedder or a speech model."""
+"""An OpenAI-compatible server for the bundles of language models, text embedders, rerankers and speech models."""

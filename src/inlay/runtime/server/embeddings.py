@@ -1,62 +1,43 @@
-"""OpenAI's route for embeddings, with the fields by which other services choose a prompt and allow a cut."""
+"""OpenAI's route for embeddings, with the fields by which other services choose a prompt."""
 
 import base64
-import functools
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import PositiveInt, field_validator
+from starlette.responses import Response
+from starlette.types import Send
 
-from inlay.runtime.server.requests import ApiError
-from inlay.runtime.server.threads import in_thread
-from inlay.runtime.session import Session
-from inlay.tasklib.modalities.text.encoder import TextTooLongError
+from inlay.runtime.server.endpoint import Endpoint, json_response
+from inlay.runtime.server.errors import ApiError
+from inlay.runtime.server.limits import MAX_TEXTS
+from inlay.runtime.server.models import ServedModel
+from inlay.runtime.server.texts import TextsRequest, predict
+from inlay.tasklib.prediction.vectors import unit
 
-MAX_EMBEDDINGS = 2048
 # Services and models each have their own words for the two sides of a search.
 _SIDES_OF_A_SEARCH = (("query", "search_query"), ("document", "passage", "corpus", "search_document"))
 
 
-class EmbeddingRequest(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+class EmbeddingRequest(TextsRequest):
+    neutral: ClassVar = {"output_dtype": "float"}
+    next_steps: ClassVar = {"output_dimension": 'send it as "dimensions"'}
 
     input: str | list[str]
     encoding_format: Literal["float", "base64"] | None = None
-    dimensions: int | None = None
+    dimensions: PositiveInt | None = None
     prompt_name: str | None = None
     input_type: str | None = None
-    truncation: Literal["auto", "disabled"] | bool | None = None
-    truncate: Literal["END", "NONE"] | bool | None = None
-    # Other services take these. To ignore one would be to give another vector than was asked for.
-    instruction: None = None
-    normalize: None = None
-    output_dimension: None = None
-    output_dtype: Literal["float"] | None = None
-    task: None = None
 
     @field_validator("input", mode="before")
     @classmethod
     def _holds_texts(cls, given: object) -> object:
-        if isinstance(given, list) and not 1 <= len(given) <= MAX_EMBEDDINGS:
-            raise ValueError(f"a request takes from 1 to {MAX_EMBEDDINGS:,} texts")
+        if isinstance(given, list) and not 1 <= len(given) <= MAX_TEXTS:
+            raise ValueError(f"a request takes from 1 to {MAX_TEXTS:,} texts")
         if isinstance(given, list) and isinstance(given[0], int | list):
             raise ValueError("send text, as this model's tokens are not those of OpenAI's")
         return given
-
-    @field_validator("instruction", "normalize", "output_dimension", "task", mode="before")
-    @classmethod
-    def _is_left_out(cls, given: object) -> object:
-        if given not in (None, ""):
-            raise ValueError("it is not supported, so leave it out")
-        return None
-
-    def allows_truncation(self) -> bool | None:
-        """None leaves it to the model: a text is then cut only where its library cuts it."""
-        stated = [value for value in (self.truncation, self.truncate) if value is not None]
-        if not stated:
-            return None
-        return all(value in (True, "auto", "END") for value in stated)
 
     def chosen_prompt(self, prompts: Mapping[str, str]) -> str | None:
         if self.prompt_name is not None or self.input_type is None:
@@ -83,35 +64,31 @@ class EmbeddingRequest(BaseModel):
         return self.input
 
 
-async def embed(session: Session, model: str, asked: EmbeddingRequest) -> dict[str, Any]:
-    """Embed one text at a time, so that the work ends soon after its client leaves."""
-    data = []
-    tokens = 0
-    prompt_name = asked.chosen_prompt(session.prompts)
-    for index, text in enumerate(asked.texts()):
-        answer = await in_thread(functools.partial(_predict, session, text, prompt_name, asked.allows_truncation()))
-        vector = answer["embedding"]
-        if asked.dimensions not in (None, len(vector)):
-            message = f'the embeddings of "{model}" have {len(vector)} dimensions; leave "dimensions" out.'
-            raise ApiError(400, message, "unsupported_parameter", "dimensions")
-        if asked.encoding_format == "base64":
-            vector = base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
-        data.append({"object": "embedding", "index": index, "embedding": vector, "truncated": answer["truncated"]})
-        tokens += answer["tokens"]
-    return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+class Embeddings(Endpoint[EmbeddingRequest]):
+    kind = EmbeddingRequest
+
+    async def answer(self, model: ServedModel, asked: EmbeddingRequest, send: Send) -> Response:
+        data = []
+        tokens = 0
+        prompt_name = asked.chosen_prompt(model.session.prompts)
+        for index, text in enumerate(asked.texts()):
+            answer = await predict(model, asked, text, "input", prompt_name)
+            vector = _shortened(answer["embedding"], asked.dimensions)
+            entry = {"object": "embedding", "index": index, "embedding": vector, "truncated": answer["truncated"]}
+            if asked.encoding_format == "base64":
+                entry["embedding"] = base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
+            data.append(entry)
+            tokens += answer["tokens"]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
 
 
-def _predict(session: Session, text: str, prompt_name: str | None, allows_truncation: bool | None) -> dict[str, Any]:
-    next_step = 'Next: shorten it, or send "truncate": true.'
-    truncation: Literal["auto"] | None = None
-    if allows_truncation:
-        truncation = "auto"
-    try:
-        answer = session.predict(text, prompt_name=prompt_name, truncation=truncation)
-    except TextTooLongError as error:
-        message = f"{error.cause} {next_step} A bundle that is built with a longer --context-length reads more."
-        raise ApiError(400, message, "context_length_exceeded", "input") from None
-    if answer["truncated"] and allows_truncation is False:
-        message = f"a text has more than the {answer['tokens']:,} tokens that the model reads. {next_step}"
-        raise ApiError(400, message, "context_length_exceeded", "input")
-    return answer
+def _shortened(vector: list[float], dimensions: int | None) -> list[float]:
+    """Its first numbers, at a length of 1 as OpenAI gives them, so that a dot product is still a cosine."""
+    if dimensions is None or dimensions == len(vector):
+        return vector
+    if dimensions > len(vector):
+        message = f"the model's embeddings have {len(vector)} dimensions; ask for no more."
+        raise ApiError(400, message, param="dimensions")
+    shortened: list[float] = unit(np.array(vector[:dimensions])).astype(np.float32).tolist()
+    return shortened

@@ -1,16 +1,15 @@
 """End what would otherwise never end: a connection that sends no request, and answers when the server must stop."""
 
 import asyncio
-import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from inlay.runtime.server.replies import LAST_EVENT, event
-from inlay.runtime.server.requests import ApiError
+from inlay.runtime.server.errors import ApiError
+from inlay.runtime.server.streams import LAST_EVENT, event
 
 SECONDS_FOR_HEADERS = 10
 SECONDS_TO_FINISH = 5
@@ -43,8 +42,9 @@ class _HeaderTimeoutProtocol(H11Protocol):
 class Server(uvicorn.Server):
     """After a signal, the answers in hand get a few seconds. Those that need more end with an error of the API's."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, threads: int) -> None:
         self._app = app
+        self._threads = threads
         self._time_is_up = asyncio.Event()
         super().__init__(
             uvicorn.Config(
@@ -56,6 +56,11 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=SECONDS_TO_FINISH + _SECONDS_FOR_A_STEP,
             )
         )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # asyncio's own pool has a few threads for each core, which one model's answers could all take.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(self._threads))
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._time_is_up.set)
@@ -88,8 +93,7 @@ class Server(uvicorn.Server):
         await asyncio.wait([working])
         refusal = ApiError(503, "the server is stopping.", "server_stopping")
         if last_sent is None:
-            response = Response(json.dumps(refusal.document), refusal.status, media_type="application/json")
-            await response(scope, receive, send)
+            await refusal.response()(scope, receive, send)
         elif last_sent.get("more_body") or last_sent["type"] == "http.response.start":
             # A stream has begun, so the error can only be its last event.
             await send({"type": "http.response.body", "body": event(refusal.document) + LAST_EVENT})

@@ -1,61 +1,110 @@
-"""`inlay serve`: listen, open the bundle, and answer until a signal comes."""
+"""`inlay serve`: listen, open the bundles, and answer until a signal comes."""
 
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from inlay import progress
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
-from inlay.results import On
-from inlay.runtime.server.access import is_loopback
+from inlay.results import On, Place
+from inlay.runtime.server.access import checked_origin, is_loopback
 from inlay.runtime.server.app import SERVED_VERBS, make_app
+from inlay.runtime.server.fit import check_fit
 from inlay.runtime.server.lifetime import Server
-from inlay.runtime.session import Session
+from inlay.runtime.server.models import ServedModel
+from inlay.runtime.session import Session, can_draft
 from inlay.tasklib.registry import task_of
 
 
+@dataclass(frozen=True)
+class RunningModel:
+    model: str
+    ran_on: Place
+    ran: str
+
+
+@dataclass(frozen=True)
+class Serving(RunningModel):
+    """A server that is ready. The fields of a model that it has itself are those of the first."""
+
+    url: str
+    models: list[RunningModel]
+    # These sentences say whether several bundles fit the NPU together.
+    fit: list[str]
+
+
 def serve(
-    folder: Path,
+    folders: Sequence[Path],
     *,
     host: str,
     port: int,
     api_key: str | None,
+    origins: Sequence[str],
     parallel: int,
     waiting: int,
     on: On,
     power: str,
     idle_power: str | None,
     drafts: bool | None,
-    announce: Callable[[dict[str, str]], None],
+    announce: Callable[[Serving], None],
 ) -> None:
     if not api_key and not is_loopback(host):
         raise InputError(
             f"{host or 'that address'} can be reached from other machines, so it needs an API key.",
             "set INLAY_API_KEY, or add --api-key",
         )
-    bundle = Bundle.open(folder)
-    task = task_of(bundle)
-    if not issubclass(task.runner, SERVED_VERBS):
+    origins = [checked_origin(origin) for origin in origins]
+    bundles = _by_name(folders)
+    loaders = {name: loader_for(bundle) for name, bundle in bundles.items()}
+    fit = check_fit(loaders, on)
+    drafting = [name for name, bundle in bundles.items() if can_draft(bundle)]
+    if drafts and not drafting:
         raise InputError(
-            f"{folder} is of {task.subject}, and only language models, text embeddings and speech models are served.",
-            "use `inlay run`",
+            "no bundle has a graph for drafts.", "leave out --drafts, or build a language model with --draft-length"
         )
-    name = bundle.folder.resolve().name
-    with (
-        _bind(host, port) as listener,
-        Session(folder, on=on, power=power, idle_power=idle_power, drafts=drafts) as session,
-    ):
-        app = make_app(session, task.runner, name, api_key=api_key, parallel=parallel, waiting=waiting)
+
+    with _bind(host, port) as listener, contextlib.ExitStack() as sessions:
+        served = []
+        running = []
+        for name, bundle in bundles.items():
+            its_drafts = drafts if name in drafting else False
+            session = Session(bundle.folder, on=on, power=power, idle_power=idle_power, drafts=its_drafts)
+            sessions.enter_context(session)
+            served.append(ServedModel(name, session, task_of(bundle).runner, parallel=parallel, waiting=waiting))
+            running.append(RunningModel(name, session.on, loaders[name].describe(session.on)))
+        app = make_app(served, api_key=api_key, origins=origins)
         listener.listen()
         # Once it has finished the answers in hand, uvicorn raises the signal that stopped it.
         with progress.silenced(), contextlib.suppress(KeyboardInterrupt):
-            description = loader_for(bundle).describe(session.on)
-            announce({"url": _base_url(host, listener), "model": name, "ran_on": session.on, "ran": description})
-            Server(app).run([listener])
+            announce(Serving(**vars(running[0]), url=_base_url(host, listener), models=running, fit=fit))
+            Server(app, threads=sum(model.most_threads for model in served)).run([listener])
+
+
+def _by_name(folders: Sequence[Path]) -> dict[str, Bundle]:
+    """The bundles, by the names that requests give as their `model`."""
+    bundles: dict[str, Bundle] = {}
+    for folder in folders:
+        bundle = Bundle.open(folder)
+        task = task_of(bundle)
+        if not issubclass(task.runner, SERVED_VERBS):
+            raise InputError(
+                f"{folder} is of {task.subject}, "
+                "and only language models, text embeddings, rerankers and speech models are served.",
+                "use `inlay run`",
+            )
+        name = bundle.folder.resolve().name
+        if name in bundles:
+            raise InputError(
+                f'{bundles[name].folder} and {folder} would both be served as the model "{name}".',
+                "give each bundle once, in a folder with a name of its own",
+            )
+        bundles[name] = bundle
+    return bundles
 
 
 def _base_url(host: str, listener: socket.socket) -> str:
@@ -67,7 +116,7 @@ def _base_url(host: str, listener: socket.socket) -> str:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Bind the port. That is done before the bundle is opened, which can take minutes."""
+    """Bind the port. That is done before the bundles are opened, which can take minutes."""
     family = socket.AF_INET
     if ":" in host:
         family = socket.AF_INET6

@@ -16,7 +16,8 @@ from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.head import Head, sigmoid
-from inlay.tasklib.prediction.task import TextTask
+from inlay.tasklib.prediction.task import PredictionRunner, TextTask
+from inlay.tasklib.verbs import Reranks
 
 if TYPE_CHECKING:
     from inlay.load.models.pretrained import Pretrained
@@ -61,9 +62,10 @@ class Ranks(Head):
         return float(outputs[self.output][0, 0])
 
     def answer(self, item: Item, reading: float) -> dict[str, Any]:
+        score = reading
         if self.is_squashed:
-            return {"score": float(sigmoid(np.array(reading)))}
-        return {"score": reading}
+            score = float(sigmoid(np.array(reading)))
+        return {"score": score, "logit": reading}
 
     def instructions(self) -> str:
         score = json.dumps(self.output)
@@ -114,9 +116,14 @@ def _lower_among_first(values: Array, counts: Array, limits: Array) -> Array:
     return lower
 
 
+class RerankingRunner(PredictionRunner, Reranks):
+    """Its predictions are what the server's route for reranking sorts."""
+
+
 class Reranking(TextTask):
     name = "reranking"
     subject = "a reranker"
+    runner = RerankingRunner
     head = Ranks
     outputs = ("logits",)
     takes = Text(texts_per_item=range(2, 3))

@@ -1,21 +1,24 @@
-"""OpenAI's replies, whole and streamed."""
+"""A completion, whole and streamed."""
 
-import json
 import time
 import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
+from inlay.runtime.server.completions.request import ChatRequest, CompletionRequest
+from inlay.runtime.server.generating import was_cut_short
+from inlay.runtime.server.streams import until_done
 from inlay.tasklib.chat.answers import Generation
 
 
-class Reply:
-    def __init__(self, generation: Generation, model: str, *, is_chat: bool, with_logprobs: bool) -> None:
+class CompletionReply:
+    def __init__(self, asked: CompletionRequest, generation: Generation, model: str) -> None:
         self._generation = generation
-        self._is_chat = is_chat
-        self._with_logprobs = with_logprobs
+        self._is_chat = isinstance(asked, ChatRequest)
+        self._with_logprobs = bool(asked.options()["logprobs"])
+        self._with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
         self._logprobs_given = 0
-        prefix = "chatcmpl" if is_chat else "cmpl"
+        prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         if generation.dropped_messages:
             self._head["dropped_messages"] = generation.dropped_messages
@@ -30,7 +33,10 @@ class Reply:
             choice = self._choice({"text": text}, is_last=True)
         return {**self._head, "object": kind, "choices": [choice], "usage": self._usage()}
 
-    async def chunks(self, *, with_usage: bool) -> AsyncIterator[dict[str, Any]]:
+    def events(self) -> AsyncIterator[bytes]:
+        return until_done(self._chunks())
+
+    async def _chunks(self) -> AsyncIterator[dict[str, Any]]:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         head = {**self._head, "object": kind}
 
@@ -54,7 +60,7 @@ class Reply:
         for index, call in enumerate(self._generation.tool_calls):
             yield chunk({"tool_calls": [{"index": index, **call}]})
         yield chunk({}, is_last=True)
-        if with_usage:
+        if self._with_usage:
             yield {**head, "choices": [], "usage": self._usage()}
 
     def _message(self, text: str) -> dict[str, Any]:
@@ -75,7 +81,7 @@ class Reply:
         return choice
 
     def _finish_reason(self) -> str:
-        if self._generation.stop_reason in ("max_tokens", "context_full"):
+        if was_cut_short(self._generation):
             return "length"
         if self._generation.tool_calls:
             return "tool_calls"
@@ -113,11 +119,3 @@ class Reply:
             "total_tokens": prompt + answer,
             "prompt_tokens_details": {"cached_tokens": self._generation.cached_tokens},
         }
-
-
-def event(document: object) -> bytes:
-    """JSON's escapes keep the model's line breaks from ending the event."""
-    return b"data: " + json.dumps(document).encode() + b"\n\n"
-
-
-LAST_EVENT = b"data: [DONE]\n\n"
