@@ -16,14 +16,12 @@ from unittest import mock
 import inlay
 from inlay.backends.cpu import shared_weights
 from inlay.backends.cpu.onnx_session import open_on_cpu
+from inlay.backends.qnn.application.exported.chat import Chat
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasklib.generation.settings import settings_of
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from genai_chat import Chat
 
 MAX_TOKENS = 32
 TURNS = ("What is the capital of France?", "Which river runs through it?", "Name one museum there.")

@@ -11,11 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-
-from genai_chat import Chat
 
 import inlay
+from inlay.backends.qnn.application.exported.chat import Chat
 from inlay.pipeline.export import export
 from tests.support.networks import build, first_sample, perceptron, saved
 

@@ -27,7 +27,7 @@ CONVERSATIONS = [
 DRIVER = """
 import json, sys
 from pathlib import Path
-from genai_chat import Chat
+from chat import Chat
 
 chat, answers = Chat(Path(sys.argv[1])), []
 for turns in json.load(sys.stdin):
@@ -39,13 +39,13 @@ for turns in json.load(sys.stdin):
     assert chat.generator is generator, "the cache was not kept between turns"
 Path(sys.argv[3]).write_text(json.dumps(answers))
 """
-EXAMPLES = ROOT / "examples"
+PROGRAMS = ROOT / "src/inlay/backends/qnn/application/exported"
 
 
 def genai_answers(folder):
     result = folder.parent / "answers.json"
     command = [sys.executable, "-c", DRIVER, folder, str(ANSWER), result]
-    done = subprocess.run(command, input=json.dumps(CONVERSATIONS), capture_output=True, text=True, cwd=EXAMPLES)
+    done = subprocess.run(command, input=json.dumps(CONVERSATIONS), capture_output=True, text=True, cwd=PROGRAMS)
     assert done.returncode == 0, done.stderr[-2000:]
     return json.loads(result.read_text())
 

@@ -1,6 +1,5 @@
 """An export for a Snapdragon: one model for stock ONNX Runtime, a README whose lines run, and a self-test."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -8,21 +7,22 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from PIL import Image
 
 import inlay
 from inlay.pipeline.export import export
 from tests.support import published_models, tiny_whisper
-from tests.support.applications import build_cpp, needs_cpp, readme_lines, run_cpp, stock_python
+from tests.support.applications import build_cpp, needs_cpp, readme_lines, run_cpp, stock_answers, stock_python
 from tests.support.commands import cli, cli_json
 from tests.support.folders import snapshot
 from tests.support.hub import fetched
 from tests.support.language_models import build as build_decoder
 from tests.support.networks import build, first_sample, perceptron, saved, with_cpu_middle, with_dynamic_axes
 from tests.support.places import CASES_FOLDER
+from tests.support.task_graphs import assert_same_answer
 from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
+LANGUAGES = ("python", "cpp", "csharp", "kotlin")
 
 
 def exported(bundle, **options):
@@ -87,7 +87,15 @@ def test_the_readme_has_the_edges_and_keeps_a_name_as_text(staged):
     assert readme.startswith(r"# \<img src=x>\[a](b).onnx, for the NPU of snapdragon-x-elite")
     assert "float32 [4, 16], calibrated from" in readme
     assert "float32 [4, 8]" in readme
-    assert all('"soc_model"' in readme_lines(staged[2], each) for each in ("python", "cpp", "csharp", "kotlin"))
+    assert all('"soc_model"' in readme_lines(staged[2], each) for each in LANGUAGES)
+    assert "There is no task.onnx, as nothing says what the model's outputs mean." in readme
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_each_language_turns_telemetry_off_and_shows_the_npu_its_libraries(staged, language):
+    lines = readme_lines(staged[2], language)
+    assert ("ORT_DISABLE_TELEMETRY" in lines, "ADSP_LIBRARY_PATH" in lines) == (True, True)
 
 
 @pytest.mark.slow
@@ -203,9 +211,9 @@ def test_a_decoders_self_test_and_readme(model, self_test, tmp_path):
     app = exported(build_decoder(model, tmp_path / "bundle", prefill_length=1).output)
     status, said = run_cpp(self_test, app)
     assert (status, "pass  part0_decode.onnx" in said) == (0, True), said
-    (text,) = stock_python(app, {}, tmp_path / "stock", after="np.savez('outputs.npz', text)")
-    assert str(text).startswith("Hello there")
-    assert len(str(text)) > len("Hello there")
+    prompt, text = stock_python(app, {}, tmp_path / "stock", after="np.savez('outputs.npz', prompt, text)")
+    assert str(prompt) == "<s>u:Hello there</s><s>a:"
+    assert str(text)
 
 
 @needs_cpp
@@ -232,15 +240,9 @@ def test_a_hub_classifier_from_its_readme_alone(self_test, tmp_path):
     assert "shorter side of 235 with a bicubic filter; crop the centre to 224x224" in readme
     assert "multiply by 0.0039215686; subtract (0.485, 0.456, 0.406); divide by (0.229, 0.224, 0.225)" in readme
 
-    photo = Image.open(min(photos.iterdir())).convert("RGB").resize((235, 235))
-    photo.save(tmp_path / "photo.png")
-    pixels = (np.asarray(photo)[6:230, 6:230] * 0.0039215686 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    manifest = json.loads((app / "inlay.json").read_text())
-    ((tensor,),) = (each["inputs"] for each in manifest["components"].values())
-    inputs = {tensor["name"]: pixels.transpose(2, 0, 1)[None].astype(np.float32)}
-    assert_same_in_stock_python(app, bundle, inputs, tmp_path)
-    (logits,) = stock_python(app, inputs, tmp_path / "again")
-    (ran,) = cli_json("run", bundle, "--input", tmp_path / "photo.png", "--on", "emulator")["results"]
-    assert manifest["task"]["labels"][logits.argmax()] == ran["label"]
+    photo = min(photos.iterdir())
+    (outputs,) = stock_answers(app, [photo], tmp_path / "stock")
+    (ran,) = cli_json("run", bundle, "--input", photo, "--on", "emulator")["results"]
+    assert_same_answer(outputs, ran)
     status, said = run_cpp(self_test, app)
-    assert (status, "pass  model.onnx" in said) == (0, True), said
+    assert (status, "pass  model.onnx" in said, "pass  task.onnx" in said) == (0, True, True), said

@@ -24,14 +24,13 @@ from inlay.tasks.text_generation.draft_count import count_steps
 from tests.support import tiny
 from tests.support.commands import INLAY, cli, cli_json
 from tests.support.folders import edit_json
+from tests.support.genai import PROGRAMS
 from tests.support.language_models import CONTEXT, build, with_weights_changed
-from tests.support.places import ROOT
 from tests.support.sampling import VOCABULARY, assert_drawn_as_by_transformers, model_with
 
 SAMPLED = {"do_sample": True, "temperature": 1.5, "top_k": 6, "top_p": 0.9, "repetition_penalty": 1.3}
 AS_OPTIONS = {"temperature": 1.5, "top_k": 6, "top_p": 0.9, "min_p": 0, "repetition_penalty": 1.3}
 SWITCHED_OFF = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +209,7 @@ def test_drafts_are_counted_on_greedy_answers(sampled, greedy):
 GENAI_DRIVER = """
 import json, sys
 from pathlib import Path
-from genai_chat import Chat
+from chat import Chat
 
 chat, firsts = Chat(Path(sys.argv[1])), []
 for seed in range(500):
@@ -227,7 +226,7 @@ def test_stock_genai_draws_from_the_same_tokens_at_the_same_rates(sampled, tmp_p
     pytest.importorskip("onnxruntime_genai")
     export(Path(sampled.output), tmp_path / "cpu", "cpu")
     command = [sys.executable, "-c", GENAI_DRIVER, tmp_path / "cpu"]
-    theirs, penalized = json.loads(subprocess.check_output(command, cwd=EXAMPLES))
+    theirs, penalized = json.loads(subprocess.check_output(command, cwd=PROGRAMS))
     with inlay.Session(sampled.output) as session:
 
         def tokens(**options):

@@ -46,7 +46,7 @@ def with_a_scaled_weight(whisper, weights=Whisper.weights):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "words"),
     [
-        (features, "_DECADES_KEPT", 7, "features differ"),
+        (features, "DECADES_KEPT", 7, "features differ"),
         (Tokenizer, "decode", lambda *_: "other words", "read as 'other words'"),
         (Whisper, "weights", with_a_scaled_weight, "logits differ"),
         (SpecialTokens, "prompt", lambda tokens, _: [tokens.start, ENGLISH, tokens.transcribe], "first tokens are"),

@@ -110,7 +110,7 @@ def test_a_device_export_holds_what_ships_and_nothing_else(built, bundle, tmp_pa
     shipped = snapshot(tmp_path / "app")
     files = Bundle.open(tmp_path / "app").manifest.files
     added = {name: file.bytes for name, file in files.items() if file.role == "application"}
-    assert {name.split("/")[0] for name in added} == {"README.md", "selftest"}
+    assert {name.split("/")[0] for name in added} == {"README.md", "chat.py", "selftest"}
     shortened = (bundle / "recipe.toml").stat().st_size - files["recipe.toml"].bytes  # by its paths
     assert report["bytes"] == built.bytes.device + sum(added.values()) - shortened
     rewritten = dict.fromkeys([*added, "inlay.json", "recipe.toml"], "")

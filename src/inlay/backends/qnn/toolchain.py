@@ -12,8 +12,10 @@ from inlay.backends.loader import Loader
 from inlay.backends.onnx_toolchain import OnnxToolchain
 from inlay.backends.qnn import diagnose, doctor, machine, provider, rules
 from inlay.backends.qnn.application.models import write_models
+from inlay.backends.qnn.application.programs import write_program
 from inlay.backends.qnn.application.readme import README, write_readme
 from inlay.backends.qnn.application.self_test import write_self_test
+from inlay.backends.qnn.application.task_models import TASK, write_task_models
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle, network_stages
@@ -164,13 +166,22 @@ class QnnToolchain(OnnxToolchain):
     ) -> Shipped:
         shipped = super().ship(pending, manifest, handover, source, for_device=for_device)
         models = write_models(pending, manifest)
+        tasks = write_task_models(pending, manifest, models, handover.task)
+        options = {}
+        if for_device:
+            asked = self.provider(manifest)
+            options = {**asked.default_options, **asked.options}
+        program = write_program(pending, manifest, models, options, handover)
         if not for_device:
-            if not models:
-                return shipped
-            return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime")
-        options = self.provider(manifest)
-        self_test = write_self_test(pending, manifest, models, options, handover, source)
-        write_readme(pending, manifest, models, options, handover, self_test, self.chip)
+            if program:
+                return Shipped(f"run `python {program.file} {program.arguments}` in it")
+            if tasks:
+                return Shipped(f"open {TASK} with ONNX Runtime")
+            if models:
+                return Shipped(f"open {' or '.join(models.values())} with ONNX Runtime")
+            return shipped
+        self_test = write_self_test(pending, manifest, models, tasks, options, handover, source)
+        write_readme(pending, manifest, models, tasks, program, options, handover, self_test, self.chip)
         return Shipped(
             f"read {README}: it has the packages, the lines that load the folder, and the self-test",
             [*shipped.warnings, *self_test.warnings],

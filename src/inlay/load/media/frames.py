@@ -10,7 +10,7 @@ from inlay.graph.arrays import Array, Floats
 from inlay.graph.tensors import FrameFormat
 
 LUMA = np.array([0.299, 0.587, 0.114])
-_FROM_RGB = np.array(
+RGB_TO_YUV = np.array(
     [
         219 / 255 * LUMA,
         224 / 255 * (np.array([0, 0, 1]) - LUMA) / (2 * (1 - LUMA[2])),
@@ -18,7 +18,7 @@ _FROM_RGB = np.array(
     ]
 )
 # The RGB of a pixel is this matrix times its Y, U and V, less those of black.
-YUV_TO_RGB = np.linalg.inv(_FROM_RGB)
+YUV_TO_RGB = np.linalg.inv(RGB_TO_YUV)
 BLACK_IN_YUV = np.array([16, 128, 128])
 
 
@@ -35,7 +35,7 @@ def to_frame(rgb: Floats, frame_format: FrameFormat) -> Array:
     if frame_format == "bgr8":
         return _bytes(rgb[..., ::-1])
     height, width, _ = rgb.shape
-    yuv = rgb @ _FROM_RGB.T + BLACK_IN_YUV
+    yuv = rgb @ RGB_TO_YUV.T + BLACK_IN_YUV
     chroma = yuv[..., 1:].reshape(height // 2, 2, width // 2, 2, 2).mean(axis=(1, 3))
     return _bytes(np.vstack([yuv[..., 0], chroma.reshape(height // 2, width)]))[..., np.newaxis]
 

@@ -128,8 +128,8 @@ class Preprocessing(BaseModel):
         colours = image_sizes(spec).colours
         if spec.dtype == "uint8":
             return np.ones(colours), np.zeros(colours)
-        mean = np.broadcast_to(_per_colour(colours, self.mean), colours)
-        std = np.broadcast_to(_per_colour(colours, self.std), colours)
+        mean = np.broadcast_to(per_colour(colours, self.mean), colours)
+        std = np.broadcast_to(per_colour(colours, self.std), colours)
         return self.scale / std, -mean / std
 
     def region(self, photo: Image.Image, spec: TensorSpec) -> Region:
@@ -164,7 +164,7 @@ class Preprocessing(BaseModel):
         if spec.dtype == "uint8":
             array = np.rint(array)
         else:
-            array = (array * np.float32(self.scale) - _per_colour(colours, self.mean)) / _per_colour(colours, self.std)
+            array = (array * np.float32(self.scale) - per_colour(colours, self.mean)) / per_colour(colours, self.std)
         if _channel_axis(spec) == -3:
             array = array.transpose(2, 0, 1)
         return np.ascontiguousarray(array, spec.dtype)
@@ -196,7 +196,7 @@ class Preprocessing(BaseModel):
             seen = left, top, right, bottom
             pixels = self._part(cropped, size, seen, _size_of(seen))
 
-        canvas = np.full((height, width, colours), _per_colour(colours, self.fill), np.float32)
+        canvas = np.full((height, width, colours), per_colour(colours, self.fill), np.float32)
         rows = slice(top - int(window_top), bottom - int(window_top))
         columns = slice(left - int(window_left), right - int(window_left))
         canvas[rows, columns] = pixels
@@ -252,7 +252,7 @@ class Preprocessing(BaseModel):
         if self.resize == "crop" and isinstance(self.resize_to, int):
             shorter_side = min(photo)
             return self.resize_to * photo_width // shorter_side, self.resize_to * photo_height // shorter_side
-        width, height = self._target(spec)
+        width, height = self.target(spec)
         if self.resize in ("crop", "stretch"):
             return width, height
         if self.library_size and self.library_size.of((photo_height, photo_width)) == (height, width):
@@ -263,7 +263,7 @@ class Preprocessing(BaseModel):
             ratio = max(photo_width / width, photo_height / height)
         return max(round(photo_width / ratio), 1), max(round(photo_height / ratio), 1)
 
-    def _target(self, spec: TensorSpec) -> tuple[int, int]:
+    def target(self, spec: TensorSpec) -> tuple[int, int]:
         """The width and height that the resizing aims at."""
         if self.resize == "stretch" or self.resize_to is None:
             _, _, height, width = image_sizes(spec)
@@ -289,7 +289,7 @@ class Preprocessing(BaseModel):
                 f"crop the centre, {self.crop_first[1]:.6g} times as wide and {self.crop_first[0]:.6g} times as high "
                 "as its shorter side"
             )
-        target_width, target_height = self._target(spec)
+        target_width, target_height = self.target(spec)
         target = f"{target_width}x{target_height}"
         if self.resize == "pad":
             size = f"to just fit into {target}"
@@ -367,7 +367,7 @@ def _interpolated(pixels: Array, count: int) -> Array:
     return rows
 
 
-def _per_colour(colours: int, numbers: tuple[float, ...] | float) -> Array:
+def per_colour(colours: int, numbers: tuple[float, ...] | float) -> Array:
     array: Array = np.atleast_1d(np.asarray(numbers, np.float32))
     if colours != 3:
         array = array.mean(keepdims=True)
@@ -375,4 +375,4 @@ def _per_colour(colours: int, numbers: tuple[float, ...] | float) -> Array:
 
 
 def _listed(colours: int, numbers: tuple[float, ...] | float) -> str:
-    return ", ".join(f"{number:g}" for number in _per_colour(colours, numbers))
+    return ", ".join(f"{number:g}" for number in per_colour(colours, numbers))

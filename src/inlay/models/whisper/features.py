@@ -10,29 +10,31 @@ from inlay.graph.arrays import Floats
 RATE = 16_000
 HOP = 160
 FFT = 400
+# This is the periodic window, and not the symmetric one.
+HANN = np.hanning(FFT + 1)[:-1]
+LEAST_POWER = 1e-10
 # What lies more than so many decades below the window's loudest value is raised to that level.
-_DECADES_KEPT = 8
+DECADES_KEPT = 8
 
 
 def log_mel(samples: Floats, bins: int) -> Floats:
     """The power in each band, as its logarithm to base 10: [bins, frames]."""
     padded = np.pad(samples, FFT // 2, "reflect")
     frames = sliding_window_view(padded, FFT)[::HOP][:-1]
-    periodic_hann = np.hanning(FFT + 1)[:-1]
-    power = np.abs(np.fft.rfft(frames * periodic_hann)) ** 2
-    levels: Floats = np.log10(np.maximum(_mel_filters(bins) @ power.T, 1e-10)).astype(np.float32)
+    power = np.abs(np.fft.rfft(frames * HANN)) ** 2
+    levels: Floats = np.log10(np.maximum(mel_filters(bins) @ power.T, LEAST_POWER)).astype(np.float32)
     return levels
 
 
 def features(samples: Floats, bins: int, window: int) -> Floats:
     """The encoder's input, for up to `window` samples: [1, bins, frames]."""
     levels = log_mel(np.pad(samples, (0, window - len(samples))), bins)
-    scaled: Floats = np.maximum(levels, levels.max() - _DECADES_KEPT)[None] / 4 + 1
+    scaled: Floats = np.maximum(levels, levels.max() - DECADES_KEPT)[None] / 4 + 1
     return scaled
 
 
 @functools.cache
-def _mel_filters(bins: int) -> Floats:
+def mel_filters(bins: int) -> Floats:
     """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mels, and logarithmic above."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2000) / step, bins + 2)

@@ -1,14 +1,19 @@
 """One item, as the inputs of one of a bundle's graphs."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
 from inlay.load.media.preprocessing import Preprocessing, Region
 from inlay.tasklib.modalities.options import ItemOptions
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 # The inputs of each graph are listed under the graph's name.
 InputsByGraph = Mapping[str, Sequence[TensorSpec]]
@@ -29,6 +34,42 @@ class Item:
     text: str = ""
     # Where the task needs them, these are the start and the end of each word of the text.
     words: Sequence[tuple[int, int]] = ()
+
+
+@dataclass(frozen=True)
+class ItemInGraph:
+    """An `Item` as tensors, in the graph of an export's whole task. A photo's region and size are doubles."""
+
+    arrays: Mapping[str, Expr]
+    region: Expr | None = None
+    size: Expr | None = None
+
+    @property
+    def region_and_size(self) -> tuple[Expr, Expr]:
+        assert self.region is not None, "only a task of photos asks for them"
+        assert self.size is not None
+        return self.region, self.size
+
+
+class EncodesInGraph(ABC):
+    """An encoder whose steps an export can hold as a graph."""
+
+    @property
+    @abstractmethod
+    def graphs_by_capacity(self) -> Sequence[str]:
+        """The bundle's graphs, from the one that takes the most."""
+
+    @abstractmethod
+    def encode_in(self, host: HostGraph, graph: str) -> ItemInGraph:
+        """Add inputs for an item as an application holds it, and the steps that make it into those of `graph`."""
+
+    @abstractmethod
+    def held_and_encoded(self, item: object, graph: str) -> tuple[dict[str, Array], Item]:
+        """The item as those inputs, and what the encoder itself makes of the same."""
+
+    def task_instructions(self) -> list[str]:
+        """What is left for the application to do, beyond what the inputs say of themselves."""
+        return []
 
 
 class ItemEncoder(ABC):

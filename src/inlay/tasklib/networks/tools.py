@@ -9,7 +9,7 @@ from typing import get_args
 import onnx_ir as ir
 
 from inlay import progress
-from inlay.backends.handover import Handover
+from inlay.backends.handover import Handover, WholeTask
 from inlay.backends.loader import Loader
 from inlay.backends.toolchain import Toolchain
 from inlay.bundle.folder import Bundle
@@ -140,7 +140,9 @@ class TensorTools(TaskTools, ReadsSamples, RunsFiles, HandsOver):
             given = first_arrays(bundle, sample)
         photos = recipe_of(bundle).images
         trials = functools.partial(trial_of_each_graph, bundle, given)
-        return Handover("inlay.Session or ONNX Runtime", _usage_notes(bundle, photos), trials, bool(given), photos)
+        notes = _usage_notes(bundle, photos)
+        task = WholeTask(notes=["There is no task.onnx, as nothing says what the model's outputs mean."])
+        return Handover("inlay.Session or ONNX Runtime", notes, trials, bool(given), photos, task=task)
 
 
 def first_arrays(bundle: Bundle, path: Path) -> dict[str, Sample]:

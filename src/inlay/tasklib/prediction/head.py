@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from inlay.graph.arrays import Array
 from inlay.measures import Measure
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.prediction.described import Described
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 # Two probabilities are nearly a tie if the lower is at least this fraction of the higher.
 NEAR_TIE = 0.85
@@ -69,6 +72,23 @@ class Head(BaseModel, Measure):
 
     def load_files(self, files: Mapping[str, bytes]) -> None:
         """Take the content of the files that `file_names` lists."""
+
+
+class AnswersInGraph(ABC):
+    """A head whose steps an export can hold as a graph."""
+
+    @abstractmethod
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        """Add what `read` and `answer` do to the graph, with the answer as its outputs."""
+
+    def task_instructions(self) -> list[str]:
+        """Where those outputs fall short of the answer, and why."""
+        return []
+
+
+def output_labels(host: HostGraph, labels: Sequence[str], indices: Expr, count: int | str, meaning: str) -> None:
+    host.output("labels", host.strings(labels)[indices], [count], meaning)
+    host.output("label_ids", indices, [count], "Their indices among the model's labels.")
 
 
 def softmax(logits: Array) -> Array:

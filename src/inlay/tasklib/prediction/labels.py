@@ -1,17 +1,32 @@
 """A label for a whole photo or text, judged by how often it is float's."""
 
+from __future__ import annotations
+
 import json
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.prediction.described import Described
-from inlay.tasklib.prediction.head import LABELS_ARE, NEAR_TIE, Head, divergence, is_near_tie, sigmoid, softmax
+from inlay.tasklib.prediction.head import (
+    LABELS_ARE,
+    NEAR_TIE,
+    AnswersInGraph,
+    Head,
+    divergence,
+    is_near_tie,
+    output_labels,
+    sigmoid,
+    softmax,
+)
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 _RUNNERS_UP = 5
 # Two scores are the same if they differ by at most this fraction of float's, or of 1 if that is more.
@@ -22,7 +37,7 @@ _ENOUGH_ITEMS = 32
 _LOSS_WITH_ENOUGH_ITEMS = 0.015
 
 
-class Labels(Head):
+class Labels(Head, AnswersInGraph):
     metric = "label agreement"
     good = 0.98
     wrong = 0.8
@@ -75,6 +90,19 @@ class Labels(Head):
         order = np.argsort(-reading, kind="stable")[:_RUNNERS_UP]
         top = [{"label": self.labels[index], "score": float(reading[index])} for index in order]
         return {**top[0], "top": top}
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        logits = outputs[self.output][0].astype(np.float64)
+        if self.is_activated:
+            logits = logits.clip(0, 1)
+        count = min(_RUNNERS_UP, len(self.labels))
+        # The logits give the order, as the runtime's softmax does not keep equal ones equal to the last bit.
+        _, indices = logits.top(count)
+        scores = logits
+        if not self.is_activated and self.activation != "none":
+            scores = logits.op(self.activation.capitalize())
+        output_labels(host, self.labels, indices, count, "The likeliest labels, from the best.")
+        host.output("scores", scores[indices], [count], "Their scores.")
 
     def instructions(self) -> str:
         if self.activation == "none" or self.is_activated:

@@ -1,11 +1,12 @@
 """The commands, for a task that takes photos or text. Given arrays, each does what it does for plain tensors."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from inlay.backends.handover import Handover, TrialInputs
+from inlay.backends.handover import Handover, WholeTask
 from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -17,10 +18,11 @@ from inlay.load.models.pretrained import Pretrained, find_pretrained, pretrained
 from inlay.load.models.signatures import by_signature
 from inlay.load.models.stated_task import stated_task
 from inlay.load.recipe import Recipe
-from inlay.load.samples.dataset import Sample, holds_arrays
+from inlay.load.samples.dataset import holds_arrays
 from inlay.results import Place, RunResult, SampleRun
 from inlay.task_results import NetworkBuild, TaskScore
 from inlay.tasklib.labelled.scoring import LabelScorer
+from inlay.tasklib.modalities.encoder import EncodesInGraph
 from inlay.tasklib.modalities.modality import EncodedModality
 from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.modalities.reader import Items, as_samples
@@ -30,7 +32,8 @@ from inlay.tasklib.networks.tools import TensorTools, first_arrays
 from inlay.tasklib.networks.verify import score_outputs, stored_samples
 from inlay.tasklib.prediction.describing import describe
 from inlay.tasklib.prediction.differences import largest_differences
-from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.prediction.head import AnswersInGraph, Head
+from inlay.tasklib.prediction.in_graph import task_graphs
 from inlay.tasklib.prediction.model_reader import ModelReader
 from inlay.tasklib.prediction.opening import open_encoder_and_head
 from inlay.tasklib.prediction.run import run_items
@@ -170,24 +173,25 @@ class PredictionTools(TensorTools, DescribesBuilds):
     def handover(self, bundle: Bundle, sample: Path | None) -> Handover:
         encoder, head = open_encoder_and_head(bundle, self._modality, self._head_class)
         if encoder.takes_only_arrays:
-            return super().handover(bundle, sample)
+            why = "There is no task.onnx, as nothing says how a photo becomes the input. [images] in a recipe can."
+            return replace(super().handover(bundle, sample), task=WholeTask(notes=[why]))
 
-        def encoded(item: object) -> dict[str, Sample]:
-            return {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}
-
-        if sample is None:
-            given = {}
-        elif holds_arrays(sample):
+        item = self._item_reader.example()
+        given = {}
+        if sample and holds_arrays(sample):
             given = first_arrays(bundle, sample)
-        else:
-            given = encoded(self._item_reader.read(sample).sources[0])
-
-        def trials() -> list[TrialInputs]:
-            # Noise is no fair test of a model that was calibrated on photos or on text.
-            return trial_of_each_graph(bundle, encoded(self._item_reader.example()) | given)
+        elif sample:
+            item = self._item_reader.read(sample).sources[0]
+        # Noise is no fair test of a model that was calibrated on photos or on text.
+        encoded = {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}
+        trials = functools.partial(trial_of_each_graph, bundle, encoded | given)
 
         notes = [encoder.instructions(), head.instructions()]
-        return Handover("inlay.Session", notes, trials, bool(given), encoder.photo_preprocessing)
+        handover = Handover("inlay.Session", notes, trials, sample is not None, encoder.photo_preprocessing)
+        if not isinstance(encoder, EncodesInGraph) or not isinstance(head, AnswersInGraph):
+            return handover
+        task_notes = [*encoder.task_instructions(), *head.task_instructions()]
+        return replace(handover, task=WholeTask(task_graphs(encoder, head, item), notes=task_notes))
 
     def _items_to_verify(self, bundle: Bundle, data: PathLike | None) -> Items[Any] | None:
         """None where there are only arrays, or nothing."""

@@ -1,7 +1,9 @@
 """One vector for a photo or a text, judged by its cosine with float's."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,6 +11,11 @@ from inlay.graph.arrays import Array
 from inlay.measures import Outcome
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.prediction.head import Head
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
+
+_LEAST_LENGTH = 1e-12
 
 
 class Vectors(Head):
@@ -42,5 +49,13 @@ def unit(vector: Array) -> Array:
     """The vector at a length of 1."""
     doubles = vector.astype(np.float64)
     length = float(np.linalg.norm(doubles))
-    scaled: Array = doubles / max(length, 1e-12)
+    scaled: Array = doubles / max(length, _LEAST_LENGTH)
     return scaled
+
+
+def unit_in_graph(vector: Expr) -> Expr:
+    return vector / (vector * vector).sum().op("Sqrt").at_least(_LEAST_LENGTH)
+
+
+def output_embedding(host: HostGraph, vector: Expr) -> None:
+    host.output("embedding", vector, ["dimensions"], "The item's vector.", is_steady=True)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
 
 from inlay.graph.arrays import Array
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
+from inlay.tasklib.modalities.encoder import ItemInGraph
 from inlay.tasklib.prediction.described import Described
+from inlay.tasklib.prediction.head import AnswersInGraph
 from inlay.tasklib.prediction.task import PhotoTask
-from inlay.tasklib.prediction.vectors import Vectors
+from inlay.tasklib.prediction.vectors import Vectors, output_embedding
 
 if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
     from inlay.load.models.pretrained import Pretrained
 
 
-class Features(Vectors):
+class Features(Vectors, AnswersInGraph):
     output: str
 
     @classmethod
@@ -31,6 +35,15 @@ class Features(Vectors):
         elif vector.ndim == 2:
             vector = vector[0].copy()
         return vector
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        output = outputs[self.output]
+        vector = output[0].astype("float32")
+        if output.rank == 4:
+            vector = vector.mean(1, 2)
+        elif output.rank == 3:
+            vector = vector[0]
+        output_embedding(host, vector)
 
     def instructions(self) -> str:
         return (

@@ -1,23 +1,30 @@
 """Boxes, judged by how many of float's confident ones are found again."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Outcome
-from inlay.tasklib.modalities.encoder import Item
-from inlay.tasklib.prediction.head import Head
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
+from inlay.tasklib.prediction.head import AnswersInGraph, Head, output_labels
 from inlay.tasklib.prediction.masks import decoded, polygon
 from inlay.tasks.object_detection.detections import FAINT, LIKELY, Detections, iou, outcome
+from inlay.tasks.object_detection.in_graph import DetectionsInGraph, in_pixels_in_graph
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 # The mAP counts boxes from this score up.
 _LEAST_FOR_MAP = 0.001
 _NEAR_THE_LAST = 0.05
 
 
-class Boxes(Head):
+class Boxes(Head, AnswersInGraph):
     """What detectors have in common. Each kind reads its own outputs."""
 
     metric = "box agreement"
@@ -69,6 +76,33 @@ class Boxes(Head):
                 box["mask"] = self.limited(item, outline).round(2).tolist()
             boxes.append(box)
         return {"boxes": boxes}
+
+    @abstractmethod
+    def read_in_graph(self, item: ItemInGraph, outputs: Mapping[str, Expr]) -> DetectionsInGraph:
+        """The boxes that the answer has."""
+
+    def limited_in_graph(self, item: ItemInGraph, points: Expr) -> Expr:
+        """Points, each an x and a y along the last axis, moved into the photo."""
+        _, size = item.region_and_size
+        return points.clip(0, size)
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        found = self.read_in_graph(item, outputs)
+        count = found.scores.size(0)
+        corners = self.limited_in_graph(item, in_pixels_in_graph(item, found.corners.reshape(count, 2, 2)))
+        output_labels(host, self.labels, found.labels, "found", "Each box's label, from the best.")
+        host.output("scores", found.scores, ["found"], f"Their scores, from {self.least_score:g} up.")
+        meaning = "Their left, top, right and bottom, in the photo's pixels."
+        host.output("boxes", corners.reshape(count, 4), ["found", 4], meaning)
+        if found.keypoints is not None:
+            points = self.limited_in_graph(item, in_pixels_in_graph(item, found.keypoints[:, :, :2]))
+            keypoints = host.concat([points, found.keypoints[:, :, 2:]], 2)
+            host.output("keypoints", keypoints, ["found", "points", 3], "An x, a y and a score for each point.")
+        if found.masks is not None:
+            meaning = "Each box's mask, at the size of the model's input."
+            host.output("masks", found.masks, ["found", "mask_height", "mask_width"], meaning)
+            meaning = "The left, top, right and bottom of the masks, in the photo's pixels. They may pass its edges."
+            host.output("mask_region", item.region_and_size[0], [4], meaning, is_steady=True)
 
     def compare(self, ours: Sequence[Detections], expected: Sequence[Detections]) -> list[Outcome]:
         return [outcome(mine, theirs) for mine, theirs in zip(ours, expected, strict=True)]

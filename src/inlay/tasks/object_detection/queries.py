@@ -1,7 +1,10 @@
 """A model of DETR's kind: a label and a box for each of its queries, with no suppression."""
 
+from __future__ import annotations
+
 import json
-from typing import Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -10,11 +13,15 @@ from inlay.graph.arrays import Array
 from inlay.load.models.image_processors import processor_class
 from inlay.load.models.processor_classes import BoxScoring
 from inlay.measures import Arrays
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.head import LABELS_ARE, sigmoid, softmax
 from inlay.tasks.object_detection.boxes import Boxes
 from inlay.tasks.object_detection.detections import Detections, corners_of
+from inlay.tasks.object_detection.in_graph import DetectionsInGraph, best_first, corners_in_graph, in_pixels_in_graph
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr
 
 _JUMPING_FRACTION = 0.05
 _LABELS_BY_DEFAULT = 2  # `transformers` saves no `id2label` for these.
@@ -86,6 +93,24 @@ class Queries(Boxes):
             return points
         return super().limited(item, points)
 
+    def read_in_graph(self, item: ItemInGraph, outputs: Mapping[str, Expr]) -> DetectionsInGraph:
+        logits = outputs[self.logits][0].astype(np.float64)
+        if self.has_no_object:
+            scores = logits.op("Softmax")[:, :-1].reshape(-1)
+        else:
+            scores = logits.op("Sigmoid").reshape(-1)
+        places = best_first(scores, self.least_score, self.most_boxes or scores.size(0))
+        corners = corners_in_graph(outputs[self.boxes][0])[places / len(self.labels)]
+        found = DetectionsInGraph(places.op("Mod", len(self.labels)), scores[places], corners)
+
+        _, size = item.region_and_size
+        centres = in_pixels_in_graph(item, (corners[:, :2] + corners[:, 2:]) / 2)
+        is_inside = (centres >= 0) & (centres <= size)
+        return found.only((is_inside[:, 0] & is_inside[:, 1]) | ~_has_borders_in_graph(item))
+
+    def limited_in_graph(self, item: ItemInGraph, points: Expr) -> Expr:
+        return super().limited_in_graph(item, points).where(_has_borders_in_graph(item), points)
+
     def instructions(self) -> str:
         activation = "a sigmoid"
         if self.has_no_object:
@@ -107,6 +132,11 @@ def _has_borders(item: Item) -> bool:
     left, top, right, bottom = item.region
     width, height = item.size
     return right - left > width + _ROUNDING or bottom - top > height + _ROUNDING
+
+
+def _has_borders_in_graph(item: ItemInGraph) -> Expr:
+    region, size = item.region_and_size
+    return (region[2:] - region[:2] > size + _ROUNDING).any()
 
 
 def _scoring(model: Described, classes: int) -> BoxScoring:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
 from inlay.errors import InputError
 from inlay.measures import Arrays
+from inlay.tasklib.modalities.encoder import ItemInGraph
 from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.head import LABELS_ARE
 from inlay.tasks.object_detection.boxes import Boxes, in_expected_order
 from inlay.tasks.object_detection.detections import Detections
+from inlay.tasks.object_detection.in_graph import DetectionsInGraph, best_first
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr
 
 
 class Ssd(Boxes):
@@ -56,6 +62,15 @@ class Ssd(Boxes):
         every = self._every_row(outputs)
         is_read = every.scores >= self.least_read
         return Detections(every.labels[is_read], every.scores[is_read], every.corners[is_read])
+
+    def read_in_graph(self, item: ItemInGraph, outputs: Mapping[str, Expr]) -> DetectionsInGraph:
+        count = outputs[self.count].reshape(-1)[0].round()
+        scores = outputs[self.scores][0]
+        scores = scores.where(scores.size(0).astype(count.dtype).arange() < count, 0)
+        places = best_first(scores, self.least_score, scores.size(0))
+        labels = outputs[self.classes][0][places].round().clip(0, len(self.labels) - 1)
+        corners = outputs[self.boxes][0][places, [1, 0, 3, 2]]
+        return DetectionsInGraph(labels.astype(np.int64), scores[places], corners.astype(np.float64))
 
     def without_noise(self, ours: Arrays, expected: Arrays) -> Arrays:
         """The boxes are sorted by their scores, so only the scores have a steady order."""

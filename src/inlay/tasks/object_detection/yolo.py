@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from PIL import Image
@@ -13,11 +14,22 @@ from inlay.graph.arrays import Array
 from inlay.load.media.preprocessing import has_channels_last, image_sizes
 from inlay.load.options import Detector, DetectorLayout
 from inlay.measures import Arrays
+from inlay.tasklib.modalities.encoder import ItemInGraph
 from inlay.tasklib.prediction.described import Described
 from inlay.tasklib.prediction.head import LABELS_ARE
 from inlay.tasklib.prediction.masks import RunLengths, encoded
 from inlay.tasks.object_detection.boxes import Boxes, in_expected_order
 from inlay.tasks.object_detection.detections import Detections, corners_of, suppress
+from inlay.tasks.object_detection.in_graph import (
+    DetectionsInGraph,
+    best_first,
+    corners_in_graph,
+    masks_in_graph,
+    unsuppressed,
+)
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr
 
 # These are the limits of Ultralytics' predictors.
 _DEFAULTS = {
@@ -170,6 +182,48 @@ class Yolo(Boxes):
             if mask.any():
                 masks[number] = encoded(mask)
         return masks
+
+    def _boxes_in_graph(self, rows: Expr) -> tuple[DetectionsInGraph, Expr]:
+        extent = np.tile(self._extent, 2)
+        if self.layout == "end-to-end":
+            labels = rows[:, 5].round().clip(0, len(self.labels) - 1).astype(np.int64)
+            return DetectionsInGraph(labels, rows[:, 4], rows[:, :4].astype(np.float64) / extent), rows[:, 6:]
+
+        first_label = 5 if self.layout == "yolov5" else 4
+        end = first_label + len(self.labels)
+        by_label = rows[:, first_label:end]
+        scores = by_label.max(1)
+        if self.layout == "yolov5":
+            scores = scores * rows[:, 4]
+        return DetectionsInGraph(by_label.argmax(1), scores, corners_in_graph(rows[:, :4]) / extent), rows[:, end:]
+
+    def read_in_graph(self, item: ItemInGraph, outputs: Mapping[str, Expr]) -> DetectionsInGraph:
+        rows = outputs[self.output][0].astype(np.float32)
+        if self.has_rows_last:
+            rows = rows.transpose(1, 0)
+        every, details = self._boxes_in_graph(rows)
+        candidates = best_first(every.scores, self.least_score, _MOST_CANDIDATES)
+        corners = every.corners[candidates]
+        labels = every.labels[candidates]
+        kept = candidates[unsuppressed(corners, labels, len(self.labels), self.most_iou, self.most_boxes)]
+        found = DetectionsInGraph(every.labels[kept], every.scores[kept], every.corners[kept])
+
+        if self.prototypes:
+            prototypes = outputs[self.prototypes][0].astype(np.float32)
+            if self.has_channels_last:
+                prototypes = prototypes.transpose(2, 0, 1)
+            masks = masks_in_graph(prototypes, details[kept], found.corners, self.size)
+            return found._replace(masks=masks).only(masks.any(1, 2))
+        if self.keypoints:
+            count, length = self.keypoints
+            points = details.reshape(-1, count, length).astype(np.float64).pad([0, 0, 0], [0, 0, 3 - length], 1)
+            return found._replace(keypoints=points[kept] / [*self._extent, 1])
+        return found
+
+    def task_instructions(self) -> list[str]:
+        if not self.prototypes:
+            return []
+        return ["A mask is given as pixels, and not as a polygon, as no operator traces an outline."]
 
     def for_labels(self) -> Self:
         """The mAP is that of the boxes, and the masks of so many faint ones would take most of its time."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,21 +12,22 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.load.models.sentence_modules import read_sentence_model, torch_class
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.prediction.described import Described
-from inlay.tasklib.prediction.head import Head, sigmoid
+from inlay.tasklib.prediction.head import AnswersInGraph, Head, sigmoid
 from inlay.tasklib.prediction.task import PredictionRunner, TextTask
 from inlay.tasklib.verbs import Reranks
 
 if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
     from inlay.load.models.pretrained import Pretrained
 
 # Two logits that are closer than this are nearly a tie.
 _NEAR_TIE = 0.1
 
 
-class Ranks(Head):
+class Ranks(Head, AnswersInGraph):
     """The measure is the fraction of all pairs of items that both models put in the same order."""
 
     metric = "order agreement"
@@ -66,6 +67,14 @@ class Ranks(Head):
         if self.is_squashed:
             score = float(sigmoid(np.array(reading)))
         return {"score": score, "logit": reading}
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        logit = outputs[self.output][0].astype(np.float64)
+        score = logit
+        if self.is_squashed:
+            score = logit.op("Sigmoid")
+        host.output("score", score, [1], "How well the passage answers the query.")
+        host.output("logit", logit, [1], "The model's own number, before any sigmoid.")
 
     def instructions(self) -> str:
         score = json.dumps(self.output)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from PIL import Image
@@ -15,10 +15,14 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.load.media.preprocessing import has_channels_last
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.prediction.described import Described
-from inlay.tasklib.prediction.head import LABELS_ARE, Head
+from inlay.tasklib.prediction.head import LABELS_ARE, AnswersInGraph, Head, output_labels
 from inlay.tasklib.prediction.masks import encoded
+from inlay.tasks.semantic_segmentation.in_graph import labels_on_the_photo
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 _UNSEEN = -1
 
@@ -44,7 +48,7 @@ class LabelMap:
         return np.repeat(self.run_labels, self.run_lengths).reshape(self.shape)
 
 
-class Segments(Head):
+class Segments(Head, AnswersInGraph):
     metric = "mask agreement"
     good = 0.9
     wrong = 0.6
@@ -116,6 +120,32 @@ class Segments(Head):
                 share = float(areas[index] / labels.size)
                 segments.append({"label": self.labels[index], "share": share, "mask": encoded(labels == index)})
         return {"segments": segments}
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        output = outputs[self.output]
+        planes = output
+        if output.rank == 4:
+            planes = output[0]
+            if self.has_channels_last:
+                planes = planes.transpose(2, 0, 1)
+        if self.gives_indices:
+            planes = planes.astype(np.int32).clip(0, len(self.labels) - 1)
+        else:
+            planes = planes.astype(np.float32)
+        if self.threshold is not None:
+            planes = planes.pad([1, 0, 0], [0, 0, 0], self.threshold)
+        label_map = labels_on_the_photo(item, planes, _UNSEEN, are_indices=self.gives_indices)
+
+        # The unseen pixels are counted in a last place, which their index of -1 names.
+        pixels = label_map.reshape(-1)
+        counts = host.tensor(np.zeros(len(self.labels) + 1), np.int32)
+        counts = counts.op("ScatterElements", pixels, pixels * 0 + 1, reduction="add")
+        areas, indices = counts[:-1].top(len(self.labels))
+        shares = areas[areas > 0].astype(np.float64) / pixels.size(0).astype(np.float64)
+        output_labels(host, self.labels, indices[areas > 0], "segments", "The labels that are found, from the largest.")
+        host.output("shares", shares, ["segments"], "The part of the photo that each covers.")
+        meaning = f"The index of each pixel's label, or {_UNSEEN} where a crop has kept it from the model."
+        host.output("label_map", label_map, ["photo_height", "photo_width"], meaning)
 
     def instructions(self) -> str:
         output = json.dumps(self.output)

@@ -1,11 +1,13 @@
 """The commands, for a speech model."""
 
+import functools
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
-from inlay.backends.handover import Handover, TrialInputs
+from inlay.backends.handover import Handover, TaskExample, TaskGraph, TaskProgram, TrialInputs, WholeTask
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.toolchain import Estimates, Toolchain
 from inlay.bundle.folder import Bundle
@@ -32,6 +34,7 @@ from inlay.tasklib.tools import (
 )
 from inlay.tasks.speech.calibration import speech_windows
 from inlay.tasks.speech.hum import hum_in_syllables
+from inlay.tasks.speech.in_graph import SAMPLES, write_encoding
 from inlay.tasks.speech.program import speech_program
 from inlay.tasks.speech.run import run_recordings
 from inlay.tasks.speech.settings import settings_of
@@ -43,6 +46,7 @@ from inlay.tasks.speech.word_errors import METRIC
 # last third holds five sixths of its length on average.
 _TOKENS_A_SECOND = 4
 _FILLED = 5 / 6
+_PROGRAM = "transcribe.py"
 
 
 class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesItself, HandsOver):
@@ -104,16 +108,25 @@ class SpeechTools(TaskTools, RunsFiles, DescribesBuilds, DescribesCosts, TimesIt
         else:
             sound = hum_in_syllables(settings.window)
 
+        def example() -> TaskExample:
+            return TaskExample({SAMPLES: sound}, {FEATURES: features(sound, settings.mel_bins, settings.window)})
+
         def trials() -> list[TrialInputs]:
             inputs = {
-                FEATURES: features(sound, settings.mel_bins, settings.window),
+                **example().encoded,
                 TOKEN: np.array([[settings.tokens.start]], np.int32),
                 POSITION: np.zeros((1, 1), np.int32),
                 **States(settings.caches, settings.context_length).tensors,
             }
             return [TrialInputs([ENCODER, DECODER], inputs)]
 
-        return Handover("inlay.Session", usage_notes(settings), trials, is_users_sample=sample is not None)
+        source = resources.files(__package__).joinpath("exported", _PROGRAM).read_bytes()
+        task = WholeTask(
+            [TaskGraph(ENCODER, functools.partial(write_encoding, settings), example)],
+            TaskProgram(_PROGRAM, source, "RECORDING [--language CODE]", ["av", "tokenizers"]),
+            ["A transcript cannot be one graph, as each token is chosen from those before it."],
+        )
+        return Handover("inlay.Session", usage_notes(settings), trials, is_users_sample=sample is not None, task=task)
 
 
 def _real_time_factor(on_chip: OnChip, seconds_a_window: float) -> float | None:

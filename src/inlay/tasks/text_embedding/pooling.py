@@ -1,9 +1,11 @@
 """From a vector for each token to one for the text, as the modules of a sentence-transformers model say."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 import safetensors.numpy
@@ -23,10 +25,15 @@ from inlay.load.models.sentence_modules import (
 )
 from inlay.load.pytorch.messages import FEATURES
 from inlay.measures import Arrays
+from inlay.tasklib.modalities.encoder import ItemInGraph
 from inlay.tasklib.modalities.text.encoder import IS_POOLED
 from inlay.tasklib.prediction.described import Described
-from inlay.tasklib.prediction.head import sigmoid
-from inlay.tasklib.prediction.vectors import Vectors, unit
+from inlay.tasklib.prediction.head import AnswersInGraph, sigmoid
+from inlay.tasklib.prediction.vectors import Vectors, output_embedding, unit, unit_in_graph
+from inlay.tasks.text_embedding.in_graph import activated_in_graph, pooled_in_graph
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
 
 _WEIGHTS = "dense.safetensors"
 # An export that holds all of the modules has this output.
@@ -42,7 +49,7 @@ class Step(BaseModel):
     residual: bool = False
 
 
-class Pooling(Vectors):
+class Pooling(Vectors, AnswersInGraph):
     output: str
     # There are no modes where the model pools its tokens itself.
     modes: tuple[PoolingMode, ...]
@@ -123,6 +130,37 @@ class Pooling(Vectors):
             else:
                 result = result + projection @ vector
         return result
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        vector = outputs[self.output][0]
+        if self.modes:
+            is_pooled = item.arrays.get(IS_POOLED)
+            if is_pooled is None:
+                is_pooled = item.arrays["attention_mask"][0].astype(bool)
+            positions = is_pooled.nonzero()
+            positions = host.concat([positions, host.sizes(0)])[: positions.size(0).at_least(1)]
+            tokens = vector[positions].astype(np.float64)
+            vector = host.concat([pooled_in_graph(tokens, positions, mode) for mode in self.modes])
+        vector = vector.astype(np.float32)
+        for number, step in enumerate(self.steps):
+            vector = self._applied_in_graph(number, step, vector)
+        output_embedding(host, vector[: self.dimensions])
+
+    def _applied_in_graph(self, number: int, step: Step, vector: Expr) -> Expr:
+        weights = self._weights
+        if step.kind == "Normalize":
+            result = unit_in_graph(vector)
+        elif step.kind == "LayerNorm":
+            affine = weights[f"{number}.norm.weight"], weights[f"{number}.norm.bias"]
+            result = vector.op("LayerNormalization", *affine, epsilon=_LAYER_NORM_EPSILON)
+        else:
+            result = vector @ weights[f"{number}.linear.weight"].T + weights.get(f"{number}.linear.bias", 0)
+            result = activated_in_graph(result, step.activation)
+        if not step.residual:
+            return result
+        if f"{number}.residual.weight" in weights:
+            return result + vector @ weights[f"{number}.residual.weight"].T
+        return result + vector
 
     def instructions(self) -> str:
         steps = [f"take {json.dumps(self.output)}"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from inlay import resources
-from inlay.backends.handover import Handover, refuse_sample
+from inlay.backends.handover import Handover, WholeTask, refuse_sample
 from inlay.backends.loader import Loaded, Loader
 from inlay.backends.speeds import DecoderWork
 from inlay.backends.toolchain import Estimates, Provider, Toolchain
@@ -17,6 +17,7 @@ from inlay.errors import InputError
 from inlay.files import json_bytes, read_json_object
 from inlay.load.models.source import GENAI_CONFIG
 from inlay.load.recipe import Recipe
+from inlay.models.tokenizer import Tokenizer
 from inlay.results import OnChip, Place, Placement, SampleRun, Timing
 from inlay.task_results import DecoderBench, DecoderBuild
 from inlay.tasklib.decoders.corpus import read_prompts
@@ -122,9 +123,12 @@ class TextTools(
         refuse_sample(bundle.folder, sample)
         settings = settings_of(bundle)
         trials = functools.partial(decoder_trials, bundle)
+        task = WholeTask(notes=["There is no task.onnx, as each token of an answer is chosen from those before it."])
         if settings.genai_can_drive:
-            return Handover("onnxruntime-genai", _notes_for_genai(settings) + _notes_on_photos(settings), trials)
-        return Handover("inlay.Session", _notes_for_a_session(settings), trials)
+            notes = _notes_for_genai(settings) + _notes_on_photos(settings)
+            has_template = Tokenizer.from_bundle(bundle.folder).template is not None
+            return Handover("onnxruntime-genai", notes, trials, has_chat_template=has_template, task=task)
+        return Handover("inlay.Session", _notes_for_a_session(settings), trials, task=task)
 
     def write_config(
         self,
@@ -155,8 +159,7 @@ def _notes_for_a_session(settings: DecoderSettings) -> list[str]:
 
 def _notes_for_genai(settings: DecoderSettings) -> list[str]:
     return [
-        "This is a pipeline for onnxruntime-genai, which takes text and gives text. For a chat, apply the "
-        "tokenizer's chat template to the messages first.",
+        "This is a pipeline for onnxruntime-genai, which takes text and gives text.",
         f"The context holds {settings.context_length:,} tokens. A prompt is padded to a multiple of "
         f"{settings.prefill_length} after its length is checked, so check that the padded length fits. "
         "A pipeline cannot rewind: make a new generator.",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,20 +11,22 @@ import numpy as np
 
 from inlay.graph.arrays import Array
 from inlay.measures import Arrays, Outcome
-from inlay.tasklib.modalities.encoder import Item
+from inlay.tasklib.modalities.encoder import Item, ItemInGraph
 from inlay.tasklib.modalities.text.encoder import STARTS_A_WORD
+from inlay.tasklib.modalities.text.in_graph import WORD_IDS
 from inlay.tasklib.prediction.described import Described
-from inlay.tasklib.prediction.head import LABELS_ARE, Head, divergence, is_near_tie, softmax
+from inlay.tasklib.prediction.head import LABELS_ARE, AnswersInGraph, Head, divergence, is_near_tie, softmax
 from inlay.tasklib.prediction.task import TextTask
 
 if TYPE_CHECKING:
+    from inlay.graph.expressions import Expr, HostGraph
     from inlay.load.models.pretrained import Pretrained
 
 # An entity is its label, its first word, and the word after its last.
 Entity = tuple[str, int, int]
 
 
-class Entities(Head):
+class Entities(Head, AnswersInGraph):
     """A word has the label of its first token, as the models are trained."""
 
     metric = "entity agreement"
@@ -63,6 +65,35 @@ class Entities(Head):
         for window in windows:
             words += window.words
         return self.answer(replace(windows[0], words=words), np.concatenate(readings))
+
+    def answer_in(self, host: HostGraph, item: ItemInGraph, outputs: Mapping[str, Expr]) -> None:
+        words = item.arrays[WORD_IDS]
+        first_tokens = ((words >= 0) & ~words.equals(words.pad([1], [-1], -1))).nonzero()
+        last_tokens = ((words >= 0) & ~words.equals(words.pad([-1], [1], -1))).nonzero()
+        probabilities = outputs[self.output][0].astype(np.float64).op("Softmax")
+        indices = probabilities.argmax(1)[first_tokens]
+        names = [_tag_and_label(name)[1] for name in self.labels]
+        first, last = self._entities_in(host, indices)
+
+        totals = probabilities.max(1)[first_tokens].pad([1], [0]).cumsum()
+        scores = (totals[last + 1] - totals[first]) / (last + 1 - first).astype(np.float64)
+        spans = host.stack([first_tokens[first], last_tokens[last] + 1], 1)
+        host.output("labels", host.strings(names)[indices[first]], ["entities"], "Each entity's label, in order.")
+        host.output("scores", scores, ["entities"], "Their scores.")
+        meaning = "The place of each one's first token, and of that after its last. The tokenizer has their offsets."
+        host.output("spans", spans, ["entities", 2], meaning)
+
+    def _entities_in(self, host: HostGraph, indices: Expr) -> tuple[Expr, Expr]:
+        """`_entities` for the index of each word's label: their first words, and their last."""
+        tags, names = zip(*map(_tag_and_label, self.labels), strict=True)
+        kinds = host.tensor([names.index(name) for name in names], np.int64)[indices]
+        is_entity = host.tensor([name != "O" for name in names], bool)[indices]
+        leaves_open = host.tensor([tag in "BI" for tag in tags], bool)[indices] & is_entity
+        may_continue = host.tensor([tag in "IEL" for tag in tags], bool)[indices]
+        open_kinds = host.concat([host.sizes(-1), kinds.where(leaves_open, -1)])[:-1]
+        continues = may_continue & kinds.equals(open_kinds)
+        is_continued = host.concat([continues, continues.like([False])])[1:]
+        return (is_entity & ~continues).nonzero(), (is_entity & ~is_continued).nonzero()
 
     def instructions(self) -> str:
         return f"A word's label is the highest of {json.dumps(self.output)} at its first token. {LABELS_ARE}"

@@ -1,22 +1,21 @@
 """An export's README, for the developer who puts it into an application."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from importlib import resources
+from collections.abc import Iterable, Mapping, Sequence
 
-import jinja2
 import onnx_ir as ir
 
-from inlay.backends.handover import Handover
+from inlay.backends.handover import Handover, TaskProgram
 from inlay.backends.qnn import provider
 from inlay.backends.qnn.application.models import session_settings
 from inlay.backends.qnn.application.self_test import SelfTest
+from inlay.backends.qnn.application.task_models import TaskModel
+from inlay.backends.qnn.application.templates import rendered
 from inlay.backends.qnn.spec import Hexagon
-from inlay.backends.toolchain import Provider
 from inlay.bundle.manifest import Manifest, StoredTensor
 from inlay.bundle.pending import PendingBundle
 from inlay.graph.tensors import spelled
+from inlay.models.tokenizer.files import TOKENIZER
 
 README = "README.md"
 # The tests drive a decoder's export with this release of onnxruntime-genai.
@@ -27,21 +26,22 @@ def write_readme(
     pending: PendingBundle,
     manifest: Manifest,
     models: Mapping[str, str],
-    asked: Provider,
+    tasks: Sequence[TaskModel],
+    program: TaskProgram | None,
+    options: Mapping[str, str],
     handover: Handover,
     self_test: SelfTest,
     chip: Hexagon,
 ) -> None:
-    templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    templates.filters |= {"quoted": json.dumps, "as_text": _as_text}
-    template = templates.from_string(resources.files(__package__).joinpath("README.md.jinja").read_text("utf-8"))
     if manifest.compiled:
         versions = manifest.compiled.tools
         is_shared = manifest.compiled.bytes_saved_by_sharing != 0
     else:
         versions = provider.tool_versions()
         is_shared = False
-    text = template.render(
+    files = [*(task.file for task in tasks), *models.values()]
+    text = rendered(
+        "README.md.jinja",
         manifest=manifest,
         chip=chip,
         processor=manifest.backend.upper(),
@@ -50,14 +50,25 @@ def write_readme(
         # A decoder that onnxruntime-genai cannot drive has no lines for any other runtime.
         needs_inlay=not models and handover.opened_by == "inlay.Session",
         graphs={file: _edges(pending, manifest, name, file) for name, file in models.items()},
-        first=next(iter(models.values()), None),
-        options={**asked.default_options, **asked.options},
+        first=next(iter(files), None),
+        tasks=tasks,
+        program=program,
+        has_tokenizer=TOKENIZER in manifest.files,
+        has_unsigned_shorts=_has_unsigned_shorts(manifest, models),
+        options=options,
         settings=session_settings(pending.folder, models.values()),
         is_shared=is_shared,
         handover=handover,
         self_test=self_test,
     )
     pending.add(README, "application").write_bytes(text.encode(errors="replace"))
+
+
+def _has_unsigned_shorts(manifest: Manifest, components: Iterable[str]) -> bool:
+    types: set[str] = set()
+    for name in components:
+        types.update(tensor.dtype for tensor in manifest.components[name].outputs)
+    return "uint16" in types
 
 
 def _edges(pending: PendingBundle, manifest: Manifest, component: str, file: str) -> list[str]:
@@ -92,10 +103,3 @@ def _tensor_lines(side: str, tensors: Sequence[StoredTensor], values: Sequence[i
             line += f", calibrated from {low:.4g} to {high:.4g}"
         lines.append(line)
     return lines
-
-
-def _as_text(text: str) -> str:
-    """One line, in which no name from a model can become a link, an image or HTML."""
-    line = " ".join(text.split())
-    # Markdown reads an underscore as emphasis only at the start of a word.
-    return re.sub(r"([\\*<\[]|(?<!\w)_)", r"\\\1", line)

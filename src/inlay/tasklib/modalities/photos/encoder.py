@@ -1,8 +1,11 @@
 """Turn a photo into the input of a bundle's graph."""
 
+from __future__ import annotations
+
 import io
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -10,13 +13,17 @@ from PIL import Image
 from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.tensors import FrameFormat
-from inlay.load.media.frames import to_rgb
+from inlay.load.media.frames import to_frame, to_rgb
 from inlay.load.media.images import open_photo, upright_rgb
 from inlay.load.media.preprocessing import Preprocessing, image_sizes
-from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
+from inlay.tasklib.modalities.encoder import EncodesInGraph, InputsByGraph, Item, ItemEncoder, ItemInGraph
+from inlay.tasklib.modalities.photos.in_graph import PHOTO, photo_in_graph
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import HostGraph
 
 
-class PhotoEncoder(ItemEncoder):
+class PhotoEncoder(ItemEncoder, EncodesInGraph):
     def __init__(self, graphs: InputsByGraph, preprocessing: Preprocessing, *, refuses_photos: bool = False) -> None:
         (self.graph,) = graphs
         (self._input,) = graphs[self.graph]
@@ -48,6 +55,23 @@ class PhotoEncoder(ItemEncoder):
     @property
     def photo_preprocessing(self) -> Preprocessing:
         return self._preprocessing
+
+    @property
+    def graphs_by_capacity(self) -> list[str]:
+        return [self.graph]
+
+    def encode_in(self, host: HostGraph, graph: str) -> ItemInGraph:
+        return photo_in_graph(host, self._preprocessing, self._input)
+
+    def held_and_encoded(self, item: object, graph: str) -> tuple[dict[str, Array], Item]:
+        pixels = np.asarray(as_photo(item, self._preprocessing).convert("RGB"))
+        if self._input.frame == "nv12":
+            height, width, _ = pixels.shape
+            even = np.pad(pixels, [(0, height % 2), (0, width % 2), (0, 0)], "edge")
+            frame = to_frame(even, "nv12")[..., 0]
+        else:
+            frame = to_frame(pixels, self._input.frame or "rgb8")
+        return {PHOTO: frame}, self.encode(frame)
 
 
 def _as_frame(array: Array, frame_format: FrameFormat) -> Array:

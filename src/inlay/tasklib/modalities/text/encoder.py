@@ -1,21 +1,28 @@
 """Turn a text, or a pair of them, into the inputs of one of a bundle's graphs."""
 
+from __future__ import annotations
+
 import bisect
 import copy
 import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from inlay.errors import InputError
+from inlay.graph.arrays import Array
 from inlay.graph.tensors import TensorSpec
 from inlay.models.tokenizer.encoder import CharacterRange, EncoderTokenizer, Tokens
-from inlay.tasklib.modalities.encoder import InputsByGraph, Item, ItemEncoder
+from inlay.tasklib.modalities.encoder import EncodesInGraph, InputsByGraph, Item, ItemEncoder, ItemInGraph
 from inlay.tasklib.modalities.options import ItemOptions
+from inlay.tasklib.modalities.text.in_graph import PROMPT_TOKENS, TOKEN_IDS, TYPE_IDS, WORD_IDS, TokenInputs
+
+if TYPE_CHECKING:
+    from inlay.graph.expressions import HostGraph
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 MAX_CHARACTERS = 1_000_000
@@ -44,7 +51,7 @@ class TextTooLongError(InputError):
     """The model's library would read more of the text than the bundle can."""
 
 
-class TextEncoder(ItemEncoder):
+class TextEncoder(ItemEncoder, EncodesInGraph):
     def __init__(
         self,
         graphs: InputsByGraph,
@@ -133,12 +140,7 @@ class TextEncoder(ItemEncoder):
 
     def instructions(self) -> str:
         settings = self._settings
-        steps = []
-        if settings.prefix:
-            steps.append(f"put {json.dumps(settings.prefix)} before it")
-        if settings.lowercase:
-            steps.append("make it lower case")
-        steps.append("tokenize it with tokenizer.json, special tokens included")
+        steps = self._steps_to_tokens()
         steps.append("take the shortest model that holds it")
         steps.append(f"and pad with the token {settings.padding_token}, under a mask of 0")
         sentences = [f"For a text: {'; '.join(steps)}."]
@@ -151,6 +153,86 @@ class TextEncoder(ItemEncoder):
         if not settings.gives_type_ids:
             sentences.append("Every token's type is 0.")
         return " ".join(sentences)
+
+    @property
+    def graphs_by_capacity(self) -> list[str]:
+        return list(reversed(self.lengths))
+
+    def encode_in(self, host: HostGraph, graph: str) -> ItemInGraph:
+        padding = self._settings.padding_token
+        # The tokenizer.json of an earlier release may pad every text. Where a special token ends a text, that shows.
+        framed = self._tokenizer.framed([[padding]], self._longest)
+        tokens = TokenInputs(host, self.lengths[graph], sure_padding=None if framed.ids[-1] == padding else padding)
+        ids = tokens.ids(padding, self._settings.vocab_size)
+        # Zeros must not be a constant, which a compiled stage would not take for an input.
+        rows = {"input_ids": ids, "attention_mask": tokens.is_token, "token_type_ids": ids * 0}
+        if self._takes_types(graph):
+            rows["token_type_ids"] = tokens.type_ids()
+        arrays = {spec.name: rows[spec.name].astype(spec.dtype)[None] for spec in self._graphs[graph]}
+        if self._finds_words:
+            arrays[WORD_IDS] = tokens.word_ids()
+        if self._prompt_lengths():
+            arrays[IS_POOLED] = tokens.is_past_the_prompt()
+        return ItemInGraph(arrays)
+
+    def held_and_encoded(self, item: object, graph: str) -> tuple[dict[str, Array], Item]:
+        texts = self._texts(item)
+        parts = self._bare(texts)
+        encoded = self._cut(texts[0], parts, graph)
+        tokens = self._tokenizer.framed(parts, self.lengths[graph], from_the_left=self._settings.cuts_from_the_left)
+        held = {TOKEN_IDS: np.array([tokens.ids], np.int64)}
+        if self._takes_types(graph):
+            held[TYPE_IDS] = np.array([tokens.type_ids], np.int64)
+        if self._finds_words:
+            numbers = encoded.arrays[STARTS_A_WORD].cumsum() - 1
+            held[WORD_IDS] = np.full_like(held[TOKEN_IDS], -1)
+            held[WORD_IDS][0, tokens.first_text] = numbers[tokens.first_text]
+        if self._prompt_lengths():
+            held[PROMPT_TOKENS] = np.array([self._prompt_lengths().get(self._settings.prefix, 0)], np.int64)
+        return held, encoded
+
+    def task_instructions(self) -> list[str]:
+        settings = self._settings
+        steps = self._steps_to_tokens()
+        if 1 not in self._texts_per_item:
+            steps[-1] += ", with the query and the passage as a pair"
+        sentences = [f"For a text: {'; '.join(steps)}."]
+        if self._finds_words:
+            sentences.append(
+                "White space parts words, and a mark of punctuation, a symbol or a Chinese character is one by itself. "
+                "A text with too many tokens fails the run, so give it in windows that overlap."
+            )
+        else:
+            lost = "start" if settings.cuts_from_the_left else "end"
+            sentences.append(f"A text with too many tokens fails the run, so have the tokenizer cut off its {lost}.")
+        if any(settings.prompts.values()):
+            sentences.append(f"The prompts that may go before a text are {json.dumps(settings.prompts)}.")
+        if self._prompt_lengths():
+            sentences.append(f"The prompts have so many tokens: {json.dumps(self._prompt_lengths())}.")
+        return [" ".join(sentences)]
+
+    def _steps_to_tokens(self) -> list[str]:
+        steps = []
+        if self._settings.prefix:
+            steps.append(f"put {json.dumps(self._settings.prefix)} before it")
+        if self._settings.lowercase:
+            steps.append("make it lower case")
+        return [*steps, "tokenize it with tokenizer.json, special tokens included"]
+
+    def _takes_types(self, graph: str) -> bool:
+        """Whether the graph is ever given a type other than 0."""
+        has_the_input = any(spec.name == "token_type_ids" for spec in self._graphs[graph])
+        parts = [[0]] * max(self._texts_per_item)
+        has_types = any(self._tokenizer.framed(parts, self._longest).type_ids)
+        return has_the_input and has_types and self._settings.gives_type_ids
+
+    def _prompt_lengths(self) -> dict[str, int]:
+        """The tokens of each prompt that is left out of the pooling."""
+        lengths = {}
+        for encoder in self.with_every_prompt():
+            if encoder._settings.prefix and not self._settings.pools_prompt:
+                lengths[encoder._settings.prefix] = encoder._prompt_length()
+        return lengths
 
     def _texts(self, item: object) -> list[str]:
         given = list(item) if isinstance(item, tuple | list) else [item]

@@ -12,6 +12,9 @@ target_compile_features(selftest PRIVATE cxx_std_17)
 target_include_directories(selftest SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE})
 target_link_libraries(selftest PRIVATE ${ONNXRUNTIME_LIBRARY})
 
+if(MINGW)
+  target_link_options(selftest PRIVATE -municode)
+endif()
 if(WIN32)
   # Windows has an onnxruntime.dll of its own, which is too old, and yields only to one beside the program.
   get_filename_component(folder ${ONNXRUNTIME_LIBRARY} DIRECTORY)

@@ -9,9 +9,11 @@
 //   setting KEY VALUE                       for a session that has stages on the CPU
 //   shared_weights                          the emulator cannot load the binaries
 //   stage FILE                              a graph that must run wholly on the NPU
-//   model FILE, or cpu_model FILE           the stages joined, with or without any on the NPU
+//   model FILE, or cpu_model FILE           the stages joined, or a whole task, with or without any on the NPU
 //   input TYPE RANK DIMS... FILE            ONNX's number for the type; a file of one element fills the tensor
 //   output TYPE RANK DIMS... FILE DB CHOSEN the least SQNR, and 1 if a small change upstream can flip the values
+//
+// In the file of a tensor of strings, each ends with a zero byte.
 
 #include <onnxruntime_cxx_api.h>
 
@@ -126,6 +128,10 @@ auto WithElement(ONNXTensorElementDataType type, Use use) {
   }
 }
 
+std::runtime_error Damaged(const fs::path& file) {
+  return std::runtime_error(file.string() + " is missing or damaged; copy the export again");
+}
+
 Ort::Value Load(const Tensor& tensor) {
   Ort::AllocatorWithDefaultOptions allocator;
   Ort::Value value = Ort::Value::CreateTensor(allocator, tensor.shape.data(), tensor.shape.size(), tensor.type);
@@ -133,9 +139,7 @@ Ort::Value Load(const Tensor& tensor) {
   const size_t size = element * value.GetTensorTypeAndShapeInfo().GetElementCount();
   std::ifstream file(tensor.file, std::ios::binary);
   const std::vector<char> bytes{std::istreambuf_iterator<char>(file), {}};
-  if (!file || (bytes.size() != size && bytes.size() != element)) {
-    throw std::runtime_error(tensor.file.string() + " is missing or damaged; copy the export again");
-  }
+  if (!file || (bytes.size() != size && bytes.size() != element)) throw Damaged(tensor.file);
   for (size_t at = 0; at < size; at += bytes.size()) {
     std::memcpy(value.GetTensorMutableData<char>() + at, bytes.data(), bytes.size());
   }
@@ -155,10 +159,24 @@ std::vector<double> Numbers(const Ort::Value& value) {
   });
 }
 
+bool HasTheSameStrings(const Ort::Value& actual, const Tensor& tensor) {
+  std::ifstream file(tensor.file, std::ios::binary);
+  bool is_same = true;
+  for (size_t i = 0; i < actual.GetTensorTypeAndShapeInfo().GetElementCount(); ++i) {
+    std::string expected;
+    if (!std::getline(file, expected, '\0')) throw Damaged(tensor.file);
+    is_same &= actual.GetStringTensorElement(i) == expected;
+  }
+  return is_same;
+}
+
 // Infinite for the very same values, and minus infinity or NaN for another shape or type, or for a NaN out of place.
 double Sqnr(const Ort::Value& actual, const Tensor& tensor) {
   const auto info = actual.GetTensorTypeAndShapeInfo();
   if (info.GetShape() != tensor.shape || info.GetElementType() != tensor.type) return -INFINITY;
+  if (tensor.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING) {
+    return HasTheSameStrings(actual, tensor) ? INFINITY : -INFINITY;
+  }
   const std::vector<double> ours = Numbers(actual);
   const std::vector<double> expected = Numbers(Load(tensor));
   // A quantized tensor's zero point is no signal.
@@ -179,20 +197,19 @@ double Sqnr(const Ort::Value& actual, const Tensor& tensor) {
 
 class SelfTest {
  public:
-  SelfTest(const fs::path& folder, const fs::path& library) : folder_(folder), plan_(ReadPlan(folder / "selftest")) {
+  explicit SelfTest(const fs::path& library) : plan_(ReadPlan("selftest")) {
     env_.RegisterExecutionProviderLibrary(kProvider, library.native());
     is_for_gpu_ = plan_.options["backend_type"] == "gpu";
-    // With no NPU, the provider offers itself for the CPU, and there runs Qualcomm's emulator.
-    const auto types = is_for_gpu_ ? std::vector{OrtHardwareDeviceType_GPU}
-                                   : std::vector{OrtHardwareDeviceType_NPU, OrtHardwareDeviceType_CPU};
-    for (const auto type : types) {
-      for (const auto& device : env_.GetEpDevices()) {
-        if (devices_.empty() && device.EpName() == std::string(kProvider) && device.Device().Type() == type) {
-          devices_.push_back(device);
-        }
-      }
+    // With no NPU, the provider offers itself for the CPU, and there runs Qualcomm's emulator. Android lists no GPU,
+    // and there any of the provider's devices will do, as the options choose the processor.
+    const auto wanted = is_for_gpu_ ? OrtHardwareDeviceType_GPU : OrtHardwareDeviceType_NPU;
+    for (const auto& device : env_.GetEpDevices()) {
+      const bool is_best = devices_.empty() || device.Device().Type() == wanted;
+      if (device.EpName() == std::string(kProvider) && is_best) devices_ = {device};
     }
-    if (devices_.empty()) throw std::runtime_error("the provider finds no " + Processor() + " here; see README.md");
+    if (devices_.empty() || (is_for_gpu_ && IsEmulated())) {
+      throw std::runtime_error("the provider finds no " + Processor() + " here; see README.md");
+    }
     if (IsEmulated() && plan_.has_shared_weights) {
       throw std::runtime_error("the emulator cannot load a binary with shared weights; run this on the device");
     }
@@ -249,7 +266,7 @@ class SelfTest {
     Ort::SessionOptions options;
     for (const auto& [key, value] : settings) options.AddConfigEntry(key.c_str(), value.c_str());
     if (test.kind != "cpu_model") options.AppendExecutionProvider_V2(env_, devices_, plan_.options);
-    return Ort::Session(env_, (folder_ / test.file).c_str(), options);
+    return Ort::Session(env_, fs::path(test.file).c_str(), options);
   }
 
   void Check(Ort::Session& session, const Case& test) {
@@ -300,7 +317,6 @@ class SelfTest {
     has_passed_ &= is_right;
   }
 
-  fs::path folder_;
   Plan plan_;
   Ort::Env env_{ORT_LOGGING_LEVEL_ERROR, "selftest"};
   std::vector<Ort::ConstEpDevice> devices_;
@@ -310,31 +326,33 @@ class SelfTest {
   bool has_drifted_ = false;  // Some output so far was not identical to the expected one.
 };
 
-// The NPU's side of QNN lies beside the provider, and is found only through this variable.
-void PointAtDspLibraries(const fs::path& folder) {
-  if (std::getenv("ADSP_LIBRARY_PATH")) return;
+void SetUnlessSet(const char* name, const fs::path& value) {
+  if (std::getenv(name)) return;
 #ifdef _WIN32
-  _wputenv_s(L"ADSP_LIBRARY_PATH", folder.c_str());
+  _wputenv_s(fs::path(name).c_str(), value.c_str());
 #else
-  setenv("ADSP_LIBRARY_PATH", folder.c_str(), 1);
+  setenv(name, value.c_str(), 1);
 #endif
 }
 
-}  // namespace
-
-int main(int count, char** arguments) {
-  if (count < 3 || count > 4 || (count == 4 && std::atoi(arguments[3]) < 1)) {
+int Main(const std::vector<fs::path>& arguments) {
+  const bool has_runs = arguments.size() == 3;
+  if ((arguments.size() != 2 && !has_runs) || (has_runs && std::atoi(arguments[2].string().c_str()) < 1)) {
     std::cerr << "usage: selftest EXPORT_FOLDER PROVIDER_LIBRARY [RUNS]\n";
     return 2;
   }
   try {
+    SetUnlessSet("ORT_DISABLE_TELEMETRY", "1");
     if (!OrtGetApiBase()->GetApi(ORT_API_VERSION)) throw std::runtime_error("ONNX Runtime is older than its headers");
-    const fs::path library = fs::absolute(arguments[2]);
-    PointAtDspLibraries(library.parent_path());
-    SelfTest test(fs::absolute(arguments[1]), library);
+    const fs::path library = fs::absolute(arguments[1]);
+    // The NPU's side of QNN lies beside the provider, and is found only through this variable.
+    SetUnlessSet("ADSP_LIBRARY_PATH", library.parent_path());
+    // On Windows the provider aborts on a path outside the system's code page, so files are named from inside.
+    fs::current_path(arguments[0]);
+    SelfTest test(library);
     int runs = 21;
-    if (count == 4) {
-      runs = std::atoi(arguments[3]);
+    if (has_runs) {
+      runs = std::atoi(arguments[2].string().c_str());
     } else if (test.IsEmulated()) {
       runs = 1;
     }
@@ -349,3 +367,11 @@ int main(int count, char** arguments) {
     return 2;
   }
 }
+
+}  // namespace
+
+#ifdef _WIN32
+int wmain(int count, wchar_t** arguments) { return Main({arguments + 1, arguments + count}); }
+#else
+int main(int count, char** arguments) { return Main({arguments + 1, arguments + count}); }
+#endif
