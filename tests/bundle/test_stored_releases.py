@@ -99,7 +99,10 @@ def test_its_export_has_the_files_that_the_release_gave_it(stored, name, exporte
             (each / "classifier_model.h").read_text() for each in (tmp_path / "again", stored / exported)
         )
         assert set(released.splitlines()) <= set(header.splitlines())
-    assert snapshot(tmp_path / "again") | rewritten == snapshot(stored / exported) | rewritten
+    again = snapshot(tmp_path / "again")
+    if purpose == "cpu":  # A language model's export has gained a program.
+        del again["chat.py"]
+    assert again | rewritten == snapshot(stored / exported) | rewritten
     without_folders = re.sub(r'"/[^"]*/', '"', (stored / exported / "recipe.toml").read_text())
     assert (tmp_path / "again/recipe.toml").read_text() == without_folders
 
