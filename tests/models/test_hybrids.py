@@ -10,6 +10,7 @@ import pytest
 
 import inlay
 from inlay.backends.qnn import decoder_policy
+from inlay.bundle.folder import Bundle
 from inlay.errors import InputError
 from inlay.graph.cpu import CpuModel
 from inlay.load.models.llm import open_llm
@@ -19,15 +20,18 @@ from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
 from inlay.models.reference_blocks import ReferenceText
+from inlay.pipeline.export import export
 from inlay.quantize.decoder.conditioned import NpuWeights
 from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.quantize.decoder.leveled_graph import apply_leveling
 from inlay.quantize.decoder.leveling import LOUD, Leveling, plan_leveling
 from inlay.quantize.decoder.npu import NpuQuantizer
 from inlay.tasklib.generation.sequence import TokenSequence
+from inlay.tasks.text_generation.costs import decoder_work
 from tests.support import tiny
 from tests.support.families import HYBRIDS, without
-from tests.support.language_models import build, load_model, random_tokens
+from tests.support.genai import as_written, genai_answers, inlay_answers
+from tests.support.language_models import CONTEXT, build, load_model, random_tokens
 from tests.support.logits import TOKENS, bundle_logits, float_logits, mean_kl, transformers_logits, worst_sqnr
 from tests.support.loud import LOUD_TOKEN, tokens_with_loud_ones
 from tests.support.vendors import needs_emulator
@@ -194,6 +198,27 @@ def test_at_4_bits_a_reused_prefix_and_drafts_give_the_answer_of_a_fresh_start(n
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "backend"),
+    [
+        (LFM2, "npu"),
+        (LFM2, "gpu"),
+        (QWEN3_5, "npu"),
+        (GEMMA4, "npu"),
+        (GEMMA4 | {"attention_k_eq_v": True, "num_key_value_heads": 2, "num_global_key_value_heads": 1}, "npu"),
+    ],
+)
+def test_stock_genai_gives_inlays_tokens_over_several_turns(config, backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (90_000, 90_000))
+    # Tied, a random model would only repeat its last token.
+    model = tiny.write_model(tmp_path / "model", config | {"tie_word_embeddings": False})
+    bundle = build(model, tmp_path / "bundle", backend=backend).output
+    export(bundle, tmp_path / "cpu", "cpu")
+    with as_written():
+        assert genai_answers(tmp_path / "cpu") == inlay_answers(bundle, "cpu")
+
+
+@pytest.mark.slow
 def test_a_cache_is_lent_to_a_later_binary_and_to_a_build_that_goes_on(tmp_path, monkeypatch, empty_cache):
     model = tiny.write_model(tmp_path / "model", GEMMA4)
     monkeypatch.setattr(decoder_policy, "WEIGHTS_IN_A_PART", (1, 1))
@@ -210,6 +235,9 @@ def test_a_cache_is_lent_to_a_later_binary_and_to_a_build_that_goes_on(tmp_path,
             build(model, tmp_path / "bundle")
     built = build(model, tmp_path / "bundle")
     assert (built.parts, built.reused_steps) == (5, 3)
+    # The estimate of speed counts the attention of the layers that borrow too.
+    (work,) = decoder_work(Bundle.open(built.output))
+    assert work.scores == sum(spec.heads * (spec.window or CONTEXT) for spec in open_llm(model).config.specs)
     assert worst_sqnr(bundle_logits(built.output, TOKENS), float_logits(model)) > 20
 
 

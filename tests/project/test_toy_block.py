@@ -21,9 +21,11 @@ from inlay.models.folding import FoldedWeights
 from inlay.models.gradients import LayerPass
 from inlay.models.reference import FloatModel
 from inlay.models.reference_blocks import REFERENCE_BLOCKS
+from inlay.pipeline.export import export
 from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.tasklib.generation.sequence import TokenSequence
 from tests.support import tiny
+from tests.support.genai import as_written, genai_answers, inlay_answers
 from tests.support.language_models import CONTEXT, PREFILL, build, load_model
 from tests.support.logits import TOKENS, bundle_logits, float_logits, mean_kl, worst_sqnr
 from tests.support.places import ROOT
@@ -199,12 +201,21 @@ def test_the_commands_take_it(hybrid, built, tmp_path):
     assert ran["text"] == fresh_answer(built.output, "Hello")[0]
     exported = toy_json("export", bundle, "-o", tmp_path / "app", "--for", "device")
     assert any(name.endswith(".bin") for name in exported["files"])
-    assert "genai_config.json" not in exported["files"]
+    assert "genai_config.json" in exported["files"]
+    toy_json("export", bundle, "-o", tmp_path / "for-cpu", "--for", "cpu")
+    assert fresh_answer(tmp_path / "for-cpu", "Hello")[0] == ran["text"]
+    with as_written():
+        assert genai_answers(tmp_path / "for-cpu") == inlay_answers(bundle, "cpu")
+
+
+@pytest.mark.slow
+def test_the_export_of_a_model_with_no_cache_says_that_inlay_drives_it(tmp_path):
+    model = write_toy(tmp_path / "model", ["echo", "echo"])
+    bundle = build(model, tmp_path / "bundle").output
+    assert "genai_config.json" not in export(bundle, tmp_path / "app", "device").files
     readme = (tmp_path / "app/README.md").read_text(encoding="utf-8")
     assert "inlay.Session(folder)" in readme
     assert not re.search(r"onnxruntime_genai|genai_config|does not need Inlay", readme)
-    toy_json("export", bundle, "-o", tmp_path / "for-cpu", "--for", "cpu")
-    assert fresh_answer(tmp_path / "for-cpu", "Hello")[0] == ran["text"]
 
 
 @pytest.mark.slow

@@ -4,7 +4,10 @@ import contextlib
 import json
 import subprocess
 import sys
+from unittest import mock
 
+from inlay.backends.cpu import shared_weights
+from inlay.backends.cpu.onnx_session import open_on_cpu
 from inlay.bundle.folder import Bundle
 from inlay.tasklib.chat.answer_parts import AnswerForm
 from inlay.tasklib.chat.answers import Generation
@@ -40,6 +43,11 @@ for turns in json.load(sys.stdin):
 Path(sys.argv[3]).write_text(json.dumps(answers))
 """
 PROGRAMS = ROOT / "src/inlay/backends/qnn/application/exported"
+
+
+def as_written():
+    """Have Inlay run the graphs as genai does. Its own integer products round differently, which can turn a tie."""
+    return mock.patch.object(shared_weights, "open_sharing_weights", lambda paths: list(map(open_on_cpu, paths)))
 
 
 def genai_answers(folder):

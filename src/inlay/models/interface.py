@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 INPUT_IDS = "input_ids"
 START = "start"
@@ -75,12 +76,28 @@ def token_rows(layer: int) -> str:
     return f"token_rows{layer}"
 
 
+def forwarded(state: str) -> str:
+    """A state of a fixed size, as onnxruntime-genai carries it over from the step before."""
+    return f"forwarded_{state}"
+
+
+def moved_on(window: str) -> str:
+    """A window's state once a step's rows have entered it."""
+    return f"moved_{window}"
+
+
 @dataclass(frozen=True)
 class CacheTensor:
     """The names of one state of a layer. Its kind is "k" for keys, "v" for values, or a block's own."""
 
     kind: str
     layer: int | str
+
+    @classmethod
+    def of_new(cls, name: str) -> Self:
+        kind_and_layer = name.removeprefix("new_")
+        kind = kind_and_layer.rstrip("0123456789")
+        return cls(kind, int(kind_and_layer.removeprefix(kind)))
 
     @property
     def past(self) -> str:
@@ -98,10 +115,3 @@ class CacheTensor:
     @property
     def present(self) -> str:
         return f"present_{self.kind}{self.layer}"
-
-
-def cache_tensors(layers: range) -> list[CacheTensor]:
-    tensors = []
-    for layer in layers:
-        tensors += [CacheTensor("k", layer), CacheTensor("v", layer)]
-    return tensors

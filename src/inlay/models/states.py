@@ -73,6 +73,11 @@ class StateSpec(BaseModel):
         return self.kind in ("window", "recurrent")
 
     @property
+    def cache_names(self) -> CacheTensor:
+        """All the names of a cache, which has the name of its new rows as its output."""
+        return CacheTensor.of_new(self.output)
+
+    @property
     def token_axis(self) -> int:
         """The axis of the declared shape along which the tokens of a cache or a window lie."""
         if self.layout == "columns":

@@ -249,12 +249,12 @@ def test_cross_attention_is_written_once_and_outlasts_a_rewind():
     assert heard == [[1, 2], [1, 2], [3, 4]]
 
 
-def test_genai_is_offered_only_keys_and_values_of_one_shape():
+def test_genai_needs_a_cache_and_a_stage_that_reads_any_other_state():
     settings = settings_of(Bundle.open(LENDER))
     first_layer = settings.states[:2]
-    assert settings.genai_can_drive
-    assert not settings.changed(states=(*first_layer, RECURRENT)).genai_can_drive
-    assert not settings.changed(states=(*first_layer, *key_value_cache(1, 1, 16, "float16"))).genai_can_drive
+    assert settings.genai_stages == ("write",)
+    assert settings.changed(states=(*first_layer, RECURRENT)).genai_stages == ("read", "write")
+    assert settings.changed(states=(RECURRENT,)).genai_stages == ()
 
 
 @pytest.mark.parametrize(

@@ -46,9 +46,7 @@ def lay_out_graphs(config: DecoderConfig, policy: DecoderPolicy, settings: Decod
     config = config.within(settings.context_length)
 
     repeats_masks = policy.builder(config, window, settings.context_length, PREPARE).repeats_masks
-    prepare = build_prepare(
-        config, settings.context_length, repeats_masks=repeats_masks, with_cache_rows=settings.genai_can_drive
-    )
+    prepare = build_prepare(config, settings.context_length, settings.states, repeats_masks=repeats_masks)
     graphs = [DecoderGraph(PREPARE, prepare, on_host=True)]
     for length, names in settings.contexts.items():
         for index, part in enumerate(parts):

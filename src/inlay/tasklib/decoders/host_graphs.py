@@ -1,5 +1,7 @@
 """The small graph that stays on the CPU, and prepares a step's inputs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -7,19 +9,21 @@ from inlay.graph.arrays import Array
 from inlay.graph.builder import GraphBuilder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
-from inlay.models.states import cached_rows
+from inlay.models.states import StateSpec, cached_rows
+from inlay.tasklib.decoders.genai_graphs import most_kv_heads
 
 _TOKENS = "tokens"
 _INT64 = ir.DataType.INT64
 
 
 def build_prepare(
-    config: DecoderConfig, context_length: int, *, repeats_masks: bool, with_cache_rows: bool
+    config: DecoderConfig, context_length: int, states: Sequence[StateSpec], *, repeats_masks: bool
 ) -> ir.Model:
     """The graph that turns token ids, with any padding last, into all that the layers read but for their states.
 
     It keeps the position itself, through `start` and `next_start`: the one that onnxruntime-genai offers counts
-    padding, and is off by one from the second chat turn. `with_cache_rows` adds what the graph of `build_write` reads.
+    padding, and is off by one from the second chat turn. For the caches among the `states`, it says where
+    the graph of `build_write` puts the new rows.
     """
     graph = GraphBuilder("prepare")
     ids = graph.input(interface.INPUT_IDS, [1, _TOKENS], _INT64)
@@ -56,12 +60,11 @@ def build_prepare(
     if config.has_recurrent_states:
         column = graph.op("Unsqueeze", "real_column", is_real, graph.ints(2))
         graph.output(graph.op("Cast", interface.REAL_TOKENS, column, to=ir.DataType.FLOAT), [1, _TOKENS, 1])
-    if with_cache_rows:
-        for window in dict.fromkeys(spec.window for spec in config.specs):
-            places = slots
-            if window:
-                places = _places_in_a_ring(graph, window, positions, end)
-            _add_cache_rows(graph, interface.cache_rows(window), config.specs[0].kv_heads, places)
+    for window in dict.fromkeys(state.window for state in states if state.is_cache):
+        places = slots
+        if window:
+            places = _places_in_a_ring(graph, window, positions, end)
+        _add_cache_rows(graph, interface.cache_rows(window), most_kv_heads(states), places)
     return graph.model()
 
 

@@ -6,7 +6,6 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest, Record
-from inlay.models import interface
 from inlay.models.sampling_options import MAX_LOGIT_BIAS, Probability, RepetitionPenalty, Temperature, TokenLimit, TopK
 from inlay.models.states import StateSpec, total_bytes
 from inlay.models.vision.layout import ENCODER, PhotoLayout
@@ -14,7 +13,7 @@ from inlay.tasklib.generation.options import GenerationOptions
 
 # On the host, this turns token ids into embeddings, RoPE rows and masks.
 PREPARE = "prepare"
-# On the host, these take the sliding caches out of onnxruntime-genai's buffers, and put a step's new rows into those.
+# On the host, these give a step the states that onnxruntime-genai holds, and put the step's new rows into those.
 READ = "read"
 WRITE = "write"
 # This is the head for every position of a window, which only `verify` needs.
@@ -107,22 +106,13 @@ class DecoderSettings(Record):
         return total_bytes(self.states, context_length)
 
     @property
-    def genai_can_drive(self) -> bool:
-        """Whether stock onnxruntime-genai can hold the states: it knows keys and values of one shape in every layer."""
-        layers = range(len(self.states) // 2)
-        expected_names = [cache.new for cache in interface.cache_tensors(layers)]
-        if [state.output for state in self.states] != expected_names:
-            return False
-        return all(state.is_cache and state.shape == self.states[0].shape for state in self.states)
-
-    @property
     def genai_stages(self) -> tuple[str, ...]:
-        """The components that only onnxruntime-genai runs."""
-        if not self.genai_can_drive:
+        """The components that only onnxruntime-genai runs. It needs a cache of keys and values in some layer."""
+        if not any(state.is_cache for state in self.states):
             return ()
-        if any(state.window for state in self.states):
-            return (READ, WRITE)
-        return (WRITE,)
+        if all(state.kind == "full_cache" for state in self.states):
+            return (WRITE,)
+        return (READ, WRITE)
 
     def components_to_run(self, *, drafts: bool, photos: bool = True) -> list[str]:
         names = [PREPARE]
@@ -135,9 +125,17 @@ class DecoderSettings(Record):
         return names
 
 
+def is_for_genai(manifest: Manifest) -> bool:
+    """Whether the bundle has the stages with which onnxruntime-genai drives it."""
+    return WRITE in manifest.components
+
+
 def settings_of(bundle: Bundle) -> DecoderSettings:
     settings = bundle.parse(DecoderSettings, bundle.manifest.task.model_dump())
-    for name in (*settings.components_to_run(drafts=True), *settings.genai_stages):
+    needed = settings.components_to_run(drafts=True)
+    if is_for_genai(bundle.manifest):
+        needed += settings.genai_stages
+    for name in needed:
         if name not in bundle.manifest.components:
             raise bundle.damaged(f'"{name}" is not among the "components"')
     return settings

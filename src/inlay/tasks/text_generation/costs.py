@@ -1,19 +1,18 @@
 """What a decoder's steps cost: by the compiler's estimate of each of its graphs, and by their sizes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
 from inlay.backends.speeds import DecoderWork
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
-from inlay.graph.values import dims
-from inlay.models import interface
+from inlay.graph.values import dims, name_of, operand, operands
 from inlay.models.blocks.attention import SelfAttention
 from inlay.models.decoder import HEAD_WEIGHT
-from inlay.models.layer import matrix_name
-from inlay.models.states import StateSpec
+from inlay.models.states import StateSpec, cached_rows
 from inlay.results import GraphEstimate
 from inlay.task_results import DecoderBench, Estimate
 from inlay.tasklib.generation.settings import DecoderSettings, settings_of
@@ -28,7 +27,12 @@ def decoder_bench(bundle: Bundle, estimates: Estimates) -> DecoderBench:
 
 def decoder_work(bundle: Bundle) -> list[DecoderWork]:
     settings = settings_of(bundle)
-    weights = _weights(bundle, settings.contexts[settings.context_length].decode)
+    graphs = []
+    for name in settings.contexts[settings.context_length].decode:
+        (stage,) = bundle.manifest.components[name].stages
+        graphs.append(ir.load(bundle.folder / stage.portable).graph)
+    weights = _weights(graphs)
+    attentions = _attentions(graphs, settings.states)
     weight_bytes = sum(tensor.nbytes for tensor in weights.values())
     layer_weights = 0
     for name, tensor in weights.items():
@@ -44,36 +48,48 @@ def decoder_work(bundle: Bundle) -> list[DecoderWork]:
                 weight_bytes=weight_bytes,
                 cache_bytes=settings.cache_bytes(length),
                 layer_weights=layer_weights,
-                scores=_scores_of_a_token(settings.states, weights, length),
+                scores=sum(heads * cached_rows(cache.window, length) for heads, cache in attentions),
             )
         )
     return works
 
 
-def _weights(bundle: Bundle, parts: Sequence[str]) -> dict[str, ir.ExternalTensor]:
+def _weights(graphs: Sequence[ir.Graph]) -> dict[str, ir.ExternalTensor]:
     weights = {}
-    for name in parts:
-        (stage,) = bundle.manifest.components[name].stages
-        for key, value in ir.load(bundle.folder / stage.portable).graph.initializers.items():
+    for graph in graphs:
+        for name, value in graph.initializers.items():
             if isinstance(value.const_value, ir.ExternalTensor):
-                weights[key] = value.const_value
+                weights[name] = value.const_value
     return weights
 
 
-def _scores_of_a_token(states: Sequence[StateSpec], weights: Mapping[str, ir.ExternalTensor], length: int) -> int:
-    """A cache says how many key heads its layer has, and only the output projection how many query heads."""
-    values_prefix = interface.CacheTensor("v", "").new
-    scores = 0
-    for state in states:
-        if not state.is_cache or not state.output.startswith(values_prefix):
-            continue
-        _, heads, rows, head_size = state.input_shape(length)
-        layer = int(state.output.removeprefix(values_prefix))
-        projection = weights.get(matrix_name(layer, SelfAttention.writer))
-        if projection is not None:
-            heads = projection.shape.numpy()[0] // head_size
-        scores += heads * rows
-    return scores
+def _attentions(graphs: Sequence[ir.Graph], states: Sequence[StateSpec]) -> list[tuple[int, StateSpec]]:
+    """Each attention's count of query heads, and the cache of values that it reads, which may be another layer's."""
+    value_caches = {state.input: state for state in states if state.is_cache and state.cache_names.kind == "v"}
+    attentions = []
+    for graph in graphs:
+        for name, weight in graph.initializers.items():
+            if not name.endswith(f".{SelfAttention.writer}.weight"):
+                continue
+            (dequantized,) = weight.consumers()
+            (projection,) = dequantized.outputs[0].consumers()
+            cache = value_caches[_nearest_source(operand(projection), value_caches)]
+            head_size = cache.input_shape(1)[-1]
+            attentions.append((dims(weight)[0] // head_size, cache))
+    return attentions
+
+
+def _nearest_source(value: ir.Value, names: Collection[str]) -> str:
+    """The one of these tensors from which the fewest nodes lead to the value."""
+    waiting = deque([value])
+    seen = {value}
+    while waiting[0].name not in names:
+        producer = waiting.popleft().producer()
+        if producer:
+            sources = [source for source in operands(producer) if source not in seen]
+            seen.update(sources)
+            waiting.extend(sources)
+    return name_of(waiting[0])
 
 
 def _estimate(bundle: Bundle, settings: DecoderSettings, length: int, estimates: Estimates) -> Estimate:

@@ -12,6 +12,7 @@ from inlay.bundle.manifest import Manifest
 from inlay.graph.values import name_of
 from inlay.load.models.source import GENAI_PIPELINE
 from inlay.models import interface
+from inlay.models.states import StateSpec
 from inlay.tasklib.generation.settings import PREPARE, ContextGraphs, DecoderSettings
 
 # These keys describe the graph that the pipeline replaces, or a way to run it that static graphs rule out.
@@ -30,8 +31,10 @@ def genai_config(
     settings = DecoderSettings.of_manifest(manifest)
     earlier_model = _section(earlier, "model")
     earlier_decoder = _section(earlier_model, "decoder")
-    layers = len(settings.states) // 2
-    _, kv_heads, _, head_size = settings.states[0].shape
+    # genai finds out from the graphs which layers have a cache, and whose shape differs from the first.
+    caches = [state for state in settings.states if state.is_cache]
+    layers = int(caches[-1].cache_names.layer) + 1
+    _, kv_heads, _, head_size = caches[0].shape
     keys = interface.CacheTensor("k", "%d")
     values = interface.CacheTensor("v", "%d")
     shared_options = _section(earlier_decoder, "session_options")
@@ -96,12 +99,14 @@ def _pipeline(
 
     shared_options = _section(earlier_decoder, "session_options")
     earlier_stages = _earlier_stages(earlier_decoder)
+    forwarded = _forwarded_outputs(settings.states)
     entries = {}
     *reading, writing = settings.genai_stages
     for name in (PREPARE, *reading, *used, *idle, writing):
         (stage,) = manifest.components[name].stages
         earlier_entry = _section(earlier_stages, name)
-        entry = _without(earlier_entry, _REPLACED_IN_STAGE) | _stage(folder, manifest.device_file(stage), name, graphs)
+        entry = _without(earlier_entry, _REPLACED_IN_STAGE)
+        entry |= _stage(folder, manifest.device_file(stage), name, graphs, forwarded)
         if name in idle:
             entry |= {"run_on_prompt": False, "run_on_token_gen": False}
         earlier_options = [shared_options, _section(earlier_entry, "session_options")]
@@ -112,6 +117,17 @@ def _pipeline(
         entry["session_options"] = options
         entries[name] = entry
     return entries
+
+
+def _forwarded_outputs(states: Sequence[StateSpec]) -> dict[str, str]:
+    """The outputs that the next step reads, with the names under which it does."""
+    forwarded = {interface.NEXT_START: interface.START}
+    for state in states:
+        if state.kind == "recurrent":
+            forwarded[state.output] = interface.forwarded(state.input)
+        elif state.kind == "window":
+            forwarded[interface.moved_on(state.input)] = interface.forwarded(state.input)
+    return forwarded
 
 
 def _earlier_stages(earlier_decoder: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,7 +155,7 @@ def _default_search(settings: DecoderSettings) -> dict[str, Any]:
     return search
 
 
-def _stage(folder: Path, file: str, name: str, graphs: ContextGraphs) -> dict[str, Any]:
+def _stage(folder: Path, file: str, name: str, graphs: ContextGraphs, forwarded: Mapping[str, str]) -> dict[str, Any]:
     graph = ir.load(folder / file).graph
     inputs = [name_of(value) for value in graph.inputs]
     outputs = [name_of(value) for value in graph.outputs]
@@ -148,8 +164,9 @@ def _stage(folder: Path, file: str, name: str, graphs: ContextGraphs) -> dict[st
         entry["run_on_token_gen"] = False
     if name in graphs.decode and name not in graphs.prefill:
         entry["run_on_prompt"] = False
-    if interface.NEXT_START in outputs:
-        entry["output_names_forwarder"] = {interface.NEXT_START: interface.START}
+    its_forwarded = {output: forwarded[output] for output in outputs if output in forwarded}
+    if its_forwarded:
+        entry["output_names_forwarder"] = its_forwarded
     return entry
 
 

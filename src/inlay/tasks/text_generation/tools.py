@@ -25,7 +25,7 @@ from inlay.tasklib.decoders.program import decoder_program, open_source
 from inlay.tasklib.decoders.trials import decoder_trials
 from inlay.tasklib.decoders.verify import score_predictions
 from inlay.tasklib.generation.loading import static_model
-from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, settings_of
+from inlay.tasklib.generation.settings import PREPARE, DecoderSettings, is_for_genai, settings_of
 from inlay.tasklib.program import Program
 from inlay.tasklib.scores import Score, VerifyOptions
 from inlay.tasklib.tools import (
@@ -124,7 +124,7 @@ class TextTools(
         settings = settings_of(bundle)
         trials = functools.partial(decoder_trials, bundle)
         task = WholeTask(notes=["There is no task.onnx, as each token of an answer is chosen from those before it."])
-        if settings.genai_can_drive:
+        if is_for_genai(bundle.manifest):
             notes = _notes_for_genai(settings) + _notes_on_photos(settings)
             has_template = Tokenizer.from_bundle(bundle.folder).template is not None
             return Handover("onnxruntime-genai", notes, trials, has_chat_template=has_template, task=task)
@@ -139,7 +139,7 @@ class TextTools(
         *,
         for_cpu: bool,
     ) -> None:
-        if provider is None or not DecoderSettings.of_manifest(manifest).genai_can_drive:
+        if provider is None or not is_for_genai(manifest):
             return
         users_config = {}
         if earlier and (earlier / GENAI_CONFIG).is_file():
@@ -150,7 +150,7 @@ class TextTools(
 
 def _notes_for_a_session(settings: DecoderSettings) -> list[str]:
     return [
-        "Stock onnxruntime-genai cannot drive these graphs, as their states are not keys and values of one shape. "
+        "Stock onnxruntime-genai cannot drive these graphs, as the bundle has no stage that writes its caches. "
         "Run them with `inlay.Session`.",
         f"The context holds {settings.context_length:,} tokens. inlay.json lists the layers' states under "
         '"task" and "states".',
