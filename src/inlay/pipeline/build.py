@@ -48,7 +48,7 @@ def build(
         **options: The task's options, as `inlay build --help` lists them, with underscores for dashes. Every task takes
             `precision` and `calibration`. A network takes `shape`, `set`, `signature`, `pixels` and `min_sqnr`, and one
             that reads text `context_length`. A language model takes `context_length`, `one_context`, `prefill_length`,
-            `draft_length`, `bits_per_weight`, `adapter` and `backend`.
+            `draft_length`, `bits_per_weight`, `adapter`, `photos` and `backend`.
 
     Returns:
         The result, whose fields are the keys of `inlay build --json`. A verdict of "wrong" is not an exception. The

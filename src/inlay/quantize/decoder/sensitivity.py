@@ -47,10 +47,9 @@ class _Samples:
         self._lent_caches: list[dict[int, LentCache]] = [{} for _ in lengths]
         self.cuts = np.cumsum(list(lengths.values()))[:-1]
 
-    def passes(self, spec: LayerSpec, quantized: QuantizedLayer) -> Iterator[LayerPass]:
-        """Take each through the layer, from the stream that its step has kept."""
+    def passes(self, spec: LayerSpec, quantized: QuantizedLayer, weights: dict[str, Floats]) -> Iterator[LayerPass]:
+        """Take each through the layer with these matrices, from the stream that its step has kept."""
         run = self._run
-        weights = {name: weight.real() for name, weight in quantized.wide.items()}
         layer = Layer.from_graph_weights(weights | quantized.vectors, spec.index)
         streams = np.split(quantized.sample, self.cuts)
         table = interface.token_table(spec.index)
@@ -73,11 +72,11 @@ def losses_at_4_bits(run: LayerwiseRun, steps: LayerSteps) -> dict[str, float]:
         for spec in config.specs:
             if spec.lends_cache:
                 # Its borrowers come before it on the way back, and need its keys and values.
-                list(samples.passes(spec, QuantizedLayer.from_arrays(steps.layer(spec.index))))
+                list(samples.passes(spec, *_with_real_matrices(steps, spec.index)))
         for spec in reversed(config.specs):
-            quantized = QuantizedLayer.from_arrays(steps.layer(spec.index))
-            errors = {name: weight.real() - quantized.wide[name].real() for name, weight in quantized.narrow.items()}
-            for number, forward in enumerate(samples.passes(spec, quantized)):
+            quantized, weights = _with_real_matrices(steps, spec.index)
+            errors = {name: weight.real() - weights[name] for name, weight in quantized.narrow.items()}
+            for number, forward in enumerate(samples.passes(spec, quantized, weights)):
                 gradients[number], at_outputs = forward.backward(gradients[number])
                 for projection, at_output in at_outputs.items():
                     name = matrix_name(spec.index, projection)
@@ -86,6 +85,11 @@ def losses_at_4_bits(run: LayerwiseRun, steps: LayerSteps) -> dict[str, float]:
             advance(1)
     tokens = len(gradient)
     return {name: total / (2 * tokens) for name, total in losses.items()}
+
+
+def _with_real_matrices(steps: LayerSteps, index: int) -> tuple[QuantizedLayer, dict[str, Floats]]:
+    quantized = QuantizedLayer.from_arrays(steps.layer(index))
+    return quantized, {name: weight.real() for name, weight in quantized.wide.items()}
 
 
 def _head(config: DecoderConfig, head: QuantizedLayer) -> tuple[Floats, dict[str, float]]:
