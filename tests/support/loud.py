@@ -19,10 +19,10 @@ def tokens_with_loud_ones(*places):
     return tokens
 
 
-def _plant_a_neuron(made, layer, loudness, marker=40):
+def _plant_a_neuron(made, layer, loudness, marker=40, token=LOUD_TOKEN):
     """One channel of the stream tells the loud token from all others, and one neuron reads only that channel."""
     made["model.embed_tokens.weight"][:, _CHANNEL] = 0
-    made["model.embed_tokens.weight"][LOUD_TOKEN, _CHANNEL] = marker
+    made["model.embed_tokens.weight"][token, _CHANNEL] = marker
     for earlier in range(layer + 1):
         for writer in ("self_attn.o_proj", "mlp.down_proj"):
             made[f"model.layers.{earlier}.{writer}.weight"][_CHANNEL] = 0
@@ -37,6 +37,19 @@ def in_a_neuron(folder, layer=LOUD_LAYER, loudness=80, marker=40, **settings):
     stream."""
     config = tiny.config(num_hidden_layers=LAYERS, **settings)
     return tiny.write_model(folder, config, change=lambda made: _plant_a_neuron(made, layer, loudness, marker))
+
+
+def cancelling(folder, token):
+    """Two loud neurons of that token all but cancel, so the least rounding of either changes what follows it."""
+
+    def plant(made):
+        _plant_a_neuron(made, LOUD_LAYER, loudness=2000, token=token)
+        at = f"model.layers.{LOUD_LAYER}.mlp"
+        for reader, factor in (("gate", 1.37), ("up", 1 / 1.37)):
+            made[f"{at}.{reader}_proj.weight"][_NEURON + 1] = factor * made[f"{at}.{reader}_proj.weight"][_NEURON]
+        made[f"{at}.down_proj.weight"][:, _NEURON + 1] = -made[f"{at}.down_proj.weight"][:, _NEURON]
+
+    return tiny.write_model(folder, tiny.config(num_hidden_layers=LAYERS), change=plant)
 
 
 def in_attention(folder):

@@ -16,7 +16,9 @@ _ROWS_AT_ONCE = 256
 
 
 class FloatModel:
-    def __init__(self, weights: CheckpointWeights) -> None:
+    def __init__(self, weights: CheckpointWeights, *, in_bfloat16: bool = False) -> None:
+        """`in_bfloat16` rounds the result of each matrix in a layer, as the libraries do by default."""
+        self._in_bfloat16 = in_bfloat16
         self._weights = weights
         self._config = weights.config
 
@@ -57,7 +59,7 @@ class FloatModel:
 
     def _layer(self, weights: Layer, index: int, stream: Floats, text: ReferenceText | None = None) -> Floats:
         spec = self._config.specs[index]
-        layer = ReferenceLayer(self._config, spec, weights, text or ReferenceText())
+        layer = ReferenceLayer(self._config, spec, weights, text or ReferenceText(), self._in_bfloat16)
         for block in spec.blocks:
             normed = layer.norm(block.name, stream) + layer.bias(block.name)
             branch = REFERENCE_BLOCKS[block.name](layer, normed)

@@ -4,6 +4,7 @@ calls nothing of the blocks that it is used to judge."""
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 
 from inlay.graph.arrays import Array, Floats
@@ -34,12 +35,16 @@ class ReferenceLayer:
     settings: LayerSpec
     weights: Layer
     text: ReferenceText
+    in_bfloat16: bool = False
 
     def bias(self, name: str) -> Floats | np.float32:
         return self.weights.biases.get(name, np.float32(0))
 
     def linear(self, name: str, rows: Floats) -> Floats:
-        return rows @ self.weights.matrices[name].T + self.bias(name)
+        product: Floats = rows @ self.weights.matrices[name].T + self.bias(name)
+        if self.in_bfloat16:
+            return product.astype(ml_dtypes.bfloat16).astype(np.float32)
+        return product
 
     def norm(self, name: str, rows: Floats) -> Floats:
         """Apply the norm of this name, if the layer has one."""

@@ -49,6 +49,17 @@ def test_a_build_ends_with_a_verdict_that_verify_repeats(backend, model, tmp_pat
     assert verified.kl == pytest.approx(report["kl"], abs=1e-6)
 
 
+@pytest.mark.slow
+def test_a_passage_on_which_the_model_itself_is_unstable_is_left_out_and_no_more_than_a_few(tmp_path):
+    # Only the passage of code has brackets, and every passage but one has spaces.
+    in_code = build(loud.cancelling(tmp_path / "rare", ord("(")), tmp_path / "rare-bundle")
+    assert in_code.verdict == "good"
+    assert "where the model itself moves by a KL of" in in_code.verdict_reason
+    everywhere = build(loud.cancelling(tmp_path / "common", ord(" ")), tmp_path / "common-bundle")
+    assert everywhere.verdict in ("doubtful", "wrong")
+    assert "leaves out" not in everywhere.verdict_reason
+
+
 def test_no_phrase_of_the_held_out_text_is_in_the_calibration_text():
     def phrases(text):
         words = text.split()

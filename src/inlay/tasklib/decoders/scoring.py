@@ -75,7 +75,7 @@ def score(
 ) -> Scores:
     """Score each position. The graphs take turns, so that each reads states that the others wrote."""
     short = short_factors_end or model.context_length
-    expected = _as_generated(reference, [passage.tokens for passage in passages], short)
+    expected = as_generated(reference, [passage.tokens for passage in passages], short)
     by_graph: dict[str, list[PositionScore]] = {}
     by_passage = []
     with progress.step("score the bundle", sum(len(passage.tokens) for passage in passages)) as advance:
@@ -102,7 +102,7 @@ def summed_up(by_passage: Sequence[Sequence[PositionScore]], by_graph: Mapping[s
     )
 
 
-def _as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], short: int) -> Iterator[Floats]:
+def as_generated(reference: FloatDecoder, sequences: Sequence[Sequence[int]], short: int) -> Iterator[Floats]:
     """The logits that the model gives at each position when the text ends there, as it does in generation.
 
     LongRoPE chooses its factors by the text's length, so the first `short` positions of a longer one get a pass of

@@ -1,7 +1,7 @@
 """The check with which a decoder's build ends, and the repairs that it tries when the bundle falls short."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inlay import resources
 from inlay.backends.loader import Loader
@@ -15,6 +15,7 @@ from inlay.task_results import LayerLoss
 from inlay.tasklib.decoders.corpus import calibration_record, held_out_passages
 from inlay.tasklib.decoders.judging import deciding_kl, good_kl, judge, rank_layers
 from inlay.tasklib.decoders.scoring import Scores, score
+from inlay.tasklib.decoders.stability import MOST_OWN_KL, own_kls
 from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
@@ -22,6 +23,7 @@ from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
 MOST_REPAIRS = 4
+_MOST_LEFT_OUT = 1 / 3
 # The reference CPU holds all the weights at once. These are its bytes for each, with the copies that loading makes.
 _BYTES_A_WEIGHT = {"npu": 1.5, "gpu": 4.5}
 
@@ -61,6 +63,8 @@ class DecoderCheck:
         self._may_grow = may_grow
         self._passages = held_out_passages(source.tokenizer, context_length, "sample")
         self._has_spare_text = True
+        # This is None until the passages have been tried for stability, and then any sentence on those left out.
+        self._left_out: str | None = None
         self._reference = _RememberedLogits(source)
         self._last: _Try | None = None
         # A sentence on the repair that the next try tests.
@@ -85,6 +89,8 @@ class DecoderCheck:
     def judge(self, loader: Loader) -> Judgement:
         try:
             scores = self._score(loader)
+            if judge(scores, self._passages, "cpu", loader.manifest).is_a_fault and self._leave_out_unstable_passages():
+                scores = self._score(loader)
         except InputError as error:  # The machine is too small, or the source is an export that no CPU can run.
             self._last = None
             return Judgement("unchecked", f"Nothing was scored: {error.cause} For `inlay verify`, {error.next_step}.")
@@ -97,7 +103,8 @@ class DecoderCheck:
         if self._last and self._change:
             self._repairs.append(f"{self._change} {_outcome(self._last, now)}")
         self._last = now
-        return judge(scores, self._passages, "cpu", loader.manifest, layers)
+        judgement = judge(scores, self._passages, "cpu", loader.manifest, layers)
+        return replace(judgement, reason=judgement.reason + (self._left_out or ""))
 
     def mend(self, program: Program) -> bool:
         """Change what the next try will be, if anything is likely to help."""
@@ -110,6 +117,7 @@ class DecoderCheck:
             program.calibration = calibration_record(program.calibration.file, feed.sequences)
             self._passages = held_out_passages(self._source.tokenizer, self._context_length, "spare")
             self._has_spare_text = False
+            self._left_out = None
             self._change = (
                 "Ordinary text went beyond the calibrated ranges, so calibration took that text in too, and the "
                 "verdict is on another."
@@ -123,6 +131,25 @@ class DecoderCheck:
         if feed.mends.more_bits:  # With the budget spelled out, the recipe would forbid this repair.
             program.recipe = program.recipe.model_copy(update={"bits_per_weight": None})
         return self._change is not None
+
+    def _leave_out_unstable_passages(self) -> bool:
+        """Whether any were left out. It takes another pass of the float model, so only a shortfall asks for it."""
+        if self._left_out is not None:
+            return False
+        self._left_out = ""
+        short = self._source.config.short_factors_end or self._context_length
+        kls = own_kls(self._source, self._reference, self._passages, short)
+        stable = [passage for passage, kl in zip(self._passages, kls, strict=True) if kl <= MOST_OWN_KL]
+        unstable = len(self._passages) - len(stable)
+        # A model that is unstable on much of the text is judged on all of it, as its users would meet that too.
+        if not 0 < unstable <= _MOST_LEFT_OUT * len(self._passages):
+            return False
+        self._left_out = (
+            f" That leaves out {unstable} of {len(self._passages)} passages, where the model itself moves by a KL of "
+            f"up to {max(kls):.3f} in bfloat16."
+        )
+        self._passages = stable
+        return True
 
     def _score(self, loader: Loader) -> Scores:
         config = self._source.config
