@@ -109,6 +109,10 @@ def _call_grammar(form: CallFormat, options: ChatOptions, otherwise: str = "") -
         rules.append(f"arguments{number}: {_json(schema, is_lenient=is_lenient)}")
     if form.opening:
         body = f"/[ \\n]/? {body}"
+    if form.padding:
+        # Many tokenizers have one token for a call's last brackets and the line break after them. If that were barred,
+        # the model would rather write on in its last argument than end the call in any other way.
+        body = f"{body} {json.dumps(form.padding)}"
     return "\n".join([f"start: {body} {otherwise}", f"call: {' | '.join(choices)}", *rules])
 
 
