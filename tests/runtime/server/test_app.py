@@ -78,6 +78,8 @@ def test_eight_clients_get_the_answers_that_each_gets_alone(port):
         (b"{", 400, "not valid JSON"),
         (b"[" * 5000, 400, "nests deeper"),
         (b"\xff", 400, "UTF-8"),
+        (HELLO | {"\ud800": 1}, 400, "valid Unicode"),
+        (HELLO | {"metadata": {"a": float("nan")}}, 400, "NaN"),
         ({"messages": []}, 400, "messages"),
         (HELLO | {"temperature": "hot"}, 400, "temperature"),
         (HELLO | {"n": 2}, 400, "unsupported_parameter"),

@@ -282,6 +282,9 @@ def test_the_openai_client_asks_about_a_photo_and_can_name_no_file(smolvlm, sess
         messages = by_url(data_url(noise))
         reply = client_of(port).chat.completions.create(model="any", messages=messages, max_tokens=5)
         assert reply.choices[0].message.content == "".join(session.generate([asking(noise)], max_tokens=5))
+        parts = [{"type": "input_image", "image_url": data_url(noise)}]
+        asked = {"model": "any", "input": [{"role": "user", "content": parts}], "max_output_tokens": 5}
+        assert client_of(port).responses.create(**asked).output_text == reply.choices[0].message.content
         file = tmp_path / "a.png"
         as_in_python = [{"role": "user", "content": [{"type": "image", "image": str(file)}]}]
         for messages in (as_in_python, by_url(str(file)), by_url(file.as_uri())):

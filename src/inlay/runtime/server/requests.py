@@ -1,5 +1,6 @@
 """The rule for every request, at every depth: a field is followed, or cannot change the answer, or is refused."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -59,10 +60,14 @@ Asked = TypeVar("Asked", bound=ApiRequest)
 def parse_request(body: bytes, kind: type[Asked]) -> Asked:
     try:
         document: Any = parse_json(body.decode("utf-8-sig"), "the request")
-    except UnicodeDecodeError:
-        raise ApiError(400, "the request is not UTF-8.") from None
+        # Python's parser lets through half of a surrogate pair, and NaN, of which no message or reply can be made.
+        json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeError:
+        raise ApiError(400, "the request is not valid Unicode in UTF-8.") from None
     except InputError as error:
         raise ApiError(400, error.cause) from None
+    except ValueError:
+        raise ApiError(400, "the request has a number that is infinite or NaN.") from None
     if not isinstance(document, dict):
         raise ApiError(400, "the request is not a JSON object.")
     return validated(document, kind)
