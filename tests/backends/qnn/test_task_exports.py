@@ -150,6 +150,11 @@ def printed(done):
     return re.sub(r" # LIBNATIVE.*\n", "", done.stdout)
 
 
+def transcribed_on_the_cpu(app, *arguments):
+    command = [sys.executable, "-B", app / "transcribe.py", *arguments]
+    return printed(subprocess.run(command, capture_output=True, text=True)).removesuffix("\n")
+
+
 def transcribed(app, scratch, *arguments):
     return run_without_inlay(app, scratch, app / "transcribe.py", *arguments, packages=("av", "tokenizers"))
 
@@ -187,10 +192,15 @@ def test_the_program_cuts_windows_and_leaves_loops_as_inlay_does(speech, languag
     expected = Transcription(model, Recording(recording, RATE), language).finish()
     assert len(expected["segments"]) > 4
     options = ["--language", language] if language else []
-    done = subprocess.run(
-        [sys.executable, "-B", app / "transcribe.py", recording, *options], capture_output=True, text=True
-    )
-    assert printed(done) == expected["text"] + "\n"
+    assert transcribed_on_the_cpu(app, recording, *options) == expected["text"]
+
+
+def test_the_program_reads_a_released_bundle_whose_keys_are_declared_as_rows(tmp_path):
+    bundle = shutil.copytree(STORED / "format-2/tasks/speech", tmp_path / "bundle")
+    app = Path(export(bundle, tmp_path / "app", "cpu").output)
+    expected = json.loads((STORED / "format-2/tasks/speech.json").read_text())["text"]
+    assert expected
+    assert transcribed_on_the_cpu(app, write_wav(tmp_path / "sound.wav", TASKS["speech"][1])) == expected
 
 
 @pytest.mark.slow

@@ -1,12 +1,11 @@
 """The commands, for a task that takes photos or text. Given arrays, each does what it does for plain tensors."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from inlay.backends.handover import Handover, WholeTask
+from inlay.backends.handover import Handover, TrialInputs, WholeTask
 from inlay.backends.loader import Loader
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Manifest
@@ -182,9 +181,11 @@ class PredictionTools(TensorTools, DescribesBuilds):
             given = first_arrays(bundle, sample)
         elif sample:
             item = self._item_reader.read(sample).sources[0]
-        # Noise is no fair test of a model that was calibrated on photos or on text.
-        encoded = {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}
-        trials = functools.partial(trial_of_each_graph, bundle, encoded | given)
+
+        def trials() -> list[TrialInputs]:
+            # Noise is no fair test of a model that was calibrated on photos or on text.
+            encoded = {graph: encoder.encode(item, graph).arrays for graph in bundle.manifest.components}
+            return trial_of_each_graph(bundle, encoded | given)
 
         notes = [encoder.instructions(), head.instructions()]
         handover = Handover("inlay.Session", notes, trials, sample is not None, encoder.photo_preprocessing)

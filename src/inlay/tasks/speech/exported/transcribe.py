@@ -23,8 +23,14 @@ FOLDER = Path(__file__).parent
 RATE = 16_000
 # One of the encoder's positions has so many samples, and so has the step between two time tokens.
 STEP = 320
+# A window ends in a pause of this length, and the sound's level is taken over spans of this one.
 PAUSE = RATE // 5
 SPAN = RATE // 10
+# A change of sound is a rise by at least so many decades of power.
+LEAST_RISE = 0.5
+# A window has no speech if the model is sure of that, or thinks it likely and is unsure of its own words.
+SURELY_NO_SPEECH = 0.85
+LIKELY_NO_SPEECH = 0.6
 
 
 class Transcriber:
@@ -35,6 +41,7 @@ class Transcriber:
         self.encoder = open_session("task.onnx")
         self.decoder = open_session("model_decoder.onnx")
         self.caches = [state for state in self.settings["states"] if state["kind"] != "cross_attention"]
+        self.states: dict[str, NDArray[Any]] = {}
 
     def transcribe(self, sound: NDArray[Any], language: str | None = None) -> Iterator[str]:
         """The text, a window at a time. With no language, that of the first speech is taken."""
@@ -67,7 +74,7 @@ class Transcriber:
 
         logits = self.step(special["start"], 0)
         no_speech = np.exp(log_softmax(logits)[special["no_speech"]])
-        if no_speech >= 0.85:
+        if no_speech >= SURELY_NO_SPEECH:
             return language, [], True
         position = 1
         if languages := special["languages"]:
@@ -77,11 +84,15 @@ class Transcriber:
             position = 3
 
         # The first try is greedy. A decoder that loops is tried again at higher temperatures.
-        greedy = self.generate(logits, position, 0)
-        retries = (self.generate(logits, position, temperature) for temperature in (0.4, 0.8))
-        tries = itertools.chain([greedy], retries)
-        tokens, ending, mean_log_probability = next((each for each in tries if each[1] != "loop"), greedy)
-        if no_speech >= 0.6 and (ending == "loop" or mean_log_probability < -1):
+        tries = []
+        for temperature in (0, 0.4, 0.8):
+            tokens, ending, mean_log_probability = self.generate(logits, position, temperature)
+            if ending != "loop":
+                break
+            tries.append(tokens)
+        else:
+            tokens = tries[0]
+        if no_speech >= LIKELY_NO_SPEECH and (ending == "loop" or mean_log_probability < -1):
             return language, [], True
         return language, tokens, ending == "end"
 
@@ -117,7 +128,7 @@ class Transcriber:
             state = self.states[cache["input"]]
             if cache["layout"] == "rows":
                 state[:, :, position] = new[:, :, 0]
-            else:
+            else:  # Keys lie with their positions last, whatever shape is declared.
                 state.reshape(new.size, -1)[:, position] = new.ravel()
         # Integers are in steps of 1/256. Their zero point does not matter to a softmax.
         real: NDArray[Any] = logits.ravel().astype(np.float64) / (256 if logits.dtype.kind == "u" else 1)
@@ -199,10 +210,10 @@ def steady_opening(window: NDArray[Any]) -> int:
     differences = np.diff(window[: spans * SPAN], prepend=window[0])
     levels = log_mel(differences).reshape(8, 10, spans, -1).mean(axis=(1, 3))  # This is by band and span.
     ordered = np.sort(levels)
-    if (ordered[:, -2] - ordered[:, spans // 10] < 0.5).all():
+    if (ordered[:, -2] - ordered[:, spans // 10] < LEAST_RISE).all():
         return len(window)
     spread = np.maximum.accumulate(levels, axis=1) - np.minimum.accumulate(levels, axis=1)
-    first_change = SPAN * int((spread >= 0.5).any(axis=0).argmax())
+    first_change = SPAN * int((spread >= LEAST_RISE).any(axis=0).argmax())
     return first_change - RATE // 2 if first_change > RATE else 0
 
 
