@@ -2,9 +2,11 @@
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,9 @@ from inlay.load.media.frames import to_frame
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.whisper.features import features
 from inlay.pipeline.export import export
-from inlay.tasks.speech.decoding import SpeechModel
+from inlay.tasks.speech.decoding import Hypothesis, SpeechModel
 from inlay.tasks.speech.settings import settings_of
-from inlay.tasks.speech.transcription import Transcription
+from inlay.tasks.speech.transcription import Transcription, _split_at_times
 from tests.support import text_models, tiny_whisper, yolo_models
 from tests.support.applications import build_cpp, needs_cpp, run_cpp, run_without_inlay, stock_answers, stock_python
 from tests.support.language_models import build as build_decoder
@@ -30,7 +32,7 @@ from tests.support.published_models import TARGET, labels
 from tests.support.stored_bundles import STORED
 from tests.support.stored_tasks import TASKS
 from tests.support.task_graphs import assert_same_answer
-from tests.support.tiny_whisper import NO_LETTERS, RATE, babble, write_wav
+from tests.support.tiny_whisper import FIRST_TIME, NO_LETTERS, RATE, babble, write_wav
 from tests.support.vendors import needs_emulator
 
 pytestmark = needs_emulator
@@ -181,11 +183,12 @@ def test_the_program_transcribes_to_inlays_words(speech, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("language", [None, "de"])
 def test_the_program_cuts_windows_and_leaves_loops_as_inlay_does(speech, language, tmp_path):
-    """Both run the same files on the CPU. The recording has hiss, sound for several windows, a gap, and more sound."""
+    """Both run the same files on the CPU. The recording has a gap, hiss, and sound for several windows."""
     app = Path(export(speech[0], tmp_path / "app", "cpu").output)
     rate = 22_050
-    hiss = np.random.default_rng(0).normal(0, 0.003, 2 * rate)
-    sound = np.concatenate([hiss, babble(13, 7, rate), np.zeros(3 * rate), babble(5, 8, rate)])
+    hiss = np.random.default_rng(0).normal(0, 0.003, 6 * rate)
+    gap = np.zeros(5 * rate // 2)
+    sound = np.concatenate([babble(0.8, 0, rate), gap, babble(2, 1, rate), hiss, babble(10, 2, rate)])
     recording = write_wav(tmp_path / "meeting.wav", sound, rate)
     graphs = [open_on_cpu(app / f"model_{name}.onnx").run for name in ("encoder", "decoder")]
     model = SpeechModel(settings_of(Bundle.open(app)), Tokenizer.from_bundle(app), *graphs)
@@ -195,12 +198,37 @@ def test_the_program_cuts_windows_and_leaves_loops_as_inlay_does(speech, languag
     assert transcribed_on_the_cpu(app, recording, *options) == expected["text"]
 
 
-def test_the_program_reads_a_released_bundle_whose_keys_are_declared_as_rows(tmp_path):
-    bundle = shutil.copytree(STORED / "format-2/tasks/speech", tmp_path / "bundle")
-    app = Path(export(bundle, tmp_path / "app", "cpu").output)
+@pytest.fixture(scope="module")
+def released_speech(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    bundle = shutil.copytree(STORED / "format-2/tasks/speech", folder / "bundle")
+    return Path(export(bundle, folder / "app", "cpu").output)
+
+
+def test_the_program_reads_a_released_bundle_whose_keys_are_declared_as_rows(released_speech, tmp_path):
     expected = json.loads((STORED / "format-2/tasks/speech.json").read_text())["text"]
     assert expected
-    assert transcribed_on_the_cpu(app, write_wav(tmp_path / "sound.wav", TASKS["speech"][1])) == expected
+    assert transcribed_on_the_cpu(released_speech, write_wav(tmp_path / "sound.wav", TASKS["speech"][1])) == expected
+
+
+def test_the_program_leaves_an_open_segment_to_the_next_window_as_inlay_does(released_speech, monkeypatch):
+    """A random model seldom writes such tokens, so they are drawn: segments, cut off anywhere."""
+    monkeypatch.setitem(sys.modules, "sessions", types.SimpleNamespace(open_session=str))
+    transcriber = runpy.run_path(str(released_speech / "transcribe.py"))["Transcriber"]()
+    random = np.random.default_rng(0)
+    lengths = set()
+    for _ in range(300):
+        tokens = []
+        for start, end in FIRST_TIME + np.sort(random.integers(0, 200, 6)).reshape(3, 2):
+            tokens += [start, *random.choice(list(b"abc"), 2), end]
+        tokens = tokens[: random.integers(1, 13)]
+        is_finished = bool(random.integers(2))
+        hypothesis = Hypothesis("en", 0, tokens=tokens, is_finished=is_finished)
+        segments, taken = _split_at_times(hypothesis, FIRST_TIME, 3 * RATE)
+        text = "".join(chr(token) for segment in segments for token in segment.tokens)
+        assert transcriber.settled(tokens, is_finished, 3 * RATE) == (text, taken)
+        lengths.add(taken)
+    assert len(lengths) > 10
 
 
 @pytest.mark.slow
