@@ -3,7 +3,7 @@
 python benchmarks/task_exports.py BUNDLE INPUT [--python PYTHON]
 
 INPUT is a folder of photos or recordings, or a file with a text a line, or a pair with a tab between. PYTHON is that of
-an environment with no Inlay, which has the README's pip packages, Pillow and tokenizers.
+an environment with no Inlay, which has the README's pip packages and Pillow.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import onnxruntime as ort
 from PIL import Image
 
 from inlay.pipeline.export import export
-from tests.support.applications import run_without_inlay, stock_answers
+from tests.support.applications import printed, run_without_inlay, stock_answers
 from tests.support.commands import cli_json
 from tests.support.task_graphs import assert_same_answer
 
@@ -30,10 +30,9 @@ RUNS = 9
 def same_transcripts(app: Path, files: list[Path], answers: list[dict], scratch: Path, python: str | None) -> int:
     same = 0
     for file, answer in zip(files, answers, strict=True):
-        program = app / "transcribe.py"
-        done = run_without_inlay(app, scratch, program, file, packages=("av", "tokenizers"), python=python, check=True)
-        same += done.stdout.strip() == answer["text"]
-        print(f"{file.name}: {done.stdout.strip()}")
+        text = printed(run_without_inlay(app, scratch, app / "transcribe.py", file, python=python)).strip()
+        same += text == answer["text"]
+        print(f"{file.name}: {text}")
     return same
 
 

@@ -26,14 +26,15 @@ folder, prompt = sys.argv[1], "Hello there"
 """
 _BEFORE = _BEFORE_ITEMS + 'inputs = dict(np.load("inputs.npz"))\n'
 _FOR_EACH_ITEM = """
-from PIL import Image
-from tokenizers import Tokenizer
-
 for number, item in enumerate(json.load(sys.stdin)):
     offsets = []
     if session.get_inputs()[0].name == "photo":
+        from PIL import Image
+
         held = {"photo": np.asarray(Image.open(item).convert("RGB"))}
     else:
+        from tokenizers import Tokenizer
+
         text = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(*item)
         offsets = text.offsets
         words = [-1 if word is None else word for word in text.word_ids]
@@ -68,6 +69,12 @@ def run_without_inlay(export, scratch, *arguments, packages=(), python=None, **o
     )
 
 
+def printed(done):
+    """The output of a program that has ended well, less a remark of the emulator's."""
+    assert done.returncode == 0, done.stderr[-2000:]
+    return re.sub(r" # LIBNATIVE.*\n", "", done.stdout)
+
+
 def stock_python(export, inputs, scratch, after="np.savez('outputs.npz', *outputs)"):
     """Run the README's Python."""
     scratch.mkdir(parents=True, exist_ok=True)
@@ -86,9 +93,7 @@ def stock_answers(export, items, scratch, python=None):
     opening, _ = readme_lines(export, "python").split("outputs = ")
     program = _BEFORE_ITEMS + opening + _FOR_EACH_ITEM
     listed = json.dumps(items, default=str)
-    done = run_without_inlay(
-        export, scratch, "-c", program, export, packages=("pillow", "tokenizers"), python=python, input=listed
-    )
+    done = run_without_inlay(export, scratch, "-c", program, export, packages=["pillow"], python=python, input=listed)
     assert done.returncode == 0, done.stderr[-2000:]
     return [dict(np.load(scratch / f"{number}.npz", allow_pickle=True)) for number in range(len(items))]
 

@@ -26,7 +26,15 @@ from inlay.tasks.speech.decoding import Hypothesis, SpeechModel
 from inlay.tasks.speech.settings import settings_of
 from inlay.tasks.speech.transcription import Transcription, _split_at_times
 from tests.support import text_models, tiny_whisper, yolo_models
-from tests.support.applications import build_cpp, needs_cpp, run_cpp, run_without_inlay, stock_answers, stock_python
+from tests.support.applications import (
+    build_cpp,
+    needs_cpp,
+    printed,
+    run_cpp,
+    run_without_inlay,
+    stock_answers,
+    stock_python,
+)
 from tests.support.language_models import build as build_decoder
 from tests.support.published_models import TARGET, labels
 from tests.support.stored_bundles import STORED
@@ -146,19 +154,13 @@ def speech(tmp_path_factory, compiler):
     return built(tiny_whisper.write_model(folder / "model", suppressed=NO_LETTERS), folder)
 
 
-def printed(done):
-    """The emulator prints a remark of its own."""
-    assert done.returncode == 0, done.stderr[-2000:]
-    return re.sub(r" # LIBNATIVE.*\n", "", done.stdout)
-
-
 def transcribed_on_the_cpu(app, *arguments):
     command = [sys.executable, "-B", app / "transcribe.py", *arguments]
     return printed(subprocess.run(command, capture_output=True, text=True)).removesuffix("\n")
 
 
 def transcribed(app, scratch, *arguments):
-    return run_without_inlay(app, scratch, app / "transcribe.py", *arguments, packages=("av", "tokenizers"))
+    return run_without_inlay(app, scratch, app / "transcribe.py", *arguments)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """An export's README, for the developer who puts it into an application."""
 
+import importlib.metadata
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -40,6 +41,10 @@ def write_readme(
         versions = provider.tool_versions()
         is_shared = False
     files = [*(task.file for task in tasks), *models.values()]
+    has_tokenizer = TOKENIZER in manifest.files
+    packages = set(program.packages if program else ())
+    if has_tokenizer and handover.opened_by != "onnxruntime-genai":
+        packages.add("tokenizers")
     text = rendered(
         "README.md.jinja",
         manifest=manifest,
@@ -53,7 +58,9 @@ def write_readme(
         first=next(iter(files), None),
         tasks=tasks,
         program=program,
-        has_tokenizer=TOKENIZER in manifest.files,
+        has_tokenizer=has_tokenizer,
+        # Their interfaces change between releases, so each has that with which Inlay reads the same files.
+        packages={name: importlib.metadata.version(name) for name in sorted(packages)},
         has_unsigned_shorts=_has_unsigned_shorts(manifest, models),
         options=options,
         settings=session_settings(pending.folder, models.values()),
