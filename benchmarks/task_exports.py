@@ -45,6 +45,9 @@ def same_answers(app: Path, items: list, answers: list[dict], scratch: Path, pyt
             print(f"{item}: {difference}")
         else:
             same += 1
+    boxes = sum(len(answer.get("boxes", ())) for answer in answers)
+    if boxes:
+        print(f"Inlay finds {boxes} boxes.")
     return same
 
 

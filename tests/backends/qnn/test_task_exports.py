@@ -86,6 +86,13 @@ def test_a_photo_of_any_size_gives_its_boxes(detector, photos, tmp_path):
     assert "no operator traces an outline" in readme
 
 
+def test_an_export_that_is_not_compiled_says_why_it_has_no_task(detector, tmp_path):
+    export(detector[0], tmp_path / "cpu", "cpu")
+    files = export(tmp_path / "cpu", tmp_path / "app", "device", force=True).files
+    assert ("model.onnx" in files, "task.onnx" in files) == (True, False)
+    assert "There is no task.onnx, as nothing is compiled" in (tmp_path / "app/README.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [yolo_models.classifier, yolo_models.segmenter])
 def test_other_tasks_of_photos(make, photos, tmp_path):

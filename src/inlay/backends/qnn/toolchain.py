@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,7 +16,7 @@ from inlay.backends.qnn.application.models import write_models
 from inlay.backends.qnn.application.programs import write_program
 from inlay.backends.qnn.application.readme import README, write_readme
 from inlay.backends.qnn.application.self_test import write_self_test
-from inlay.backends.qnn.application.task_models import TASK, write_task_models
+from inlay.backends.qnn.application.task_models import TASK, beside_the_provider, write_task_models
 from inlay.backends.qnn.binaries import compile_binaries
 from inlay.backends.qnn.decoder_policy import decoder_policy
 from inlay.backends.qnn.estimate import estimate_bundle, network_stages
@@ -166,11 +167,12 @@ class QnnToolchain(OnnxToolchain):
     ) -> Shipped:
         shipped = super().ship(pending, manifest, handover, source, for_device=for_device)
         models = write_models(pending, manifest)
-        tasks = write_task_models(pending, manifest, models, handover.task)
         options = {}
         if for_device:
             asked = self.provider(manifest)
             options = {**asked.default_options, **asked.options}
+            handover = replace(handover, task=beside_the_provider(handover.task, manifest))
+        tasks = write_task_models(pending, manifest, models, handover.task)
         program = write_program(pending, manifest, models, options, handover)
         if not for_device:
             if program:

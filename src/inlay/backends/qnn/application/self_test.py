@@ -31,6 +31,8 @@ FOLDER = "selftest"
 _PROGRAM = ("selftest.cpp", "CMakeLists.txt")
 # A chip should give its emulator's very integers, and round fp16 nearly alike. The CPU rounds otherwise throughout.
 _LEAST_DB: dict[Place, float] = {"emulator": 30, "cpu": WRONG_DB}
+# Another processor may round a float of the host's steps otherwise, and so give a pixel another label.
+_LEAST_DB_OF_THE_HOST = 30
 
 
 @dataclass(frozen=True)
@@ -129,14 +131,14 @@ class _Cases:
         for value in model.graph.inputs:
             self.add("input", *self._stored(tensors[name_of(value)]))
         for value in model.graph.outputs:
-            self.add("output", *self._stored(tensors[name_of(value)]), f"{_LEAST_DB['emulator']:g}", 0)
+            self.add("output", *self._stored(tensors[name_of(value)]), _LEAST_DB_OF_THE_HOST, 0)
 
     def _stored(self, array: Array) -> tuple[object, ...]:
         """Write the tensor's file, and return its type, rank, sizes and file name."""
         if array.dtype == object:
             content = "".join(f"{text}\0" for text in array.flat).encode()
-        # A tensor of one value throughout, such as an empty cache, is stored as that value.
         elif array.size > 1 and array.min() == array.max():
+            # A tensor of one value throughout, such as an empty cache, is stored as that value.
             content = array.flat[:1].tobytes()
         else:
             content = array.tobytes()

@@ -27,6 +27,17 @@ class TaskModel:
     outputs: Mapping[str, HostEdge]
 
 
+def beside_the_provider(task: WholeTask, manifest: Manifest) -> WholeTask:
+    """The provider leaves the host's steps alone only in a model that has a compiled stage."""
+    if all(manifest.compiled and manifest.components[steps.component].partitions for steps in task.graphs):
+        return task
+    why = (
+        f"There is no {TASK}, as nothing is compiled for the NPU, and the provider would then take the task's "
+        "own steps too, which it cannot run. Export a compiled bundle, or use `--for cpu`."
+    )
+    return WholeTask(notes=[why])
+
+
 def write_task_models(
     pending: PendingBundle, manifest: Manifest, models: Mapping[str, str], task: WholeTask
 ) -> list[TaskModel]:
