@@ -57,7 +57,7 @@ def abilities(any_chip: Hexagon) -> Iterator[Ability]:
         yield Ability(_COMPILE, True, tried)
 
     if not provider.has_emulator():
-        yield Ability(_EMULATE, False, "Qualcomm's emulator needs x86-64 Linux")
+        yield Ability(_EMULATE, False, "Qualcomm's emulator needs x86-64 Linux or Windows")
     elif is_right:
         yield Ability(_EMULATE, True, tried)
     else:

@@ -16,7 +16,7 @@ import onnxruntime as ort
 
 from inlay import progress
 from inlay.backends.cpu.onnx_session import OnnxSession
-from inlay.backends.qnn import provider
+from inlay.backends.qnn import narrow_paths, provider
 from inlay.backends.qnn.compile import compile_apart
 from inlay.backends.qnn.power import HtpSession
 from inlay.backends.qnn.spec import Hexagon
@@ -93,5 +93,7 @@ def open_on_emulator(graphs: Sequence[Path], target: Hexagon, rpc_latency: int |
         for graph in graphs:
             with scratch_folder() as folder:
                 wrapper = compile_apart(graph, folder, target, advance)
-                sessions.append(Opener("npu", target, rpc_latency).open_alone(wrapper))
+                with narrow_paths.readable(folder, [path.name for path in folder.iterdir()]) as readable:
+                    opener = Opener("npu", target, rpc_latency, readable.provider_options)
+                    sessions.append(opener.open_alone(readable.path / wrapper.name))
     return sessions

@@ -6,7 +6,7 @@ from pathlib import Path
 from inlay import progress
 from inlay.backends.cpu.onnx_session import GraphSession
 from inlay.backends.loader import Loader
-from inlay.backends.qnn import execute, machine, provider
+from inlay.backends.qnn import execute, machine, narrow_paths, provider
 from inlay.backends.qnn.memory import memory_needed, memory_of_binaries, reused_io_options
 from inlay.backends.qnn.power import HtpSession
 from inlay.backends.qnn.shared_memory import WITH_ALLOCATOR, SharedMemory
@@ -35,7 +35,9 @@ class QnnLoader(Loader):
         if on == "emulator" and processor == "gpu":
             raise VendorError("Qualcomm has no emulator of its GPU.", "use --on cpu, or --on device on a Snapdragon")
         if on == "emulator" and not provider.has_emulator():
-            raise VendorError("Qualcomm's emulator runs only on x86-64 Linux.", "use --on cpu or --on device")
+            raise VendorError(
+                "Qualcomm's emulator runs only on x86-64 Linux and Windows.", "use --on cpu or --on device"
+            )
         return on
 
     def describe(self, place: Place) -> str:
@@ -91,11 +93,18 @@ class QnnLoader(Loader):
     def _open_shipped(
         self, stages: Sequence[StoredStage], rpc_latency: int | None, more_options: Mapping[str, str]
     ) -> list[GraphSession]:
-        opener = execute.Opener(self.manifest.backend, self._chip, rpc_latency, more_options)
-        paths = self._device_paths(stages)
+        role = "compiled" if self.manifest.compiled else "portable"
+        files = [name for name, file in self.manifest.files.items() if file.role == role]
+        with narrow_paths.readable(self.bundle.folder, files) as folder:
+            options = {**more_options, **folder.provider_options}
+            opener = execute.Opener(self.manifest.backend, self._chip, rpc_latency, options)
+            return self._open_in(folder.path, stages, opener)
+
+    def _open_in(self, folder: Path, stages: Sequence[StoredStage], opener: execute.Opener) -> list[GraphSession]:
+        paths = self._device_paths(folder, stages)
         sessions: dict[Path, GraphSession] = {}
         try:
-            for wrappers in self._wrappers_of_shared_binaries():
+            for wrappers in self._wrappers_of_shared_binaries(folder):
                 wanted = [path for path in paths if path in wrappers]
                 if wanted:
                     sessions.update(zip(wanted, opener.open_shared(wanted, wrappers), strict=True))
@@ -108,14 +117,14 @@ class QnnLoader(Loader):
             raise
         return [sessions[path] for path in paths]
 
-    def _device_paths(self, stages: Sequence[StoredStage]) -> list[Path]:
-        return [self.bundle.folder / self.manifest.device_file(stage) for stage in stages]
+    def _device_paths(self, folder: Path, stages: Sequence[StoredStage]) -> list[Path]:
+        return [folder / self.manifest.device_file(stage) for stage in stages]
 
-    def _wrappers_of_shared_binaries(self) -> list[list[Path]]:
+    def _wrappers_of_shared_binaries(self, folder: Path) -> list[list[Path]]:
         """For each compiled binary that holds several graphs, the wrapper models of them all."""
         if self.manifest.compiled is None:
             return []
-        return [self._device_paths(stages) for stages in self.manifest.binaries.values() if len(stages) > 1]
+        return [self._device_paths(folder, stages) for stages in self.manifest.binaries.values() if len(stages) > 1]
 
     def memory_needed(self) -> DeviceMemory | None:
         binaries = memory_of_binaries(self.bundle)

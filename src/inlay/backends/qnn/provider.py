@@ -14,6 +14,7 @@ from typing import Any
 import onnxruntime as ort
 
 from inlay.backends.cpu.onnx_session import session_options
+from inlay.backends.qnn.narrow_paths import can_be_narrowed, short_name
 from inlay.backends.qnn.spec import Hexagon
 from inlay.errors import VendorError
 from inlay.results import Processor
@@ -57,7 +58,7 @@ def has_hardware(processor: Processor) -> bool:
 
 
 def has_emulator() -> bool:
-    return sys.platform == "linux" and platform.machine() == "x86_64"
+    return sys.platform in ("linux", "win32") and platform.machine().lower() in ("x86_64", "amd64")
 
 
 def is_arm() -> bool:
@@ -119,17 +120,28 @@ def options_only_to_claim(processor: Processor) -> ort.SessionOptions:
     session.log_severity_level = 4
     session.intra_op_num_threads = 1
     if processor == "npu":
-        library = Path(plugin().get_qnn_htp_path())
+        library = _library(plugin().get_qnn_htp_path())
     else:
-        library = Path(plugin().get_qnn_gpu_path())
+        library = _library(plugin().get_qnn_gpu_path())
     absent = library.parent / "absent" / library.name
     session.add_provider_for_devices([require_device(processor.upper())], {"backend_path": str(absent)})
     return session
 
 
+def _library(path: str) -> Path:
+    """One of the package's libraries, by a path that the provider can read. It finds the others beside its own."""
+    folder = short_name(Path(path).parent)
+    if not can_be_narrowed(folder):
+        raise VendorError(
+            f"the QNN provider cannot load its libraries from {folder}, because of that folder's name.",
+            "install Inlay in a folder whose path has only English letters",
+        )
+    return folder / Path(path).name
+
+
 def _put_own_dsp_libraries_first(package: ModuleType) -> None:
     """Windows' wheel leaves the path alone, and QNN may then pair its own host side with the driver's older copy."""
-    own = str(package.LIB_DIR_FULL_PATH)
+    own = str(short_name(Path(package.LIB_DIR_FULL_PATH)))
     others = [folder for folder in _dsp_folders() if folder != own]
     os.environ[DSP_PATH] = ";".join([own, *others])
 
@@ -144,8 +156,9 @@ def _devices(kind: str) -> list[Any]:
         if not any(device.ep_name == package.EP_NAME for device in ort.get_ep_devices()):
             if is_arm():
                 _put_own_dsp_libraries_first(package)
+            library = _library(package.get_library_path())
             try:
-                ort.register_execution_provider_library(package.EP_NAME, package.get_library_path())
+                ort.register_execution_provider_library(package.EP_NAME, str(library))
             except Exception as error:  # ONNX Runtime's errors have no common base.
                 raise VendorError(
                     f"the QNN provider does not load: {str(error).strip()[:300]}",

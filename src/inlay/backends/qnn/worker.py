@@ -162,7 +162,8 @@ def _events(job: Job) -> Iterator[Event]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends this process.
+    # The parent gets Ctrl-C too, and ends this process. On Windows it sees that only once this pipe has closed.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if sys.platform == "win32" else signal.SIG_IGN)
     faulthandler.enable()
     with os.fdopen(os.dup(1), "w", encoding="utf-8", buffering=1) as events:
         # Whatever the vendor's libraries print goes to stderr, and leaves stdout to the events.
