@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -17,8 +18,8 @@ from inlay.errors import SCRATCH_PREFIX, InputError, explain_os_errors
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
-# This is how deep pydantic follows a value, and it cannot be set.
-MAX_JSON_DEPTH = 254
+# This is how deep pydantic follows a value, and it cannot be set. A thread's stack is smaller on Windows.
+MAX_JSON_DEPTH = 98 if sys.platform == "win32" else 254
 _JSON_VALUE: TypeAdapter[JsonValue] = TypeAdapter(JsonValue)
 
 

@@ -33,7 +33,9 @@ def free_memory(*, with_swap: bool = False) -> int:
 
     free = int(psutil.virtual_memory().available)
     if with_swap:
-        free += psutil.swap_memory().free
+        # Windows tells the use of its page file through performance counters, which may be turned off.
+        with contextlib.suppress(RuntimeError):
+            free += psutil.swap_memory().free
     for limit, held in _CONTROL_GROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):
             lines = limit.with_name("memory.stat").read_text().splitlines()

@@ -13,6 +13,8 @@ from inlay.errors import VendorError
 from inlay.logs import vendor_log
 
 _TIMEOUT_SECONDS = 1800
+# On Windows, a process that crashes ends with its exception's code, which has this bit.
+_EXCEPTION_BIT = 0x8000_0000
 
 
 def run_module(tool: str, module: str, arguments: Sequence[object], folder: Path) -> str:
@@ -55,7 +57,7 @@ def _printed(tool: str, status: int, output: bytes) -> str:
     with vendor_log().open("ab") as log:
         log.write(output)
     printed = output.decode(errors="replace")
-    if status < 0:
+    if status < 0 or status & _EXCEPTION_BIT:
         raise VendorError(f"{tool} {crash(status)}.", next_step)
     if status:
         message = _last_error(printed) or f"exit status {status}"
@@ -80,4 +82,6 @@ def crash(status: int) -> str:
         return "was killed, most likely for lack of memory"
     if status < 0:
         return f"crashed ({signal.strsignal(-status)})"
+    if status & _EXCEPTION_BIT:
+        return f"crashed (exception 0x{status:08X})"
     return f"crashed (exit status {status})"

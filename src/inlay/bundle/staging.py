@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,7 +43,7 @@ def staged(output: Path, check_replaceable: Callable[[Path], None], *, in_place:
                 _flush(new)
                 check_replaceable(destination)
                 if destination.exists():
-                    _rename(destination, old)
+                    _move_aside(destination, old)
                 _rename(new, destination)
             finally:
                 _settle(destination, new, old)
@@ -80,6 +81,18 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+
+
+def _move_aside(destination: Path, old: Path) -> None:
+    try:
+        _rename(destination, old)
+    except PermissionError:
+        if sys.platform == "win32":
+            raise InputError(
+                f"Windows cannot replace {destination}, most likely as a program has one of its files open.",
+                "stop `inlay serve`, close any session or window that uses the folder, and run the command again",
+            ) from None
+        raise
 
 
 def _rename(source: Path, destination: Path) -> None:

@@ -11,7 +11,7 @@ from inlay import resources
 from inlay.cli.build import build_command
 from inlay.cli.building import cache, check, compile_, export, targets, verify
 from inlay.cli.common import show_python_warning
-from inlay.cli.process import treat_sigterm_as_an_interrupt, working
+from inlay.cli.process import treat_sigterm_as_an_interrupt, use_utf8_on_windows, working
 from inlay.cli.running import bench, doctor, run, serve
 from inlay.version import __version__
 
@@ -82,6 +82,7 @@ def _epilog(examples: list[str]) -> str:
 def main() -> None:
     resources.process_is_ours.set()
     treat_sigterm_as_an_interrupt()
+    use_utf8_on_windows()
     warnings.showwarning = show_python_warning
     if sys.argv[1:2] == ["build"]:
         # Loading the tasks' libraries can print, fail or be interrupted, as the command's own work can.

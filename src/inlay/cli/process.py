@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import io
 import os
 import signal
 import sys
@@ -25,6 +26,18 @@ class Terminated(KeyboardInterrupt):
 
 def treat_sigterm_as_an_interrupt() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if sys.platform == "win32":
+        # No process can send another SIGTERM there. It asks it to stop with Ctrl-Break.
+        signal.signal(signal.SIGBREAK, _terminate)
+
+
+def use_utf8_on_windows() -> None:
+    """A stream that is redirected would otherwise be in the ANSI code page, which holds only one script."""
+    if sys.platform != "win32" or os.environ.get("PYTHONIOENCODING"):
+        return
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 @contextlib.contextmanager
@@ -78,9 +91,6 @@ def _divert_native_output() -> None:
 
     def copy(stream: TextIO) -> TextIO:
         stream.flush()
-        if sys.platform == "win32" and stream.isatty():
-            # Only a console opened by name takes any character, whatever its code page.
-            return open("CONOUT$", "w", encoding="utf-8", errors="replace", buffering=1)  # noqa: PTH123
         return os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="replace", buffering=1)
 
     sys.stdout = copy(sys.stdout)
