@@ -53,7 +53,7 @@ def compile_binaries(
     title = "compile and emulate" if trials else "compile"
     others = [job for job in jobs if job not in cacheable]
     timed_files = []
-    if manifest.backend == "npu":
+    if manifest.backend == "npu" and provider.has_cost_model():
         timed_files = network_stages(manifest)
     graph_count = sum(len(job.graphs) for job in jobs) + len(timed_files)
     restored_count = 0

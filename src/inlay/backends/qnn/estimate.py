@@ -10,9 +10,11 @@ from pathlib import Path
 import onnx
 
 from inlay import progress
+from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compile import compile_job, compiler_options, single_graph_job
 from inlay.backends.qnn.compiler_room import compilers_at_once
+from inlay.backends.qnn.narrow_paths import can_be_narrowed, short_name
 from inlay.backends.qnn.spec import Hexagon, nearest_modelled, reference_chip
 from inlay.backends.toolchain import Estimates
 from inlay.bundle.folder import Bundle
@@ -66,6 +68,11 @@ def estimate_graph(graph: Path, chip: Hexagon, advance: Advance) -> GraphEstimat
 
 def profile(graph: Path, chip: Hexagon, advance: Advance, folder: Path, level: str) -> GraphEstimate:
     """The estimate. Whatever else the compiler writes at this level of profiling stays in `folder`."""
+    if not can_be_narrowed(short_name(folder)):
+        raise VendorError(
+            f"Qualcomm's compiler cannot write its estimate in {folder}, because of that folder's name.",
+            "set TMP to a folder whose path has only English letters",
+        )
     options = {**compiler_options("npu", chip), "profiling_level": level, "profiling_file_path": _PROFILE}
     log = folder / "verbose.log"
     compile_job(single_graph_job(graph, folder, options, verbose=True), chip, advance, log)
@@ -109,7 +116,8 @@ def _bytes_read(log: Path) -> int | None:
     bytes_read = None
     with log.open("rb") as lines:
         for line in lines:
-            match = _BYTES_READ.search(line)
+            # On Windows, ONNX Runtime writes its lines in UTF-16, among others that are not.
+            match = _BYTES_READ.search(line.replace(b"\0", b""))
             if match:
                 bytes_read = int(match[1])
     return bytes_read
@@ -125,6 +133,8 @@ def _profile_events(path: Path) -> dict[str, int]:
 
 
 def _note(target: Hexagon, stand_in: Hexagon) -> str:
+    if not provider.has_cost_model():
+        return "Qualcomm's compiler for Windows counts the bytes that are read, and no cycles. Nothing was run."
     if stand_in.htp_arch != target.htp_arch:
         return (
             f"The compiler has no cost model for {target.name} (Hexagon v{target.htp_arch}), so this is its estimate "

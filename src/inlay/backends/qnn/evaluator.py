@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from inlay import progress
 from inlay.backends.cpu.integer_form import move_integers
+from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compiler_room import compilers_at_once
 from inlay.backends.qnn.estimate import estimate_graph
@@ -72,7 +73,7 @@ class HtpEvaluator(Evaluator):
 
     def cycles(self, models: Sequence[Sequence[Plan]]) -> list[int] | None:
         stand_in = stand_in_for(self._chip)
-        if stand_in is None:
+        if stand_in is None or not provider.has_cost_model():
             return None
         stages = _npu_stages(models)
         with scratch_folder() as scratch, progress.step("estimate each precision", len(stages)) as advance:

@@ -2,7 +2,7 @@
 
 It narrows a path to the ANSI code page, and aborts the process at a character that is not in it. On a Snapdragon it
 then widens the bytes one by one to map a binary, which is right only for ASCII. The current folder belongs to the whole
-process, so a relative path is no way out but in the worker.
+process, so only the worker can do with relative paths.
 """
 
 import contextlib

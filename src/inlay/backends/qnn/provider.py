@@ -61,6 +61,11 @@ def has_emulator() -> bool:
     return sys.platform in ("linux", "win32") and platform.machine().lower() in ("x86_64", "amd64")
 
 
+def has_cost_model() -> bool:
+    """Whether the compiler can estimate cycles for any chip. Its build for Windows has that left out."""
+    return sys.platform != "win32"
+
+
 def is_arm() -> bool:
     return platform.machine().lower() in ("arm64", "aarch64")
 

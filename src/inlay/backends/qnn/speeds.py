@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from inlay import progress
+from inlay.backends.qnn import provider
 from inlay.backends.qnn.child import run_in_parallel
 from inlay.backends.qnn.compiler_room import compilers_at_once
 from inlay.backends.qnn.estimate import network_stages, reference_ms
@@ -33,7 +34,7 @@ class HtpSpeeds(Speeds):
         if manifest.compiled:
             estimated_ms = manifest.compiled.reference_ms
         if any(file not in estimated_ms for file in files):
-            if not may_compile:
+            if not may_compile or not provider.has_cost_model():
                 return []
             estimated_ms = self._estimate(bundle.folder, files)
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from inlay.backends.qnn.jobs import (
     Trial,
     TrialJob,
 )
-from inlay.files import scratch_folder
+from inlay.backends.qnn.narrow_paths import short_name
 
 _RECORD_PLACEMENT = {"session.record_ep_graph_assignment_info": "1"}
 
@@ -93,9 +94,10 @@ def _check_only_one_binary(job: CompileJob) -> None:
 
 def run_trials(job: TrialJob) -> Iterator[Event]:
     for trial in job.trials:
-        with scratch_folder() as traces:
+        # On Windows the provider misreads an option that is not in ASCII, so it gets this folder by its name alone.
+        with tempfile.TemporaryDirectory(dir=".", ignore_cleanup_errors=True) as traces:
             try:
-                yield Event(outcome=_try(trial, job.provider_options, traces))
+                yield Event(outcome=_try(trial, job.provider_options, Path(Path(traces).name)))
             except Exception as error:  # ONNX Runtime's errors have no common base.
                 yield Event(outcome=JobOutcome(error=str(error).strip()[-300:]))
 
@@ -151,7 +153,7 @@ def _count_nodes(session: ort.InferenceSession) -> GraphDone:
 
 
 def _events(job: Job) -> Iterator[Event]:
-    os.chdir(job.folder)
+    os.chdir(short_name(job.folder))  # The provider makes some of its paths absolute.
     if isinstance(job, MetadataJob):
         for name in job.binaries:
             yield Event(binary=read_binary_info(Path(name)))
