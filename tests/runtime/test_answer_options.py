@@ -144,6 +144,7 @@ def test_the_penalties_and_min_p_are_those_of_transformers():
         ({"tools": [{"name": "flat"}]}, "function"),
         ({"tools": [print]}, "not plain JSON"),
         ({"response_format": {"type": "json_schema"}}, "needs"),
+        ({"response_format": {"type": "json_object", "schema": PLACE}}, "response_format.schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "cannot be enforced"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}}}, "enforced"),
         ({"chat_template_kwargs": {"messages": []}}, "cannot set"),

@@ -62,12 +62,15 @@ class _ChoiceAmongTools(_Shape):
     allowed_tools: _AllowedTools
 
 
-class _JsonSchema(_Shape):
+class _JsonSchema(_Shape, extra="forbid"):
+    name: str | None = None
     description: str | None = None
+    # An answer is held to its schema either way.
+    strict: bool | None = None
     definition: dict[str, JsonValue] = Field(alias="schema")
 
 
-class _ResponseFormat(_Shape):
+class _ResponseFormat(_Shape, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 

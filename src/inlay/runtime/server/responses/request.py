@@ -63,11 +63,10 @@ class _SchemaFormat(RequestObject):
     description: str | None = None
     # Pydantic's models have a method of the name "schema".
     definition: dict[str, Any] = Field(alias="schema")
-    # An answer is held to its schema either way.
     strict: bool | None = None
 
     def for_a_chat(self) -> dict[str, Any]:
-        return {"type": self.type, "json_schema": {"description": self.description, "schema": self.definition}}
+        return {"type": self.type, "json_schema": self.model_dump(exclude={"type"}, by_alias=True)}
 
 
 class _Text(RequestObject):
