@@ -9,6 +9,7 @@ from inlay import InputError
 from inlay.load.media.audio import Recording
 from inlay.load.models.pretrained import find_pretrained
 from inlay.load.models.whisper import open_whisper
+from inlay.tasks.speech import calibration
 from inlay.tasks.speech.decoding import decode_window
 from inlay.tasks.speech.float_model import float_model
 from inlay.tasks.speech.transcription import Transcription
@@ -62,6 +63,14 @@ def test_the_tokens_and_their_probabilities_are_those_of_a_fresh_decoder(model):
         expected.append(allowed[token] - np.logaddexp.reduce(allowed))
     assert prompted.mean_log_probability == pytest.approx(np.mean(expected), abs=1e-4)
     assert prompted.mean_log_probability != pytest.approx(plain.mean_log_probability, abs=1e-4)
+
+
+def test_calibration_sees_a_prompt_and_the_opening_after_it(model, monkeypatch):
+    monkeypatch.setattr(calibration, "_MOST_STEPS", 1)
+    samples = calibration.samples_of(model, [babble(3), babble(3, seed=1)], "sounds")["decoder"]
+    steps = [(sample["position"].item(), sample["token"].item()) for sample in samples]
+    assert (0, model.prompt_mark) in steps
+    assert any(token == START and position > 1 for position, token in steps)
 
 
 def test_a_prompt_that_cannot_be_followed_is_refused(model, tmp_path):

@@ -18,7 +18,7 @@ from inlay.models.whisper import interface
 from inlay.models.whisper.features import RATE
 from inlay.models.whisper.graphs import decoder_graph, encoder_graph
 from inlay.tasklib.generation.state_buffers import States
-from inlay.tasks.speech.decoding import SpeechModel
+from inlay.tasks.speech.decoding import SpeechModel, decode_window
 from inlay.tasks.speech.float_model import speech_settings
 from inlay.tasks.speech.transcription import Transcription
 from inlay.tasks.speech.windows import Windows, is_steady
@@ -29,6 +29,8 @@ MOST_WINDOWS = 8
 _MOST_STEPS = 512
 # The tokens that open a transcript have activations far larger than any other's, so their steps are always taken.
 _OPENING_STEPS = 4
+# So many windows are transcribed a second time, after a prompt.
+_PROMPTED_WINDOWS = 4
 
 
 def speech_windows(files: Sequence[Path], size: int, where: str) -> list[Floats]:
@@ -123,7 +125,8 @@ def samples_of(model: SpeechModel, windows: Sequence[Floats], name: str) -> dict
             every_step.append((window_number, step_number))
     chosen = set(spread(every_step, _MOST_STEPS))
     for window_number, step_number in every_step:
-        if step_number < _OPENING_STEPS:
+        latest_steps = recorded[window_number].steps[: step_number + 1][-_OPENING_STEPS:]
+        if any(step.token.item() == model.settings.tokens.start for step in latest_steps):
             chosen.add((window_number, step_number))
 
     def encoder_samples() -> Iterator[Sample]:
@@ -162,5 +165,17 @@ def _record(model: SpeechModel, windows: Sequence[Floats]) -> list[_Window]:
         recorded[-1].steps.append(_Step(inputs[interface.TOKEN], inputs[interface.POSITION], new_rows))
         return outputs
 
-    transcribed(replace(model, encoder=encoder, decoder=decoder), windows, "record the decoder's steps")
+    watched = replace(model, encoder=encoder, decoder=decoder)
+    texts = transcribed(watched, windows, "record the decoder's steps")
+    _decode_after_prompts(watched, windows, texts)
     return recorded
+
+
+def _decode_after_prompts(model: SpeechModel, windows: Sequence[Floats], texts: Sequence[str]) -> None:
+    """A prompt gives activations that no transcript does. Here a window's prompt is the text of the one before."""
+    if model.prompt_mark is None:
+        return
+    language = model.settings.tokens.checked_language(None)
+    for index in spread(range(len(windows)), _PROMPTED_WINDOWS):
+        tokens = model.tokenizer.encode(f" {texts[index - 1]}")[: model.settings.longest_prompt]
+        decode_window(model, model.new_sequence(), windows[index], language, prompt=[model.prompt_mark, *tokens])

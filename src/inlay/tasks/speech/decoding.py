@@ -55,6 +55,11 @@ class SpeechModel:
         )
         return TokenSequence(decoder)
 
+    @property
+    def prompt_mark(self) -> int | None:
+        """The token that opens a prompt, if the model has it."""
+        return self.tokenizer.id_of(_PROMPT_MARK)
+
     def prompt_tokens(self, prompt: object) -> list[int]:
         """What `transformers` calls the `prompt_ids` of a caller's text. An empty text has none."""
         if prompt is None:
@@ -63,7 +68,7 @@ class SpeechModel:
             raise InputError(f"the prompt is a {type(prompt).__name__}.", "give a str")
         if not prompt.strip():
             return []
-        mark = self.tokenizer.id_of(_PROMPT_MARK)
+        mark = self.prompt_mark
         if mark is None:
             raise InputError(f"the model has no token {_PROMPT_MARK}, so it takes no prompt.", "leave the prompt out")
         tokens = self.tokenizer.encode(f" {prompt.strip()}")
