@@ -52,7 +52,7 @@ def same_answers(app: Path, items: list, answers: list[dict], scratch: Path, pyt
 
 
 def time_host_steps(app: Path, photo: Path) -> None:
-    """The steps before and after the network, on one thread, with zeros for the network's outputs."""
+    """The processor time of the steps around the network, on one thread, with zeros for the network's outputs."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     session = ort.InferenceSession(app / "selftest/host_steps_of_task.onnx", options)
@@ -64,9 +64,9 @@ def time_host_steps(app: Path, photo: Path) -> None:
         inputs["photo"] = np.asarray(Image.open(photo).convert("RGB").resize(size))
         seconds = []
         for _ in range(RUNS):
-            started = time.perf_counter()
+            started = time.process_time()
             session.run(None, inputs)
-            seconds.append(time.perf_counter() - started)
+            seconds.append(time.process_time() - started)
         print(f"The host's steps take {1000 * statistics.median(seconds):.0f} ms at {size[0]}x{size[1]}.")
 
 
