@@ -1,6 +1,6 @@
 """Serve a language model, an embedder, a reranker and Whisper on one port, and call them as an application does.
 
-python benchmarks/server.py FOLDER --recording SPEECH.wav [--clients 40] [--rounds 8]
+python benchmarks/server.py FOLDER --recording SPEECH.wav [--clients 40] [--rounds 6]
 
 The bundles that FOLDER lacks are built there first.
 """
@@ -77,7 +77,7 @@ def main() -> int:
     parser.add_argument("--recording", type=Path, required=True, help="A few seconds of speech.")
     parser.add_argument("--target", default="snapdragon-x-elite")
     parser.add_argument("--clients", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
     bundles = [arguments.folder / name for name in MODELS]
     for bundle in bundles:
