@@ -175,6 +175,8 @@ class QnnToolchain(OnnxToolchain):
         tasks = write_task_models(pending, manifest, models, handover.task)
         program = write_program(pending, manifest, models, options, handover)
         if not for_device:
+            if handover.has_chat_template and program:
+                return Shipped(f"{shipped.next_step}, as {program.file} does")
             if program:
                 return Shipped(f"run `python {program.file} {program.arguments}` in it")
             if tasks:
