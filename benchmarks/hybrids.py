@@ -1,34 +1,20 @@
-"""Train a small LFM2, Qwen3.5 and Gemma 4 with loud tokens, and hold their bundles to `transformers`.
-
-python benchmarks/hybrids.py WORK TEXT [FAMILY...] [--steps N] [--target CHIP] [--precision P] [--emulator]
+"""Train a small LFM2, Qwen3.5 or Gemma 4 with loud tokens, for the zoo.
 
 No published weights of these families can be fetched everywhere, and random ones have gates and decays that no real
-model has. TEXT is WikiText-2's validation text. Its start is held out, and the rest trains the tokenizer and the
-models, which are kept in WORK. Each bundle is built with no calibration text, as a user's would be.
+model has. The start of the text is held out, and the rest trains the tokenizer and the model.
 """
 
-import argparse
 import math
 from pathlib import Path
 
-import numpy as np
 import tokenizers
 
-import inlay
-from inlay.backends.registry import loader_for
-from inlay.bundle.folder import Bundle
 from inlay.tasklib.decoders.corpus import read_plain_text
-from inlay.tasklib.decoders.scoring import compare
-from inlay.tasklib.decoders.verify import load_for_scoring
-from inlay.tasklib.generation.loading import static_model
-from inlay.tasklib.generation.sequence import StaticModel, TokenSequence
-from inlay.tasklib.generation.settings import settings_of
 from measure import in_child_process
 from zoo_text import import_transformers
 
 TOKENS = 1024
 STEPS = 400
-EMULATED_TOKENS = 160
 # This is as far as the zoo reads.
 HELD_OUT_CHARACTERS = 65_536
 VOCABULARY = 1024
@@ -77,7 +63,7 @@ _LEARNING_RATE = 3e-3
 _WARM_UP_STEPS = 20
 
 
-def train(family: str, text: str, folder: Path, steps: int) -> None:
+def train(family: str, text: str, folder: Path) -> None:
     import torch
 
     transformers = import_transformers()
@@ -94,8 +80,8 @@ def train(family: str, text: str, folder: Path, steps: int) -> None:
 
     optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, weight_decay=0.01)
     rows, length = _BATCH
-    for step in range(steps):
-        share = min((step + 1) / _WARM_UP_STEPS, 0.5 + 0.5 * math.cos(math.pi * step / steps))
+    for step in range(STEPS):
+        share = min((step + 1) / _WARM_UP_STEPS, 0.5 + 0.5 * math.cos(math.pi * step / STEPS))
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * share
         starts = torch.randint(len(tokens) - length, (rows,))
         batch = torch.stack([tokens[start : start + length] for start in starts])
@@ -172,80 +158,9 @@ def _trained_tokenizer(text: str) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def trained_model(family: str, text_file: Path, work: Path, steps: int = STEPS) -> Path:
+def trained_model(family: str, text_file: Path, work: Path) -> Path:
     """The model's folder. It is trained only if it is not there."""
-    folder = work / f"{family}-{steps}"
+    folder = work / f"{family}-{STEPS}"
     if not (folder / "model.safetensors").exists():
-        in_child_process(train, family, read_plain_text(text_file)[HELD_OUT_CHARACTERS:], folder, steps)
+        in_child_process(train, family, read_plain_text(text_file)[HELD_OUT_CHARACTERS:], folder)
     return folder
-
-
-def library_logits(folder: Path, tokens: list[int]) -> tuple[np.ndarray, float]:
-    """The logits, and how many times the median token's peak the loudest token has, in the layer where that is most."""
-    import torch
-
-    model = import_transformers().AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    with torch.inference_mode():
-        outputs = model(torch.tensor([tokens]), use_cache=False, output_hidden_states=True)
-    peaks = [stream[0].abs().amax(dim=1) for stream in outputs.hidden_states]
-    return outputs.logits[0].numpy(), max(float(each.max() / each.median()) for each in peaks)
-
-
-def bundle_logits(model: StaticModel, tokens: list[int], prefilled: int, decoded: int) -> np.ndarray:
-    """Every position's logits, from turns of so many prefilled tokens and so many decoded ones."""
-    sequence = TokenSequence(model)
-    rows = []
-    while sequence.length < len(tokens):
-        rows += sequence.prefill(tokens[sequence.length :][:prefilled], every_position=True)
-        rows += [sequence.decode(token) for token in tokens[sequence.length :][:decoded]]
-    return np.concatenate(rows)
-
-
-def report(folder: Path, text: str, bundle_folder: Path, arguments: argparse.Namespace) -> None:
-    tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[: TOKENS + 1]
-    following = tokens[1:]
-    tokens = tokens[:-1]
-    expected, loudness = in_child_process(library_logits, folder, tokens)
-    built = inlay.build(
-        folder, target=arguments.target, precision=arguments.precision, context_length=TOKENS, output=bundle_folder
-    )
-    losses = [compare(row, row, token).loss for row, token in zip(expected, following, strict=True)]
-    print(
-        f"{folder.name}: perplexity {math.exp(np.mean(losses)):.0f}, loudest token {loudness:,.0f} times the median; "
-        f"{built.verdict}, KL {built.kl:.4f} on the built-in text, {built.placement.cpu_nodes} nodes on the CPU"
-    )
-    bundle = Bundle.open(bundle_folder)
-    # A turn's prompt ends inside a window, so padding meets every state.
-    runs = [
-        ("cpu", "prefill", TOKENS, TOKENS, 0),
-        ("cpu", "decode", TOKENS, 0, TOKENS),
-        ("cpu", "turns", TOKENS, 75, 9),
-    ]
-    if arguments.emulator:
-        runs += [(place, "turns", EMULATED_TOKENS, 75, 5) for place in ("cpu", "emulator")]
-    for place, name, count, prefilled, decoded in runs:
-        model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), place))
-        logits = bundle_logits(model, tokens[:count], prefilled, decoded)
-        kls = np.array([compare(*position).kl for position in zip(logits, expected, following, strict=False)])
-        quarters = ", ".join(f"{quarter.mean():.4f}" for quarter in np.split(kls, 4))
-        print(f"  {name}, {count:,} tokens, {place}: KL {kls.mean():.4f}; by quarter {quarters}", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("families", nargs="*", help=", ".join(FAMILIES))
-    parser.add_argument("--steps", type=int, default=STEPS)
-    parser.add_argument("--target", default="snapdragon-x-elite")
-    parser.add_argument("--precision", default="w8a16")
-    parser.add_argument("--emulator", action="store_true")
-    arguments = parser.parse_args()
-    held_out = read_plain_text(arguments.text)[:HELD_OUT_CHARACTERS]
-    for family in arguments.families or FAMILIES:
-        folder = trained_model(family, arguments.text, arguments.work, arguments.steps)
-        report(folder, held_out, arguments.work / "bundle", arguments)
-
-
-if __name__ == "__main__":
-    main()

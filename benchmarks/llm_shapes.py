@@ -1,6 +1,6 @@
 """The compiler's estimate for a few layers, and for the head, of models that people ship, beside their limit.
 
-    python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads|--whole] [--timeline]
+    python benchmarks/llm_shapes.py [NAME...] [--tokens N...] [--context N] [--bits 4|8] [--heads] [--timeline]
 
 The weights are random, as the estimate does not depend on their values. They go through the build's own calibration
 and graphs. The limit is the cost of reading the weights and the states once, and of writing a recurrent state. If
@@ -40,10 +40,14 @@ from inlay.models.weights import CheckpointWeights, expected_shapes
 from inlay.quantize.decoder.layer_encodings import NPU_STATES
 from inlay.quantize.decoder.quantized_layer import QuantizedLayer
 from inlay.quantize.decoder.table import DecoderTable
+from inlay.results import Ranged
+from job import Cells, Job
 from timeline import print_timeline
 
 CHIP = stand_in_for(Target.load("snapdragon-x-elite"))
-CYCLES_A_BYTE = 0.0328  # The `cycles` section of llm.py measures this.
+CONTEXT = 4096
+# This is the slope between the estimates of two products of one row with a large matrix, which do little but read it.
+CYCLES_A_BYTE = 0.0328
 LAYERS = 2
 SIZES = ("model_type", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 SHAPES = {
@@ -188,7 +192,7 @@ def multiply_adds_a_cycle(bits: int) -> float:
     return rows * inputs * outputs / busy
 
 
-def print_whole_speed(name: str, context: int) -> None:
+def whole_speed(name: str, context: int) -> Ranged:
     """What `inlay bench` works out from a bundle's sizes, here from those that the default 4-bit build would have."""
     chip, layers = WHOLE_MODELS[name]
     config = _config(name, context, layers)
@@ -201,9 +205,20 @@ def print_whole_speed(name: str, context: int) -> None:
         layer_weights=config.weight_count - config.weights_in_the_head,
         scores=sum(spec.heads * cached_rows(spec.window, context) for spec in attending),
     )
-    print(
-        f"{name}, whole, on {chip}: {HtpSpeeds(Target.load(chip)).of_decoder(work).tokens_per_second} tokens a second"
-    )
+    return HtpSpeeds(Target.load(chip)).of_decoder(work).tokens_per_second
+
+
+def figures(job: Job) -> Cells:
+    name = job.settings["shape"]
+    with tempfile.TemporaryDirectory() as folder:
+        piece = Slice(name, CONTEXT, 4, Path(folder))
+        cycles = estimate_graph(piece.graph(1), CHIP, lambda _: None).cycles
+    speed = whole_speed(name, CONTEXT)
+    return {
+        "Chip": f"`{WHOLE_MODELS[name][0]}`",
+        "A slice, over its limit": f"{cycles / piece.limit(1):.2f}",
+        "Tokens a second": f"{speed.value:.0f} ({speed.low:.0f} to {speed.high:.0f})",
+    }
 
 
 def _config(name: str, context: int, layers: dict | None = None) -> DecoderConfig:
@@ -225,16 +240,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help=", ".join(SHAPES))
     parser.add_argument("--tokens", type=int, nargs="+", default=[1], help="1 is decode; more are windows")
-    parser.add_argument("--context", type=int, default=4096)
+    parser.add_argument("--context", type=int, default=CONTEXT)
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4)
     parser.add_argument("--heads", action="store_true", help="the output heads, in place of the layers")
     parser.add_argument("--timeline", action="store_true")
-    parser.add_argument("--whole", action="store_true", help="the hybrids' estimated tokens a second, and no slices")
     arguments = parser.parse_args()
-    if arguments.whole:
-        for name in arguments.names or WHOLE_MODELS:
-            print_whole_speed(name, arguments.context)
-        return
     for name in arguments.names or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             piece = Slice(name, arguments.context, arguments.bits, Path(folder), is_head=arguments.heads)

@@ -16,9 +16,7 @@ INLAY = (sys.executable, "-m", "inlay")
 
 
 class CommandError(Exception):
-    def __init__(self, cause: str, exit_status: int) -> None:
-        super().__init__(cause)
-        self.exit_status = exit_status
+    pass
 
 
 def resident_bytes(process: psutil.Process) -> int:
@@ -48,20 +46,11 @@ def run_inlay(*arguments: object, environment: Mapping[str, str] | None = None) 
     """The command's own report, with its seconds and peak bytes."""
     printed, seconds, peak = measured(*INLAY, *arguments, "--json", environment=environment)
     if not printed:
-        raise CommandError(f"`inlay {arguments[0]}` ended with no report, at a peak of {peak / 2**30:.1f} GiB.", 1)
+        raise CommandError(f"`inlay {arguments[0]}` ended with no report, at a peak of {peak / 2**30:.1f} GiB.")
     report = json.loads(printed)
     if "error" in report:
-        raise CommandError(str(report["error"]), report["exit_status"])
+        raise CommandError(str(report["error"]))
     return report, seconds, peak
-
-
-def inlay(*arguments: object) -> tuple[dict, float, int]:
-    """As `run_inlay`, for a script that should end if the command fails."""
-    try:
-        return run_inlay(*arguments)
-    except CommandError as error:
-        print(error, file=sys.stderr)
-        sys.exit(error.exit_status)
 
 
 def in_child_process(function: Callable[..., Any], *arguments: object) -> Any:

@@ -1,16 +1,17 @@
-"""Fit Inlay's estimate of time on each Snapdragon to Qualcomm's measurements, and print its error on unseen models.
+"""Fit Inlay's estimate of time on each Snapdragon to Qualcomm's measurements, and give its error on unseen models.
 
-    python benchmarks/on_chip.py WORK TIMINGS.csv [--write]
+    python benchmarks/on_chip.py WORK TIMINGS.csv
 
-TIMINGS.csv has the rows of the `perf.yaml` files of `qai-hub-models`. Each model is estimated by a fit to all the
-others. The compiler's estimates are saved in WORK, which knows nothing of Inlay's code: after a change to the graphs,
-empty it. With --write, the fit to all the models replaces the one that Inlay ships.
+The command replaces the fit that Inlay ships. TIMINGS.csv has the rows of the `perf.yaml` files of `qai-hub-models`.
+The compiler's estimates are saved in WORK, which knows nothing of Inlay's code: after a change to the graphs, empty it.
+For the page of figures, each model is estimated by a fit to all the others.
 """
 
 import argparse
 import csv
 import math
 import statistics
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -23,8 +24,9 @@ from scipy.optimize import nnls
 from inlay.backends.qnn import speed_fit
 from inlay.backends.qnn.spec import REFERENCE_SOC_MODEL, Hexagon
 from inlay.backends.qnn.speed_fit import MEASURED_WINDOW, ChipFit, DecoderFit, Fit, GraphFit, GraphWork, ReferenceFit
-from inlay.backends.registry import built_in_targets
+from inlay.backends.registry import Target, built_in_targets
 from inlay.backends.speeds import DecoderWork
+from job import Cells, Job
 from measured_graphs import FLOAT, NETWORKS, graph_work
 
 # These are the layers, the hidden and MLP sizes, the query and key heads, the head size and the vocabulary.
@@ -265,56 +267,50 @@ def network_factors(
     return factors
 
 
-def _cells(factors: Sequence[float]) -> list[str]:
-    within = [f"{sum(factor <= limit for factor in factors)}" for limit in (1.5, 2)]
-    return [str(len(factors)), *within, f"{statistics.median(factors):.2f}", f"{max(factors):.2f}"]
+def _estimates(work: Path, measurements: Measurements) -> tuple[dict[Graph, GraphWork], list[Pair]]:
+    """Inlay's graphs for the usual chip, and each beside its time on the chip that the compiler simulates."""
+    usual = inlays_estimates(work, measurements, Target.load(USUAL_CHIP))
+    on_reference = measurements.graphs[REFERENCE_SOC_MODEL]
+    return usual, [Pair(graph.model, estimate, on_reference[graph]) for graph, estimate in usual.items()]
 
 
-def print_errors(
-    measurements: Measurements,
-    usual: dict[Graph, GraphWork],
-    older: dict[Graph, GraphWork],
-    reference_pairs: Sequence[Pair],
-) -> None:
-    print("| Chip | Graphs | Within 1.5 | Within 2 | Median factor | Worst | The worst graph |")
-    print("|---" * 7 + "|")
+def figures(job: Job) -> list[Cells]:
+    measurements = Measurements(job.data / "devices/timings.csv")
+    with tempfile.TemporaryDirectory(dir=job.work) as scratch:
+        usual, reference_pairs = _estimates(Path(scratch), measurements)
+        older = inlays_estimates(Path(scratch), measurements, Target.load(OLDER_CHIP))
+    rows = []
     for chip in measured_chips(measurements):
+        if chip.name not in job.settings["chips"]:
+            continue
         estimates = older if chip.name == OLDER_CHIP else usual
-        factors = network_factors(chip, measurements, estimates, reference_pairs)
-        if factors:
-            worst = max(factors, key=factors.__getitem__)
-            cells = [f"`{chip.name}`", *_cells(list(factors.values())), f"{worst.model}, {worst.precision}"]
-            print(f"| {' | '.join(cells)} |")
-    print("\n| Chip | Rows | Decode: median factor | Worst | Prefill: median factor | Worst |")
-    print("|---" * 6 + "|")
-    for chip in measured_chips(measurements):
-        rows = measurements.decoders[chip.soc_model]
-        if rows:
-            of_steps, of_windows = decoder_factors(rows)
-            print(f"| `{chip.name}` | {len(rows)} | {' | '.join([*_cells(of_steps)[3:], *_cells(of_windows)[3:]])} |")
+        factors = list(network_factors(chip, measurements, estimates, reference_pairs).values())
+        cells = {
+            "Chip": f"`{chip.name}`",
+            "Graphs": str(len(factors)),
+            "Within a factor of 1.5": str(sum(factor <= 1.5 for factor in factors)),
+            "Of 2": str(sum(factor <= 2 for factor in factors)),
+            "The worst factor": f"{max(factors):.2f}",
+        }
+        decoders = measurements.decoders[chip.soc_model]
+        if decoders:
+            of_steps, of_windows = decoder_factors(decoders)
+            cells |= {"In decode": f"{max(of_steps):.2f}", "In prefill": f"{max(of_windows):.2f}"}
+        rows.append(cells)
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("timings", type=Path)
-    parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     measurements = Measurements(arguments.timings)
-    chips = {chip.name: chip for chip in measured_chips(measurements)}
-    usual = inlays_estimates(arguments.work, measurements, chips[USUAL_CHIP])
-    older = inlays_estimates(arguments.work, measurements, chips[OLDER_CHIP])
-    on_reference = measurements.graphs[REFERENCE_SOC_MODEL]
-    reference_pairs = [Pair(graph.model, estimate, on_reference[graph]) for graph, estimate in usual.items()]
-
-    print_errors(measurements, usual, older, reference_pairs)
+    _, reference_pairs = _estimates(arguments.work, measurements)
     fit = fit_all(measurements, reference_pairs)
-    print(f"\nA like chip's figures have a spread of {fit.like_chip_spread:.2f}.")
-    print(f"A decoder's on a chip where none was measured have one of {fit.like_decoder_spread:.2f}.")
-    if arguments.write:
-        heading = "# benchmarks/on_chip.py writes this, from the times that Qualcomm publishes in qai-hub-models.\n\n"
-        text = heading + tomli_w.dumps(fit.model_dump(exclude_none=True))
-        Path(speed_fit.__file__).with_name(speed_fit.FIT_FILE).write_text(text, encoding="utf-8")
+    heading = "# benchmarks/on_chip.py writes this, from the times that Qualcomm publishes in qai-hub-models.\n\n"
+    text = heading + tomli_w.dumps(fit.model_dump(exclude_none=True))
+    Path(speed_fit.__file__).with_name(speed_fit.FIT_FILE).write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

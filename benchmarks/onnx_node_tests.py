@@ -35,7 +35,9 @@ import inlay
 from inlay.graph.closeness import sqnr_db
 from inlay.graph.cpu import CpuModel
 from inlay.graph.opsets import lower_opset
+from job import Cells, Job
 
+JOBS = 2
 RIGHT_DB = 30
 EQUAL_DB = 200.0
 FLOATS = (np.float16, np.float32, np.float64)
@@ -112,15 +114,9 @@ def outcome(name, model, inputs, expected, precision):
     return name, "WRONG", detail
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the tests' names")
-    parser.add_argument("--precision", default="fp16")
-    parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--results", type=Path, help="a file for every test's outcome, as JSON")
-    arguments = parser.parse_args()
+def outcomes(pattern: str, precision: str, jobs: int) -> dict[str, tuple[str, str]]:
     with warnings.catch_warnings(action="ignore"):
-        cases = [case for case in node_tests.collect_testcases() if re.search(arguments.pattern, case.name)]
+        cases = [case for case in node_tests.collect_testcases() if re.search(pattern, case.name)]
     tests = []
     for case in cases:
         model, inputs, expected = prepared(case)
@@ -128,13 +124,38 @@ def main() -> None:
             tests.append((case.name, model, inputs, expected))
     print(f"{len(tests):,} tests", flush=True)
     results = {}
-    with concurrent.futures.ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(outcome, *test, arguments.precision) for test in tests]
+    with concurrent.futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(outcome, *test, precision) for test in tests]
         for future in futures:
             name, kind, detail = future.result()
             results[name] = kind, detail
             if kind != "right":
                 print(kind, name, detail, sep="  ", flush=True)
+    return results
+
+
+def figures(_: Job) -> Cells:
+    tally = collections.Counter(kind for kind, _ in outcomes("", "fp16", JOBS).values())
+    counts = {
+        "Tests": tally.total(),
+        "Right": tally["right"],
+        "Refused, with a cause": tally["refused"],
+        "Flagged by the verdict": tally["flagged"],
+        "Random, or as ONNX Runtime": tally["random"] + tally["as-runtime"],
+        "Silently wrong": tally["WRONG"],
+        "Crashed": tally["TRACEBACK"],
+    }
+    return {column: f"{count:,}" for column, count in counts.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("--jobs", type=int, default=JOBS)
+    parser.add_argument("--results", type=Path, help="a file for every test's outcome, as JSON")
+    arguments = parser.parse_args()
+    results = outcomes(arguments.pattern, arguments.precision, arguments.jobs)
     if arguments.results:
         arguments.results.write_text(json.dumps(results, indent=1))
     tally = collections.Counter(kind for kind, _ in results.values())

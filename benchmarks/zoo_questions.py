@@ -4,9 +4,6 @@ The bundle answers a question about each photo. The library opens the same file,
 predicts that answer. Where the bundle's context has room for fewer tiles, the library is given the same longest edge.
 """
 
-import hashlib
-from pathlib import Path
-
 import numpy as np
 
 from inlay.backends.registry import loader_for
@@ -19,51 +16,39 @@ from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
 from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.vision_language.scoring import ANSWER_TOKENS, question_about, sampled_answer
-from zoo_text import TextScorer, import_transformers
+from job import Cells, Job
+from zoo_text import import_transformers
 
 PHOTOS = 30
 
 
-class QuestionScorer(TextScorer):
-    def __init__(self, photos: Path | None, count: int = PHOTOS, *, in_one_tile: bool = False) -> None:
-        self._files = []
-        if photos:
-            self._files = spread(PhotoReader().read(photos / "test").sources, count)
-        self._in_one_tile = in_one_tile
+def loss(job: Job) -> Cells:
+    bundle = Bundle.open(job.bundle)
+    settings = settings_of(bundle)
+    loaded = loader_for(bundle).load("cpu", settings.components_to_run(drafts=False))
+    model = static_model(settings, loaded)
+    prompts, _ = text_tools(bundle, loaded)
+    library = _Library(bundle)
+    layout = settings.photos
 
-    def data_digest(self) -> str | None:
-        if not self._files:
-            return None
-        return hashlib.sha256(b"".join(file.read_bytes() for file in self._files)).hexdigest()[:16]
-
-    def loss(self, folder: Path) -> dict:
-        bundle = Bundle.open(folder)
-        settings = settings_of(bundle)
-        loaded = loader_for(bundle).load("cpu", settings.components_to_run(drafts=False))
-        model = static_model(settings, loaded)
-        prompts, _ = text_tools(bundle, loaded)
-        library = _Library(bundle)
-        layout = settings.photos
-
-        by_photo = []
-        tiles = 0
-        for number, file in enumerate(self._files):
-            photo = open_image(file)
-            options = {"max_tokens": ANSWER_TOKENS}
-            question = prompts.question(question_about(photo, number), options, in_one_tile=self._in_one_tile)
-            answer, logits = sampled_answer(model, question.prompt, settings.end_tokens, number)
-            given = question.photo_tiles[0].given
-            edge = next(edge for edge in layout.edges() if layout.grid(photo.size, edge).tiles == given)
-            tokens, expected = library.predict(question_about(str(file), number), edge, answer)
-            assert tokens == list(question.tokens), f"the library has other tokens for {file.name}"
-            by_photo.append([compare(*position) for position in zip(logits, expected, answer, strict=True)])
-            tiles += given
-            print(f"{file.name}: {given} tiles, KL {np.mean([each.kl for each in by_photo[-1]]):.4f}", flush=True)
-        overall = summed_up(by_photo, {}).overall
-        return {"kl": overall.kl, "top1": overall.top1, "photos": len(by_photo), "tiles": tiles}
-
-    def describe_loss(self, loss: dict) -> str:
-        return f"KL {loss['kl']:.4f}, top-1 {loss['top1']:.1%} on {loss['photos']} photos in {loss['tiles']} tiles"
+    by_photo = []
+    tiles = 0
+    for number, file in enumerate(spread(PhotoReader().read(job.data / "photos/test").sources, PHOTOS)):
+        photo = open_image(file)
+        in_one_tile = number >= job.settings["photos_in_all_tiles"]
+        options = {"max_tokens": ANSWER_TOKENS}
+        question = prompts.question(question_about(photo, number), options, in_one_tile=in_one_tile)
+        answer, logits = sampled_answer(model, question.prompt, settings.end_tokens, number)
+        given = question.photo_tiles[0].given
+        edge = next(edge for edge in layout.edges() if layout.grid(photo.size, edge).tiles == given)
+        tokens, expected = library.predict(question_about(str(file), number), edge, answer)
+        assert tokens == list(question.tokens), f"the library has other tokens for {file.name}"
+        by_photo.append([compare(*position) for position in zip(logits, expected, answer, strict=True)])
+        tiles += given
+        print(f"{file.name}: {given} tiles, KL {np.mean([position.kl for position in by_photo[-1]]):.4f}", flush=True)
+    overall = summed_up(by_photo, {}).overall
+    note = f"Its KL is that of its answers about {len(by_photo)} photos in {tiles} tiles, from the file to the logits."
+    return {"KL": f"{overall.kl:.4f}", "Top-1": f"{overall.top1:.1%}", "Note": note}
 
 
 class _Library:

@@ -9,7 +9,6 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
@@ -18,16 +17,18 @@ import numpy as np
 from inlay.backends.registry import loader_for
 from inlay.bundle.folder import Bundle
 from inlay.bundle.manifest import Origin
-from inlay.load.models.llm import open_llm
 from inlay.models.tokenizer import Tokenizer
 from inlay.results import Place
+from inlay.task_results import Agreement
 from inlay.tasklib.decoders.corpus import read_plain_text
 from inlay.tasklib.decoders.scoring import Passage, cut_passages, score
 from inlay.tasklib.decoders.verify import decoded_per_window, load_for_scoring
 from inlay.tasklib.generation.loading import static_model
 from inlay.tasklib.generation.settings import settings_of
+from job import Cells, Job
 from measure import in_child_process
 
+WIKITEXT = "wikitext2-valid.txt"
 TEXT_TOKENS = 2048
 EMULATED_TOKENS = 40
 CHAT = Path(__file__).with_name("zoo_chat.toml")
@@ -40,90 +41,61 @@ _CHAT_DATE = datetime(2025, 6, 1)
 _TODAY_IN_A_TEMPLATE = re.compile(r"""strftime_now\(["'](.*?)["']\)""")
 
 
-class TextScorer:
-    def __init__(self, logits_folder: Path, text: Path | None) -> None:
-        self._logits_folder = logits_folder
-        self._text = text
+def loss(job: Job) -> Cells:
+    bundle = Bundle.open(job.bundle)
+    settings = settings_of(bundle)
+    library = LibraryTokenizer(bundle.manifest.source)
+    own = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
+    text = _read_text(job)
+    notes = []
 
-    def data_digest(self) -> str | None:
-        if self._text is None:
-            return None
-        return _digest(self._read_text(), _read_chat(), TEXT_TOKENS, EMULATED_TOKENS)
+    tokens = library.encode(text)
+    passages = {"text": cut_passages(tokens, library.opening(), settings.context_length, TEXT_TOKENS)}
+    if own.opening + own.encode(text) != library.opening() + tokens:
+        notes.append("The bundle's tokenizer gives the text other tokens than the library's does.")
+    if library.has_chat_template:
+        tokens = library.encode_chat(_read_chat())
+        passages["chat"] = cut_passages(tokens, [], settings.context_length, settings.context_length)
+        own_tokens = own.encode_chat(_read_chat(), open_answer=False, now=_CHAT_DATE)
+        if own_tokens != tokens:
+            notes.append(
+                f"The bundle gives the chat {len(own_tokens):,} tokens, and the library {len(tokens):,}, which are "
+                "the ones scored."
+            )
 
-    def download(self, model: str) -> None:
-        open_llm(model).weights()
+    scores = agreements(job, "cpu", passages, decoded_per_window(settings, "cpu"))
+    cells = {"KL": f"{scores['text'].kl:.4f}", "Top-1": f"{scores['text'].top1:.1%}", "Note": " ".join(notes)}
+    if "chat" in scores:
+        cells["KL in a chat"] = f"{scores['chat'].kl:.4f}"
+    return cells
 
-    def loss(self, folder: Path) -> dict:
-        bundle = Bundle.open(folder)
-        settings = settings_of(bundle)
-        library = LibraryTokenizer(bundle.manifest.source)
-        own = Tokenizer.from_bundle(bundle.folder, settings.vocab_size)
-        text = self._read_text()
-        notes = []
 
-        tokens = library.encode(text)
-        passages = {"text": cut_passages(tokens, library.opening(), settings.context_length, TEXT_TOKENS)}
-        if own.opening + own.encode(text) != library.opening() + tokens:
-            notes.append("The bundle's tokenizer gives the text other tokens than the library's does.")
-        if library.has_chat_template:
-            tokens = library.encode_chat(_read_chat())
-            passages["chat"] = cut_passages(tokens, [], settings.context_length, settings.context_length)
-            own_tokens = own.encode_chat(_read_chat(), open_answer=False, now=_CHAT_DATE)
-            if own_tokens != tokens:
-                notes.append(
-                    f"The bundle tokenizes the chat differently: {len(own_tokens):,} tokens against the library's "
-                    f"{len(tokens):,}, which are the ones scored."
-                )
+def emulator(job: Job) -> Cells:
+    bundle = Bundle.open(job.bundle)
+    library = LibraryTokenizer(bundle.manifest.source)
+    tokens = library.encode(_read_text(job))
+    passages = {"text": cut_passages(tokens, library.opening(), settings_of(bundle).context_length, EMULATED_TOKENS)}
+    on_cpu = agreements(job, "cpu", passages, _DECODED_ON_EMULATOR)["text"]
+    emulated = agreements(job, "emulator", passages, _DECODED_ON_EMULATOR)["text"]
+    return {"Emulator": f"{emulated.kl:.4f} ({on_cpu.kl:.4f})"}
 
-        return {**self._score(bundle, "cpu", passages, decoded_per_window(settings, "cpu")), "notes": notes}
 
-    def emulator(self, folder: Path) -> dict:
-        bundle = Bundle.open(folder)
-        library = LibraryTokenizer(bundle.manifest.source)
-        tokens = library.encode(self._read_text())
-        passages = cut_passages(tokens, library.opening(), settings_of(bundle).context_length, EMULATED_TOKENS)
-        on_cpu = self._score(bundle, "cpu", {"cpu": passages}, _DECODED_ON_EMULATOR)
-        on_emulator = self._score(bundle, "emulator", {"emulator": passages}, _DECODED_ON_EMULATOR)
-        return on_cpu | on_emulator
+def _read_text(job: Job) -> str:
+    return read_plain_text(job.data / WIKITEXT)[:_CHARACTERS_READ]
 
-    def describe_loss(self, loss: dict) -> str:
-        text = loss["text"]
-        described = f"KL {text['kl']:.4f}, top-1 {text['top1']:.1%}"
-        if text["tokens"] != TEXT_TOKENS:
-            described += f" on only {text['tokens']:,} tokens"
-        if "chat" not in loss:
-            return f"{described}; no chat template"
-        return f"{described}; chat KL {loss['chat']['kl']:.4f}"
 
-    def describe_emulator(self, scores: dict) -> str:
-        emulator, cpu = scores["emulator"], scores["cpu"]
-        return f"KL {emulator['kl']:.4f} (CPU {cpu['kl']:.4f}), {emulator['tokens']} tokens"
+def agreements(job: Job, place: Place, passages: dict[str, list[Passage]], decoded: int) -> dict[str, Agreement]:
+    """The bundle's agreement with the library on each group of passages, under the group's name."""
+    bundle = Bundle.open(job.bundle)
+    reference = LibraryLogits(bundle.manifest.source, job.work / "logits")
+    # PyTorch's model is gone before the bundle is opened, as a large model's two forms do not fit in memory.
+    sequences = []
+    for group in passages.values():
+        sequences += [passage.tokens for passage in group]
+    reference.compute_missing(sequences)
 
-    def describe_cycles(self, bench: dict) -> str:
-        estimate = bench["estimate"]
-        if estimate["decode_cycles"] is None:
-            return "no estimate"
-        decode, prefill = estimate["decode_cycles"] / 1e6, estimate["prefill_cycles"] / 1e6
-        return f"decode {decode:.2f} M, prefill {prefill:.2f} M for {bench['prefill_length']}"
-
-    def _read_text(self) -> str:
-        assert self._text is not None  # The driver measures no loss without the data.
-        return read_plain_text(self._text)[:_CHARACTERS_READ]
-
-    def _score(self, bundle: Bundle, place: Place, passages: dict[str, list[Passage]], decoded: int) -> dict:
-        """The agreement on each group of passages, under the group's name."""
-        reference = LibraryLogits(bundle.manifest.source, self._logits_folder)
-        # PyTorch's model is gone before the bundle is opened, as a large model's two forms do not fit in memory.
-        sequences = []
-        for group in passages.values():
-            sequences += [passage.tokens for passage in group]
-        reference.compute_missing(sequences)
-
-        model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), place))
-        agreements = {}
-        for name, group in passages.items():
-            agreements[name] = asdict(score(model, reference, group, decoded).overall)
-        return agreements
+    model = static_model(settings_of(bundle), load_for_scoring(loader_for(bundle), place))
+    return {name: score(model, reference, group, decoded).overall for name, group in passages.items()}
 
 
 class LibraryTokenizer:
@@ -191,7 +163,7 @@ def _write_logits(source: Origin, sequences: dict[Path, list[int]]) -> None:
 
 
 def import_transformers():
-    """The import is late so that the driver, which lives beside every timed build, never holds PyTorch."""
+    """The import is late, so that a process that only reads saved logits never holds PyTorch."""
     from inlay.load.pytorch.child.torchvision_import import import_torchvision
 
     import_torchvision()

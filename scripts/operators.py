@@ -10,7 +10,7 @@ from inlay.backends.qnn import rules as hexagon
 from inlay.targets.rule import Rule, rules_in
 
 MICRO_RULES = {"Neutron, new flow": new_flow.RULES, "Neutron, old flow": old_flow.RULES, "Ethos-U": rules_in(ethos_u)}
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/reference"
 EFFECTS = {
     "refused": "CPU",
     "fails": "compile fails",
@@ -26,13 +26,13 @@ HEXAGON = f"""# Operators on Hexagon
 The NPU takes these operators, within the rules below: {", ".join(sorted(hexagon.SUPPORTED))}.
 
 "Left alone" is what the stock tools would make of a node that breaks the rule. The repair is the file of
-[`rewrite/lower`](../src/inlay/rewrite/lower) that `build` applies. Where there is none, or it does not fit, the node
+[`rewrite/lower`](../../src/inlay/rewrite/lower) that `build` applies. Where there is none, or it does not fit, the node
 runs at a higher precision if that is taken, and else on the CPU.
 """
 MICRO = f"""# Operators on microcontrollers
 
 {WRITTEN_BY}
-The repair is the file of [`rewrite/lower`](../src/inlay/rewrite/lower) that `build` applies.
+The repair is the file of [`rewrite/lower`](../../src/inlay/rewrite/lower) that `build` applies.
 
 ## Int8 TFLite
 

@@ -1,6 +1,7 @@
-"""Make the manual's pictures from real runs: python scripts/pictures.py
+"""Make the manual's pictures from real runs: python scripts/pictures.py YOLO PHOTOS SCENE
 
-It needs the "dev" extra, Chromium, and the hub.
+It needs the "dev" extra, Chromium, and the hub. YOLO is Ultralytics' export, PHOTOS a folder to calibrate it on, and
+SCENE the photo that the README shows, which must be free to copy.
 """
 
 import io
@@ -23,8 +24,16 @@ def inlay(folder: Path, *arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "inlay", *arguments], cwd=folder, check=True)
 
 
-def main() -> None:
-    PICTURES.mkdir(exist_ok=True)
+def draw_detections(yolo: str, photos: str, scene: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        inlay(folder, "build", yolo, "--target", "qcs6490", "--calibration", photos, "-o", "detector")
+        inlay(folder, "run", "detector", "--input", scene, "--draw", "pictures")
+        (drawn,) = (folder / "pictures").glob("*.jpg")
+        shutil.copy(drawn, PICTURES / "detector.jpg")
+
+
+def show_reports() -> None:
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder = Path(scratch)
         inlay(folder, "check", *MODEL, "--html", "check.html")
@@ -42,4 +51,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    draw_detections(*(str(Path(argument).resolve()) for argument in sys.argv[1:]))
+    show_reports()

@@ -21,7 +21,7 @@ _LEAST_FREE_BYTES = 2**20
 
 
 class InlayError(Exception):
-    """Base of every error that Inlay raises on purpose."""
+    """Base of every error that Inlay raises on purpose. It has the `cause`, and a `next_step` to take."""
 
     exit_status = 2
 
@@ -35,7 +35,7 @@ class InlayError(Exception):
 
 
 class InputError(InlayError, ValueError):
-    """A model, file, folder or option that Inlay cannot use."""
+    """A model, file, folder or option that Inlay cannot use. It is a `ValueError` too."""
 
 
 class VendorError(InlayError):

@@ -262,7 +262,7 @@ def _unknown_family(raw: Mapping[str, Any], where: str) -> InputError:
     return InputError(
         f"{unknown} Its config.json shows no part that Inlay is known to lack, but a family's code can differ in ways "
         "that no setting shows, so each must be described.",
-        f'{choose}; or describe this one, as "A model family" in docs/architecture.md explains',
+        f'{choose}; or describe this one, as "A model family" in docs/internals/architecture.md explains',
     )
 
 

@@ -95,9 +95,11 @@ class Transcript(Protocol):
     def finish(self) -> dict[str, Any]:
         """Transcribe the rest, and return the `result`."""
 
-    def cancel(self, *, wait: bool = False) -> None: ...
+    def cancel(self, *, wait: bool = False) -> None:
+        """End it, from any thread. With `wait`, this returns only once the step in hand has ended."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Cancel it, and wait."""
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]: ...
 

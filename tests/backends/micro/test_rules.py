@@ -181,7 +181,7 @@ def test_a_product_of_activations_gets_zero_points_of_0_on_neutron(tmp_path):
 @pytest.mark.parametrize(("chip", "seed"), [("ethos-u55-128", 0), ("ethos-u85-256", 2)])
 @pytest.mark.slow
 def test_the_ethos_u_rules_agree_with_vela(chip, seed, tmp_path):
-    """`benchmarks/vela_rules.py` does the same at length."""
+    """`scripts/vela_rules.py` does the same at length."""
     kinds = "ArgMax AveragePool Conv ConvTranspose DepthToSpace Div Gather MaxPool ReduceMean Resize Slice Sqrt pair"
     kinds += " SpaceToDepth"
     target, outcomes = inlay.Target.load(chip), []

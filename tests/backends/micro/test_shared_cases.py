@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +11,10 @@ import pytest
 import inlay
 from inlay.backends.tflite_runtimes.litert_session import LiteRtSession
 from inlay.graph.closeness import sqnr_db
+from tests.support import published_tflite
 from tests.support.commands import cli_json
 from tests.support.networks import all_samples
-from tests.support.places import ROOT, SHARED
+from tests.support.places import SHARED
 from tests.support.vendors import needs_micro, needs_tflm
 
 FOLDER = Path(os.environ.get("INLAY_CASES", SHARED / "cases"))
@@ -77,7 +76,9 @@ def test_a_case(name, tmp_path):
 
 
 @needs_tflm
-def test_published_files_do_no_worse_than_with_vela_alone():
-    benchmark = ROOT / "benchmarks/micro_published.py"
-    done = subprocess.run([sys.executable, benchmark, FOLDER.parent / "data/published"], capture_output=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_published_files_do_no_worse_than_with_vela_alone(tmp_path):
+    models = sorted((FOLDER.parent / "data/published").glob("*.tflite"))
+    assert models
+    for model in models:
+        for target in published_tflite.TARGETS:
+            assert published_tflite.compare(model, target, tmp_path), (model.name, target)

@@ -1,4 +1,4 @@
-"""The rules against the real compiler and emulator. `benchmarks/rules.py` does the same at length."""
+"""The rules against the real compiler and emulator. `scripts/qnn_rules.py` does the same at length."""
 
 import runpy
 

@@ -1,6 +1,6 @@
 """From the compiler's estimate, or a decoder's sizes, to time on a Snapdragon, as fitted to Qualcomm's measurements.
 
-`benchmarks/on_chip.py` makes the fit, and docs/speed.md has its method and its errors.
+`benchmarks/on_chip.py` makes the fit, and docs/internals/speed.md has its method.
 """
 
 import functools

@@ -62,6 +62,7 @@ class Generation(Stream[str]):
 
     @property
     def prompt_tokens(self) -> tuple[int, ...]:
+        """The prompt as the model read it, with its template."""
         return self._answer.question.tokens
 
     @property
@@ -81,6 +82,7 @@ class Generation(Stream[str]):
 
     @property
     def tokens(self) -> list[int]:
+        """The answer's tokens so far, with those of any reasoning and calls."""
         return self._answer.tokens
 
     @property
@@ -110,6 +112,7 @@ class Generation(Stream[str]):
 
     @property
     def stop_reason(self) -> StopReason | None:
+        """Why the answer ended: "end_token", "stop_string", "max_tokens", "context_full" or "cancelled"."""
         return self._answer.stop_reason
 
     def __next__(self) -> str:
@@ -123,6 +126,7 @@ class Generation(Stream[str]):
         return iter(self._advance, None)
 
     async def steps_async(self) -> AsyncIterator[str]:
+        """`steps`, for `async for`."""
         steps = self.steps()
         with contextlib.suppress(StopAsyncIteration):
             while True:

@@ -28,6 +28,7 @@ class Conversation:
             self.messages.append({"role": "system", "content": system})
 
     def generate(self, text: str, images: Sequence[object] = (), **options: Unpack[GenerationOptions]) -> Generation:
+        """Answer the user's next turn, and add both to `messages`. The options are those of `Session.generate`."""
         if not isinstance(text, str):
             raise InputError(f"a turn is a text, not a {type(text).__name__}.", "the conversation keeps the messages")
         return self._continue([user_message(text, images)], options)

@@ -32,6 +32,7 @@ class Stream(Iterator[Piece]):
                 self._advancing.release()
 
     def close(self) -> None:
+        """Cancel it, and wait."""
         self.cancel(wait=True)
 
     def _end(self) -> None:
