@@ -30,7 +30,7 @@ from inlay.tasklib.generation.sequence import TokenSequence
 from inlay.tasks.text_generation.costs import decoder_work
 from tests.support import tiny
 from tests.support.families import HYBRIDS, without
-from tests.support.genai import as_written, genai_answers, inlay_answers
+from tests.support.genai import genai_answers, inlay_answers
 from tests.support.language_models import CONTEXT, build, load_model, random_tokens
 from tests.support.logits import TOKENS, bundle_logits, float_logits, mean_kl, transformers_logits, worst_sqnr
 from tests.support.loud import LOUD_TOKEN, tokens_with_loud_ones
@@ -214,8 +214,7 @@ def test_stock_genai_gives_inlays_tokens_over_several_turns(config, backend, tmp
     model = tiny.write_model(tmp_path / "model", config | {"tie_word_embeddings": False})
     bundle = build(model, tmp_path / "bundle", backend=backend).output
     export(bundle, tmp_path / "cpu", "cpu")
-    with as_written():
-        assert genai_answers(tmp_path / "cpu") == inlay_answers(bundle, "cpu")
+    assert genai_answers(tmp_path / "cpu") == inlay_answers(bundle, "cpu")
 
 
 @pytest.mark.slow

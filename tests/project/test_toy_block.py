@@ -25,7 +25,7 @@ from inlay.pipeline.export import export
 from inlay.quantize.decoder.layerwise import side_inputs
 from inlay.tasklib.generation.sequence import TokenSequence
 from tests.support import tiny
-from tests.support.genai import as_written, genai_answers, inlay_answers
+from tests.support.genai import genai_answers, inlay_answers
 from tests.support.language_models import CONTEXT, PREFILL, build, load_model
 from tests.support.logits import TOKENS, bundle_logits, float_logits, mean_kl, worst_sqnr
 from tests.support.places import ROOT
@@ -204,8 +204,7 @@ def test_the_commands_take_it(hybrid, built, tmp_path):
     assert "genai_config.json" in exported["files"]
     toy_json("export", bundle, "-o", tmp_path / "for-cpu", "--for", "cpu")
     assert fresh_answer(tmp_path / "for-cpu", "Hello")[0] == ran["text"]
-    with as_written():
-        assert genai_answers(tmp_path / "for-cpu") == inlay_answers(bundle, "cpu")
+    assert genai_answers(tmp_path / "for-cpu") == inlay_answers(bundle, "cpu")
 
 
 @pytest.mark.slow

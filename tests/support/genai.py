@@ -45,11 +45,6 @@ Path(sys.argv[3]).write_text(json.dumps(answers))
 PROGRAMS = ROOT / "src/inlay/backends/qnn/application/exported"
 
 
-def as_written():
-    """Have Inlay run the graphs as genai does. Its own integer products round differently, which can turn a tie."""
-    return mock.patch.object(shared_weights, "open_sharing_weights", lambda paths: list(map(open_on_cpu, paths)))
-
-
 def genai_answers(folder):
     result = folder.parent / "answers.json"
     command = [sys.executable, "-c", DRIVER, folder, str(ANSWER), result]
@@ -59,7 +54,10 @@ def genai_answers(folder):
 
 
 def inlay_answers(folder, on):
-    model, answers = load_model(folder, on), []
+    """The graphs run as written, as in genai. The reference CPU's integer products could turn a near tie."""
+    with mock.patch.object(shared_weights, "open_sharing_weights", lambda paths: list(map(open_on_cpu, paths))):
+        model = load_model(folder, on)
+    answers = []
     for turns in CONVERSATIONS:
         history = []
         for turn in turns:
