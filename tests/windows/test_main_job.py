@@ -89,7 +89,8 @@ def test_an_embedder_is_exported_with_its_task(home):
 
 def test_a_network_becomes_firmware(cnn):
     bundle, kit = cnn.with_name("单片机 包"), cnn.with_name("固件")
-    built = cli_json("build", cnn, "--target", "ethos-u85-256", "--calibration", cnn.with_suffix(".npz"), "-o", bundle)
+    options = ("--target", "ethos-u85-256", "--precision", "w8a8", "--calibration", cnn.with_suffix(".npz"))
+    built = cli_json("build", cnn, *options, "-o", bundle)
     assert (built["verdict"], built["compiled"]) == ("good", True)
     cli_json("export", bundle, "-o", kit, "--for", "device")
     assert len(list(kit.glob("*_test.cc"))) == 1
