@@ -135,6 +135,9 @@ def test_a_run_goes_on_where_it_stopped_and_measures_again_only_what_a_change_ca
     # The compiler's worker is a process of its own.
     assert "src/inlay/backends/qnn/worker.py" in (project.root / "benchmarks/measured.json").read_text()
 
+    (project.data / TEXT).write_text((project.data / TEXT).read_text().replace("Barge", "Ferry"))
+    assert "gpu: zoo_text.loss" in project.measure("gpu")
+
     # Only the library reads the folder from here on, so these changes stand for a build that misread it.
     edit_json(model / "config.json", lambda config: config.update(hidden_act="relu"))
     settings = (model / "tokenizer_config.json").read_text()
@@ -144,6 +147,3 @@ def test_a_run_goes_on_where_it_stopped_and_measures_again_only_what_a_change_ca
     assert project.measure("gpu") == ["gpu: zoo_text.loss"]
     assert float(project.rows()[1]["KL"]) > 0.05
     assert "- model: The bundle's tokenizer gives the text other tokens" in project.page()
-
-    (project.data / TEXT).write_text("Another text.")
-    assert "gpu: zoo_text.loss" in project.measure("gpu")
