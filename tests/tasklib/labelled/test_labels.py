@@ -60,6 +60,10 @@ def test_a_photo_is_found_by_its_path_or_by_a_name_that_only_it_has():
         b'\xef\xbb\xbffile,label\r\na.png,"tabby, tabby cat"\r\n\r\nb.png, great_dane\r\n',
         b"sep=;\nnumber;class;image\n0;1;photos/a.png\n1;2;photos/b.png\n",
         "a\ttabby, tabby cat\nb\tGreat Dane\n".encode("utf-16"),
+        b"Labels\nChecked, in March\n\nid;file;Class name\n2;a.png;tabby\n1;b.png;Great Dane\n",
+        b"Labels,,\nid,file,class_id\n(row),(path),(index)\n2,a.png,1.0\n1,b.png,2.0\n",
+        b"id,file,split,breed\n2,a.png,test,tabby\n1,b.png,test,Great Dane\n",
+        b"1,a.png,,\n2,b.png,,\n",
     ],
 )
 def test_a_csv_as_people_save_it(content, tmp_path):
@@ -75,6 +79,7 @@ def test_a_csv_as_people_save_it(content, tmp_path):
     [
         ("a.png,owl", 'labels that the model lacks: "owl"'),
         ("z.png,tabby", "labels for none of the photos"),
+        ("id,file,breed\n2,a.png,1", "has 3 columns, and does not say which has the labels"),
         ("a.png", "line 1 of .* has no label"),
         ("a.png,tabby\na.png,Great Dane", "line 2 of .* a second label"),
     ],

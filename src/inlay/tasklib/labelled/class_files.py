@@ -4,14 +4,24 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from inlay.errors import InputError
 from inlay.files import read_text
-from inlay.tasklib.labelled.truth import PhotoNames, Truth, lacks_labels, match_labels, unknown_labels
+from inlay.tasklib.labelled.truth import PhotoNames, Truth, is_index, lacks_labels, match_labels, unknown_labels
 
 _DELIMITERS = ",;\t"
 # The first of these that a header has is the column of the labels.
 _LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "class_id", "target")
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: tuple[str, ...]
+
+    def cell(self, column: int) -> str:
+        """A short row's missing cells are empty."""
+        return self.cells[column] if column < len(self.cells) else ""
 
 
 def from_class_folders(folder: Path, files: Sequence[Path], photos: PhotoNames, labels: Sequence[str]) -> Truth:
@@ -33,54 +43,81 @@ def from_class_folders(folder: Path, files: Sequence[Path], photos: PhotoNames, 
 
 
 def from_csv(path: Path, photos: PhotoNames, labels: Sequence[str]) -> Truth:
-    """A row has a photo and then its label. Under a header, they may be in any columns."""
-    rows = _rows(path)
+    """A row has a photo and its label, in any columns. Rows that name no photo, such as a title, are passed over."""
+    text = read_text(path)
+    readings = [_rows(text, delimiter, path) for delimiter in _DELIMITERS]
+    rows = max(readings, key=lambda rows: _count_rows_of_photos(rows, photos))
     photo_column = _photo_column(rows, photos)
     if photo_column is None:
         return Truth()
-    label_column = 1 if photo_column == 0 else 0
-    header = [cell.casefold() for cell in rows[0][1]]
-    for name in reversed(_LABEL_COLUMNS):
-        if name in header:
-            label_column = header.index(name)
+    of_photos = {}
+    for row in rows:
+        photo = photos.find(row.cell(photo_column))
+        if photo is not None:
+            of_photos[row] = photo
+    label_column = _named_column(rows[: rows.index(next(iter(of_photos)))])
+    if label_column is None:
+        label_column = _unnamed_column(list(of_photos), photo_column, labels, path)
 
     given: dict[str, str] = {}
-    for line, row in rows:
-        photo = None
-        if photo_column < len(row):
-            photo = photos.find(row[photo_column])
-        if photo is None:
-            continue
-        if label_column >= len(row) or not row[label_column]:
-            raise InputError(f"line {line} of {path} has no label.", "give a photo and its label on each line")
-        if given.setdefault(photo, row[label_column]) != row[label_column]:
-            raise InputError(f"line {line} of {path} gives {photo} a second label.", "keep one for each photo")
+    for row, photo in of_photos.items():
+        label = row.cell(label_column)
+        if not label:
+            raise InputError(f"line {row.line} of {path} has no label.", "give a photo and its label on each line")
+        if given.setdefault(photo, label) != label:
+            raise InputError(f"line {row.line} of {path} gives {photo} a second label.", "keep one for each photo")
     return _with_the_models_labels(path, given, labels)
 
 
-def _rows(path: Path) -> list[tuple[int, list[str]]]:
-    """Each row that is not empty, with the number of its line."""
-    text = read_text(path).lstrip("\n")
-    first_line, _, rest = text.partition("\n")
-    if first_line.casefold().startswith("sep="):  # Excel reads and writes this line.
-        text = f"\n{rest}"
-    # A label may have commas in it, and the photo's name before it has none of these.
-    delimiter = next((character for character in first_line if character in _DELIMITERS), ",")
+def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(row)]
+        return [_Row(reader.line_num, tuple(cell.strip() for cell in cells)) for cells in reader]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num} of {path} is not CSV: {error}.", "correct it") from None
 
 
-def _photo_column(rows: Sequence[tuple[int, Sequence[str]]], photos: PhotoNames) -> int | None:
+def _count_rows_of_photos(rows: Sequence[_Row], photos: PhotoNames) -> int:
+    """Only the right delimiter parts a photo's name from the rest of its row."""
+    return sum(len(row.cells) > 1 and any(photos.find(cell) for cell in row.cells) for row in rows)
+
+
+def _photo_column(rows: Sequence[_Row], photos: PhotoNames) -> int | None:
     """The column that names the most photos. A column of numbers may name some by chance, without their suffixes."""
     counts: dict[int, int] = {}
-    for _, row in rows:
-        for column, cell in enumerate(row):
+    for row in rows:
+        for column, cell in enumerate(row.cells):
             if photos.find(cell):
                 counts[column] = counts.get(column, 0) + 1 + ("." in cell)
     return max(counts, key=lambda column: counts[column], default=None)
+
+
+def _named_column(rows_above: Sequence[_Row]) -> int | None:
+    """The column that a header names as the labels. A title may stand above the header, so the last one counts."""
+    for row in reversed(rows_above):
+        names = [cell.casefold().replace(" ", "_") for cell in row.cells]
+        if sum(map(bool, names)) < 2:  # This is a title, which may be "Labels" too.
+            continue
+        for name in _LABEL_COLUMNS:
+            if name in names:
+                return names.index(name)
+    return None
+
+
+def _unnamed_column(rows: Sequence[_Row], photo_column: int, labels: Sequence[str], path: Path) -> int:
+    """The only other column, or else the first with the model's names. Numbers might be ids, sizes or labels."""
+    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell}
+    others = sorted(filled - {photo_column})
+    if len(others) < 2:
+        return min(others, default=photo_column + 1)
+    for column in others:
+        names = [row.cell(column) for row in rows if not is_index(row.cell(column))]
+        if match_labels(filter(None, names), labels):
+            return column
+    raise InputError(
+        f"{path} has {len(filled)} columns, and does not say which has the labels.",
+        'name that column "label" in a header',
+    )
 
 
 def _with_the_models_labels(path: Path, given: Mapping[str, str], labels: Sequence[str]) -> Truth:

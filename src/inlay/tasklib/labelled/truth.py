@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -101,9 +102,14 @@ def match_labels(names: Iterable[str], labels: Sequence[str]) -> dict[str, list[
             matched[name] = [name]
         elif found:
             matched[name] = found
-    if not matched and all(name.isdecimal() for name in names):
-        return {name: [labels[int(name)]] for name in names if int(name) < len(labels)}
+    if not matched and all(is_index(name) for name in names):
+        return {name: [labels[int(float(name))]] for name in names if float(name) < len(labels)}
     return matched
+
+
+def is_index(name: str) -> bool:
+    """pandas writes "3.0" in a column that has an empty cell."""
+    return re.fullmatch(r"\d+(\.0*)?", name) is not None
 
 
 def _plain(name: str) -> str:
