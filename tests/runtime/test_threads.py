@@ -252,3 +252,4 @@ def test_doctor_tries_what_it_reports():
         provider.has_hardware("npu"),
         inlay.__version__,
     )
+    assert report["packages"]["transformers"].startswith("5.")

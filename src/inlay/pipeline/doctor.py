@@ -13,6 +13,8 @@ from inlay.results import Ability, DoctorResult
 from inlay.version import __version__
 
 _PACKAGES = ("numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-genai", "tokenizers")
+# These come with the `torch` and `heic` extras. Each backend names its own.
+_EXTRAS = ("torch", "transformers", "timm", "sentence-transformers", "pillow-heif")
 
 
 def examine() -> DoctorResult:
@@ -26,7 +28,7 @@ def examine() -> DoctorResult:
         "cores": str(resources.cores()),
         "free disk": f"{shutil.disk_usage(Path.cwd()).free / 1e9:,.1f} GB here",
     }
-    names = list(_PACKAGES)
+    names = [*_PACKAGES, *_EXTRAS]
     abilities: list[Ability] = []
     try:
         from inlay.backends.registry import backends
