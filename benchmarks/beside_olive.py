@@ -10,12 +10,10 @@ import subprocess
 
 from job import Cells, Job
 
-WIKITEXT = "wikitext2-valid.txt"
-
 
 def olive(job: Job) -> Cells:
     shutil.rmtree(job.work / "olive/cache", ignore_errors=True)
-    command = ["bash", job.data / "olive.sh", job.work / "olive", job.data / WIKITEXT]
+    command = ["bash", job.data / "olive.sh", job.work / "olive", job.wikitext]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     passes = re.findall(r"^\S+ +([\d.]+) s +([\d.]+) GiB", printed, re.MULTILINE)
     (kl,) = re.findall(r"^olive: .*KL ([\d.]+)", printed, re.MULTILINE)

@@ -5,11 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from job import Cells, Job
+from job import TARGET, Cells, Job
 from measure import CommandError, measured, run_inlay
 from network_models import exported, shape_options
-
-TARGET = "snapdragon-x-elite"
 
 
 def compare(job: Job) -> Cells:

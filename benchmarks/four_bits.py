@@ -14,7 +14,7 @@ from inlay.models.reference import FloatModel
 from inlay.models.weights import CheckpointWeights
 from inlay.tasklib.decoders.scoring import Passage, compare
 from job import Cells, Job
-from zoo_text import WIKITEXT, agreements
+from zoo_text import agreements
 
 _DECODED_PER_WINDOW = 8
 
@@ -40,7 +40,7 @@ def onnxruntime(job: Job) -> Cells:
 
 def _passages(job: Job, source: LlmSource) -> list[Passage]:
     """These are the tokens on which Olive's result is scored."""
-    ids = source.tokenizer.encode((job.data / WIKITEXT).read_text(encoding="utf-8")[-20000:])
+    ids = source.tokenizer.encode(job.wikitext.read_text(encoding="utf-8")[-20000:])
     return [Passage(ids[start : start + 256], ids[start + 1 : start + 257]) for start in range(0, 1024, 256)]
 
 

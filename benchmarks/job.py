@@ -9,6 +9,7 @@ from typing import Any
 
 # These are a row's texts, by the headings of their columns.
 Cells = dict[str, str]
+TARGET = "snapdragon-x-elite"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Job:
     bundle: Path
     # These are the row's own keys in figures.toml.
     settings: dict[str, Any]
+
+    @property
+    def wikitext(self) -> Path:
+        return self.data / "wikitext2-valid.txt"
 
 
 def main(request_file: Path, result_file: Path) -> None:

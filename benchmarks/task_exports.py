@@ -20,7 +20,6 @@ from tests.support.applications import printed, run_without_inlay, stock_answers
 from tests.support.commands import cli_json
 from tests.support.task_graphs import assert_same_answer
 from zoo_encoders import choose_texts, read_sections
-from zoo_text import WIKITEXT
 
 RUNS = 9
 PHOTOS = 4
@@ -40,7 +39,7 @@ def photos(job: Job) -> Cells:
 
 
 def texts(job: Job) -> Cells:
-    lines = choose_texts(read_sections(job.data / WIKITEXT))[:TEXTS]
+    lines = choose_texts(read_sections(job.wikitext))[:TEXTS]
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         (scratch / "texts.txt").write_text("\n".join(lines), encoding="utf-8")

@@ -6,10 +6,8 @@ from pathlib import Path
 
 from inlay.load.models.llm import open_llm
 from inlay.load.models.pretrained import find_pretrained
-from job import Cells, Job
+from job import TARGET, Cells, Job
 from measure import in_child_process, run_inlay
-
-TARGET = "snapdragon-x-elite"
 
 
 def build(job: Job) -> Cells:
@@ -50,7 +48,7 @@ def _model(job: Job) -> str | Path:
     if job.settings.get("trained_here"):
         from hybrids import trained_model
 
-        return trained_model(model, job.data / "wikitext2-valid.txt", job.work / "trained")
+        return trained_model(model, job.wikitext, job.work / "trained")
     if (job.data / model).exists():
         return job.data / model
     in_child_process(_download, model)

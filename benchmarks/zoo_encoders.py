@@ -10,7 +10,7 @@ import numpy as np
 
 from inlay import Session
 from job import Cells, Job
-from zoo_text import WIKITEXT, import_transformers
+from zoo_text import import_transformers
 
 TEXTS = 200
 QUERIES = 60
@@ -21,7 +21,7 @@ def embeddings(job: Job) -> Cells:
     import_transformers()
     from sentence_transformers import SentenceTransformer
 
-    texts = choose_texts(read_sections(job.data / WIKITEXT))
+    texts = choose_texts(read_sections(job.wikitext))
     with Session(job.bundle, on="cpu") as session:
         ours = [session.predict(text)["embedding"] for text in texts]
     theirs = SentenceTransformer(job.settings["model"]).encode(texts)
@@ -36,7 +36,7 @@ def best_passages(job: Job) -> Cells:
     library = CrossEncoder(job.settings["model"])
     same = []
     with Session(job.bundle, on="cpu") as session:
-        for pairs in choose_queries(read_sections(job.data / WIKITEXT)):
+        for pairs in choose_queries(read_sections(job.wikitext)):
             scores = [session.predict(pair)["score"] for pair in pairs]
             same.append(np.argmax(scores) == library.predict(pairs).argmax())
     return {"Against float": f"The same best passage for {sum(same)} of {len(same)} queries"}

@@ -28,7 +28,6 @@ from inlay.tasklib.generation.settings import settings_of
 from job import Cells, Job
 from measure import in_child_process
 
-WIKITEXT = "wikitext2-valid.txt"
 TEXT_TOKENS = 2048
 EMULATED_TOKENS = 40
 CHAT = Path(__file__).with_name("zoo_chat.toml")
@@ -81,7 +80,7 @@ def emulator(job: Job) -> Cells:
 
 
 def _read_text(job: Job) -> str:
-    return read_plain_text(job.data / WIKITEXT)[:_CHARACTERS_READ]
+    return read_plain_text(job.wikitext)[:_CHARACTERS_READ]
 
 
 def agreements(job: Job, place: Place, passages: dict[str, list[Passage]], decoded: int) -> dict[str, Agreement]:
