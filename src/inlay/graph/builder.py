@@ -52,6 +52,12 @@ class GraphBuilder:
         self.graph.inputs.append(value)
         return value
 
+    def optional_input(self, name: str, default: npt.ArrayLike) -> ir.Value:
+        """An input that has this value unless it is fed."""
+        value = self.constant(name, default)
+        self.graph.inputs.append(value)
+        return value
+
     def output(self, value: ir.Value, shape: Shape, dtype: ir.DataType = ir.DataType.FLOAT) -> None:
         value.dtype = dtype
         value.shape = ir.Shape(shape)

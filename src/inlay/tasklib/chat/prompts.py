@@ -116,7 +116,7 @@ class PromptEncoder:
             if options.truncation == "auto":
                 dropped = self._oldest_to_drop(messages, options, room)
             kept = [*messages[: dropped.start], *messages[dropped.stop :]]
-            items, photo_tiles = self._chat_with_photos(kept, options, self._context_length if in_one_tile else room)
+            items, photo_tiles = self._chat_with_photos(kept, options, room, in_one_tile=in_one_tile)
             form = self._form(token_ids(items), messages, options)
             sampling = self._at_the_effort(options.reasoning_effort, form, sampling)
         if not items:
@@ -171,14 +171,17 @@ class PromptEncoder:
             raise InputError(f"the messages have {photos:,} photos.", f"give at most {MAX_PHOTOS}")
 
     def _chat_with_photos(
-        self, messages: Messages, options: ChatOptions, room: int
+        self, messages: Messages, options: ChatOptions, room: int, *, in_one_tile: bool
     ) -> tuple[Sequence[PromptItem], tuple[PhotoTiles, ...]]:
         """The photos get as many tiles as leave this room for the answer, and each at least one."""
         _, photos = without_photos(messages)
         if not photos or self._photos is None:
             return self._chat(messages, options), ()
         layout = self._photos.layout
-        for edge in layout.edges():
+        edges = layout.edges()
+        if in_one_tile:
+            edges = edges[-1:]
+        for edge in edges:
             tokens = self._chat(messages, options, edge)
             if len(tokens) + room <= self._context_length:
                 break

@@ -59,9 +59,8 @@ def _forwarded_or_zero(graph: GraphBuilder, state: StateSpec, context_length: in
     """Before the first step nothing has been forwarded, so the input has its default: one zero, spread over all."""
     shape = state.input_shape(context_length)
     name = interface.forwarded(state.input)
-    forwarded = graph.constant(name, np.full([1] * len(shape), state.zero_point, state.dtype))
+    forwarded = graph.optional_input(name, np.full([1] * len(shape), state.zero_point, state.dtype))
     forwarded.shape = ir.Shape([f"{name}.axis{axis}" for axis in range(len(shape))])
-    graph.graph.inputs.append(forwarded)
     return graph.op("Expand", state.input, forwarded, graph.ints(*shape))
 
 

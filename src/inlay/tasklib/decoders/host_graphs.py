@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from inlay.graph.arrays import Array
 from inlay.graph.builder import GraphBuilder
 from inlay.models import interface
 from inlay.models.config import DecoderConfig
@@ -27,7 +26,7 @@ def build_prepare(
     """
     graph = GraphBuilder("prepare")
     ids = graph.input(interface.INPUT_IDS, [1, _TOKENS], _INT64)
-    start = _optional_input(graph, interface.START)
+    start = graph.optional_input(interface.START, np.zeros(1, np.int64))
     zero = graph.constant("zero", np.int64(0))
     one = graph.constant("one", np.int64(1))
 
@@ -68,13 +67,6 @@ def build_prepare(
     return graph.model()
 
 
-def _optional_input(graph: GraphBuilder, name: str, default: Array | None = None) -> ir.Value:
-    """Add an input that is 0 unless it is fed."""
-    value = graph.constant(name, np.zeros(1, np.int64) if default is None else default)
-    graph.graph.inputs.append(value)
-    return value
-
-
 def _embedded(
     graph: GraphBuilder, config: DecoderConfig, context_length: int, ids: ir.Value, slots: ir.Value
 ) -> ir.Value:
@@ -82,7 +74,7 @@ def _embedded(
     table = graph.weight(interface.EMBEDDING_TABLE, [config.vocab_size, config.hidden_size])
     if not config.family.names.positions:
         return _with_given_rows(graph, interface.stream(0), graph.op("Gather", "token_rows", table, ids), config)
-    shifts = _optional_input(graph, interface.SHIFTS)
+    shifts = graph.optional_input(interface.SHIFTS, np.zeros(1, np.int64))
     shifts.shape = ir.Shape(["shifted"])
     position_table = graph.weight(interface.POSITION_TABLE, [context_length, config.hidden_size])
     shifted_slots = graph.op("Add", "shifted_slots", slots, shifts)
@@ -93,9 +85,9 @@ def _embedded(
 
 def _with_given_rows(graph: GraphBuilder, name: str, looked_up: ir.Value, config: DecoderConfig) -> ir.Value:
     """They enter here, and not on the way to the chip, so that a loud one is scaled down as a loud token is."""
-    given = _optional_input(graph, interface.GIVEN_ROWS, np.zeros((1, 1, config.hidden_size), np.float32))
+    given = graph.optional_input(interface.GIVEN_ROWS, np.zeros((1, 1, config.hidden_size), np.float32))
     given.shape = ir.Shape([1, "given", config.hidden_size])
-    flags = _optional_input(graph, interface.IS_GIVEN, np.zeros((1, 1, 1), np.int64))
+    flags = graph.optional_input(interface.IS_GIVEN, np.zeros((1, 1, 1), np.int64))
     flags.shape = ir.Shape([1, "given", 1])
     return graph.op("Where", name, graph.op("Cast", "is_given_row", flags, to=ir.DataType.BOOL), given, looked_up)
 
@@ -104,7 +96,7 @@ def _add_rope_rows(graph: GraphBuilder, config: DecoderConfig, context_length: i
     rows = slot_grid
     table_length = context_length
     if config.factors_change_at(context_length):
-        first_row = _optional_input(graph, interface.FIRST_ROPE_ROW)
+        first_row = graph.optional_input(interface.FIRST_ROPE_ROW, np.zeros(1, np.int64))
         rows = graph.op("Add", "rope_rows", slot_grid, first_row)
         table_length = 2 * context_length
     for number, (rope, _) in enumerate(config.ropes):
@@ -127,7 +119,7 @@ def _add_masks(
     queries = graph.op("Unsqueeze", "query_positions", positions, graph.ints(0, 1, 3))
     furthest = queries
     if config.rows_attend_both_ways:
-        reach = _optional_input(graph, interface.REACH)
+        reach = graph.optional_input(interface.REACH, np.zeros(1, np.int64))
         reach.shape = ir.Shape(["reaching"])
         furthest = graph.op("Unsqueeze", "furthest", graph.op("Add", "reached", positions, reach), graph.ints(0, 1, 3))
     opened = graph.constant("open", np.float32(0))

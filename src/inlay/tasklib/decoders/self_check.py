@@ -1,5 +1,6 @@
 """The check with which a decoder's build ends, and the repairs that it tries when the bundle falls short."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,18 +30,18 @@ _BYTES_A_WEIGHT = {"npu": 1.5, "gpu": 4.5}
 
 
 class _RememberedLogits:
-    """The float model, which runs only once however often the bundle is scored on one text."""
+    """The float model, which runs only once however often the bundle is scored on one text, or a part of it."""
 
     def __init__(self, source: LlmSource) -> None:
         self._source = source
-        self._sequences: Sequence[Sequence[int]] = ()
-        self._rows: list[Floats] = []
+        self._rows: dict[tuple[int, ...], list[Floats]] = {}
 
     def logits(self, sequences: Sequence[Sequence[int]]) -> Iterator[Floats]:
-        if sequences != self._sequences:
-            self._rows = list(self._source.reference().logits(sequences))
-            self._sequences = sequences
-        return iter(self._rows)
+        wanted = [tuple(tokens) for tokens in sequences]
+        if not self._rows.keys() >= set(wanted):
+            rows = self._source.reference().logits(sequences)
+            self._rows = {tokens: list(itertools.islice(rows, len(tokens))) for tokens in wanted}
+        return itertools.chain.from_iterable([self._rows[tokens] for tokens in wanted])
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class DecoderCheck:
         self._may_grow = may_grow
         self._passages = held_out_passages(source.tokenizer, context_length, "sample")
         self._has_spare_text = True
-        # This is None until the passages have been tried for stability, and then any sentence on those left out.
-        self._left_out: str | None = None
+        self._has_tried_stability = False
+        self._note_on_left_out = ""
         self._reference = _RememberedLogits(source)
         self._last: _Try | None = None
         # A sentence on the repair that the next try tests.
@@ -104,7 +105,7 @@ class DecoderCheck:
             self._repairs.append(f"{self._change} {_outcome(self._last, now)}")
         self._last = now
         judgement = judge(scores, self._passages, "cpu", loader.manifest, layers)
-        return replace(judgement, reason=judgement.reason + (self._left_out or ""))
+        return replace(judgement, reason=judgement.reason + self._note_on_left_out)
 
     def mend(self, program: Program) -> bool:
         """Change what the next try will be, if anything is likely to help."""
@@ -117,7 +118,8 @@ class DecoderCheck:
             program.calibration = calibration_record(program.calibration.file, feed.sequences)
             self._passages = held_out_passages(self._source.tokenizer, self._context_length, "spare")
             self._has_spare_text = False
-            self._left_out = None
+            self._has_tried_stability = False
+            self._note_on_left_out = ""
             self._change = (
                 "Ordinary text went beyond the calibrated ranges, so calibration took that text in too, and the "
                 "verdict is on another."
@@ -134,9 +136,9 @@ class DecoderCheck:
 
     def _leave_out_unstable_passages(self) -> bool:
         """Whether any were left out. It takes another pass of the float model, so only a shortfall asks for it."""
-        if self._left_out is not None:
+        if self._has_tried_stability:
             return False
-        self._left_out = ""
+        self._has_tried_stability = True
         short = self._source.config.short_factors_end or self._context_length
         kls = own_kls(self._source, self._reference, self._passages, short)
         stable = [passage for passage, kl in zip(self._passages, kls, strict=True) if kl <= MOST_OWN_KL]
@@ -144,7 +146,7 @@ class DecoderCheck:
         # A model that is unstable on much of the text is judged on all of it, as its users would meet that too.
         if not 0 < unstable <= _MOST_LEFT_OUT * len(self._passages):
             return False
-        self._left_out = (
+        self._note_on_left_out = (
             f" That leaves out {unstable} of {len(self._passages)} passages, where the model itself moves by a KL of "
             f"up to {max(kls):.3f} in bfloat16."
         )

@@ -187,8 +187,8 @@ class TextEncoder(ItemEncoder, EncodesInGraph):
             numbers = encoded.arrays[STARTS_A_WORD].cumsum() - 1
             held[WORD_IDS] = np.full_like(held[TOKEN_IDS], -1)
             held[WORD_IDS][0, tokens.first_text] = numbers[tokens.first_text]
-        if self._prompt_lengths():
-            held[PROMPT_TOKENS] = np.array([self._prompt_lengths().get(self._settings.prefix, 0)], np.int64)
+        if prompt_lengths := self._prompt_lengths():
+            held[PROMPT_TOKENS] = np.array([prompt_lengths.get(self._settings.prefix, 0)], np.int64)
         return held, encoded
 
     def task_instructions(self) -> list[str]:
@@ -207,8 +207,8 @@ class TextEncoder(ItemEncoder, EncodesInGraph):
             sentences.append(f"A text with too many tokens fails the run, so have the tokenizer cut off its {lost}.")
         if any(settings.prompts.values()):
             sentences.append(f"The prompts that may go before a text are {json.dumps(settings.prompts)}.")
-        if self._prompt_lengths():
-            sentences.append(f"The prompts have so many tokens: {json.dumps(self._prompt_lengths())}.")
+        if prompt_lengths := self._prompt_lengths():
+            sentences.append(f"The prompts have so many tokens: {json.dumps(prompt_lengths)}.")
         return [" ".join(sentences)]
 
     def _steps_to_tokens(self) -> list[str]:
