@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from inlay import progress
+from inlay.cli import interrupts
 from inlay.cli.common import warn, warn_if_slow
-from inlay.cli.process import Terminated
 from inlay.errors import InputError
 from inlay.report.documents import to_json
 from inlay.results import On, RunResult
@@ -118,8 +118,9 @@ def _chat(session: Session, images: Sequence[Path], system: str | None, options:
                     raise
                 warn([f"{error.cause} Next: {error.next_step}."])
             except KeyboardInterrupt as stop:
-                if isinstance(stop, Terminated) or not is_typed:
+                if isinstance(stop, interrupts.Terminated) or not is_typed:
                     raise
+                interrupts.forget()
     if waiting:
         warn([f"No question came after {waiting[-1]}, so the model has not seen it."])
     if unanswered:

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from inlay import resources
+from inlay.cli import interrupts
 from inlay.cli.build import build_command
 from inlay.cli.building import cache, check, compile_, export, targets, verify
 from inlay.cli.common import show_python_warning
-from inlay.cli.process import treat_sigterm_as_an_interrupt, use_utf8_on_windows, working
+from inlay.cli.process import use_utf8_on_windows, working
 from inlay.cli.running import bench, doctor, run, serve
 from inlay.version import __version__
 
@@ -81,7 +82,7 @@ def _epilog(examples: list[str]) -> str:
 
 def main() -> None:
     resources.process_is_ours.set()
-    treat_sigterm_as_an_interrupt()
+    interrupts.install_handlers()
     use_utf8_on_windows()
     warnings.showwarning = show_python_warning
     if sys.argv[1:2] == ["build"]:

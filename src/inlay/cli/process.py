@@ -1,4 +1,4 @@
-"""The process around a command: its streams, its signals and its exit status."""
+"""The process around a command: its streams and its exit status."""
 
 import contextlib
 import faulthandler
@@ -12,23 +12,11 @@ from collections.abc import Iterator
 from typing import NoReturn, TextIO
 
 from inlay import progress
-from inlay.errors import InlayError, explain_os_errors
+from inlay.cli import interrupts
+from inlay.errors import InlayError, VendorError, explain_os_errors
 from inlay.logs import vendor_log
 
 _INTERNAL_ERROR = 70
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM unwinds as Ctrl-C does, so that both leave nothing half written."""
-
-    exit_status = 128 + signal.SIGTERM
-
-
-def treat_sigterm_as_an_interrupt() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
-    if sys.platform == "win32":
-        # No process can send another SIGTERM there. It asks it to stop with Ctrl-Break.
-        signal.signal(signal.SIGBREAK, _terminate)
 
 
 def use_utf8_on_windows() -> None:
@@ -44,7 +32,7 @@ def use_utf8_on_windows() -> None:
 def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
     """Run a command's body, with progress shown, and with any failure as one message and an exit status."""
     try:
-        with explain_os_errors("the output"):
+        with _interrupts_before_errors(), explain_os_errors("the output"):
             from inlay.report.bars import StepDisplay
 
             if uses_vendor:
@@ -56,7 +44,7 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
         _fail(error.cause, error.next_step, error.exit_status, as_json)
     except KeyboardInterrupt as stop:
         status = 128 + signal.SIGINT
-        if isinstance(stop, Terminated):
+        if isinstance(stop, interrupts.Terminated):
             status = stop.exit_status
         _fail("interrupted; nothing was left half written.", "run the command again", status, as_json)
     except MemoryError:
@@ -70,8 +58,16 @@ def working(*, as_json: bool, uses_vendor: bool = True) -> Iterator[None]:
         _fail(cause, f"please report it, with the log {vendor_log()}", _INTERNAL_ERROR, as_json)
 
 
-def _terminate(*_details: object) -> NoReturn:
-    raise Terminated
+@contextlib.contextmanager
+def _interrupts_before_errors() -> Iterator[None]:
+    """A failure that comes with an interrupt is taken to be its doing."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, VendorError):
+            interrupts.wait_for_delivery()
+        interrupts.raise_if_received()
+        raise
 
 
 def _fail(cause: str, next_step: str, status: int, as_json: bool) -> NoReturn:
