@@ -10,6 +10,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.extract import ancestors, extract
 from inlay.graph.tensors import fed_as
+from inlay.graph.unsigned_weights import make_weights_unsigned
 from inlay.graph.values import name_of
 
 # Smaller constants stay in the model, where shape inference may need them.
@@ -54,6 +55,7 @@ class CpuModel:
         graph = model.graph
         self._name = graph.name
         self._inputs = {name_of(value): tuple(value.shape or ()) for value in graph.inputs}
+        make_weights_unsigned(model)
         self._weights = _turn_weights_into_inputs(graph, unbound or {})
         options = _options()
         options.intra_op_num_threads = threads

@@ -8,6 +8,7 @@ from inlay.errors import InputError
 from inlay.graph.arrays import Array
 from inlay.graph.builder import CONTRIB_DOMAIN, IR_VERSION
 from inlay.graph.extract import ancestors, extract
+from inlay.graph.unsigned_weights import make_weights_unsigned
 from inlay.graph.values import KEPT, ORIGIN, is_static, is_used, name_of, node_outputs
 from inlay.rewrite.editor import remove_dead, unique_name
 from inlay.rewrite.fixed_inputs import fix_inputs
@@ -45,6 +46,9 @@ def normalize(
 
     remove_dead(graph, graph)
     fold_constants(graph, inner_shapes or {})
+    # An integer product that is left has no float form, and so the bundle will run it on some CPU.
+    if make_weights_unsigned(model):
+        fold_constants(graph, inner_shapes or {})
     for name, value in list(graph.initializers.items()):
         if not is_used(value):
             del graph.initializers[name]

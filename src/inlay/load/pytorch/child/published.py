@@ -1,13 +1,15 @@
 """A published model as its users load it. Where it is an ONNX file, that takes the place of its PyTorch weights."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 from transformers.utils.generic import ModelOutput
 
+from inlay.graph.cpu import CpuModel
+from inlay.load.models.onnx_file import read_model
 from inlay.load.pytorch.messages import OWN_FILES_ONLY
 from inlay.load.pytorch.questions import LibraryQuestion
 
@@ -18,23 +20,26 @@ class OnnxRun:
     """Runs an ONNX file on the tensors that a processor or a tokenizer gives."""
 
     def __init__(self, file: str) -> None:
-        self._session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-        self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
+        model = read_model(Path(file))
+        # Some exporters list the weights among the inputs.
+        self._inputs: list[Any] = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.graph.inputs[:] = self._inputs
+        self._model = CpuModel(model)
+        self.output_shapes = {output.name: output.shape for output in self._model.outputs}
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
         if "pixel_values" in inputs:
-            (only_input,) = self._session.get_inputs()
+            (only_input,) = self._inputs
             return self._run({only_input.name: inputs["pixel_values"].numpy()})
 
         tokens = inputs["input_ids"].shape[1]
         feeds = {}
-        for spec in self._session.get_inputs():
+        for spec in self._inputs:
             row = inputs.get(spec.name, torch.zeros(1, tokens)).numpy()
             length = tokens
             if isinstance(spec.shape[1], int):
                 length = spec.shape[1]
-            dtype = spec.type.removeprefix("tensor(").removesuffix(")").replace("float", "float32")
-            feeds[spec.name] = np.pad(row, ((0, 0), (0, length - tokens))).astype(dtype)
+            feeds[spec.name] = np.pad(row, ((0, 0), (0, length - tokens))).astype(spec.dtype.numpy())
         outputs = self._run(feeds)
         for name, output in outputs.items():
             if output.ndim == 3:  # It has a row for each token, and the file's fixed length may have added some.
@@ -42,8 +47,7 @@ class OnnxRun:
         return outputs
 
     def _run(self, feeds: dict[str, Any]) -> dict[str, torch.Tensor]:
-        arrays = self._session.run(None, feeds)
-        return {name: torch.from_numpy(array) for name, array in zip(self.output_shapes, arrays, strict=True)}
+        return {name: torch.from_numpy(array) for name, array in self._model.run(feeds).items()}
 
 
 class OnnxModel(transformers.PreTrainedModel):  # type: ignore[misc]
