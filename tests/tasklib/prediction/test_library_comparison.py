@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime import quantization
 
 import inlay
 from inlay import InputError, resources
@@ -16,6 +17,7 @@ from inlay.load.media.preprocessing import Preprocessing
 from inlay.models.tokenizer import Tokenizer
 from inlay.models.tokenizer.encoder import EncoderTokenizer
 from inlay.tasklib.modalities.text.encoder import TextEncoder
+from inlay.tasklib.prediction import library_answers
 from inlay.tasks.object_detection.queries import Queries
 from inlay.tasks.text_embedding.pooling import Pooling
 from inlay.tasks.token_classification import Entities
@@ -216,15 +218,17 @@ def test_no_object_taken_for_a_label_is_found(detector, nearly_alike, monkeypatc
     assert "The pixels are those of transformers, but the answer differs" in result.verdict_reason
 
 
-def onnx_text_model(folder, architecture, output, shape, last_nodes, *, length="tokens", **config):
-    """A table of embeddings, whose masked rows are `states`, and then the `last_nodes`."""
+def onnx_text_model(folder, architecture, output, shape, last_nodes, *, length="tokens", has_a_layer=False, **config):
+    """A table of embeddings, whose masked `rows` are `states`, and then the `last_nodes`."""
+    layer = "MatMul(embedded, matrix)" if has_a_layer else "Identity(embedded)"
     tokenizer = models.tokenizer()
     tokenizer.save_pretrained(folder)
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["" : 21]>
         text (int64[1, {length}] input_ids, int64[1, {length}] attention_mask) => (float{shape} {output})
         <int64[1] last = {{2}}, int64[1] positions = {{1}}> {{
-            rows = Gather(table, input_ids)
+            embedded = Gather(table, input_ids)
+            rows = {layer}
             mask = Cast<to = 1>(attention_mask)
             column = Unsqueeze(mask, last)
             states = Mul(rows, column)
@@ -233,6 +237,8 @@ def onnx_text_model(folder, architecture, output, shape, last_nodes, *, length="
     width = int(shape.rstrip("]").split(",")[-1])
     table = np.random.default_rng(0).normal(0, 0.3, (len(tokenizer), width)).astype(np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    if has_a_layer:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(table[-width:], "matrix"))
     onnx.save(model, folder / "model.onnx")
     settings = {"architectures": [architecture], "model_type": "bert", "vocab_size": len(tokenizer), **config}
     models.write_json(folder / "config.json", settings)
@@ -338,6 +344,53 @@ def test_onnx_classifiers_and_rerankers_are_compared(labels, reduction, words, t
     result = build(model, tmp_path)
     assert words in result.verdict_reason
     assert (result.verdict == "good") == (reduction == "ReduceSum")
+
+
+def quantize_dynamically(folder):
+    quantization.quantize_dynamic(folder / "model.onnx", folder / "model.onnx", op_types_to_quantize=["MatMul"])
+    assert "DynamicQuantizeLinear" in {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
+    return folder
+
+
+def quantized_embedder(folder, last_nodes, length="tokens"):
+    shape = f"[1, {length}, 32]"
+    onnx_text_model(folder, "BertModel", "last_hidden_state", shape, last_nodes, length=length, has_a_layer=True)
+    return quantize_dynamically(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", ["tokens", 48])
+def test_the_rounding_of_a_quantized_embedder_is_no_difference_but_a_misread_head_is(length, monkeypatch, tmp_path):
+    model = quantized_embedder(tmp_path / "model", "Identity(states)", length)
+    result = build(model, tmp_path)
+    assert result.verdict == "good"
+    assert "the tokens and answers are those of transformers" in result.verdict_reason
+    answer = Pooling.answer
+
+    def longer(head, item, reading):
+        return answer(head, item, reading * 1.01)
+
+    monkeypatch.setattr(Pooling, "answer", longer)
+    assert "but the answer differs" in build(model, tmp_path).verdict_reason
+
+
+@pytest.mark.slow
+def test_a_quantized_file_that_lets_padding_count_is_found(tmp_path):
+    model = quantized_embedder(tmp_path / "model", "CumSum<reverse = 1>(rows, positions)")
+    result = build(model, tmp_path)
+    assert result.verdict == "wrong"
+    assert "an ONNX file that lets padding count" in result.verdict_reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pixels", [None, "rgb8"])
+def test_the_rounding_of_a_quantized_classifier_is_no_difference(pixels, classifier, photos, monkeypatch, tmp_path):
+    # One small layer's rounding would pass for that of floats.
+    monkeypatch.setattr(library_answers, "_ROUNDING", 1e-5)
+    model = quantize_dynamically(shutil.copytree(classifier, tmp_path / "model"))
+    result = build(model, tmp_path, calibration=photos, pixels=pixels)
+    assert result.verdict == "good"
+    assert "those of transformers" in result.verdict_reason
 
 
 @pytest.mark.slow

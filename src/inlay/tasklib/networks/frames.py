@@ -104,6 +104,8 @@ def _take_frames(component: Component, frame_format: FrameFormat, preprocessing:
     component.add_byte_encodings(encodings)
     assert component.reference is not None
     component.reference = FrameReference(component.reference.model, component.reference, prepare)
+    if component.as_published:
+        component.as_published = FrameReference(component.as_published.model, component.as_published, prepare)
     component.input_before_frames = photo
     component.inputs = (frame,)
     component.is_whole = False

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from inlay.component import Component
+from inlay.component import Component, Reference
 from inlay.graph.operators import multiply_adds
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.models.sentence_modules import MODULES
@@ -89,6 +89,17 @@ class LibraryCheck:
             items = "one item" if len(errors) == 1 else f"{len(errors)} items"
             sentences.append(f"For {items}, nothing was compared with {self.library}, as it failed: {errors[0]}.")
         return Judgement("good", " ".join(sentences))
+
+
+def quantized_file(component: Component) -> Reference | None:
+    """The model as it came, if it rounds its activations.
+
+    Each of its layers spreads a value that rounds the other way, so it gives the library's answer only for exactly
+    the library's input.
+    """
+    if component.as_published is None and component.came_quantized:
+        return component.reference
+    return component.as_published
 
 
 def affordable_count(component: Component, most_multiply_adds: float, counts: range) -> int:

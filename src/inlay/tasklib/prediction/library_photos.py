@@ -31,7 +31,7 @@ from inlay.tasklib.modalities.photos.reader import PhotoReader
 from inlay.tasklib.networks.photos import FIXED_SIZE
 from inlay.tasklib.prediction.head import Head
 from inlay.tasklib.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
-from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count, quantized_file
 from inlay.tasklib.prediction.model_reader import graphs_of
 from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement, Verdict
@@ -109,7 +109,8 @@ class PhotoComparison(LibraryCheck):
     def findings(self, program: Program, reply: LibraryReply, loader: Loader) -> list[Judgement]:
         *replied, for_given_pixels = reply.values["items"]
         photos = self._photos(program, replied, reply.arrays)
-        run_float = program.components[0].open_reference()
+        component = program.components[0]
+        run_float = component.open_reference()
         if difference := self._input_difference(program, photos):
             advice = f"{REPORT_IT} Until then, give the right steps under [images] in a --recipe, and --shape."
             return [reader_fault(self.head, self._answered(photos, run_float), difference, advice)]
@@ -117,7 +118,11 @@ class PhotoComparison(LibraryCheck):
         # The model got the same pixels on both sides for these, so the rest of the way must be the same too.
         same = [photo for photo in photos if photo.is_within(_SAME_LEVELS)]
         given = _Photo(_MADE_UP, None, self._given_item(program), _size(program), 0, for_given_pixels.get("answer"))
-        answered = self._answered([*same, given], run_float)
+        if file := quantized_file(component):
+            run_file = file.open()
+            answered = self._answered([given], lambda arrays: run_file({**component.fixed, **arrays}))
+        else:
+            answered = self._answered([*same, given], run_float)
         for item in answered:
             if how := answer_difference(item):
                 difference = f"The pixels are those of {self.library}, but the answer differs: for {item.name}, {how}."

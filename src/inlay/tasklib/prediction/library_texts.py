@@ -4,23 +4,28 @@ import functools
 import itertools
 import json
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from inlay.backends.loader import Loader
+from inlay.component import Component
 from inlay.errors import InputError
+from inlay.graph.arrays import Array
+from inlay.graph.values import known_sizes, name_of
 from inlay.load.models.pretrained import Pretrained
 from inlay.load.pytorch.library import Inquiry
 from inlay.load.pytorch.questions import LibraryReply
 from inlay.load.samples.dataset import spread
-from inlay.measures import common_prefix_length
+from inlay.measures import Arrays, common_prefix_length
 from inlay.tasklib.modalities.encoder import Item
 from inlay.tasklib.modalities.options import ItemOptions
 from inlay.tasklib.modalities.text import Text
 from inlay.tasklib.modalities.text.encoder import TextEncoder, length_of
 from inlay.tasklib.prediction.head import Head
-from inlay.tasklib.prediction.library_answers import Answered, answer_difference, reader_fault
-from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count
+from inlay.tasklib.prediction.library_answers import Answered, agreement, answer_difference, reader_fault
+from inlay.tasklib.prediction.library_check import REPORT_IT, LibraryCheck, affordable_count, quantized_file
 from inlay.tasklib.program import Program
 from inlay.verdicts import Judgement
 
@@ -82,8 +87,10 @@ class TextComparison(LibraryCheck):
         encoder = self._encoder_of(program)
         components = {component.name: component for component in program.components}
         open_float = functools.cache(lambda graph: components[graph].open_reference())
+        open_unpadded = functools.cache(lambda graph: _open_unpadded(components[graph]))
         token_differences = []
         answered = []
+        unpadded = []
         errors = []
         for found in reply.values["items"]:
             if "error" in found:
@@ -107,14 +114,19 @@ class TextComparison(LibraryCheck):
                 continue
             if how := _token_difference(item, found):
                 token_differences.append(f"for {name}, {how}")
-            reading = self.head.read(item.arrays, open_float(item.graph)(item.arrays))
-            answered.append(Answered(name, reading, self.head.answer(item, reading), found["answer"]))
+            answered.append(self._answered(item, open_float(item.graph), found))
+            if run_unpadded := open_unpadded(item.graph):
+                unpadded.append(self._answered(item, run_unpadded, found))
 
         if token_differences:
             difference = f"The tokens differ from those of {self.library}: {token_differences[0]}."
             advice = f"{REPORT_IT} Until then, it may help to save the model again with its library."
             return [reader_fault(self.head, answered, difference, advice)]
-        for text in answered:
+        # A quantized file rounds a padded text differently, which is a fault only if the answers are then wrong.
+        held_to_rounding = answered
+        if unpadded and not self._are_wrong(answered):
+            held_to_rounding = unpadded
+        for text in held_to_rounding:
             if how := answer_difference(text):
                 difference = f"The tokens are those of {self.library}, but the answer differs: for {text.name}, {how}."
                 return [reader_fault(self.head, answered, difference, self.advice_on_answers)]
@@ -122,6 +134,44 @@ class TextComparison(LibraryCheck):
         if answered:
             compared = f"In float, the tokens and answers are those of {self.library}, for {len(answered)} items."
         return [self.outcome(compared, errors)]
+
+    def _answered(self, item: Item, run: Callable[[Arrays], Arrays], found: dict[str, Any]) -> Answered:
+        reading = self.head.read(item.arrays, run(item.arrays))
+        return Answered(_name(found), reading, self.head.answer(item, reading), found["answer"])
+
+    def _are_wrong(self, answered: Sequence[Answered]) -> bool:
+        value = agreement(self.head, answered, forgives_ties=True)
+        return value is not None and value < self.head.wrong
+
+
+def _open_unpadded(component: Component) -> Callable[[Arrays], Arrays] | None:
+    """What runs a quantized file on just what the library gives it: the text's own tokens, and zeros if it must."""
+    file = quantized_file(component)
+    if file is None:
+        return None
+    run_file = file.open()
+    sizes = {name_of(value): known_sizes(value) for value in file.model.graph.inputs}
+
+    def run(arrays: Arrays) -> Arrays:
+        mask = arrays["attention_mask"]
+        tokens = int(np.count_nonzero(mask))
+        feeds = dict(component.fixed)
+        for name in sizes.keys() & arrays.keys():
+            _, fixed_length = sizes[name] or (None, None)
+            feeds[name] = _padded(arrays[name][:, :tokens], fixed_length or tokens)
+        outputs = run_file(feeds)
+        for name, output in outputs.items():
+            if output.ndim == 3 and output.shape[1] == tokens:  # It has a row for each token.
+                outputs[name] = _padded(output, mask.shape[1])
+        return outputs
+
+    return run
+
+
+def _padded(array: Array, length: int) -> Array:
+    widths = [(0, 0)] * array.ndim
+    widths[1] = (0, length - array.shape[1])
+    return np.pad(array, widths)
 
 
 def _most_tokens(program: Program) -> int:
