@@ -31,12 +31,11 @@ def main() -> int:
     if arguments.work:
         data = arguments.data.resolve()
         catalogue = Catalogue(arguments.work.resolve(), data)
-        for entry in _chosen(parser, catalogue, arguments.names, data):
-            # A run takes hours, so one failure does not stop the others.
-            try:
-                catalogue.bring_up_to_date(entry, again=arguments.again)
-            except subprocess.CalledProcessError:
-                failed.append(entry.name)
+        entries = _chosen(parser, catalogue, arguments.names, data)
+        failed = _measure(catalogue, entries, again=arguments.again)
+        # A missing bundle is built again, and another processor gives other files. That outdates scores already passed.
+        others = [entry for entry in entries if entry.name not in failed]
+        failed += _measure(catalogue, others, again=False)
 
     catalogue = Catalogue(None, None)
     write_pages(catalogue)
@@ -46,6 +45,17 @@ def main() -> int:
             state = "failed" if entry.name in failed else "outdated"
             print(f"{state}: {entry.name} ({', '.join(outdated)})")
     return int(bool(failed))
+
+
+def _measure(catalogue: Catalogue, entries: list[Entry], *, again: bool) -> list[str]:
+    """The names of the entries that failed. A run takes hours, so one failure does not stop the others."""
+    failed = []
+    for entry in entries:
+        try:
+            catalogue.bring_up_to_date(entry, again=again)
+        except subprocess.CalledProcessError:
+            failed.append(entry.name)
+    return failed
 
 
 def _chosen(parser: argparse.ArgumentParser, catalogue: Catalogue, names: list[str], data: Path) -> list[Entry]:

@@ -147,3 +147,32 @@ def test_a_run_goes_on_where_it_stopped_and_measures_again_only_what_a_change_ca
     assert project.measure("gpu") == ["gpu: zoo_text.loss"]
     assert float(project.rows()[1]["KL"]) > 0.05
     assert "- model: The bundle's tokenizer gives the text other tokens" in project.page()
+
+
+# A build whose files depend on the machine, and a score that says whose files it read.
+ON_A_MACHINE = """
+def build(job):
+    machine = (job.data / "machine").read_text()
+    job.bundle.mkdir(exist_ok=True)
+    (job.bundle / "built on").write_text(machine)
+    return {"Model": "model", "bundle": machine}
+
+def score(job):
+    return {"KL": (job.bundle / "built on").read_text()}
+"""
+
+
+@pytest.mark.slow
+def test_one_run_on_another_machine_leaves_no_score_of_the_old_bundle(project):
+    (project.root / "benchmarks/zoo_build.py").write_text(ON_A_MACHINE)
+    scored = {"model": "model", "measure": ["zoo_build.score"]}
+    project.list_entries(scored=scored)
+    (project.data / "machine").write_text("first")
+    project.measure()
+
+    shutil.rmtree(project.work)
+    (project.data / "machine").write_text("second")
+    project.list_entries(scored=scored, added={"bundle_of": "scored", "measure": ["zoo_build.score"]})
+    project.measure()
+    assert [row["KL"] for row in project.rows()] == ["second", "second"]
+    assert project.outdated() == []
